@@ -1,0 +1,220 @@
+"""A supervisor as a node of the tree: it starts and stops its children in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from .errors import GaveUp, NotRunning
+from .life import Life, current_life
+from .node import Node
+from .policy import Policy, Restart
+from .recovery import Recovery
+
+if TYPE_CHECKING:
+    from .tree import Tree
+
+
+class Branch(Node):
+    is_task = False
+
+    def __init__(
+        self,
+        tree: Tree,
+        path: str,
+        policy: Policy,
+        restart: Restart = "transient",
+        on_give_up: Callable[[GaveUp], object] | None = None,
+    ) -> None:
+        # It needs no time limits of its own: each of its children has them.
+        super().__init__(tree, path, restart, math.inf, math.inf)
+        self.policy = policy
+        self.children: dict[str, Node] = {}
+        self.supervising = False
+        self._on_give_up = on_give_up
+        """Stands in for the parent of a branch that has none."""
+        self._gate = anyio.Lock(fast_acquire=True)
+        self._group_recovery: Recovery | None = None
+        self._work = anyio.CancelScope()
+        self._tasks_below = 0
+
+    async def add(self, child: Node) -> None:
+        """Start a new child. If this fails or is cancelled, nothing is kept."""
+        await checkpoint()
+        while not (self._is_up() or self._is_starting_the_caller()):
+            if self.leaving or self.parent is None:
+                raise NotRunning(f"cannot start {child.path}: its parent has stopped")
+            await self.changed()
+        if child.name in self.children:
+            raise ValueError(
+                f"{child.path} already exists: stop it first, or choose another name,"
+                " or pass no name to have one generated"
+            )
+        child.parent = self
+        self.children[child.name] = child
+        self._count_tasks(child.is_task)
+        try:
+            if child.starts_in_line or self.policy.strategy != "one_for_one":
+                async with self.one_at_a_time():
+                    error = await self._start_first_life(child)
+            else:
+                error = await self._start_first_life(child)
+            if error is not None:
+                await _raise_failed_start(error)
+        except BaseException:
+            child.begin_stop()
+            if child.life is not None:
+                with anyio.CancelScope(shield=True):
+                    await child.life.escort()
+            raise
+
+    async def join(self) -> None:
+        await checkpoint()
+        while self._tasks_below:
+            await self.changed()
+
+    @asynccontextmanager
+    async def one_at_a_time(self) -> AsyncIterator[None]:
+        if self._is_starting_the_caller():
+            yield  # The caller would wait for its own start to finish.
+        else:
+            async with self._gate:
+                yield
+
+    def prepare(self, life: Life) -> None:
+        self.supervising = True
+        self._group_recovery = None
+        self._work = anyio.CancelScope()
+        life.on_stop = self._stop_supervising
+        for child in self.children.values():
+            child.recovery = None
+        if not self.children:
+            life.started()
+            self.notify()
+
+    async def run(self, life: Life) -> None:
+        try:
+            with self._work:
+                if not life.ready:
+                    await self._bring_back_children()
+                    life.started()
+                    self.notify()
+                await anyio.sleep_forever()
+        finally:
+            self._stop_supervising()
+            with anyio.CancelScope(shield=True):
+                await self._stop_children(life)
+
+    def child_exited(self, child: Node, life: Life) -> None:
+        if child.leaving or not child.established or child.restart == "temporary":
+            child.forget()
+        elif life.stopping or not life.ready:
+            pass  # Whoever stopped or started it decides what comes next.
+        elif life.error is None and child.restart == "transient":
+            child.forget()
+        elif self.supervising:
+            self._recovery_of(child).begin(child, life)
+
+    def give_up(self, error: GaveUp, downtime: float) -> None:
+        if self._on_give_up is not None:
+            self._on_give_up(error)
+        elif self.life is not None:
+            self.life.fail(error)
+            # Time that its children spent down was not time running, for the parent's window.
+            self.life.ran_until = anyio.current_time() - downtime
+        self._stop_supervising()
+
+    def remove(self, child: Node) -> None:
+        del self.children[child.name]
+        self._count_tasks(-child.is_task)
+
+    def on_leaving(self) -> None:
+        self.notify()
+
+    def on_gone(self) -> None:
+        for child in reversed(list(self.children.values())):
+            child.forget()
+
+    def _is_up(self) -> bool:
+        return self.supervising and self.life is not None and self.life.ready
+
+    def _is_starting_the_caller(self) -> bool:
+        life = current_life.get()
+        node = None if life is None else life.node
+        while node is not None and node.parent is not self:
+            node = node.parent
+        return (
+            self.supervising and node is not None and node.life is not None and not node.life.ready
+        )
+
+    def _count_tasks(self, change: int) -> None:
+        branch: Branch | None = self
+        while branch is not None:
+            branch._tasks_below += change
+            if not branch._tasks_below:
+                branch.notify()
+            branch = branch.parent
+
+    def _recovery_of(self, child: Node) -> Recovery:
+        if self.policy.strategy == "one_for_one":
+            child.recovery = child.recovery or Recovery(self)
+            return child.recovery
+        self._group_recovery = self._group_recovery or Recovery(self)
+        return self._group_recovery
+
+    async def _start_first_life(self, child: Node) -> BaseException | None:
+        if child.leaving or not self.supervising:
+            return NotRunning(f"{child.path} was stopped before it started")
+        return await child.bring_up()
+
+    async def _bring_back_children(self) -> None:
+        async with self._gate:
+            for child in list(self.children.values()):
+                if not self.supervising:
+                    await anyio.sleep_forever()  # The cancellation is on its way.
+                error = None if child.leaving else await child.bring_up()
+                if error is not None and not child.leaving:
+                    raise error
+
+    def _stop_supervising(self) -> None:
+        if not self.supervising:
+            return
+        self.supervising = False
+        self._work.cancel()
+        for recovery in (self._group_recovery, *(c.recovery for c in self.children.values())):
+            if recovery is not None:
+                recovery.cancel()
+
+    async def _stop_children(self, own_life: Life) -> None:
+        lives = []
+        for child in reversed(list(self.children.values())):
+            if self.leaving or child.restart == "temporary" or not child.established:
+                child.leave()
+            if (life := child.life) is not None:
+                lives.append(life)
+                life.request_stop()
+                if not self.policy.together:
+                    await life.escort()
+            elif child.leaving:
+                child.forget()
+        if self.policy.together:
+            async with anyio.create_task_group() as escorts:
+                for life in lives:
+                    escorts.start_soon(life.escort)
+        for life in lives:
+            if not life.ended:
+                own_life.give_up_waiting()
+                await life.wait_ended()
+
+
+async def _raise_failed_start(error: BaseException) -> None:
+    if isinstance(error, Exception):
+        raise error
+    # An exit or an interrupt is already ending the tree, and must leave its block only once.
+    await checkpoint()
+    raise NotRunning("the program is ending") from error

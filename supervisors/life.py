@@ -1,0 +1,194 @@
+"""One run of a child, from its start to the end of its clean-up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import anyio
+
+from .errors import as_one_error
+
+if TYPE_CHECKING:
+    from .node import Node
+
+# How long a cancelled clean-up gets to unwind before it is called stuck.
+_UNWINDING = 1.0
+
+current_life: ContextVar[Life | None] = ContextVar("current_life", default=None)
+
+
+class Watchable:
+    """Lets tasks wait for a change of state, at no cost while none does."""
+
+    __slots__ = ("_change",)
+
+    def __init__(self) -> None:
+        self._change: anyio.Event | None = None
+
+    async def changed(self) -> None:
+        if self._change is None:
+            self._change = anyio.Event()
+        await self._change.wait()
+
+    def notify(self) -> None:
+        if self._change is not None:
+            self._change.set()
+            self._change = None
+
+
+class Life(Watchable):
+    """The task of one run. It is also the `task_status` that the child is given."""
+
+    __slots__ = (
+        "node",
+        "on_stop",
+        "ready",
+        "stopping",
+        "stuck",
+        "ended",
+        "error",
+        "ran_until",
+        "_deadline",
+        "_overdue",
+        "_scope",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self.node = node
+        self.on_stop: Callable[[], object] | None = None
+        """Takes the request to stop. Without it, the request is a cancellation."""
+        self.ready = self.stopping = self.stuck = self.ended = self._overdue = False
+        self.error: BaseException | None = None
+        self.ran_until = math.inf
+        """When it stopped doing its work, which can be long before its clean-up ends."""
+        self._deadline = math.inf
+        # Shielded, so that only its supervisor cancels it, and in the right order.
+        self._scope = anyio.CancelScope(shield=True)
+
+    async def run(self) -> None:
+        current_life.set(self)
+        try:
+            with self._scope:
+                await self.node.run(self)
+        except BaseException as error:
+            self.fail(as_crash(error, self.node.path))
+        self.ended = True
+        self.notify()
+        self.node.life_ended(self)
+
+    def started(self, value: object = None) -> None:
+        if self.ready:
+            raise RuntimeError(f"{self.node.path} called task_status.started() twice")
+        if not self.stopping:
+            self.ready = True
+            self.node.became_ready(value)
+            self.notify()
+
+    def fail(self, error: BaseException) -> None:
+        if self.error is None or self.error is error:
+            self.error = error
+        else:
+            self.error = as_one_error([self.error, error], f"{self.node.path} failed twice")
+
+    def request_stop(self) -> None:
+        """Ask the child to stop. Someone must then `escort` it."""
+        if self.stopping or self.ended:
+            return
+        self.stopping = True
+        self._begin_clean_up()
+        (self.on_stop or self._scope.cancel)()
+
+    def wind_down(self) -> None:
+        """The child is ending by itself: its clean-up gets the same time as after a stop."""
+        if self.ran_until == math.inf:
+            self._begin_clean_up()
+            self.node.tree.start_soon(self.escort)
+
+    def allow(self, seconds: float) -> None:
+        """Restart the time limit of the clean-up."""
+        self._deadline = anyio.current_time() + seconds
+        self.notify()
+
+    def give_up_waiting(self) -> None:
+        """Let the stop of the others go on, although this life has not ended."""
+        self.stuck = True
+        self.notify()
+
+    async def escort(self) -> None:
+        """Enforce the time limit, until the life has ended or has proved stuck."""
+        while not (self.ended or self.stuck):
+            deadline = self._deadline
+            with anyio.CancelScope(deadline=deadline) as timer:
+                await self.changed()
+            if timer.cancelled_caught and deadline == self._deadline and not self.ended:
+                self._escalate()
+
+    async def wait_ended(self) -> None:
+        while not self.ended:
+            await self.changed()
+
+    def _begin_clean_up(self) -> None:
+        if self.ran_until == math.inf:
+            self.ran_until = anyio.current_time()
+            self._deadline = self.ran_until + self.node.shutdown
+
+    def _escalate(self) -> None:
+        node = self.node
+        if not self._overdue:
+            self._overdue = True
+            node.tree.logger.warning(
+                "%s did not stop within %g s: cancelling its clean-up", node.path, node.shutdown
+            )
+            self._scope.cancel()
+            self.allow(_UNWINDING)
+        elif not self.stuck:
+            node.tree.logger.warning(
+                "%s still runs: it ignores cancellation, and Python cannot kill a task", node.path
+            )
+            self.give_up_waiting()
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    cancelled = anyio.get_cancelled_exc_class()
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(cancelled)[1] is None
+    return isinstance(error, cancelled)
+
+
+def is_cancellation_by_scope(error: BaseException) -> bool:
+    """Whether a cancel scope around the caller is waiting to catch this."""
+    return _is_cancellation(error) and anyio.current_effective_deadline() == -math.inf
+
+
+def as_crash(error: BaseException, who: str) -> BaseException:
+    """Turn a cancellation that no scope of ours asked for into an ordinary error.
+
+    On asyncio, awaiting a cancelled future or task raises one.
+    """
+    if not _is_cancellation(error):
+        return error
+    crash = RuntimeError(f"{who} was cancelled, but not by its supervisor")
+    crash.__cause__ = error
+    return crash
+
+
+@contextmanager
+def until_stopped() -> Iterator[None]:
+    """In a supervised task: a stop cancels only this block.
+
+    The code after it can then await, for at most `shutdown` seconds.
+    """
+    life = current_life.get()
+    if life is None or life.on_stop is not None:
+        raise RuntimeError("until_stopped() belongs in a supervised task, once, around its work")
+    try:
+        with anyio.CancelScope() as scope:
+            life.on_stop = scope.cancel
+            yield
+    finally:
+        life.wind_down()
