@@ -1,0 +1,60 @@
+"""What actorkit knows of an actor class. It is kept apart, to leave users their attribute names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args, get_origin
+
+import attrs
+
+from .copying import ATOMS, is_copied, isolate
+from .handlers import Handler
+
+
+@attrs.frozen
+class Blueprint:
+    handlers: dict[Any, Handler]
+    has_lifespan: bool
+    scratchpad_type: Any
+
+    def first_scratchpad(self, path: str, actor: Any) -> Any:
+        if hasattr(actor, "scratchpad"):
+            scratchpad = isolate(actor.scratchpad)
+        else:
+            scratchpad = _default(path, type(actor).__name__, self.scratchpad_type)
+        kind: type = type(scratchpad)
+        if not (kind in ATOMS or is_copied(kind)):
+            raise TypeError(
+                f"{path}: a {kind.__name__} cannot be checkpointed; make the scratchpad an attrs"
+                " class or a dataclass"
+            )
+        return scratchpad
+
+
+def blueprint_of(cls: Any) -> Blueprint | None:
+    blueprint: Blueprint | None = getattr(cls, "_actorkit_blueprint", None)
+    return blueprint
+
+
+def scratchpad_type(cls: type) -> Any:
+    """The `S` of `Actor[S]`, followed through generic base classes."""
+    for base in vars(cls).get("__orig_bases__", ()):
+        origin = get_origin(base)
+        if (inherited := blueprint_of(origin)) is not None:
+            given = dict(zip(origin.__parameters__, get_args(base), strict=False))
+            return given.get(inherited.scratchpad_type, inherited.scratchpad_type)
+    kinds = (known.scratchpad_type for base in cls.__bases__ if (known := blueprint_of(base)))
+    return next((kind for kind in kinds if not isinstance(kind, TypeVar)), None)
+
+
+def _default(path: str, actor: str, kind: Any) -> Any:
+    if kind is None or kind is Any or isinstance(kind, TypeVar):
+        return None
+    make: Callable[[], Any] = get_origin(kind) or kind
+    try:
+        return make()
+    except TypeError as error:
+        raise TypeError(
+            f"{path}: the scratchpad of {actor} starts as {getattr(kind, '__name__', kind)}(), but"
+            f" {error}. Give every field a default, or assign self.scratchpad in __init__"
+        ) from None

@@ -1,0 +1,194 @@
+"""Copies that keep one actor's data from another's, and a checkpoint from later turns."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache
+from types import MemberDescriptorType
+from typing import Any, Self, TypeVar
+
+import attrs
+
+T = TypeVar("T")
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+# Their locks, events and streams happen to be attrs classes or dataclasses; a copy would be deaf.
+_LIBRARIES_OF_HANDLES = ("anyio", "asyncio", "trio")
+
+
+class Versioned:
+    """A container that copies itself."""
+
+    __slots__ = ()
+
+    def _checkpoint(self) -> Self:
+        """A copy that shares the past with the original, and costs only what has changed."""
+        raise NotImplementedError
+
+    def _clone(self, copy: Callable[[Any], Any]) -> Self:
+        """A copy that shares nothing."""
+        raise NotImplementedError
+
+
+class Copier:
+    """Copies one value. What it shares within itself, cycles too, is shared in the copy."""
+
+    __slots__ = ("twins", "for_checkpoint")
+
+    def __init__(self, for_checkpoint: bool) -> None:
+        self.twins: dict[int, Any] = {}
+        self.for_checkpoint = for_checkpoint
+
+    def __call__(self, value: T) -> T:
+        kind: type = type(value)
+        if kind in ATOMS or (method := _method_for(kind)) is None:
+            return value
+        twin: T | None = self.twins.get(id(value))
+        return method(self, value) if twin is None else twin
+
+    def whole(self, value: T) -> T:
+        try:
+            return self(value)
+        except RecursionError:
+            raise ValueError(f"this {type(value).__name__} is nested too deeply to copy") from None
+
+
+def isolate(value: T) -> T:
+    return value if type(value) in ATOMS else Copier(False).whole(value)
+
+
+def snapshot(value: T) -> T:
+    return value if type(value) in ATOMS else Copier(True).whole(value)
+
+
+def is_copied(kind: type) -> bool:
+    return _method_for(kind) is not None
+
+
+@lru_cache(maxsize=4096)
+def _method_for(kind: type) -> Callable[[Copier, Any], Any] | None:
+    if issubclass(kind, Versioned):
+        return _copy_versioned
+    if issubclass(kind, list | deque):
+        return _copy_sequence
+    if issubclass(kind, dict):
+        return _copy_dict
+    if issubclass(kind, set | bytearray):
+        return _copy_flat
+    if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return _copy_tuple
+    return _record_copier(kind) if _is_record(kind) else None
+
+
+def _is_record(kind: type) -> bool:
+    is_handle = (
+        hasattr(kind, "__enter__")
+        or hasattr(kind, "__aenter__")
+        or issubclass(kind, BaseException)
+        or kind.__module__.partition(".")[0] in _LIBRARIES_OF_HANDLES
+    )
+    return (attrs.has(kind) or dataclasses.is_dataclass(kind)) and not is_handle
+
+
+def _is_frozen(kind: type) -> bool:
+    if attrs.has(kind):
+        return kind.__setattr__ is _Frozen.__setattr__
+    return bool(kind.__dataclass_params__.frozen)  # type: ignore[attr-defined]
+
+
+@attrs.frozen
+class _Frozen:
+    """attrs gives every frozen class this same `__setattr__`."""
+
+
+def _copy_versioned(copier: Copier, value: Versioned) -> Versioned:
+    twin = value._checkpoint() if copier.for_checkpoint else value._clone(copier)
+    copier.twins[id(value)] = twin
+    return twin
+
+
+def _copy_flat(copier: Copier, value: T) -> T:
+    twin = copier.twins[id(value)] = copy.copy(value)
+    return twin
+
+
+def _copy_sequence(copier: Copier, value: list[Any] | deque[Any]) -> list[Any] | deque[Any]:
+    twin = _copy_flat(copier, value)
+    if not ATOMS.issuperset(map(type, value)):
+        twin.clear()
+        twin.extend([copier(item) for item in value])
+    return twin
+
+
+def _copy_dict(copier: Copier, value: dict[Any, Any]) -> dict[Any, Any]:
+    twin = _copy_flat(copier, value)
+    for key, item in value.items():
+        if type(item) not in ATOMS and (copied := copier(item)) is not item:
+            twin[key] = copied
+    return twin
+
+
+def _copy_tuple(copier: Copier, value: tuple[Any, ...]) -> tuple[Any, ...]:
+    items = [copier(item) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return tuple.__new__(type(value), items)
+
+
+def _slots_of(kind: type) -> list[str]:
+    return [
+        name
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    ]
+
+
+def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
+    slots, frozen = _slots_of(kind), _is_frozen(kind)
+
+    def copy_record(copier: Copier, value: Any) -> Any:
+        # Neither __init__ nor __setattr__ runs: converters and validators have had their say.
+        twin: Any = object.__new__(kind)
+        copier.twins[id(value)] = twin
+        fields = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        fields.update(getattr(value, "__dict__", ()))
+        changed = not frozen
+        for name, field in fields.items():
+            copied = copier(field)
+            changed = changed or copied is not field
+            object.__setattr__(twin, name, copied)
+        if not changed:
+            twin = copier.twins[id(value)] = value
+        return twin
+
+    return copy_record
+
+
+@lru_cache(maxsize=4096)
+def flat_copier(kind: type) -> Callable[[Any], Any]:
+    """A function that copies a `kind` made only of atoms, and returns None for anything else.
+
+    Most scratchpads are that simple, and straight-line code copies them ten times faster.
+    """
+    sets_plainly = inspect.getattr_static(kind, "__setattr__") is vars(object)["__setattr__"]
+    if not (_is_record(kind) and sets_plainly):
+        return lambda value: None
+    slots = _slots_of(kind)
+    lines = ["if type(value) is not kind: return None", "twin = new(kind)", "try:", " pass"]
+    for name in slots:
+        lines += [f" field = twin.{name} = value.{name}"]
+        lines += [" if type(field) not in ATOMS: return None"]
+    lines += ["except AttributeError: return None"]
+    if kind.__dictoffset__:
+        lines += ["fields = twin.__dict__ = value.__dict__.copy()"]
+        lines += ["for field in fields.values():", " if type(field) not in ATOMS: return None"]
+    names: dict[str, Any] = {"kind": kind, "new": object.__new__, "ATOMS": ATOMS}
+    exec("def copy(value):\n " + "\n ".join([*lines, "return twin"]), names)
+    copier: Callable[[Any], Any] = names["copy"]
+    return copier

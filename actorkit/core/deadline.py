@@ -1,0 +1,52 @@
+"""The timeout of an actor's turns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from .runtime import Runtime
+from .timers import Alarm
+
+
+class Deadline:
+    """Beginning a turn only stores a number. One alarm serves many turns: if it rings before the
+    turn of the moment is due, it is set again.
+    """
+
+    __slots__ = ("at", "alarm_at", "_alarm", "_remaining", "_runtime", "_on_expiry")
+
+    def __init__(self, runtime: Runtime, on_expiry: Callable[[], None]) -> None:
+        self.at = self.alarm_at = math.inf
+        self._alarm: Alarm | None = None
+        self._remaining: float | None = None
+        self._runtime = runtime
+        self._on_expiry = on_expiry
+
+    def arm(self) -> None:
+        """Call when `at` has been set earlier than `alarm_at`."""
+        self.disarm()
+        self.alarm_at = self.at
+        self._alarm = self._runtime.timers.call_at(self.at, self._ring)
+
+    def disarm(self) -> None:
+        if self._alarm is not None:
+            self._runtime.timers.cancel(self._alarm)
+        self._alarm, self.alarm_at = None, math.inf
+
+    def pause(self) -> None:
+        if self._remaining is None:
+            self._remaining, self.at = self.at - self._runtime.loop.time(), math.inf
+
+    def resume(self) -> None:
+        if self._remaining is not None:
+            self.at, self._remaining = self._runtime.loop.time() + self._remaining, None
+            if self.at < self.alarm_at:
+                self.arm()
+
+    def _ring(self) -> None:
+        self._alarm, self.alarm_at = None, math.inf
+        if self.at <= self._runtime.loop.time():
+            self._on_expiry()
+        elif self.at < math.inf:
+            self.arm()

@@ -1,0 +1,74 @@
+"""Messages that are not due yet."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from mailboxes import MailboxClosed, MailboxFull
+
+from .message import Message
+from .timers import Alarm
+
+if TYPE_CHECKING:
+    from .inbox import Inbox
+
+_MOST_DELAYED = 100_000
+
+
+class Delays:
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._timers = inbox.runtime.timers
+        self._early: dict[Message, Alarm] = {}
+        self._overdue: dict[Message, None] = {}
+        """Due, but waiting for room in the mailbox."""
+        self._admitting = False
+
+    def hold(self, message: Message) -> None:
+        if len(self._early) + len(self._overdue) >= _MOST_DELAYED:
+            raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
+        due = self._inbox.runtime.loop.time() + message.options.delay
+        self._early[message] = self._timers.call_at(due, partial(self._fall_due, message))
+
+    def release(self, message: Message) -> bool:
+        if message in self._early:
+            self._timers.cancel(self._early.pop(message))
+            return True
+        if message not in self._overdue:
+            return False
+        del self._overdue[message]
+        return True
+
+    def release_all(self) -> list[Message]:
+        messages = [*self._overdue, *self._early]
+        for message in messages:
+            self.release(message)
+        return messages
+
+    def _fall_due(self, message: Message) -> None:
+        del self._early[message]
+        try:
+            if not self._overdue and self._inbox.enqueue(message):
+                return
+        except MailboxFull as error:
+            self._inbox.undeliverable(message, error.with_traceback(None))
+            return
+        self._overdue[message] = None
+        if not self._admitting:
+            self._admitting = True
+            self._inbox.runtime.start_soon(self._admit_overdue)
+
+    async def _admit_overdue(self) -> None:
+        mailbox = self._inbox.mailbox
+        while self._overdue:
+            message = next(iter(self._overdue))
+            try:
+                await mailbox.put(message, message.options.priority)
+            except MailboxClosed:
+                break
+            if self.release(message):
+                self._inbox.room_was_taken()
+            else:
+                mailbox.remove(message)  # It was withdrawn during the wait.
+        self._admitting = False

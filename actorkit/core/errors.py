@@ -1,0 +1,27 @@
+from collections.abc import Iterable
+
+
+class _ActorError(Exception):
+    def __init__(self, text: str, path: str = "") -> None:
+        super().__init__(text)
+        self.path = path
+
+
+class ActorCrashed(_ActorError):
+    """The turn that was to answer failed or timed out. The reason is the `__cause__`."""
+
+
+class ActorStopped(_ActorError):
+    """No actor has this path now, or it was stopped before it could answer."""
+
+
+class Interrupted(_ActorError):
+    """The message was interrupted, in its turn or before it."""
+
+
+class Deadlock(Exception):
+    """Every way forward is blocked. `cycle` names the actors and semaphores involved."""
+
+    def __init__(self, text: str, cycle: Iterable[str] = ()) -> None:
+        super().__init__(text)
+        self.cycle = list(cycle)

@@ -1,0 +1,157 @@
+"""Records of what happened, and their way to the log and to the sinks."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Literal
+
+import anyio
+import attrs
+
+from mailboxes import Mailbox
+
+from .errors import Deadlock
+from .message import Origin, current_origin
+
+logger = logging.getLogger("actorkit")
+
+EventKind = Literal[
+    "start", "stop", "crash", "restart", "give_up", "turn", "tool_call", "dead_letter", "deadlock"
+]
+
+_SINK_BACKLOG = 10_000
+
+
+@attrs.frozen
+class Event:
+    """One thing that happened. It holds only text and numbers, and no argument or result."""
+
+    kind: EventKind
+    time: float
+    path: str
+    name: str | None = None
+    outcome: str | None = None
+    duration: float | None = None
+    error: str | None = None
+    traceback: str | None = attrs.field(default=None, repr=False)
+    turn: str | None = None
+    cause: str | None = None
+    trace: str | None = None
+    session: str | None = None
+
+
+Sink = Callable[[Event], Awaitable[object]]
+
+
+@attrs.frozen
+class DeadLetter:
+    """A told message that failed, or that could not be delivered."""
+
+    path: str
+    handler: str
+    args: tuple[Any, ...] = attrs.field(repr=False)
+    kwargs: dict[str, Any] = attrs.field(repr=False)
+    error: BaseException
+    message_id: str | None
+    sender: str | None
+    time: float
+
+
+class Events:
+    def __init__(self, sinks: Iterable[Sink], now: Callable[[], float]) -> None:
+        self.feeds = [_Feed(sink) for sink in sinks]
+        self._now = now
+
+    def emit(
+        self,
+        kind: EventKind,
+        path: str,
+        *,
+        name: str | None = None,
+        outcome: str | None = None,
+        duration: float | None = None,
+        error: BaseException | None = None,
+        within: Origin | None = None,
+        cause: str | None = None,
+    ) -> None:
+        if not self.feeds:
+            return
+        _, turn, trace, session, _ = within or (None,) * 5
+        event = Event(
+            kind,
+            self._now(),
+            path,
+            name,
+            outcome,
+            duration,
+            None if error is None else summary(error),
+            "".join(traceback.format_exception(error)) if error and kind == "crash" else None,
+            turn,
+            cause,
+            trace,
+            session,
+        )
+        for feed in self.feeds:
+            if not feed.backlog.closed:
+                feed.backlog.put_nowait(event)
+
+    def deadlock(self, path: str, error: Deadlock) -> None:
+        logger.error("Deadlock: %s", error)
+        self.emit("deadlock", path, error=error, within=current_origin())
+
+    def close(self, grace: float) -> None:
+        for feed in self.feeds:
+            feed.close(grace)
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).rstrip()
+
+
+class _Feed:
+    """A sink with a task and a backlog of its own, so that nothing waits for it."""
+
+    def __init__(self, sink: Sink) -> None:
+        if not (
+            inspect.iscoroutinefunction(sink) or inspect.iscoroutinefunction(type(sink).__call__)
+        ):
+            raise TypeError(f"the sink {sink!r} is not async: write `async def sink(event)`")
+        self._sink = sink
+        self.backlog = Mailbox[Event](_SINK_BACKLOG, "drop_oldest", on_drop=self._count_drop)
+        self._scope = anyio.CancelScope()
+        self._drops = self._failures = 0
+
+    def close(self, grace: float) -> None:
+        self.backlog.close()
+        self._scope.deadline = anyio.current_time() + grace
+
+    async def run(self) -> None:
+        with self._scope:
+            async for event in self.backlog:
+                await self._deliver(event)
+                # Actors take many turns for each yield to the scheduler; a sink must keep up.
+                for _ in range(len(self.backlog)):
+                    await self._deliver(self.backlog.get_nowait())
+        if self._scope.cancelled_caught:
+            logger.warning("the sink %r did not take its last events in time", self._sink)
+
+    async def _deliver(self, event: Event) -> None:
+        try:
+            await self._sink(event)
+        except Exception:
+            self._failures += 1
+            if _is_worth_logging(self._failures):
+                logger.exception("the sink %r failed (%d times)", self._sink, self._failures)
+
+    def _count_drop(self, event: Event) -> None:
+        self._drops += 1
+        if _is_worth_logging(self._drops):
+            logger.warning("the sink %r lags: %d events were dropped", self._sink, self._drops)
+
+
+def _is_worth_logging(count: int) -> bool:
+    """The 1st, 10th, 100th... time."""
+    return str(count).rstrip("0") == "1"

@@ -1,0 +1,265 @@
+"""An address: the messages for one actor, or for the workers of one pool."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cached_property
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from anyio.lowlevel import checkpoint
+
+from mailboxes import Mailbox, MailboxClosed, MailboxFull
+from mailboxes.mailbox import Overflow
+from supervisors.life import Watchable
+from supervisors.node import Node
+
+from .copying import ATOMS, isolate
+from .delays import Delays
+from .errors import ActorStopped, Interrupted
+from .handlers import Handler, Kind, misuse
+from .loop import Future
+from .message import PLAIN, Message, Options, current_origin, current_turn
+from .receipts import Receipts
+from .runtime import BURST, Runtime
+from .signals import Signals
+from .strand import Strand, WaitList, current_strand
+from .waits import Watched, reconsider
+
+if TYPE_CHECKING:
+    from .turns import Turns
+
+
+class Inbox(Watchable):
+    node: Node
+    """What is stopped and joined through a ref."""
+
+    def __init__(self, runtime: Runtime, path: str, capacity: int, overflow: Overflow) -> None:
+        super().__init__()
+        self.runtime = runtime
+        self.path = path
+        try:
+            self.mailbox = Mailbox[Message](capacity, overflow, on_drop=self._dropped)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        self.actor_class: type = object
+        self.handlers: dict[Any, Handler] = {}
+        self.takers: list[Turns] = []
+        self.sleepers: list[Future] = []
+        self.waits: WaitList = {}
+        self.closed = False
+        self._thread = get_ident()
+
+    # Most actors never need these three.
+    @cached_property
+    def receipts(self) -> Receipts:
+        return Receipts(self.path)
+
+    @cached_property
+    def delays(self) -> Delays:
+        return Delays(self)
+
+    @cached_property
+    def signals(self) -> Signals:
+        return Signals(self.path)
+
+    def compose(
+        self,
+        kind: Kind,
+        method: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: Options,
+    ) -> Message:
+        handler = self.handlers.get(method)
+        if handler is None or handler.kind != kind:
+            raise misuse(self.actor_class, self.path, method, handler)
+        if kwargs or len(args) not in handler.arities:
+            handler.check_call(self.path, args, kwargs)
+            args, kwargs = isolate((args, kwargs))
+        else:
+            for arg in args:
+                if type(arg) not in ATOMS:
+                    args = isolate(args)
+                    break
+        runtime = self.runtime
+        runtime.sent = serial = runtime.sent + 1
+        turn = current_turn.get()
+        origin = None if turn is None else turn.as_origin()
+        return Message(serial, handler, args, kwargs, options, origin)
+
+    def message_for(self, handler: Handler, *args: Any, options: Options) -> Message:
+        """A message for one of actorkit's own handlers."""
+        self.runtime.sent += 1
+        return Message(self.runtime.sent, handler, args, {}, options, current_origin())
+
+    def offer(self, message: Message) -> bool:
+        """Take the message at once if that is possible; if not, `send` must take it."""
+        if message.options is not PLAIN or message.serial >= self.runtime.yield_at:
+            return False
+        if self.sleepers and get_ident() != self._thread:
+            return False
+        try:
+            self.mailbox.put_nowait(message)
+        except MailboxFull:
+            return False
+        if self.sleepers:
+            self.wake_one()
+        return True
+
+    async def send(self, message: Message) -> None:
+        """Take the message, or raise. If this is cancelled, nothing was sent."""
+        self.check_thread()
+        runtime = self.runtime
+        if message.serial >= runtime.yield_at:
+            await checkpoint()
+            runtime.yield_at = runtime.sent + BURST
+        if not self.send_nowait(message):
+            await self.wait_for_room(message)
+            if message.options.message_id is not None:
+                if self.receipts.repeats(message):  # Its twin got in during the wait.
+                    self.mailbox.remove(message)
+                    return
+                self.receipts.open(message)
+
+    def send_nowait(self, message: Message) -> bool:
+        """Take the message, or raise, or return False if its sender has to wait for room."""
+        if self.closed:
+            raise self.runtime.absent(self.path)
+        options, reply = message.options, message.reply
+        if options.message_id is not None:
+            if self.receipts.repeats(message):
+                return True
+            self.receipts.open(message)
+        try:
+            if options.delay:
+                self.delays.hold(message)
+                return True
+            if self.enqueue(message):
+                return True
+        except MailboxFull:
+            self._forget_id(message)
+            raise
+        self._forget_id(message)
+        message.reply = reply
+        return False
+
+    def enqueue(self, message: Message) -> bool:
+        try:
+            self.mailbox.put_nowait(message, message.options.priority)
+        except MailboxFull:
+            if self.mailbox.overflow == "wait":
+                return False
+            raise self._full() from None
+        self.wake_one()
+        return True
+
+    async def wait_for_room(self, message: Message) -> None:
+        text = f"waits for room in the mailbox of {self.path}"
+        try:
+            with Watched(current_strand(), self.waits, text, self._holding_up_senders):
+                await self.mailbox.put(message, message.options.priority)
+        except MailboxClosed:
+            raise self.runtime.absent(self.path) from None
+        self.room_was_taken()
+
+    def room_was_taken(self) -> None:
+        """A sender that waited has got in. For the others, the room that they saw is gone."""
+        self.wake_one()
+        for taker in self.takers:
+            reconsider(taker.strand)
+
+    def wake_one(self) -> None:
+        while self.sleepers:
+            sleeper = self.sleepers.pop(0)
+            if not sleeper.done():
+                sleeper.set_result(None)
+                return
+
+    def strands(self) -> Collection[Strand]:
+        return [taker.strand for taker in self.takers]
+
+    def check_thread(self) -> None:
+        if get_ident() != self._thread:
+            raise RuntimeError(
+                f"{self.path} lives in another thread's event loop: reach it through"
+                " anyio.from_thread"
+            )
+
+    def withdraw(self, message: Message) -> None:
+        """Nobody wants the answer any more."""
+        self._forget_id(message)
+        if message.taker is not None:
+            message.taker.interrupt()
+        else:
+            self._take_out(message)
+
+    def interrupt_waiting(self, message_id: str) -> bool:
+        message = self.receipts.unfinished(message_id)
+        if message is None or not self._take_out(message):
+            return False
+        assert message.reply is not None
+        text = f"{self.path}.{message.handler.name} was interrupted before its turn"
+        message.reply.fail(Interrupted(text, self.path))
+        return True
+
+    def undeliverable(self, message: Message, error: BaseException) -> None:
+        self._forget_id(message)  # It never ran, so sending it again is no repeat.
+        reply = message.reply
+        if reply is None or reply.told:
+            self.runtime.bury(self.path, message, error, logged=False)
+        if reply is not None:
+            reply.fail(error)
+
+    def owes(self, last_serial: int) -> bool:
+        """Whether a message from a trace that began by then is queued or being handled."""
+        return any(
+            taker.message is not None and taker.message.first_serial <= last_serial
+            for taker in self.takers
+        ) or any(message.first_serial <= last_serial for message in self.mailbox.queued())
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self.mailbox.close()
+        waiting = [self.mailbox.get_nowait() for _ in range(len(self.mailbox))]
+        for message in waiting + (self.delays.release_all() if "delays" in vars(self) else []):
+            self.undeliverable(message, self.stopped_before(message))
+        self.notify()
+
+    def stopped_before(self, message: Message) -> ActorStopped:
+        text = f"{self.path} stopped before it handled {message.handler.name}"
+        return ActorStopped(text, self.path)
+
+    def register(self) -> None:
+        self.runtime.inboxes[self.path] = self
+
+    def unregister(self) -> None:
+        self.close()
+        if self.runtime.inboxes.get(self.path) is self:
+            del self.runtime.inboxes[self.path]
+
+    def _holding_up_senders(self) -> Collection[Strand]:
+        full = len(self.mailbox) >= self.mailbox.capacity
+        return self.strands() if full else ()
+
+    def _take_out(self, message: Message) -> bool:
+        found = bool(message.options.delay) and self.delays.release(message)
+        found = found or self.mailbox.remove(message)
+        self.notify()
+        return found
+
+    def _forget_id(self, message: Message) -> None:
+        if message.options.message_id is not None:
+            self.receipts.forget(message)
+
+    def _dropped(self, message: Message) -> None:
+        self.undeliverable(message, self._full())
+
+    def _full(self) -> MailboxFull:
+        box = self.mailbox
+        return MailboxFull(
+            f"the mailbox of {self.path} is full (capacity={box.capacity},"
+            f" overflow={box.overflow!r})"
+        )

@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar, overload
+
+from supervisors.policy import check_count
+
+from .copying import Versioned
+from .versions import Draft
+
+T = TypeVar("T")
+
+
+class Log(Versioned, Sequence[T]):
+    """A sequence for scratchpads, whose checkpoint costs only the entries that the turn touched.
+
+    It grows at the end and is trimmed from the front. Its entries may be changed in place.
+    """
+
+    __slots__ = ("_draft", "_start", "_stop")
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._draft = Draft()
+        self._start = self._stop = 0
+        self.extend(items)
+
+    def append(self, item: T) -> None:
+        self._draft.touched[self._stop] = (self._stop, item)
+        self._stop += 1
+
+    def extend(self, items: Iterable[T]) -> None:
+        for item in list(items):
+            self.append(item)
+
+    def trim(self, *, keep: int) -> None:
+        """Drop entries from the front, until at most `keep` are left."""
+        check_count("Log.trim: keep", keep, least=0)
+        start = max(self._start, self._stop - keep)
+        self._draft.touched.update(dict.fromkeys(range(self._start, start)))
+        self._start = start
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        try:
+            places = range(self._start, self._stop)[index]
+        except IndexError:
+            raise IndexError(f"no entry {index} in a Log of {len(self)}") from None
+        if isinstance(places, range):
+            return [self._draft.read(place) for place in places]
+        item: T = self._draft.read(places)
+        return item
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._draft.read, range(self._start, self._stop))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Log | list):
+            return NotImplemented
+        return self._plain_items() == (other._plain_items() if isinstance(other, Log) else other)
+
+    def __repr__(self) -> str:
+        return f"Log({self._plain_items()!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (list(self),)
+
+    def _plain_items(self) -> list[T]:
+        entries = map(self._draft.peek, range(self._start, self._stop))
+        return [entry[1] for entry in entries if entry]
+
+    def _checkpoint(self) -> Self:
+        twin = object.__new__(type(self))
+        twin._draft, twin._start, twin._stop = self._draft.checkpoint(), self._start, self._stop
+        return twin
+
+    def _clone(self, copy: Callable[[Any], Any]) -> Self:
+        twin = object.__new__(type(self))
+        Log.__init__(twin, map(copy, self._plain_items()))
+        return twin

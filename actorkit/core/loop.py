@@ -1,0 +1,142 @@
+"""The few things that actorkit takes from asyncio and trio directly, and why anyio cannot serve.
+
+A `Future` tells at once that its waiter was cancelled, which decides whether a turn may commit,
+and costs a fraction of an `anyio.Event`. A detached task outlives its caller, as the guards of a
+thread that cannot be killed must.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future as ThreadFuture
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import anyio
+from anyio._core._eventloop import claim_worker_thread, set_current_async_library
+from anyio.lowlevel import EventLoopToken, current_token
+
+if TYPE_CHECKING:
+    from .waits import Wait
+
+T = TypeVar("T")
+
+
+class Future(Protocol):
+    """Wakes one task, once. It is also done when that task has been cancelled."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+    def __await__(self) -> Generator[Any, None, None]: ...
+
+
+class Loop:
+    """One run of an event loop."""
+
+    time: Callable[[], float]
+    current_task: Callable[[], object]
+    create_future: Callable[[], Future]
+
+    def __init__(self, token: EventLoopToken) -> None:
+        self.token = token
+        self.thread = threading.current_thread()
+        self.outside_waits: dict[Wait, None] = {}
+        """What the tasks that belong to no actor or supervisor are waiting for."""
+        self.signal_waits = 0
+
+    def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        """Run `work`, which must not raise, until it returns or the loop ends."""
+        raise NotImplementedError
+
+    def run_in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
+        """Call `function` in a thread that delays neither a cancellation nor the program's exit."""
+        raise NotImplementedError
+
+
+class _AsyncioLoop(Loop):
+    def __init__(self, token: EventLoopToken) -> None:
+        super().__init__(token)
+        self._native = asyncio.get_running_loop()
+        self._detached: set[asyncio.Task[None]] = set()
+        self.time = self._native.time
+        self.current_task = asyncio.current_task
+        self.create_future = self._native.create_future
+
+    def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        task = self._native.create_task(work(), name=name)
+        self._detached.add(task)
+        task.add_done_callback(self._detached.discard)
+
+    def run_in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
+        # On asyncio, anyio's workers are not daemons: one that hangs would hold up Ctrl-C.
+        outcome: ThreadFuture[T] = ThreadFuture()
+        outcome.set_running_or_notify_cancel()
+
+        def work() -> None:
+            set_current_async_library(None)
+            with claim_worker_thread(self.token.backend_class, self._native):
+                try:
+                    outcome.set_result(function())
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+        threading.Thread(target=copy_context().run, args=[work], daemon=True).start()
+        return asyncio.wrap_future(outcome)
+
+
+class _TrioLoop(Loop):
+    def __init__(self, token: EventLoopToken) -> None:
+        import trio
+
+        super().__init__(token)
+        self.lowlevel = trio.lowlevel
+        self.time = trio.lowlevel.current_clock().current_time
+        self.current_task = trio.lowlevel.current_task
+        self.create_future = lambda: _TrioFuture(trio.lowlevel)
+
+    def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        self.lowlevel.spawn_system_task(work, name=name, context=copy_context())
+
+    def run_in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
+        own_limit = anyio.CapacityLimiter(1)  # The caller has taken a place in the shared one.
+        return anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=own_limit)
+
+
+class _TrioFuture:
+    __slots__ = ("_lowlevel", "_sleeper", "_done")
+
+    def __init__(self, lowlevel: Any) -> None:
+        self._lowlevel = lowlevel
+        self._sleeper: object = None
+        self._done = False
+
+    def done(self) -> bool:
+        return self._done
+
+    def set_result(self, result: None, /) -> None:
+        self._done = True
+        if self._sleeper is not None:
+            self._lowlevel.reschedule(self._sleeper)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if not self._done:
+            self._sleeper = self._lowlevel.current_task()
+            yield from self._lowlevel.wait_task_rescheduled(self._abort).__await__()
+
+    def _abort(self, raise_cancel: object) -> object:
+        self._done = True
+        return self._lowlevel.Abort.SUCCEEDED
+
+
+_this_thread = threading.local()
+
+
+def current_loop() -> Loop:
+    token = current_token()
+    loop: Loop | None = getattr(_this_thread, "loop", None)
+    if loop is None or loop.token.native_token is not token.native_token:
+        on_asyncio = isinstance(token.native_token, asyncio.AbstractEventLoop)
+        loop = _this_thread.loop = (_AsyncioLoop if on_asyncio else _TrioLoop)(token)
+    return loop

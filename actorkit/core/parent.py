@@ -1,0 +1,137 @@
+"""What the system, a supervisor and an actor have in common: they start children."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
+
+import supervisors
+from mailboxes.mailbox import Overflow
+from supervisors.branch import Branch
+from supervisors.errors import NotRunning
+from supervisors.node import Node, TaskFunction, limits, name_of, place
+from supervisors.policy import Backoff, Exhausted, Restart, RestartBudget, Strategy
+
+from . import supervised
+from .cell import Cell
+from .errors import ActorStopped
+from .inbox import Inbox
+from .message import current_turn
+from .ref import Ref
+from .supervised import Task, runtime_of
+
+if TYPE_CHECKING:
+    from .actor import Actor
+
+A = TypeVar("A", bound="Actor[Any]")
+
+
+class Parent:
+    """The system, a supervisor or an actor."""
+
+    def _children_branch(self) -> Branch:
+        raise NotImplementedError
+
+    async def spawn(
+        self,
+        factory: Callable[[], A],
+        *,
+        name: str | None = None,
+        restart: Restart = "transient",
+        capacity: int = 1024,
+        overflow: Overflow = "wait",
+        shutdown: float | None = None,
+        startup: float | None = None,
+    ) -> Ref[A]:
+        """Start an actor, and return once its lifespan has been entered.
+
+        `factory` is called again for each restart. A spawn that fails or is cancelled leaves
+        nothing behind.
+        """
+        parent = self._children_branch()
+        path = place(parent, name, name_of(factory))
+        check_factory(path, factory)
+        inbox = Inbox(runtime_of(parent), path, capacity, overflow)
+        shutdown, startup = limits(parent, path, restart, shutdown, startup)
+        await start_child(parent, Cell(inbox, path, factory, restart, shutdown, startup))
+        return Ref(inbox.runtime, path)
+
+    async def supervisor(
+        self,
+        name: str,
+        *,
+        strategy: Strategy = "one_for_one",
+        budget: RestartBudget = RestartBudget(),
+        backoff: Backoff | None = Backoff(),
+        exhausted: Exhausted = "escalate",
+        shutdown: float | None = None,
+        startup: float | None = None,
+    ) -> Supervisor:
+        """Start a supervisor, whose children share its strategy."""
+        parent = self._children_branch()
+        policy = attrs.evolve(
+            parent.policy.for_branch(shutdown, startup),
+            strategy=strategy,
+            budget=budget,
+            backoff=backoff,
+            exhausted=exhausted,
+        )
+        branch = Branch(parent.tree, place(parent, name, "supervisor"), policy)
+        await start_child(parent, branch)
+        return Supervisor(branch)
+
+    async def start(
+        self,
+        function: TaskFunction,
+        *,
+        name: str | None = None,
+        restart: Restart = "transient",
+        shutdown: float | None = None,
+        startup: float | None = None,
+    ) -> Child:
+        """Run an async function as a supervised task, and return once it is ready."""
+        parent = self._children_branch()
+        task = Task(parent, function, name, restart, shutdown, startup)
+        await start_child(parent, task)
+        return Child(task)
+
+
+def check_factory(path: str, factory: object) -> None:
+    if not callable(factory):
+        cls = type(factory).__name__
+        raise TypeError(
+            f"{path}: a restart needs a new instance, so pass a class or a function:"
+            f" {cls} or partial({cls}, ...), not {factory!r}"
+        )
+
+
+async def start_child(parent: Branch, node: Node) -> None:
+    # The node would otherwise keep the turn that started it alive.
+    node.context.run(current_turn.set, None)
+    try:
+        await supervised.start(parent, node)
+    except NotRunning as error:
+        raise ActorStopped(str(error), node.path) from None
+
+
+class Child(supervisors.Child):
+    """A supervised task, across its restarts."""
+
+    async def stop(self) -> None:
+        """Stop it for good, and wait for its clean-up. A cancellation ends only the wait."""
+        await supervised.stop(self._node)
+
+    async def join(self) -> None:
+        """Wait until the task has ended for good; for a supervisor, until all below it have."""
+        await supervised.join(self._node)
+
+
+class Supervisor(Child, Parent):
+    """Starts, stops and restarts its children within a budget."""
+
+    _node: Branch
+
+    def _children_branch(self) -> Branch:
+        return self._node

@@ -1,0 +1,100 @@
+"""Message ids: a repeated id is one message, and everyone who asks gets its one outcome."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from .asking import Asking
+from .copying import isolate
+from .message import Message, Reply
+
+_IDS_REMEMBERED = 10_000
+
+
+class Receipt:
+    """The reply of a message that has an id."""
+
+    def __init__(self, receipts: Receipts, message: Message) -> None:
+        self._receipts = receipts
+        self.message_id = message.options.message_id
+        self.handler = message.handler
+        self.message: Message | None = message
+        """None once it is finished."""
+        self.told = message.reply is None
+        self.askers: list[Reply] = [] if message.reply is None else [message.reply]
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def succeed(self, value: Any) -> None:
+        self._value = value
+        self._finish()
+
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        self._finish()
+
+    def abandoned(self) -> bool:
+        return not self.told and all(asker.abandoned() for asker in self.askers)
+
+    def join(self, asker: Reply | None) -> None:
+        if asker is None:
+            self.told = True
+        elif self.message is None:
+            self._answer(asker)
+        else:
+            assert isinstance(asker, Asking)
+            asker.message = self.message
+            self.askers = [*(other for other in self.askers if not other.abandoned()), asker]
+
+    def _finish(self) -> None:
+        self.message = None
+        self._receipts.finish(self)
+        for asker in self.askers:
+            self._answer(asker)
+        self.askers = []
+
+    def _answer(self, asker: Reply) -> None:
+        if self._error is None:
+            asker.succeed(isolate(self._value))
+        else:
+            asker.fail(self._error)
+
+
+class Receipts:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._open: dict[str | None, Receipt] = {}
+        self._finished: OrderedDict[str | None, Receipt] = OrderedDict()
+
+    def repeats(self, message: Message) -> bool:
+        """If the id is known, attach the sender to the first message with it."""
+        message_id = message.options.message_id
+        receipt = self._open.get(message_id) or self._finished.get(message_id)
+        # An abandoned one is about to be withdrawn, as its asker has been cancelled.
+        if receipt is None or (receipt.message is not None and receipt.abandoned()):
+            return False
+        if receipt.handler is not message.handler or message.handler.kind == "stream":
+            raise ValueError(
+                f"{self._path}: the message_id {message_id!r} was already used for"
+                f" {receipt.handler.name}; give this message another"
+            )
+        receipt.join(message.reply)
+        return True
+
+    def open(self, message: Message) -> None:
+        message.reply = self._open[message.options.message_id] = Receipt(self, message)
+
+    def unfinished(self, message_id: str) -> Message | None:
+        receipt = self._open.get(message_id)
+        return None if receipt is None else receipt.message
+
+    def forget(self, message: Message) -> None:
+        if self._open.get(message.options.message_id) is message.reply is not None:
+            del self._open[message.options.message_id]
+
+    def finish(self, receipt: Receipt) -> None:
+        if self._open.get(receipt.message_id) is receipt:
+            self._finished[receipt.message_id] = self._open.pop(receipt.message_id)
+            if len(self._finished) > _IDS_REMEMBERED:
+                self._finished.popitem(last=False)

@@ -1,0 +1,243 @@
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+import attrs
+from anyio.lowlevel import checkpoint
+
+from supervisors.life import current_life
+
+from . import supervised
+from .asking import Asking
+from .cell import Cell
+from .checkpoints import Checkpoint, UnknownCheckpoint
+from .handlers import Handler
+from .inbox import Inbox
+from .message import PLAIN, Message, Options
+from .runtime import Runtime
+from .signals import Signal
+from .strand import current_strand
+from .stream import Stream
+
+A_co = TypeVar("A_co", covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Ref(Generic[A_co]):
+    """The path of an actor in a system. It reaches whichever actor has that path now.
+
+    Refs come from `spawn`, `lookup` and `self.ref`. Using one while no actor has its path
+    raises `ActorStopped`.
+    """
+
+    __slots__ = ("_runtime", "_path", "_options", "_inbox")
+
+    def __init__(self, runtime: Runtime, path: str, options: Options = PLAIN) -> None:
+        self._runtime = runtime
+        self._path = path
+        self._options = options
+        self._inbox: Inbox | None = None
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+    @property
+    def name(self) -> str:
+        return self._path.rpartition("/")[2]
+
+    def __repr__(self) -> str:
+        return f"<Ref {self._path}>"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Ref):
+            return NotImplemented
+        return self._runtime is other._runtime and self._path == other._path
+
+    def __hash__(self) -> int:
+        return hash(self._path)
+
+    def __deepcopy__(self, memo: object) -> Ref[A_co]:
+        return self
+
+    def options(
+        self,
+        *,
+        priority: float | None = None,
+        message_id: str | None = None,
+        delay: float | None = None,
+        session: str | None = None,
+    ) -> Ref[A_co]:
+        """The same ref, with options for what is sent through it.
+
+        A higher `priority` (0 by default) is handled first. A repeated `message_id` is one
+        message. A `delay` holds the message back for so many seconds. A `session` travels on
+        with everything that the turn sends, and appears in its events.
+        """
+        given = {"priority": priority, "message_id": message_id, "delay": delay, "session": session}
+        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+        options = attrs.evolve(self._options, **changes)
+        options.check(self._path)
+        return Ref(self._runtime, self._path, options)
+
+    async def tell(
+        self,
+        method: Callable[Concatenate[A_co, P], Awaitable[object]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        """Send a message, and return once the mailbox has it.
+
+        It suspends only when the mailbox is full, and once in a long burst. If it is cancelled
+        there, nothing was sent.
+        """
+        inbox = self._inbox
+        if inbox is None or inbox.closed:
+            inbox = self._find()
+        message = inbox.compose("handler", method, args, kwargs, self._options)
+        if not inbox.offer(message):
+            await inbox.send(message)
+
+    @overload
+    async def ask(
+        self,
+        method: Callable[Concatenate[A_co, P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T: ...
+    @overload
+    async def ask(
+        self, method: Callable[Concatenate[A_co, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    async def ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Send a message and wait for the reply. A `@query` is answered at once.
+
+        Cancelling withdraws the message, or interrupts its turn if that has not committed.
+        """
+        inbox = self._inbox
+        if inbox is None or inbox.closed:
+            inbox = self._find()
+        handler = inbox.handlers.get(method)
+        if handler is not None and handler.kind == "query":
+            return await self._query(inbox.compose("query", method, args, kwargs, PLAIN))
+        return await _request(inbox, inbox.compose("handler", method, args, kwargs, self._options))
+
+    def stream(
+        self,
+        method: Callable[Concatenate[A_co, P], AsyncIterator[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> AbstractAsyncContextManager[AsyncIterator[T]]:
+        """Read what an async generator yields in its turn. Leaving early interrupts the turn.
+
+        This opens no cancel scope in the caller, so it is safe inside another generator.
+        """
+        inbox = self._find()
+        return Stream(inbox, inbox.compose("stream", method, args, kwargs, self._options))
+
+    async def signal(self, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
+        """Give a value to a turn's `wait_for`. It is kept if none is waiting yet."""
+        await checkpoint()
+        self._find().signals.send(signal, value, id)
+
+    async def interrupt(self, message_id: str | None = None) -> bool:
+        """Interrupt the turn in progress, or the message with this id wherever it is.
+
+        Returns once the turn and its async tools have ended, with whether there was any.
+        """
+        await checkpoint()
+        inbox = self._find()
+        running = [
+            (taker, message)
+            for taker in inbox.takers
+            if (message := taker.message) and message_id in (None, message.options.message_id)
+        ]
+        for taker, _ in running:
+            taker.interrupt()
+        for taker, message in running:
+            await taker.wait_for_end_of(message)
+        return bool(running) or (message_id is not None and inbox.interrupt_waiting(message_id))
+
+    async def stop(self) -> None:
+        """Stop the actor for good, cutting off its turn, and wait for its clean-up.
+
+        An actor that stops itself finishes its turn first, so for it this returns at once.
+        Stopping a stopped actor does nothing, and a cancellation ends only the wait.
+        """
+        inbox, life = self._runtime.inboxes.get(self._path), current_life.get()
+        if inbox is None:
+            await checkpoint()
+        elif life and life.node is inbox.node and isinstance(inbox.node, Cell):
+            inbox.node.stop_after_this_turn()
+        else:
+            await supervised.stop(inbox.node)
+
+    async def join(self) -> None:
+        """Wait until the actor has stopped for good. A restart does not count."""
+        inbox = self._runtime.inboxes.get(self._path)
+        await (checkpoint() if inbox is None else supervised.join(inbox.node))
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        """Copies of the last three committed scratchpads, oldest first."""
+        await checkpoint()
+        return self._find_single("checkpoints").takers[0].checkpoints.list()
+
+    async def rollback(self, checkpoint_id: int) -> None:
+        """Put the scratchpad back as it was at a checkpoint.
+
+        This is a turn like any other: it waits in the mailbox, and makes a new checkpoint.
+        """
+        if not isinstance(checkpoint_id, int):
+            raise TypeError(
+                f"{self._path}: rollback takes a checkpoint's id, not {checkpoint_id!r}"
+            )
+        inbox = self._find_single("rollback")
+        await _request(inbox, inbox.message_for(_ROLLBACK, checkpoint_id, options=self._options))
+
+    def _find(self) -> Inbox:
+        self._inbox = None
+        inbox = self._runtime.find(self._path)
+        inbox.check_thread()
+        self._inbox = inbox
+        return inbox
+
+    def _find_single(self, verb: str) -> Inbox:
+        inbox = self._find()
+        if not isinstance(inbox.node, Cell):
+            raise TypeError(f"{self._path} is a pool, with a scratchpad for each worker: no {verb}")
+        return inbox
+
+    async def _query(self, message: Message) -> Any:
+        await checkpoint()  # Or a loop that polls a query would starve the actor that it awaits.
+        inbox = self._find()
+        taker = next((taker for taker in inbox.takers if taker.message is None), inbox.takers[0])
+        return taker.answer(message.handler, message.args, message.kwargs)
+
+
+async def _request(inbox: Inbox, message: Message) -> Any:
+    message.reply = asking = Asking(current_strand(), inbox, message)
+    if not inbox.offer(message):
+        await inbox.send(message)
+        if asking.is_over():
+            await checkpoint()  # A repeated id may be answered without any wait.
+    try:
+        return await asking.park()
+    except BaseException:
+        asking.wake()
+        message = asking.message
+        if message.reply is not None and message.reply.abandoned():
+            inbox.withdraw(message)
+        raise
+
+
+async def rollback(actor: Any, checkpoint_id: int) -> None:
+    actor.scratchpad = actor._actorkit_cell.turns.checkpoints.restore(checkpoint_id)
+
+
+_ROLLBACK = Handler(rollback, "handler", raises=(UnknownCheckpoint,))

@@ -1,0 +1,119 @@
+"""What the actors of one system share."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from random import Random
+from typing import TYPE_CHECKING
+
+from supervisors.node import Node
+from supervisors.policy import Policy
+from supervisors.tree import Happening, Tree
+
+from .errors import ActorStopped
+from .events import DeadLetter, Events, Sink, logger, summary
+from .loop import current_loop
+from .message import Message
+from .strand import Strand
+from .timers import Timers
+
+if TYPE_CHECKING:
+    from .inbox import Inbox
+
+_DEAD_LETTERS_KEPT = 1000
+
+BURST = 256
+"""How many messages a task may send, or an actor handle, before it lets other tasks run."""
+
+
+class Runtime(Tree):
+    def __init__(self, policy: Policy, sinks: Iterable[Sink]) -> None:
+        super().__init__(policy, logger, Random())
+        self.loop = current_loop()
+        self.id = f"{self.random.getrandbits(48):012x}"
+        self._epoch = time.time() - self.loop.time()
+        self.events = Events(sinks, self.now)
+        self.timers = Timers()
+        self.inboxes: dict[str, Inbox] = {}
+        self.dead_letters: deque[DeadLetter] = deque(maxlen=_DEAD_LETTERS_KEPT)
+        self.leftover_threads: dict[Strand, None] = {}
+        self.closed = False
+        self.sent = 0
+        self.yield_at = BURST
+        """The value of `sent` at which a sender must yield. Any actor that runs moves it on."""
+
+    def now(self) -> float:
+        """Seconds since the epoch, moving with the event loop's clock."""
+        return self._epoch + self.loop.time()
+
+    def start_services(self) -> None:
+        self.start_soon(self.timers.run)
+        for feed in self.events.feeds:
+            self.start_soon(feed.run)
+
+    def on_closed(self) -> None:
+        self.closed = True
+        self.timers.close()
+        self.events.close(self.root.policy.shutdown)
+
+    def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
+        super().report(what, node, error)
+        # The branch that holds an actor's children has no parent, and is not news.
+        if self.events.feeds and node.parent is not None:
+            self.events.emit(what, node.path, error=error)
+
+    def find(self, path: str) -> Inbox:
+        inbox = self.inboxes.get(path)
+        if inbox is not None and not inbox.closed:
+            return inbox
+        raise self.absent(path)
+
+    def absent(self, path: str) -> ActorStopped:
+        if self.closed:
+            text = f"{path} ended with its system: use its ref inside the open_system block"
+        else:
+            text = f"{path} has stopped, or was never started: spawn an actor with that name"
+        return ActorStopped(text, path)
+
+    def bury(self, path: str, message: Message, error: BaseException, *, logged: bool) -> None:
+        """Make a dead letter. `logged` says that the error's traceback is logged elsewhere."""
+        origin, name = message.origin, message.handler.name
+        sender = None if origin is None else origin.sender
+        self.dead_letters.append(
+            DeadLetter(
+                path,
+                name,
+                message.args,
+                message.kwargs,
+                error,
+                message.options.message_id,
+                sender,
+                self.now(),
+            )
+        )
+        logger.warning(
+            "dead letter for %s.%s%s: %s",
+            path,
+            name,
+            f" from {sender}" if sender else "",
+            summary(error),
+            exc_info=None if logged or error.__traceback__ is None else error,
+        )
+        self.events.emit(
+            "dead_letter",
+            path,
+            name=name,
+            error=error,
+            within=message.lineage(path, self.id),
+            cause=None if origin is None else origin.turn,
+        )
+
+    async def drain(self) -> None:
+        """Wait for the messages accepted so far, and for those that their turns send."""
+        last = self.sent
+        while busy := [inbox for inbox in self.inboxes.values() if inbox.owes(last)]:
+            for inbox in busy:
+                while inbox.owes(last):
+                    await inbox.changed()

@@ -1,0 +1,135 @@
+"""Values that reach a turn in progress, past the mailbox."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection
+from types import UnionType
+from typing import Any, Generic, TypeVar, get_args, get_origin
+
+import anyio
+
+from mailboxes import MailboxFull
+from supervisors.policy import check_name
+
+from . import pausing
+from .copying import isolate
+from .strand import Strand, current_strand
+from .waits import Parked
+
+T = TypeVar("T")
+
+_MOST_KEPT = 10_000
+
+Key = tuple[str, object]
+Taken = tuple[Key, Any]
+
+
+class Signal(Generic[T]):
+    """Names a kind of signal, and the type of its value."""
+
+    __slots__ = ("name", "type")
+
+    def __init__(self, name: str, type: type[T]) -> None:
+        check_name(name)
+        self.name = name
+        self.type = type
+
+    def __repr__(self) -> str:
+        return f"Signal({self.name!r}, {getattr(self.type, '__name__', self.type)})"
+
+
+def fits(value: object, kind: Any) -> bool:
+    """A shallow check, which passes whatever `isinstance` cannot judge."""
+    if get_origin(kind) is UnionType:
+        return any(fits(value, member) for member in get_args(kind))
+    try:
+        return isinstance(value, (float, int) if kind is float else get_origin(kind) or kind)
+    except TypeError:
+        return True
+
+
+class Signals:
+    """The signals of one address that no turn has consumed."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._kept: dict[Key, deque[Any]] = {}
+        self._count = 0
+        self._waiting: dict[Key, list[_AwaitingSignal]] = {}
+
+    def send(self, signal: Signal[T], value: T, id: object) -> None:
+        if not fits(value, signal.type):
+            raise TypeError(f"{self._path}: {signal!r} cannot carry a {type(value).__name__}")
+        if self._count >= _MOST_KEPT:
+            raise MailboxFull(
+                f"{self._path} already keeps {_MOST_KEPT:,} signals that no turn took"
+            )
+        key = (signal.name, id)
+        self._kept.setdefault(key, deque()).append(isolate(value))
+        self._added(key)
+
+    def give_back(self, taken: list[Taken]) -> None:
+        """Undo what a turn took, because it did not commit."""
+        for key, value in reversed(taken):
+            self._kept.setdefault(key, deque()).appendleft(value)
+            self._added(key)
+
+    async def take(self, key: Key, actor: Strand, timeout: float | None) -> Any:
+        """Wait for a signal. If this is cancelled, it has taken nothing."""
+        if key not in self._kept:
+            with anyio.move_on_after(timeout):
+                while key not in self._kept:
+                    await self._wait(key, actor)
+        if key not in self._kept:
+            raise TimeoutError(f"{self._path} got no signal {_label(key)} within {timeout:g} s")
+        self._count -= 1
+        value = self._kept[key].popleft()
+        if not self._kept[key]:
+            del self._kept[key]
+        return value
+
+    async def _wait(self, key: Key, actor: Strand) -> None:
+        strand = current_strand()
+        wait = _AwaitingSignal(strand, key)
+        self._waiting.setdefault(key, []).append(wait)
+        strand.loop.signal_waits += 1
+        strand.signal_waits += 1
+        actor.signal_waits += 1
+        pausing.refresh(actor)
+        try:
+            await wait.park()
+        finally:
+            self._waiting[key].remove(wait)
+            if not self._waiting[key]:
+                del self._waiting[key]
+            strand.loop.signal_waits -= 1
+            strand.signal_waits -= 1
+            actor.signal_waits -= 1
+            for paused in (strand, actor):
+                if paused.paused:
+                    pausing.resume(paused)
+
+    def _added(self, key: Key) -> None:
+        self._count += 1
+        for wait in self._waiting.get(key, ()):
+            wait.wake()
+
+
+def _label(key: Key) -> str:
+    name, id = key
+    return name if id is None else f"{name} (id={id!r})"
+
+
+class _AwaitingSignal(Parked):
+    __slots__ = ("_key",)
+
+    def __init__(self, strand: Strand, key: Key) -> None:
+        super().__init__(strand, {})
+        self._key = key
+
+    def blockers(self) -> Collection[Strand]:
+        return ()
+
+    def describe(self) -> str:
+        return f"waits for the signal {_label(self._key)}"

@@ -1,0 +1,110 @@
+"""The nodes of the wait graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol
+
+import anyio
+
+from .loop import Loop, current_loop
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+    from .waits import Wait
+
+WaitList = dict["Wait", None]
+
+
+class Holding(Protocol):
+    """Something that a strand has, and that others may wait for: a semaphore's slot."""
+
+    @property
+    def name(self) -> str: ...
+    def describe(self) -> str: ...
+
+
+class Strand:
+    """One task, as the wait graph sees it: it is running, or it is in one `Wait`."""
+
+    __slots__ = (
+        "name",
+        "loop",
+        "roster",
+        "task",
+        "info",
+        "wait",
+        "serves",
+        "holds",
+        "parent",
+        "paused",
+        "signal_waits",
+        "on_pause",
+    )
+
+    def __init__(self, name: str, loop: Loop, roster: WaitList) -> None:
+        self.name = name
+        self.loop = loop
+        self.roster = roster
+        """The waits of this strand's actor, over all its tasks. They are listed to be shown."""
+        self.task: object = None
+        self.info: anyio.TaskInfo | None = None
+        self.wait: Wait | None = None
+        self.serves: list[WaitList] = []
+        """The graph's edges backwards: every wait that it may be blocking is in one of these."""
+        self.holds: list[Holding] = []
+        self.parent: Strand | None = None
+        """The strand that waits for this branch."""
+        self.paused = False
+        """It waits for nothing but signals, itself or through others."""
+        self.signal_waits = 0
+        self.on_pause: Callable[[], None] | None = None
+
+    def bind(self) -> None:
+        """Make the calling task this strand."""
+        self.task, self.info = self.loop.current_task(), None
+        _current_strand.set(self)
+
+    def unbind(self) -> None:
+        self.task = self.info = None
+
+    def branch(self) -> Strand:
+        """A strand for a new task that works for this one."""
+        strand = Strand(self.name, self.loop, self.roster)
+        strand.parent = self
+        return strand
+
+    def stop_serving(self, waits: WaitList) -> None:
+        # By identity: two empty lists of waits are equal.
+        del self.serves[next(i for i, served in enumerate(self.serves) if served is waits)]
+
+
+_current_strand: ContextVar[Strand | None] = ContextVar("current_strand", default=None)
+current_runtime: ContextVar[Runtime | None] = ContextVar("current_runtime", default=None)
+
+
+def current_strand() -> Strand:
+    """The calling task's strand. A task that actorkit did not start gets one of its own.
+
+    Nothing in the graph leads to such a strand from the task that started it, since that one
+    may or may not be waiting for it. This is what keeps a user's task group from false alarms.
+    """
+    inherited = _current_strand.get()
+    try:
+        if inherited is not None and inherited.task is inherited.loop.current_task():
+            return inherited
+    except RuntimeError:
+        pass  # The context was copied from a loop of the other kind.
+    loop = current_loop()
+    if (
+        inherited is not None
+        and inherited.loop is loop
+        and inherited.roster is not loop.outside_waits
+    ):
+        strand = Strand(inherited.name, loop, inherited.roster)
+    else:
+        name = (anyio.get_current_task().name or "task").rpartition(".")[2]
+        strand = Strand(f"<{name}>", loop, loop.outside_waits)
+    strand.bind()
+    return strand

@@ -1,0 +1,156 @@
+"""`ref.stream`: an async generator that runs in the actor, and is read in the caller."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from anyio.lowlevel import checkpoint
+
+from .asking import AwaitingActor
+from .copying import isolate
+from .message import Message
+from .strand import Strand, WaitList, current_strand
+from .waits import Parked
+
+if TYPE_CHECKING:
+    from .inbox import Inbox
+
+T = TypeVar("T")
+
+
+class Stream(Generic[T]):
+    """The two sides move in step, as with a local generator: it resumes when more is wanted."""
+
+    told = False
+
+    def __init__(self, inbox: Inbox, message: Message) -> None:
+        self._inbox, self._message = inbox, message
+        self._chunks: list[T] = []
+        self._error: BaseException | None = None
+        self._entered = self._finished = self._left = False
+        self._reader: Strand | None = None
+        self._reading: AwaitingActor | None = None
+        self._yielding: _AwaitingReader | None = None
+        self._waits: WaitList = {}
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError(f"{self._title()} was already read: call ref.stream again")
+        self._entered = True
+        self._message.reply = self
+        await self._inbox.send(self._message)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._left = True
+        self._set_reader(None)
+        if self._reading is not None:
+            self._reading.wake()
+        if not self._finished:
+            taker = self._message.taker
+            self._inbox.withdraw(self._message)
+            if taker is not None and (kind is None or issubclass(kind, Exception)):
+                await taker.wait_for_end_of(self._message)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        if not self._entered or self._left:
+            raise RuntimeError(
+                f"read {self._title()} inside `async with ref.stream(...) as chunks`"
+            )
+        if self._reading is not None:
+            raise RuntimeError(f"another task is already reading {self._title()}")
+        strand = current_strand()
+        self._set_reader(strand)
+        if self._chunks or self._finished:
+            await checkpoint()
+        else:
+            if self._yielding is not None:
+                self._yielding.wake()
+            self._reading = AwaitingActor(strand, self._inbox, self._message)
+            try:
+                await self._reading.park()
+            finally:
+                self._reading = None
+        if self._chunks:
+            return self._chunks.pop()
+        error, self._error = self._error, None
+        raise error or StopAsyncIteration
+
+    async def pump(self, strand: Strand, generator: AsyncGenerator[T, None]) -> None:
+        """The actor's side."""
+        async with aclosing(generator):
+            step = generator.asend(None)
+            while True:
+                try:
+                    chunk = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    await self._hand_over(strand, chunk)
+                except BaseException as error:
+                    # It is raised at the `yield`, inside any cancel scope that is open there.
+                    step = generator.athrow(error)
+                else:
+                    step = generator.asend(None)
+
+    def succeed(self, value: Any) -> None:
+        self._finished = True
+        if self._reading is not None:
+            self._reading.wake()
+
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        self.succeed(None)
+
+    def abandoned(self) -> bool:
+        return self._left
+
+    async def _hand_over(self, strand: Strand, chunk: T) -> None:
+        self._chunks.insert(0, isolate(chunk))
+        if self._reading is not None:
+            self._reading.wake()
+        self._yielding = _AwaitingReader(strand, self._waits, self)
+        try:
+            await self._yielding.park()
+        finally:
+            self._yielding = None
+
+    def _set_reader(self, strand: Strand | None) -> None:
+        if strand is not self._reader:
+            if self._reader is not None:
+                self._reader.stop_serving(self._waits)
+            if strand is not None:
+                strand.serves.append(self._waits)
+            self._reader = strand
+
+    def _title(self) -> str:
+        return f"the stream {self._inbox.path}.{self._message.handler.name}"
+
+
+class _AwaitingReader(Parked):
+    __slots__ = ("_stream",)
+
+    # Its reader gets the error instead, at the line that waits for this actor.
+    breakable = False
+
+    def __init__(self, strand: Strand, listed_in: WaitList, stream: Stream[Any]) -> None:
+        super().__init__(strand, listed_in)
+        self._stream = stream
+
+    def blockers(self) -> Collection[Strand]:
+        # Before the first read, any task may turn out to be the reader.
+        return () if self._stream._reader is None else (self._stream._reader,)
+
+    def describe(self) -> str:
+        return f"waits for the reader of {self._stream._message.handler.name}"

@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, Self, TypeVar
+
+from .copying import Versioned
+from .versions import Draft
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Table(Versioned, MutableMapping[K, V]):
+    """A mapping for scratchpads, whose checkpoint costs only the entries that the turn touched.
+
+    It keeps the order of insertion, and its values may be changed in place.
+    """
+
+    __slots__ = ("_draft", "_size", "_next_place", "_first_new_place")
+
+    def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
+        self._draft = Draft()
+        self._size = self._next_place = self._first_new_place = 0
+        self.update(items)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __contains__(self, key: object) -> bool:
+        return self._draft.peek(key) is not None
+
+    def __getitem__(self, key: K) -> V:
+        value: V = self._draft.read(key)
+        return value
+
+    def __setitem__(self, key: K, value: V) -> None:
+        touched = self._draft.touched
+        if (entry := self._draft.peek(key)) is not None:
+            touched[key] = (entry[0], value)
+            return
+        touched.pop(key, None)  # A key that comes back goes to the end.
+        touched[key] = (self._next_place, value)
+        self._next_place += 1
+        self._size += 1
+
+    def __delitem__(self, key: K) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self._draft.touched[key] = None
+        self._size -= 1
+
+    def __iter__(self) -> Iterator[K]:
+        size = self._size
+        for key in self._keys():
+            yield key
+            if self._size != size:
+                raise RuntimeError("the Table changed size during iteration")
+
+    def __repr__(self) -> str:
+        return f"Table({dict(self._plain_items())!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (list(self.items()),)
+
+    def clear(self) -> None:
+        self._draft = Draft()
+        self._size = 0
+
+    def _keys(self) -> Iterator[K]:
+        touched, first_new = self._draft.touched, self._first_new_place
+        for key, old in self._draft.base.entries().items():
+            if (entry := touched.get(key, old)) is not None and entry[0] < first_new:
+                yield key
+        yield from [key for key, entry in touched.items() if entry and entry[0] >= first_new]
+
+    def _plain_items(self) -> Iterator[tuple[K, V]]:
+        return ((key, entry[1]) for key in self._keys() if (entry := self._draft.peek(key)))
+
+    def _checkpoint(self) -> Self:
+        twin = object.__new__(type(self))
+        twin._draft = self._draft.checkpoint()
+        twin._size = self._size
+        twin._next_place = twin._first_new_place = self._first_new_place = self._next_place
+        return twin
+
+    def _clone(self, copy: Callable[[Any], Any]) -> Self:
+        twin = object.__new__(type(self))
+        Table.__init__(twin, ((key, copy(value)) for key, value in self._plain_items()))
+        return twin

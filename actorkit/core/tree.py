@@ -1,0 +1,109 @@
+"""`system.tree()`: a frozen view of the live supervision tree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import attrs
+
+from supervisors.branch import Branch
+from supervisors.node import Node
+
+from . import picture
+from .cell import Cell
+from .runtime import Runtime
+from .strand import Strand, WaitList
+from .supervised import Supervised
+
+State = Literal["starting", "idle", "running", "restarting", "stopping", "stopped"]
+
+
+@attrs.frozen
+class TreeNode:
+    """One node of the tree, with all that is below it. Printing it draws the tree."""
+
+    path: str
+    kind: Literal["system", "supervisor", "pool", "actor", "task", "thread"]
+    state: State
+    restarts: int = 0
+    queued: int = 0
+    handling: str | None = None
+    waits: tuple[str, ...] = ()
+    children: tuple[TreeNode, ...] = ()
+
+    def walk(self) -> Iterator[TreeNode]:
+        """This node, and every node below it."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        facts = [self.kind, f"in {self.handling}" if self.handling else self.state]
+        facts += [f"{self.queued} queued"] * bool(self.queued)
+        facts += [f"{self.restarts} restarts"] * bool(self.restarts)
+        yield f"{self.path.rpartition('/')[2] or '/'}  ({', '.join(facts)})"
+        for wait in self.waits:
+            yield f"{'│' if self.children else ' '}   {wait}"
+        for child in self.children:
+            first, rest = ("└── ", "    ") if child is self.children[-1] else ("├── ", "│   ")
+            for number, line in enumerate(child._lines()):
+                yield (rest if number else first) + line
+
+
+def tree_of(runtime: Runtime) -> TreeNode:
+    root = _view(runtime, runtime.root)
+    threads = [
+        TreeNode(strand.name, "thread", "running", waits=_waits(strand, {}))
+        for strand in runtime.leftover_threads
+    ]
+    outside = [f"{wait.strand.name} {_line(wait.strand)}" for wait in runtime.loop.outside_waits]
+    return attrs.evolve(
+        root, kind="system", waits=tuple(outside), children=(*root.children, *threads)
+    )
+
+
+def _view(runtime: Runtime, node: Node) -> TreeNode:
+    inbox = runtime.inboxes.get(node.path)
+    branch = node.children if isinstance(node, Cell) else node
+    children = branch.children.values() if isinstance(branch, Branch) else ()
+    message = node.turns.message if isinstance(node, Cell) else None
+    kind: Literal["supervisor", "pool", "actor", "task"]
+    if isinstance(node, Branch):
+        kind = "supervisor" if inbox is None else "pool"
+    else:
+        kind = "actor" if isinstance(node, Cell) else "task"
+    return TreeNode(
+        node.path,
+        kind,
+        _state(node, idle=kind == "actor" and message is None),
+        node.restarts,
+        0 if inbox is None else len(inbox.mailbox),
+        None if message is None else message.handler.name,
+        _waits(node.strand, node.strand.roster) if isinstance(node, Supervised) else (),
+        tuple(_view(runtime, child) for child in children),
+    )
+
+
+def _state(node: Node, idle: bool) -> State:
+    if node.gone:
+        return "stopped"
+    if node.life is not None and node.life.ran_until < math.inf:
+        return "stopping"
+    if node.life is None or not node.life.ready:
+        return "restarting" if node.established else "starting"
+    return "idle" if idle else "running"
+
+
+def _waits(main: Strand, roster: WaitList) -> tuple[str, ...]:
+    strands = [main] * (bool(main.holds) and main.wait is None) + [wait.strand for wait in roster]
+    return tuple(map(_line, strands))
+
+
+def _line(strand: Strand) -> str:
+    place = picture.place(strand)
+    return picture.doing(strand) + (f" at {place}" if place else "")

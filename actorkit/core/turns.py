@@ -1,0 +1,297 @@
+"""The loop that takes an actor's turns, and every way in which a turn ends."""
+
+from __future__ import annotations
+
+import math
+from types import TracebackType
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from mailboxes import MailboxClosed, MailboxEmpty
+from supervisors.errors import lone_error
+from supervisors.life import as_crash, is_cancellation_by_scope
+
+from . import picture
+from .checkpoints import Checkpoints
+from .copying import ATOMS, isolate
+from .deadline import Deadline
+from .errors import ActorCrashed, ActorStopped, Interrupted
+from .events import summary
+from .handlers import Handler
+from .inbox import Inbox
+from .loop import Future
+from .message import Message, current_turn
+from .receipts import Receipt
+from .runtime import BURST
+from .signals import Taken
+from .strand import Strand, current_strand
+from .stream import Stream
+from .waits import Watched
+
+# However few its turns, an actor that has not awaited for this long lets other tasks run.
+_SLICE = 0.002
+
+
+class Turns:
+    """All turns share one cancel scope, which is replaced only after it has been used."""
+
+    __slots__ = (
+        "path",
+        "inbox",
+        "runtime",
+        "strand",
+        "actor",
+        "checkpoints",
+        "message",
+        "taken_signals",
+        "ending",
+        "crash",
+        "_began",
+        "_deadline",
+        "_scope",
+        "_interrupted",
+        "_stuck_at",
+    )
+
+    actor: Any
+    checkpoints: Checkpoints
+
+    def __init__(self, path: str, inbox: Inbox) -> None:
+        self.path = path
+        self.inbox = inbox
+        self.runtime = inbox.runtime
+        self.strand = Strand(path, self.runtime.loop, {})
+        self.strand.serves.append(inbox.waits)
+        self.strand.on_pause = self._follow_pause
+        self.message: Message | None = None
+        self.taken_signals: list[Taken] = []
+        self.ending = False
+        """This life takes no more turns."""
+        self.crash: BaseException | None = None
+        """Why, unless it is a stop."""
+        self._began = 0.0
+        self._deadline = Deadline(self.runtime, self._time_out)
+        self._scope: anyio.CancelScope | None = None
+        self._interrupted = False
+        self._stuck_at: TracebackType | None = None
+
+    def end(self, crash: BaseException | None = None) -> None:
+        """Cut off the turn in progress, and end this life."""
+        self.ending = True
+        self.crash = self.crash or crash
+        if self._scope is not None:
+            self._scope.cancel()
+
+    def interrupt(self) -> None:
+        if self.message is not None and self._scope is not None:
+            self._interrupted = True
+            self._scope.cancel()
+
+    async def wait_for_end_of(self, message: Message) -> None:
+        text = f"waits for {self.path}.{message.handler.name} to end"
+        with Watched(
+            current_strand(), self.inbox.waits, text, lambda: [self.strand] if message.taker else []
+        ):
+            while message.taker is not None:
+                await self.inbox.changed()
+
+    def answer(self, query: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        actor = self.actor
+        live, actor.scratchpad = actor.scratchpad, self.checkpoints.latest()
+        try:
+            return isolate(query.function(actor, *args, **kwargs))
+        finally:
+            actor.scratchpad = live
+
+    async def serve(self) -> None:
+        """Take turns until `ending`."""
+        try:
+            while not self.ending:
+                await self._serve_in_one_scope()
+        finally:
+            self._scope = None
+            self._deadline.disarm()
+            current_turn.set(None)
+            if len(self.inbox.mailbox):
+                self.inbox.wake_one()  # In a pool, this worker may have been the one woken.
+
+    async def _serve_in_one_scope(self) -> None:
+        inbox, raised = self.inbox, None
+        sleeper: Future | None = None
+        try:
+            with anyio.CancelScope() as self._scope:
+                try:
+                    while not (self.ending or self._interrupted):
+                        if len(inbox.mailbox):
+                            await self._take_a_burst()
+                        if len(inbox.mailbox) or self.message is not None:
+                            await checkpoint()
+                        elif not self.ending:
+                            current_turn.set(None)
+                            inbox.sleepers.append(sleeper := self.runtime.loop.create_future())
+                            await sleeper
+                except anyio.get_cancelled_exc_class() as cancellation:
+                    self._stuck_at = cancellation.__traceback__
+                    raise
+        except BaseException as error:
+            # A scope of the lifespan must see its cancellation, and so must the supervisor's.
+            if is_cancellation_by_scope(error):
+                self.ending = True
+                self._abandon_turn(None)
+                raise
+            raised = as_crash(error, self.path)
+        finally:
+            if sleeper in inbox.sleepers:
+                inbox.sleepers.remove(sleeper)
+        self._abandon_turn(raised)
+        if not self.ending:
+            await checkpoint()
+
+    async def _take_a_burst(self) -> None:
+        """Take the turns that commit. Any other leaves `message` set, or raises."""
+        inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self._deadline
+        take, clock, observed = inbox.mailbox.get_nowait, runtime.loop.time, runtime.events.feeds
+        commit = self.checkpoints.commit
+        runtime.yield_at = runtime.sent + BURST
+        self._began = now = clock()
+        slice_end = now + _SLICE
+        for _ in range(min(len(inbox.mailbox), BURST)):
+            try:
+                message = take()
+            except (MailboxEmpty, MailboxClosed):
+                break
+            handler, reply = message.handler, message.reply
+            if reply is not None and reply.abandoned():
+                continue
+            self.message, message.taker = message, self
+            current_turn.set(message)
+            deadline.at = now + handler.timeout
+            if deadline.at < deadline.alarm_at:
+                deadline.arm()
+
+            work = handler.function(actor, *message.args, **message.kwargs)
+            if reply is None:
+                await work
+            else:
+                result = await (work if handler.kind == "handler" else self._pump(message, work))
+                self._interrupted = self._interrupted or reply.abandoned()
+                if type(result) not in ATOMS:
+                    result = isolate(result)
+            if self._interrupted or (self.ending and self._was_cut()):
+                return
+
+            commit(handler.name, actor.scratchpad)
+            self.message = message.taker = None
+            if self.taken_signals:
+                self.taken_signals.clear()
+            if reply is not None:
+                reply.succeed(result)
+            if observed:
+                self._report(message, "returned", None)
+            if inbox._change is not None:
+                inbox.notify()
+            self._began = now = clock()
+            if now > slice_end or self.ending:
+                break
+        deadline.at = math.inf
+        inbox.notify()
+
+    async def _pump(self, message: Message, generator: Any) -> None:
+        reply = message.reply
+        stream = reply.askers[0] if isinstance(reply, Receipt) else reply
+        assert isinstance(stream, Stream)
+        await stream.pump(self.strand, generator)
+
+    def _was_cut(self) -> bool:
+        """An actor that stops itself is `ending` too, but finishes its turn."""
+        return self._scope is not None and self._scope.cancel_called
+
+    def _abandon_turn(self, raised: BaseException | None) -> None:
+        """End a turn that did not return in time. `raised` is what escaped from it."""
+        message, interrupted, stuck_at = self.message, self._interrupted, self._stuck_at
+        self._interrupted, self._stuck_at, self._deadline.at = False, None, math.inf
+        if message is None:
+            if raised is not None:
+                self.end(raised)
+            return
+        handler = message.handler
+        title = f"{self.path}.{handler.name}"
+        declared = None if raised is None else _declared(raised, handler)
+        if raised is not None and declared is None:
+            if self.crash is not None and raised.__context__ is None:
+                raised.__context__ = self.crash
+            self.ending, self.crash = True, raised
+
+        error: BaseException
+        if isinstance(self.crash, Exception):
+            if self.crash.__traceback__ is None:
+                self.crash.__traceback__ = stuck_at
+            outcome, error = "crashed", self.crash
+        elif declared is not None and not interrupted:
+            outcome, error = "raised", declared
+        elif interrupted and self.crash is None:
+            outcome, error = "interrupted", Interrupted(f"{title} was interrupted", self.path)
+        else:
+            outcome, error = "stopped", ActorStopped(f"{title} was cut off by a stop", self.path)
+
+        if not (outcome == "interrupted" and handler.commit_if_interrupted and self._keep(handler)):
+            self.actor.scratchpad = self.checkpoints.latest()
+            if self.taken_signals:
+                self.inbox.signals.give_back(self.taken_signals)
+        self.taken_signals.clear()
+        self.message = message.taker = None
+        self._report(message, outcome, error)
+        self._deliver_failure(message, outcome, error)
+        self.inbox.notify()
+
+    def _keep(self, handler: Handler) -> bool:
+        try:
+            self.checkpoints.commit(handler.name, self.actor.scratchpad)
+        except Exception as error:
+            self.end(error)
+            return False
+        return True
+
+    def _deliver_failure(self, message: Message, outcome: str, error: BaseException) -> None:
+        reply, crashed = message.reply, outcome == "crashed"
+        if (reply is None or reply.told) and outcome != "interrupted":
+            self.runtime.bury(self.path, message, error, logged=crashed)
+        if reply is not None:
+            if crashed:
+                text = f"{self.path} crashed in {message.handler.name}: {summary(error)}"
+                error, cause = ActorCrashed(text, self.path), error
+                error.__cause__ = cause
+            reply.fail(error)
+
+    def _report(self, message: Message, outcome: str, error: BaseException | None) -> None:
+        self.runtime.events.emit(
+            "turn",
+            self.path,
+            name=message.handler.name,
+            outcome=outcome,
+            duration=self.runtime.loop.time() - self._began,
+            error=error,
+            within=message.lineage(self.path, self.runtime.id),
+            cause=None if message.origin is None else message.origin.turn,
+        )
+
+    def _time_out(self) -> None:
+        if self.message is not None and not (self.ending and self._was_cut()):
+            handler = self.message.handler
+            title = f"{self.path}.{handler.name} passed its timeout of {handler.timeout:g} s"
+            self.end(TimeoutError(f"{title}\n{picture.of_waiting(self.strand)}"))
+
+    def _follow_pause(self) -> None:
+        if self.strand.paused:
+            self._deadline.pause()
+        else:
+            self._deadline.resume()
+
+
+def _declared(error: BaseException, handler: Handler) -> BaseException | None:
+    """The error to give to the asker, if the handler expects it; task groups may wrap it."""
+    if isinstance(error, BaseExceptionGroup) and error.split(handler.raises)[1] is None:
+        return lone_error(error)
+    return error if isinstance(error, handler.raises) else None

@@ -1,0 +1,180 @@
+"""The edges of the wait graph: every way in which actorkit makes a task wait."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from types import FrameType, TracebackType
+from typing import Any
+
+import anyio
+
+from . import deadlock, pausing
+from .errors import Deadlock
+from .strand import Strand, WaitList
+
+_PLUMBING = frozenset(
+    {"actorkit", "actorkit.core", "actorkit.tools", "actorkit.flow", "supervisors", "contextlib"}
+)
+
+
+class Wait:
+    """A strand waiting for one of its `blockers` to move on, or with `needs_all` for each."""
+
+    __slots__ = ("strand", "frame", "_listed_in")
+
+    needs_all = False
+    breakable = True
+    """It can be the one that gets `Deadlock`."""
+    cancellable = True
+    through: str | None = None
+    """The name of the semaphore that it waits at."""
+
+    def __init__(self, strand: Strand, listed_in: WaitList) -> None:
+        self.strand = strand
+        self.frame: FrameType | None = None
+        self._listed_in = listed_in
+
+    def blockers(self) -> Collection[Strand]:
+        """Whom it waits for. Empty if that is nobody in the graph."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def is_over(self) -> bool:
+        """It has been woken, though its task has not run yet."""
+        raise NotImplementedError
+
+    def break_with(self, error: Deadlock) -> None:
+        raise NotImplementedError
+
+    def begin(self) -> None:
+        strand = self.strand
+        strand.wait = self
+        strand.roster[self] = self._listed_in[self] = None
+        if strand.info is None:
+            strand.info = anyio.get_current_task()
+        self.frame = _user_frame()
+        if strand.serves:  # Otherwise nobody can wait for it, so it is in no cycle.
+            deadlock.check(strand)
+        if strand.loop.signal_waits:
+            pausing.refresh(strand)
+
+    def end(self) -> None:
+        strand = self.strand
+        strand.wait = self.frame = None
+        del strand.roster[self], self._listed_in[self]
+        if strand.paused:
+            pausing.resume(strand)
+
+
+def _user_frame() -> FrameType | None:
+    """The innermost frame of the user's code in this task."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        names = frame.f_globals
+        package = names.get("__package__") or names.get("__name__")
+        if package not in _PLUMBING:
+            return None if package == "anyio._core" else frame  # That is the task's bottom.
+        frame = frame.f_back
+    return None
+
+
+class Parked(Wait):
+    """A wait that ends when another task calls `wake`."""
+
+    __slots__ = ("future", "value", "error")
+
+    def __init__(self, strand: Strand, listed_in: WaitList) -> None:
+        self.strand = strand
+        self._listed_in = listed_in
+        self.future = strand.loop.create_future()
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+    def is_over(self) -> bool:
+        return self.future.done()
+
+    def wake(self, value: Any = None) -> None:
+        if not self.future.done():
+            self.value = value
+            self.future.set_result(None)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.future.done():
+            self.error = error
+            self.future.set_result(None)
+
+    def break_with(self, error: Deadlock) -> None:
+        self.fail(error)
+
+    async def park(self) -> Any:
+        self.begin()
+        try:
+            await self.future
+        finally:
+            self.end()
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class Watched(Wait):
+    """Shows the graph a wait on something that knows nothing of it: `with Watched(...): await`."""
+
+    __slots__ = ("_text", "_blockers", "_scope", "_error", "needs_all", "breakable")
+
+    def __init__(
+        self,
+        strand: Strand,
+        listed_in: WaitList,
+        text: str,
+        blockers: Callable[[], Collection[Strand]],
+        *,
+        needs_all: bool = False,
+        breakable: bool = True,
+    ) -> None:
+        super().__init__(strand, listed_in)
+        self.needs_all, self.breakable = needs_all, breakable
+        self._text, self._blockers = text, blockers
+        self._scope = anyio.CancelScope() if breakable else None
+        self._error: Deadlock | None = None
+
+    def blockers(self) -> Collection[Strand]:
+        return self._blockers()
+
+    def describe(self) -> str:
+        return self._text
+
+    def is_over(self) -> bool:
+        return self._error is not None
+
+    def break_with(self, error: Deadlock) -> None:
+        assert self._scope is not None
+        self._error = error
+        self._scope.cancel()
+
+    def __enter__(self) -> None:
+        if self._scope is not None:
+            self._scope.__enter__()
+        self.begin()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.end()
+        if self._scope is not None:
+            self._scope.__exit__(kind, error, trace)
+            if self._error is not None and self._scope.cancelled_caught:
+                raise self._error from None
+
+
+def reconsider(strand: Strand) -> None:
+    """Call when a strand that is still waiting may have lost a way forward."""
+    deadlock.check(strand)
+    if strand.loop.signal_waits:
+        pausing.refresh(strand)

@@ -1,0 +1,1 @@
+"""Ways to run work side by side, and to share its results."""

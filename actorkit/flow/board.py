@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from string import Template
+from typing import Any
+
+from anyio.lowlevel import checkpoint
+
+from supervisors.life import Watchable
+
+from ..core.copying import isolate
+
+_MOST_VARIABLES = 10_000
+
+
+class Board(MutableMapping[str, Any]):
+    """Variables that an agent's threads share. Values are copied in and out.
+
+    A write takes effect at once and, like a message, is not taken back by a rollback. For
+    `compare_and_set` and `changed`, a variable that is not set counts as None.
+    """
+
+    def __init__(self, /, **variables: Any) -> None:
+        self._variables: dict[str, Any] = {}
+        self._changes = Watchable()
+        self.update(variables)
+
+    def __getitem__(self, name: str) -> Any:
+        return isolate(self._variables[name])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a board's variables are named by text, not by {name!r}")
+        if name not in self._variables and len(self._variables) >= _MOST_VARIABLES:
+            raise ValueError(f"a board holds at most {_MOST_VARIABLES:,} variables: use a Table")
+        self._variables[name] = isolate(value)
+        self._changes.notify()
+
+    def __delitem__(self, name: str) -> None:
+        del self._variables[name]
+        self._changes.notify()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._variables))
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+    def __repr__(self) -> str:
+        return f"<Board {', '.join(self._variables)}>"
+
+    def compare_and_set(self, name: str, expected: Any, value: Any) -> bool:
+        """Set the variable only if it equals `expected`, and return whether it did."""
+        if self._variables.get(name) != expected:
+            return False
+        self[name] = value
+        return True
+
+    async def changed(self, name: str, seen: Any) -> Any:
+        """Wait until the variable differs from `seen`, and return it.
+
+        Passing the value last read means that no change can slip in before the wait.
+        """
+        await checkpoint()
+        while self._variables.get(name) == seen:
+            await self._changes.changed()
+        return self.get(name)
+
+    def render(self, template: str) -> str:
+        """Fill each `$name` or `${name}` with that variable's text, which is not expanded."""
+        parsed = Template(template)
+        if missing := [name for name in parsed.get_identifiers() if name not in self._variables]:
+            raise KeyError(f"the board has no {', '.join(missing)}; write $$ for a dollar sign")
+        return parsed.safe_substitute(self._variables)

@@ -1,0 +1,196 @@
+"""`gather` and `race`: task groups that the wait graph can see into."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from supervisors.errors import as_one_error
+from supervisors.life import as_crash, is_cancellation_by_scope
+from supervisors.policy import check_count
+
+from ..core import pausing
+from ..core.deadlock import stuck_behind
+from ..core.errors import Deadlock
+from ..core.strand import Strand, WaitList, current_strand
+from ..core.waits import Wait, reconsider
+
+T = TypeVar("T")
+Call = Callable[[], Awaitable[T]]
+
+
+async def gather(*calls: Call[T], limit: int | None = None) -> list[T]:
+    """Run the calls side by side, at most `limit` at a time, and return their results in order.
+
+    The first error cancels the rest, and is raised as itself once they have ended.
+    """
+    _check_calls("gather", calls)
+    if limit is not None:
+        check_count("gather: limit", limit)
+    branches = _Gather(calls)
+    await branches.run(limit or len(calls))
+    branches.raise_errors()
+    return branches.results
+
+
+async def race(*calls: Call[T]) -> T:
+    """Run the calls side by side, and return the first success once the rest are cancelled.
+
+    If all fail, their errors are raised in an `ExceptionGroup`; a lone error is raised as itself.
+    """
+    _check_calls("race", calls)
+    if not calls:
+        raise ValueError("race needs at least one call")
+    branches = _Race(calls)
+    await branches.run(len(calls))
+    branches.raise_errors()
+    winner: T = branches.winners[0]
+    return winner
+
+
+def _check_calls(name: str, calls: Sequence[object]) -> None:
+    wrong = [call for call in calls if not callable(call)]
+    for call in wrong:
+        if inspect.iscoroutine(call):
+            call.close()
+    if wrong:
+        raise TypeError(
+            f"{name} takes functions, each as an argument of its own: write"
+            f" {name}(partial(fetch, url), ...) or {name}(*calls), not {wrong[0]!r}"
+        )
+
+
+class _Branches(Wait):
+    # The error goes to the branch that waits, and reaches the caller from there.
+    breakable = False
+    # A cancelled caller still waits for its branches.
+    cancellable = False
+
+    def __init__(self, calls: Sequence[Call[Any]]) -> None:
+        self._waits: WaitList = {}
+        super().__init__(current_strand(), self._waits)
+        self._unstarted = enumerate(calls)
+        self._running: dict[Strand, None] = {}
+        self._context = copy_context()
+        self._group: TaskGroup
+        self.errors: list[BaseException] = []
+
+    def blockers(self) -> Collection[Strand]:
+        return self._running
+
+    def is_over(self) -> bool:
+        return not self._running
+
+    def succeeded(self, index: int, value: object) -> None:
+        raise NotImplementedError
+
+    def failed(self, error: BaseException) -> None:
+        raise NotImplementedError
+
+    async def run(self, at_once: int) -> None:
+        self.begin()
+        try:
+            async with anyio.create_task_group() as self._group:
+                for _ in range(at_once):
+                    if not self._start_next():
+                        break
+        finally:
+            self.end()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+
+    def raise_errors(self) -> None:
+        # An exit is not wrapped, and a deadlock is one however many branches met it.
+        for error in self.errors:
+            if not isinstance(error, Exception):
+                raise error
+        others = [error for error in self.errors if not isinstance(error, Deadlock)]
+        if len(others) < len(self.errors) and not (others and self.needs_all):
+            raise next(error for error in reversed(self.errors) if isinstance(error, Deadlock))
+        if self.errors:
+            raise as_one_error(self.errors, f"{len(self.errors)} calls failed")
+
+    def _start_next(self) -> bool:
+        index, call = next(self._unstarted, (0, None))
+        if call is None or self._group.cancel_scope.cancel_called:
+            return False
+        strand = self.strand.branch()
+        strand.serves.append(self._waits)
+        self._running[strand] = None
+        self._group.create_task(self._run_branch(strand, index, call), context=self._context)
+        return True
+
+    async def _run_branch(self, strand: Strand, index: int, call: Call[Any]) -> None:
+        strand.bind()
+        try:
+            try:
+                value = await call()
+            finally:
+                del self._running[strand]
+                strand.unbind()
+        except BaseException as error:
+            if is_cancellation_by_scope(error):
+                raise
+            self.failed(as_crash(error, f"a branch of {strand.name}"))
+        else:
+            self.succeeded(index, value)
+            self._start_next()
+        self._branch_ended()
+
+    def _branch_ended(self) -> None:
+        raise NotImplementedError
+
+
+class _Gather(_Branches):
+    needs_all = True
+
+    def __init__(self, calls: Sequence[Call[Any]]) -> None:
+        super().__init__(calls)
+        self.results: list[Any] = [None] * len(calls)
+
+    def describe(self) -> str:
+        return f"gathers {len(self._running)} of {len(self.results)} calls"
+
+    def succeeded(self, index: int, value: object) -> None:
+        self.results[index] = value
+
+    def failed(self, error: BaseException) -> None:
+        self.errors.append(error)
+        self._group.cancel_scope.cancel()
+
+    def _branch_ended(self) -> None:
+        # It has lost no way forward, but those that are left may all be waiting for signals.
+        if self.strand.loop.signal_waits:
+            pausing.refresh(self.strand)
+
+
+class _Race(_Branches):
+    def __init__(self, calls: Sequence[Call[Any]]) -> None:
+        super().__init__(calls)
+        self.winners: list[Any] = []
+
+    def describe(self) -> str:
+        return f"races {len(self._running)} calls"
+
+    def succeeded(self, index: int, value: object) -> None:
+        self.winners.append(value)
+        self._group.cancel_scope.cancel()
+
+    def failed(self, error: BaseException) -> None:
+        self.errors.append(error)
+        # If the others are stuck too, it is the same deadlock: it is reported once.
+        hopeless = isinstance(error, Deadlock) and stuck_behind(self.strand)
+        if hopeless or not isinstance(error, Exception):
+            self._group.cancel_scope.cancel()
+
+    def raise_errors(self) -> None:
+        if self.winners:
+            self.errors = [error for error in self.errors if not isinstance(error, Exception)]
+        super().raise_errors()
+
+    def _branch_ended(self) -> None:
+        reconsider(self.strand)

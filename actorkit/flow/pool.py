@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import anyio
+import attrs
+
+from mailboxes.mailbox import Overflow
+from supervisors.branch import Branch
+from supervisors.node import name_of, place
+from supervisors.policy import Backoff, Policy, RestartBudget, check_count
+
+from ..core import supervised
+from ..core.actor import Actor
+from ..core.cell import Cell
+from ..core.inbox import Inbox
+from ..core.parent import Parent, check_factory, start_child
+from ..core.ref import Ref
+
+A = TypeVar("A", bound=Actor[Any])
+
+
+class Pool(Generic[A]):
+    """Identical actors behind one ref: the next free worker takes the next message.
+
+    Each worker has its own scratchpad and its own restart budget. One that spends it takes the
+    pool down, as a crash to the pool's parent.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[[], A],
+        *,
+        workers: int,
+        budget: RestartBudget = RestartBudget(),
+        backoff: Backoff | None = Backoff(),
+    ) -> None:
+        self._stem = f"{name_of(factory)}Pool"
+        check_factory(self._stem, factory)
+        check_count(f"{self._stem}: workers", workers)
+        self._factory = factory
+        self._workers = workers
+        self._policy = Policy(budget=budget, backoff=backoff, together=True)
+
+    async def start(
+        self,
+        parent: Parent,
+        *,
+        name: str | None = None,
+        capacity: int = 1024,
+        overflow: Overflow = "wait",
+    ) -> Ref[A]:
+        """Start all the workers under `parent`. If this fails or is cancelled, none is left."""
+        above = parent._children_branch()
+        inbox = Inbox(
+            supervised.runtime_of(above), place(above, name, self._stem), capacity, overflow
+        )
+        shutdown, startup = above.policy.shutdown, above.policy.startup
+        pool = _PoolBranch(inbox, attrs.evolve(self._policy, shutdown=shutdown, startup=startup))
+        await start_child(above, pool)
+        try:
+            for number in range(1, self._workers + 1):
+                path = f"{inbox.path}/worker-{number}"
+                await start_child(
+                    pool, Cell(inbox, path, self._factory, "permanent", shutdown, startup)
+                )
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await supervised.stop(pool)
+            raise
+        return Ref(inbox.runtime, inbox.path)
+
+
+class _PoolBranch(Branch):
+    def __init__(self, inbox: Inbox, policy: Policy) -> None:
+        super().__init__(inbox.runtime, inbox.path, policy)
+        self._inbox = inbox
+        inbox.node = self
+
+    def on_leaving(self) -> None:
+        super().on_leaving()
+        self._inbox.close()
+
+    def on_gone(self) -> None:
+        super().on_gone()
+        self._inbox.unregister()

@@ -1,0 +1,41 @@
+"""What comes out of a pipeline."""
+
+from typing import Any, Generic, TypeVar
+
+import attrs
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+@attrs.frozen
+class Done(Generic[Item, Value]):
+    """`item` went through every stage, and the last returned `value`."""
+
+    item: Item
+    value: Value
+
+
+@attrs.frozen
+class Failed(Generic[Item]):
+    """The stage named `stage` raised `error` for `item`, which went no further."""
+
+    item: Item
+    stage: str
+    error: Exception
+
+
+@attrs.frozen
+class Progress:
+    """How many results have been read. `total` is None until the input's length is known."""
+
+    done: int
+    failed: int
+    total: int | None
+
+    def __str__(self) -> str:
+        of_total = "" if self.total is None else f" of {self.total}"
+        return f"{self.done + self.failed}{of_total} ({self.failed} failed)"
+
+
+Result = Done[Any, Any] | Failed[Any]

@@ -1,0 +1,254 @@
+"""One run of a pipeline: a feeder, the workers of each stage, and the reader of the results."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Sequence,
+    Sized,
+)
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+import attrs
+from anyio.lowlevel import checkpoint
+
+from mailboxes import MailboxClosed
+from supervisors.branch import Branch
+from supervisors.life import as_crash, is_cancellation_by_scope
+from supervisors.node import place
+
+from ..core import supervised
+from ..core.errors import ActorStopped
+from ..core.message import current_turn
+from ..core.parent import Parent, start_child
+from ..core.strand import Strand, current_strand
+from .buffer import Buffer
+from .results import Done, Failed, Progress, Result
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+# An item's place in the input, and what has become of it so far.
+Parcel = tuple[int, Result]
+
+
+@attrs.frozen
+class Stage:
+    function: Callable[[Any], Any]
+    name: str
+    workers: int
+    capacity: int
+
+
+@asynccontextmanager
+async def running(
+    parent: Parent,
+    stages: Sequence[Stage],
+    items: Iterable[Any] | AsyncIterable[Any],
+    ordered: bool,
+    name: str | None,
+) -> AsyncIterator[Results[Any, Any]]:
+    above = parent._children_branch()
+    run = _Run(above, place(above, name, "pipeline"), stages, items)
+    await start_child(above, run)
+    try:
+        await run.start_workers()
+        yield Results(run, ordered)
+    finally:
+        run.read_by(None)
+        with anyio.CancelScope(shield=True):
+            await supervised.stop(run)
+
+
+class _Run(Branch):
+    """The supervisor of the workers. It is temporary, as half-read input cannot be read again."""
+
+    def __init__(
+        self,
+        above: Branch,
+        path: str,
+        stages: Sequence[Stage],
+        items: Iterable[Any] | AsyncIterable[Any],
+    ) -> None:
+        policy = attrs.evolve(above.policy.for_branch(), together=True)
+        super().__init__(above.tree, path, policy, "temporary")
+        self._stages, self._items = stages, items
+        self._turn = current_turn.get()
+        self.total = len(items) if isinstance(items, Sized) else None
+        self.input_error: Exception | None = None
+        self._buffers = [
+            Buffer[Parcel](
+                stage.capacity, "waits for an item", f"waits for room before {stage.name}"
+            )
+            for stage in stages
+        ]
+        self.output = Buffer[Parcel](
+            stages[-1].capacity, f"reads the results of {path}", "waits for the results to be read"
+        )
+        self._buffers.append(self.output)
+        # Each item holds a place here until it is read, which bounds those that wait for order.
+        places = sum(stage.workers + stage.capacity for stage in stages) + stages[-1].capacity
+        self.in_flight = Buffer[None](places, "", "waits for the results to be read")
+        self._reader: Strand | None = None
+
+    async def start_workers(self) -> None:
+        await self._start("input", self._feed, None, self._buffers[0])
+        for number, stage in enumerate(self._stages):
+            source, target = self._buffers[number : number + 2]
+            stem = stage.name.replace("/", "-")
+            if [other.name for other in self._stages].count(stage.name) > 1:
+                stem += f"-{number + 1}"
+            for worker in range(1, stage.workers + 1):
+                await self._start(
+                    f"{stem}-{worker}",
+                    partial(self._serve_stage, stage, source, target),
+                    source,
+                    target,
+                )
+        self.in_flight.complete = True
+        for buffer in self._buffers:
+            buffer.complete = True
+            if not buffer.producers.strands:
+                buffer.mailbox.close()
+
+    def read_by(self, strand: Strand | None) -> None:
+        if strand is not self._reader:
+            for side in (self.output.consumers, self.in_flight.consumers):
+                if strand is not None:
+                    side.add(strand)
+                if self._reader is not None:
+                    side.remove(self._reader)
+            self._reader = strand
+
+    def on_leaving(self) -> None:
+        super().on_leaving()
+        self.output.mailbox.close()
+
+    async def _start(
+        self,
+        name: str,
+        work: Callable[[], Any],
+        source: Buffer[Parcel] | None,
+        target: Buffer[Parcel],
+    ) -> None:
+        async def worker() -> None:
+            current_turn.set(self._turn)  # Its tools have the priority and trace of that turn.
+            try:
+                await work()
+            except MailboxClosed:
+                return  # The run is being stopped.
+            if len(target.producers.strands) == 1 and target.complete:
+                target.mailbox.close()
+            target.producers.remove(task.strand)
+
+        task = supervised.Task(self, worker, name, "transient", None, None)
+        target.producers.add(task.strand)
+        if source is not None:
+            source.consumers.add(task.strand)
+        await start_child(self, task)
+
+    async def _feed(self) -> None:
+        count = 0
+        try:
+            async with aclosing(_one_by_one(self._items)) as items:
+                await self.in_flight.put(None)
+                async for item in items:
+                    await self._buffers[0].put((count, Done(item, item)))
+                    count += 1
+                    await self.in_flight.put(None)
+        except BaseException as error:
+            self.input_error = _as_failure(error, "the input")
+        self.total = count
+
+    async def _serve_stage(
+        self, stage: Stage, source: Buffer[Parcel], target: Buffer[Parcel]
+    ) -> None:
+        while True:
+            try:
+                number, result = await source.get()
+            except MailboxClosed:
+                return
+            if isinstance(result, Done):
+                result = await _apply(stage, result)
+            await target.put((number, result))
+
+
+async def _apply(stage: Stage, so_far: Done[Any, Any]) -> Result:
+    try:
+        value = stage.function(so_far.value)
+        return Done(so_far.item, await value if inspect.isawaitable(value) else value)
+    except BaseException as error:
+        return Failed(so_far.item, stage.name, _as_failure(error, f"the stage {stage.name}"))
+
+
+def _as_failure(error: BaseException, who: str) -> Exception:
+    """Raises what is no failure of the user's code: a cancellation, an exit, Ctrl-C."""
+    failure = error if is_cancellation_by_scope(error) else as_crash(error, who)
+    if not isinstance(failure, Exception):
+        raise failure
+    return failure
+
+
+async def _one_by_one(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
+    if not isinstance(items, AsyncIterable):
+        for item in items:
+            yield item
+        return
+    try:
+        async for item in items:
+            yield item
+    finally:
+        if inspect.isasyncgen(items):
+            await items.aclose()
+
+
+class Results(Generic[Item, Value]):
+    """An async iterator over the `Done` and `Failed` results of one run.
+
+    An error of the input itself is raised after the results of the items before it.
+    """
+
+    def __init__(self, run: _Run, ordered: bool) -> None:
+        self._run = run
+        self._ordered = ordered
+        self._early: dict[int, Result] = {}
+        self._done = self._failed = 0
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self._done, self._failed, self._run.total)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Done[Item, Value] | Failed[Item]:
+        run, position = self._run, self._done + self._failed
+        run.read_by(current_strand())
+        await checkpoint()
+        try:
+            number, result = position, self._early.pop(position, None)
+            while result is None or (self._ordered and number != position):
+                if result is not None:
+                    self._early[number] = result
+                number, result = await run.output.get()
+        except MailboxClosed:
+            if run.leaving and position != run.total:
+                raise ActorStopped(f"{run.path} was stopped before its end", run.path) from None
+            error, run.input_error = run.input_error, None
+            if error is None:
+                raise StopAsyncIteration from None
+            raise error from error.__cause__
+        run.in_flight.mailbox.get_nowait()
+        if isinstance(result, Done):
+            self._done += 1
+        else:
+            self._failed += 1
+        return result

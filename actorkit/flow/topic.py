@@ -1,0 +1,90 @@
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from anyio.lowlevel import checkpoint
+
+from mailboxes import MailboxFull
+
+from ..core.errors import ActorStopped
+from ..core.inbox import Inbox
+from ..core.message import Message
+from ..core.ref import Ref
+from ..core.signals import fits
+from .branches import gather
+
+A = TypeVar("A")
+E = TypeVar("E")
+
+_Subscription = tuple[Ref[Any], Callable[..., Any]]
+
+
+class Topic(Generic[E]):
+    """Tells each event of one type to every subscribed actor, each with its own copy.
+
+    A full subscriber follows its own overflow policy, and does not keep the event from the others.
+    """
+
+    def __init__(self, type: type[E], *, name: str | None = None) -> None:
+        self.name = name or getattr(type, "__name__", str(type))
+        self._type = type
+        self._subscriptions: dict[_Subscription, None] = {}
+        self._prune_at = 64
+
+    def __repr__(self) -> str:
+        return f"<Topic {self.name}: {len(self._subscriptions)} subscriptions>"
+
+    def subscribe(self, ref: Ref[A], method: Callable[[A, E], Awaitable[object]]) -> None:
+        """Tell `method` of `ref` each event, until its actor stops. Twice is the same as once."""
+        _compose(ref, method, None)  # Refuses a wrong method now, not at the first event.
+        if len(self._subscriptions) >= self._prune_at:
+            self._prune()
+            self._prune_at = 2 * len(self._subscriptions) + 64
+        self._subscriptions[ref, method] = None
+
+    def unsubscribe(self, ref: Ref[Any]) -> None:
+        self._subscriptions = {key: None for key in self._subscriptions if key[0] != ref}
+
+    async def publish(self, event: E) -> None:
+        """Return once every mailbox has the event, or has dropped or refused it.
+
+        If this is cancelled while it waits for room, only the full subscribers miss the event.
+        """
+        if not fits(event, self._type):
+            raise TypeError(f"the topic {self.name} cannot carry a {type(event).__name__}")
+        await checkpoint()
+        self._prune()
+        waiting = []
+        for ref, method in self._subscriptions:
+            inbox, message = _compose(ref, method, event)
+            try:
+                if not inbox.send_nowait(message):
+                    waiting.append(partial(_send_when_there_is_room, inbox, message))
+            except MailboxFull as error:
+                inbox.undeliverable(message, error.with_traceback(None))
+        if waiting:
+            await gather(*waiting)
+
+    def _prune(self) -> None:
+        self._subscriptions = {key: None for key in self._subscriptions if _is_reachable(*key)}
+
+
+def _is_reachable(ref: Ref[Any], method: object) -> bool:
+    try:
+        return method in ref._find().handlers
+    except ActorStopped:
+        return False
+
+
+def _compose(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Message]:
+    inbox = ref._find()
+    return inbox, inbox.compose("handler", method, (event,), {}, ref._options)
+
+
+async def _send_when_there_is_room(inbox: Inbox, message: Message) -> None:
+    try:
+        await inbox.send(message)
+    except ActorStopped as error:
+        inbox.undeliverable(message, error.with_traceback(None))

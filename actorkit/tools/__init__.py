@@ -1,0 +1,1 @@
+"""Functions that touch the outside world, and the guards that ration them."""

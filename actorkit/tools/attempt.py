@@ -1,0 +1,47 @@
+"""One attempt of a tool: take the guards, and run the body against the timeout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import anyio
+
+Guard = AbstractAsyncContextManager[Any]
+
+
+@asynccontextmanager
+async def holding(guards: Sequence[Guard]) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        for guard in guards:
+            await stack.enter_async_context(guard)
+        yield
+
+
+def timed_out(name: str, timeout: float) -> TimeoutError:
+    return TimeoutError(f"the tool {name} passed its timeout of {timeout:g} s")
+
+
+class Attempt:
+    """The time spent waiting for the guards does not count against the timeout."""
+
+    def __init__(self, name: str, guards: Sequence[Guard], timeout: float) -> None:
+        self.name = name
+        self.guards = guards
+        self.timeout = timeout
+
+    async def run(self, body: Callable[[], Any]) -> Any:
+        async with holding(self.guards):
+            return await self._in_time(body)
+
+    async def wait_until_over(self) -> None:
+        """After a failure, wait until nothing of this attempt is left."""
+
+    async def _in_time(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        if self.timeout == math.inf:
+            return await body()
+        with anyio.move_on_after(self.timeout):
+            return await body()
+        raise timed_out(self.name, self.timeout)

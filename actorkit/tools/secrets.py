@@ -1,0 +1,76 @@
+"""Keeping a lent value out of the errors that leave its block."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+_MASK = "***"
+# A shorter value is masked only as a whole word, or it would garble ordinary text.
+_DISTINCTIVE = 8
+
+
+def scrub(error: BaseException, value: object) -> None:
+    """Mask the text in `value` wherever `error`, or an error that it carries, would show it."""
+    spellings = sorted(set(_spellings(value)), key=len, reverse=True)
+    if not spellings:
+        return
+    pattern = re.compile(
+        "|".join(
+            re.escape(text) if len(text) >= _DISTINCTIVE else rf"(?<!\w){re.escape(text)}(?!\w)"
+            for text in spellings
+        )
+    )
+    errors = [error]
+    for current in errors:
+        _scrub_one(current, pattern)
+        members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
+        for other in (current.__cause__, current.__context__, *members, *current.args):
+            if isinstance(other, BaseException) and not any(other is seen for seen in errors):
+                errors.append(other)
+
+
+def _spellings(value: object) -> Iterator[str]:
+    if isinstance(value, bytes):
+        value = value.decode("latin-1")
+    if isinstance(value, str) and value:
+        yield from (value, repr(value)[1:-1], quote(value, safe=""), quote_plus(value))
+    elif isinstance(value, dict | tuple | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _spellings(part)
+
+
+def _masked(value: Any, pattern: re.Pattern[str], depth: int = 5) -> Any:
+    if type(value) is str:
+        return pattern.sub(_MASK, value)
+    if type(value) is bytes:
+        return pattern.sub(_MASK, value.decode("latin-1")).encode("latin-1")
+    if depth and type(value) in (tuple, list):
+        return type(value)(_masked(part, pattern, depth - 1) for part in value)
+    if depth and type(value) is dict:
+        return {key: _masked(part, pattern, depth - 1) for key, part in value.items()}
+    return value
+
+
+def _scrub_one(error: BaseException, pattern: re.Pattern[str]) -> None:
+    object.__setattr__(error, "args", _masked(error.args, pattern))
+    vars(error).update(_masked(vars(error), pattern))
+    for field in ("strerror", "filename", "filename2") if isinstance(error, OSError) else ():
+        if getattr(error, field) is not None:
+            setattr(error, field, _masked(getattr(error, field), pattern))
+    if pattern.search(str(error)) or pattern.search(repr(error)):
+        _fix_text(error, pattern.sub(_MASK, str(error)))
+
+
+def _fix_text(error: BaseException, text: str) -> None:
+    """The text comes from some other object, such as a request: give the error one of its own."""
+    kind = type(error)
+    object.__setattr__(error, "args", (text,))
+    if str(error) == text:
+        return
+    members = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    texts = {"__str__": lambda self: text, "__repr__": lambda self: f"{kind.__name__}({text!r})"}
+    try:
+        object.__setattr__(error, "__class__", type(kind.__name__, (kind,), members | texts))
+    except TypeError:
+        pass  # A built-in error, whose text comes from the arguments that were just replaced.

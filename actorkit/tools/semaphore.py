@@ -1,0 +1,239 @@
+from __future__ import annotations
+
+import itertools
+import threading
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Collection, Iterable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Generic, TypeVar, cast
+
+import attrs
+from anyio.lowlevel import checkpoint
+
+from supervisors.policy import check_count
+
+from ..core.loop import Loop
+from ..core.message import current_priority
+from ..core.strand import Strand, WaitList, current_strand
+from ..core.waits import Parked
+from .secrets import scrub
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+# Tasks and threads that are started inside a block inherit its slot, for `current`.
+_held: ContextVar[tuple[_Slot, ...]] = ContextVar("held_slots", default=())
+lent_by_name: ContextVar[dict[str, Any] | None] = ContextVar("lent_by_name", default=None)
+"""In a worker process, whose semaphores are other objects than the caller's."""
+
+
+@attrs.frozen
+class SemaphoreStatistics:
+    size: int
+    holders: tuple[str, ...]
+    waiters: tuple[str, ...]
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self.holders)
+
+
+class Semaphore(Generic[T]):
+    """Lets `size` tasks in at a time: by the priority of their turns, then in order of arrival.
+
+    It may be made at module level: it serves one event loop at a time, and starts afresh in a new
+    one. A cancelled wait has taken nothing.
+    """
+
+    def __init__(self: Semaphore[None], size: int, *, name: str = "semaphore") -> None:
+        check_count(f"the size of the semaphore {name}", size)
+        self.name = name
+        self._size = size
+        self._values: tuple[Any, ...] = ()
+        self._state: _State | None = None
+
+    @staticmethod
+    def of(values: Iterable[V], *, name: str = "semaphore") -> Semaphore[V]:
+        """A semaphore that lends each holder one of `values`, which are treated as secrets."""
+        if isinstance(values, str | bytes):
+            raise TypeError(f"the semaphore {name} takes a list of values, not a single one")
+        lent = tuple(values)
+        if not lent:
+            raise ValueError(f"the semaphore {name} needs at least one value to lend")
+        semaphore = Semaphore(len(lent), name=name)
+        semaphore._values = lent
+        return cast("Semaphore[V]", semaphore)
+
+    @property
+    def current(self) -> T:
+        """The value that is lent to the caller: in a tool that this guards, or in its block."""
+        for slot in reversed(_held.get()):
+            if slot.state.semaphore is self and slot.holder is not None:
+                return cast(T, slot.value)
+        if self.name in (lent := lent_by_name.get() or {}):
+            return cast(T, lent[self.name])
+        raise RuntimeError(
+            f"the semaphore {self.name} is not held here: add it to the tool's guards, or read"
+            " `current` inside its `async with` block"
+        )
+
+    def statistics(self) -> SemaphoreStatistics:
+        state = self._state
+        holders = [slot.holder.name for slot in state.slots if slot.holder] if state else []
+        waiters = [wait.strand.name for wait in state.line] if state else []
+        return SemaphoreStatistics(self._size, tuple(holders), tuple(waiters))
+
+    def __repr__(self) -> str:
+        return f"<Semaphore {self.name}: {self.statistics().free} of {self._size} free>"
+
+    async def __aenter__(self) -> T:
+        strand = current_strand()
+        slot = await self._state_in(strand.loop).acquire(strand)
+        _held.set((*_still_held(), slot))
+        return cast(T, slot.value)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        slot = self._slot_to_release(current_strand())
+        slot.state.release(slot)
+        _held.set(_still_held())
+        if isinstance(error, Exception):
+            scrub(error, slot.value)
+
+    def _state_in(self, loop: Loop) -> _State:
+        state = self._state
+        if state is None or state.loop is not loop:
+            if state and state.slots and _is_another_live_thread(state.loop.thread):
+                raise RuntimeError(
+                    f"the semaphore {self.name} is in use in another thread's event loop:"
+                    " make one for each loop"
+                )
+            state = self._state = _State(self, loop)
+        return state
+
+    def _slot_to_release(self, strand: Strand) -> _Slot:
+        for holding in (*reversed(strand.holds), *reversed(_still_held())):
+            if isinstance(holding, _Slot) and holding.state.semaphore is self:
+                return holding
+        # An abandoned async generator is closed in a task that knows nothing of its past.
+        if self._state is not None and len(self._state.slots) == 1:
+            return next(iter(self._state.slots))
+        raise RuntimeError(f"the semaphore {self.name} must be left in the task that entered it")
+
+
+def _is_another_live_thread(thread: threading.Thread) -> bool:
+    return thread is not threading.current_thread() and thread.is_alive()
+
+
+def _still_held() -> tuple[_Slot, ...]:
+    return tuple(slot for slot in _held.get() if slot.holder is not None)
+
+
+def lent_values() -> dict[str, Any]:
+    """What is lent to the caller, by the names of the semaphores."""
+    slots = [slot for slot in _still_held() if slot.state.lends]
+    lenders = {slot.state.semaphore for slot in slots}
+    values = {slot.name: slot.value for slot in slots}
+    if len(values) < len(lenders):
+        raise ValueError("semaphores that lend values to one process tool need different names")
+    return values
+
+
+class _Slot:
+    __slots__ = ("state", "value", "holder")
+
+    def __init__(self, state: _State, value: Any, holder: Strand) -> None:
+        self.state = state
+        self.value = value
+        self.holder: Strand | None = holder
+
+    @property
+    def name(self) -> str:
+        return self.state.semaphore.name
+
+    def describe(self) -> str:
+        own = sum(slot.holder is self.holder for slot in self.state.slots)
+        return f"{self.name} ({own} of {self.state.size})"
+
+
+class _State:
+    """A semaphore in one event loop. A slot passes straight from its holder to the next."""
+
+    def __init__(self, semaphore: Semaphore[Any], loop: Loop) -> None:
+        self.semaphore = semaphore
+        self.loop = loop
+        self.size = semaphore._size
+        self.lends = bool(semaphore._values)
+        self.slots: dict[_Slot, None] = {}
+        self.line: list[_AwaitingSlot] = []
+        self.waits: WaitList = {}
+        self._spare_values = deque(semaphore._values)
+        self._tickets = itertools.count()
+
+    async def acquire(self, strand: Strand) -> _Slot:
+        if len(self.slots) < self.size:
+            slot = self._give(strand)
+            try:
+                await checkpoint()
+            except BaseException:
+                self.release(slot)
+                raise
+            return slot
+        wait = _AwaitingSlot(strand, self, (-current_priority(), next(self._tickets)))
+        insort(self.line, wait, key=_rank)
+        try:
+            return cast(_Slot, await wait.park())
+        except BaseException:
+            index = bisect_left(self.line, wait.rank, key=_rank)
+            if self.line[index : index + 1] == [wait]:
+                del self.line[index]
+            if wait.value is not None:  # asyncio can cancel a task that has been woken.
+                self.release(wait.value)
+            raise
+
+    def release(self, slot: _Slot) -> None:
+        assert slot.holder is not None
+        slot.holder.holds.remove(slot)
+        slot.holder.stop_serving(self.waits)
+        slot.holder = None
+        del self.slots[slot]
+        if self.lends:
+            self._spare_values.append(slot.value)
+        while self.line:
+            wait = self.line.pop(0)
+            if not wait.is_over():
+                wait.wake(self._give(wait.strand))
+                return
+
+    def _give(self, strand: Strand) -> _Slot:
+        slot = _Slot(self, self._spare_values.popleft() if self.lends else None, strand)
+        self.slots[slot] = None
+        strand.holds.append(slot)
+        strand.serves.append(self.waits)
+        return slot
+
+
+class _AwaitingSlot(Parked):
+    __slots__ = ("_state", "rank", "through")
+
+    def __init__(self, strand: Strand, state: _State, rank: tuple[float, int]) -> None:
+        super().__init__(strand, state.waits)
+        self._state = state
+        self.rank = rank
+        self.through = state.semaphore.name
+
+    def blockers(self) -> Collection[Strand]:
+        return [slot.holder for slot in self._state.slots if slot.holder is not None]
+
+    def describe(self) -> str:
+        return f"waits for {self.through}"
+
+
+def _rank(wait: _AwaitingSlot) -> tuple[float, int]:
+    return wait.rank

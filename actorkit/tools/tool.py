@@ -1,0 +1,213 @@
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from random import Random
+from types import MethodType
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, overload
+
+import anyio
+
+from supervisors.node import name_of
+from supervisors.policy import check_choice, check_seconds, pause_for
+
+from ..core.message import current_origin
+from ..core.strand import current_runtime, current_strand
+from . import progress
+from .attempt import Attempt, Guard
+from .processes import ProcessAttempt, check_importable
+from .retry import Retry, should_retry
+from .threads import ThreadAttempt
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+Owner = TypeVar("Owner")
+
+_UNCHANGED: Any = object()
+_jitter_outside_systems = Random()
+
+
+class Tool(Generic[P, R]):
+    """A function with its guards, timeout and retries. `@tool` makes one; await it to call it."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any], run_in: str | None) -> None:
+        if not callable(function):
+            raise TypeError(f"@tool goes on a function, not on {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.__name__ = name = name_of(function)
+        self._tool_function = function
+        self._attempt = _kind_of_attempt(function, name, run_in)
+        self._guards: tuple[Guard, ...] = ()
+        self._timeout = math.inf
+        self._retry: Retry | None = None
+        self._on_progress: progress.Listener | None = None
+
+    def __repr__(self) -> str:
+        return f"<tool {self.__name__}>"
+
+    def options(
+        self,
+        *,
+        guards: Iterable[Guard] = _UNCHANGED,
+        timeout: float | None = _UNCHANGED,
+        retry: Retry | None = _UNCHANGED,
+        on_progress: progress.Listener | None = _UNCHANGED,
+    ) -> Self:
+        """The same tool, with these options replaced.
+
+        `on_progress`, plain or async, is called with each value given to `report_progress`.
+        """
+        twin, name = copy.copy(self), f"the tool {self.__name__}"
+        if guards is not _UNCHANGED:
+            twin._guards = _checked_guards(name, guards)
+        if timeout is not _UNCHANGED:
+            twin._timeout = math.inf if timeout is None else timeout
+            check_seconds(f"{name}: timeout", twin._timeout)
+        if retry is not _UNCHANGED:
+            if not isinstance(retry, Retry | None):
+                raise TypeError(f"{name}: write retry=Retry(attempts=..., on=...), not {retry!r}")
+            twin._retry = retry
+        if on_progress is not _UNCHANGED:
+            if self._attempt is ProcessAttempt and on_progress is not None:
+                raise TypeError(f"{name} runs in a process, which cannot report progress")
+            twin._on_progress = on_progress
+        return twin
+
+    @overload
+    def __get__(self, owner: None, cls: type) -> Self: ...
+    @overload
+    def __get__(self: Tool[Concatenate[Owner, Q], R], owner: Owner, cls: type) -> Tool[Q, R]: ...
+    def __get__(self, owner: object, cls: type | None = None) -> Any:
+        # A tool that was defined elsewhere, and is only kept in a class, takes no `self`.
+        scope = getattr(self, "__qualname__", "").rpartition(".")[0]
+        if owner is None or not scope or scope.endswith("<locals>"):
+            return self
+        bound = copy.copy(self)
+        functools.update_wrapper(bound, MethodType(self._tool_function, owner), updated=())
+        bound._tool_function = MethodType(self._tool_function, owner)
+        return bound
+
+    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        body = functools.partial(self._tool_function, *args, **kwargs)
+        outer_listener = progress.listener.get()
+        progress.listener.set(self._on_progress)
+        try:
+            result: R = await self._call_with_retries(body)
+        finally:
+            progress.listener.set(outer_listener)
+        return result
+
+    async def _call_with_retries(self, body: Callable[[], Any]) -> Any:
+        attempts_made = 0
+        while True:
+            attempt = self._attempt(self.__name__, self._guards, self._timeout)
+            attempts_made += 1
+            try:
+                return await self._run_reported(attempt, body)
+            except Exception as error:
+                if self._retry is None or not should_retry(self._retry, error, attempts_made):
+                    raise
+            await attempt.wait_until_over()
+            runtime = current_runtime.get()
+            random = _jitter_outside_systems if runtime is None else runtime.random
+            await anyio.sleep(pause_for(self._retry.backoff, attempts_made - 1, random))
+
+    async def _run_reported(self, attempt: Attempt, body: Callable[[], Any]) -> Any:
+        runtime = current_runtime.get()
+        if runtime is None or not runtime.events.feeds:
+            return await attempt.run(body)
+        began, outcome, failure = runtime.loop.time(), "cancelled", None
+        try:
+            result = await attempt.run(body)
+            outcome = "returned"
+            return result
+        except Exception as error:
+            outcome, failure = "raised", error
+            raise
+        finally:
+            runtime.events.emit(
+                "tool_call",
+                current_strand().name,
+                name=self.__name__,
+                outcome=outcome,
+                duration=runtime.loop.time() - began,
+                error=failure,
+                within=current_origin(),
+            )
+
+
+def _kind_of_attempt(function: Callable[..., Any], name: str, run_in: str | None) -> type[Attempt]:
+    if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"the tool {name} is a generator: return a value, and use report_progress")
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    ):
+        if run_in is not None:
+            raise TypeError(f"the tool {name} is async: run_in is for a plain `def`")
+        return Attempt
+    check_choice(f"the tool {name}: run_in", run_in or "thread", ("thread", "process"))
+    if run_in == "process":
+        check_importable(function, name)
+        return ProcessAttempt
+    return ThreadAttempt
+
+
+def _checked_guards(name: str, guards: Iterable[Guard]) -> tuple[Guard, ...]:
+    if not isinstance(guards, Iterable):
+        raise TypeError(f"{name}: guards takes a list, as in guards=[{guards!r}]")
+    checked = tuple(guards)
+    for guard in checked:
+        single_use = inspect.isasyncgen(getattr(guard, "gen", None))
+        if single_use or not hasattr(guard, "__aenter__"):
+            raise TypeError(
+                f"{name}: a guard is an async context manager that can be entered many times,"
+                f" such as a Semaphore; {guard!r} is not"
+            )
+    return checked
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[R]], /) -> Tool[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(function: Callable[P, Awaitable[R]], /) -> Tool[P, R]: ...
+@overload
+def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+@overload
+def tool(
+    *,
+    guards: Iterable[Guard] = (),
+    timeout: float | None = None,
+    retry: Retry | None = None,
+    run_in: Literal["thread", "process"] | None = None,
+) -> _Decorator: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    guards: Iterable[Guard] = (),
+    timeout: float | None = None,
+    retry: Retry | None = None,
+    run_in: Literal["thread", "process"] | None = None,
+) -> Any:
+    """Make a function a tool. A plain `def` runs in a thread, or in a process if `run_in` says so.
+
+    Each attempt takes the `guards` in order, then has `timeout` seconds before it raises
+    `TimeoutError`. No guard is held over the pause before a `retry`.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Tool[..., Any]:
+        made: Tool[..., Any] = Tool(function, run_in)
+        return made.options(guards=guards, timeout=timeout, retry=retry)
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,32 @@
+"""Tools that a worker process must be able to import."""
+
+import os
+import time
+from pathlib import Path
+
+from actorkit import Semaphore, tool
+
+keys = Semaphore.of(["secret-key-1"], name="keys")
+
+
+@tool(run_in="process")
+def whoami(*args, **kwargs):
+    return os.getpid(), args, kwargs
+
+
+@tool(run_in="process")
+def hang(pid_file):
+    Path(pid_file).write_text(str(os.getpid()))
+    time.sleep(60)
+
+
+@tool(run_in="process")
+def die():
+    os._exit(1)
+
+
+@tool(run_in="process", guards=[keys])
+def use_key(fail):
+    if fail:
+        raise PermissionError(f"bad key {keys.current}")
+    return keys.current.upper()
