@@ -41,3 +41,7 @@ class Line(list[_Place]):
     def wake_first(self) -> None:
         if self:
             self[0].woken.set()
+
+
+NOBODY = Line()
+"""Stands for the line of a mailbox at which nobody has waited yet. It is never joined."""

@@ -6,7 +6,7 @@ from typing import Generic, Literal, Self, TypeVar, get_args
 from anyio.lowlevel import checkpoint
 
 from .errors import MailboxClosed, MailboxEmpty, MailboxFull
-from .line import Line
+from .line import NOBODY, Line
 
 T = TypeVar("T")
 Overflow = Literal["wait", "reject", "drop_oldest", "drop_newest"]
@@ -27,6 +27,7 @@ class Mailbox(Generic[T]):
         "_on_drop",
         "_size",
         "_closed",
+        "_plain_room",
         "_lanes",
         "_priorities",
         "_front",
@@ -50,13 +51,14 @@ class Mailbox(Generic[T]):
         self._on_drop = on_drop
         self._size = 0
         self._closed = False
+        # Below this size a put has nothing to think about. It is 0 while anyone waits.
+        self._plain_room = capacity
         # One lane for each priority in use. Only the front lane, the highest, may be empty: it
         # is kept so that traffic at a single priority never makes or sorts a lane.
         self._front: deque[T] = deque()
         self._lanes: dict[float, deque[T]] = {0: self._front}
         self._priorities: list[float] = [0]
-        self._putters = Line()
-        self._getters = Line()
+        self._putters = self._getters = NOBODY
 
     @property
     def capacity(self) -> int:
@@ -83,13 +85,15 @@ class Mailbox(Generic[T]):
         if self._overflow != "wait" or self._size + len(self._putters) < self._capacity:
             self.put_nowait(item, priority)
             return
-        await self._putters.wait_until(self._has_room_or_is_closed, priority)
+        if self._putters is NOBODY:
+            self._putters = Line()
+        await self._wait_in(self._putters, self._has_room_or_is_closed, priority)
         self._refuse_if_closed()
         self._insert(item, priority)
 
     def put_nowait(self, item: T, priority: float = 0) -> None:
         """Add an item, or raise `MailboxFull` where `put` would wait."""
-        if self._size < self._capacity and not (self._putters or self._getters or self._closed):
+        if self._size < self._plain_room:
             lane = self._lanes.get(priority)
             if lane is not None:
                 lane.append(item)
@@ -109,7 +113,9 @@ class Mailbox(Generic[T]):
         """Take the next item. If this is cancelled, it has taken nothing."""
         await checkpoint()
         if self._size <= len(self._getters):
-            await self._getters.wait_until(self._has_item_or_is_closed)
+            if self._getters is NOBODY:
+                self._getters = Line()
+            await self._wait_in(self._getters, self._has_item_or_is_closed, 0)
         return self.get_nowait()
 
     def get_nowait(self) -> T:
@@ -121,7 +127,7 @@ class Mailbox(Generic[T]):
         while not self._front:
             self._drop_lane(self._priorities[-1])
         self._size -= 1
-        if self._putters:
+        if not self._plain_room:
             self._putters.wake_first()
         return self._front.popleft()
 
@@ -146,7 +152,7 @@ class Mailbox(Generic[T]):
 
     def close(self) -> None:
         """Refuse further puts, and those that are waiting. Queued items can still be taken."""
-        self._closed = True
+        self._closed, self._plain_room = True, 0
         self._putters.wake_first()
         self._getters.wake_first()
 
@@ -158,6 +164,14 @@ class Mailbox(Generic[T]):
             return await self.get()
         except MailboxClosed:
             raise StopAsyncIteration from None
+
+    async def _wait_in(self, line: Line, can_go: Callable[[], bool], priority: float) -> None:
+        self._plain_room = 0
+        try:
+            await line.wait_until(can_go, priority)
+        finally:
+            if not (self._putters or self._getters or self._closed):
+                self._plain_room = self._capacity
 
     def _has_room_or_is_closed(self) -> bool:
         return self._size < self._capacity or self._closed

@@ -45,7 +45,6 @@ class Branch(Node):
 
     async def add(self, child: Node) -> None:
         """Start a new child. If this fails or is cancelled, nothing is kept."""
-        await checkpoint()
         while not (self._is_up() or self._is_starting_the_caller()):
             if self.leaving or self.parent is None:
                 raise NotRunning(f"cannot start {child.path}: its parent has stopped")

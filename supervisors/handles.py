@@ -69,6 +69,7 @@ class Supervisor(Child):
         that fails or is cancelled leaves nothing behind.
         """
         child = TaskNode(self._node, function, name, restart, shutdown, startup)
+        await checkpoint()
         await self._node.add(child)
         return Child(child)
 
@@ -92,6 +93,7 @@ class Supervisor(Child):
             exhausted=exhausted,
         )
         branch = Branch(self._node.tree, place(self._node, name, "supervisor"), policy)
+        await checkpoint()
         await self._node.add(branch)
         return Supervisor(branch)
 

@@ -24,20 +24,20 @@ current_life: ContextVar[Life | None] = ContextVar("current_life", default=None)
 class Watchable:
     """Lets tasks wait for a change of state, at no cost while none does."""
 
-    __slots__ = ("_change",)
+    __slots__ = ("watched",)
 
     def __init__(self) -> None:
-        self._change: anyio.Event | None = None
+        self.watched: anyio.Event | None = None
 
     async def changed(self) -> None:
-        if self._change is None:
-            self._change = anyio.Event()
-        await self._change.wait()
+        if self.watched is None:
+            self.watched = anyio.Event()
+        await self.watched.wait()
 
     def notify(self) -> None:
-        if self._change is not None:
-            self._change.set()
-            self._change = None
+        if self.watched is not None:
+            self.watched.set()
+            self.watched = None
 
 
 class Life(Watchable):
@@ -54,6 +54,7 @@ class Life(Watchable):
         "ran_until",
         "_deadline",
         "_overdue",
+        "_task",
         "_scope",
     )
 
@@ -67,17 +68,25 @@ class Life(Watchable):
         self.ran_until = math.inf
         """When it stopped doing its work, which can be long before its clean-up ends."""
         self._deadline = math.inf
-        # Shielded, so that only its supervisor cancels it, and in the right order.
-        self._scope = anyio.CancelScope(shield=True)
+        self._scope: anyio.CancelScope | None = None
 
-    async def run(self) -> None:
+    def begin(self) -> None:
+        # A node that takes the request to stop from the outset has nothing else to cancel.
+        if self.on_stop is None:
+            self._scope = anyio.CancelScope()
+        self._task = self.node.tree.start_task(self._run(), self.node)
+
+    async def _run(self) -> None:
         current_life.set(self)
         try:
-            with self._scope:
+            if self._scope is None:
                 await self.node.run(self)
+            else:
+                with self._scope:
+                    await self.node.run(self)
         except BaseException as error:
             self.fail(as_crash(error, self.node.path))
-        self.ended = True
+        self.ended, self._task = True, None
         self.notify()
         self.node.life_ended(self)
 
@@ -101,7 +110,7 @@ class Life(Watchable):
             return
         self.stopping = True
         self._begin_clean_up()
-        (self.on_stop or self._scope.cancel)()
+        (self.on_stop or self._cancel)()
 
     def wind_down(self) -> None:
         """The child is ending by itself: its clean-up gets the same time as after a stop."""
@@ -132,6 +141,10 @@ class Life(Watchable):
         while not self.ended:
             await self.changed()
 
+    def _cancel(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+
     def _begin_clean_up(self) -> None:
         if self.ran_until == math.inf:
             self.ran_until = anyio.current_time()
@@ -144,7 +157,7 @@ class Life(Watchable):
             node.tree.logger.warning(
                 "%s did not stop within %g s: cancelling its clean-up", node.path, node.shutdown
             )
-            self._scope.cancel()
+            self._cancel()
             self.allow(_UNWINDING)
         elif not self.stuck:
             node.tree.logger.warning(

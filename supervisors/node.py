@@ -86,7 +86,7 @@ class Node(Watchable):
         life = Life(self)
         self.prepare(life)
         self.life = life
-        self.tree.start_life(life)
+        life.begin()
         return life
 
     async def bring_up(self) -> BaseException | None:

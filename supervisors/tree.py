@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from random import Random
-from typing import Literal
+from typing import Any, Literal
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.lowlevel import current_token
 
 from .branch import Branch
 from .errors import as_one_error, lone_error
-from .life import Life, current_life
+from .life import current_life
 from .node import Node
 from .policy import Policy
 
@@ -29,6 +31,7 @@ class Tree:
         self.root = Branch(self, "", policy, on_give_up=self.end_with)
         self._errors: list[BaseException] = []
         self._block = anyio.CancelScope()
+        self._native_loop = current_token().native_token
         self._tasks: TaskGroup
 
     def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
@@ -40,9 +43,18 @@ class Tree:
     def on_closed(self) -> None:
         """Called when the last child has ended."""
 
-    def start_life(self, life: Life) -> None:
-        node = life.node
-        self._tasks.create_task(life.run(), name=node.path or "root", context=node.context)
+    def start_task(self, life: Coroutine[Any, Any, None], node: Node) -> object:
+        """Start the task of a life. The caller must keep what this returns until the life ends.
+
+        The block waits for the root's life, as each life waits for those below it. So on asyncio a
+        bare task will do, and anyio's bookkeeping would make an actor a third dearer to start.
+        """
+        name = node.path or "root"
+        if isinstance(self._native_loop, asyncio.AbstractEventLoop):
+            return asyncio.Task(
+                life, loop=self._native_loop, name=name, context=node.context.copy()
+            )
+        return self._tasks.create_task(life, name=name, context=node.context)
 
     def start_soon(self, chore: Callable[[], Awaitable[None]]) -> None:
         """Run a piece of the tree's own work. The block waits for it."""
@@ -81,9 +93,8 @@ class Tree:
             raise cancellation
 
     async def _keep_tasks(self, opened: anyio.Event, left: anyio.Event) -> None:
-        # The children live in a task group of their own that is never cancelled. The shutdown
-        # then survives asyncio's Task.cancel() on the block, and anyio does not revisit every
-        # child at each step of it to deliver a cancellation.
+        # The tree's tasks are apart from the block's, and only their supervisors cancel them. So
+        # the shutdown keeps its order even under asyncio's Task.cancel(), which pierces shields.
         with anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as self._tasks:
                 try:

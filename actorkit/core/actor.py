@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 from supervisors.branch import Branch
 from supervisors.policy import check_seconds
 
-from .blueprint import Blueprint, scratchpad_type
+from .blueprint import Blueprint, BuiltIn, scratchpad_type
 from .cell import Cell
 from .copying import isolate
 from .handlers import handlers_of
@@ -49,8 +49,9 @@ class Actor(Parent, Generic[S]):
             raise TypeError(
                 f"{cls.__name__}.lifespan must `yield` once, under @asynccontextmanager"
             )
+        handlers = handlers_of(BuiltIn) | handlers_of(cls)
         has_lifespan = cls.lifespan is not Actor.lifespan
-        cls._actorkit_blueprint = Blueprint(handlers_of(cls), has_lifespan, scratchpad_type(cls))
+        cls._actorkit_blueprint = Blueprint(handlers, has_lifespan, scratchpad_type(cls))
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -89,7 +90,7 @@ class Actor(Parent, Generic[S]):
         await checkpoint()
         key = (signal.name, id)
         value: T = await turns.inbox.signals.take(key, turns.strand, timeout)
-        turns.taken_signals.append((key, value))
+        turns.taken_signals += ((key, value),)
         return isolate(value)
 
     def _children_branch(self) -> Branch:

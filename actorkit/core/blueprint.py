@@ -7,8 +7,19 @@ from typing import Any, TypeVar, get_args, get_origin
 
 import attrs
 
+from .checkpoints import UnknownCheckpoint
 from .copying import ATOMS, is_copied, isolate
-from .handlers import Handler
+from .handlers import Handler, handler
+
+
+@handler(raises=UnknownCheckpoint)
+async def rollback(actor: Any, checkpoint_id: int) -> None:
+    """The one handler that every actor has."""
+    actor.scratchpad = actor._actorkit_cell.turns.checkpoints.restore(checkpoint_id)
+
+
+class BuiltIn:
+    rollback = rollback
 
 
 @attrs.frozen

@@ -30,7 +30,7 @@ Factory = Callable[[], "Actor[Any]"]
 
 
 class Cell(Supervised):
-    __slots__ = ("turns", "children", "_factory")
+    __slots__ = ("strand", "waits", "turns", "children", "_factory")
 
     # A lifespan may ask an actor whose turn spawns a sibling; a queue of starts would stall both.
     starts_in_line = False

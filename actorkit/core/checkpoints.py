@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections import deque
 from collections.abc import Callable
 from operator import length_hint
 from typing import Any
 
 import attrs
 
-from .copying import ATOMS, Copier, Versioned, flat_copier, isolate, snapshot
+from .copying import Copier, Versioned, isolate, snapshot
+from .flat import Flat, flattener, unflatten
 
 logger = logging.getLogger("actorkit")
 
@@ -29,56 +31,59 @@ class Checkpoint:
     scratchpad: Any
 
 
-_Saved = tuple[int, str | None, Any]
+# A handler's name, and the scratchpad that it left: either flattened, or else copied.
+_Saved = tuple[str | None, Flat | None, Any]
 
 
 class Checkpoints:
     """The last three states. Nothing that is kept here is ever handed out."""
 
-    __slots__ = ("_path", "_latest", "_previous", "_oldest", "_copy_flat", "_warned")
+    __slots__ = ("_path", "_kind", "_flatten", "_saved", "_latest_id", "_warned")
 
     def __init__(self, path: str, scratchpad: object) -> None:
         self._path = path
         self._warned = False
         kind: type = type(scratchpad)
-        self._copy_flat: Callable[[Any], Any] = flat_copier(kind)
-        self._latest: _Saved = (0, None, self._copy(scratchpad))
-        self._previous: _Saved | None = None
-        self._oldest: _Saved | None = None
+        self._kind, self._flatten = kind, flattener(kind)
+        self._saved: deque[_Saved] = deque(maxlen=3)
+        self._latest_id = -1
+        self.commit(None, scratchpad)
 
-    def commit(self, handler: str, scratchpad: object) -> None:
-        saved = self._copy_flat(scratchpad)
-        if saved is None:
-            saved = self._copy(scratchpad)
-        self._oldest = self._previous
-        self._previous = latest = self._latest
-        self._latest = (latest[0] + 1, handler, saved)
+    def commit(self, handler: str | None, scratchpad: object) -> None:
+        flatten = self._flatten
+        flat = flatten(scratchpad)
+        self._saved.append((handler, flat, self._copy(scratchpad) if flat is None else None))
+        self._latest_id += 1
 
     def amend(self, scratchpad: object) -> None:
         """Make a change from outside any turn part of the latest checkpoint."""
-        self._latest = (*self._latest[:2], self._copy(scratchpad))
+        self._saved[-1] = (self._saved[-1][0], None, self._copy(scratchpad))
 
     def latest(self) -> Any:
-        saved = self._latest[2]
-        twin = self._copy_flat(saved)
-        return snapshot(saved) if twin is None else twin
+        return self._revive(self._saved[-1], snapshot)
 
     def restore(self, checkpoint_id: int) -> Any:
-        for kept_id, _, saved in self._kept():
-            if kept_id == checkpoint_id:
-                return snapshot(saved)
-        kept = [kept_id for kept_id, _, _ in self._kept()]
-        raise UnknownCheckpoint(f"{self._path} has no checkpoint {checkpoint_id}: it keeps {kept}")
+        kept = self._by_id()
+        if checkpoint_id not in kept:
+            raise UnknownCheckpoint(
+                f"{self._path} has no checkpoint {checkpoint_id}: it keeps {[*kept]}"
+            )
+        return self._revive(kept[checkpoint_id], snapshot)
 
     def list(self) -> list[Checkpoint]:
-        return [Checkpoint(*saved[:2], isolate(saved[2])) for saved in self._kept()]
+        return [
+            Checkpoint(id, saved[0], self._revive(saved, isolate))
+            for id, saved in self._by_id().items()
+        ]
 
-    def _kept(self) -> tuple[_Saved, ...]:
-        return tuple(saved for saved in (self._oldest, self._previous, self._latest) if saved)
+    def _by_id(self) -> dict[int, _Saved]:
+        return dict(enumerate(self._saved, self._latest_id + 1 - len(self._saved)))
+
+    def _revive(self, saved: _Saved, copier: Callable[[Any], Any]) -> Any:
+        _, flat, copy = saved
+        return copier(copy) if flat is None else unflatten(self._kind, flat)
 
     def _copy(self, scratchpad: object) -> object:
-        if type(scratchpad) in ATOMS:
-            return scratchpad
         copier = Copier(for_checkpoint=True)
         saved = copier.whole(scratchpad)
         if not self._warned and _weight(copier) > _SLOW_WEIGHT:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -82,10 +81,10 @@ def _method_for(kind: type) -> Callable[[Copier, Any], Any] | None:
         return _copy_flat
     if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return _copy_tuple
-    return _record_copier(kind) if _is_record(kind) else None
+    return _record_copier(kind) if is_record(kind) else None
 
 
-def _is_record(kind: type) -> bool:
+def is_record(kind: type) -> bool:
     is_handle = (
         hasattr(kind, "__enter__")
         or hasattr(kind, "__aenter__")
@@ -140,7 +139,8 @@ def _copy_tuple(copier: Copier, value: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple.__new__(type(value), items)
 
 
-def _slots_of(kind: type) -> list[str]:
+@lru_cache(maxsize=4096)
+def slots_of(kind: type) -> list[str]:
     return [
         name
         for base in kind.__mro__
@@ -150,7 +150,7 @@ def _slots_of(kind: type) -> list[str]:
 
 
 def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
-    slots, frozen = _slots_of(kind), _is_frozen(kind)
+    slots, frozen = slots_of(kind), _is_frozen(kind)
 
     def copy_record(copier: Copier, value: Any) -> Any:
         # Neither __init__ nor __setattr__ runs: converters and validators have had their say.
@@ -168,27 +168,3 @@ def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
         return twin
 
     return copy_record
-
-
-@lru_cache(maxsize=4096)
-def flat_copier(kind: type) -> Callable[[Any], Any]:
-    """A function that copies a `kind` made only of atoms, and returns None for anything else.
-
-    Most scratchpads are that simple, and straight-line code copies them ten times faster.
-    """
-    sets_plainly = inspect.getattr_static(kind, "__setattr__") is vars(object)["__setattr__"]
-    if not (_is_record(kind) and sets_plainly):
-        return lambda value: None
-    slots = _slots_of(kind)
-    lines = ["if type(value) is not kind: return None", "twin = new(kind)", "try:", " pass"]
-    for name in slots:
-        lines += [f" field = twin.{name} = value.{name}"]
-        lines += [" if type(field) not in ATOMS: return None"]
-    lines += ["except AttributeError: return None"]
-    if kind.__dictoffset__:
-        lines += ["fields = twin.__dict__ = value.__dict__.copy()"]
-        lines += ["for field in fields.values():", " if type(field) not in ATOMS: return None"]
-    names: dict[str, Any] = {"kind": kind, "new": object.__new__, "ATOMS": ATOMS}
-    exec("def copy(value):\n " + "\n ".join([*lines, "return twin"]), names)
-    copier: Callable[[Any], Any] = names["copy"]
-    return copier

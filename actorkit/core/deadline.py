@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from .runtime import Runtime
 from .timers import Alarm
+
+if TYPE_CHECKING:
+    from .turns import Turns
 
 
 class Deadline:
@@ -14,14 +16,14 @@ class Deadline:
     turn of the moment is due, it is set again.
     """
 
-    __slots__ = ("at", "alarm_at", "_alarm", "_remaining", "_runtime", "_on_expiry")
+    __slots__ = ("at", "alarm_at", "_alarm", "_remaining", "_runtime", "_turns")
 
-    def __init__(self, runtime: Runtime, on_expiry: Callable[[], None]) -> None:
+    def __init__(self, turns: Turns) -> None:
         self.at = self.alarm_at = math.inf
         self._alarm: Alarm | None = None
         self._remaining: float | None = None
-        self._runtime = runtime
-        self._on_expiry = on_expiry
+        self._runtime = turns.runtime
+        self._turns = turns
 
     def arm(self) -> None:
         """Call when `at` has been set earlier than `alarm_at`."""
@@ -47,6 +49,6 @@ class Deadline:
     def _ring(self) -> None:
         self._alarm, self.alarm_at = None, math.inf
         if self.at <= self._runtime.loop.time():
-            self._on_expiry()
+            self._turns.time_out()
         elif self.at < math.inf:
             self.arm()

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import cached_property
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
-
-from anyio.lowlevel import checkpoint
 
 from mailboxes import Mailbox, MailboxClosed, MailboxFull
 from mailboxes.mailbox import Overflow
@@ -19,9 +16,9 @@ from .delays import Delays
 from .errors import ActorStopped, Interrupted
 from .handlers import Handler, Kind, misuse
 from .loop import Future
-from .message import PLAIN, Message, Options, current_origin, current_turn
+from .message import PLAIN, Message, Options, current_turn
 from .receipts import Receipts
-from .runtime import BURST, Runtime
+from .runtime import Runtime
 from .signals import Signals
 from .strand import Strand, WaitList, current_strand
 from .waits import Watched, reconsider
@@ -30,7 +27,26 @@ if TYPE_CHECKING:
     from .turns import Turns
 
 
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
 class Inbox(Watchable):
+    __slots__ = (
+        "runtime",
+        "path",
+        "node",
+        "mailbox",
+        "actor_class",
+        "handlers",
+        "takers",
+        "sleepers",
+        "waits",
+        "closed",
+        "_receipts",
+        "_delays",
+        "_signals",
+    )
+
     node: Node
     """What is stopped and joined through a ref."""
 
@@ -38,8 +54,9 @@ class Inbox(Watchable):
         super().__init__()
         self.runtime = runtime
         self.path = path
+        on_drop = None if overflow == "wait" else self._dropped
         try:
-            self.mailbox = Mailbox[Message](capacity, overflow, on_drop=self._dropped)
+            self.mailbox: Mailbox[Message] = Mailbox(capacity, overflow, on_drop=on_drop)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         self.actor_class: type = object
@@ -48,20 +65,25 @@ class Inbox(Watchable):
         self.sleepers: list[Future] = []
         self.waits: WaitList = {}
         self.closed = False
-        self._thread = get_ident()
+        # Most actors never need these three.
+        self._receipts: Receipts | None = None
+        self._delays: Delays | None = None
+        self._signals: Signals | None = None
 
-    # Most actors never need these three.
-    @cached_property
+    @property
     def receipts(self) -> Receipts:
-        return Receipts(self.path)
+        self._receipts = self._receipts or Receipts(self.path)
+        return self._receipts
 
-    @cached_property
+    @property
     def delays(self) -> Delays:
-        return Delays(self)
+        self._delays = self._delays or Delays(self)
+        return self._delays
 
-    @cached_property
+    @property
     def signals(self) -> Signals:
-        return Signals(self.path)
+        self._signals = self._signals or Signals(self.path)
+        return self._signals
 
     def compose(
         self,
@@ -78,42 +100,39 @@ class Inbox(Watchable):
             handler.check_call(self.path, args, kwargs)
             args, kwargs = isolate((args, kwargs))
         else:
+            kwargs = _NO_KEYWORDS  # Queued empty dicts would keep the garbage collector busy.
             for arg in args:
                 if type(arg) not in ATOMS:
                     args = isolate(args)
                     break
-        runtime = self.runtime
-        runtime.sent = serial = runtime.sent + 1
-        turn = current_turn.get()
-        origin = None if turn is None else turn.as_origin()
-        return Message(serial, handler, args, kwargs, options, origin)
-
-    def message_for(self, handler: Handler, *args: Any, options: Options) -> Message:
-        """A message for one of actorkit's own handlers."""
-        self.runtime.sent += 1
-        return Message(self.runtime.sent, handler, args, {}, options, current_origin())
+        runtime, turn, message = self.runtime, current_turn.get(), Message()
+        message.serial = runtime.sent = runtime.sent + 1
+        message.handler = handler
+        message.args = args
+        message.kwargs = kwargs
+        message.options = options
+        message.origin = None if turn is None else turn.as_origin()
+        message.reply = message.taker = None
+        return message
 
     def offer(self, message: Message) -> bool:
         """Take the message at once if that is possible; if not, `send` must take it."""
         if message.options is not PLAIN or message.serial >= self.runtime.yield_at:
             return False
-        if self.sleepers and get_ident() != self._thread:
-            return False
+        if self.sleepers:
+            self.check_thread()
+            self.wake_one()
         try:
             self.mailbox.put_nowait(message)
         except MailboxFull:
             return False
-        if self.sleepers:
-            self.wake_one()
         return True
 
     async def send(self, message: Message) -> None:
         """Take the message, or raise. If this is cancelled, nothing was sent."""
         self.check_thread()
-        runtime = self.runtime
-        if message.serial >= runtime.yield_at:
-            await checkpoint()
-            runtime.yield_at = runtime.sent + BURST
+        if message.serial >= self.runtime.yield_at:
+            await self.runtime.end_burst()
         if not self.send_nowait(message):
             await self.wait_for_room(message)
             if message.options.message_id is not None:
@@ -180,7 +199,7 @@ class Inbox(Watchable):
         return [taker.strand for taker in self.takers]
 
     def check_thread(self) -> None:
-        if get_ident() != self._thread:
+        if get_ident() != self.runtime.loop.thread.ident:
             raise RuntimeError(
                 f"{self.path} lives in another thread's event loop: reach it through"
                 " anyio.from_thread"
@@ -224,7 +243,7 @@ class Inbox(Watchable):
         self.closed = True
         self.mailbox.close()
         waiting = [self.mailbox.get_nowait() for _ in range(len(self.mailbox))]
-        for message in waiting + (self.delays.release_all() if "delays" in vars(self) else []):
+        for message in waiting + (self.delays.release_all() if self._delays else []):
             self.undeliverable(message, self.stopped_before(message))
         self.notify()
 

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future as ThreadFuture
 from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
@@ -38,6 +40,7 @@ class Loop:
     time: Callable[[], float]
     current_task: Callable[[], object]
     create_future: Callable[[], Future]
+    checkpoint: Callable[[], Awaitable[None]]
 
     def __init__(self, token: EventLoopToken) -> None:
         self.token = token
@@ -60,8 +63,14 @@ class _AsyncioLoop(Loop):
         super().__init__(token)
         self._native = asyncio.get_running_loop()
         self._detached: set[asyncio.Task[None]] = set()
-        self.time = self._native.time
-        self.current_task = asyncio.current_task
+        stock_clock = type(self._native).time is asyncio.BaseEventLoop.time
+        self.time = (
+            time.monotonic
+            if stock_clock and "time" not in vars(self._native)
+            else self._native.time
+        )
+        self.current_task = partial(asyncio.current_task, self._native)
+        self.checkpoint = partial(asyncio.sleep, 0)
         self.create_future = self._native.create_future
 
     def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
@@ -94,6 +103,7 @@ class _TrioLoop(Loop):
         self.lowlevel = trio.lowlevel
         self.time = trio.lowlevel.current_clock().current_time
         self.current_task = trio.lowlevel.current_task
+        self.checkpoint = trio.lowlevel.checkpoint
         self.create_future = lambda: _TrioFuture(trio.lowlevel)
 
     def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:

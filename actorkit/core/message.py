@@ -55,26 +55,19 @@ class Reply(Protocol):
 
 
 class Message:
+    """`Inbox.compose` makes it and fills it in: an `__init__` would be a tenth of a tell."""
+
     __slots__ = ("serial", "handler", "args", "kwargs", "options", "origin", "reply", "taker")
 
-    def __init__(
-        self,
-        serial: int,
-        handler: Handler,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        options: Options,
-        origin: Origin | None,
-    ) -> None:
-        self.serial = serial
-        self.handler = handler
-        self.args = args
-        self.kwargs = kwargs
-        self.options = options
-        self.origin = origin
-        self.reply: Reply | None = None
-        self.taker: Turns | None = None
-        """The actor that is handling it at this moment."""
+    serial: int
+    handler: Handler
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    options: Options
+    origin: Origin | None
+    reply: Reply | None
+    taker: Turns | None
+    """The actor that is handling it at this moment."""
 
     @property
     def first_serial(self) -> int:

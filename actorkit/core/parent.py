@@ -108,8 +108,12 @@ def check_factory(path: str, factory: object) -> None:
 
 
 async def start_child(parent: Branch, node: Node) -> None:
-    # The node would otherwise keep the turn that started it alive.
-    node.context.run(current_turn.set, None)
+    runtime = runtime_of(parent)
+    runtime.sent += 1  # Like a tell, a start yields only once in a burst.
+    if runtime.sent >= runtime.yield_at:
+        await runtime.end_burst()
+    if current_turn.get() is not None:
+        node.context.run(current_turn.set, None)  # A child is not part of the turn that starts it.
     try:
         await supervised.start(parent, node)
     except NotRunning as error:

@@ -58,5 +58,5 @@ def _waiting_for(strand: Strand) -> Iterator[Strand]:
 
 def _set_paused(strand: Strand, paused: bool) -> None:
     strand.paused = paused
-    if strand.on_pause is not None:
-        strand.on_pause()
+    if strand.deadline is not None:
+        strand.deadline.pause() if paused else strand.deadline.resume()

@@ -11,9 +11,9 @@ from supervisors.life import current_life
 
 from . import supervised
 from .asking import Asking
+from .blueprint import rollback
 from .cell import Cell
-from .checkpoints import Checkpoint, UnknownCheckpoint
-from .handlers import Handler
+from .checkpoints import Checkpoint
 from .inbox import Inbox
 from .message import PLAIN, Message, Options
 from .runtime import Runtime
@@ -125,7 +125,20 @@ class Ref(Generic[A_co]):
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
             return await self._query(inbox.compose("query", method, args, kwargs, PLAIN))
-        return await _request(inbox, inbox.compose("handler", method, args, kwargs, self._options))
+        message = inbox.compose("handler", method, args, kwargs, self._options)
+        message.reply = asking = Asking(current_strand(), inbox, message)
+        if not inbox.offer(message):
+            await inbox.send(message)
+            if asking.is_over():
+                await checkpoint()  # A repeated id may be answered without any wait.
+        try:
+            return await asking.park()
+        except BaseException:
+            asking.wake()
+            message = asking.message
+            if message.reply is not None and message.reply.abandoned():
+                inbox.withdraw(message)
+            raise
 
     def stream(
         self,
@@ -197,8 +210,8 @@ class Ref(Generic[A_co]):
             raise TypeError(
                 f"{self._path}: rollback takes a checkpoint's id, not {checkpoint_id!r}"
             )
-        inbox = self._find_single("rollback")
-        await _request(inbox, inbox.message_for(_ROLLBACK, checkpoint_id, options=self._options))
+        self._find_single("rollback")
+        await self.ask(rollback, checkpoint_id)
 
     def _find(self) -> Inbox:
         self._inbox = None
@@ -218,26 +231,3 @@ class Ref(Generic[A_co]):
         inbox = self._find()
         taker = next((taker for taker in inbox.takers if taker.message is None), inbox.takers[0])
         return taker.answer(message.handler, message.args, message.kwargs)
-
-
-async def _request(inbox: Inbox, message: Message) -> Any:
-    message.reply = asking = Asking(current_strand(), inbox, message)
-    if not inbox.offer(message):
-        await inbox.send(message)
-        if asking.is_over():
-            await checkpoint()  # A repeated id may be answered without any wait.
-    try:
-        return await asking.park()
-    except BaseException:
-        asking.wake()
-        message = asking.message
-        if message.reply is not None and message.reply.abandoned():
-            inbox.withdraw(message)
-        raise
-
-
-async def rollback(actor: Any, checkpoint_id: int) -> None:
-    actor.scratchpad = actor._actorkit_cell.turns.checkpoints.restore(checkpoint_id)
-
-
-_ROLLBACK = Handler(rollback, "handler", raises=(UnknownCheckpoint,))

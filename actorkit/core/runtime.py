@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _DEAD_LETTERS_KEPT = 1000
 
-BURST = 256
+BURST = 200
 """How many messages a task may send, or an actor handle, before it lets other tasks run."""
 
 
@@ -47,6 +47,10 @@ class Runtime(Tree):
     def now(self) -> float:
         """Seconds since the epoch, moving with the event loop's clock."""
         return self._epoch + self.loop.time()
+
+    async def end_burst(self) -> None:
+        await self.loop.checkpoint()
+        self.yield_at = self.sent + BURST
 
     def start_services(self) -> None:
         self.start_soon(self.timers.run)
@@ -86,7 +90,7 @@ class Runtime(Tree):
                 path,
                 name,
                 message.args,
-                message.kwargs,
+                dict(message.kwargs),
                 error,
                 message.options.message_id,
                 sender,

@@ -69,7 +69,7 @@ class Signals:
         self._kept.setdefault(key, deque()).append(isolate(value))
         self._added(key)
 
-    def give_back(self, taken: list[Taken]) -> None:
+    def give_back(self, taken: tuple[Taken, ...]) -> None:
         """Undo what a turn took, because it did not commit."""
         for key, value in reversed(taken):
             self._kept.setdefault(key, deque()).appendleft(value)

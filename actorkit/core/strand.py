@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
@@ -11,6 +10,7 @@ import anyio
 from .loop import Loop, current_loop
 
 if TYPE_CHECKING:
+    from .deadline import Deadline
     from .runtime import Runtime
     from .waits import Wait
 
@@ -40,7 +40,7 @@ class Strand:
         "parent",
         "paused",
         "signal_waits",
-        "on_pause",
+        "deadline",
     )
 
     def __init__(self, name: str, loop: Loop, roster: WaitList) -> None:
@@ -59,7 +59,8 @@ class Strand:
         self.paused = False
         """It waits for nothing but signals, itself or through others."""
         self.signal_waits = 0
-        self.on_pause: Callable[[], None] | None = None
+        self.deadline: Deadline | None = None
+        """An actor's, which stands still while it is paused."""
 
     def bind(self) -> None:
         """Make the calling task this strand."""

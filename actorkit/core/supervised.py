@@ -20,6 +20,8 @@ from .waits import Watched
 class Supervised(Node):
     """An actor or a task. It has one strand for all its lives."""
 
+    __slots__ = ()
+
     strand: Strand
     waits: WaitList
     """The waits for it, which its strand serves."""

@@ -6,39 +6,36 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import anyio
 
-
-class Alarm:
-    __slots__ = ("callback",)
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self.callback: Callable[[], None] | None = callback
+# When, a tie-breaker, and the callback, which is None once it has rung or been cancelled.
+Alarm = list[Any]
 
 
 class Timers:
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Alarm]] = []
+        self._heap: list[Alarm] = []
         self._order = itertools.count()
         self._cancelled = 0
         self._closed = False
         self._sleep = anyio.CancelScope()
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Alarm:
-        alarm = Alarm(callback)
-        heapq.heappush(self._heap, (when, next(self._order), alarm))
+        alarm = [when, next(self._order), callback]
+        heapq.heappush(self._heap, alarm)
         if when < self._sleep.deadline:
             self._sleep.cancel()
         return alarm
 
     def cancel(self, alarm: Alarm) -> None:
-        if alarm.callback is None:
+        if alarm[2] is None:
             return
-        alarm.callback = None
+        alarm[2] = None
         self._cancelled += 1
         if self._cancelled * 2 > len(self._heap):
-            self._heap = [entry for entry in self._heap if entry[2].callback is not None]
+            self._heap = [alarm for alarm in self._heap if alarm[2] is not None]
             heapq.heapify(self._heap)
             self._cancelled = 0
 
@@ -55,8 +52,8 @@ class Timers:
 
     def _ring(self, now: float) -> None:
         while self._heap and self._heap[0][0] <= now:
-            alarm = heapq.heappop(self._heap)[2]
-            callback, alarm.callback = alarm.callback, None
+            alarm = heapq.heappop(self._heap)
+            callback, alarm[2] = alarm[2], None
             if callback is None:
                 self._cancelled -= 1
             else:

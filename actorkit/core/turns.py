@@ -7,7 +7,6 @@ from types import TracebackType
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint
 
 from mailboxes import MailboxClosed, MailboxEmpty
 from supervisors.errors import lone_error
@@ -21,7 +20,6 @@ from .errors import ActorCrashed, ActorStopped, Interrupted
 from .events import summary
 from .handlers import Handler
 from .inbox import Inbox
-from .loop import Future
 from .message import Message, current_turn
 from .receipts import Receipt
 from .runtime import BURST
@@ -64,15 +62,14 @@ class Turns:
         self.runtime = inbox.runtime
         self.strand = Strand(path, self.runtime.loop, {})
         self.strand.serves.append(inbox.waits)
-        self.strand.on_pause = self._follow_pause
         self.message: Message | None = None
-        self.taken_signals: list[Taken] = []
+        self.taken_signals: tuple[Taken, ...] = ()
         self.ending = False
         """This life takes no more turns."""
         self.crash: BaseException | None = None
         """Why, unless it is a stop."""
-        self._began = 0.0
-        self._deadline = Deadline(self.runtime, self._time_out)
+        self._began = -math.inf
+        self._deadline = self.strand.deadline = Deadline(self)
         self._scope: anyio.CancelScope | None = None
         self._interrupted = False
         self._stuck_at: TracebackType | None = None
@@ -109,94 +106,93 @@ class Turns:
         """Take turns until `ending`."""
         try:
             while not self.ending:
-                await self._serve_in_one_scope()
+                try:
+                    with anyio.CancelScope() as self._scope:
+                        await self._take_turns()
+                except BaseException as error:
+                    # A scope of the lifespan must see its cancellation, as must the supervisor's.
+                    if is_cancellation_by_scope(error):
+                        self.ending = True
+                        self._abandon_turn(None)
+                        raise
+                    self._abandon_turn(as_crash(error, self.path))
+                else:
+                    self._abandon_turn(None)
+                if not self.ending:
+                    await self.runtime.loop.checkpoint()
         finally:
             self._scope = None
             self._deadline.disarm()
             current_turn.set(None)
+            self.inbox.sleepers[:] = [each for each in self.inbox.sleepers if not each.done()]
             if len(self.inbox.mailbox):
                 self.inbox.wake_one()  # In a pool, this worker may have been the one woken.
 
-    async def _serve_in_one_scope(self) -> None:
-        inbox, raised = self.inbox, None
-        sleeper: Future | None = None
-        try:
-            with anyio.CancelScope() as self._scope:
-                try:
-                    while not (self.ending or self._interrupted):
-                        if len(inbox.mailbox):
-                            await self._take_a_burst()
-                        if len(inbox.mailbox) or self.message is not None:
-                            await checkpoint()
-                        elif not self.ending:
-                            current_turn.set(None)
-                            inbox.sleepers.append(sleeper := self.runtime.loop.create_future())
-                            await sleeper
-                except anyio.get_cancelled_exc_class() as cancellation:
-                    self._stuck_at = cancellation.__traceback__
-                    raise
-        except BaseException as error:
-            # A scope of the lifespan must see its cancellation, and so must the supervisor's.
-            if is_cancellation_by_scope(error):
-                self.ending = True
-                self._abandon_turn(None)
-                raise
-            raised = as_crash(error, self.path)
-        finally:
-            if sleeper in inbox.sleepers:
-                inbox.sleepers.remove(sleeper)
-        self._abandon_turn(raised)
-        if not self.ending:
-            await checkpoint()
-
-    async def _take_a_burst(self) -> None:
+    async def _take_turns(self) -> None:
         """Take the turns that commit. Any other leaves `message` set, or raises."""
         inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self._deadline
-        take, clock, observed = inbox.mailbox.get_nowait, runtime.loop.time, runtime.events.feeds
-        commit = self.checkpoints.commit
-        runtime.yield_at = runtime.sent + BURST
-        self._began = now = clock()
-        slice_end = now + _SLICE
-        for _ in range(min(len(inbox.mailbox), BURST)):
-            try:
-                message = take()
-            except (MailboxEmpty, MailboxClosed):
-                break
-            handler, reply = message.handler, message.reply
-            if reply is not None and reply.abandoned():
+        mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
+        clock = loop.time
+        while not self.ending:
+            queued = len(mailbox)
+            if not queued:
+                current_turn.set(None)
+                message = args = reply = result = work = None  # Idle, it keeps nothing alive.
+                inbox.sleepers.append(sleeper := loop.create_future())
+                await sleeper
                 continue
-            self.message, message.taker = message, self
-            current_turn.set(message)
-            deadline.at = now + handler.timeout
-            if deadline.at < deadline.alarm_at:
-                deadline.arm()
+            runtime.yield_at = runtime.sent + BURST
+            now = clock()
+            slice_end, in_demand = now + _SLICE, now - self._began < _SLICE
+            for _ in range(queued if queued < BURST else BURST):
+                try:
+                    message = mailbox.get_nowait()
+                except (MailboxEmpty, MailboxClosed):
+                    break
+                handler, reply = message.handler, message.reply
+                if reply is not None and reply.abandoned():
+                    continue
+                self.message, message.taker, self._began = message, self, now
+                current_turn.set(message)
+                deadline.at = due = now + handler.timeout
+                if due < deadline.alarm_at:
+                    deadline.arm()
 
-            work = handler.function(actor, *message.args, **message.kwargs)
-            if reply is None:
-                await work
-            else:
-                result = await (work if handler.kind == "handler" else self._pump(message, work))
-                self._interrupted = self._interrupted or reply.abandoned()
-                if type(result) not in ATOMS:
-                    result = isolate(result)
-            if self._interrupted or (self.ending and self._was_cut()):
-                return
+                args = message.args
+                if len(args) == 1 and not message.kwargs:  # The usual call, without unpacking.
+                    work = handler.function(actor, args[0])
+                else:
+                    work = handler.function(actor, *args, **message.kwargs)
+                try:
+                    result = await (
+                        work if handler.kind == "handler" else self._pump(message, work)
+                    )
+                except BaseException as error:
+                    self._stuck_at = error.__traceback__
+                    raise
+                if reply is not None:
+                    self._interrupted = self._interrupted or reply.abandoned()
+                    if type(result) not in ATOMS:
+                        result = isolate(result)
+                if self._interrupted or (self.ending and self._was_cut()):
+                    return
 
-            commit(handler.name, actor.scratchpad)
-            self.message = message.taker = None
-            if self.taken_signals:
-                self.taken_signals.clear()
-            if reply is not None:
-                reply.succeed(result)
-            if observed:
-                self._report(message, "returned", None)
-            if inbox._change is not None:
-                inbox.notify()
-            self._began = now = clock()
-            if now > slice_end or self.ending:
-                break
-        deadline.at = math.inf
-        inbox.notify()
+                checkpoints.commit(handler.name, actor.scratchpad)
+                self.message = message.taker = None
+                self.taken_signals = ()
+                if reply is not None:
+                    reply.succeed(result)
+                if runtime.events.feeds:
+                    self._report(message, "returned", None)
+                if inbox.watched:
+                    inbox.notify()
+                now = clock()
+                if now > slice_end or self.ending:
+                    break
+            deadline.at = math.inf
+            # Besides being fair, this keeps it awake for an asker that comes straight back.
+            if in_demand or len(mailbox):
+                await loop.checkpoint()
 
     async def _pump(self, message: Message, generator: Any) -> None:
         reply = message.reply
@@ -240,7 +236,7 @@ class Turns:
             self.actor.scratchpad = self.checkpoints.latest()
             if self.taken_signals:
                 self.inbox.signals.give_back(self.taken_signals)
-        self.taken_signals.clear()
+        self.taken_signals = ()
         self.message = message.taker = None
         self._report(message, outcome, error)
         self._deliver_failure(message, outcome, error)
@@ -277,17 +273,11 @@ class Turns:
             cause=None if message.origin is None else message.origin.turn,
         )
 
-    def _time_out(self) -> None:
+    def time_out(self) -> None:
         if self.message is not None and not (self.ending and self._was_cut()):
             handler = self.message.handler
             title = f"{self.path}.{handler.name} passed its timeout of {handler.timeout:g} s"
             self.end(TimeoutError(f"{title}\n{picture.of_waiting(self.strand)}"))
-
-    def _follow_pause(self) -> None:
-        if self.strand.paused:
-            self._deadline.pause()
-        else:
-            self._deadline.resume()
 
 
 def _declared(error: BaseException, handler: Handler) -> BaseException | None:
