@@ -13,9 +13,9 @@ from . import deadlock, pausing
 from .errors import Deadlock
 from .strand import Strand, WaitList
 
-_PLUMBING = frozenset(
-    {"actorkit", "actorkit.core", "actorkit.tools", "actorkit.flow", "supervisors", "contextlib"}
-)
+_LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
+# Below a frame of these lies the event loop, and then the user's line that started it.
+_TASK_BOTTOMS = frozenset({"asyncio.events", "asyncio.runners", "trio._core._run", "uvloop"})
 
 
 class Wait:
@@ -73,10 +73,11 @@ def _user_frame() -> FrameType | None:
     """The innermost frame of the user's code in this task."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        names = frame.f_globals
-        package = names.get("__package__") or names.get("__name__")
-        if package not in _PLUMBING:
-            return None if package == "anyio._core" else frame  # That is the task's bottom.
+        module: str = frame.f_globals.get("__name__", "")
+        if module in _TASK_BOTTOMS:
+            return None
+        if not module.startswith(_LIBRARIES):
+            return frame
         frame = frame.f_back
     return None
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import math
 import signal
+import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import anyio
@@ -27,12 +28,14 @@ class ProcessAttempt(Attempt):
         # The place in the pool is taken like a guard, so that queueing for it is not timed.
         async with holding([*self.guards, anyio.to_process.current_default_process_limiter()]):
             address = (body.func.__module__, body.func.__qualname__)
-            call = partial(_call_in_worker, *address, lent_values(), body.args, body.keywords)
-            return await self._in_time(
-                lambda: anyio.to_process.run_sync(
-                    call, cancellable=True, limiter=anyio.CapacityLimiter(1)
-                )
-            )
+            if self.timeout < math.inf:
+                await _in_worker(partial(_load, *address))  # Nor is starting a worker.
+            call = partial(_call, *address, lent_values(), body.args, body.keywords)
+            return await self._in_time(partial(_in_worker, call))
+
+
+async def _in_worker(call: Callable[[], Any]) -> Any:
+    return await anyio.to_process.run_sync(call, cancellable=True, limiter=anyio.CapacityLimiter(1))
 
 
 def check_importable(function: Callable[..., Any], name: str) -> None:
@@ -43,13 +46,18 @@ def check_importable(function: Callable[..., Any], name: str) -> None:
         )
 
 
-def _call_in_worker(
-    module: str, name: str, lent: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _load(module: str, name: str) -> None:
     # Ctrl-C reaches the whole process group, but it is the parent that decides what ends when.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    getattr(importlib.import_module(module), name)
+
+
+def _call(
+    module: str, name: str, lent: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    _load(module, name)
     lent_by_name.set(lent)
-    found = attrgetter(name)(importlib.import_module(module))
+    found = getattr(sys.modules[module], name)
     try:
         return getattr(found, "_tool_function", found)(*args, **kwargs)
     except Exception as error:

@@ -123,7 +123,6 @@ async def test_a_process_tool_its_lent_value_and_its_errors():
 
 
 async def test_a_process_is_killed_at_its_timeout(tmp_path):
-    await process_tools.whoami()
     with pytest.raises(TimeoutError):
         await process_tools.hang.options(timeout=0.5)(tmp_path / "pid")
     with pytest.raises(ProcessLookupError):

@@ -1,0 +1,128 @@
+"""Measure actorkit against its targets: run.py [tell] [ask] [spawn] [scaling].
+
+Every figure is a median, and those that are compared are taken in turns within one run.
+"""
+
+import argparse
+import gc
+import os
+import platform
+import statistics
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import anyio
+
+import scaling
+import workloads
+from contestants import Actorkit, Contestant, Floor, PlainAnyio
+from peers import Autogen, Pykka
+from workloads import Figures
+
+Measure = Callable[[], Figures]
+Workload = Callable[[Contestant, int], Awaitable[Figures]]
+
+CONTESTANTS: dict[str, tuple[type[Contestant], str]] = {
+    "actorkit, asyncio": (Actorkit, "asyncio"),
+    "floor": (Floor, "asyncio"),
+    "plain anyio": (PlainAnyio, "asyncio"),
+    "actorkit, uvloop": (Actorkit, "uvloop"),
+    "actorkit, trio": (Actorkit, "trio"),
+    "Pykka": (Pykka, "asyncio"),
+    "autogen-core": (Autogen, "asyncio"),
+}
+OURS = "actorkit, asyncio"
+
+
+def run(
+    function: Callable[..., Awaitable[Figures]], *args: object, loop: str = "asyncio"
+) -> Figures:
+    gc.collect()
+    if loop == "uvloop":
+        return anyio.run(function, *args, backend_options={"use_uvloop": True})
+    return anyio.run(function, *args, backend=loop)
+
+
+def medians(measures: dict[str, Measure], rounds: int) -> dict[str, Figures]:
+    taken = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
+    return {
+        name: {key: statistics.median(each[name][key] for each in taken) for key in figures}
+        for name, figures in taken[0].items()
+    }
+
+
+def contest(workload: Workload, count: int, rounds: int, autogen_count: int) -> dict[str, Figures]:
+    measures: dict[str, Measure] = {
+        name: partial(run, workload, cls(), autogen_count if cls is Autogen else count, loop=loop)
+        for name, (cls, loop) in CONTESTANTS.items()
+    }
+    return medians(measures, rounds)
+
+
+def verdict(text: str, figure: float, *, least: float = 0, most: float = float("inf")) -> None:
+    target = f"at least {least:g}" if least else f"at most {most:g}"
+    met = "met" if least <= figure <= most else "MISSED"
+    print(f"  => {text}: {figure:.2f} (target: {target}; {met})")
+
+
+def tell() -> None:
+    results = contest(workloads.tell, 50_000, rounds=15, autogen_count=2_000)
+    for name, figures in results.items():
+        print(f"  {name:20}{figures['rate']:>12,.0f} /s")
+    verdict("of the floor", results[OURS]["rate"] / results["floor"]["rate"], least=0.4)
+
+
+def ask() -> None:
+    results = contest(workloads.ask, 10_000, rounds=9, autogen_count=2_000)
+    for name, figures in results.items():
+        rate, p50, p99 = figures["rate"], figures["p50"] * 1e6, figures["p99"] * 1e6
+        print(f"  {name:20}{rate:>12,.0f} /s   p50 {p50:4.0f} µs   p99 {p99:4.0f} µs")
+    verdict("of the floor", results[OURS]["rate"] / results["floor"]["rate"], least=0.5)
+
+
+def spawn() -> None:
+    results = contest(workloads.spawn, 10_000, rounds=5, autogen_count=10_000)
+    sizes = contest(workloads.memory, 2_000, rounds=1, autogen_count=2_000)
+    for name, figures in results.items():
+        print(
+            f"  {name:20}{figures['rate']:>12,.0f} /s   {sizes[name]['bytes'] / 1000:4.1f} KB each"
+        )
+    verdict("of plain anyio", results[OURS]["rate"] / results["plain anyio"]["rate"], least=1)
+    verdict("KB for each actor", sizes[OURS]["bytes"] / 1000, most=12)
+
+
+def ratio(key: str, large: Measure, small: Measure, rounds: int) -> float:
+    results = medians({"large": large, "small": small}, rounds)
+    return results["large"][key] / results["small"][key]
+
+
+def scale() -> None:
+    actors = [partial(run, workloads.spawn, Actorkit(), count) for count in (100_000, 10_000)]
+    times = ratio("seconds_with_stop", *actors, rounds=3)
+    verdict("100,000 actors against 10,000, to start, ask and stop", times, most=15)
+    for field in ("table", "log"):
+        sizes = [partial(run, scaling.touch_one_entry, field, size) for size in (100_000, 100)]
+        verdict(f"a turn on a {field} of 100,000 against 100", ratio("seconds", *sizes, 5), most=2)
+    pipeline = run(scaling.long_pipeline, 1_000_000)
+    text = f"memory over a million items ({pipeline['rate']:,.0f} /s) against the first tenth"
+    verdict(text, pipeline["growth"], most=1.05)
+    gaps = run(scaling.busy_sender, 500_000)
+    text = f"tells between two steps of a bystander (longest gap {gaps['seconds'] * 1e3:.1f} ms)"
+    verdict(text, gaps["messages"], most=1000)
+
+
+def main() -> None:
+    parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="by default all")
+    chosen = parser.parse_args().parts or list(parts)
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"choose from {', '.join(parts)}, not {', '.join(unknown)}")
+    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+    for name in chosen:
+        print(name, flush=True)
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(name, *args, typed="", check=True):
+    command = [sys.executable, EXAMPLES / name, *map(str, args)]
+    done = subprocess.run(command, input=typed, capture_output=True, text=True, timeout=100)
+    assert (done.returncode == 0) == check, done.stderr
+    return done
+
+
+@pytest.fixture
+def project(tmp_path):
+    files = {
+        "plain.py": b"import os.path, sys\ndef a():\n  async def b(): pass\n  return lambda: 1\n",
+        "windows.py": b"\xef\xbb\xbffrom os import sep\r\nclass C:\r\n    def m(self): pass\r\n",
+        "latin.py": b"# coding: latin-1\ndef caf\xe9(): '\\d'\n",
+        "empty.py": b"",
+        "notes.txt": b"def not_python(): pass",
+        "folder.py/deep/python2.py": b"print 'hello'\n",
+        "nul.py": b"def a(): pass\0",
+        "\x1b[2J.py": b"def",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    return tmp_path
+
+
+def test_code_audit_finds_the_same_under_chaos(project):
+    calm = json.loads(run("code_audit.py", project, "--json").stdout)
+    assert (calm["files"], calm["functions"]) == (7, 4)
+    assert calm["unparsed"] == ["\x1b[2J.py", "folder.py/deep/python2.py", "nul.py"]
+    assert calm["most_imported"] == {"os": 2, "sys": 1}
+    assert calm["largest_functions"][0] == {"path": "plain.py", "line": 2, "name": "a", "lines": 3}
+    assert json.loads(run("code_audit.py", project, "--json", "--chaos", 0.4).stdout) == calm
+
+
+def test_code_audit_prints_a_report_and_the_tree(project):
+    done = run("code_audit.py", project)
+    assert "7 files, 4 functions" in done.stdout
+    assert "auditor  (actor" in done.stdout
+    assert "\x1b" not in done.stdout
+    assert "100%" in done.stderr
+
+
+def test_code_audit_on_an_empty_or_missing_folder(tmp_path):
+    assert json.loads(run("code_audit.py", tmp_path, "--json").stdout)["files"] == 0
+    assert "is not a folder" in run("code_audit.py", tmp_path / "missing", check=False).stderr
+
+
+def test_deadlock():
+    printed = run("deadlock.py").stdout
+    assert "holds search (1 of 1), asks scout.look" in printed
+    assert "three sources on tides" in printed
+
+
+def test_the_assistant_switches_tasks_and_listens_meanwhile():
+    typed = "research tides\nnews a storm\n\nResearch bees\nstatus\n"
+    printed = run("assistant_threads.py", "--pace", 0.5, typed=typed).stdout
+    for expected in ("Switching to bees.", "Latest news: a storm", "finished bees"):
+        assert expected in printed
+    assert "finished tides" not in printed
