@@ -1,70 +1,104 @@
-"""A mailbox between two stages of a pipeline, whose waits the graph can see."""
+"""The bounded queue between two stages of a pipeline, whose waits the graph can see."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection
 from typing import Generic, TypeVar
 
-from mailboxes import Mailbox, MailboxEmpty, MailboxFull
-
 from ..core.strand import Strand, WaitList, current_strand
-from ..core.waits import Watched, reconsider
+from ..core.waits import Parked, reconsider
 
 T = TypeVar("T")
 
 
-class Side:
-    """The strands that put into a buffer, or those that take from it."""
+class Drained(Exception):
+    """The buffer is closed and empty."""
 
-    def __init__(self) -> None:
+
+class Side:
+    """The strands that put into a buffer, or those that take from it, and the waits for them."""
+
+    def __init__(self, waiting_text: str) -> None:
+        self.waiting_text = waiting_text
         self.strands: dict[Strand, None] = {}
+        self.complete = False
+        """Until all its strands are known, any task may turn out to be one."""
         self.waits: WaitList = {}
 
     def add(self, strand: Strand) -> None:
-        if strand not in self.strands:
-            self.strands[strand] = None
-            strand.serves.append(self.waits)
+        self.strands[strand] = None
+        strand.serves.append(self.waits)
 
     def remove(self, strand: Strand) -> None:
-        if strand in self.strands:
-            del self.strands[strand]
-            strand.stop_serving(self.waits)
-            # Those that wait for this side all wait for the same strands: one check covers them.
-            if (wait := next(iter(self.waits), None)) is not None:
-                reconsider(wait.strand)
+        del self.strands[strand]
+        strand.stop_serving(self.waits)
+        self.reconsider()
+
+    def reconsider(self) -> None:
+        # They all wait for the same strands, so one check covers them.
+        if (wait := self._first_asleep()) is not None:
+            reconsider(wait.strand)
+
+    async def wait(self) -> None:
+        wait = _AwaitingSide(current_strand(), self)
+        try:
+            await wait.park()
+        except BaseException:
+            self.wake_one()  # It may have been woken before it was cancelled.
+            raise
+
+    def wake_one(self) -> bool:
+        if (wait := self._first_asleep()) is not None:
+            wait.wake()
+        return wait is not None
+
+    def _first_asleep(self) -> Parked | None:
+        for wait in self.waits:
+            if isinstance(wait, Parked) and not wait.is_over():
+                return wait
+        return None
+
+
+class _AwaitingSide(Parked):
+    __slots__ = ("_side",)
+
+    # Deadlock goes to the user's code in the same cycle.
+    breakable = False
+
+    def __init__(self, strand: Strand, side: Side) -> None:
+        super().__init__(strand, side.waits)
+        self._side = side
+
+    def blockers(self) -> Collection[Strand]:
+        return self._side.strands if self._side.complete else ()
+
+    def describe(self) -> str:
+        return self._side.waiting_text
 
 
 class Buffer(Generic[T]):
-    """Its waits never get `Deadlock`: that goes to the user's code in the same cycle."""
-
     def __init__(self, capacity: int, when_empty: str, when_full: str) -> None:
-        self.mailbox = Mailbox[T](capacity)
-        self.producers, self.consumers = Side(), Side()
-        self.complete = False
-        """All who will ever put or take are known. Until then, anyone may."""
-        self._when_empty, self._when_full = when_empty, when_full
+        self.producers, self.consumers = Side(when_empty), Side(when_full)
+        self.items: deque[T] = deque()
+        self._capacity = capacity
+        self._closed = False
 
     async def put(self, item: T) -> None:
-        try:
-            self.mailbox.put_nowait(item)
-        except MailboxFull:
-            with self._wait(self.consumers, self._when_full):
-                await self.mailbox.put(item)
+        while len(self.items) >= self._capacity:
+            await self.consumers.wait()
+        self.items.append(item)
+        self.producers.wake_one()
 
     async def get(self) -> T:
-        """Raises `MailboxClosed` at the end."""
-        try:
-            return self.mailbox.get_nowait()
-        except MailboxEmpty:
-            with self._wait(self.producers, self._when_empty):
-                return await self.mailbox.get()
+        while not self.items:
+            if self._closed:
+                raise Drained
+            await self.producers.wait()
+        self.consumers.wake_one()
+        return self.items.popleft()
 
-    def _wait(self, side: Side, text: str) -> Watched:
-        box = self.mailbox
-        blocked_at = 0 if side is self.producers else box.capacity
-
-        def blockers() -> Collection[Strand]:
-            blocked = self.complete and len(box) == blocked_at and not box.closed
-            return side.strands if blocked else ()
-
-        return Watched(current_strand(), side.waits, text, blockers, breakable=False)
+    def close(self) -> None:
+        self._closed = True
+        while self.producers.wake_one():
+            pass

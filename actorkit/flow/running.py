@@ -18,9 +18,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 import attrs
-from anyio.lowlevel import checkpoint
 
-from mailboxes import MailboxClosed
 from supervisors.branch import Branch
 from supervisors.life import as_crash, is_cancellation_by_scope
 from supervisors.node import place
@@ -30,7 +28,7 @@ from ..core.errors import ActorStopped
 from ..core.message import current_turn
 from ..core.parent import Parent, start_child
 from ..core.strand import Strand, current_strand
-from .buffer import Buffer
+from .buffer import Buffer, Drained
 from .results import Done, Failed, Progress, Result
 
 Item = TypeVar("Item")
@@ -113,11 +111,11 @@ class _Run(Branch):
                     source,
                     target,
                 )
-        self.in_flight.complete = True
+        self.in_flight.consumers.complete = True
         for buffer in self._buffers:
-            buffer.complete = True
+            buffer.producers.complete = buffer.consumers.complete = True
             if not buffer.producers.strands:
-                buffer.mailbox.close()
+                buffer.close()
 
     def read_by(self, strand: Strand | None) -> None:
         if strand is not self._reader:
@@ -130,7 +128,7 @@ class _Run(Branch):
 
     def on_leaving(self) -> None:
         super().on_leaving()
-        self.output.mailbox.close()
+        self.output.close()
 
     async def _start(
         self,
@@ -141,12 +139,9 @@ class _Run(Branch):
     ) -> None:
         async def worker() -> None:
             current_turn.set(self._turn)  # Its tools have the priority and trace of that turn.
-            try:
-                await work()
-            except MailboxClosed:
-                return  # The run is being stopped.
-            if len(target.producers.strands) == 1 and target.complete:
-                target.mailbox.close()
+            await work()
+            if len(target.producers.strands) == 1 and target.producers.complete:
+                target.close()
             target.producers.remove(task.strand)
 
         task = supervised.Task(self, worker, name, "transient", None, None)
@@ -174,7 +169,7 @@ class _Run(Branch):
         while True:
             try:
                 number, result = await source.get()
-            except MailboxClosed:
+            except Drained:
                 return
             if isinstance(result, Done):
                 result = await _apply(stage, result)
@@ -231,22 +226,23 @@ class Results(Generic[Item, Value]):
 
     async def __anext__(self) -> Done[Item, Value] | Failed[Item]:
         run, position = self._run, self._done + self._failed
-        run.read_by(current_strand())
-        await checkpoint()
+        run.read_by(strand := current_strand())
+        if position % 16 == 0:  # Yielding for each result would make the stages move in step.
+            await strand.loop.checkpoint()
         try:
             number, result = position, self._early.pop(position, None)
             while result is None or (self._ordered and number != position):
                 if result is not None:
                     self._early[number] = result
                 number, result = await run.output.get()
-        except MailboxClosed:
+        except Drained:
             if run.leaving and position != run.total:
                 raise ActorStopped(f"{run.path} was stopped before its end", run.path) from None
             error, run.input_error = run.input_error, None
             if error is None:
                 raise StopAsyncIteration from None
             raise error from error.__cause__
-        run.in_flight.mailbox.get_nowait()
+        await run.in_flight.get()  # It holds this item's place, so this does not wait.
         if isinstance(result, Done):
             self._done += 1
         else:
