@@ -49,9 +49,11 @@ class Chaos(Exception):
 
 
 def misbehave(rate: float) -> None:
-    if random.random() < rate:
-        time.sleep(random.choice([0, 2]))  # Crash at once, or hang past the timeout.
+    luck = random.random()
+    if luck < rate / 2:
         raise Chaos
+    if luck < rate:
+        time.sleep(2)  # Longer than the timeouts.
 
 
 open_files = Semaphore(4, name="open files")

@@ -15,6 +15,7 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
 from .branch import Branch
+from .ctrl_c import first_ctrl_c_goes_to_the_main_task
 from .errors import as_one_error, lone_error
 from .life import current_life
 from .node import Node
@@ -68,6 +69,12 @@ class Tree:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
+        with first_ctrl_c_goes_to_the_main_task():
+            async with self._open():
+                yield
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
         opened, left = anyio.Event(), anyio.Event()
         cancellation: BaseException | None = None
         try:

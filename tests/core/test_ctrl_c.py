@@ -34,8 +34,5 @@ def test_ctrl_c_ends_the_program_in_order(backend, doing):
     if doing == "stopping":
         assert order == ["c", "a"]
         assert "b did not stop within 1 s" in errors
-    elif doing == "busy" and backend == "trio":
-        # trio raises it in whichever task is running, and that actor is then the first to end.
-        assert order in (["c", "b", "a"], ["b", "c", "a"]), errors
     else:
         assert order == ["c", "b", "a"], errors

@@ -5,6 +5,7 @@ import anyio
 import pytest
 
 from supervisors import RestartBudget, open_supervisor
+from virtual_time import settle
 from workers import Boom, Worker, crew
 
 pytestmark = pytest.mark.anyio
@@ -98,6 +99,7 @@ async def test_finished_children_leave_nothing_behind(caplog):
         await workers[1].exit()
         remains = [weakref.ref(worker) for worker in workers]
         del workers
+        await settle()
         gc.collect()
         assert [remain() for remain in remains] == [None, None]
 
