@@ -45,5 +45,6 @@ async def _open(policy: Policy, drain: float, sinks: Iterable[Sink]) -> AsyncIte
             yield System(runtime)
             with anyio.move_on_after(drain):
                 await runtime.drain()
+            runtime.drained = True
     finally:
         current_runtime.set(outer)

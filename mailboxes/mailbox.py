@@ -82,7 +82,7 @@ class Mailbox(Generic[T]):
         """Add an item. If this is cancelled, it has put nothing."""
         _check_priority(priority)
         await checkpoint()
-        if self._overflow != "wait" or self._size + len(self._putters) < self._capacity:
+        if self._overflow != "wait" or (self._size < self._capacity and not self._putters):
             self.put_nowait(item, priority)
             return
         if self._putters is NOBODY:

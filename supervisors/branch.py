@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 class Branch(Node):
     is_task = False
+    starts_in_line = False  # A new one is empty, and ready at once.
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class Branch(Node):
 
     async def add(self, child: Node) -> None:
         """Start a new child. If this fails or is cancelled, nothing is kept."""
-        while not (self._is_up() or self._is_starting_the_caller()):
+        while not (self._is_up() or self.is_starting_the_caller()):
             if self.leaving or self.parent is None:
                 raise NotRunning(f"cannot start {child.path}: its parent has stopped")
             await self.changed()
@@ -58,7 +59,7 @@ class Branch(Node):
         self.children[child.name] = child
         self._count_tasks(child.is_task)
         try:
-            if child.starts_in_line or self.policy.strategy != "one_for_one":
+            if self._lines_up(child):
                 async with self.one_at_a_time():
                     error = await self._start_first_life(child)
             else:
@@ -79,11 +80,28 @@ class Branch(Node):
 
     @asynccontextmanager
     async def one_at_a_time(self) -> AsyncIterator[None]:
-        if self._is_starting_the_caller():
+        if self.is_starting_the_caller():
             yield  # The caller would wait for its own start to finish.
         else:
             async with self._gate:
                 yield
+
+    def in_the_way_of(self, child: Node) -> list[Node]:
+        """The children whose start or stop must end before `child`, which is down, can start."""
+        in_order = self.policy.strategy != "one_for_one" or not self._is_up()
+        if not in_order and (child.established or not child.starts_in_line):
+            return []
+        return [
+            other
+            for other in self.children.values()
+            if (life := other.life) is not None
+            and not other.leaving
+            and (not life.ready or life.stopping)
+            and (in_order or (other.starts_in_line and not other.established))
+        ]
+
+    def _lines_up(self, child: Node) -> bool:
+        return child.starts_in_line or self.policy.strategy != "one_for_one"
 
     def prepare(self, life: Life) -> None:
         self.supervising = True
@@ -142,7 +160,7 @@ class Branch(Node):
     def _is_up(self) -> bool:
         return self.supervising and self.life is not None and self.life.ready
 
-    def _is_starting_the_caller(self) -> bool:
+    def is_starting_the_caller(self) -> bool:
         life = current_life.get()
         node = None if life is None else life.node
         while node is not None and node.parent is not self:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import anyio
 from .errors import NotRunning
 from .life import Life, Watchable
 from .policy import RESTARTS, Restart, check_choice, check_name, check_seconds
+from .unwinding import noting_when_it_failed
 
 if TYPE_CHECKING:
     from .branch import Branch
@@ -155,6 +156,7 @@ class Node(Watchable):
             return
         self.leave()
         self.gone = True
+        self.context = Context()  # It leads to the starter's life, and from there to earlier ones.
         if self.parent is not None:
             self.parent.remove(self)
         self.on_gone()
@@ -200,12 +202,14 @@ class TaskNode(Node):
             raise TypeError(f"{path}: {error}; give it with functools.partial") from None
 
     async def run(self, life: Life) -> None:
+        restarted = self.established
         work = self._function(task_status=life) if self._takes_status else self._function()
         if not inspect.isawaitable(work):
             raise TypeError(f"{self.path} must be an async function: write `async def`")
         if not self._takes_status:
             life.started()
-        await work
+        # Watching costs a little at each await, so it begins with the first restart.
+        await (noting_when_it_failed(work, life) if restarted else work)
 
 
 def name_of(function: object) -> str:

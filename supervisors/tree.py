@@ -17,7 +17,7 @@ from anyio.lowlevel import current_token
 from .branch import Branch
 from .ctrl_c import first_ctrl_c_goes_to_the_main_task
 from .errors import as_one_error, lone_error
-from .life import current_life
+from .life import as_crash, current_life, is_cancellation_by_scope
 from .node import Node
 from .policy import Policy
 
@@ -119,10 +119,10 @@ class Tree:
         current_life.set(None)
         try:
             await chore()
-        except anyio.get_cancelled_exc_class():
-            raise
         except BaseException as error:
-            self.end_with(error)
+            if is_cancellation_by_scope(error):
+                raise
+            self.end_with(as_crash(error, chore.__qualname__))
 
     def _keep(self, error: BaseException) -> None:
         # One Ctrl-C can surface in several tasks, and should still leave the block alone.

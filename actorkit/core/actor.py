@@ -3,7 +3,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Never, Self
 
 from anyio.lowlevel import checkpoint
 
@@ -17,7 +17,7 @@ from .handlers import handlers_of
 from .message import current_turn
 from .parent import Parent
 from .ref import Ref
-from .signals import Signal
+from .signals import Signal, key_of
 from .system import System
 
 if TYPE_CHECKING:
@@ -71,6 +71,10 @@ class Actor(Parent, Generic[S]):
     def name(self) -> str:
         return _cell_of(self).name
 
+    @name.setter
+    def name(self, name: Never) -> None:
+        raise AttributeError(f"{type(self).__name__}.name is set by spawn: rename your attribute")
+
     @property
     def system(self) -> System:
         return System(_cell_of(self).turns.runtime)
@@ -88,7 +92,7 @@ class Actor(Parent, Generic[S]):
         if timeout is not None:
             check_seconds(f"{turns.path}: timeout", timeout, zero=True)
         await checkpoint()
-        key = (signal.name, id)
+        key = key_of(turns.path, signal, id)
         value: T = await turns.inbox.signals.take(key, turns.strand, timeout)
         turns.taken_signals += ((key, value),)
         return isolate(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 
 import attrs
 
@@ -32,7 +32,7 @@ class Blueprint:
         if hasattr(actor, "scratchpad"):
             scratchpad = isolate(actor.scratchpad)
         else:
-            scratchpad = _default(path, type(actor).__name__, self.scratchpad_type)
+            scratchpad = isolate(_default(path, type(actor).__name__, self.scratchpad_type))
         kind: type = type(scratchpad)
         if not (kind in ATOMS or is_copied(kind)):
             raise TypeError(
@@ -61,6 +61,8 @@ def scratchpad_type(cls: type) -> Any:
 def _default(path: str, actor: str, kind: Any) -> Any:
     if kind is None or kind is Any or isinstance(kind, TypeVar):
         return None
+    if isinstance(kind, ForwardRef):
+        raise TypeError(f"{path}: define the scratchpad's class before {actor}, without quotes")
     make: Callable[[], Any] = get_origin(kind) or kind
     try:
         return make()

@@ -18,8 +18,8 @@ from .blueprint import blueprint_of
 from .checkpoints import Checkpoints
 from .errors import ActorStopped
 from .inbox import Inbox
-from .strand import current_runtime
-from .supervised import Supervised, stopping_strands
+from .strand import Strand, current_runtime
+from .supervised import Supervised, stopping_strands, strands_in_the_way_of
 from .turns import Turns
 from .waits import Watched
 
@@ -45,7 +45,7 @@ class Cell(Supervised):
         startup: float,
     ) -> None:
         Node.__init__(self, inbox.runtime, path, restart, shutdown, startup)
-        self.turns = Turns(path, inbox)
+        self.turns = Turns(self, inbox)
         self.strand = self.turns.strand
         self.waits = inbox.waits
         self.children: Branch | None = None
@@ -100,6 +100,15 @@ class Cell(Supervised):
                 await self._outlast_children(life, self.children)
             self.strand.unbind()
 
+    def standing_for(self) -> list[Strand]:
+        """Its strand; or, while it waits for its restart, the strands that hold that up."""
+        node: Node = self
+        while node.life is None and node.parent is not None:
+            if strands := strands_in_the_way_of(node, node.parent):
+                return strands
+            node = node.parent
+        return [self.strand]
+
     def stop_after_this_turn(self) -> None:
         self.leave()
         self.turns.ending = True
@@ -111,6 +120,7 @@ class Cell(Supervised):
             self.turns.inbox.close()
 
     def on_gone(self) -> None:
+        self.turns.let_go()
         if self._owns_inbox():
             self.turns.inbox.unregister()
 

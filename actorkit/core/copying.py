@@ -156,7 +156,12 @@ def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
         # Neither __init__ nor __setattr__ runs: converters and validators have had their say.
         twin: Any = object.__new__(kind)
         copier.twins[id(value)] = twin
-        fields = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        fields = {}
+        for name in slots:
+            try:  # Not getattr, which would compute a cached_property of attrs.
+                fields[name] = object.__getattribute__(value, name)
+            except AttributeError:
+                pass
         fields.update(getattr(value, "__dict__", ()))
         changed = not frozen
         for name, field in fields.items():

@@ -42,7 +42,9 @@ class Deadline:
 
     def resume(self) -> None:
         if self._remaining is not None:
-            self.at, self._remaining = self._runtime.loop.time() + self._remaining, None
+            if self.at == math.inf:  # Otherwise another turn has begun since.
+                self.at = self._runtime.loop.time() + self._remaining
+            self._remaining = None
             if self.at < self.alarm_at:
                 self.arm()
 

@@ -31,7 +31,8 @@ def check(start: Strand) -> None:
         victim = waits[0]
         error = Deadlock(picture.of_deadlock(cycle), picture.names_in(cycle))
         victim.break_with(error)
-        if (runtime := current_runtime.get()) is not None:
+        owners = (strand.runtime for strand in cycle if strand.runtime is not None)
+        if (runtime := next(owners, current_runtime.get())) is not None:
             runtime.events.deadlock(victim.strand.name, error)
 
 
@@ -40,7 +41,7 @@ def blockers_of(strand: Strand) -> Collection[Strand]:
     wait = strand.wait
     if wait is None or wait.is_over():
         return ()
-    if wait.cancellable and strand.info is not None and strand.info.has_pending_cancellation():
+    if wait.cancellable and strand.is_cancelled():
         return ()
     return wait.blockers()
 

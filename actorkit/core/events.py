@@ -12,6 +12,7 @@ import anyio
 import attrs
 
 from mailboxes import Mailbox
+from supervisors.life import as_crash, is_cancellation_by_scope
 
 from .errors import Deadlock
 from .message import Origin, current_origin
@@ -141,7 +142,9 @@ class _Feed:
     async def _deliver(self, event: Event) -> None:
         try:
             await self._sink(event)
-        except Exception:
+        except BaseException as error:
+            if is_cancellation_by_scope(error) or not isinstance(as_crash(error, ""), Exception):
+                raise
             self._failures += 1
             if _is_worth_logging(self._failures):
                 logger.exception("the sink %r failed (%d times)", self._sink, self._failures)

@@ -18,7 +18,7 @@ def flattener(kind: type) -> Callable[[Any], Flat | None]:
     """A function that saves a flat `kind`, and returns None for any other value."""
     if kind in ATOMS:
         return lambda value: (value,) if type(value) is kind else None
-    if not is_record(kind):
+    if not is_record(kind) or hasattr(kind, "__getattr__"):
         return lambda value: None
     fields = [f"value.{name}" for name in slots_of(kind)]
     tests = ["type(value) is kind", *(f"type({field}) in ATOMS" for field in fields)]

@@ -65,7 +65,8 @@ class Handler:
         try:
             self._signature.bind(None, *args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{path}: {self.name}{self._signature}: {error}") from None
+            hint = "; to limit the wait, use anyio.fail_after" if "'timeout'" in str(error) else ""
+            raise TypeError(f"{path}: {self.name}{self._signature}: {error}{hint}") from None
         if len(self._shapes) < 64:
             self._shapes.add(shape)
             if not kwargs:

@@ -136,10 +136,11 @@ class Inbox(Watchable):
         if not self.send_nowait(message):
             await self.wait_for_room(message)
             if message.options.message_id is not None:
-                if self.receipts.repeats(message):  # Its twin got in during the wait.
+                if self.receipts.knows(message):  # Its twin got in during the wait.
                     self.mailbox.remove(message)
-                    return
-                self.receipts.open(message)
+                    self.receipts.join(message)
+                else:
+                    self.receipts.open(message)
 
     def send_nowait(self, message: Message) -> bool:
         """Take the message, or raise, or return False if its sender has to wait for room."""
@@ -147,7 +148,8 @@ class Inbox(Watchable):
             raise self.runtime.absent(self.path)
         options, reply = message.options, message.reply
         if options.message_id is not None:
-            if self.receipts.repeats(message):
+            if self.receipts.knows(message):
+                self.receipts.join(message)
                 return True
             self.receipts.open(message)
         try:
@@ -157,9 +159,9 @@ class Inbox(Watchable):
             if self.enqueue(message):
                 return True
         except MailboxFull:
-            self._forget_id(message)
+            self.forget_id(message)
             raise
-        self._forget_id(message)
+        self.forget_id(message)
         message.reply = reply
         return False
 
@@ -196,7 +198,8 @@ class Inbox(Watchable):
                 return
 
     def strands(self) -> Collection[Strand]:
-        return [taker.strand for taker in self.takers]
+        """Those that a queued message waits for."""
+        return [strand for taker in self.takers for strand in taker.cell.standing_for()]
 
     def check_thread(self) -> None:
         if get_ident() != self.runtime.loop.thread.ident:
@@ -207,7 +210,7 @@ class Inbox(Watchable):
 
     def withdraw(self, message: Message) -> None:
         """Nobody wants the answer any more."""
-        self._forget_id(message)
+        self.forget_id(message)
         if message.taker is not None:
             message.taker.interrupt()
         else:
@@ -223,7 +226,7 @@ class Inbox(Watchable):
         return True
 
     def undeliverable(self, message: Message, error: BaseException) -> None:
-        self._forget_id(message)  # It never ran, so sending it again is no repeat.
+        self.forget_id(message)  # It never ran, so sending it again is no repeat.
         reply = message.reply
         if reply is None or reply.told:
             self.runtime.bury(self.path, message, error, logged=False)
@@ -269,7 +272,7 @@ class Inbox(Watchable):
         self.notify()
         return found
 
-    def _forget_id(self, message: Message) -> None:
+    def forget_id(self, message: Message) -> None:
         if message.options.message_id is not None:
             self.receipts.forget(message)
 

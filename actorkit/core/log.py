@@ -36,7 +36,8 @@ class Log(Versioned, Sequence[T]):
         """Drop entries from the front, until at most `keep` are left."""
         check_count("Log.trim: keep", keep, least=0)
         start = max(self._start, self._stop - keep)
-        self._draft.touched.update(dict.fromkeys(range(self._start, start)))
+        for place in range(self._start, start):
+            self._draft.delete(place)
         self._start = start
 
     def __len__(self) -> int:

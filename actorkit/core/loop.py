@@ -15,9 +15,10 @@ from concurrent.futures import Future as ThreadFuture
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import anyio
-from anyio._core._eventloop import claim_worker_thread, set_current_async_library
+from anyio._core._eventloop import claim_worker_thread, set_current_async_library, threadlocals
 from anyio.lowlevel import EventLoopToken, current_token
 
 if TYPE_CHECKING:
@@ -48,6 +49,13 @@ class Loop:
         self.outside_waits: dict[Wait, None] = {}
         """What the tasks that belong to no actor or supervisor are waiting for."""
         self.signal_waits = 0
+        self.scrubbers: WeakSet[Callable[[BaseException], None]] = WeakSet()
+
+    def scrub(self, error: BaseException) -> None:
+        """Mask every value that has been lent in this loop. Call it before reporting an error."""
+        if isinstance(error, Exception):
+            for scrubber in self.scrubbers:
+                scrubber(error)
 
     def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
         """Run `work`, which must not raise, until it returns or the loop ends."""
@@ -85,6 +93,7 @@ class _AsyncioLoop(Loop):
 
         def work() -> None:
             set_current_async_library(None)
+            threadlocals.current_cancel_scope = None
             with claim_worker_thread(self.token.backend_class, self._native):
                 try:
                     outcome.set_result(function())

@@ -31,7 +31,7 @@ class Receipt:
         self._finish()
 
     def fail(self, error: BaseException) -> None:
-        self._error = error
+        self._error, self._traceback = error, error.__traceback__
         self._finish()
 
     def abandoned(self) -> bool:
@@ -58,7 +58,7 @@ class Receipt:
         if self._error is None:
             asker.succeed(isolate(self._value))
         else:
-            asker.fail(self._error)
+            asker.fail(self._error.with_traceback(self._traceback))  # Each raise lengthens it.
 
 
 class Receipts:
@@ -67,20 +67,22 @@ class Receipts:
         self._open: dict[str | None, Receipt] = {}
         self._finished: OrderedDict[str | None, Receipt] = OrderedDict()
 
-    def repeats(self, message: Message) -> bool:
-        """If the id is known, attach the sender to the first message with it."""
+    def knows(self, message: Message) -> bool:
         message_id = message.options.message_id
-        receipt = self._open.get(message_id) or self._finished.get(message_id)
-        # An abandoned one is about to be withdrawn, as its asker has been cancelled.
-        if receipt is None or (receipt.message is not None and receipt.abandoned()):
-            return False
+        if (receipt := self._open.get(message_id)) is not None:
+            return not receipt.abandoned()  # Else it is about to be withdrawn.
+        return message_id in self._finished
+
+    def join(self, message: Message) -> None:
+        """Attach the sender to the first message with this id."""
+        message_id = message.options.message_id
+        receipt = self._open.get(message_id) or self._finished[message_id]
         if receipt.handler is not message.handler or message.handler.kind == "stream":
             raise ValueError(
                 f"{self._path}: the message_id {message_id!r} was already used for"
                 f" {receipt.handler.name}; give this message another"
             )
         receipt.join(message.reply)
-        return True
 
     def open(self, message: Message) -> None:
         message.reply = self._open[message.options.message_id] = Receipt(self, message)

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import attrs
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from supervisors.life import current_life
 
@@ -14,10 +14,11 @@ from .asking import Asking
 from .blueprint import rollback
 from .cell import Cell
 from .checkpoints import Checkpoint
+from .errors import ActorStopped
 from .inbox import Inbox
 from .message import PLAIN, Message, Options
 from .runtime import Runtime
-from .signals import Signal
+from .signals import Signal, key_of
 from .strand import current_strand
 from .stream import Stream
 
@@ -97,7 +98,7 @@ class Ref(Generic[A_co]):
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
-            inbox = self._find()
+            inbox = await self._reach()
         message = inbox.compose("handler", method, args, kwargs, self._options)
         if not inbox.offer(message):
             await inbox.send(message)
@@ -121,12 +122,15 @@ class Ref(Generic[A_co]):
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
-            inbox = self._find()
+            inbox = await self._reach()
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
             return await self._query(inbox.compose("query", method, args, kwargs, PLAIN))
+        strand = current_strand()
+        if strand.is_cancelled():
+            await checkpoint_if_cancelled()
         message = inbox.compose("handler", method, args, kwargs, self._options)
-        message.reply = asking = Asking(current_strand(), inbox, message)
+        message.reply = asking = Asking(strand, inbox, message)
         if not inbox.offer(message):
             await inbox.send(message)
             if asking.is_over():
@@ -157,7 +161,7 @@ class Ref(Generic[A_co]):
     async def signal(self, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
         """Give a value to a turn's `wait_for`. It is kept if none is waiting yet."""
         await checkpoint()
-        self._find().signals.send(signal, value, id)
+        self._find().signals.send(key_of(self._path, signal, id), signal, value)
 
     async def interrupt(self, message_id: str | None = None) -> bool:
         """Interrupt the turn in progress, or the message with this id wherever it is.
@@ -183,7 +187,7 @@ class Ref(Generic[A_co]):
         An actor that stops itself finishes its turn first, so for it this returns at once.
         Stopping a stopped actor does nothing, and a cancellation ends only the wait.
         """
-        inbox, life = self._runtime.inboxes.get(self._path), current_life.get()
+        inbox, life = self._find_if_there(), current_life.get()
         if inbox is None:
             await checkpoint()
         elif life and life.node is inbox.node and isinstance(inbox.node, Cell):
@@ -193,7 +197,7 @@ class Ref(Generic[A_co]):
 
     async def join(self) -> None:
         """Wait until the actor has stopped for good. A restart does not count."""
-        inbox = self._runtime.inboxes.get(self._path)
+        inbox = self._find_if_there()
         await (checkpoint() if inbox is None else supervised.join(inbox.node))
 
     async def checkpoints(self) -> list[Checkpoint]:
@@ -219,6 +223,18 @@ class Ref(Generic[A_co]):
         inbox.check_thread()
         self._inbox = inbox
         return inbox
+
+    async def _reach(self) -> Inbox:
+        try:
+            return self._find()
+        except ActorStopped:
+            await checkpoint()  # Or a loop that tries again would never let the actor come back.
+            raise
+
+    def _find_if_there(self) -> Inbox | None:
+        if self._runtime.closed:
+            raise self._runtime.absent(self._path)
+        return self._runtime.inboxes.get(self._path)
 
     def _find_single(self, verb: str) -> Inbox:
         inbox = self._find()

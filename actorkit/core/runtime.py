@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from .inbox import Inbox
 
 _DEAD_LETTERS_KEPT = 1000
+# What a lagging sink gets after an error or Ctrl-C.
+_HASTY_GRACE = 0.5
 
 BURST = 200
 """How many messages a task may send, or an actor handle, before it lets other tasks run."""
@@ -39,7 +41,7 @@ class Runtime(Tree):
         self.inboxes: dict[str, Inbox] = {}
         self.dead_letters: deque[DeadLetter] = deque(maxlen=_DEAD_LETTERS_KEPT)
         self.leftover_threads: dict[Strand, None] = {}
-        self.closed = False
+        self.closed = self.drained = False
         self.sent = 0
         self.yield_at = BURST
         """The value of `sent` at which a sender must yield. Any actor that runs moves it on."""
@@ -60,9 +62,12 @@ class Runtime(Tree):
     def on_closed(self) -> None:
         self.closed = True
         self.timers.close()
-        self.events.close(self.root.policy.shutdown)
+        grace = self.root.policy.shutdown
+        self.events.close(grace if self.drained else min(grace, _HASTY_GRACE))
 
     def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
+        if error is not None:
+            self.loop.scrub(error)
         super().report(what, node, error)
         # The branch that holds an actor's children has no parent, and is not news.
         if self.events.feeds and node.parent is not None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from types import UnionType
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from mailboxes import MailboxFull
 from supervisors.policy import check_name
@@ -39,6 +40,14 @@ class Signal(Generic[T]):
         return f"Signal({self.name!r}, {getattr(self.type, '__name__', self.type)})"
 
 
+def key_of(path: str, signal: object, id: object) -> Key:
+    if not isinstance(signal, Signal):
+        raise TypeError(f"{path}: pass a Signal, as in Signal({signal!r}, bool), not {signal!r}")
+    if not isinstance(id, Hashable):
+        raise TypeError(f"{path}: a signal's id must be hashable, such as text, not {id!r}")
+    return signal.name, id
+
+
 def fits(value: object, kind: Any) -> bool:
     """A shallow check, which passes whatever `isinstance` cannot judge."""
     if get_origin(kind) is UnionType:
@@ -58,14 +67,13 @@ class Signals:
         self._count = 0
         self._waiting: dict[Key, list[_AwaitingSignal]] = {}
 
-    def send(self, signal: Signal[T], value: T, id: object) -> None:
+    def send(self, key: Key, signal: Signal[T], value: T) -> None:
         if not fits(value, signal.type):
             raise TypeError(f"{self._path}: {signal!r} cannot carry a {type(value).__name__}")
-        if self._count >= _MOST_KEPT:
+        if self._count >= _MOST_KEPT and (key not in self._waiting or key in self._kept):
             raise MailboxFull(
                 f"{self._path} already keeps {_MOST_KEPT:,} signals that no turn took"
             )
-        key = (signal.name, id)
         self._kept.setdefault(key, deque()).append(isolate(value))
         self._added(key)
 
@@ -81,6 +89,7 @@ class Signals:
             with anyio.move_on_after(timeout):
                 while key not in self._kept:
                     await self._wait(key, actor)
+                    await checkpoint_if_cancelled()  # It may have lost a race in this very tick.
         if key not in self._kept:
             raise TimeoutError(f"{self._path} got no signal {_label(key)} within {timeout:g} s")
         self._count -= 1

@@ -32,6 +32,7 @@ class Strand:
         "name",
         "loop",
         "roster",
+        "runtime",
         "task",
         "info",
         "wait",
@@ -43,9 +44,12 @@ class Strand:
         "deadline",
     )
 
-    def __init__(self, name: str, loop: Loop, roster: WaitList) -> None:
+    def __init__(
+        self, name: str, loop: Loop, roster: WaitList, runtime: Runtime | None = None
+    ) -> None:
         self.name = name
         self.loop = loop
+        self.runtime = runtime
         self.roster = roster
         """The waits of this strand's actor, over all its tasks. They are listed to be shown."""
         self.task: object = None
@@ -67,12 +71,18 @@ class Strand:
         self.task, self.info = self.loop.current_task(), None
         _current_strand.set(self)
 
+    def is_cancelled(self) -> bool:
+        """Its next wait will raise. For a strand that has never waited, only its task may ask."""
+        if self.info is None:
+            self.info = anyio.get_current_task()
+        return self.info.has_pending_cancellation()
+
     def unbind(self) -> None:
         self.task = self.info = None
 
     def branch(self) -> Strand:
         """A strand for a new task that works for this one."""
-        strand = Strand(self.name, self.loop, self.roster)
+        strand = Strand(self.name, self.loop, self.roster, self.runtime)
         strand.parent = self
         return strand
 
@@ -103,7 +113,7 @@ def current_strand() -> Strand:
         and inherited.loop is loop
         and inherited.roster is not loop.outside_waits
     ):
-        strand = Strand(inherited.name, loop, inherited.roster)
+        strand = Strand(inherited.name, loop, inherited.roster, inherited.runtime)
     else:
         name = (anyio.get_current_task().name or "task").rpartition(".")[2]
         strand = Strand(f"<{name}>", loop, loop.outside_waits)

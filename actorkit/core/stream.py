@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection
 from contextlib import aclosing
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -60,8 +60,8 @@ class Stream(Generic[T]):
             if taker is not None and (kind is None or issubclass(kind, Exception)):
                 await taker.wait_for_end_of(self._message)
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[T]:
+        return _Loop(self)
 
     async def __anext__(self) -> T:
         if not self._entered or self._left:
@@ -71,7 +71,6 @@ class Stream(Generic[T]):
         if self._reading is not None:
             raise RuntimeError(f"another task is already reading {self._title()}")
         strand = current_strand()
-        self._set_reader(strand)
         if self._chunks or self._finished:
             await checkpoint()
         else:
@@ -138,6 +137,23 @@ class Stream(Generic[T]):
         return f"the stream {self._inbox.path}.{self._message.handler.name}"
 
 
+class _Loop(Generic[T]):
+    """An `async for` over a stream. For as long as it lasts, its task is the reader."""
+
+    def __init__(self, stream: Stream[T]) -> None:
+        self._stream = stream
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[T]:
+        self._stream._set_reader(current_strand())
+        return self._stream.__anext__()
+
+    def __del__(self) -> None:
+        self._stream._set_reader(None)
+
+
 class _AwaitingReader(Parked):
     __slots__ = ("_stream",)
 
@@ -149,7 +165,7 @@ class _AwaitingReader(Parked):
         self._stream = stream
 
     def blockers(self) -> Collection[Strand]:
-        # Before the first read, any task may turn out to be the reader.
+        # Outside an `async for`, any task may turn out to be the next to read.
         return () if self._stream._reader is None else (self._stream._reader,)
 
     def describe(self) -> str:

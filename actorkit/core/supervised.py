@@ -39,7 +39,7 @@ class Task(TaskNode, Supervised):
     ) -> None:
         super().__init__(parent, function, name, restart, shutdown, startup)
         self._runtime = runtime_of(parent)
-        self.strand = Strand(self.path, self._runtime.loop, {})
+        self.strand = Strand(self.path, self._runtime.loop, {}, self._runtime)
         self.waits = {}
         self.strand.serves.append(self.waits)
 
@@ -84,41 +84,54 @@ def stopping_strands(node: Node) -> list[Strand]:
     return [member.strand for member in _members(node, _is_stopping)]
 
 
+def strands_in_the_way_of(node: Node, parent: Branch) -> list[Strand]:
+    return [
+        member.strand
+        for other in parent.in_the_way_of(node)
+        for member in _members(other, _is_stopping if _is_stopping(other) else _is_starting)
+    ]
+
+
 @contextmanager
-def _awaiting(node: Node, verb: str, wanted: Callable[[Node], bool]) -> Iterator[None]:
+def _awaiting(node: Node, verb: str, blockers: Callable[[], list[Strand]]) -> Iterator[None]:
     waits: WaitList = {}
-    wait = Watched(
-        current_strand(),
-        waits,
-        f"{verb} {node.path or 'the system'}",
-        lambda: [member.strand for member in _members(node, wanted)],
-        needs_all=True,
-    )
+    text = f"{verb} {node.path or 'the system'}"
     with ExitStack() as stack:
         for member in _members(node, _is_there):
             member.strand.serves.append(waits)
             stack.callback(member.strand.stop_serving, waits)
-        with wait:
+        with Watched(current_strand(), waits, text, blockers, needs_all=True):
             yield
 
 
 async def start(parent: Branch, node: Node) -> None:
-    strand = current_strand()
-    if strand.serves and isinstance(node, Supervised):
-        with _awaiting(node, "starts", _is_starting):
-            await parent.add(node)
-    else:
+    if not current_strand().serves:  # Nobody can wait for the caller, so it is in no cycle.
+        await parent.add(node)
+        return
+    may_queue = not parent.is_starting_the_caller()
+
+    def blockers() -> list[Strand]:
+        if node.life is None and may_queue and not node.gone:
+            return strands_in_the_way_of(node, parent)
+        return [member.strand for member in _members(node, _is_starting)]
+
+    with _awaiting(node, "starts", blockers):
         await parent.add(node)
 
 
 async def stop(node: Node) -> None:
     node.begin_stop()
-    with _awaiting(node, "stops", _is_stopping):
+    with _awaiting(node, "stops", lambda: stopping_strands(node)):
         await checkpoint()
         await node.wait_gone()
 
 
 async def join(node: Node) -> None:
-    with _awaiting(node, "joins", _is_stopping if node.leaving else _is_there):
+    def blockers() -> list[Strand]:
+        if isinstance(node, Branch) and node.leaving:
+            return stopping_strands(node)
+        return [member.strand for member in _members(node, _is_there)]
+
+    with _awaiting(node, "joins", blockers):
         await checkpoint()
         await (node.join() if isinstance(node, Branch) and not node.leaving else node.wait_gone())

@@ -37,6 +37,8 @@ class System(Parent):
 
     def lookup(self, cls: type[A], path: str) -> Ref[A]:
         """A ref for a path, such as `writer` or `team/writer`. The actor need not exist yet."""
+        if not (isinstance(cls, type) and isinstance(path, str) and all(path.split("/"))):
+            raise TypeError(f"write lookup(Writer, 'team/writer'), not lookup({cls!r}, {path!r})")
         inbox = self._runtime.inboxes.get(path)
         if inbox is not None and not issubclass(inbox.actor_class, cls):
             raise TypeError(f"{path} is a {inbox.actor_class.__name__}, not a {cls.__name__}")

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 from .copying import Versioned
@@ -46,7 +47,7 @@ class Table(Versioned, MutableMapping[K, V]):
     def __delitem__(self, key: K) -> None:
         if key not in self:
             raise KeyError(key)
-        self._draft.touched[key] = None
+        self._draft.delete(key)
         self._size -= 1
 
     def __iter__(self) -> Iterator[K]:
@@ -61,6 +62,15 @@ class Table(Versioned, MutableMapping[K, V]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (list(self.items()),)
+
+    def popitem(self) -> tuple[K, V]:
+        """Remove and return the newest entry, as a dict does."""
+        touched, first_new = self._draft.touched, self._first_new_place
+        new = (key for key, entry in reversed(touched.items()) if entry and entry[0] >= first_new)
+        old = (key for key in reversed(self._draft.base.entries()) if key in self)
+        for key in chain(new, old):
+            return key, self.pop(key)
+        raise KeyError("the Table is empty")
 
     def clear(self) -> None:
         self._draft = Draft()

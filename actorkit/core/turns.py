@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -28,6 +29,11 @@ from .strand import Strand, current_strand
 from .stream import Stream
 from .waits import Watched
 
+if TYPE_CHECKING:
+    from .cell import Cell
+
+# How long an asker waits for a turn that has been cut off to unwind.
+_UNWINDING = 1.0
 # However few its turns, an actor that has not awaited for this long lets other tasks run.
 _SLICE = 0.002
 
@@ -36,6 +42,7 @@ class Turns:
     """All turns share one cancel scope, which is replaced only after it has been used."""
 
     __slots__ = (
+        "cell",
         "path",
         "inbox",
         "runtime",
@@ -56,11 +63,12 @@ class Turns:
     actor: Any
     checkpoints: Checkpoints
 
-    def __init__(self, path: str, inbox: Inbox) -> None:
-        self.path = path
+    def __init__(self, cell: Cell, inbox: Inbox) -> None:
+        self.cell = cell
+        self.path = cell.path
         self.inbox = inbox
         self.runtime = inbox.runtime
-        self.strand = Strand(path, self.runtime.loop, {})
+        self.strand = Strand(self.path, self.runtime.loop, {}, self.runtime)
         self.strand.serves.append(inbox.waits)
         self.message: Message | None = None
         self.taken_signals: tuple[Taken, ...] = ()
@@ -78,8 +86,16 @@ class Turns:
         """Cut off the turn in progress, and end this life."""
         self.ending = True
         self.crash = self.crash or crash
+        if self.message is not None:
+            overdue = partial(self._release_asker, self.message)
+            self.runtime.timers.call_at(self.runtime.loop.time() + _UNWINDING, overdue)
         if self._scope is not None:
             self._scope.cancel()
+
+    def let_go(self) -> None:
+        """The actor is gone. A ref may still lead here, but should not keep its state alive."""
+        self.actor = None
+        self.checkpoints = Checkpoints(self.path, None)
 
     def interrupt(self) -> None:
         if self.message is not None and self._scope is not None:
@@ -214,6 +230,8 @@ class Turns:
             return
         handler = message.handler
         title = f"{self.path}.{handler.name}"
+        if raised is not None:
+            self.runtime.loop.scrub(raised)
         declared = None if raised is None else _declared(raised, handler)
         if raised is not None and declared is None:
             if self.crash is not None and raised.__context__ is None:
@@ -230,7 +248,8 @@ class Turns:
         elif interrupted and self.crash is None:
             outcome, error = "interrupted", Interrupted(f"{title} was interrupted", self.path)
         else:
-            outcome, error = "stopped", ActorStopped(f"{title} was cut off by a stop", self.path)
+            outcome, error = "stopped", self._stopped(message)
+            self.inbox.forget_id(message)  # It was rolled back, so sending it again is no repeat.
 
         if not (outcome == "interrupted" and handler.commit_if_interrupted and self._keep(handler)):
             self.actor.scratchpad = self.checkpoints.latest()
@@ -255,11 +274,28 @@ class Turns:
         if (reply is None or reply.told) and outcome != "interrupted":
             self.runtime.bury(self.path, message, error, logged=crashed)
         if reply is not None:
-            if crashed:
-                text = f"{self.path} crashed in {message.handler.name}: {summary(error)}"
-                error, cause = ActorCrashed(text, self.path), error
-                error.__cause__ = cause
-            reply.fail(error)
+            reply.fail(self._crashed(message, error) if crashed else error)
+
+    def _release_asker(self, message: Message) -> None:
+        if message.taker is not self:
+            return
+        self.runtime.logger.warning(
+            "%s.%s was cut off but still runs: it is shielded, or waits for a thread",
+            self.path,
+            message.handler.name,
+        )
+        if message.reply is not None:
+            crash = self.crash
+            message.reply.fail(self._crashed(message, crash) if crash else self._stopped(message))
+
+    def _crashed(self, message: Message, cause: BaseException) -> ActorCrashed:
+        text = f"{self.path} crashed in {message.handler.name}: {summary(cause)}"
+        error = ActorCrashed(text, self.path)
+        error.__cause__ = cause
+        return error
+
+    def _stopped(self, message: Message) -> ActorStopped:
+        return ActorStopped(f"{self.path}.{message.handler.name} was cut off by a stop", self.path)
 
     def _report(self, message: Message, outcome: str, error: BaseException | None) -> None:
         self.runtime.events.emit(

@@ -40,7 +40,7 @@ class Version:
         while (neighbour := path[-1]._neighbour) is not None:
             path.append(neighbour)
         holder = path.pop()
-        entries = holder._data
+        entries = dict(holder._data)  # A turn may be iterating over the holder's.
         for version in reversed(path):
             holder._data, holder._neighbour = _apply(entries, version._data), version
             holder = version
@@ -84,6 +84,12 @@ class Draft:
         if own is not value:
             self.touched[key] = (place, own)
         return own
+
+    def delete(self, key: Any) -> None:
+        if key in self.base.entries():
+            self.touched[key] = None
+        else:
+            del self.touched[key]
 
     def checkpoint(self) -> Draft:
         if self.touched:

@@ -8,6 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from . import deadlock, pausing
 from .errors import Deadlock
@@ -111,6 +112,9 @@ class Parked(Wait):
         self.fail(error)
 
     async def park(self) -> Any:
+        # On asyncio, anyio cannot cancel a task that is always woken before it gets its chance.
+        if self.strand.is_cancelled():
+            await checkpoint_if_cancelled()
         self.begin()
         try:
             await self.future

@@ -1,14 +1,17 @@
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
 from string import Template
 from typing import Any
 
+import anyio
 from anyio.lowlevel import checkpoint
 
 from supervisors.life import Watchable
 
 from ..core.copying import isolate
+from ..core.loop import Loop, current_loop
 
 _MOST_VARIABLES = 10_000
 
@@ -23,22 +26,19 @@ class Board(MutableMapping[str, Any]):
     def __init__(self, /, **variables: Any) -> None:
         self._variables: dict[str, Any] = {}
         self._changes = Watchable()
+        self._loop: Loop | None = None
+        self._lock = threading.Lock()  # A thread tool may write too.
         self.update(variables)
 
     def __getitem__(self, name: str) -> Any:
         return isolate(self._variables[name])
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"a board's variables are named by text, not by {name!r}")
-        if name not in self._variables and len(self._variables) >= _MOST_VARIABLES:
-            raise ValueError(f"a board holds at most {_MOST_VARIABLES:,} variables: use a Table")
-        self._variables[name] = isolate(value)
-        self._changes.notify()
+        self._set_if(name, value, lambda: True)
 
     def __delitem__(self, name: str) -> None:
         del self._variables[name]
-        self._changes.notify()
+        self._notify()
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._variables))
@@ -51,16 +51,14 @@ class Board(MutableMapping[str, Any]):
 
     def compare_and_set(self, name: str, expected: Any, value: Any) -> bool:
         """Set the variable only if it equals `expected`, and return whether it did."""
-        if self._variables.get(name) != expected:
-            return False
-        self[name] = value
-        return True
+        return self._set_if(name, value, lambda: bool(self._variables.get(name) == expected))
 
     async def changed(self, name: str, seen: Any) -> Any:
         """Wait until the variable differs from `seen`, and return it.
 
         Passing the value last read means that no change can slip in before the wait.
         """
+        self._loop = current_loop()
         await checkpoint()
         while self._variables.get(name) == seen:
             await self._changes.changed()
@@ -72,3 +70,24 @@ class Board(MutableMapping[str, Any]):
         if missing := [name for name in parsed.get_identifiers() if name not in self._variables]:
             raise KeyError(f"the board has no {', '.join(missing)}; write $$ for a dollar sign")
         return parsed.safe_substitute(self._variables)
+
+    def _set_if(self, name: str, value: Any, condition: Callable[[], bool]) -> bool:
+        if not isinstance(name, str):
+            raise TypeError(f"a board's variables are named by text, not by {name!r}")
+        with self._lock:
+            if not condition():
+                return False
+            if name not in self._variables and len(self._variables) >= _MOST_VARIABLES:
+                raise ValueError(f"a board holds at most {_MOST_VARIABLES:,} variables")
+            self._variables[name] = isolate(value)
+        self._notify()
+        return True
+
+    def _notify(self) -> None:
+        if self._loop is None or self._loop.thread is threading.current_thread():
+            self._changes.notify()
+            return
+        try:
+            anyio.from_thread.run_sync(self._changes.notify, token=self._loop.token)
+        except anyio.RunFinishedError:
+            pass

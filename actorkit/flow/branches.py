@@ -27,7 +27,8 @@ Call = Callable[[], Awaitable[T]]
 async def gather(*calls: Call[T], limit: int | None = None) -> list[T]:
     """Run the calls side by side, at most `limit` at a time, and return their results in order.
 
-    The first error cancels the rest, and is raised as itself once they have ended.
+    The first error cancels the rest. Once they have ended it is raised as itself, or in an
+    `ExceptionGroup` if others failed too.
     """
     _check_calls("gather", calls)
     if limit is not None:

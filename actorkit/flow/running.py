@@ -20,7 +20,7 @@ import anyio
 import attrs
 
 from supervisors.branch import Branch
-from supervisors.life import as_crash, is_cancellation_by_scope
+from supervisors.life import as_crash, is_cancellation_by_scope, until_stopped
 from supervisors.node import place
 
 from ..core import supervised
@@ -80,7 +80,12 @@ class _Run(Branch):
         super().__init__(above.tree, path, policy, "temporary")
         self._stages, self._items = stages, items
         self._turn = current_turn.get()
-        self.total = len(items) if isinstance(items, Sized) else None
+        self.total = (
+            len(items)
+            if isinstance(items, Sized) and not isinstance(items, AsyncIterable)
+            else None
+        )
+        self.fed_all = False
         self.input_error: Exception | None = None
         self._buffers = [
             Buffer[Parcel](
@@ -154,14 +159,16 @@ class _Run(Branch):
         count = 0
         try:
             async with aclosing(_one_by_one(self._items)) as items:
-                await self.in_flight.put(None)
-                async for item in items:
-                    await self._buffers[0].put((count, Done(item, item)))
-                    count += 1
+                with until_stopped():  # So that the input's own clean-up can await.
                     await self.in_flight.put(None)
+                    async for item in items:
+                        await self._buffers[0].put((count, Done(item, item)))
+                        count += 1
+                        await self.in_flight.put(None)
+                    self.total, self.fed_all = count, True
         except BaseException as error:
             self.input_error = _as_failure(error, "the input")
-        self.total = count
+            self.total, self.fed_all = count, True
 
     async def _serve_stage(
         self, stage: Stage, source: Buffer[Parcel], target: Buffer[Parcel]
@@ -216,6 +223,7 @@ class Results(Generic[Item, Value]):
         self._ordered = ordered
         self._early: dict[int, Result] = {}
         self._done = self._failed = 0
+        self._reading = False
 
     @property
     def progress(self) -> Progress:
@@ -225,6 +233,15 @@ class Results(Generic[Item, Value]):
         return self
 
     async def __anext__(self) -> Done[Item, Value] | Failed[Item]:
+        if self._reading and self._ordered:
+            raise RuntimeError(f"{self._run.path} is ordered, so only one task can read at a time")
+        self._reading = True
+        try:
+            return await self._next()
+        finally:
+            self._reading = False
+
+    async def _next(self) -> Result:
         run, position = self._run, self._done + self._failed
         run.read_by(strand := current_strand())
         if position % 16 == 0:  # Yielding for each result would make the stages move in step.
@@ -236,7 +253,7 @@ class Results(Generic[Item, Value]):
                     self._early[number] = result
                 number, result = await run.output.get()
         except Drained:
-            if run.leaving and position != run.total:
+            if run.leaving and not (run.fed_all and position == run.total):
                 raise ActorStopped(f"{run.path} was stopped before its end", run.path) from None
             error, run.input_error = run.input_error, None
             if error is None:

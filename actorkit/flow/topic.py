@@ -8,7 +8,7 @@ from anyio.lowlevel import checkpoint
 
 from mailboxes import MailboxFull
 
-from ..core.errors import ActorStopped
+from ..core.errors import ActorStopped, Deadlock
 from ..core.inbox import Inbox
 from ..core.message import Message
 from ..core.ref import Ref
@@ -30,7 +30,7 @@ class Topic(Generic[E]):
     def __init__(self, type: type[E], *, name: str | None = None) -> None:
         self.name = name or getattr(type, "__name__", str(type))
         self._type = type
-        self._subscriptions: dict[_Subscription, None] = {}
+        self._subscriptions: dict[_Subscription, Inbox] = {}
         self._prune_at = 64
 
     def __repr__(self) -> str:
@@ -38,14 +38,16 @@ class Topic(Generic[E]):
 
     def subscribe(self, ref: Ref[A], method: Callable[[A, E], Awaitable[object]]) -> None:
         """Tell `method` of `ref` each event, until its actor stops. Twice is the same as once."""
-        _compose(ref, method, None)  # Refuses a wrong method now, not at the first event.
+        inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
         if len(self._subscriptions) >= self._prune_at:
             self._prune()
             self._prune_at = 2 * len(self._subscriptions) + 64
-        self._subscriptions[ref, method] = None
+        self._subscriptions[ref, method] = inbox
 
     def unsubscribe(self, ref: Ref[Any]) -> None:
-        self._subscriptions = {key: None for key in self._subscriptions if key[0] != ref}
+        self._subscriptions = {
+            key: inbox for key, inbox in self._subscriptions.items() if key[0] != ref
+        }
 
     async def publish(self, event: E) -> None:
         """Return once every mailbox has the event, or has dropped or refused it.
@@ -65,17 +67,14 @@ class Topic(Generic[E]):
             except MailboxFull as error:
                 inbox.undeliverable(message, error.with_traceback(None))
         if waiting:
-            await gather(*waiting)
+            for deadlock in await gather(*waiting):
+                if deadlock is not None:
+                    raise deadlock
 
     def _prune(self) -> None:
-        self._subscriptions = {key: None for key in self._subscriptions if _is_reachable(*key)}
-
-
-def _is_reachable(ref: Ref[Any], method: object) -> bool:
-    try:
-        return method in ref._find().handlers
-    except ActorStopped:
-        return False
+        self._subscriptions = {
+            key: inbox for key, inbox in self._subscriptions.items() if not inbox.closed
+        }
 
 
 def _compose(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Message]:
@@ -83,8 +82,11 @@ def _compose(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Messa
     return inbox, inbox.compose("handler", method, (event,), {}, ref._options)
 
 
-async def _send_when_there_is_room(inbox: Inbox, message: Message) -> None:
+async def _send_when_there_is_room(inbox: Inbox, message: Message) -> Deadlock | None:
+    """Raises nothing, which would cost the other slow subscribers their event."""
     try:
         await inbox.send(message)
-    except ActorStopped as error:
-        inbox.undeliverable(message, error.with_traceback(None))
+    except (ActorStopped, Deadlock) as error:
+        inbox.undeliverable(message, error)
+        return error if isinstance(error, Deadlock) else None
+    return None

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import math
-import signal
-import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import anyio
 
+from . import worker
 from .attempt import Attempt, holding
-from .semaphore import lent_by_name, lent_values
+from .semaphore import lent_values
 
 
 class ProcessAttempt(Attempt):
@@ -29,8 +26,8 @@ class ProcessAttempt(Attempt):
         async with holding([*self.guards, anyio.to_process.current_default_process_limiter()]):
             address = (body.func.__module__, body.func.__qualname__)
             if self.timeout < math.inf:
-                await _in_worker(partial(_load, *address))  # Nor is starting a worker.
-            call = partial(_call, *address, lent_values(), body.args, body.keywords)
+                await _in_worker(partial(worker.load, *address))  # Nor is starting a worker.
+            call = partial(worker.call, *address, lent_values(), body.args, body.keywords)
             return await self._in_time(partial(_in_worker, call))
 
 
@@ -44,23 +41,3 @@ def check_importable(function: Callable[..., Any], name: str) -> None:
             f"the tool {name} runs in a process, which must import it: define it with `def` at"
             " the top level of a module"
         )
-
-
-def _load(module: str, name: str) -> None:
-    # Ctrl-C reaches the whole process group, but it is the parent that decides what ends when.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    getattr(importlib.import_module(module), name)
-
-
-def _call(
-    module: str, name: str, lent: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    _load(module, name)
-    lent_by_name.set(lent)
-    found = getattr(sys.modules[module], name)
-    try:
-        return getattr(found, "_tool_function", found)(*args, **kwargs)
-    except Exception as error:
-        frames = traceback.format_tb(error.__traceback__)[1:]
-        error.add_note("In the worker process:\n" + "".join(frames).rstrip())
-        raise

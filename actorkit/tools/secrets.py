@@ -5,29 +5,35 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+from ..core.checkpoints import field_names
+from ..core.copying import is_record
+
 _MASK = "***"
 # A shorter value is masked only as a whole word, or it would garble ordinary text.
 _DISTINCTIVE = 8
 
 
-def scrub(error: BaseException, value: object) -> None:
-    """Mask the text in `value` wherever `error`, or an error that it carries, would show it."""
-    spellings = sorted(set(_spellings(value)), key=len, reverse=True)
-    if not spellings:
-        return
-    pattern = re.compile(
-        "|".join(
+class Scrubber:
+    """Masks the text in some values wherever an error, or one that it carries, would show it."""
+
+    def __init__(self, values: tuple[object, ...]) -> None:
+        spellings = sorted(set(_spellings(values)), key=len, reverse=True)
+        alternatives = "|".join(
             re.escape(text) if len(text) >= _DISTINCTIVE else rf"(?<!\w){re.escape(text)}(?!\w)"
             for text in spellings
         )
-    )
-    errors = [error]
-    for current in errors:
-        _scrub_one(current, pattern)
-        members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
-        for other in (current.__cause__, current.__context__, *members, *current.args):
-            if isinstance(other, BaseException) and not any(other is seen for seen in errors):
-                errors.append(other)
+        self._pattern = re.compile(alternatives) if spellings else None
+
+    def __call__(self, error: BaseException) -> None:
+        if self._pattern is None:
+            return
+        errors = [error]
+        for current in errors:
+            _scrub_one(current, self._pattern)
+            members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
+            for other in (current.__cause__, current.__context__, *members, *current.args):
+                if isinstance(other, Exception) and not any(other is seen for seen in errors):
+                    errors.append(other)
 
 
 def _spellings(value: object) -> Iterator[str]:
@@ -38,6 +44,8 @@ def _spellings(value: object) -> Iterator[str]:
     elif isinstance(value, dict | tuple | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _spellings(part)
+    elif is_record(type(value)):
+        yield from _spellings([getattr(value, name, None) for name in field_names(type(value))])
 
 
 def _masked(value: Any, pattern: re.Pattern[str], depth: int = 5) -> Any:

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
-import itertools
+import sys
 import threading
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Collection, Iterable
 from contextvars import ContextVar
-from types import TracebackType
+from itertools import chain, count
+from types import FrameType, TracebackType
 from typing import Any, Generic, TypeVar, cast
 
 import attrs
@@ -18,7 +19,7 @@ from ..core.loop import Loop
 from ..core.message import current_priority
 from ..core.strand import Strand, WaitList, current_strand
 from ..core.waits import Parked
-from .secrets import scrub
+from .secrets import Scrubber
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -91,6 +92,7 @@ class Semaphore(Generic[T]):
     async def __aenter__(self) -> T:
         strand = current_strand()
         slot = await self._state_in(strand.loop).acquire(strand)
+        slot.block = sys._getframe(1)
         _held.set((*_still_held(), slot))
         return cast(T, slot.value)
 
@@ -100,11 +102,11 @@ class Semaphore(Generic[T]):
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        slot = self._slot_to_release(current_strand())
+        slot = self._slot_to_release(sys._getframe(1))
         slot.state.release(slot)
         _held.set(_still_held())
-        if isinstance(error, Exception):
-            scrub(error, slot.value)
+        if error is not None and slot.state.lends:
+            slot.state.loop.scrub(error)
 
     def _state_in(self, loop: Loop) -> _State:
         state = self._state
@@ -117,14 +119,19 @@ class Semaphore(Generic[T]):
             state = self._state = _State(self, loop)
         return state
 
-    def _slot_to_release(self, strand: Strand) -> _Slot:
-        for holding in (*reversed(strand.holds), *reversed(_still_held())):
-            if isinstance(holding, _Slot) and holding.state.semaphore is self:
-                return holding
+    def _slot_to_release(self, block: FrameType) -> _Slot:
+        own = [
+            slot
+            for slot in (*reversed(current_strand().holds), *reversed(_still_held()))
+            if isinstance(slot, _Slot) and slot.state.semaphore is self
+        ]
         # An abandoned async generator is closed in a task that knows nothing of its past.
-        if self._state is not None and len(self._state.slots) == 1:
-            return next(iter(self._state.slots))
-        raise RuntimeError(f"the semaphore {self.name} must be left in the task that entered it")
+        everyones = self._state.slots if self._state else {}
+        same_block = (slot for slot in chain(own, everyones) if slot.block is block)
+        slot = next(chain(same_block, own, everyones if len(everyones) == 1 else ()), None)
+        if slot is None:
+            raise RuntimeError(f"the semaphore {self.name} must be left where it was entered")
+        return slot
 
 
 def _is_another_live_thread(thread: threading.Thread) -> bool:
@@ -146,12 +153,13 @@ def lent_values() -> dict[str, Any]:
 
 
 class _Slot:
-    __slots__ = ("state", "value", "holder")
+    __slots__ = ("state", "value", "holder", "block")
 
     def __init__(self, state: _State, value: Any, holder: Strand) -> None:
         self.state = state
         self.value = value
         self.holder: Strand | None = holder
+        self.block: FrameType | None = None
 
     @property
     def name(self) -> str:
@@ -174,7 +182,10 @@ class _State:
         self.line: list[_AwaitingSlot] = []
         self.waits: WaitList = {}
         self._spare_values = deque(semaphore._values)
-        self._tickets = itertools.count()
+        if self.lends:
+            self._scrubber = Scrubber(semaphore._values)
+            loop.scrubbers.add(self._scrubber)
+        self._tickets = count()
 
     async def acquire(self, strand: Strand) -> _Slot:
         if len(self.slots) < self.size:
@@ -201,7 +212,7 @@ class _State:
         assert slot.holder is not None
         slot.holder.holds.remove(slot)
         slot.holder.stop_serving(self.waits)
-        slot.holder = None
+        slot.holder = slot.block = None
         del self.slots[slot]
         if self.lends:
             self._spare_values.append(slot.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -92,6 +93,10 @@ class ThreadAttempt(Attempt):
 
 def _call(body: Callable[[], Any]) -> Any:
     try:
-        return body()
+        value = body()
     except StopIteration as error:  # No future can carry this one.
         raise RuntimeError("the tool raised StopIteration") from error
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError(f"{value.__name__} is async under a plain wrapper: make that async too")
+    return value

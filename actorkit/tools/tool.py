@@ -86,7 +86,8 @@ class Tool(Generic[P, R]):
     def __get__(self, owner: object, cls: type | None = None) -> Any:
         # A tool that was defined elsewhere, and is only kept in a class, takes no `self`.
         scope = getattr(self, "__qualname__", "").rpartition(".")[0]
-        if owner is None or not scope or scope.endswith("<locals>"):
+        is_method = inspect.isfunction(self._tool_function) and scope and not scope.endswith(">")
+        if owner is None or not is_method:
             return self
         bound = copy.copy(self)
         functools.update_wrapper(bound, MethodType(self._tool_function, owner), updated=())
@@ -129,6 +130,7 @@ class Tool(Generic[P, R]):
             return result
         except Exception as error:
             outcome, failure = "raised", error
+            runtime.loop.scrub(error)
             raise
         finally:
             runtime.events.emit(
@@ -143,6 +145,9 @@ class Tool(Generic[P, R]):
 
 
 def _kind_of_attempt(function: Callable[..., Any], name: str, run_in: str | None) -> type[Attempt]:
+    outer = function
+    while isinstance(function, functools.partial):
+        function = function.func
     if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"the tool {name} is a generator: return a value, and use report_progress")
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
@@ -153,7 +158,7 @@ def _kind_of_attempt(function: Callable[..., Any], name: str, run_in: str | None
         return Attempt
     check_choice(f"the tool {name}: run_in", run_in or "thread", ("thread", "process"))
     if run_in == "process":
-        check_importable(function, name)
+        check_importable(outer, name)
         return ProcessAttempt
     return ThreadAttempt
 

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 from typing import Generic, TypeVar
 
 import anyio
@@ -187,6 +188,8 @@ def edit(pad, operation, number):
         table.setdefault(number, []).append(number)
     elif operation == "delete":
         table.pop(number, None)
+    elif operation == "pop last" and table:
+        table.popitem()
     elif operation == "clear" and number == 0:
         table.clear()
 
@@ -195,7 +198,7 @@ def view(pad):
     return list(pad.log), list(pad.table.items()), len(pad.log), len(pad.table)
 
 
-OPERATIONS = ["append", "trim", "grow entry", "set", "grow value", "delete", "clear"]
+OPERATIONS = ["append", "trim", "grow entry", "set", "grow value", "delete", "pop last", "clear"]
 EDITS = st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 4)), max_size=6)
 
 
@@ -229,3 +232,36 @@ def test_log_and_table_behave_like_deep_copies_of_a_list_and_a_dict(turns):
                 assert await actor.ask(Holder.read, view) == view(history[-1])
 
     anyio.run(main)
+
+
+async def test_listing_checkpoints_does_not_disturb_a_turn_that_iterates():
+    class Walker(Archivist):
+        @handler
+        async def walk(self):
+            return [await anyio.sleep(1) or key for key in self.scratchpad.table]
+
+    async with open_system() as system:
+        actor = await system.spawn(Walker)
+        await actor.ask(Holder.change, lambda pad: pad.table.update(a=1, b=2))
+        async with background(actor.ask(Walker.walk)) as outcomes:
+            await actor.checkpoints()
+        assert outcomes == [["a", "b"]]
+
+
+async def test_a_checkpoint_computes_no_cached_property_and_shares_no_default():
+    @attrs.define
+    class Cached:
+        log: Log = attrs.field(default=Log())
+
+        @functools.cached_property
+        def size(self):
+            return len(self.log)
+
+    class Sample(Holder[Cached]):
+        pass
+
+    async with open_system() as system:
+        for _ in range(2):
+            actor = await system.spawn(Sample)
+            await actor.ask(Holder.change, lambda pad: pad.log.append(1))
+            assert await actor.ask(Holder.read, lambda pad: pad.size) == 1

@@ -6,6 +6,7 @@ import pytest
 
 from actorkit import (
     ActorCrashed,
+    ActorStopped,
     Deadlock,
     Pipeline,
     Pool,
@@ -290,3 +291,55 @@ async def test_a_users_task_group_raises_no_alarm_and_its_timeout_shows_the_pict
             await a.ask(Counter.do_briefly, partial(in_a_group, give_up_after=99))
     assert "a  asks b.do" in str(caught.value.__cause__)
     assert "b  asks a.add" in str(caught.value.__cause__)
+
+
+async def test_an_actor_that_stops_itself_and_waits_for_that():
+    async def stop_and_join():
+        await a.stop()
+        await a.join()
+
+    async with open_system() as system:
+        (a,) = await spawn(system, "a")
+        assert await cycle_of(run_in(a, stop_and_join)) == ["a"]
+
+
+async def test_a_stream_that_is_handed_to_another_task_raises_no_alarm():
+    async def read_the_rest():
+        await anyio.sleep(1)
+        return [chunk async for chunk in chunks]
+
+    async with open_system() as system:
+        (a,) = await spawn(system, "a")
+        async with a.stream(Counter.count_to, 3) as chunks:
+            async for _ in chunks:
+                break
+            async with background(read_the_rest()) as rest:
+                assert await ping(a) == 4
+        assert rest == [[2, 3]]
+
+
+async def test_a_start_that_waits_in_line_behind_its_own_asker():
+    async def first(task_status):
+        await a.ask(Counter.do, lambda self: system.start(anyio.sleep_forever))
+
+    async with open_system() as system:
+        (a,) = await spawn(system, "a")
+        assert await cycle_of(system.start(first, name="first")) == ["a", "first"]
+
+
+async def test_a_restarting_actor_that_asks_a_sibling_whose_restart_comes_after():
+    errors = []
+
+    class Early(Counter):
+        @asynccontextmanager
+        async def lifespan(self):
+            errors.append(type(await outcome(ping(self.system.lookup(Counter, "late")))))
+            yield
+
+    async with open_system(strategy="one_for_all") as system:
+        early = await system.spawn(Early)
+        await spawn(system, "late")
+        with takes(0):
+            await outcome(early.ask(Counter.add_and_raise, 0, KeyError()))
+            await ping(early)
+        assert errors == [ActorStopped, Deadlock]

@@ -1,3 +1,5 @@
+import asyncio
+
 import anyio
 import pytest
 
@@ -123,3 +125,15 @@ async def test_the_tree_shows_queues_and_who_waits_for_what():
                 "└── poller  (task, running)",
             ]
         assert (node(system, "team/planner").state, system.tree().waits) == ("idle", ())
+
+
+def test_a_stray_cancelled_error_in_a_sink_is_only_its_failure():
+    async def sink(event):
+        raise asyncio.CancelledError
+
+    async def main():
+        async with open_system(sinks=[sink]) as system:
+            counter = await system.spawn(Counter)
+            assert [await counter.ask(Counter.add, 1) for _ in range(20)][-1] == 20
+
+    asyncio.run(main())

@@ -339,7 +339,6 @@ async def test_a_stopped_actor_leaves_nothing_behind():
             actor = await system.spawn(Counter)
             remains.append(await actor.ask(Counter.do, weak_self))
             await actor.stop()
-        del actor
         await settle()
         gc.collect()
         assert [remain() for remain in remains] == [None] * 10

@@ -40,6 +40,9 @@ class Other(Actor):
         (lambda ref: ref.options(priority="high"), "priority must be a number"),
         (lambda ref: ref.options(delay=-1), "delay must be 0 or more"),
         (lambda ref: ref.options(message_id=7), "message_id must be text"),
+        (lambda ref: ref.ask(Sloppy.add, 1, timeout=3), "use anyio.fail_after"),
+        (lambda ref: ref.signal("approval", True), "pass a Signal"),
+        (lambda ref: ref.signal(approval, True, id=[]), "must be hashable"),
         (lambda ref: ref.rollback("last"), "checkpoint's id"),
     ],
 )
@@ -169,8 +172,9 @@ async def test_use_after_the_system_closed():
             await send(Counter.add, 1)
     with pytest.raises(ActorStopped, match="inside its open_system block"):
         await system.spawn(Counter)
-    await counter.stop()
-    await counter.join()
+    for call in (counter.stop, counter.join):
+        with pytest.raises(ActorStopped, match="c ended with its system"):
+            await call()
 
 
 @pytest.mark.real_time

@@ -127,3 +127,17 @@ async def test_a_wrong_value_and_a_flood_are_refused():
         with pytest.raises(MailboxFull, match="10,000 signals"):
             for number in range(10_001):
                 await actor.signal(approval, True, id=number)
+        async with background(actor.ask(Counter.do, wait)) as outcomes:
+            await actor.signal(approval, True)
+        assert outcomes == [True]
+
+
+async def test_the_loser_of_a_race_consumes_no_signal():
+    async def either(self):
+        return await race(partial(wait, self, id=True), partial(wait, self, id=False))
+
+    async with open_system() as system:
+        actor = await system.spawn(Counter)
+        async with background(actor.ask(Counter.do, either)) as outcomes:
+            await gather(*(partial(actor.signal, approval, id, id=id) for id in (True, False)))
+        assert await actor.ask(Counter.do, either) is not outcomes[0]

@@ -256,3 +256,38 @@ async def test_a_traceback_shows_both_sides(error):
     text = "".join(traceback.format_exception(caught.value))
     assert "in add_and_raise" in text
     assert "in test_a_traceback_shows_both_sides" in text
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+async def test_a_loop_of_asks_is_cancelled_at_once(stopped):
+    async with open_system() as system:
+        counter, asks = await system.spawn(Counter), 0
+        if stopped:
+            await counter.stop()
+        with anyio.CancelScope() as scope:
+            while asks < 1000:
+                await outcome(counter.ask(Counter.add, 1))
+                asks += 1
+                if asks == 10:
+                    scope.cancel()
+        assert asks == 10
+
+
+async def test_an_asker_does_not_wait_for_a_turn_that_will_not_unwind(caplog):
+    async def stubborn(self):
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(100)
+
+    async with open_system() as system:
+        counter = await system.spawn(Counter, name="c")
+        with takes(11), pytest.raises(ActorCrashed, match="timeout"):
+            await counter.ask(Counter.do_briefly, stubborn)
+    assert "c.do_briefly was cut off but still runs" in caplog.text
+
+
+async def test_an_id_that_a_siblings_crash_cut_off_can_be_asked_again():
+    async with open_system(strategy="one_for_all") as system:
+        once = (await system.spawn(Counter)).options(message_id="a")
+        async with background(once.ask(Counter.add_slowly, 5, 9)):
+            await (await system.spawn(Counter)).tell(Counter.add_and_raise, 0, KeyError())
+        assert await once.ask(Counter.add_slowly, 5, 9) == 5

@@ -1,10 +1,12 @@
 import itertools
 
 import anyio
+import anyio.lowlevel
 import pytest
 
-from actorkit import ActorStopped, Done, Failed, Pipeline, open_system
+from actorkit import ActorStopped, Done, Failed, Pipeline, gather, open_system
 from cast import Counter, paths
+from mailboxes import Mailbox
 from virtual_time import settle, takes
 
 pytestmark = pytest.mark.anyio
@@ -88,6 +90,7 @@ async def test_leaving_early_cancels_the_workers_and_closes_the_input():
             for seconds in itertools.chain([1], itertools.repeat(99)):
                 yield seconds
         finally:
+            await anyio.lowlevel.checkpoint()
             ended.append("input")
 
     async def work(seconds):
@@ -147,3 +150,17 @@ def test_misuse():
         Pipeline(abs).then(nap, capacity=0)
     with pytest.raises(TypeError, match=r"run\(system, items\)"):
         Pipeline(nap).run([1], None)
+
+
+async def test_a_mailbox_as_input_has_no_known_total():
+    box = Mailbox()
+    box.put_nowait(1)
+    async with open_system() as system, Pipeline(abs).run(system, box) as results:
+        await anext(results)
+        assert results.progress.total is None
+
+
+async def test_ordered_results_have_one_reader_at_a_time():
+    async with open_system() as system, Pipeline(nap).run(system, [1, 2], ordered=True) as results:
+        with pytest.raises(RuntimeError, match="only one task"):
+            await gather(*[lambda: anext(results)] * 2)

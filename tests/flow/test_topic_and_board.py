@@ -1,7 +1,9 @@
+from functools import partial
+
 import anyio
 import pytest
 
-from actorkit import Board, Topic, gather, open_system
+from actorkit import Board, Topic, gather, open_system, tool
 from cast import Counter, background
 from virtual_time import settle, takes
 
@@ -104,3 +106,20 @@ def test_rendering_keeps_values_as_text():
 def test_a_board_is_bounded():
     with pytest.raises(ValueError, match="at most 10,000"):
         Board().update((str(number), 0) for number in range(10_001))
+
+
+async def test_a_new_actor_does_not_inherit_its_namesakes_subscription():
+    async with open_system() as system:
+        topic, old = Topic(int), await system.spawn(Counter, name="a")
+        topic.subscribe(old, Counter.add)
+        await old.stop()
+        new = await system.spawn(Counter, name="a")
+        await topic.publish(1)
+        assert await new.ask(Counter.add, 0) == 0
+
+
+@pytest.mark.real_time
+async def test_a_write_from_a_thread_wakes_the_waiters():
+    board = Board()
+    write = partial(tool(board.update), task="done")
+    assert await gather(partial(board.changed, "task", None), write) == ["done", None]

@@ -202,3 +202,20 @@ async def test_exhausted_stop_stops_only_the_offender(strategy, caplog):
         await anyio.sleep(100)
         assert log == ["-b"]
     assert "gave up on b" in caplog.text
+
+
+async def test_nor_does_the_slow_exit_of_an_ordinary_block():
+    class Client:
+        async def __aenter__(self):
+            pass
+
+        async def __aexit__(self, *error):
+            await anyio.sleep(3)
+
+    async def slow_stopper():
+        async with Client():
+            await anyio.sleep(0.1)
+            raise Boom
+
+    error = await run_until_it_gives_up(slow_stopper, budget=RestartBudget(3, within=5))
+    assert len(error.crashes) == 4

@@ -190,3 +190,18 @@ async def test_join_waits_for_every_task_in_the_tree():
         await (await root.supervisor("team")).start(flaky)
         await root.join()
         assert len(log) == 3
+
+
+async def test_a_child_does_not_keep_the_one_that_started_it_alive():
+    remains = []
+
+    class Runner:
+        async def __call__(self):
+            remains.append(weakref.ref(self))
+            await (root.start(Runner()) if len(remains) < 10 else anyio.sleep_forever())
+
+    async with open_supervisor() as root:
+        await root.start(Runner())
+        await settle()
+        gc.collect()
+        assert [remain() for remain in remains[:8]] == [None] * 8

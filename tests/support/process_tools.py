@@ -1,6 +1,8 @@
 """Tools that a worker process must be able to import."""
 
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -30,3 +32,24 @@ def use_key(fail):
     if fail:
         raise PermissionError(f"bad key {keys.current}")
     return keys.current.upper()
+
+
+@tool(run_in="process")
+def run_a_program():
+    return subprocess.call([sys.executable, "-c", "import sys; print(sys.stdin.read(), 'noise')"])
+
+
+@tool(run_in="process")
+def leave():
+    sys.exit(2)
+
+
+class HttpError(Exception):
+    def __init__(self, code, text):
+        super().__init__(f"{code}: {text}")
+        self.code = code
+
+
+@tool(run_in="process")
+def refuse():
+    raise HttpError(503, "busy")

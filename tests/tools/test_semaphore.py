@@ -4,6 +4,7 @@ import traceback
 from functools import partial
 
 import anyio
+import attrs
 import pytest
 
 from actorkit import Retry, Semaphore, gather, open_system, tool
@@ -133,6 +134,11 @@ def test_bad_sizes_are_refused_by_name(make):
         make()
 
 
+@attrs.frozen
+class Account:
+    key: str
+
+
 class Request:
     def __init__(self, key):
         self.url = f"https://api.invalid/?key={key}"
@@ -182,3 +188,34 @@ async def test_a_lent_value_reaches_no_error_event_or_log(make, caplog):
     shown += [f"{event!r} {event.traceback}" for event in events]
     assert "hunter2" not in "".join(shown)
     assert "***" in "".join(shown)
+
+
+async def test_nor_does_it_leak_while_it_is_still_held(caplog):
+    keys, events = Semaphore.of([Account("sk-" + "hunter2")]), Recorder()
+
+    @tool
+    async def call(account):
+        raise OSError(f"401 for {account.key}")
+
+    async with open_system(sinks=[events]) as system, keys as account:
+        await outcome(call(account))
+        actor = await system.spawn(Counter)
+        await outcome(actor.ask(Counter.add_and_raise, 0, KeyError(account.key)))
+    assert events.of("tool_call")[0].error == "OSError: 401 for ***"
+    assert "hunter2" not in f"{events} {caplog.text}"
+
+
+async def test_a_generator_that_another_task_closes_frees_its_own_slot():
+    keys = Semaphore.of(["a", "b"])
+
+    async def generator():
+        async with keys as key:
+            yield key
+
+    async with keys as own:
+        abandoned = generator()
+        async with background(anext(abandoned)) as lent:
+            pass
+        await abandoned.aclose()
+        async with keys as key:
+            assert [key] == lent != [own]

@@ -1,6 +1,7 @@
 import os
 import threading
 import traceback
+from functools import partial
 
 import anyio
 import pytest
@@ -127,3 +128,30 @@ async def test_a_process_is_killed_at_its_timeout(tmp_path):
         await process_tools.hang.options(timeout=0.5)(tmp_path / "pid")
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+async def test_a_process_tool_may_run_programs_exit_or_raise_anything():
+    assert await process_tools.run_a_program() == 0
+    with pytest.raises(RuntimeError, match=r"sys.exit\(2\)"):
+        await process_tools.leave()
+    with pytest.raises(process_tools.HttpError, match="503: busy") as caught:
+        await process_tools.refuse()
+    assert caught.value.code == 503
+
+
+async def test_wrapped_callables():
+    async def answer(value):
+        return value
+
+    class Client:
+        def search(self, text):
+            anyio.from_thread.check_cancelled()
+            return text
+
+    class Owner:
+        search = tool(Client().search)
+
+    assert await tool(partial(tool(answer), 1))() == 1
+    assert await Owner().search("text") == "text"
+    with pytest.raises(TypeError, match="plain wrapper"):
+        await tool(lambda: answer(1))()
