@@ -7,7 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from operator import length_hint
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -31,8 +31,13 @@ class Checkpoint:
     scratchpad: Any
 
 
-# A handler's name, and the scratchpad that it left: either flattened, or else copied.
-_Saved = tuple[str | None, Flat | None, Any]
+class _Copied(NamedTuple):
+    handler: str | None
+    scratchpad: Any
+
+
+# Both begin with the name of the handler.
+_Saved = Flat | _Copied
 
 
 class Checkpoints:
@@ -51,13 +56,12 @@ class Checkpoints:
 
     def commit(self, handler: str | None, scratchpad: object) -> None:
         flatten = self._flatten
-        flat = flatten(scratchpad)
-        self._saved.append((handler, flat, self._copy(scratchpad) if flat is None else None))
+        self._saved.append(flatten(handler, scratchpad) or _Copied(handler, self._copy(scratchpad)))
         self._latest_id += 1
 
     def amend(self, scratchpad: object) -> None:
         """Make a change from outside any turn part of the latest checkpoint."""
-        self._saved[-1] = (self._saved[-1][0], None, self._copy(scratchpad))
+        self._saved[-1] = _Copied(self._saved[-1][0], self._copy(scratchpad))
 
     def latest(self) -> Any:
         return self._revive(self._saved[-1], snapshot)
@@ -80,8 +84,9 @@ class Checkpoints:
         return dict(enumerate(self._saved, self._latest_id + 1 - len(self._saved)))
 
     def _revive(self, saved: _Saved, copier: Callable[[Any], Any]) -> Any:
-        _, flat, copy = saved
-        return copier(copy) if flat is None else unflatten(self._kind, flat)
+        if isinstance(saved, _Copied):
+            return copier(saved.scratchpad)
+        return unflatten(self._kind, saved)
 
     def _copy(self, scratchpad: object) -> object:
         copier = Copier(for_checkpoint=True)

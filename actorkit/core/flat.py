@@ -10,39 +10,40 @@ from typing import Any
 
 from .copying import ATOMS, is_record, slots_of
 
+# A label, and then the fields.
 Flat = tuple[Any, ...]
 
 
 @lru_cache(maxsize=4096)
-def flattener(kind: type) -> Callable[[Any], Flat | None]:
+def flattener(kind: type) -> Callable[[Any, Any], Flat | None]:
     """A function that saves a flat `kind`, and returns None for any other value."""
     if kind in ATOMS:
-        return lambda value: (value,) if type(value) is kind else None
+        return lambda label, value: (label, value) if type(value) is kind else None
     if not is_record(kind) or hasattr(kind, "__getattr__"):
-        return lambda value: None
+        return lambda label, value: None
     fields = [f"value.{name}" for name in slots_of(kind)]
     tests = ["type(value) is kind", *(f"type({field}) in ATOMS" for field in fields)]
     if kind.__dictoffset__:
         tests.append("ATOMS.issuperset(map(type, value.__dict__.values()))")
         fields.append("value.__dict__.copy()")
     source = f"""
-def flatten(value):
+def flatten(label, value):
     try:
-        return ({"".join(f"{field}, " for field in fields)}) if {" and ".join(tests)} else None
+        return (label, {"".join(f"{field}, " for field in fields)}) if {" and ".join(tests)} else None
     except AttributeError:  # A slot that has no value yet.
         return None
 """
     names: dict[str, Any] = {"kind": kind, "ATOMS": ATOMS}
     exec(source, names)
-    flatten: Callable[[Any], Flat | None] = names["flatten"]
+    flatten: Callable[[Any, Any], Flat | None] = names["flatten"]
     return flatten
 
 
 def unflatten(kind: type, flat: Flat) -> Any:
     if kind in ATOMS:
-        return flat[0]
+        return flat[1]
     value: Any = object.__new__(kind)
-    for name, field in zip(slots_of(kind), flat, strict=False):
+    for name, field in zip(slots_of(kind), flat[1:], strict=False):
         object.__setattr__(value, name, field)
     if kind.__dictoffset__:
         vars(value).update(flat[-1])

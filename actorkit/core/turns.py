@@ -98,7 +98,7 @@ class Turns:
         self.checkpoints = Checkpoints(self.path, None)
 
     def interrupt(self) -> None:
-        if self.message is not None and self._scope is not None:
+        if self.message is not None and self._scope is not None and not self._was_cut():
             self._interrupted = True
             self._scope.cancel()
 
@@ -148,7 +148,7 @@ class Turns:
         """Take the turns that commit. Any other leaves `message` set, or raises."""
         inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self._deadline
         mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
-        clock = loop.time
+        clock, feeds = loop.time, runtime.events.feeds
         while not self.ending:
             queued = len(mailbox)
             if not queued:
@@ -168,7 +168,9 @@ class Turns:
                 handler, reply = message.handler, message.reply
                 if reply is not None and reply.abandoned():
                     continue
-                self.message, message.taker, self._began = message, self, now
+                self.message = message
+                message.taker = self
+                self._began = now
                 current_turn.set(message)
                 deadline.at = due = now + handler.timeout
                 if due < deadline.alarm_at:
@@ -198,7 +200,7 @@ class Turns:
                 self.taken_signals = ()
                 if reply is not None:
                     reply.succeed(result)
-                if runtime.events.feeds:
+                if feeds:
                     self._report(message, "returned", None)
                 if inbox.watched:
                     inbox.notify()
