@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format soak bench clean
 
 demo: .venv/ready
 	$(BIN)/python examples/code_audit.py $(ARGS)
@@ -18,6 +18,9 @@ lint: .venv/ready
 format: .venv/ready
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+soak: .venv/ready
+	$(BIN)/pytest tests/soak -o faulthandler_timeout=0 --actorkit-runs=25000 -rP $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)

@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-import anyio
-
 from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
 
 from .core.events import Sink
@@ -43,8 +41,6 @@ async def _open(policy: Policy, drain: float, sinks: Iterable[Sink]) -> AsyncIte
         async with runtime.open():
             runtime.start_services()
             yield System(runtime)
-            with anyio.move_on_after(drain):
-                await runtime.drain()
-            runtime.drained = True
+            await runtime.drain(drain)
     finally:
         current_runtime.set(outer)

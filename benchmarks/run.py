@@ -1,4 +1,4 @@
-"""Measure actorkit against its targets: run.py [tell] [ask] [spawn] [scaling].
+"""Measure actorkit against its targets: run.py [tell] [ask] [spawn] [scaling] [simulator].
 
 Every figure is a median, and those that are compared are taken in turns within one run.
 """
@@ -14,6 +14,7 @@ from functools import partial
 import anyio
 
 import scaling
+import simulator
 import workloads
 from contestants import Actorkit, Contestant, Floor, PlainAnyio
 from peers import Autogen, Pykka
@@ -111,8 +112,19 @@ def scale() -> None:
     verdict(text, gaps["messages"], most=1000)
 
 
+def simulate() -> None:
+    plain, explored = partial(simulator.plain_runs, 300), partial(simulator.explored_runs, 300)
+    results = medians({"plain": plain, "explored": explored}, rounds=7)
+    rate, plain_rate = results["explored"]["rate"], results["plain"]["rate"]
+    text = f"runs a second ({rate / plain_rate:.2f} of {plain_rate:,.0f} plain runs on trio)"
+    verdict(text, rate, least=300)
+    print(f"  {'':34}found in run  switches  failures in 1,000 plain runs on asyncio")
+    for name, runs, switches, failures in simulator.corpus():
+        print(f"  {name:34}{runs:>12}{switches:>10}{failures:>10}")
+
+
 def main() -> None:
-    parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale}
+    parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="by default all")
     chosen = parser.parse_args().parts or list(parts)

@@ -64,6 +64,8 @@ class DeadLetter:
 class Events:
     def __init__(self, sinks: Iterable[Sink], now: Callable[[], float]) -> None:
         self.feeds = [_Feed(sink) for sink in sinks]
+        self.listeners: list[Callable[[Event], object]] = [feed.take for feed in self.feeds]
+        """Called at once with each event, so they must be quick and must not raise."""
         self._now = now
 
     def emit(
@@ -78,7 +80,7 @@ class Events:
         within: Origin | None = None,
         cause: str | None = None,
     ) -> None:
-        if not self.feeds:
+        if not self.listeners:
             return
         _, turn, trace, session, _ = within or (None,) * 5
         event = Event(
@@ -95,9 +97,8 @@ class Events:
             trace,
             session,
         )
-        for feed in self.feeds:
-            if not feed.backlog.closed:
-                feed.backlog.put_nowait(event)
+        for listener in self.listeners:
+            listener(event)
 
     def deadlock(self, path: str, error: Deadlock) -> None:
         logger.error("Deadlock: %s", error)
@@ -124,6 +125,10 @@ class _Feed:
         self.backlog = Mailbox[Event](_SINK_BACKLOG, "drop_oldest", on_drop=self._count_drop)
         self._scope = anyio.CancelScope()
         self._drops = self._failures = 0
+
+    def take(self, event: Event) -> None:
+        if not self.backlog.closed:
+            self.backlog.put_nowait(event)
 
     def close(self, grace: float) -> None:
         self.backlog.close()

@@ -26,10 +26,11 @@ def flattener(kind: type) -> Callable[[Any, Any], Flat | None]:
     if kind.__dictoffset__:
         tests.append("ATOMS.issuperset(map(type, value.__dict__.values()))")
         fields.append("value.__dict__.copy()")
+    saved = ", ".join(["label", *fields])
     source = f"""
 def flatten(label, value):
     try:
-        return (label, {"".join(f"{field}, " for field in fields)}) if {" and ".join(tests)} else None
+        return ({saved},) if {" and ".join(tests)} else None
     except AttributeError:  # A slot that has no value yet.
         return None
 """

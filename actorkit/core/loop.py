@@ -22,6 +22,7 @@ from anyio._core._eventloop import claim_worker_thread, set_current_async_librar
 from anyio.lowlevel import EventLoopToken, current_token
 
 if TYPE_CHECKING:
+    from .simulator import Simulator
     from .waits import Wait
 
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class Loop:
         self.outside_waits: dict[Wait, None] = {}
         """What the tasks that belong to no actor or supervisor are waiting for."""
         self.signal_waits = 0
+        self.simulator: Simulator | None = None
         self.scrubbers: WeakSet[Callable[[BaseException], None]] = WeakSet()
 
     def scrub(self, error: BaseException) -> None:

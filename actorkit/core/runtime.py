@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from random import Random
 from typing import TYPE_CHECKING
+
+import anyio
 
 from supervisors.node import Node
 from supervisors.policy import Policy
@@ -21,21 +23,23 @@ from .timers import Timers
 
 if TYPE_CHECKING:
     from .inbox import Inbox
+    from .turns import Turns
 
 _DEAD_LETTERS_KEPT = 1000
 # What a lagging sink gets after an error or Ctrl-C.
 _HASTY_GRACE = 0.5
 
-BURST = 200
-"""How many messages a task may send, or an actor handle, before it lets other tasks run."""
+_BURST = 200
+_SIMULATED_EPOCH = 1_800_000_000
 
 
 class Runtime(Tree):
     def __init__(self, policy: Policy, sinks: Iterable[Sink]) -> None:
-        super().__init__(policy, logger, Random())
         self.loop = current_loop()
+        simulator = self.loop.simulator
+        super().__init__(policy, logger, Random() if simulator is None else simulator.new_random())
         self.id = f"{self.random.getrandbits(48):012x}"
-        self._epoch = time.time() - self.loop.time()
+        self._epoch = time.time() - self.loop.time() if simulator is None else _SIMULATED_EPOCH
         self.events = Events(sinks, self.now)
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
@@ -43,8 +47,16 @@ class Runtime(Tree):
         self.leftover_threads: dict[Strand, None] = {}
         self.closed = self.drained = False
         self.sent = 0
-        self.yield_at = BURST
+        self.burst = _BURST if simulator is None else 1
+        """How many messages a task may send, or an actor handle, before it lets others run."""
+        self.yield_at = self.burst
         """The value of `sent` at which a sender must yield. Any actor that runs moves it on."""
+        self.before_commit: list[Callable[[Turns], None]] = []
+        """Each may refuse a turn's commit, by ending or interrupting the turn."""
+        self.after_turn: list[Callable[[str, Message, str], None]] = []
+        """Each is given the path, the message and the outcome, while there are listeners."""
+        if simulator is not None:
+            simulator.system_opened(self)
 
     def now(self) -> float:
         """Seconds since the epoch, moving with the event loop's clock."""
@@ -52,7 +64,7 @@ class Runtime(Tree):
 
     async def end_burst(self) -> None:
         await self.loop.checkpoint()
-        self.yield_at = self.sent + BURST
+        self.yield_at = self.sent + self.burst
 
     def start_services(self) -> None:
         self.start_soon(self.timers.run)
@@ -70,7 +82,7 @@ class Runtime(Tree):
             self.loop.scrub(error)
         super().report(what, node, error)
         # The branch that holds an actor's children has no parent, and is not news.
-        if self.events.feeds and node.parent is not None:
+        if self.events.listeners and node.parent is not None:
             self.events.emit(what, node.path, error=error)
 
     def find(self, path: str) -> Inbox:
@@ -119,10 +131,14 @@ class Runtime(Tree):
             cause=None if origin is None else origin.turn,
         )
 
-    async def drain(self) -> None:
+    async def drain(self, seconds: float) -> None:
         """Wait for the messages accepted so far, and for those that their turns send."""
         last = self.sent
-        while busy := [inbox for inbox in self.inboxes.values() if inbox.owes(last)]:
-            for inbox in busy:
-                while inbox.owes(last):
-                    await inbox.changed()
+        with anyio.move_on_after(seconds):
+            while busy := [inbox for inbox in self.inboxes.values() if inbox.owes(last)]:
+                for inbox in busy:
+                    while inbox.owes(last):
+                        await inbox.changed()
+        self.drained = True
+        if self.loop.simulator is not None:
+            self.loop.simulator.system_drained(self, last)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Protocol
 
 import anyio
@@ -119,3 +119,9 @@ def current_strand() -> Strand:
         strand = Strand(f"<{name}>", loop, loop.outside_waits)
     strand.bind()
     return strand
+
+
+def strand_of(context: Context, task: object) -> tuple[Strand | None, bool]:
+    """The strand in another task's context, and whether it is that task's own."""
+    strand = context.get(_current_strand)
+    return strand, strand is not None and strand.task is task

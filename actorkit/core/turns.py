@@ -23,7 +23,6 @@ from .handlers import Handler
 from .inbox import Inbox
 from .message import Message, current_turn
 from .receipts import Receipt
-from .runtime import BURST
 from .signals import Taken
 from .strand import Strand, current_strand
 from .stream import Stream
@@ -53,7 +52,7 @@ class Turns:
         "taken_signals",
         "ending",
         "crash",
-        "_began",
+        "began",
         "_deadline",
         "_scope",
         "_interrupted",
@@ -76,7 +75,7 @@ class Turns:
         """This life takes no more turns."""
         self.crash: BaseException | None = None
         """Why, unless it is a stop."""
-        self._began = -math.inf
+        self.began = -math.inf
         self._deadline = self.strand.deadline = Deadline(self)
         self._scope: anyio.CancelScope | None = None
         self._interrupted = False
@@ -148,7 +147,8 @@ class Turns:
         """Take the turns that commit. Any other leaves `message` set, or raises."""
         inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self._deadline
         mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
-        clock, feeds = loop.time, runtime.events.feeds
+        clock, burst = loop.time, runtime.burst
+        before_commit, listeners = runtime.before_commit, runtime.events.listeners
         while not self.ending:
             queued = len(mailbox)
             if not queued:
@@ -157,10 +157,10 @@ class Turns:
                 inbox.sleepers.append(sleeper := loop.create_future())
                 await sleeper
                 continue
-            runtime.yield_at = runtime.sent + BURST
+            runtime.yield_at = runtime.sent + burst
             now = clock()
-            slice_end, in_demand = now + _SLICE, now - self._began < _SLICE
-            for _ in range(queued if queued < BURST else BURST):
+            slice_end, in_demand = now + _SLICE, now - self.began < _SLICE
+            for _ in range(queued if queued < burst else burst):
                 try:
                     message = mailbox.get_nowait()
                 except (MailboxEmpty, MailboxClosed):
@@ -170,7 +170,7 @@ class Turns:
                     continue
                 self.message = message
                 message.taker = self
-                self._began = now
+                self.began = now
                 current_turn.set(message)
                 deadline.at = due = now + handler.timeout
                 if due < deadline.alarm_at:
@@ -192,6 +192,9 @@ class Turns:
                     self._interrupted = self._interrupted or reply.abandoned()
                     if type(result) not in ATOMS:
                         result = isolate(result)
+                if before_commit:
+                    for check in before_commit:
+                        check(self)
                 if self._interrupted or (self.ending and self._was_cut()):
                     return
 
@@ -200,7 +203,7 @@ class Turns:
                 self.taken_signals = ()
                 if reply is not None:
                     reply.succeed(result)
-                if feeds:
+                if listeners:
                     self._report(message, "returned", None)
                 if inbox.watched:
                     inbox.notify()
@@ -300,12 +303,14 @@ class Turns:
         return ActorStopped(f"{self.path}.{message.handler.name} was cut off by a stop", self.path)
 
     def _report(self, message: Message, outcome: str, error: BaseException | None) -> None:
+        for observer in self.runtime.after_turn:
+            observer(self.inbox.path, message, outcome)
         self.runtime.events.emit(
             "turn",
             self.path,
             name=message.handler.name,
             outcome=outcome,
-            duration=self.runtime.loop.time() - self._began,
+            duration=self.runtime.loop.time() - self.began,
             error=error,
             within=message.lineage(self.path, self.runtime.id),
             cause=None if message.origin is None else message.origin.turn,

@@ -14,7 +14,7 @@ from . import deadlock, pausing
 from .errors import Deadlock
 from .strand import Strand, WaitList
 
-_LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
+LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
 # Below a frame of these lies the event loop, and then the user's line that started it.
 _TASK_BOTTOMS = frozenset({"asyncio.events", "asyncio.runners", "trio._core._run", "uvloop"})
 
@@ -77,7 +77,7 @@ def _user_frame() -> FrameType | None:
         module: str = frame.f_globals.get("__name__", "")
         if module in _TASK_BOTTOMS:
             return None
-        if not module.startswith(_LIBRARIES):
+        if not module.startswith(LIBRARIES):
             return frame
         frame = frame.f_back
     return None

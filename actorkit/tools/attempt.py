@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 Guard = AbstractAsyncContextManager[Any]
 
@@ -45,3 +47,19 @@ class Attempt:
         with anyio.move_on_after(self.timeout):
             return await body()
         raise timed_out(self.name, self.timeout)
+
+
+class InlineAttempt(Attempt):
+    """In a simulation: a stub, or a tool whose thread or process would not repeat."""
+
+    async def run(self, body: Callable[[], Any]) -> Any:
+        async def inline() -> Any:
+            # As with a thread, other tasks run both before and after the work.
+            await checkpoint()
+            result = body()
+            if inspect.isawaitable(result):
+                return await result
+            await checkpoint()
+            return result
+
+        return await super().run(inline)

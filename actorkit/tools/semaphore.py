@@ -165,6 +165,10 @@ class _Slot:
     def name(self) -> str:
         return self.state.semaphore.name
 
+    def describe_leak(self) -> str:
+        assert self.holder is not None
+        return f"{self.holder.name} still holds {self.describe()}"
+
     def describe(self) -> str:
         own = sum(slot.holder is self.holder for slot in self.state.slots)
         return f"{self.name} ({own} of {self.state.size})"
@@ -185,6 +189,8 @@ class _State:
         if self.lends:
             self._scrubber = Scrubber(semaphore._values)
             loop.scrubbers.add(self._scrubber)
+        if loop.simulator is not None:
+            loop.simulator.leak_checks.append(lambda: [slot.describe_leak() for slot in self.slots])
         self._tickets = count()
 
     async def acquire(self, strand: Strand) -> _Slot:

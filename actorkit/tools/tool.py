@@ -17,7 +17,7 @@ from supervisors.policy import check_choice, check_seconds, pause_for
 from ..core.message import current_origin
 from ..core.strand import current_runtime, current_strand
 from . import progress
-from .attempt import Attempt, Guard
+from .attempt import Attempt, Guard, InlineAttempt
 from .processes import ProcessAttempt, check_importable
 from .retry import Retry, should_retry
 from .threads import ThreadAttempt
@@ -42,6 +42,7 @@ class Tool(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.__name__ = name = name_of(function)
         self._tool_function = function
+        self._identity = object()  # Shared with its copies, so that a stub reaches them too.
         self._attempt = _kind_of_attempt(function, name, run_in)
         self._guards: tuple[Guard, ...] = ()
         self._timeout = math.inf
@@ -95,19 +96,24 @@ class Tool(Generic[P, R]):
         return bound
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        body = functools.partial(self._tool_function, *args, **kwargs)
+        kind, function = self._attempt, self._tool_function
+        if (simulator := current_strand().loop.simulator) is not None:
+            stub = simulator.stubs.get(self._identity)
+            if stub is not None or kind is not Attempt:
+                kind, function = InlineAttempt, stub or function
+        body = functools.partial(function, *args, **kwargs)
         outer_listener = progress.listener.get()
         progress.listener.set(self._on_progress)
         try:
-            result: R = await self._call_with_retries(body)
+            result: R = await self._call_with_retries(kind, body)
         finally:
             progress.listener.set(outer_listener)
         return result
 
-    async def _call_with_retries(self, body: Callable[[], Any]) -> Any:
+    async def _call_with_retries(self, kind: type[Attempt], body: Callable[[], Any]) -> Any:
         attempts_made = 0
         while True:
-            attempt = self._attempt(self.__name__, self._guards, self._timeout)
+            attempt = kind(self.__name__, self._guards, self._timeout)
             attempts_made += 1
             try:
                 return await self._run_reported(attempt, body)
@@ -121,7 +127,7 @@ class Tool(Generic[P, R]):
 
     async def _run_reported(self, attempt: Attempt, body: Callable[[], Any]) -> Any:
         runtime = current_runtime.get()
-        if runtime is None or not runtime.events.feeds:
+        if runtime is None or not runtime.events.listeners:
             return await attempt.run(body)
         began, outcome, failure = runtime.loop.time(), "cancelled", None
         try:

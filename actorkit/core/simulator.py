@@ -1,0 +1,22 @@
+"""What a simulation may take over. `actorkit.testing` implements it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from random import Random
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+
+class Simulator(Protocol):
+    stubs: dict[object, Callable[..., Any]]
+    """The bodies that replace those of tools."""
+    leak_checks: list[Callable[[], list[str]]]
+    """Each describes what is still held at the end of the run."""
+
+    def new_random(self) -> Random: ...
+    def system_opened(self, runtime: Runtime) -> None: ...
+    def system_drained(self, runtime: Runtime, last_serial: int) -> None:
+        """The block was left normally, and the draining is over or has run out of time."""

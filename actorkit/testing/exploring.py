@@ -1,0 +1,198 @@
+from __future__ import annotations
+
+import inspect
+import itertools
+import logging
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import anyio
+import attrs
+
+from supervisors.node import name_of
+from supervisors.policy import check_count, check_seconds
+
+from .settings import settings
+from .simulation import Simulation
+
+if TYPE_CHECKING:
+    from .run import Run
+
+# A seed is a schedule, plus this many times the point at which a fault strikes.
+_SCHEDULES = 2**32
+_DEFAULTS = {"jumps": 1.0, "steps": 100_000}
+
+
+class ScheduleFailure(AssertionError):
+    """A run failed. `explore(scenario, seed=failure.seed)` begins with that run.
+
+    `runs` counts the runs up to it, and `switches` the departures from the plain order that its
+    shrunk form needs. What the scenario raised, if anything, is the `__cause__`.
+    """
+
+    def __init__(self, text: str, seed: int = 0, runs: int = 0, switches: int = 0) -> None:
+        super().__init__(text)
+        self.seed = seed
+        self.runs = runs
+        self.switches = switches
+
+
+@attrs.frozen
+class Exploration:
+    """What `explore` covered without finding a failure."""
+
+    runs: int
+    schedules: int
+    """How many different orders of steps the runs had."""
+    points: int
+    """At how many different points a fault struck."""
+    points_missed: int
+    """How many points of the first sweep were left when `runs` ran out."""
+    unrepeatable: tuple[str, ...]
+    """The real threads, sockets and processes that runs waited for."""
+
+    def __str__(self) -> str:
+        text = f"{self.runs:,} runs, {self.schedules:,} distinct schedules, {self.points:,} points"
+        if self.points_missed:
+            text += f"; the sweep was cut short, and needs {self.points_missed:,} more runs"
+        if self.unrepeatable:
+            text += f"; a run may not replay, because of {', '.join(self.unrepeatable)}"
+        return text
+
+
+def explore(
+    scenario: Callable[[Simulation], Awaitable[object]],
+    *,
+    runs: int = 200,
+    seed: int | None = None,
+    jumps: float = 1.0,
+    steps: int = 100_000,
+) -> Exploration:
+    """Run `scenario(sim)` under many schedules, in virtual time, or raise `ScheduleFailure`.
+
+    In each run, up to `jumps` seconds in all pass while tasks could run, so that timeouts race
+    with work. A run fails if the scenario raises, hangs, takes more than `steps` steps, leaks a
+    semaphore's slot, or leaves an ask unanswered.
+    """
+    __tracebackhide__ = True
+    runs = settings.runs or runs
+    seed = (settings.seed or 0) if seed is None else seed
+    _check(scenario, runs, seed, jumps, steps)
+    from .run import Plan, Run
+
+    def run(schedule: int, point: int) -> Run:
+        return Run(Plan(scenario, jumps, steps, schedule, point)).go()
+
+    schedules: set[int] = set()
+    struck: set[int] = set()
+    outside: dict[str, None] = {}
+    sweep = _Sweep(seed)
+    with _quiet_and_undisturbed():
+        for number, finished in enumerate(itertools.islice(sweep.runs(run), runs), 1):
+            if finished.problem is not None:
+                failure, cause = _failure(finished, number)
+                raise failure from cause
+            schedules.add(hash(tuple(finished.scheduler.order)))
+            outside.update(finished.outside)
+            if finished.faults.struck:
+                struck.add(finished.plan.point)
+    missed = len(set(range(1, sweep.first_points + 1)) - struck)
+    return Exploration(runs, len(schedules), len(struck), missed, tuple(outside))
+
+
+class _Sweep:
+    """The seed's own run; then every point of its schedule; then a new schedule for each run."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self.first_points = 0
+
+    def runs(self, run: Callable[[int, int], Run]) -> Iterator[Run]:
+        point, schedule = divmod(self._seed, _SCHEDULES)
+        clean = run(schedule, point)
+        if clean.faults.struck:
+            yield clean
+            clean = run(schedule, 0)
+        most = self.first_points = clean.faults.points
+        yield clean
+        for point in range(1, most + 1):
+            yield run(schedule, point)
+        dice, point = random.Random(f"schedules {self._seed}"), 0
+        while True:
+            finished = run(dice.randrange(_SCHEDULES), point)
+            yield finished
+            most = max(most, finished.faults.points)
+            point = (point + 1) % (most + 1)
+
+
+def _failure(failed: Run, number: int) -> tuple[ScheduleFailure, BaseException | None]:
+    from .run import Run
+    from .shrinking import shrink
+
+    plan = failed.plan
+    assert failed.problem is not None
+    seed = plan.schedule + _SCHEDULES * plan.point * failed.faults.struck
+    again = Run(plan).go()
+    repeats = again.problem is not None and again.scheduler.order == failed.scheduler.order
+    shown = Run(shrink(failed), with_timeline=True).go() if repeats else failed
+    if shown.problem is None:
+        repeats, shown = False, failed
+    assert shown.problem is not None
+    switches = len(shown.scheduler.departures)
+
+    parts = [f"{name_of(plan.scenario)} failed in run {number}.", shown.problem.text]
+    if repeats:
+        parts += [
+            f"Timeline, with {switches} forced switch{'es' * (switches != 1)}:\n{shown.timeline}"
+        ]
+    if failed.outside or not repeats:
+        cause = ", ".join(failed.outside) or (
+            "something outside the simulation: state kept from an earlier run, the real clock,"
+            " or chance that is not from `random`"
+        )
+        parts += [f"This run {'may not' if repeats else 'does not'} replay, because of {cause}."]
+    options = {"jumps": plan.jumps, "steps": plan.steps}
+    given = "".join(f", {key}={value}" for key, value in options.items() if value != _DEFAULTS[key])
+    parts += [f"Replay: explore({name_of(plan.scenario)}, seed={seed}{given})"]
+    return ScheduleFailure("\n\n".join(parts), seed, number, switches), shown.problem.error
+
+
+def _check(scenario: object, runs: int, seed: int, jumps: float, steps: int) -> None:
+    if inspect.iscoroutine(scenario):
+        scenario.close()
+    if not callable(scenario):
+        raise TypeError(f"explore takes an `async def scenario(sim)` itself, not {scenario!r}")
+    try:
+        inspect.signature(scenario).bind(None)
+    except TypeError:
+        raise TypeError(f"{name_of(scenario)} must take one argument, the Simulation") from None
+    check_count("explore: runs", runs)
+    check_count("explore: seed", seed, least=0)
+    check_count("explore: steps", steps)
+    check_seconds("explore: jumps", jumps, zero=True)
+    if "trio" not in anyio.get_available_backends():
+        raise ImportError('explore runs on trio: in a clone of actorkit, pip install ".[testing]"')
+    try:
+        anyio.lowlevel.current_token()
+    except anyio.NoEventLoopError:
+        return
+    raise RuntimeError("explore runs its own event loop: call it from a plain `def` test")
+
+
+@contextmanager
+def _quiet_and_undisturbed() -> Iterator[None]:
+    """Injected faults would fill the log, and each run seeds the `random` module."""
+    loggers = {
+        (logger := logging.getLogger(name)): logger.disabled for name in ("actorkit", "supervisors")
+    }
+    state = random.getstate()
+    for logger in loggers:
+        logger.disabled = True
+    try:
+        yield
+    finally:
+        random.setstate(state)
+        for logger, disabled in loggers.items():
+            logger.disabled = disabled

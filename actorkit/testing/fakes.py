@@ -1,0 +1,55 @@
+"""Bodies for `sim.stub`."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+
+from supervisors.policy import check_count, check_seconds
+
+Fake = Callable[..., Any]
+
+
+def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
+    """A fake that waits, and then answers as `fake` does."""
+    _check(fake)
+    check_seconds("slow: seconds", seconds, zero=True)
+
+    async def slow_fake(*args: Any, **kwargs: Any) -> Any:
+        await anyio.sleep(seconds)
+        return await _awaited(fake(*args, **kwargs))
+
+    return slow_fake
+
+
+def flaky(
+    fake: Fake, failures: int = 1, error: Callable[[], Exception] = ConnectionError
+) -> Callable[..., Awaitable[Any]]:
+    """A fake whose first calls raise `error()`, and whose later ones answer as `fake` does."""
+    _check(fake)
+    check_count("flaky: failures", failures, least=0)
+    remaining = failures
+
+    async def flaky_fake(*args: Any, **kwargs: Any) -> Any:
+        nonlocal remaining
+        if remaining:
+            remaining -= 1
+            raise error()
+        return await _awaited(fake(*args, **kwargs))
+
+    return flaky_fake
+
+
+async def hangs(*args: Any, **kwargs: Any) -> Any:
+    """A fake that never answers."""
+    await anyio.sleep_forever()
+
+
+def _check(fake: object) -> None:
+    if not callable(fake):
+        raise TypeError(f"a fake is a function: write lambda *args: {fake!r}")
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,48 @@
+"""The pytest plugin: two fixtures and two options. It has no effect on a test that uses none."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import pytest
+
+from ..core.system import System
+from ..opening import open_system
+from .probe import Probe
+from .settings import settings
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("actorkit")
+    group.addoption("--actorkit-seed", type=int, help="the seed of each explore() that has none")
+    group.addoption("--actorkit-runs", type=int, help="the number of runs of every explore()")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, least in (("seed", 0), ("runs", 1)):
+        value = config.getoption(f"actorkit_{name}")
+        if value is not None and value < least:
+            raise pytest.UsageError(f"--actorkit-{name} must be at least {least}")
+        config.add_cleanup(partial(setattr, settings, name, getattr(settings, name)))
+        setattr(settings, name, value)
+
+
+@pytest.fixture
+async def _actorkit_system() -> AsyncIterator[System]:
+    async with open_system() as opened:
+        yield opened
+
+
+@pytest.fixture
+def system(request: pytest.FixtureRequest) -> Any:
+    """An open system, for a test that is marked `trio` or `anyio`."""
+    if not (request.node.get_closest_marker("trio") or "anyio_backend" in request.fixturenames):
+        message = "the system fixture needs an async test: mark it with pytest.mark.anyio or .trio"
+        pytest.fail(message, pytrace=False)
+    return request.getfixturevalue("_actorkit_system")
+
+
+@pytest.fixture
+def probe(system: System) -> Probe:
+    """A `Probe` on the `system` fixture."""
+    return Probe(system)

@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import anyio
+import attrs
+from anyio.lowlevel import checkpoint
+
+from supervisors.life import Watchable
+
+from ..core.copying import isolate
+from ..core.events import Event, EventKind
+from ..core.message import Message
+from ..core.ref import Ref
+from ..core.system import System
+
+T = TypeVar("T")
+
+_KEPT = 100_000
+
+
+@attrs.frozen
+class Handled:
+    """A message whose turn has ended. `path` is that of its ref."""
+
+    path: str
+    handler: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outcome: str
+
+
+class _Record(Watchable, Generic[T]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.all: deque[T] = deque(maxlen=_KEPT)
+        self._unclaimed: deque[T] = deque(maxlen=_KEPT)
+
+    def add(self, item: T) -> None:
+        self.all.append(item)
+        self._unclaimed.append(item)
+        self.notify()
+
+    async def claim(self, matches: Callable[[T], bool], timeout: float, wanted: str) -> T:
+        await checkpoint()
+        with anyio.move_on_after(timeout):
+            while True:
+                for index, item in enumerate(self._unclaimed):
+                    if matches(item):
+                        del self._unclaimed[index]
+                        return item
+                await self.changed()
+        last = "".join(f"\n  {item}" for item in list(self.all)[-5:]) or " none"
+        raise AssertionError(f"no {wanted} came within {timeout:g} s. The last were:{last}")
+
+
+class Probe:
+    """Records a system's events and handled messages from now on: the last 100,000 of each.
+
+    `event` and `message` return the oldest match that they have not returned before, waiting for
+    it if need be. After `timeout` seconds they raise `AssertionError`.
+    """
+
+    def __init__(self, system: System) -> None:
+        self._events, self._messages = _Record[Event](), _Record[Handled]()
+        system._runtime.events.listeners.append(self._events.add)
+        system._runtime.after_turn.append(self._record)
+
+    @property
+    def events(self) -> list[Event]:
+        return list(self._events.all)
+
+    @property
+    def messages(self) -> list[Handled]:
+        return list(self._messages.all)
+
+    async def event(self, kind: EventKind, *, timeout: float = 5, **fields: object) -> Event:
+        """An event of this kind whose `fields` have these values."""
+        if unknown := fields.keys() - attrs.fields_dict(Event).keys():
+            raise TypeError(f"an Event has no field {', '.join(unknown)}")
+        wanted = {"kind": kind, **fields}
+        return await self._events.claim(
+            lambda event: all(getattr(event, key) == value for key, value in wanted.items()),
+            timeout,
+            f"event with {wanted}",
+        )
+
+    async def message(
+        self, ref: Ref[Any], method: Callable[..., Any], *, timeout: float = 5
+    ) -> Handled:
+        """A message to this handler of this actor, once its turn has ended."""
+        wanted = (ref.path, method.__name__)
+        return await self._messages.claim(
+            lambda each: (each.path, each.handler) == wanted,
+            timeout,
+            "message to {}.{}".format(*wanted),
+        )
+
+    def _record(self, path: str, message: Message, outcome: str) -> None:
+        args, kwargs = isolate((message.args, message.kwargs))
+        self._messages.add(Handled(path, message.handler.name, args, kwargs, outcome))

@@ -1,0 +1,180 @@
+"""trio's run queue and clock, replaced: one task a step, in virtual time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Protocol
+
+import trio
+from trio.lowlevel import Task
+
+from .strategies import Moment, Runnable, Strategy, TaskKey
+from .trio_internals import Runner, cancel_through_shields, outside_wait
+
+# No task is passed over for longer, or a loop that polls for it would look like a livelock.
+_PATIENCE = 200
+# The most real seconds for which an idle run waits for the real world.
+_REAL_PATIENCE = 10.0
+_STEPS_TO_UNWIND = 20_000
+_by_waking = attrgetter("woke", "key")
+
+
+class Watcher(Protocol):
+    def between_steps(self) -> None: ...
+    def stepped(self, task: Task) -> None: ...
+    def jumped(self, seconds: float) -> None: ...
+    def touched_the_outside(self, task: Task, what: str) -> None: ...
+    def stuck(self, why: str) -> None: ...
+
+
+class CannotUnwind(Exception):
+    pass
+
+
+class Scheduler(trio.abc.Clock):
+    runner: Runner
+
+    def __init__(self, strategy: Strategy, watcher: Watcher, jumps: float, steps: int) -> None:
+        self.now = 0.0
+        self.order: list[TaskKey] = []
+        """The task of each step so far."""
+        self.departures: dict[Moment, TaskKey | None] = {}
+        self.known: dict[Task, Runnable] = {}
+        self._strategy, self._watcher = strategy, watcher
+        self._jump_budget, self._step_limit = jumps, steps
+        self._ready: list[Runnable] = []
+        self._trios_own: list[Task] = []
+        self._last: Runnable | None = None
+        self._unseen: Task | None = None
+        self._outside: set[Task] = set()
+        self._idle_since: float | None = None
+        self._unwinding = 0
+
+    def take_over(self) -> None:
+        """Call first thing in the main task."""
+        self.runner = Runner()
+        task = trio.lowlevel.current_task()
+        self._last = self.known[task] = Runnable(task, ())
+        self._unseen = task
+        self.runner.replace_queue(self)
+
+    # As trio's queue.
+
+    def append(self, task: Task) -> None:
+        runnable = self.known.get(task)
+        if runnable is None:
+            if self.runner.is_trios_own(task):
+                self._trios_own.append(task)
+                return
+            assert self._last is not None
+            runnable = self.known[task] = Runnable(task, (*self._last.key, self._last.children))
+            self._last.children += 1
+        runnable.woke = len(self.order)
+        self._ready.append(runnable)
+        self._outside.discard(task)
+
+    def __len__(self) -> int:
+        return len(self._ready) + len(self._trios_own)
+
+    def __iter__(self) -> Iterator[Task]:
+        self._look_at_the_last_step()
+        if self._trios_own:
+            return iter((self._trios_own.pop(),))
+        if not self._ready:
+            return iter(())
+        if self._unwinding or len(self.order) >= self._step_limit:
+            self._unwind(f"a livelock: it was still running after {self._step_limit:,} steps")
+            chosen = self._ready[0]
+        else:
+            self._watcher.between_steps()
+            chosen = self._choose()
+            self.order.append(chosen.key)
+        self._ready.remove(chosen)
+        chosen.steps, chosen.passed_over = chosen.steps + 1, 0
+        self._last, self._unseen, self._idle_since = chosen, chosen.task, None
+        return iter((chosen.task,))
+
+    def clear(self) -> None:
+        """The other tasks stay ready."""
+
+    # As trio's clock.
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return self.now
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        """trio asks this when no task can run."""
+        self._look_at_the_last_step()
+        if self.runner.someone_awaits_idleness():
+            return math.inf
+        if deadline <= self.now:
+            return 0
+        if self.runner.has_callbacks() or self._awaits_the_real_world(deadline):
+            return 0.001
+        if not self._unwinding:
+            self._watcher.between_steps()
+        if self._ready:
+            return 0
+        if deadline == math.inf or self._unwinding:
+            self._unwind("a hang: every task waits, and no timer is set", idle=True)
+        else:
+            self.now = deadline
+        return 0
+
+    def _choose(self) -> Runnable:
+        ready = self._ready
+        while True:
+            # trio wakes the tasks of a set in an order that varies between processes.
+            ready.sort(key=_by_waking)
+            if len(self.order) - ready[0].woke > _PATIENCE:
+                return ready[0]
+            plain = self._last if self._last is not None and self._last in ready else ready[0]
+            deadline = self.runner.next_deadline()
+            may_jump = deadline - self.now <= self._jump_budget and self._jump_budget > 0
+            if len(ready) == 1 and not may_jump:
+                return plain
+            chosen = self._strategy.choose(ready, plain, may_jump)
+            if chosen is not plain:
+                self.departures[plain.moment()] = None if chosen is None else chosen.key
+                plain.passed_over += 1
+            if chosen is not None:
+                return chosen
+            self._jump_to(max(deadline, self.now))
+
+    def _jump_to(self, deadline: float) -> None:
+        seconds, self.now = deadline - self.now, deadline
+        self._jump_budget -= seconds
+        self._watcher.jumped(seconds)
+        self.runner.expire_deadlines(deadline)
+
+    def _look_at_the_last_step(self) -> None:
+        task, self._unseen = self._unseen, None
+        if task is None or self._unwinding:
+            return
+        self._watcher.stepped(task)
+        if (what := outside_wait(task)) is not None:
+            self._outside.add(task)
+            self._watcher.touched_the_outside(task, what)
+
+    def _awaits_the_real_world(self, deadline: float) -> bool:
+        if not self._outside:
+            return False
+        self._idle_since = self._idle_since or time.monotonic()
+        return time.monotonic() - self._idle_since < min(deadline - self.now, _REAL_PATIENCE)
+
+    def _unwind(self, why: str, idle: bool = False) -> None:
+        """End a run that will not end by itself, so that its tasks leave nothing behind."""
+        if not self._unwinding:
+            self._watcher.stuck(why)
+        if idle or self._unwinding % 100 == 0:
+            for task in self.runner.tasks() & self.known.keys():
+                cancel_through_shields(task)
+        self._unwinding += 1
+        if self._unwinding > _STEPS_TO_UNWIND:
+            raise CannotUnwind

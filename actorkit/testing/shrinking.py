@@ -1,0 +1,65 @@
+"""From a failing run to one that fails in the same way with few task switches."""
+
+from __future__ import annotations
+
+import attrs
+
+from .run import Plan, Run
+from .strategies import Surveyor
+
+# Both are counts, not seconds, so that a seed always shrinks to the same run.
+_MOST_RUNS = 1000
+_MOST_STEPS = 150_000
+
+
+class _Shrinker:
+    def __init__(self, failed: Run) -> None:
+        assert failed.problem is not None
+        self._kind = failed.problem.kind
+        self._runs, self._steps = 0, len(failed.scheduler.order)
+        self.best = attrs.evolve(failed.plan, departures=failed.scheduler.departures)
+
+    def has_budget(self) -> bool:
+        return self._runs < _MOST_RUNS and self._steps < _MOST_STEPS
+
+    def attempt(self, plan: Plan) -> bool:
+        if not self.has_budget():
+            return False
+        run = Run(plan).go()
+        self._runs += 1
+        self._steps += len(run.scheduler.order)
+        if run.problem is None or run.problem.kind != self._kind:
+            return False
+        self.best = attrs.evolve(plan, departures=run.scheduler.departures)
+        return True
+
+    def remove_departures(self) -> None:
+        """Delta debugging: drop ever smaller stretches, until no single one can go."""
+        size = len(self.best.departures or {})
+        while size and self.has_budget():
+            start, progress = 0, False
+            while start < len(kept := list((self.best.departures or {}).items())):
+                fewer = dict(kept[:start] + kept[start + size :])
+                if self.attempt(attrs.evolve(self.best, departures=fewer)):
+                    progress = True
+                else:
+                    start += size
+            size = size if progress and size == 1 else size // 2
+
+
+def shrink(failed: Run) -> Plan:
+    shrinker = _Shrinker(failed)
+    plain = attrs.evolve(failed.plan, departures={})
+    # A fault's point has another number in another schedule, so each is tried in the plain one.
+    points = range(2 * failed.faults.points + 10) if failed.faults.struck else [0]
+    if not any(shrinker.attempt(attrs.evolve(plain, point=point)) for point in points):
+        shrinker.remove_departures()
+    # What is left may serve only to reach a moment that one other departure reaches at once.
+    if len(shrinker.best.departures or {}) > 1 and shrinker.has_budget():
+        Run(plain, strategy=(surveyor := Surveyor())).go()
+        for departure in surveyor.possible:
+            if not shrinker.has_budget() or shrinker.attempt(
+                attrs.evolve(plain, departures=departure)
+            ):
+                break
+    return shrinker.best

@@ -1,0 +1,112 @@
+"""A run in words: who did what, at which line."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter, deque
+from collections.abc import Iterable
+from pathlib import PurePath
+from types import FrameType
+
+from trio.lowlevel import Task
+
+from ..core import picture
+from ..core.events import Event
+from ..core.strand import strand_of
+from ..core.waits import LIBRARIES
+
+_ROWS_KEPT = 40
+
+# Who, what, and where.
+Row = tuple[str, str, str]
+
+
+def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
+    return [each for each in task.iter_await_frames() if is_users(each[0])]
+
+
+def is_users(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(LIBRARIES)
+
+
+def line_of(frame: FrameType, line: int) -> tuple[str, str]:
+    """Its source, and its place."""
+    file = frame.f_code.co_filename
+    return linecache.getline(file, line).strip(), f"{PurePath(file).name}:{line}"
+
+
+class Cast:
+    """Gives each task a short name of its own: its actor's, or its function's."""
+
+    def __init__(self) -> None:
+        self._names: dict[Task, str] = {}
+        self._uses = Counter[str]()
+
+    def row_of(self, task: Task) -> Row | None:
+        """What the task is doing, if that is anything that the user wrote."""
+        if task.coro.cr_frame is None:
+            return (self._names[task], "ends", "") if task in self._names else None
+        frames = _user_frames(task)
+        source, place = line_of(*frames[-1]) if frames else ("", "")
+        strand, own = strand_of(task.context, task)
+        if strand is not None and own and strand.wait is not None and strand.wait.breakable:
+            source, place = picture.doing(strand), place or picture.place(strand)
+        if not source:
+            return None
+        if strand is not None and strand.runtime is not None and own and strand.parent is None:
+            return strand.name, source[:70], place
+        if task not in self._names:
+            name = frames[0][0].f_code.co_name if frames else "branch"
+            if task.name == "scenario":
+                name = task.name
+            elif strand is not None and strand.runtime is not None:
+                name = f"{strand.name}:{name}"
+            self._uses[name] += 1
+            self._names[task] = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+        return self._names[task], source[:70], place
+
+
+def table(rows: Iterable[tuple[str, ...]]) -> str:
+    listed = list(rows)
+    widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in listed)
+    return "\n".join(f"  {line}" for line in lines)
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._rows: deque[tuple[float, Row]] = deque(maxlen=_ROWS_KEPT)
+        self._count = 0
+
+    def add(self, time: float, row: Row | None) -> None:
+        if row is None or "open_system(" in row[1]:
+            return
+        if (
+            self._rows
+            and row[2]
+            and self._rows[-1][0] == time
+            and self._rows[-1][1][::2] == row[::2]
+        ):
+            self._rows.pop()  # The same task, still at the same line.
+        else:
+            self._count += 1
+        self._rows.append((time, row))
+
+    def add_event(self, time: float, event: Event) -> None:
+        if event.kind in ("start", "stop"):
+            return
+        text = f"{event.name} {event.outcome}" if event.outcome else event.kind.replace("_", " ")
+        if event.error is not None and event.outcome in ("raised", "crashed"):
+            text += f": {_short(event.error)}"
+        self.add(time, (event.path, f"[{text}]", ""))
+
+    def __str__(self) -> str:
+        earlier = self._count - len(self._rows)
+        rows = table((f"{time:.3f}", *row) for time, row in self._rows)
+        return f"  ({earlier:,} earlier lines)\n{rows}" if earlier else rows
+
+
+def _short(error: str) -> str:
+    kind, colon, text = error.splitlines()[0].partition(": ")
+    line = f"{kind.rpartition('.')[2]}{colon}{text}"[:60]
+    return line if line.isprintable() else ascii(line)

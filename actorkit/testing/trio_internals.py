@@ -1,0 +1,58 @@
+"""Every private name of trio that the simulator needs. A canary test exercises each one."""
+
+from typing import Any
+
+from trio._core._run import GLOBAL_RUN_CONTEXT
+from trio.lowlevel import Task
+
+
+class Runner:
+    """The run that the calling task is in."""
+
+    def __init__(self) -> None:
+        self._runner: Any = GLOBAL_RUN_CONTEXT.runner
+
+    def replace_queue(self, queue: Any) -> None:
+        """trio appends each woken task to `queue`, and runs `list(queue)` as its next batch."""
+        waiting, self._runner.runq = self._runner.runq, queue
+        for task in waiting:
+            queue.append(task)
+
+    def tasks(self) -> set[Task]:
+        tasks: set[Task] = self._runner.tasks
+        return tasks
+
+    def is_trios_own(self, task: Task) -> bool:
+        runner, nursery = self._runner, task.parent_nursery
+        below_init = nursery is None or nursery.parent_task is runner.init_task
+        return below_init and task is not runner.main_task
+
+    def next_deadline(self) -> float:
+        deadline: float = self._runner.deadlines.next_deadline()
+        return deadline
+
+    def count_deadlines(self) -> int:
+        count: int = self._runner.deadlines._active
+        return count
+
+    def expire_deadlines(self, now: float) -> None:
+        self._runner.deadlines.expire(now)
+
+    def has_callbacks(self) -> bool:
+        """From a thread, or from the finaliser of an async generator."""
+        return bool(self._runner.entry_queue.size())
+
+    def someone_awaits_idleness(self) -> bool:
+        return bool(self._runner.waiting_for_idle)
+
+
+def outside_wait(task: Task) -> str | None:
+    """What part of the real world the task is waiting for, if any."""
+    module = getattr(task._abort_func, "__module__", "")
+    if module == "trio._threads":
+        return "a real thread"
+    return "a real socket or process" if module.startswith("trio._core._io_") else None
+
+
+def cancel_through_shields(task: Task) -> None:
+    task._cancel_status._scope.cancel()

@@ -1,0 +1,92 @@
+"""The plugin as a user gets it: by its entry point, in a project with no configuration."""
+
+import subprocess
+import sys
+
+import pytest
+
+from cast import Counter, Declined
+from virtual_time import takes
+
+USERS_TESTS = """
+import pytest
+from actorkit import Actor, handler
+from actorkit.testing import explore
+
+class Echo(Actor):
+    @handler
+    async def say(self, text):
+        return text
+
+async def check(system, probe):
+    echo = await system.spawn(Echo)
+    await echo.tell(Echo.say, "hello")
+    assert (await probe.message(echo, Echo.say)).args == ("hello",)
+
+@pytest.mark.trio
+async def test_trio(system, probe):
+    await check(system, probe)
+
+@pytest.mark.anyio
+async def test_anyio(system, probe):
+    await check(system, probe)
+
+def test_unmarked(system):
+    pass
+
+def test_options():
+    chance = []
+    async def scenario(sim):
+        chance.append(sim.random.random())
+    assert explore(scenario, runs=2).runs == 3
+    explore(scenario, seed=5)
+    explore(scenario, seed=6)
+    assert chance[:3] == chance[3:6] != chance[6:]
+"""
+
+
+def run_pytest(folder, source, *options):
+    (folder / "test_user.py").write_text(source)
+    command = [sys.executable, "-m", "pytest", "-q", "-W", "error", *options]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+
+
+def test_fixtures_and_options(tmp_path):
+    printed = run_pytest(tmp_path, USERS_TESTS, "--actorkit-runs=3", "--actorkit-seed=5")
+    assert "4 passed, 1 error" in printed
+    assert "the system fixture needs an async test" in printed
+
+
+def test_it_changes_nothing_for_other_tests(tmp_path):
+    source = """
+import sys, pytest
+
+@pytest.fixture
+def system():
+    return "the user's own"
+
+def test_plain(system):
+    assert system == "the user's own"
+    assert "actorkit.testing.plugin" in sys.modules
+"""
+    assert "1 passed" in run_pytest(tmp_path, source)
+    code = "import sys, actorkit.testing.plugin; print('trio' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.anyio
+async def test_the_probe_records_and_awaits_each_match_once(system, probe):
+    counter = await system.spawn(Counter, name="c")
+    await counter.tell(Counter.add, 1)
+    await counter.options(delay=2).tell(Counter.add, amount=2)
+    await counter.tell(Counter.add_and_raise, 0, Declined())
+    with takes(2):
+        first, second = [await probe.message(counter, Counter.add) for _ in "12"]
+    assert (first.args, second.kwargs, second.outcome) == ((1,), {"amount": 2}, "returned")
+    assert (await probe.event("dead_letter", path="c")).name == "add_and_raise"
+    with takes(5), pytest.raises(AssertionError, match=r"no event with .*dead_letter"):
+        await probe.event("dead_letter")
+    with pytest.raises(TypeError, match="no field actor"):
+        await probe.event("turn", actor="c")
+    assert [each.outcome for each in probe.messages] == ["returned", "raised", "returned"]
+    assert probe.events[0].kind == "start"
