@@ -80,6 +80,8 @@ class Runtime(Tree):
     def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
         if error is not None:
             self.loop.scrub(error)
+            if what == "crash" and self.loop.simulator is not None:
+                self.loop.simulator.child_crashed(node, error)
         super().report(what, node, error)
         # The branch that holds an actor's children has no parent, and is not news.
         if self.events.listeners and node.parent is not None:

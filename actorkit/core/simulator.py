@@ -7,6 +7,8 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from supervisors.node import Node
+
     from .runtime import Runtime
 
 
@@ -18,5 +20,6 @@ class Simulator(Protocol):
 
     def new_random(self) -> Random: ...
     def system_opened(self, runtime: Runtime) -> None: ...
+    def child_crashed(self, node: Node, error: BaseException) -> None: ...
     def system_drained(self, runtime: Runtime, last_serial: int) -> None:
         """The block was left normally, and the draining is over or has run out of time."""

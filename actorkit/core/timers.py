@@ -39,10 +39,6 @@ class Timers:
             heapq.heapify(self._heap)
             self._cancelled = 0
 
-    def next_alarm(self) -> float:
-        """When its task will next wake, which may be for an alarm that has been cancelled."""
-        return math.inf if self._sleep.cancel_called else self._sleep.deadline
-
     def close(self) -> None:
         self._closed = True
         self._sleep.cancel()

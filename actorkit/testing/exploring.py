@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # A seed is a schedule, plus this many times the point at which a fault strikes.
 _SCHEDULES = 2**32
+_TIMELINE_STEPS = 2000
 _DEFAULTS = {"jumps": 1.0, "steps": 100_000}
 
 
@@ -128,35 +130,46 @@ class _Sweep:
 
 
 def _failure(failed: Run, number: int) -> tuple[ScheduleFailure, BaseException | None]:
-    from .run import Run
     from .shrinking import shrink
 
     plan = failed.plan
-    assert failed.problem is not None
     seed = plan.schedule + _SCHEDULES * plan.point * failed.faults.struck
-    again = Run(plan).go()
-    repeats = again.problem is not None and again.scheduler.order == failed.scheduler.order
-    shown = Run(shrink(failed), with_timeline=True).go() if repeats else failed
-    if shown.problem is None:
-        repeats, shown = False, failed
-    assert shown.problem is not None
-    switches = len(shown.scheduler.departures)
+    shown = None if failed.abandoned else _replayed(shrink(failed))
+    problem = (shown or failed).problem
+    assert problem is not None
+    switches = len((shown or failed).scheduler.departures)
 
-    parts = [f"{name_of(plan.scenario)} failed in run {number}.", shown.problem.text]
-    if repeats:
-        parts += [
-            f"Timeline, with {switches} forced switch{'es' * (switches != 1)}:\n{shown.timeline}"
-        ]
-    if failed.outside or not repeats:
+    name = name_of(plan.scenario)
+    parts = [f"{name} failed in run {number}.", problem.text]
+    if shown is not None and (timeline := str(shown.timeline)):
+        parts += [f"Timeline, with {switches} forced switch{'es' * (switches != 1)}:\n{timeline}"]
+    if failed.abandoned:
+        parts += ["A task swallows its cancellation, so the run had to be abandoned."]
+    elif failed.outside or shown is None:
         cause = ", ".join(failed.outside) or (
             "something outside the simulation: state kept from an earlier run, the real clock,"
             " or chance that is not from `random`"
         )
-        parts += [f"This run {'may not' if repeats else 'does not'} replay, because of {cause}."]
+        parts += [f"This run {'may' if shown else 'does'} not replay, because of {cause}."]
     options = {"jumps": plan.jumps, "steps": plan.steps}
     given = "".join(f", {key}={value}" for key, value in options.items() if value != _DEFAULTS[key])
-    parts += [f"Replay: explore({name_of(plan.scenario)}, seed={seed}{given})"]
-    return ScheduleFailure("\n\n".join(parts), seed, number, switches), shown.problem.error
+    scenario = f"partial({name}, ...)" if isinstance(plan.scenario, partial) else name
+    parts += [f"Replay: explore({scenario}, seed={seed}{given})"]
+    return ScheduleFailure("\n\n".join(parts), seed, number, switches), problem.error
+
+
+def _replayed(failed: Run) -> Run | None:
+    """The same run again, with its timeline; or None, if it does not repeat."""
+    from .run import Run
+
+    order = failed.scheduler.order
+    # Chance from outside may repeat a run by luck, so a cheap one must repeat several times.
+    for _ in range(5 if len(order) < _TIMELINE_STEPS and not failed.outside else 1):
+        again = Run(failed.plan, timeline_from=failed.failed_at - _TIMELINE_STEPS).go()
+        kinds = {run.problem and run.problem.kind for run in (failed, again)}
+        if len(kinds) > 1 or (again.scheduler.order != order and not failed.outside):
+            return None
+    return again
 
 
 def _check(scenario: object, runs: int, seed: int, jumps: float, steps: int) -> None:

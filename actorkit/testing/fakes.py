@@ -8,6 +8,8 @@ import anyio
 
 from supervisors.policy import check_count, check_seconds
 
+from ..core.loop import current_loop
+
 Fake = Callable[..., Any]
 
 
@@ -26,13 +28,15 @@ def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
 def flaky(
     fake: Fake, failures: int = 1, error: Callable[[], Exception] = ConnectionError
 ) -> Callable[..., Awaitable[Any]]:
-    """A fake whose first calls raise `error()`, and whose later ones answer as `fake` does."""
+    """A fake whose first calls in a run raise `error()`. Later ones answer as `fake` does."""
     _check(fake)
     check_count("flaky: failures", failures, least=0)
-    remaining = failures
+    run, remaining = None, failures
 
     async def flaky_fake(*args: Any, **kwargs: Any) -> Any:
-        nonlocal remaining
+        nonlocal run, remaining
+        if run is not current_loop():
+            run, remaining = current_loop(), failures
         if remaining:
             remaining -= 1
             raise error()

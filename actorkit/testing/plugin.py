@@ -37,7 +37,7 @@ async def _actorkit_system() -> AsyncIterator[System]:
 def system(request: pytest.FixtureRequest) -> Any:
     """An open system, for a test that is marked `trio` or `anyio`."""
     if not (request.node.get_closest_marker("trio") or "anyio_backend" in request.fixturenames):
-        message = "the system fixture needs an async test: mark it with pytest.mark.anyio or .trio"
+        message = "the system fixture needs an async test: an `async def`, marked anyio or trio"
         pytest.fail(message, pytrace=False)
     return request.getfixturevalue("_actorkit_system")
 

@@ -2,13 +2,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import anyio
 import attrs
 from anyio.lowlevel import checkpoint
 
 from supervisors.life import Watchable
+from supervisors.policy import check_choice
 
 from ..core.copying import isolate
 from ..core.events import Event, EventKind
@@ -78,6 +79,7 @@ class Probe:
 
     async def event(self, kind: EventKind, *, timeout: float = 5, **fields: object) -> Event:
         """An event of this kind whose `fields` have these values."""
+        check_choice("an event's kind", kind, get_args(EventKind))
         if unknown := fields.keys() - attrs.fields_dict(Event).keys():
             raise TypeError(f"an Event has no field {', '.join(unknown)}")
         wanted = {"kind": kind, **fields}

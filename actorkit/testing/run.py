@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import math
 import random
-import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -14,21 +12,23 @@ import trio
 from trio.lowlevel import Task
 
 from supervisors.errors import lone_error
+from supervisors.node import Node
 
-from ..core.asking import Asking
-from ..core.errors import Deadlock
-from ..core.events import Event, summary
+from ..core.cell import Cell
+from ..core.events import Event
 from ..core.loop import current_loop
 from ..core.runtime import Runtime
 from .faults import Faults
 from .scheduler import CannotUnwind, Scheduler
 from .simulation import Simulation
 from .strategies import Departures, Scripted, Strategy, strategy_for
-from .timeline import Cast, Timeline, is_users, line_of, table
+from .timeline import Cast, Timeline, table
+from .verdicts import Problem, is_never_meant, left_undone, raised
 
 Scenario = Callable[[Simulation], Awaitable[object]]
 
 _MOST_ROWS = 20
+_LONG_PAST_ANY_JUMP = 60
 
 
 @attrs.frozen
@@ -46,22 +46,19 @@ class Plan:
     """Replaces the strategy."""
 
 
-@attrs.frozen
-class Problem:
-    kind: str
-    text: str
-    error: BaseException | None = None
-
-
 class Run:
     """It is both the scheduler's `Watcher` and the core's `Simulator`."""
 
     def __init__(
-        self, plan: Plan, *, with_timeline: bool = False, strategy: Strategy | None = None
+        self, plan: Plan, *, timeline_from: int | None = None, strategy: Strategy | None = None
     ) -> None:
         self.plan = plan
         self.problem: Problem | None = None
-        self.timeline = Timeline() if with_timeline else None
+        self.failed_at = 0
+        self.timeline = None if timeline_from is None else Timeline()
+        self._timeline_from = timeline_from or 0
+        self.abandoned = False
+        """Its tasks would not end."""
         self.faults = Faults(plan.point, self._note)
         self.stubs: dict[object, Callable[..., Any]] = {}
         self.leak_checks: list[Callable[[], list[str]]] = []
@@ -82,6 +79,7 @@ class Run:
         except trio.TrioInternalError as error:
             if not isinstance(error.__cause__, CannotUnwind):
                 raise
+            self.abandoned = True
         except BaseException as error:
             self._raised(lone_error(error))
         self._check_the_remains()
@@ -97,22 +95,23 @@ class Run:
                 raise TypeError("a scenario is an async function: write `async def`")
             await work
 
-    def _fail(self, kind: str, text: str, error: BaseException | None = None) -> None:
-        self.problem = self.problem or Problem(kind, text, error)
+    def _fail(self, problem: Problem) -> None:
+        if self.problem is None:
+            self.problem, self.failed_at = problem, len(self.scheduler.order)
 
     def _raised(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt) or type(error).__name__ in ("Skipped", "XFailed"):
             raise error
-        self._fail(type(error).__name__, _described(error), error)
+        self._fail(raised(error))
 
     def _check_the_remains(self) -> None:
         for letter in (letter for system in self._systems for letter in system.dead_letters):
-            # Nobody is there to hear of these, and no program means to carry on after them.
-            if isinstance(error := lone_error(letter.error), Deadlock | AssertionError):
-                where = f"In {letter.path}.{letter.handler}, which was told"
-                self._fail(type(error).__name__, f"{where}: {_described(error)}", error)
+            if is_never_meant(letter.error):
+                self._fail(
+                    raised(letter.error, f"In {letter.path}.{letter.handler}, which was told: ")
+                )
         if leaks := [leak for check in self.leak_checks for leak in check()]:
-            self._fail("leak", "A leaked slot:\n" + "\n".join(f"  {leak}" for leak in leaks))
+            self._fail(Problem("leak", "\n  ".join(["A leaked slot:", *leaks])))
 
     def _note(self, text: str) -> None:
         if self.timeline is not None and self.problem is None:
@@ -136,7 +135,7 @@ class Run:
             self.faults.pass_a_point(fault)
 
     def stepped(self, task: Task) -> None:
-        if self.timeline is not None and self.problem is None:
+        if self.timeline and not self.problem and len(self.scheduler.order) >= self._timeline_from:
             self.timeline.add(self.scheduler.now, self._cast.row_of(task))
 
     def jumped(self, seconds: float) -> None:
@@ -147,8 +146,15 @@ class Run:
         if row is not None or not self.outside:
             self.outside[what if row is None else f"{what} at {row[2]}"] = None
 
-    def stuck(self, why: str) -> None:
-        self._fail(why, f"{why[0].upper()}{why[1:]}.\n{self._who_waits()}")
+    def stuck(self, idle: bool) -> None:
+        steps, now = f"{self.plan.steps:,} steps", self.scheduler.now
+        if idle:
+            kind, why = "A hang", "every task waits, and no timer is set"
+        elif now > _LONG_PAST_ANY_JUMP + self.plan.jumps:
+            kind, why = "A hang", f"after {steps} and {now:,.0f} s, timers alone keep it running"
+        else:
+            kind, why = "A livelock", f"it was still running after {steps}"
+        self._fail(Problem(kind, f"{kind}: {why}.\n{self._who_waits()}"))
 
     # For the core.
 
@@ -160,33 +166,13 @@ class Run:
         if self.timeline is not None:
             runtime.events.listeners.append(self._note_event)
 
+    def child_crashed(self, node: Node, error: BaseException) -> None:
+        in_a_turn = isinstance(node, Cell) and error is node.turns.crash  # Its sender is told.
+        if is_never_meant(error) and not in_a_turn:
+            self._fail(raised(error, f"In {node.path}: "))
+
     def system_drained(self, runtime: Runtime, last_serial: int) -> None:
-        for kind, what in self._left_undone(runtime, last_serial):
-            self._fail(kind, f"{kind}: {what}, and the system is closing.\n{self._who_waits()}")
+        for kind, what in left_undone(runtime, last_serial):
+            text = f"{kind}: {what}, and the system is closing.\n{self._who_waits()}"
+            self._fail(Problem(kind, text))
             return
-
-    def _left_undone(self, runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:
-        inboxes = runtime.inboxes.values()
-        for wait in (wait for inbox in inboxes for wait in inbox.waits):
-            waiting = isinstance(wait, Asking) and wait.message.first_serial <= last_serial
-            if waiting and not wait.is_over():
-                yield "An unanswered ask", f"{wait.strand.name} {wait.describe()}"
-        # If the only timers left are the systems' own, nothing but its timeout could end a turn.
-        own_timers = sum(each.timers.next_alarm() < math.inf for each in self._systems)
-        if self.scheduler.runner.count_deadlines() > own_timers:
-            return
-        for taker in (taker for inbox in inboxes for taker in inbox.takers):
-            message = taker.message
-            has_waited = taker.began < self.scheduler.now and not taker.strand.paused
-            if message is not None and message.first_serial <= last_serial and has_waited:
-                yield "A hang", f"{taker.path}.{message.handler.name} cannot end"
-
-
-def _described(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return "\n".join(map(_described, error.exceptions))
-    text = summary(error).replace(f"{type(error).__module__}.", "", 1)
-    frames = [each for each in traceback.walk_tb(error.__traceback__) if is_users(each[0])]
-    if not frames or isinstance(error, Deadlock):
-        return text
-    return "{}\n  {}  {}".format(text, *line_of(*frames[-1]))

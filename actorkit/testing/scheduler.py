@@ -27,7 +27,7 @@ class Watcher(Protocol):
     def stepped(self, task: Task) -> None: ...
     def jumped(self, seconds: float) -> None: ...
     def touched_the_outside(self, task: Task, what: str) -> None: ...
-    def stuck(self, why: str) -> None: ...
+    def stuck(self, idle: bool) -> None: ...
 
 
 class CannotUnwind(Exception):
@@ -86,7 +86,7 @@ class Scheduler(trio.abc.Clock):
         if not self._ready:
             return iter(())
         if self._unwinding or len(self.order) >= self._step_limit:
-            self._unwind(f"a livelock: it was still running after {self._step_limit:,} steps")
+            self._unwind(idle=False)
             chosen = self._ready[0]
         else:
             self._watcher.between_steps()
@@ -122,7 +122,7 @@ class Scheduler(trio.abc.Clock):
         if self._ready:
             return 0
         if deadline == math.inf or self._unwinding:
-            self._unwind("a hang: every task waits, and no timer is set", idle=True)
+            self._unwind(idle=True)
         else:
             self.now = deadline
         return 0
@@ -168,10 +168,10 @@ class Scheduler(trio.abc.Clock):
         self._idle_since = self._idle_since or time.monotonic()
         return time.monotonic() - self._idle_since < min(deadline - self.now, _REAL_PATIENCE)
 
-    def _unwind(self, why: str, idle: bool = False) -> None:
+    def _unwind(self, idle: bool) -> None:
         """End a run that will not end by itself, so that its tasks leave nothing behind."""
         if not self._unwinding:
-            self._watcher.stuck(why)
+            self._watcher.stuck(idle)
         if idle or self._unwinding % 100 == 0:
             for task in self.runner.tasks() & self.known.keys():
                 cancel_through_shields(task)

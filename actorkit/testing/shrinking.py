@@ -16,8 +16,8 @@ class _Shrinker:
     def __init__(self, failed: Run) -> None:
         assert failed.problem is not None
         self._kind = failed.problem.kind
-        self._runs, self._steps = 0, len(failed.scheduler.order)
-        self.best = attrs.evolve(failed.plan, departures=failed.scheduler.departures)
+        self._runs, self._steps = 0, 2 * len(failed.scheduler.order)
+        self.best = failed
 
     def has_budget(self) -> bool:
         return self._runs < _MOST_RUNS and self._steps < _MOST_STEPS
@@ -30,24 +30,26 @@ class _Shrinker:
         self._steps += len(run.scheduler.order)
         if run.problem is None or run.problem.kind != self._kind:
             return False
-        self.best = attrs.evolve(plan, departures=run.scheduler.departures)
+        self.best = run
         return True
 
     def remove_departures(self) -> None:
         """Delta debugging: drop ever smaller stretches, until no single one can go."""
-        size = len(self.best.departures or {})
+        size = len(self.best.scheduler.departures)
         while size and self.has_budget():
             start, progress = 0, False
-            while start < len(kept := list((self.best.departures or {}).items())):
+            while start < len(kept := list(self.best.scheduler.departures.items())):
                 fewer = dict(kept[:start] + kept[start + size :])
-                if self.attempt(attrs.evolve(self.best, departures=fewer)):
+                if self.attempt(attrs.evolve(self.best.plan, departures=fewer)):
                     progress = True
                 else:
                     start += size
             size = size if progress and size == 1 else size // 2
 
 
-def shrink(failed: Run) -> Plan:
+def shrink(failed: Run) -> Run:
+    if failed.outside or not failed.scheduler.departures:
+        return failed
     shrinker = _Shrinker(failed)
     plain = attrs.evolve(failed.plan, departures={})
     # A fault's point has another number in another schedule, so each is tried in the plain one.
@@ -55,7 +57,7 @@ def shrink(failed: Run) -> Plan:
     if not any(shrinker.attempt(attrs.evolve(plain, point=point)) for point in points):
         shrinker.remove_departures()
     # What is left may serve only to reach a moment that one other departure reaches at once.
-    if len(shrinker.best.departures or {}) > 1 and shrinker.has_budget():
+    if len(shrinker.best.scheduler.departures) > 1 and shrinker.has_budget():
         Run(plain, strategy=(surveyor := Surveyor())).go()
         for departure in surveyor.possible:
             if not shrinker.has_budget() or shrinker.attempt(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from random import Random
@@ -45,34 +46,42 @@ class Simulation:
                 self._faults.armed.remove(fault)
 
     def crash_anywhere(self, ref: Ref[Any]) -> AbstractContextManager[object]:
-        """In successive runs, crash the actor at each moment of its turns, until the block ends.
+        """In successive runs, crash the actor at each moment of its turns.
 
         Those are the moments at which a turn is suspended, and the one just before it commits.
+        It covers the messages sent up to the end of the block, and all that they cause.
         """
+        if not isinstance(ref, Ref):
+            raise TypeError(f"crash_anywhere takes the ref that spawn returned, not {ref!r}")
         runtime, path = ref._runtime, ref.path
-        text = f"{path} is made to crash"
+        text, last_serial = f"{path} is made to crash", math.inf
 
         def in_a_turn() -> list[Turns]:
             inbox = runtime.inboxes.get(path)
-            return (
-                [each for each in inbox.takers if each.message and not each.ending] if inbox else []
-            )
+            return [
+                turns
+                for turns in (inbox.takers if inbox else ())
+                if turns.message and turns.message.first_serial <= last_serial and not turns.ending
+            ]
 
         def crash(turns: Turns) -> None:
             turns.end(InjectedCrash(f"{path} was crashed by crash_anywhere"))
 
         def before_commit(turns: Turns) -> None:
-            if turns in in_a_turn():
-                self._faults.pass_a_point(Fault(text, lambda: True, lambda: crash(turns)))
+            self._faults.pass_a_point(
+                Fault(text, lambda: turns in in_a_turn(), lambda: crash(turns))
+            )
 
-        fault = Fault(
-            text, lambda: bool(in_a_turn()), lambda: crash(self.random.choice(in_a_turn()))
+        def close() -> None:
+            nonlocal last_serial
+            last_serial = runtime.sent
+
+        self._faults.armed.append(
+            Fault(text, lambda: bool(in_a_turn()), lambda: crash(self.random.choice(in_a_turn())))
         )
-        self._faults.armed.append(fault)
         runtime.before_commit.append(before_commit)
         block = ExitStack()
-        block.callback(self._faults.armed.remove, fault)
-        block.callback(runtime.before_commit.remove, before_commit)
+        block.callback(close)
         return block
 
     def stub(self, tool: Tool[..., Any], fake: Callable[..., Any]) -> None:

@@ -26,7 +26,7 @@ def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
 
 
 def is_users(frame: FrameType) -> bool:
-    return not frame.f_globals.get("__name__", "").startswith(LIBRARIES)
+    return not frame.f_globals.get("__name__", "").startswith((*LIBRARIES, "_pytest."))
 
 
 def line_of(frame: FrameType, line: int) -> tuple[str, str]:
@@ -101,9 +101,9 @@ class Timeline:
         self.add(time, (event.path, f"[{text}]", ""))
 
     def __str__(self) -> str:
-        earlier = self._count - len(self._rows)
+        earlier = self._count > len(self._rows)
         rows = table((f"{time:.3f}", *row) for time, row in self._rows)
-        return f"  ({earlier:,} earlier lines)\n{rows}" if earlier else rows
+        return f"  ...\n{rows}" if earlier else rows
 
 
 def _short(error: str) -> str:

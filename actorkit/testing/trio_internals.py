@@ -1,5 +1,6 @@
 """Every private name of trio that the simulator needs. A canary test exercises each one."""
 
+import math
 from typing import Any
 
 from trio._core._run import GLOBAL_RUN_CONTEXT
@@ -25,15 +26,11 @@ class Runner:
     def is_trios_own(self, task: Task) -> bool:
         runner, nursery = self._runner, task.parent_nursery
         below_init = nursery is None or nursery.parent_task is runner.init_task
-        return below_init and task is not runner.main_task
+        return below_init and task is not runner.main_task and nursery is not runner.system_nursery
 
     def next_deadline(self) -> float:
         deadline: float = self._runner.deadlines.next_deadline()
         return deadline
-
-    def count_deadlines(self) -> int:
-        count: int = self._runner.deadlines._active
-        return count
 
     def expire_deadlines(self, now: float) -> None:
         self._runner.deadlines.expire(now)
@@ -52,6 +49,12 @@ def outside_wait(task: Task) -> str | None:
     if module == "trio._threads":
         return "a real thread"
     return "a real socket or process" if module.startswith("trio._core._io_") else None
+
+
+def will_wake_by_itself(task: Task) -> bool:
+    """It is ready to run, has a deadline, or waits for the real world."""
+    ready = task._next_send_fn is not None
+    return ready or task._cancel_status.effective_deadline() < math.inf or bool(outside_wait(task))
 
 
 def cancel_through_shields(task: Task) -> None:

@@ -99,10 +99,10 @@ async def semaphore_world(dice, impatiently, faults):
 async def tree_world(dice, impatiently, faults):
     """Model: no child runs twice at once; when calm, just those run that nobody stopped; and at
     the end they stop in reverse order."""
-    running, wanted, stopped, crashes = [], [], [], Counter()
+    running, wanted, stopped, overlaps, crashes = [], [], [], [], Counter()
 
     async def child(name, task_status):
-        assert name not in running
+        overlaps.append(name in running)  # An assert here would only get it restarted.
         running.append(name)
         try:
             for stage in ("starting", "running"):
@@ -141,7 +141,7 @@ async def tree_world(dice, impatiently, faults):
         await anyio.sleep(100)
         assert sorted(running) == wanted
         stopped.clear()
-    assert (stopped, running) == (wanted[::-1], [])
+    assert (stopped, running, any(overlaps)) == (wanted[::-1], [], False)
 
 
 @attrs.define
@@ -157,8 +157,9 @@ class Member(Actor[Ledger]):
 
     @asynccontextmanager
     async def lifespan(self):
-        assert self.name not in self.alive
-        self.alive.add(self.name)
+        self.alive.append(self.name)
+        if self.alive.count(self.name) > 1:
+            self.alive.append(f"{self.name} twice at once")  # An assert would only restart it.
         try:
             yield
             await anyio.sleep(0.01)
@@ -183,7 +184,7 @@ class Member(Actor[Ledger]):
 async def actor_world(dice, impatiently, faults):
     """Model: an answered ask is applied once, and a failed one never; a told message is applied
     once or is one dead letter; and a turn is in every field of the scratchpad or in none."""
-    alive, lock, fates = set(), Semaphore(dice.randint(1, 2)), {}
+    alive, lock, fates = [], Semaphore(dice.randint(1, 2)), {}
 
     async def work(depth):
         deed = dice.choice(
@@ -236,7 +237,7 @@ async def actor_world(dice, impatiently, faults):
             await side_by_side([client] * 2)
         await anyio.sleep(100)
         ledgers = [await ref.ask(Member.read) for ref in refs]
-    assert (alive, lock.statistics().holders) == (set(), ())
+    assert (alive, lock.statistics().holders) == ([], ())
     for ledger in ledgers:
         assert (list(ledger.table), ledger.count) == (list(ledger.log), len(ledger.log))
     applied = Counter(id for ledger in ledgers for id in ledger.log)

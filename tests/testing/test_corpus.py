@@ -1,3 +1,4 @@
+import inspect
 from functools import partial
 
 import pytest
@@ -19,4 +20,6 @@ def test_the_bug_is_found_shrunk_and_replayed(name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_its_twin_raises_no_alarm(name):
-    assert explore(partial(PROGRAMS[name], mended=True), runs=1000).points_missed == 0
+    covered = explore(partial(PROGRAMS[name], mended=True), runs=1000)
+    assert covered.schedules > 1
+    assert (covered.points > 0) == ("_anywhere(" in inspect.getsource(PROGRAMS[name]))

@@ -12,7 +12,7 @@ import pytest
 import trio
 from anyio.lowlevel import checkpoint
 
-from actorkit import ActorCrashed, Deadlock, Retry, Semaphore, open_system, tool
+from actorkit import ActorCrashed, Deadlock, Retry, Semaphore, gather, open_system, tool
 from actorkit.testing import InjectedCrash, ScheduleFailure, explore, flaky, hangs, slow
 from cast import Counter, approval, outcome
 
@@ -52,14 +52,11 @@ def test_the_canary_for_trios_private_names():
         from trio._core._run import GLOBAL_RUN_CONTEXT
 
         runner, task = GLOBAL_RUN_CONTEXT.runner, trio.lowlevel.current_task()
-        assert (runner.main_task, task._abort_func) == (task, None)
+        assert (runner.main_task, task._abort_func, task._next_send_fn) == (task, None, None)
         assert {task, runner.init_task} <= runner.tasks
         assert isinstance(task._cancel_status._scope, trio.CancelScope)
         with trio.move_on_after(1) as scope:  # noqa: ASYNC100
-            assert (runner.deadlines._active, runner.deadlines.next_deadline()) == (
-                1,
-                scope.deadline,
-            )
+            assert runner.deadlines.next_deadline() == task._cancel_status.effective_deadline()
             runner.deadlines.expire(scope.deadline)
             assert scope.cancel_called
         assert (runner.entry_queue.size(), len(runner.waiting_for_idle)) == (0, 0)
@@ -284,10 +281,11 @@ def test_a_leaked_slot():
     ("verb", "turn", "complaint"),
     [
         ("ask", lambda self: anyio.sleep(99), "An unanswered ask: client asks a.do"),
-        ("tell", lambda self: anyio.Event().wait(), "A hang: a.do cannot end"),
+        ("tell", lambda self: anyio.Event().wait(), "A hang: a.do waits with no timer"),
         ("tell", lambda self: self.ref.ask(Counter.add, 1), "a.do, which was told: Deadlock"),
         ("tell", lambda self: self.add_and_raise(0, AssertionError()), "told: AssertionError"),
         ("tell", lambda self: anyio.sleep(99), None),
+        ("tell", lambda self: gather(*[partial(anyio.sleep, 1)] * 60, limit=1), None),
         ("tell", lambda self: self.wait_for(approval), None),
         ("tell", lambda self: self.add_and_raise(0, KeyError()), None),
     ],
@@ -297,6 +295,7 @@ def test_what_the_scenario_never_hears_of(verb, turn, complaint):
         async with open_system() as system:
             send = getattr(await system.spawn(Counter, name="a"), verb)
             await system.start(partial(send, Counter.do, turn), name="client")
+            await system.start(partial(anyio.sleep, 1000))
             await anyio.sleep(2)
 
     if complaint is None:
@@ -388,3 +387,60 @@ def test_misuse():
 
     with pytest.raises(RuntimeError, match="plain `def` test"):
         anyio.run(inside_a_loop)
+
+
+def test_a_supervised_task_that_deadlocks_or_asserts_fails_the_run():
+    async def deadlocks():
+        async with lock, lock:
+            pass
+
+    async def asserts():
+        raise AssertionError("unseen")
+
+    async def scenario(task, sim):
+        async with open_system() as system:
+            await (await system.start(task, name="t")).join()
+
+    assert "In t: Deadlock" in str(failure_of(partial(scenario, deadlocks)))
+    assert "In t: AssertionError: unseen" in str(failure_of(partial(scenario, asserts)))
+
+
+def test_a_hang_beside_a_heartbeat():
+    async def beat():
+        for _ in itertools.count():
+            await anyio.sleep(1)
+
+    async def scenario(sim):
+        await gather(beat, anyio.sleep_forever)
+
+    assert "timers alone keep it running" in str(failure_of(scenario, steps=1000))
+
+
+def test_shrinking_keeps_to_the_bug_that_was_found():
+    async def scenario(sim):
+        orders = []
+        await two_tasks(orders, sim)
+        found.append(orders)
+        assert orders != ["aaabbb"], "the plain order"
+        assert orders == ["aaabbb"], "another order"
+
+    for seed in range(10):
+        found = []
+        failure = failure_of(scenario, seed=seed)
+        assert ("the plain order" in str(failure.__cause__)) == (found[0] == ["aaabbb"])
+
+
+def test_crash_anywhere_covers_a_message_told_in_its_block_and_a_shared_flaky_starts_afresh():
+    fake, totals = flaky(str.upper), set()
+
+    async def scenario(sim):
+        with pytest.raises(ConnectionError):
+            await fake("a")
+        async with open_system() as system:
+            counter = await system.spawn(Counter)
+            with sim.crash_anywhere(counter):
+                await counter.options(delay=5).tell(Counter.add, 1)
+            totals.add(await counter.options(delay=9).ask(Counter.add, 0))
+
+    assert explore(scenario, runs=10).points == 1
+    assert totals == {0, 1}

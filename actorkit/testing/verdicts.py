@@ -1,0 +1,91 @@
+"""Failures of which a scenario would never hear."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+
+import attrs
+from trio.lowlevel import Task
+
+from ..core.asking import Asking
+from ..core.errors import Deadlock
+from ..core.events import summary
+from ..core.runtime import Runtime
+from ..core.strand import Strand
+from .timeline import is_users, line_of
+from .trio_internals import will_wake_by_itself
+
+# A turn that is younger when its system closes may only have had too little time.
+_LONG_ENOUGH = 10
+
+
+@attrs.frozen
+class Problem:
+    kind: str
+    """Two runs with the same kind of problem fail for the same reason."""
+    text: str
+    error: BaseException | None = None
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _leaves(member)
+    else:
+        yield error
+
+
+def raised(error: BaseException, prefix: str = "") -> Problem:
+    kinds, texts = set(), []
+    for leaf in _leaves(error):
+        text = summary(leaf).replace(f"{type(leaf).__module__}.", "", 1)
+        frames = [each for each in traceback.walk_tb(leaf.__traceback__) if is_users(each[0])]
+        # A deadlock shows its own lines, and any of its waiters may be the one to hear of it.
+        source, place = (
+            line_of(*frames[-1]) if frames and not isinstance(leaf, Deadlock) else ("", "")
+        )
+        kinds.add(f"{type(leaf).__name__} {place}")
+        texts.append(f"{text}\n  {source}  {place}".rstrip())
+    return Problem(", ".join(sorted(kinds)), prefix + "\n".join(texts), error)
+
+
+def is_never_meant(error: BaseException) -> bool:
+    """No program means to carry on after these, though its supervisor would."""
+    return any(isinstance(leaf, Deadlock | AssertionError) for leaf in _leaves(error))
+
+
+def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:
+    """What a system that has drained is about to cut off, and should not."""
+    inboxes = runtime.inboxes.values()
+    for wait in (wait for inbox in inboxes for wait in inbox.waits):
+        owed = isinstance(wait, Asking) and wait.message.first_serial <= last_serial
+        if owed and not wait.is_over():
+            yield "An unanswered ask", f"{wait.strand.name} {wait.describe()}"
+    for taker in (taker for inbox in inboxes for taker in inbox.takers):
+        message, is_old = taker.message, taker.began + _LONG_ENOUGH < runtime.loop.time()
+        if (
+            message
+            and message.first_serial <= last_serial
+            and is_old
+            and not _may_move(taker.strand)
+        ):
+            yield "A hang", f"{taker.path}.{message.handler.name} waits with no timer set"
+
+
+def _may_move(start: Strand) -> bool:
+    """Whether a timer or a signal could wake one of its tasks, or one that those wait for."""
+    strands = [start]
+    for strand in strands:
+        if strand.paused or not isinstance(strand.task, Task):
+            return True
+        tasks = [strand.task]
+        for task in tasks:
+            if will_wake_by_itself(task):
+                return True
+            tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+        for wait in strand.roster:
+            if isinstance(wait, Asking) and wait.message.options.delay:
+                return True
+            strands += [blocker for blocker in wait.blockers() if blocker not in strands]
+    return False
