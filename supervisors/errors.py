@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 
 class GaveUp(Exception):
@@ -26,3 +26,11 @@ def lone_error(error: BaseException) -> BaseException:
 
 def as_one_error(errors: Sequence[BaseException], title: str) -> BaseException:
     return errors[0] if len(errors) == 1 else BaseExceptionGroup(title, errors)
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from leaves(member)
+    else:
+        yield error

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from mailboxes import MailboxClosed, MailboxEmpty
-from supervisors.errors import lone_error
+from supervisors.errors import leaves
 from supervisors.life import as_crash, is_cancellation_by_scope
 
 from . import picture
@@ -324,7 +324,15 @@ class Turns:
 
 
 def _declared(error: BaseException, handler: Handler) -> BaseException | None:
-    """The error to give to the asker, if the handler expects it; task groups may wrap it."""
-    if isinstance(error, BaseExceptionGroup) and error.split(handler.raises)[1] is None:
-        return lone_error(error)
-    return error if isinstance(error, handler.raises) else None
+    """The error to give to the asker, if the handler expects all that a task group wraps.
+
+    It is never a group, or the asker's `except` would depend on how many branches failed at once.
+    """
+    if isinstance(error, handler.raises):
+        return error
+    first, *others = errors = list(leaves(error))
+    if not all(isinstance(each, handler.raises) for each in errors):
+        return None
+    for other in others:
+        first.add_note(f"Raised at the same time: {summary(other)}")
+    return first

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import attrs
 from trio.lowlevel import Task
 
+from supervisors.errors import leaves
+
 from ..core.asking import Asking
 from ..core.errors import Deadlock
 from ..core.events import summary
@@ -28,17 +30,9 @@ class Problem:
     error: BaseException | None = None
 
 
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            yield from _leaves(member)
-    else:
-        yield error
-
-
 def raised(error: BaseException, prefix: str = "") -> Problem:
     kinds, texts = set(), []
-    for leaf in _leaves(error):
+    for leaf in leaves(error):
         text = summary(leaf).replace(f"{type(leaf).__module__}.", "", 1)
         frames = [each for each in traceback.walk_tb(leaf.__traceback__) if is_users(each[0])]
         # A deadlock shows its own lines, and any of its waiters may be the one to hear of it.
@@ -52,7 +46,7 @@ def raised(error: BaseException, prefix: str = "") -> Problem:
 
 def is_never_meant(error: BaseException) -> bool:
     """No program means to carry on after these, though its supervisor would."""
-    return any(isinstance(leaf, Deadlock | AssertionError) for leaf in _leaves(error))
+    return any(isinstance(leaf, Deadlock | AssertionError) for leaf in leaves(error))
 
 
 def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:

@@ -291,3 +291,12 @@ async def test_an_id_that_a_siblings_crash_cut_off_can_be_asked_again():
         async with background(once.ask(Counter.add_slowly, 5, 9)):
             await (await system.spawn(Counter)).tell(Counter.add_and_raise, 0, KeyError())
         assert await once.ask(Counter.add_slowly, 5, 9) == 5
+
+
+async def test_of_several_declared_errors_at_once_the_asker_gets_one():
+    async def twice(self):
+        raise ExceptionGroup("branches", [Declined("first"), Declined("second")])
+
+    async with open_system() as system:
+        with pytest.raises(Declined, match=r"first\n.*at the same time: .*second"):
+            await (await system.spawn(Counter)).ask(Counter.do, twice)

@@ -172,8 +172,8 @@ class Member(Actor[Ledger]):
         self.scratchpad.table[id] = True
         try:
             await work()
-        except (ActorCrashed, ActorStopped, Deadlock, Interrupted, MailboxFull) as error:
-            raise Declined from error
+        except* (ActorCrashed, ActorStopped, Deadlock, Interrupted, MailboxFull):
+            raise Declined from None
         self.scratchpad.count += 1
 
     @handler
