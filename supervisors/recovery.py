@@ -28,6 +28,7 @@ class Recovery:
         self._members: list[Node] = []
         self._unpaid: tuple[Node, BaseException | None] | None = None
         self._disturbed = False
+        self._cancelled = False
         self._revived: set[Node] = set()
 
     def begin(self, child: Node, life: Life) -> None:
@@ -43,6 +44,9 @@ class Recovery:
             self._unpaid = (child, life.error)
 
     def cancel(self) -> None:
+        # The scope is not enough: a task that has been woken runs on to its next await, and by
+        # then the supervisor may have been restarted, with a recovery of its own.
+        self._cancelled = True
         if self._scope is not None:
             self._scope.cancel()
 
@@ -50,7 +54,7 @@ class Recovery:
         assert self._scope is not None
         with self._scope:
             async with nullcontext() if self._alone else self._branch.one_at_a_time():
-                while self._branch.supervising and self._affected():
+                while self._affected():
                     await self._restart_once()
         self._history.came_up(anyio.current_time())
         self._scope = self._unpaid = None
@@ -63,7 +67,7 @@ class Recovery:
         await self._stop_affected()
         self._disturbed = False
         for child in self._affected():
-            if self._disturbed or not self._branch.supervising:
+            if self._disturbed or self._cancelled:
                 return
             if child.leaving:
                 continue
@@ -105,7 +109,7 @@ class Recovery:
 
     def _affected(self) -> list[Node]:
         """The children to restart, in order, judging by which are down at this moment."""
-        if not self._branch.supervising:
+        if self._cancelled:
             return []
         members = self._members if self._alone else self._branch.children.values()
         kept = [child for child in members if child.established and not child.gone]
@@ -118,7 +122,7 @@ class Recovery:
         # More children may die meanwhile, which under rest_for_one widens the restart.
         while running := [child for child in self._affected() if child.life is not None]:
             for child in reversed(running):
-                if (life := child.life) is not None:
+                if (life := child.life) is not None and not self._cancelled:
                     if child.restart == "temporary":
                         child.leave()
                     life.request_stop()

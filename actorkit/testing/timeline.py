@@ -6,9 +6,11 @@ import linecache
 from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import PurePath
-from types import FrameType
+from types import CoroutineType, FrameType
 
 from trio.lowlevel import Task
+
+from supervisors.unwinding import noting_when_it_failed
 
 from ..core import picture
 from ..core.events import Event
@@ -22,7 +24,13 @@ Row = tuple[str, str, str]
 
 
 def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
-    return [each for each in task.iter_await_frames() if is_users(each[0])]
+    frames = list(task.iter_await_frames())
+    if frames[-1][0].f_code is noting_when_it_failed.__code__:  # It drives its work by hand.
+        work = frames[-1][0].f_locals["work"]
+        while isinstance(work, CoroutineType) and work.cr_frame is not None:
+            frames.append((work.cr_frame, work.cr_frame.f_lineno))
+            work = work.cr_await
+    return [each for each in frames if is_users(each[0])]
 
 
 def is_users(frame: FrameType) -> bool:

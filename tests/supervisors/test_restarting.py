@@ -1,9 +1,13 @@
 import gc
 import weakref
+from contextlib import suppress
+from functools import partial
 
 import anyio
+import anyio.lowlevel
 import pytest
 
+from actorkit.testing import explore
 from supervisors import RestartBudget, open_supervisor
 from virtual_time import settle
 from workers import Boom, Worker, crew
@@ -205,3 +209,30 @@ async def test_a_child_does_not_keep_the_one_that_started_it_alive():
         await settle()
         gc.collect()
         assert [remain() for remain in remains[:8]] == [None] * 8
+
+
+def test_a_recovery_that_was_overtaken_by_its_supervisors_restart_starts_nothing():
+    async def scenario(sim):
+        running, overlaps = [], []
+
+        async def child(name, crashes):
+            overlaps.append(name in running)
+            running.append(name)
+            try:
+                await anyio.lowlevel.checkpoint()
+                if crashes:
+                    raise crashes.pop()
+                await anyio.sleep_forever()
+            finally:
+                running.remove(name)
+
+        async with open_supervisor(strategy="one_for_all", backoff=None) as root:
+            team = await root.supervisor("team", strategy="one_for_all", backoff=None)
+            await team.start(partial(child, "a", [Boom(), Boom()]))
+            with suppress(RuntimeError):
+                await team.start(partial(child, "b", []))
+            await root.start(partial(child, "c", [Boom()]))
+            await anyio.sleep(10)
+        assert not any(overlaps)
+
+    assert explore(scenario, runs=1000).schedules > 100

@@ -5,7 +5,7 @@ way the test is about. `faults(refs)` is entered around the traffic.
 """
 
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 import anyio
@@ -43,16 +43,34 @@ async def side_by_side(calls):
 
 
 async def mailbox_world(dice, impatiently, faults):
-    """Model: every item whose put returned comes out exactly once, in its sender's order."""
+    """Model: every item whose put returned comes out exactly once, in its sender's order; and
+    nobody goes on waiting for an item, or for room, that is there."""
     box, put, got = Mailbox(dice.randint(1, 3)), [], []
 
+    waiters = Counter()
+
+    @contextmanager
+    def waiting(verb):
+        waiters[verb] += 1
+        try:
+            yield
+        finally:
+            waiters[verb] -= 1
+
     async def put_one(item):
-        await box.put(item, item[0])
+        with waiting("put"):
+            await box.put(item, item[0])
         put.append(item)
         assert len(box) <= box.capacity
 
     async def get_one():
-        got.append(await box.get())
+        with waiting("get"):
+            got.append(await box.get())
+
+    async def check_when_calm():
+        await anyio.sleep(3)
+        assert not (waiters["get"] and len(box))
+        assert not (waiters["put"] and len(box) < box.capacity)
 
     async def produce(sender):
         for number in range(4):
@@ -63,7 +81,9 @@ async def mailbox_world(dice, impatiently, faults):
             await impatiently(get_one)
 
     with faults([]), anyio.move_on_after(10):
-        await side_by_side([*(partial(produce, n) for n in range(3)), consume, consume])
+        await side_by_side(
+            [*(partial(produce, n) for n in range(3)), consume, consume, check_when_calm]
+        )
     box.close()
     got += [item async for item in box]
     assert sorted(got) == sorted(put)
