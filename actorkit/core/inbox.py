@@ -117,8 +117,10 @@ class Inbox(Watchable):
 
     def offer(self, message: Message) -> bool:
         """Take the message at once if that is possible; if not, `send` must take it."""
-        if message.options is not PLAIN or message.serial >= self.runtime.yield_at:
+        if message.options is not PLAIN:
             return False
+        if message.serial >= self.runtime.yield_at and message.reply is None:
+            return False  # An asker need not end a burst: it is about to wait anyway.
         if self.sleepers:
             self.check_thread()
             self.wake_one()

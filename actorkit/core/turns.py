@@ -159,7 +159,7 @@ class Turns:
                 continue
             runtime.yield_at = runtime.sent + burst
             now = clock()
-            slice_end, in_demand = now + _SLICE, now - self.began < _SLICE
+            slice_end, in_demand = now + _SLICE, now - self.began < _SLICE and burst > 1
             for _ in range(queued if queued < burst else burst):
                 try:
                     message = mailbox.get_nowait()
