@@ -59,7 +59,7 @@ class Branch(Node):
         self.children[child.name] = child
         self._count_tasks(child.is_task)
         try:
-            if self._lines_up(child):
+            if child.starts_in_line or self.policy.strategy != "one_for_one":
                 async with self.one_at_a_time():
                     error = await self._start_first_life(child)
             else:
@@ -99,9 +99,6 @@ class Branch(Node):
             and (not life.ready or life.stopping)
             and (in_order or (other.starts_in_line and not other.established))
         ]
-
-    def _lines_up(self, child: Node) -> bool:
-        return child.starts_in_line or self.policy.strategy != "one_for_one"
 
     def prepare(self, life: Life) -> None:
         self.supervising = True

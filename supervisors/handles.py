@@ -6,7 +6,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from random import Random
 from typing import Any
 
-import attrs
 from anyio.lowlevel import checkpoint
 
 from .branch import Branch
@@ -85,8 +84,9 @@ class Supervisor(Child):
         startup: float | None = None,
     ) -> "Supervisor":
         """Start a supervisor as a child."""
-        policy = attrs.evolve(
-            self._node.policy.for_branch(shutdown, startup),
+        policy = self._node.policy.for_branch(
+            shutdown,
+            startup,
             strategy=strategy,
             budget=budget,
             backoff=backoff,

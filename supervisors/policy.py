@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from random import Random
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import attrs
 
@@ -96,9 +96,12 @@ class Policy:
         if not isinstance(self.backoff, Backoff | None):
             raise TypeError(f"backoff must be a Backoff or None, not {self.backoff!r}")
 
-    def for_branch(self, shutdown: float | None = None, startup: float | None = None) -> "Policy":
-        """The defaults for a supervisor below this one, which inherits only the time limits."""
+    def for_branch(
+        self, shutdown: float | None = None, startup: float | None = None, **options: Any
+    ) -> "Policy":
+        """The policy of a supervisor below this one, which inherits only the time limits."""
         return Policy(
             shutdown=self.shutdown if shutdown is None else shutdown,
             startup=self.startup if startup is None else startup,
+            **options,
         )

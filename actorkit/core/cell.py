@@ -30,7 +30,7 @@ Factory = Callable[[], "Actor[Any]"]
 
 
 class Cell(Supervised):
-    __slots__ = ("strand", "waits", "turns", "children", "_factory")
+    __slots__ = ("strand", "turns", "children", "_factory")
 
     # A lifespan may ask an actor whose turn spawns a sibling; a queue of starts would stall both.
     starts_in_line = False
@@ -47,7 +47,6 @@ class Cell(Supervised):
         Node.__init__(self, inbox.runtime, path, restart, shutdown, startup)
         self.turns = Turns(self, inbox)
         self.strand = self.turns.strand
-        self.waits = inbox.waits
         self.children: Branch | None = None
         """Supervises what this life has spawned."""
         self._factory = factory

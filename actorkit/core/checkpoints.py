@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections import deque
 from collections.abc import Callable
 from operator import length_hint
@@ -12,9 +11,8 @@ from typing import Any, NamedTuple
 import attrs
 
 from .copying import Copier, Versioned, isolate, snapshot
+from .events import logger
 from .flat import Flat, flattener, unflatten
-
-logger = logging.getLogger("actorkit")
 
 # Copying this many items takes about a millisecond. Counting them, unlike timing them, gives the
 # same answer in every run.

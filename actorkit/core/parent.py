@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import attrs
-
 import supervisors
 from mailboxes.mailbox import Overflow
 from supervisors.branch import Branch
@@ -71,8 +69,9 @@ class Parent:
     ) -> Supervisor:
         """Start a supervisor, whose children share its strategy."""
         parent = self._children_branch()
-        policy = attrs.evolve(
-            parent.policy.for_branch(shutdown, startup),
+        policy = parent.policy.for_branch(
+            shutdown,
+            startup,
             strategy=strategy,
             budget=budget,
             backoff=backoff,

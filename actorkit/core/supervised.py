@@ -23,8 +23,6 @@ class Supervised(Node):
     __slots__ = ()
 
     strand: Strand
-    waits: WaitList
-    """The waits for it, which its strand serves."""
 
 
 class Task(TaskNode, Supervised):
@@ -38,13 +36,13 @@ class Task(TaskNode, Supervised):
         startup: float | None,
     ) -> None:
         super().__init__(parent, function, name, restart, shutdown, startup)
-        self._runtime = runtime_of(parent)
-        self.strand = Strand(self.path, self._runtime.loop, {}, self._runtime)
-        self.waits = {}
-        self.strand.serves.append(self.waits)
+        runtime = runtime_of(parent)
+        self.strand = Strand(self.path, runtime.loop, {}, runtime)
+        # Starts, stops and joins can wait for it, so its own waits must be checked for cycles.
+        self.strand.serves.append({})
 
     async def run(self, life: Life) -> None:
-        current_runtime.set(self._runtime)
+        current_runtime.set(self.strand.runtime)
         self.strand.bind()
         try:
             await super().run(life)

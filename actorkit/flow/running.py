@@ -76,7 +76,7 @@ class _Run(Branch):
         stages: Sequence[Stage],
         items: Iterable[Any] | AsyncIterable[Any],
     ) -> None:
-        policy = attrs.evolve(above.policy.for_branch(), together=True)
+        policy = above.policy.for_branch(together=True)
         super().__init__(above.tree, path, policy, "temporary")
         self._stages, self._items = stages, items
         self._turn = current_turn.get()
