@@ -20,7 +20,7 @@ format: .venv/ready
 	$(BIN)/ruff format .
 
 soak: .venv/ready
-	$(BIN)/pytest tests/soak -o faulthandler_timeout=0 --actorkit-runs=25000 -rP $(ARGS)
+	KILLS=200 $(BIN)/pytest tests/soak -o faulthandler_timeout=0 --actorkit-runs=25000 -rP $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)

@@ -5,13 +5,25 @@ from supervisors import Backoff, GaveUp, RestartBudget
 
 from .core.actor import Actor
 from .core.checkpoints import Checkpoint
-from .core.errors import ActorCrashed, ActorStopped, Deadlock, Interrupted
+from .core.errors import (
+    ActorCrashed,
+    ActorStopped,
+    DataError,
+    Deadlock,
+    Interrupted,
+    OutcomeUnknown,
+    ReplayDiverged,
+    StoreError,
+    StreamRestarted,
+)
 from .core.events import DeadLetter, Event
+from .core.family import Family
 from .core.handlers import handler, query
 from .core.log import Log
 from .core.parent import Parent, Supervisor
 from .core.ref import Ref
 from .core.signals import Signal
+from .core.store import Retention, Store
 from .core.system import System
 from .core.table import Table
 from .core.tree import TreeNode
@@ -22,6 +34,9 @@ from .flow.pool import Pool
 from .flow.results import Done, Failed
 from .flow.topic import Topic
 from .opening import open_system
+from .store.memory import MemoryStore
+from .store.sqlite import SQLiteStore
+from .tools.idempotency import idempotency_key
 from .tools.progress import report_progress
 from .tools.retry import Retry
 from .tools.semaphore import Semaphore
@@ -34,23 +49,33 @@ __all__ = [
     "Backoff",
     "Board",
     "Checkpoint",
+    "DataError",
     "DeadLetter",
     "Deadlock",
     "Done",
     "Event",
     "Failed",
+    "Family",
     "GaveUp",
     "Interrupted",
     "Log",
     "MailboxFull",
+    "MemoryStore",
+    "OutcomeUnknown",
     "Parent",
     "Pipeline",
     "Pool",
     "Ref",
+    "ReplayDiverged",
     "RestartBudget",
+    "Retention",
     "Retry",
+    "SQLiteStore",
     "Semaphore",
     "Signal",
+    "Store",
+    "StoreError",
+    "StreamRestarted",
     "Supervisor",
     "System",
     "Table",
@@ -59,6 +84,7 @@ __all__ = [
     "TreeNode",
     "gather",
     "handler",
+    "idempotency_key",
     "open_system",
     "query",
     "race",

@@ -1,14 +1,17 @@
 """`open_system`, which wires the folders below it together."""
 
+import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
 
 from .core.events import Sink
 from .core.runtime import Runtime
+from .core.store import Retention, Store
 from .core.strand import current_runtime
 from .core.system import System
+from .store.sqlite import SQLiteStore
 
 
 def open_system(
@@ -21,26 +24,44 @@ def open_system(
     startup: float = 30,
     drain: float = 30,
     sinks: Iterable[Sink] = (),
+    store: str | os.PathLike[str] | Store | None = None,
+    retention: Retention = Retention(),
 ) -> AbstractAsyncContextManager[System]:
-    """Open a system of actors. All options but the last two are its root supervisor's.
+    """Open a system of actors. The options up to `startup` are its root supervisor's.
 
     Leaving the block normally handles the messages already accepted, for at most `drain` seconds,
     and then stops the children in reverse order. An error or a cancellation skips the draining.
-    Each of the `sinks` is an async function that is given every `Event`.
+    Each of the `sinks` is an async function that is given every `Event`. Durable actors live in
+    the `store`, for which the path of a SQLite file will do.
     """
     check_seconds("drain", drain, zero=True)
-    return _open(Policy(strategy, budget, backoff, exhausted, shutdown, startup), drain, sinks)
+    if isinstance(store, str | os.PathLike):
+        store = SQLiteStore(store)
+    if not isinstance(store, Store | None):
+        raise TypeError(f"store takes a path, a SQLiteStore(...) or a MemoryStore(), not {store!r}")
+    if not isinstance(retention, Retention):
+        raise TypeError(f"retention must be a Retention, not {retention!r}")
+    policy = Policy(strategy, budget, backoff, exhausted, shutdown, startup)
+    return _open(policy, drain, sinks, store, retention)
 
 
 @asynccontextmanager
-async def _open(policy: Policy, drain: float, sinks: Iterable[Sink]) -> AsyncIterator[System]:
+async def _open(
+    policy: Policy, drain: float, sinks: Iterable[Sink], store: Store | None, retention: Retention
+) -> AsyncIterator[System]:
     outer = current_runtime.get()
     runtime = Runtime(policy, sinks)
     current_runtime.set(runtime)
     try:
-        async with runtime.open():
-            runtime.start_services()
-            yield System(runtime)
-            await runtime.drain(drain)
+        async with AsyncExitStack() as stack:
+            if store is not None:
+                from .core.durable.storage import Storage  # cattrs is slow to import.
+
+                session = await stack.enter_async_context(store._own())
+                await Storage(runtime, session, retention).open()
+            async with runtime.open():
+                runtime.start_services()
+                yield System(runtime)
+                await runtime.drain(drain)
     finally:
         current_runtime.set(outer)

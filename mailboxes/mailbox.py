@@ -109,6 +109,12 @@ class Mailbox(Generic[T]):
             self._insert(item, priority)
             self._drop_one()
 
+    def restore(self, item: T, priority: float = 0) -> None:
+        """Add an item that was accepted earlier, even past the capacity."""
+        _check_priority(priority)
+        self._refuse_if_closed()
+        self._insert(item, priority)
+
     async def get(self) -> T:
         """Take the next item. If this is cancelled, it has taken nothing."""
         await checkpoint()

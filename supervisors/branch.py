@@ -100,6 +100,11 @@ class Branch(Node):
             and (in_order or (other.starts_in_line and not other.established))
         ]
 
+    def is_about_to_stop(self, child: Node) -> bool:
+        """Whether a shutdown or a restart has begun that will reach `child`."""
+        recovery = self._group_recovery
+        return not self.supervising or (recovery is not None and recovery.will_stop(child))
+
     def prepare(self, life: Life) -> None:
         self.supervising = True
         self._group_recovery = None

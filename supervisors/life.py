@@ -112,6 +112,11 @@ class Life(Watchable):
         self._begin_clean_up()
         (self.on_stop or self._cancel)()
 
+    def cut_short(self) -> None:
+        """Stop the child, and cancel its clean-up too."""
+        self.request_stop()
+        self._cancel()
+
     def wind_down(self) -> None:
         """The child is ending by itself: its clean-up gets the same time as after a stop."""
         if self.ran_until == math.inf:

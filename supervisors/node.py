@@ -221,7 +221,7 @@ def name_of(function: object) -> str:
 def place(parent: Branch, name: str | None, stem: str) -> str:
     """The path of a new child, whose name is generated from `stem` if it has none."""
     if name is None:
-        name = f"{stem}~{next(parent.tree.serials)}"
+        name = parent.tree.new_name(stem)
     else:
         check_name(name)
     return f"{parent.path}/{name}" if parent.path else name

@@ -50,6 +50,10 @@ class Recovery:
         if self._scope is not None:
             self._scope.cancel()
 
+    def will_stop(self, child: Node) -> bool:
+        is_due = self._disturbed or child not in self._revived
+        return self._scope is not None and is_due and child in self._affected()
+
     async def _run(self) -> None:
         assert self._scope is not None
         with self._scope:

@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from functools import partial
 from random import Random
 from typing import Any, Literal
 
@@ -41,6 +42,9 @@ class Tree:
         elif what == "give_up":
             self.logger.error("%s", error)
 
+    def new_name(self, stem: str) -> str:
+        return f"{stem}~{next(self.serials)}"
+
     def on_closed(self) -> None:
         """Called when the last child has ended."""
 
@@ -59,7 +63,7 @@ class Tree:
 
     def start_soon(self, chore: Callable[[], Awaitable[None]]) -> None:
         """Run a piece of the tree's own work. The block waits for it."""
-        self._tasks.create_task(self._do(chore), name=chore.__qualname__, context=self.root.context)
+        self._tasks.create_task(self._do(chore), name=_title(chore), context=self.root.context)
 
     def end_with(self, error: BaseException) -> None:
         """Cancel the block, stop the children in order, and raise `error` from the block."""
@@ -122,7 +126,7 @@ class Tree:
         except BaseException as error:
             if is_cancellation_by_scope(error):
                 raise
-            self.end_with(as_crash(error, chore.__qualname__))
+            self.end_with(as_crash(error, _title(chore)))
 
     def _keep(self, error: BaseException) -> None:
         # One Ctrl-C can surface in several tasks, and should still leave the block alone.
@@ -131,3 +135,7 @@ class Tree:
         )
         if not repeated and error not in self._errors:
             self._errors.append(error)
+
+
+def _title(chore: Callable[[], object]) -> str:
+    return (chore.func if isinstance(chore, partial) else chore).__qualname__

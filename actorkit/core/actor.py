@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Never, Self
 from anyio.lowlevel import checkpoint
 
 from supervisors.branch import Branch
-from supervisors.policy import check_seconds
+from supervisors.policy import check_count, check_seconds
 
 from .blueprint import Blueprint, BuiltIn, scratchpad_type
 from .cell import Cell
-from .copying import isolate
 from .handlers import handlers_of
 from .message import current_turn
 from .parent import Parent
@@ -35,23 +34,29 @@ class Actor(Parent, Generic[S]):
     """An agent thread: one task with its own mailbox, and a scratchpad of type `S`.
 
     The scratchpad starts as `S()`, or as whatever `__init__` assigns to it. It survives restarts,
-    as of its last checkpoint; the instance and its other attributes do not.
+    as of its last checkpoint; the instance and its other attributes do not. A durable actor's
+    stored scratchpad has a version, 1 unless the class says otherwise:
+    `class Order(Actor[Basket], version=2)`.
     """
 
     scratchpad: S
+    key: str
+    """Of a family's member. Other actors have none."""
 
     _actorkit_blueprint: ClassVar[Blueprint] = Blueprint({}, False, S)  # type: ignore[misc]
     _actorkit_cell: Cell
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, version: int | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
+        version = cls._actorkit_blueprint.version if version is None else version
+        check_count(f"{cls.__name__}: version", version)
         if inspect.iscoroutinefunction(cls.lifespan) or inspect.isasyncgenfunction(cls.lifespan):
             raise TypeError(
                 f"{cls.__name__}.lifespan must `yield` once, under @asynccontextmanager"
             )
         handlers = handlers_of(BuiltIn) | handlers_of(cls)
         has_lifespan = cls.lifespan is not Actor.lifespan
-        cls._actorkit_blueprint = Blueprint(handlers, has_lifespan, scratchpad_type(cls))
+        cls._actorkit_blueprint = Blueprint(handlers, has_lifespan, scratchpad_type(cls), version)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -61,6 +66,10 @@ class Actor(Parent, Generic[S]):
         normally, so the code after `yield` runs and can await, for at most `shutdown` seconds.
         """
         yield
+
+    def upgrade(self, data: Any, version: int) -> Any:
+        """Override this to turn the JSON of a scratchpad of an older `version` into today's."""
+        return data
 
     @property
     def ref(self) -> Ref[Self]:
@@ -92,10 +101,8 @@ class Actor(Parent, Generic[S]):
         if timeout is not None:
             check_seconds(f"{turns.path}: timeout", timeout, zero=True)
         await checkpoint()
-        key = key_of(turns.path, signal, id)
-        value: T = await turns.inbox.signals.take(key, turns.strand, timeout)
-        turns.taken_signals += ((key, value),)
-        return isolate(value)
+        value: T = await turns.wait_for(key_of(turns.path, signal, id), signal, timeout)
+        return value
 
     def _children_branch(self) -> Branch:
         return _cell_of(self).branch()

@@ -9,13 +9,14 @@ import attrs
 
 from .checkpoints import UnknownCheckpoint
 from .copying import ATOMS, is_copied, isolate
+from .errors import DataError
 from .handlers import Handler, handler
 
 
-@handler(raises=UnknownCheckpoint)
+@handler(raises=(UnknownCheckpoint, DataError))
 async def rollback(actor: Any, checkpoint_id: int) -> None:
     """The one handler that every actor has."""
-    actor.scratchpad = actor._actorkit_cell.turns.checkpoints.restore(checkpoint_id)
+    actor.scratchpad = await actor._actorkit_cell.turns.scratchpad_at(checkpoint_id)
 
 
 class BuiltIn:
@@ -27,6 +28,7 @@ class Blueprint:
     handlers: dict[Any, Handler]
     has_lifespan: bool
     scratchpad_type: Any
+    version: int = 1
 
     def first_scratchpad(self, path: str, actor: Any) -> Any:
         if hasattr(actor, "scratchpad"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import anyio
 
@@ -14,7 +14,7 @@ from supervisors.life import Life
 from supervisors.node import Node
 from supervisors.policy import Policy, Restart
 
-from .blueprint import blueprint_of
+from .blueprint import Blueprint, blueprint_of
 from .checkpoints import Checkpoints
 from .errors import ActorStopped
 from .inbox import Inbox
@@ -34,6 +34,7 @@ class Cell(Supervised):
 
     # A lifespan may ask an actor whose turn spawns a sibling; a queue of starts would stall both.
     starts_in_line = False
+    turns_class: ClassVar[type[Turns]] = Turns
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class Cell(Supervised):
         startup: float,
     ) -> None:
         Node.__init__(self, inbox.runtime, path, restart, shutdown, startup)
-        self.turns = Turns(self, inbox)
+        self.turns = self.turns_class(self, inbox)
         self.strand = self.turns.strand
         self.children: Branch | None = None
         """Supervises what this life has spawned."""
@@ -62,6 +63,14 @@ class Cell(Supervised):
         return self.children
 
     def prepare(self, life: Life) -> None:
+        turns, blueprint = self.turns, self._make_actor()
+        if not self.established:
+            turns.checkpoints = Checkpoints(self.path, turns.actor.scratchpad)
+            self._open_inbox()
+        if not blueprint.has_lifespan:
+            self._become_ready(life)
+
+    def _make_actor(self) -> Blueprint:
         turns = self.turns
         actor = self._factory()
         if (blueprint := blueprint_of(type(actor))) is None:
@@ -72,13 +81,10 @@ class Cell(Supervised):
             actor.scratchpad = turns.checkpoints.latest()
         else:
             actor.scratchpad = blueprint.first_scratchpad(self.path, actor)
-            turns.checkpoints = Checkpoints(self.path, actor.scratchpad)
-            self._open_inbox()
         turns.inbox.actor_class, turns.inbox.handlers = type(actor), blueprint.handlers
         actor._actorkit_cell = self
         turns.actor, turns.ending, turns.crash = actor, False, None
-        if not blueprint.has_lifespan:
-            self._become_ready(life)
+        return blueprint
 
     async def run(self, life: Life) -> None:
         turns = self.turns
@@ -89,7 +95,7 @@ class Cell(Supervised):
                 await self._serve(life)
             else:
                 async with self._lifespan():
-                    turns.checkpoints.amend(turns.actor.scratchpad)
+                    await self._lifespan_entered()
                     self._become_ready(life)
                     await self._serve(life)
         finally:
@@ -137,6 +143,9 @@ class Cell(Supervised):
     def _become_ready(self, life: Life) -> None:
         life.on_stop = self.turns.end  # Until now, a stop cancels the lifespan.
         life.started()
+
+    async def _lifespan_entered(self) -> None:
+        self.turns.checkpoints.amend(self.turns.actor.scratchpad)
 
     def _lifespan(self) -> AbstractAsyncContextManager[None]:
         manager: AbstractAsyncContextManager[None] = self.turns.actor.lifespan()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from .copying import Copier, Versioned, isolate, snapshot
+from .copying import Copier, Versioned, is_model, isolate, snapshot
 from .events import logger
 from .flat import Flat, flattener, unflatten
 
@@ -18,6 +18,8 @@ from .flat import Flat, flattener, unflatten
 # same answer in every run.
 _SLOW_WEIGHT = 20_000
 _CONTAINER_WEIGHT = 20
+
+KEPT = 3
 
 
 @attrs.frozen
@@ -43,18 +45,26 @@ class Checkpoints:
 
     __slots__ = ("_path", "_kind", "_flatten", "_saved", "_latest_id", "_warned")
 
-    def __init__(self, path: str, scratchpad: object) -> None:
+    def __init__(self, path: str, scratchpad: object, first_id: int = 0) -> None:
         self._path = path
         self._warned = False
         kind: type = type(scratchpad)
         self._kind, self._flatten = kind, flattener(kind)
-        self._saved: deque[_Saved] = deque(maxlen=3)
-        self._latest_id = -1
+        self._saved: deque[_Saved] = deque(maxlen=KEPT)
+        self._latest_id = first_id - 1
         self.commit(None, scratchpad)
 
     def commit(self, handler: str | None, scratchpad: object) -> None:
         flatten = self._flatten
         self._saved.append(flatten(handler, scratchpad) or _Copied(handler, self._copy(scratchpad)))
+        self._latest_id += 1
+
+    def prepare(self, handler: str | None, scratchpad: object) -> _Saved:
+        """With `keep`, a commit in two halves: a store has its say between them."""
+        return self._flatten(handler, scratchpad) or _Copied(handler, self._copy(scratchpad))
+
+    def keep(self, saved: _Saved) -> None:
+        self._saved.append(saved)
         self._latest_id += 1
 
     def amend(self, scratchpad: object) -> None:
@@ -67,9 +77,7 @@ class Checkpoints:
     def restore(self, checkpoint_id: int) -> Any:
         kept = self._by_id()
         if checkpoint_id not in kept:
-            raise UnknownCheckpoint(
-                f"{self._path} has no checkpoint {checkpoint_id}: it keeps {[*kept]}"
-            )
+            raise unknown_checkpoint(self._path, checkpoint_id, [*kept])
         return self._revive(kept[checkpoint_id], snapshot)
 
     def list(self) -> list[Checkpoint]:
@@ -104,6 +112,10 @@ class UnknownCheckpoint(LookupError):
     pass
 
 
+def unknown_checkpoint(path: str, wanted: int, kept: list[int]) -> UnknownCheckpoint:
+    return UnknownCheckpoint(f"{path} has no checkpoint {wanted}: it keeps {kept}")
+
+
 def _weight(copier: Copier) -> int:
     weight = 0
     for twin in copier.twins.values():
@@ -122,6 +134,8 @@ def _heaviest_field(scratchpad: Any) -> str:
 
 
 def field_names(kind: type) -> list[str]:
+    if is_model(kind):
+        return list(kind.__pydantic_fields__)  # type: ignore[attr-defined]
     if attrs.has(kind):
         return list(attrs.fields_dict(kind))
     return (

@@ -91,13 +91,20 @@ def is_record(kind: type) -> bool:
         or issubclass(kind, BaseException)
         or kind.__module__.partition(".")[0] in _LIBRARIES_OF_HANDLES
     )
-    return (attrs.has(kind) or dataclasses.is_dataclass(kind)) and not is_handle
+    return (attrs.has(kind) or dataclasses.is_dataclass(kind) or is_model(kind)) and not is_handle
 
 
-def _is_frozen(kind: type) -> bool:
+def is_model(kind: type) -> bool:
+    """A pydantic model, told without importing pydantic."""
+    return hasattr(kind, "__pydantic_fields__") and hasattr(kind, "model_validate_json")
+
+
+def _is_frozen(kind: Any) -> bool:
+    if is_model(kind):
+        return False  # Even a frozen one has a set of its own, of the fields that were given.
     if attrs.has(kind):
-        return kind.__setattr__ is _Frozen.__setattr__
-    return bool(kind.__dataclass_params__.frozen)  # type: ignore[attr-defined]
+        return bool(kind.__setattr__ is _Frozen.__setattr__)
+    return bool(kind.__dataclass_params__.frozen)
 
 
 @attrs.frozen

@@ -39,6 +39,7 @@ class Deadline:
     def pause(self) -> None:
         if self._remaining is None:
             self._remaining, self.at = self.at - self._runtime.loop.time(), math.inf
+            self._turns.on_pause()
 
     def resume(self) -> None:
         if self._remaining is not None:

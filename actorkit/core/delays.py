@@ -28,6 +28,9 @@ class Delays:
     def hold(self, message: Message) -> None:
         if len(self._early) + len(self._overdue) >= _MOST_DELAYED:
             raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
+        self.restore(message)
+
+    def restore(self, message: Message) -> None:
         due = self._inbox.runtime.loop.time() + message.options.delay
         self._early[message] = self._timers.call_at(due, partial(self._fall_due, message))
 

@@ -25,3 +25,23 @@ class Deadlock(Exception):
     def __init__(self, text: str, cycle: Iterable[str] = ()) -> None:
         super().__init__(text)
         self.cycle = list(cycle)
+
+
+class StreamRestarted(Exception):
+    """The turn behind a stream runs again. Drop the chunks read so far, and go on reading."""
+
+
+class StoreError(Exception):
+    """The store cannot be opened, read or written. A write that raises this has changed nothing."""
+
+
+class DataError(ValueError):
+    """A value cannot be stored as it is, or stored data no longer fits its declared type."""
+
+
+class OutcomeUnknown(Exception):
+    """An earlier run of this turn began the call, and nobody knows whether it took effect."""
+
+
+class ReplayDiverged(Exception):
+    """A turn that runs again has left its recorded path, and might repeat an effect."""

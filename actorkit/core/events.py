@@ -59,6 +59,7 @@ class DeadLetter:
     message_id: str | None
     sender: str | None
     time: float
+    id: str
 
 
 class Events:

@@ -130,6 +130,11 @@ def query(function: F, /) -> F:
     return function
 
 
+def declaration_of(method: object) -> Handler | None:
+    declared: Handler | None = getattr(method, _MARK, None) if inspect.isfunction(method) else None
+    return declared
+
+
 def exception_types(option: str, given: Raises) -> tuple[type[Exception], ...]:
     kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):

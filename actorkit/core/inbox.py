@@ -19,11 +19,12 @@ from .loop import Future
 from .message import PLAIN, Message, Options, current_turn
 from .receipts import Receipts
 from .runtime import Runtime
-from .signals import Signals
+from .signals import Key, Signal, Signals
 from .strand import Strand, WaitList, current_strand
 from .waits import Watched, reconsider
 
 if TYPE_CHECKING:
+    from .durable.journal import Step
     from .turns import Turns
 
 
@@ -46,6 +47,8 @@ class Inbox(Watchable):
         "_delays",
         "_signals",
     )
+
+    durable = False
 
     node: Node
     """What is stopped and joined through a ref."""
@@ -95,7 +98,7 @@ class Inbox(Watchable):
     ) -> Message:
         handler = self.handlers.get(method)
         if handler is None or handler.kind != kind:
-            raise misuse(self.actor_class, self.path, method, handler)
+            raise self.misuse(method)
         if kwargs or len(args) not in handler.arities:
             handler.check_call(self.path, args, kwargs)
             args, kwargs = isolate((args, kwargs))
@@ -203,12 +206,27 @@ class Inbox(Watchable):
         """Those that a queued message waits for."""
         return [strand for taker in self.takers for strand in taker.cell.standing_for()]
 
+    def misuse(self, method: object) -> TypeError:
+        return misuse(self.actor_class, self.path, method, self.handlers.get(method))
+
+    def handler_named(self, name: str) -> Handler | None:
+        return next((each for each in self.handlers.values() if each.name == name), None)
+
     def check_thread(self) -> None:
         if get_ident() != self.runtime.loop.thread.ident:
             raise RuntimeError(
                 f"{self.path} lives in another thread's event loop: reach it through"
                 " anyio.from_thread"
             )
+
+    async def signal(self, key: Key, signal: Signal[Any], value: object, step: Step | None) -> None:
+        self.signals.check(key, signal, value)
+        self.signals.keep(key, isolate(value))
+
+    def asker_left(self, message: Message, error: BaseException | None) -> None:
+        """`error` is what its wait was broken with, if it was not cancelled."""
+        if message.reply is not None and message.reply.abandoned():
+            self.withdraw(message)
 
     def withdraw(self, message: Message) -> None:
         """Nobody wants the answer any more."""
@@ -218,14 +236,17 @@ class Inbox(Watchable):
         else:
             self._take_out(message)
 
-    def interrupt_waiting(self, message_id: str) -> bool:
+    async def interrupt_waiting(self, message_id: str) -> bool:
         message = self.receipts.unfinished(message_id)
         if message is None or not self._take_out(message):
             return False
         assert message.reply is not None
-        text = f"{self.path}.{message.handler.name} was interrupted before its turn"
-        message.reply.fail(Interrupted(text, self.path))
+        message.reply.fail(self.interrupted_before(message))
         return True
+
+    def interrupted_before(self, message: Message) -> Interrupted:
+        text = f"{self.path}.{message.handler.name} was interrupted before its turn"
+        return Interrupted(text, self.path)
 
     def undeliverable(self, message: Message, error: BaseException) -> None:
         self.forget_id(message)  # It never ran, so sending it again is no repeat.
@@ -258,6 +279,7 @@ class Inbox(Watchable):
 
     def register(self) -> None:
         self.runtime.inboxes[self.path] = self
+        self.runtime.arrivals.notify()
 
     def unregister(self) -> None:
         self.close()

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar, overload
 from supervisors.policy import check_count
 
 from .copying import Versioned
-from .versions import Draft
+from .versions import Draft, Version
 
 T = TypeVar("T")
 
@@ -74,6 +74,13 @@ class Log(Versioned, Sequence[T]):
     def _plain_items(self) -> list[T]:
         entries = map(self._draft.peek, range(self._start, self._stop))
         return [entry[1] for entry in entries if entry]
+
+    def _restore(self, items: list[T], places: list[int]) -> Version:
+        self._start = places[0] if places else 0
+        self._stop = self._start + len(items)
+        entries = zip(places, items, strict=True)
+        self._draft = Draft(Version({entry[0]: entry for entry in entries}))
+        return self._draft.base
 
     def _checkpoint(self) -> Self:
         twin = object.__new__(type(self))

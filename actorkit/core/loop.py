@@ -36,6 +36,13 @@ class Future(Protocol):
     def __await__(self) -> Generator[Any, None, None]: ...
 
 
+class Scrubber(Protocol):
+    """Knows the values that one semaphore lends."""
+
+    def __call__(self, error: BaseException, /) -> None: ...
+    def finds_in(self, json_text: str, /) -> bool: ...
+
+
 class Loop:
     """One run of an event loop."""
 
@@ -51,7 +58,17 @@ class Loop:
         """What the tasks that belong to no actor or supervisor are waiting for."""
         self.signal_waits = 0
         self.simulator: Simulator | None = None
-        self.scrubbers: WeakSet[Callable[[BaseException], None]] = WeakSet()
+        self.scrubbers: WeakSet[Scrubber] = WeakSet()
+        self.epoch: float | None = None
+
+    def now(self) -> float:
+        """Seconds since the epoch. In virtual time they pass between two systems, too."""
+        if self.epoch is None:
+            self.epoch = time.time() - self.time()
+        return self.epoch + self.time()
+
+    def has_secret(self, json_text: str) -> bool:
+        return bool(self.scrubbers) and any(each.finds_in(json_text) for each in self.scrubbers)
 
     def scrub(self, error: BaseException) -> None:
         """Mask every value that has been lent in this loop. Call it before reporting an error."""

@@ -10,6 +10,7 @@ from supervisors.policy import check_seconds
 from .handlers import Handler
 
 if TYPE_CHECKING:
+    from .durable.journal import Journal, Step
     from .turns import Turns
 
 
@@ -19,6 +20,8 @@ class Options:
     message_id: str | None = None
     delay: float = 0
     session: str | None = None
+    step: Step | None = None
+    """The record of this send in a durable turn, to be stored together with the message."""
 
     def check(self, path: str) -> None:
         if not isinstance(self.priority, int | float) or self.priority != self.priority:
@@ -35,19 +38,20 @@ PLAIN = Options()
 class Origin(NamedTuple):
     """What a turn hands on to the messages that it sends."""
 
-    sender: str
-    turn: str
+    sender: str | None
+    turn: str | None
     trace: str
     session: str | None
     first_serial: int
-    """The serial of the message from outside that began the trace."""
+    """The serial of the message from outside that began the trace; 0 if it was stored."""
 
 
 class Reply(Protocol):
     """Where the outcome of a message goes. A plain `tell` has none."""
 
-    told: bool
-    """Someone sent it without waiting, so its failure must become a dead letter."""
+    @property
+    def told(self) -> bool:
+        """Someone sent it without waiting, so its failure must become a dead letter."""
 
     def succeed(self, value: Any) -> None: ...
     def fail(self, error: BaseException) -> None: ...
@@ -92,6 +96,12 @@ current_turn: ContextVar[Message | None] = ContextVar("current_turn", default=No
 def current_priority() -> float:
     message = current_turn.get()
     return 0 if message is None else message.options.priority
+
+
+def current_journal() -> Journal | None:
+    """The record of the durable turn that the caller is part of."""
+    message = current_turn.get()
+    return None if message is None or message.taker is None else message.taker.journal
 
 
 def current_origin() -> Origin | None:

@@ -16,7 +16,7 @@ from . import supervised
 from .cell import Cell
 from .errors import ActorStopped
 from .inbox import Inbox
-from .message import current_turn
+from .message import current_journal, current_turn
 from .ref import Ref
 from .supervised import Task, runtime_of
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .actor import Actor
 
 A = TypeVar("A", bound="Actor[Any]")
+N = TypeVar("N", bound=Node)
 
 
 class Parent:
@@ -40,21 +41,28 @@ class Parent:
         restart: Restart = "transient",
         capacity: int = 1024,
         overflow: Overflow = "wait",
+        durable: bool = False,
         shutdown: float | None = None,
         startup: float | None = None,
     ) -> Ref[A]:
         """Start an actor, and return once its lifespan has been entered.
 
         `factory` is called again for each restart. A spawn that fails or is cancelled leaves
-        nothing behind.
+        nothing behind. A `durable` actor carries on from what the store holds for its path.
         """
         parent = self._children_branch()
-        path = place(parent, name, name_of(factory))
+        runtime, path = runtime_of(parent), place(parent, name, name_of(factory))
         check_factory(path, factory)
-        inbox = Inbox(runtime_of(parent), path, capacity, overflow)
-        shutdown, startup = limits(parent, path, restart, shutdown, startup)
-        await start_child(parent, Cell(inbox, path, factory, restart, shutdown, startup))
-        return Ref(inbox.runtime, path)
+        rules = (restart, *limits(parent, path, restart, shutdown, startup))
+        if not durable:
+            cell = Cell(Inbox(runtime, path, capacity, overflow), path, factory, *rules)
+        elif name is None:
+            raise ValueError(f"a durable {name_of(factory)} needs a name, to find its state by")
+        else:
+            storage = runtime.storage_for(f"{path}: durable=True")
+            cell = storage.new_cell(path, factory, capacity, overflow, rules)
+        await start_or_adopt(parent, cell)
+        return Ref(runtime, path)
 
     async def supervisor(
         self,
@@ -78,8 +86,7 @@ class Parent:
             exhausted=exhausted,
         )
         branch = Branch(parent.tree, place(parent, name, "supervisor"), policy)
-        await start_child(parent, branch)
-        return Supervisor(branch)
+        return Supervisor(await start_or_adopt(parent, branch))
 
     async def start(
         self,
@@ -93,8 +100,7 @@ class Parent:
         """Run an async function as a supervised task, and return once it is ready."""
         parent = self._children_branch()
         task = Task(parent, function, name, restart, shutdown, startup)
-        await start_child(parent, task)
-        return Child(task)
+        return Child(await start_or_adopt(parent, task))
 
 
 def check_factory(path: str, factory: object) -> None:
@@ -104,6 +110,16 @@ def check_factory(path: str, factory: object) -> None:
             f"{path}: a restart needs a new instance, so pass a class or a function:"
             f" {cls} or partial({cls}, ...), not {factory!r}"
         )
+
+
+async def start_or_adopt(parent: Branch, node: N) -> N:
+    """A durable turn that runs again may find the child that it started the first time."""
+    if (journal := current_journal()) is not None and journal.did_before(f"start {node.path}"):
+        earlier = parent.children.get(node.name)
+        if isinstance(earlier, type(node)) and not earlier.leaving:
+            return earlier
+    await start_child(parent, node)
+    return node
 
 
 async def start_child(parent: Branch, node: Node) -> None:

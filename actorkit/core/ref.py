@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import attrs
@@ -16,11 +16,11 @@ from .cell import Cell
 from .checkpoints import Checkpoint
 from .errors import ActorStopped
 from .inbox import Inbox
-from .message import PLAIN, Message, Options
+from .message import PLAIN, Message, Options, current_journal
 from .runtime import Runtime
 from .signals import Signal, key_of
 from .strand import current_strand
-from .stream import Stream
+from .stream import Chunks, Stream
 
 A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
@@ -94,10 +94,12 @@ class Ref(Generic[A_co]):
         """Send a message, and return once the mailbox has it.
 
         It suspends only when the mailbox is full, and once in a long burst. If it is cancelled
-        there, nothing was sent.
+        there, nothing was sent. To a durable actor, it returns once the message is on disk.
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
+            if (journal := current_journal()) is not None:
+                return await journal.sends.tell(self, method, (args, kwargs))
             inbox = await self._reach()
         message = inbox.compose("handler", method, args, kwargs, self._options)
         if not inbox.offer(message):
@@ -118,10 +120,13 @@ class Ref(Generic[A_co]):
     async def ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Send a message and wait for the reply. A `@query` is answered at once.
 
-        Cancelling withdraws the message, or interrupts its turn if that has not committed.
+        Cancelling withdraws the message, or interrupts its turn if that has not committed. With a
+        durable actor it ends only the wait.
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
+            if (journal := current_journal()) is not None:
+                return await journal.sends.ask(self, method, (args, kwargs))
             inbox = await self._reach()
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
@@ -139,9 +144,7 @@ class Ref(Generic[A_co]):
             return await asking.park()
         except BaseException:
             asking.wake()
-            message = asking.message
-            if message.reply is not None and message.reply.abandoned():
-                inbox.withdraw(message)
+            inbox.asker_left(asking.message, asking.error)
             raise
 
     def stream(
@@ -150,18 +153,25 @@ class Ref(Generic[A_co]):
         /,
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> AbstractAsyncContextManager[AsyncIterator[T]]:
-        """Read what an async generator yields in its turn. Leaving early interrupts the turn.
+    ) -> AbstractAsyncContextManager[Chunks[T]]:
+        """Read what an async generator yields in its turn. Leaving early interrupts the turn,
+        unless the actor is durable.
 
         This opens no cancel scope in the caller, so it is safe inside another generator.
         """
-        inbox = self._find()
-        return Stream(inbox, inbox.compose("stream", method, args, kwargs, self._options))
+        if (journal := current_journal()) is not None:
+            return journal.sends.stream(self, method, (args, kwargs))
+        if self._runtime.family_of(self._path) is not None:
+            return self._stream_once_awake(method, args, kwargs)
+        return self._stream(self._find(), method, args, kwargs)
 
     async def signal(self, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
         """Give a value to a turn's `wait_for`. It is kept if none is waiting yet."""
         await checkpoint()
-        self._find().signals.send(key_of(self._path, signal, id), signal, value)
+        key = key_of(self._path, signal, id)
+        if (journal := current_journal()) is not None:
+            return await journal.sends.signal(self, key, signal, value)
+        await (await self._reach(patience=0)).signal(key, signal, value, None)
 
     async def interrupt(self, message_id: str | None = None) -> bool:
         """Interrupt the turn in progress, or the message with this id wherever it is.
@@ -169,7 +179,7 @@ class Ref(Generic[A_co]):
         Returns once the turn and its async tools have ended, with whether there was any.
         """
         await checkpoint()
-        inbox = self._find()
+        inbox = await self._reach(patience=0)
         running = [
             (taker, message)
             for taker in inbox.takers
@@ -179,7 +189,9 @@ class Ref(Generic[A_co]):
             taker.interrupt()
         for taker, message in running:
             await taker.wait_for_end_of(message)
-        return bool(running) or (message_id is not None and inbox.interrupt_waiting(message_id))
+        if running or message_id is None:
+            return bool(running)
+        return await inbox.interrupt_waiting(message_id)
 
     async def stop(self) -> None:
         """Stop the actor for good, cutting off its turn, and wait for its clean-up.
@@ -203,7 +215,7 @@ class Ref(Generic[A_co]):
     async def checkpoints(self) -> list[Checkpoint]:
         """Copies of the last three committed scratchpads, oldest first."""
         await checkpoint()
-        return self._find_single("checkpoints").takers[0].checkpoints.list()
+        return await (await self._reach_single("checkpoints")).takers[0].list_checkpoints()
 
     async def rollback(self, checkpoint_id: int) -> None:
         """Put the scratchpad back as it was at a checkpoint.
@@ -214,17 +226,24 @@ class Ref(Generic[A_co]):
             raise TypeError(
                 f"{self._path}: rollback takes a checkpoint's id, not {checkpoint_id!r}"
             )
-        self._find_single("rollback")
+        await self._reach_single("rollback")
         await self.ask(rollback, checkpoint_id)
 
     def _find(self) -> Inbox:
         self._inbox = None
         inbox = self._runtime.find(self._path)
         inbox.check_thread()
-        self._inbox = inbox
+        if self._runtime.direct_refs:
+            self._inbox = inbox
+        elif (simulator := self._runtime.loop.simulator) is not None:
+            simulator.check_alive()
         return inbox
 
-    async def _reach(self) -> Inbox:
+    async def _reach(self, patience: float | None = None) -> Inbox:
+        """The inbox, which may have to be woken. Use it before the next await."""
+        inbox = self._runtime.inboxes.get(self._path)
+        if (inbox is None or inbox.closed) and (family := self._runtime.family_of(self._path)):
+            await family.wake(self._path, patience)
         try:
             return self._find()
         except ActorStopped:
@@ -236,14 +255,22 @@ class Ref(Generic[A_co]):
             raise self._runtime.absent(self._path)
         return self._runtime.inboxes.get(self._path)
 
-    def _find_single(self, verb: str) -> Inbox:
-        inbox = self._find()
+    def _stream(self, inbox: Inbox, method: object, args: Any, kwargs: Any) -> Stream[Any]:
+        return Stream(inbox, inbox.compose("stream", method, args, kwargs, self._options))
+
+    @asynccontextmanager
+    async def _stream_once_awake(self, *call: Any) -> AsyncIterator[Chunks[Any]]:
+        async with self._stream(await self._reach(), *call) as chunks:
+            yield chunks
+
+    async def _reach_single(self, verb: str) -> Inbox:
+        inbox = await self._reach()
         if not isinstance(inbox.node, Cell):
             raise TypeError(f"{self._path} is a pool, with a scratchpad for each worker: no {verb}")
         return inbox
 
     async def _query(self, message: Message) -> Any:
         await checkpoint()  # Or a loop that polls a query would starve the actor that it awaits.
-        inbox = self._find()
+        inbox = await self._reach()
         taker = next((taker for taker in inbox.takers if taker.message is None), inbox.takers[0])
         return taker.answer(message.handler, message.args, message.kwargs)

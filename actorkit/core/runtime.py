@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 
+from supervisors.life import Watchable
 from supervisors.node import Node
 from supervisors.policy import Policy
 from supervisors.tree import Happening, Tree
@@ -17,20 +17,28 @@ from supervisors.tree import Happening, Tree
 from .errors import ActorStopped
 from .events import DeadLetter, Events, Sink, logger, summary
 from .loop import current_loop
-from .message import Message
+from .message import Message, current_journal
 from .strand import Strand
 from .timers import Timers
 
 if TYPE_CHECKING:
+    from .durable.family import Members
+    from .durable.storage import Storage
     from .inbox import Inbox
     from .turns import Turns
 
-_DEAD_LETTERS_KEPT = 1000
+DEAD_LETTERS_KEPT = 1000
 # What a lagging sink gets after an error or Ctrl-C.
 _HASTY_GRACE = 0.5
 
 _BURST = 200
-_SIMULATED_EPOCH = 1_800_000_000
+
+
+class Debtor(Protocol):
+    """Has work that a system should finish before it closes."""
+
+    def owes(self, last_serial: int) -> bool: ...
+    async def changed(self) -> None: ...
 
 
 class Runtime(Tree):
@@ -39,11 +47,17 @@ class Runtime(Tree):
         simulator = self.loop.simulator
         super().__init__(policy, logger, Random() if simulator is None else simulator.new_random())
         self.id = f"{self.random.getrandbits(48):012x}"
-        self._epoch = time.time() - self.loop.time() if simulator is None else _SIMULATED_EPOCH
+        self.now = self.loop.now
         self.events = Events(sinks, self.now)
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
-        self.dead_letters: deque[DeadLetter] = deque(maxlen=_DEAD_LETTERS_KEPT)
+        self.storage: Storage | None = None
+        self.families: dict[str, Members] = {}
+        self.arrivals = Watchable()
+        """Changes when an actor or a family appears."""
+        self.direct_refs = simulator is None
+        """Whether a ref may remember its inbox, and skip what a store or a simulation checks."""
+        self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.leftover_threads: dict[Strand, None] = {}
         self.closed = self.drained = False
         self.sent = 0
@@ -58,9 +72,18 @@ class Runtime(Tree):
         if simulator is not None:
             simulator.system_opened(self)
 
-    def now(self) -> float:
-        """Seconds since the epoch, moving with the event loop's clock."""
-        return self._epoch + self.loop.time()
+    def new_name(self, stem: str) -> str:
+        if self.storage is None:
+            return super().new_name(stem)
+        # Stored refs outlive the process, so the name must be new to the store.
+        name = f"{stem}~{self.storage.generation * 10**9 + next(self.serials)}"
+        journal = current_journal()
+        return name if journal is None else journal.note(f"the name of {stem}", name)
+
+    def storage_for(self, what: str) -> Storage:
+        if self.storage is None:
+            raise ValueError(f'{what} needs a store: write open_system(store="agents.db")')
+        return self.storage
 
     async def end_burst(self) -> None:
         await self.loop.checkpoint()
@@ -70,10 +93,14 @@ class Runtime(Tree):
         self.start_soon(self.timers.run)
         for feed in self.events.feeds:
             self.start_soon(feed.run)
+        if self.storage is not None:
+            self.storage.start_services()
 
     def on_closed(self) -> None:
         self.closed = True
         self.timers.close()
+        if self.storage is not None:
+            self.storage.close()
         grace = self.root.policy.shutdown
         self.events.close(grace if self.drained else min(grace, _HASTY_GRACE))
 
@@ -93,6 +120,13 @@ class Runtime(Tree):
             return inbox
         raise self.absent(path)
 
+    def family_of(self, path: str) -> Members | None:
+        return self.families.get(path.rpartition("/")[0]) if self.families else None
+
+    def can_reach(self, path: str) -> bool:
+        inbox, family = self.inboxes.get(path), self.family_of(path)
+        return (inbox is not None and not inbox.closed) or not (family is None or family.leaving)
+
     def absent(self, path: str) -> ActorStopped:
         if self.closed:
             text = f"{path} ended with its system: use its ref inside the open_system block"
@@ -100,7 +134,9 @@ class Runtime(Tree):
             text = f"{path} has stopped, or was never started: spawn an actor with that name"
         return ActorStopped(text, path)
 
-    def bury(self, path: str, message: Message, error: BaseException, *, logged: bool) -> None:
+    def bury(
+        self, path: str, message: Message, error: BaseException, *, logged: bool, id: str = ""
+    ) -> None:
         """Make a dead letter. `logged` says that the error's traceback is logged elsewhere."""
         origin, name = message.origin, message.handler.name
         sender = None if origin is None else origin.sender
@@ -114,6 +150,7 @@ class Runtime(Tree):
                 message.options.message_id,
                 sender,
                 self.now(),
+                id or f"{self.id}-{message.serial}",
             )
         )
         logger.warning(
@@ -133,14 +170,22 @@ class Runtime(Tree):
             cause=None if origin is None else origin.turn,
         )
 
+    def forget_letter(self, id: str) -> None:
+        others = (letter for letter in self.dead_letters if letter.id != id)
+        self.dead_letters = deque(others, maxlen=DEAD_LETTERS_KEPT)
+
     async def drain(self, seconds: float) -> None:
         """Wait for the messages accepted so far, and for those that their turns send."""
         last = self.sent
         with anyio.move_on_after(seconds):
-            while busy := [inbox for inbox in self.inboxes.values() if inbox.owes(last)]:
-                for inbox in busy:
-                    while inbox.owes(last):
-                        await inbox.changed()
+            while busy := [debtor for debtor in self._debtors() if debtor.owes(last)]:
+                for debtor in busy:
+                    while debtor.owes(last):
+                        await debtor.changed()
         self.drained = True
         if self.loop.simulator is not None:
             self.loop.simulator.system_drained(self, last)
+
+    def _debtors(self) -> list[Debtor]:
+        requests = [] if self.storage is None else [self.storage.requests]
+        return [*self.inboxes.values(), *self.families.values(), *requests]

@@ -14,7 +14,6 @@ from mailboxes import MailboxFull
 from supervisors.policy import check_name
 
 from . import pausing
-from .copying import isolate
 from .strand import Strand, current_strand
 from .waits import Parked
 
@@ -48,6 +47,11 @@ def key_of(path: str, signal: object, id: object) -> Key:
     return signal.name, id
 
 
+def check_value(path: str, signal: Signal[T], value: T) -> None:
+    if not fits(value, signal.type):
+        raise TypeError(f"{path}: {signal!r} cannot carry a {type(value).__name__}")
+
+
 def fits(value: object, kind: Any) -> bool:
     """A shallow check, which passes whatever `isinstance` cannot judge."""
     if get_origin(kind) is UnionType:
@@ -65,17 +69,30 @@ class Signals:
         self._path = path
         self._kept: dict[Key, deque[Any]] = {}
         self._count = 0
-        self._waiting: dict[Key, list[_AwaitingSignal]] = {}
+        self._waiting: dict[Key, list[AwaitingSignal]] = {}
 
-    def send(self, key: Key, signal: Signal[T], value: T) -> None:
-        if not fits(value, signal.type):
-            raise TypeError(f"{self._path}: {signal!r} cannot carry a {type(value).__name__}")
+    def check(self, key: Key, signal: Signal[T], value: T) -> None:
+        check_value(self._path, signal, value)
+        self.check_room(key)
+
+    def check_room(self, key: Key) -> None:
         if self._count >= _MOST_KEPT and (key not in self._waiting or key in self._kept):
             raise MailboxFull(
                 f"{self._path} already keeps {_MOST_KEPT:,} signals that no turn took"
             )
-        self._kept.setdefault(key, deque()).append(isolate(value))
+
+    def keep(self, key: Key, value: object) -> None:
+        self._kept.setdefault(key, deque()).append(value)
         self._added(key)
+
+    def kept(self, key: Key) -> Collection[Any]:
+        return self._kept.get(key, ())
+
+    def remove(self, key: Key, value: object) -> None:
+        self._count -= 1
+        self._kept[key].remove(value)
+        if not self._kept[key]:
+            del self._kept[key]
 
     def give_back(self, taken: tuple[Taken, ...]) -> None:
         """Undo what a turn took, because it did not commit."""
@@ -83,46 +100,35 @@ class Signals:
             self._kept.setdefault(key, deque()).appendleft(value)
             self._added(key)
 
-    async def take(self, key: Key, actor: Strand, timeout: float | None) -> Any:
+    async def take(self, key: Key, actor: Strand, timeout: float | None, spent: float = 0) -> Any:
         """Wait for a signal. If this is cancelled, it has taken nothing."""
         if key not in self._kept:
-            with anyio.move_on_after(timeout):
+            with anyio.move_on_after(None if timeout is None else max(timeout - spent, 0)):
                 while key not in self._kept:
                     await self._wait(key, actor)
                     await checkpoint_if_cancelled()  # It may have lost a race in this very tick.
         if key not in self._kept:
             raise TimeoutError(f"{self._path} got no signal {_label(key)} within {timeout:g} s")
-        self._count -= 1
-        value = self._kept[key].popleft()
-        if not self._kept[key]:
-            del self._kept[key]
+        self.remove(key, value := self._kept[key][0])
         return value
 
     async def _wait(self, key: Key, actor: Strand) -> None:
-        strand = current_strand()
-        wait = _AwaitingSignal(strand, key)
+        wait = AwaitingSignal(current_strand(), key, actor)
         self._waiting.setdefault(key, []).append(wait)
-        strand.loop.signal_waits += 1
-        strand.signal_waits += 1
-        actor.signal_waits += 1
-        pausing.refresh(actor)
+        wait.pause_clocks()
         try:
             await wait.park()
         finally:
             self._waiting[key].remove(wait)
             if not self._waiting[key]:
                 del self._waiting[key]
-            strand.loop.signal_waits -= 1
-            strand.signal_waits -= 1
-            actor.signal_waits -= 1
-            for paused in (strand, actor):
-                if paused.paused:
-                    pausing.resume(paused)
+            wait.resume_clocks()
 
     def _added(self, key: Key) -> None:
         self._count += 1
         for wait in self._waiting.get(key, ()):
             wait.wake()
+            wait.resume_clocks()  # At once, so that a closing system sees that there is work.
 
 
 def _label(key: Key) -> str:
@@ -130,12 +136,29 @@ def _label(key: Key) -> str:
     return name if id is None else f"{name} (id={id!r})"
 
 
-class _AwaitingSignal(Parked):
-    __slots__ = ("_key",)
+class AwaitingSignal(Parked):
+    __slots__ = ("_key", "_actor", "_pausing")
 
-    def __init__(self, strand: Strand, key: Key) -> None:
+    def __init__(self, strand: Strand, key: Key, actor: Strand) -> None:
         super().__init__(strand, {})
-        self._key = key
+        self._key, self._actor = key, actor
+        self._pausing = False
+
+    def pause_clocks(self) -> None:
+        self._count(1)
+        pausing.refresh(self._actor)
+
+    def resume_clocks(self) -> None:
+        if self._pausing:
+            self._count(-1)
+            for strand in (self.strand, self._actor):
+                if strand.paused:
+                    pausing.resume(strand)
+
+    def _count(self, change: int) -> None:
+        self._pausing = change > 0
+        for counter in (self.strand.loop, self.strand, self._actor):
+            counter.signal_waits += change
 
     def blockers(self) -> Collection[Strand]:
         return ()

@@ -20,6 +20,9 @@ class Simulator(Protocol):
 
     def new_random(self) -> Random: ...
     def system_opened(self, runtime: Runtime) -> None: ...
+    def check_alive(self) -> None:
+        """Raises if the caller belongs to a program that the simulation has killed."""
+
     def child_crashed(self, node: Node, error: BaseException) -> None: ...
     def system_drained(self, runtime: Runtime, last_serial: int) -> None:
         """The block was left normally, and the draining is over or has run out of time."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import aclosing
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from anyio.lowlevel import checkpoint
 
 from .asking import AwaitingActor
 from .copying import isolate
+from .errors import StreamRestarted
 from .message import Message
 from .strand import Strand, WaitList, current_strand
 from .waits import Parked
@@ -19,6 +21,36 @@ if TYPE_CHECKING:
     from .inbox import Inbox
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Chunks(Protocol[T_co]):
+    """What `async with ref.stream(...)` gives."""
+
+    @property
+    def restarted(self) -> bool:
+        """The durable turn behind it was cut off once, and has begun again."""
+
+    def __aiter__(self) -> AsyncIterator[T_co]: ...
+    def __anext__(self) -> Awaitable[T_co]: ...
+
+
+async def pump(generator: AsyncGenerator[T, None], take: Callable[[T], Awaitable[None]]) -> None:
+    """The actor's side of a stream."""
+    async with aclosing(generator):
+        step = generator.asend(None)
+        while True:
+            try:
+                chunk = await step
+            except StopAsyncIteration:
+                return
+            try:
+                await take(chunk)
+            except BaseException as error:
+                # It is raised at the `yield`, inside any cancel scope that is open there.
+                step = generator.athrow(error)
+            else:
+                step = generator.asend(None)
 
 
 class Stream(Generic[T]):
@@ -27,8 +59,10 @@ class Stream(Generic[T]):
     told = False
 
     def __init__(self, inbox: Inbox, message: Message) -> None:
-        self._inbox, self._message = inbox, message
-        self._chunks: list[T] = []
+        self._inbox, self.message = inbox, message
+        self.restarted = False
+        self._chunks: deque[T] = deque()
+        self._has_read = self._must_hear_of_restart = False
         self._error: BaseException | None = None
         self._entered = self._finished = self._left = False
         self._reader: Strand | None = None
@@ -40,8 +74,8 @@ class Stream(Generic[T]):
         if self._entered:
             raise RuntimeError(f"{self._title()} was already read: call ref.stream again")
         self._entered = True
-        self._message.reply = self
-        await self._inbox.send(self._message)
+        self.message.reply = self
+        await self._inbox.send(self.message)
         return self
 
     async def __aexit__(
@@ -54,11 +88,14 @@ class Stream(Generic[T]):
         self._set_reader(None)
         if self._reading is not None:
             self._reading.wake()
-        if not self._finished:
-            taker = self._message.taker
-            self._inbox.withdraw(self._message)
+        if self._inbox.durable:  # Its turn goes on without a reader.
+            if self._yielding is not None:
+                self._yielding.wake()
+        elif not self._finished:
+            taker = self.message.taker
+            self._inbox.withdraw(self.message)
             if taker is not None and (kind is None or issubclass(kind, Exception)):
-                await taker.wait_for_end_of(self._message)
+                await taker.wait_for_end_of(self.message)
 
     def __aiter__(self) -> AsyncIterator[T]:
         return _Loop(self)
@@ -76,32 +113,19 @@ class Stream(Generic[T]):
         else:
             if self._yielding is not None:
                 self._yielding.wake()
-            self._reading = AwaitingActor(strand, self._inbox, self._message)
+            self._reading = AwaitingActor(strand, self._inbox, self.message)
             try:
                 await self._reading.park()
             finally:
                 self._reading = None
+        if self._must_hear_of_restart:
+            self._has_read = self._must_hear_of_restart = False
+            raise StreamRestarted(f"{self._title()} starts again from its first chunk")
         if self._chunks:
-            return self._chunks.pop()
+            self._has_read = True
+            return self._chunks.popleft()
         error, self._error = self._error, None
         raise error or StopAsyncIteration
-
-    async def pump(self, strand: Strand, generator: AsyncGenerator[T, None]) -> None:
-        """The actor's side."""
-        async with aclosing(generator):
-            step = generator.asend(None)
-            while True:
-                try:
-                    chunk = await step
-                except StopAsyncIteration:
-                    return
-                try:
-                    await self._hand_over(strand, chunk)
-                except BaseException as error:
-                    # It is raised at the `yield`, inside any cancel scope that is open there.
-                    step = generator.athrow(error)
-                else:
-                    step = generator.asend(None)
 
     def succeed(self, value: Any) -> None:
         self._finished = True
@@ -115,8 +139,15 @@ class Stream(Generic[T]):
     def abandoned(self) -> bool:
         return self._left
 
-    async def _hand_over(self, strand: Strand, chunk: T) -> None:
-        self._chunks.insert(0, isolate(chunk))
+    def catch_up(self, chunks: Iterable[T]) -> None:
+        self._chunks.extend(chunks)
+
+    def restart(self) -> None:
+        self.restarted, self._must_hear_of_restart = True, self._has_read
+        self._chunks.clear()
+
+    async def hand_over(self, strand: Strand, chunk: T) -> None:
+        self._chunks.append(isolate(chunk))
         if self._reading is not None:
             self._reading.wake()
         self._yielding = _AwaitingReader(strand, self._waits, self)
@@ -134,7 +165,7 @@ class Stream(Generic[T]):
             self._reader = strand
 
     def _title(self) -> str:
-        return f"the stream {self._inbox.path}.{self._message.handler.name}"
+        return f"the stream {self._inbox.path}.{self.message.handler.name}"
 
 
 class _Loop(Generic[T]):
@@ -169,4 +200,4 @@ class _AwaitingReader(Parked):
         return () if self._stream._reader is None else (self._stream._reader,)
 
     def describe(self) -> str:
-        return f"waits for the reader of {self._stream._message.handler.name}"
+        return f"waits for the reader of {self._stream.message.handler.name}"

@@ -1,15 +1,20 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from supervisors.branch import Branch
+from supervisors.node import place
+from supervisors.policy import check_count, check_name, check_seconds
 
 from . import supervised
 from .errors import ActorStopped
 from .events import DeadLetter
-from .parent import Parent
+from .family import Family
+from .message import current_journal
+from .parent import Parent, check_factory, start_or_adopt
 from .ref import Ref
-from .runtime import Runtime
+from .runtime import DEAD_LETTERS_KEPT, Runtime
 from .tree import TreeNode, tree_of
 
 if TYPE_CHECKING:
@@ -33,7 +38,69 @@ class System(Parent):
     @property
     def dead_letters(self) -> list[DeadLetter]:
         """The last 1,000 told messages that failed or could not be delivered, oldest first."""
-        return list(self._runtime.dead_letters)
+        letters, storage = list(self._runtime.dead_letters), self._runtime.storage
+        earlier = [] if storage is None else storage.letters.of_earlier_systems()
+        return (earlier + letters)[-DEAD_LETTERS_KEPT:]
+
+    async def retry(self, letter_id: str) -> None:
+        """Send a dead letter again, and take it off the list. Its actor must be running.
+
+        A durable turn keeps the results of the calls that had succeeded, and makes the rest anew.
+        """
+        if not isinstance(letter_id, str):
+            raise TypeError(f"write retry(letter.id), not retry({letter_id!r})")
+        runtime = self._runtime
+        if runtime.storage is not None and await runtime.storage.letters.retry(letter_id):
+            return
+        letter = next((each for each in runtime.dead_letters if each.id == letter_id), None)
+        if letter is None:
+            raise LookupError(f"there is no dead letter {letter_id!r}: was it sent again already?")
+        if (handler := runtime.find(letter.path).handler_named(letter.handler)) is None:
+            raise TypeError(f"{letter.path} has no handler {letter.handler} any more")
+        runtime.forget_letter(letter_id)
+        try:
+            ref: Ref[Any] = Ref(runtime, letter.path)
+            await ref.tell(handler.function, *letter.args, **letter.kwargs)
+        except BaseException:
+            runtime.dead_letters.append(letter)
+            raise
+
+    async def family(
+        self,
+        factory: Callable[[], A],
+        *,
+        name: str,
+        awake: int = 1000,
+        idle: float = 60,
+        capacity: int = 1024,
+    ) -> Family[A]:
+        """Durable actors by key, each woken by a message, a timer or unfinished work.
+
+        A member leaves memory after `idle` seconds without work, or sooner to keep the number
+        that are `awake`.
+        """
+        storage, parent = self._runtime.storage_for("a family"), self._children_branch()
+        check_name(name)
+        check_factory(path := place(parent, name, ""), factory)
+        check_count(f"{path}: awake", awake)
+        check_count(f"{path}: capacity", capacity)
+        check_seconds(f"{path}: idle", idle, zero=True)
+        await start_or_adopt(parent, storage.new_family(path, factory, awake, idle, capacity))
+        return Family(self._runtime, path)
+
+    async def erase(self, path: str) -> None:
+        """Delete what the store holds for one stopped actor, sleeping member or pipeline."""
+        await self._runtime.storage_for("erase").erase(path)
+
+    def now(self) -> float:
+        """Seconds since the epoch. A durable turn that runs again is told the same time."""
+        now, journal = self._runtime.now(), current_journal()
+        return now if journal is None else journal.note("now", now)
+
+    def new_id(self) -> str:
+        """32 random hex digits. A durable turn that runs again is given the same."""
+        id, journal = f"{self._runtime.random.getrandbits(128):032x}", current_journal()
+        return id if journal is None else journal.note("new_id", id)
 
     def lookup(self, cls: type[A], path: str) -> Ref[A]:
         """A ref for a path, such as `writer` or `team/writer`. The actor need not exist yet."""

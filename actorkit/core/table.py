@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any, Self, TypeVar
 
 from .copying import Versioned
-from .versions import Draft
+from .versions import Draft, Version
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -85,6 +85,13 @@ class Table(Versioned, MutableMapping[K, V]):
 
     def _plain_items(self) -> Iterator[tuple[K, V]]:
         return ((key, entry[1]) for key in self._keys() if (entry := self._draft.peek(key)))
+
+    def _restore(self, items: dict[K, V], places: list[int]) -> Version:
+        self._size = len(items)
+        self._next_place = self._first_new_place = places[-1] + 1 if places else 0
+        entries = zip(places, items.values(), strict=True)
+        self._draft = Draft(Version(dict(zip(items, entries, strict=True))))
+        return self._draft.base
 
     def _checkpoint(self) -> Self:
         twin = object.__new__(type(self))

@@ -25,7 +25,7 @@ class TreeNode:
     """One node of the tree, with all that is below it. Printing it draws the tree."""
 
     path: str
-    kind: Literal["system", "supervisor", "pool", "actor", "task", "thread"]
+    kind: Literal["system", "supervisor", "pool", "family", "actor", "task", "thread"]
     state: State
     restarts: int = 0
     queued: int = 0
@@ -72,8 +72,10 @@ def _view(runtime: Runtime, node: Node) -> TreeNode:
     branch = node.children if isinstance(node, Cell) else node
     children = branch.children.values() if isinstance(branch, Branch) else ()
     message = node.turns.message if isinstance(node, Cell) else None
-    kind: Literal["supervisor", "pool", "actor", "task"]
-    if isinstance(node, Branch):
+    kind: Literal["supervisor", "pool", "family", "actor", "task"]
+    if runtime.families.get(node.path) is node:
+        kind = "family"
+    elif isinstance(node, Branch):
         kind = "supervisor" if inbox is None else "pool"
     else:
         kind = "actor" if isinstance(node, Cell) else "task"

@@ -14,7 +14,7 @@ from supervisors.errors import leaves
 from supervisors.life import as_crash, is_cancellation_by_scope
 
 from . import picture
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoint, Checkpoints
 from .copying import ATOMS, isolate
 from .deadline import Deadline
 from .errors import ActorCrashed, ActorStopped, Interrupted
@@ -23,13 +23,14 @@ from .handlers import Handler
 from .inbox import Inbox
 from .message import Message, current_turn
 from .receipts import Receipt
-from .signals import Taken
+from .signals import Key, Signal, Taken
 from .strand import Strand, current_strand
-from .stream import Stream
+from .stream import Stream, pump
 from .waits import Watched
 
 if TYPE_CHECKING:
     from .cell import Cell
+    from .durable.journal import Journal
 
 # How long an asker waits for a turn that has been cut off to unwind.
 _UNWINDING = 1.0
@@ -49,6 +50,7 @@ class Turns:
         "actor",
         "checkpoints",
         "message",
+        "journal",
         "taken_signals",
         "ending",
         "crash",
@@ -70,6 +72,7 @@ class Turns:
         self.strand = Strand(self.path, self.runtime.loop, {}, self.runtime)
         self.strand.serves.append(inbox.waits)
         self.message: Message | None = None
+        self.journal: Journal | None = None
         self.taken_signals: tuple[Taken, ...] = ()
         self.ending = False
         """This life takes no more turns."""
@@ -86,7 +89,7 @@ class Turns:
         self.ending = True
         self.crash = self.crash or crash
         if self.message is not None:
-            overdue = partial(self._release_asker, self.message)
+            overdue = partial(self._release_asker, self.message, self._scope)
             self.runtime.timers.call_at(self.runtime.loop.time() + _UNWINDING, overdue)
         if self._scope is not None:
             self._scope.cancel()
@@ -116,6 +119,20 @@ class Turns:
             return isolate(query.function(actor, *args, **kwargs))
         finally:
             actor.scratchpad = live
+
+    async def wait_for(self, key: Key, signal: Signal[Any], timeout: float | None) -> Any:
+        value = await self.inbox.signals.take(key, self.strand, timeout)
+        self.taken_signals += ((key, value),)
+        return isolate(value)
+
+    async def list_checkpoints(self) -> list[Checkpoint]:
+        return self.checkpoints.list()
+
+    async def scratchpad_at(self, checkpoint_id: int) -> Any:
+        return self.checkpoints.restore(checkpoint_id)
+
+    def on_pause(self) -> None:
+        """Called when it comes to wait for nothing but signals."""
 
     async def serve(self) -> None:
         """Take turns until `ending`."""
@@ -219,7 +236,7 @@ class Turns:
         reply = message.reply
         stream = reply.askers[0] if isinstance(reply, Receipt) else reply
         assert isinstance(stream, Stream)
-        await stream.pump(self.strand, generator)
+        await pump(generator, partial(stream.hand_over, self.strand))
 
     def _was_cut(self) -> bool:
         """An actor that stops itself is `ending` too, but finishes its turn."""
@@ -254,17 +271,24 @@ class Turns:
             outcome, error = "interrupted", Interrupted(f"{title} was interrupted", self.path)
         else:
             outcome, error = "stopped", self._stopped(message)
-            self.inbox.forget_id(message)  # It was rolled back, so sending it again is no repeat.
+        self._conclude(message, outcome, error)
 
+    def _conclude(self, message: Message, outcome: str, error: BaseException) -> None:
+        handler = message.handler
+        if outcome == "stopped":
+            self.inbox.forget_id(message)  # It was rolled back, so sending it again is no repeat.
         if not (outcome == "interrupted" and handler.commit_if_interrupted and self._keep(handler)):
-            self.actor.scratchpad = self.checkpoints.latest()
-            if self.taken_signals:
-                self.inbox.signals.give_back(self.taken_signals)
+            self._roll_back()
         self.taken_signals = ()
         self.message = message.taker = None
         self._report(message, outcome, error)
         self._deliver_failure(message, outcome, error)
         self.inbox.notify()
+
+    def _roll_back(self) -> None:
+        self.actor.scratchpad = self.checkpoints.latest()
+        if self.taken_signals:
+            self.inbox.signals.give_back(self.taken_signals)
 
     def _keep(self, handler: Handler) -> bool:
         try:
@@ -279,10 +303,10 @@ class Turns:
         if (reply is None or reply.told) and outcome != "interrupted":
             self.runtime.bury(self.path, message, error, logged=crashed)
         if reply is not None:
-            reply.fail(self._crashed(message, error) if crashed else error)
+            reply.fail(self.crashed(message, error) if crashed else error)
 
-    def _release_asker(self, message: Message) -> None:
-        if message.taker is not self:
+    def _release_asker(self, message: Message, scope: anyio.CancelScope | None) -> None:
+        if message.taker is not self or scope is not self._scope:  # A durable one may run again.
             return
         self.runtime.logger.warning(
             "%s.%s was cut off but still runs: it is shielded, or waits for a thread",
@@ -291,9 +315,9 @@ class Turns:
         )
         if message.reply is not None:
             crash = self.crash
-            message.reply.fail(self._crashed(message, crash) if crash else self._stopped(message))
+            message.reply.fail(self.crashed(message, crash) if crash else self._stopped(message))
 
-    def _crashed(self, message: Message, cause: BaseException) -> ActorCrashed:
+    def crashed(self, message: Message, cause: BaseException) -> ActorCrashed:
         text = f"{self.path} crashed in {message.handler.name}: {summary(cause)}"
         error = ActorCrashed(text, self.path)
         error.__cause__ = cause

@@ -10,6 +10,8 @@ from .copying import ATOMS, snapshot
 Entry = tuple[int, Any]
 Changes = dict[Any, Entry | None]
 
+_CLOSE = 3
+
 
 class Version:
     """One state of the dict, which never changes.
@@ -19,9 +21,10 @@ class Version:
     point to newer ones, so one that nobody keeps is freed.
     """
 
-    __slots__ = ("_data", "_neighbour")
+    __slots__ = ("family", "_data", "_neighbour")
 
-    def __init__(self, entries: dict[Any, Entry]) -> None:
+    def __init__(self, entries: dict[Any, Entry], family: object = None) -> None:
+        self.family = family or object()
         self._data: dict[Any, Any] = entries
         self._neighbour: Version | None = None
 
@@ -30,8 +33,26 @@ class Version:
             self._take_over()
         return self._data
 
+    def get(self, key: Any) -> Entry | None:
+        """A version close to the holder is read in place: a query must not cost the whole dict."""
+        version, steps = self, 0
+        while version._neighbour is not None and key not in version._data:
+            version, steps = version._neighbour, steps + 1
+            if steps > _CLOSE:
+                return self.entries().get(key)
+        entry: Entry | None = version._data.get(key)
+        return entry
+
+    def undo_to(self, older: Version) -> Changes:
+        """What another version of the family has, for each key at which the two may differ."""
+        self.entries()
+        changes: Changes = {}
+        while older._neighbour is not None:
+            changes, older = older._data | changes, older._neighbour
+        return changes
+
     def derive(self, changes: Changes) -> Version:
-        newer = Version(self.entries())
+        newer = Version(self.entries(), self.family)
         self._data, self._neighbour = _apply(newer._data, changes), newer
         return newer
 
@@ -71,7 +92,7 @@ class Draft:
         self.touched: Changes = {}
 
     def peek(self, key: Any) -> Entry | None:
-        return self.touched[key] if key in self.touched else self.base.entries().get(key)
+        return self.touched[key] if key in self.touched else self.base.get(key)
 
     def read(self, key: Any) -> Any:
         """The value, as one that the caller may change in place."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -17,6 +18,7 @@ from supervisors.policy import check_count
 from ..core import pausing
 from ..core.deadlock import stuck_behind
 from ..core.errors import Deadlock
+from ..core.message import current_journal
 from ..core.strand import Strand, WaitList, current_strand
 from ..core.waits import Wait, reconsider
 
@@ -33,6 +35,12 @@ async def gather(*calls: Call[T], limit: int | None = None) -> list[T]:
     _check_calls("gather", calls)
     if limit is not None:
         check_count("gather: limit", limit)
+    run, journal = partial(_gather, limit=limit), current_journal()
+    results: list[T] = await (run(calls) if journal is None else journal.calls.gather(calls, run))
+    return results
+
+
+async def _gather(calls: Sequence[Call[Any]], limit: int | None) -> list[Any]:
     branches = _Gather(calls)
     await branches.run(limit or len(calls))
     branches.raise_errors()
@@ -47,11 +55,18 @@ async def race(*calls: Call[T]) -> T:
     _check_calls("race", calls)
     if not calls:
         raise ValueError("race needs at least one call")
+    journal = current_journal()
+    winner: T = (
+        (await _race(calls))[1] if journal is None else await journal.calls.race(calls, _race)
+    )
+    return winner
+
+
+async def _race(calls: Sequence[Call[Any]]) -> tuple[int, Any]:
     branches = _Race(calls)
     await branches.run(len(calls))
     branches.raise_errors()
-    winner: T = branches.winners[0]
-    return winner
+    return branches.winners[0]
 
 
 def _check_calls(name: str, calls: Sequence[object]) -> None:
@@ -172,13 +187,13 @@ class _Gather(_Branches):
 class _Race(_Branches):
     def __init__(self, calls: Sequence[Call[Any]]) -> None:
         super().__init__(calls)
-        self.winners: list[Any] = []
+        self.winners: list[tuple[int, Any]] = []
 
     def describe(self) -> str:
         return f"races {len(self._running)} calls"
 
     def succeeded(self, index: int, value: object) -> None:
-        self.winners.append(value)
+        self.winners.append((index, value))
         self._group.cancel_scope.cancel()
 
     def failed(self, error: BaseException) -> None:

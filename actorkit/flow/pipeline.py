@@ -95,11 +95,13 @@ class Pipeline(Generic[Item, Value]):
         *,
         ordered: bool = False,
         name: str | None = None,
+        durable: bool = False,
     ) -> AbstractAsyncContextManager[Results[Item, Value]]:
         """Start the workers under `parent`, and read `items` as fast as results are taken.
 
         Results come as they finish, or with `ordered` in the order of the input. Leaving the
-        block early cancels the workers.
+        block early cancels the workers. A `durable` run stores each result under its `name`, and
+        a later run of that name delivers those without doing their items again.
         """
         if not isinstance(parent, Parent):
             raise TypeError(
@@ -107,4 +109,6 @@ class Pipeline(Generic[Item, Value]):
             )
         if not isinstance(items, Iterable | AsyncIterable):
             raise TypeError(f"a pipeline's input must be iterable, not {items!r}")
-        return running(parent, self._stages, items, ordered, name)
+        if durable and name is None:
+            raise ValueError("a durable run needs a name, to find its results by")
+        return running(parent, self._stages, items, ordered, name, durable)

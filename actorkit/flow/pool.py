@@ -15,7 +15,7 @@ from ..core import supervised
 from ..core.actor import Actor
 from ..core.cell import Cell
 from ..core.inbox import Inbox
-from ..core.parent import Parent, check_factory, start_child
+from ..core.parent import Parent, check_factory, start_child, start_or_adopt
 from ..core.ref import Ref
 
 A = TypeVar("A", bound=Actor[Any])
@@ -58,7 +58,8 @@ class Pool(Generic[A]):
         )
         shutdown, startup = above.policy.shutdown, above.policy.startup
         pool = _PoolBranch(inbox, attrs.evolve(self._policy, shutdown=shutdown, startup=startup))
-        await start_child(above, pool)
+        if await start_or_adopt(above, pool) is not pool:
+            return Ref(inbox.runtime, inbox.path)
         try:
             for number in range(1, self._workers + 1):
                 path = f"{inbox.path}/worker-{number}"

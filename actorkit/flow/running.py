@@ -14,7 +14,7 @@ from collections.abc import (
 )
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import anyio
 import attrs
@@ -30,6 +30,9 @@ from ..core.parent import Parent, start_child
 from ..core.strand import Strand, current_strand
 from .buffer import Buffer, Drained
 from .results import Done, Failed, Progress, Result
+
+if TYPE_CHECKING:
+    from .resuming import Ledger
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -53,17 +56,27 @@ async def running(
     items: Iterable[Any] | AsyncIterable[Any],
     ordered: bool,
     name: str | None,
+    durable: bool,
 ) -> AsyncIterator[Results[Any, Any]]:
     above = parent._children_branch()
     run = _Run(above, place(above, name, "pipeline"), stages, items)
+    storage = supervised.runtime_of(above).storage_for("a durable run") if durable else None
     await start_child(above, run)
     try:
+        if storage is not None:
+            from .resuming import Ledger  # cattrs is slow to import.
+
+            storage.running.add(run.path)
+            run.ledger = Ledger(storage, run.path, stages[-1].function)
+            await run.ledger.open()
         await run.start_workers()
         yield Results(run, ordered)
     finally:
         run.read_by(None)
         with anyio.CancelScope(shield=True):
             await supervised.stop(run)
+        if storage is not None:
+            storage.running.discard(run.path)
 
 
 class _Run(Branch):
@@ -85,8 +98,10 @@ class _Run(Branch):
             if isinstance(items, Sized) and not isinstance(items, AsyncIterable)
             else None
         )
+        self.ledger: Ledger | None = None
         self.fed_all = False
         self.input_error: Exception | None = None
+        self.ended_badly = False
         self._buffers = [
             Buffer[Parcel](
                 stage.capacity, "waits for an item", f"waits for room before {stage.name}"
@@ -162,12 +177,15 @@ class _Run(Branch):
                 with until_stopped():  # So that the input's own clean-up can await.
                     await self.in_flight.put(None)
                     async for item in items:
-                        await self._buffers[0].put((count, Done(item, item)))
+                        if self.ledger and (result := await self.ledger.recall(count, item)):
+                            await self.output.put((count, result))
+                        else:
+                            await self._buffers[0].put((count, Done(item, item)))
                         count += 1
                         await self.in_flight.put(None)
                     self.total, self.fed_all = count, True
         except BaseException as error:
-            self.input_error = _as_failure(error, "the input")
+            self.input_error, self.ended_badly = _as_failure(error, "the input"), True
             self.total, self.fed_all = count, True
 
     async def _serve_stage(
@@ -180,6 +198,8 @@ class _Run(Branch):
                 return
             if isinstance(result, Done):
                 result = await _apply(stage, result)
+            if self.ledger and target is self.output:
+                result = await self.ledger.keep(number, result, stage.name)
             await target.put((number, result))
 
 
@@ -257,6 +277,8 @@ class Results(Generic[Item, Value]):
                 raise ActorStopped(f"{run.path} was stopped before its end", run.path) from None
             error, run.input_error = run.input_error, None
             if error is None:
+                if run.ledger and not run.ended_badly:
+                    run.ledger.finish()
                 raise StopAsyncIteration from None
             raise error from error.__cause__
         await run.in_flight.get()  # It holds this item's place, so this does not wait.

@@ -10,7 +10,7 @@ from mailboxes import MailboxFull
 
 from ..core.errors import ActorStopped, Deadlock
 from ..core.inbox import Inbox
-from ..core.message import Message
+from ..core.message import Message, current_journal
 from ..core.ref import Ref
 from ..core.signals import fits
 from .branches import gather
@@ -30,7 +30,8 @@ class Topic(Generic[E]):
     def __init__(self, type: type[E], *, name: str | None = None) -> None:
         self.name = name or getattr(type, "__name__", str(type))
         self._type = type
-        self._subscriptions: dict[_Subscription, Inbox] = {}
+        self._subscriptions: dict[_Subscription, Inbox | None] = {}
+        """None for a family's member, whose subscription lasts while it sleeps."""
         self._prune_at = 64
 
     def __repr__(self) -> str:
@@ -38,7 +39,9 @@ class Topic(Generic[E]):
 
     def subscribe(self, ref: Ref[A], method: Callable[[A, E], Awaitable[object]]) -> None:
         """Tell `method` of `ref` each event, until its actor stops. Twice is the same as once."""
-        inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
+        inbox = None
+        if ref._runtime.family_of(ref.path) is None:
+            inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
         if len(self._subscriptions) >= self._prune_at:
             self._prune()
             self._prune_at = 2 * len(self._subscriptions) + 64
@@ -58,8 +61,11 @@ class Topic(Generic[E]):
             raise TypeError(f"the topic {self.name} cannot carry a {type(event).__name__}")
         await checkpoint()
         self._prune()
-        waiting = []
-        for ref, method in self._subscriptions:
+        waiting: list[Callable[[], Awaitable[Exception | None]]] = []
+        for (ref, method), known in self._subscriptions.items():
+            if known is None or known.durable or current_journal() is not None:
+                waiting.append(partial(_tell_through_the_store, ref, method, event))
+                continue
             inbox, message = _compose(ref, method, event)
             try:
                 if not inbox.send_nowait(message):
@@ -67,13 +73,15 @@ class Topic(Generic[E]):
             except MailboxFull as error:
                 inbox.undeliverable(message, error.with_traceback(None))
         if waiting:
-            for deadlock in await gather(*waiting):
-                if deadlock is not None:
-                    raise deadlock
+            for failure in await gather(*waiting):
+                if failure is not None:
+                    raise failure
 
     def _prune(self) -> None:
         self._subscriptions = {
-            key: inbox for key, inbox in self._subscriptions.items() if not inbox.closed
+            (ref, method): inbox
+            for (ref, method), inbox in self._subscriptions.items()
+            if (ref._runtime.can_reach(ref.path) if inbox is None else not inbox.closed)
         }
 
 
@@ -89,4 +97,16 @@ async def _send_when_there_is_room(inbox: Inbox, message: Message) -> Deadlock |
     except (ActorStopped, Deadlock) as error:
         inbox.undeliverable(message, error)
         return error if isinstance(error, Deadlock) else None
+    return None
+
+
+async def _tell_through_the_store(ref: Ref[Any], method: Any, event: object) -> Exception | None:
+    try:
+        await ref.tell(method, event)
+    except Exception as error:
+        if not isinstance(error, MailboxFull | ActorStopped):
+            return error
+        if (inbox := ref._runtime.inboxes.get(ref.path)) is not None:
+            message = inbox.compose("handler", method, (event,), {}, ref._options)
+            ref._runtime.bury(ref.path, message, error.with_traceback(None), logged=False)
     return None

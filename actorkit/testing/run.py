@@ -19,6 +19,7 @@ from ..core.events import Event
 from ..core.loop import current_loop
 from ..core.runtime import Runtime
 from .faults import Faults
+from .killing import check_alive, current_program, is_dead
 from .scheduler import CannotUnwind, Scheduler
 from .simulation import Simulation
 from .strategies import Departures, Scripted, Strategy, strategy_for
@@ -27,6 +28,7 @@ from .verdicts import Problem, is_never_meant, left_undone, raised
 
 Scenario = Callable[[Simulation], Awaitable[object]]
 
+_EPOCH = 1_800_000_000
 _MOST_ROWS = 20
 _LONG_PAST_ANY_JUMP = 60
 
@@ -88,7 +90,7 @@ class Run:
     async def _main(self) -> None:
         trio.lowlevel.current_task().name = "scenario"
         self.scheduler.take_over()
-        current_loop().simulator = self
+        current_loop().simulator, current_loop().epoch = self, _EPOCH
         with trio.CancelScope():  # For a run that has to be unwound.
             work = self.plan.scenario(Simulation(self.faults, self.stubs, self._dice))
             if not inspect.isawaitable(work):
@@ -163,16 +165,21 @@ class Run:
 
     def system_opened(self, runtime: Runtime) -> None:
         self._systems.append(runtime)
+        if (program := current_program.get()) is not None:
+            program.systems.append(runtime)
         if self.timeline is not None:
             runtime.events.listeners.append(self._note_event)
 
+    def check_alive(self) -> None:
+        check_alive()
+
     def child_crashed(self, node: Node, error: BaseException) -> None:
         in_a_turn = isinstance(node, Cell) and error is node.turns.crash  # Its sender is told.
-        if is_never_meant(error) and not in_a_turn:
+        if is_never_meant(error) and not (in_a_turn or is_dead()):
             self._fail(raised(error, f"In {node.path}: "))
 
     def system_drained(self, runtime: Runtime, last_serial: int) -> None:
-        for kind, what in left_undone(runtime, last_serial):
+        for kind, what in () if is_dead() else left_undone(runtime, last_serial):
             text = f"{kind}: {what}, and the system is closing.\n{self._who_waits()}"
             self._fail(Problem(kind, text))
             return

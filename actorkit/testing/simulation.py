@@ -11,9 +11,11 @@ from typing import Any
 import anyio
 
 from ..core.ref import Ref
+from ..core.store import Store
 from ..core.turns import Turns
 from ..tools.tool import Tool
 from .faults import Fault, Faults
+from .killing import Program, SimulatedStore, current_program
 
 
 class InjectedCrash(Exception):
@@ -21,12 +23,16 @@ class InjectedCrash(Exception):
 
 
 class Simulation:
-    """One run of a scenario. `random` is seeded by the run, for the scenario's own choices."""
+    """One run of a scenario. `random` is seeded by the run, for the scenario's own choices.
+
+    `store` is empty at the start of each run, and outlives the systems that open it.
+    """
 
     def __init__(
         self, faults: Faults, stubs: dict[object, Callable[..., Any]], random: Random
     ) -> None:
         self.random = random
+        self.store: Store = SimulatedStore()
         self._faults = faults
         self._stubs = stubs
 
@@ -44,6 +50,27 @@ class Simulation:
                 yield scope
             finally:
                 self._faults.armed.remove(fault)
+
+    @contextmanager
+    def kill_anywhere(self) -> Iterator[anyio.CancelScope]:
+        """In successive runs, end the system inside as `kill -9` would, at each moment.
+
+        From then on its writes, sends and tool calls have no effect, and its errors do not count.
+        Gives a cancel scope, whose `cancel_called` says whether it was killed.
+        """
+        program = Program()
+        fault = Fault("the program is killed", lambda: not program.killed, program.kill)
+        token = current_program.set(program)
+        self._faults.armed.append(fault)
+        try:
+            with program.scope:
+                yield program.scope
+        except Exception:
+            if not program.killed:
+                raise
+        finally:
+            self._faults.armed.remove(fault)
+            current_program.reset(token)
 
     def crash_anywhere(self, ref: Ref[Any]) -> AbstractContextManager[object]:
         """In successive runs, crash the actor at each moment of its turns.

@@ -12,6 +12,7 @@ import anyio
 
 from . import worker
 from .attempt import Attempt, holding
+from .idempotency import idempotency_key
 from .semaphore import lent_values
 
 
@@ -27,7 +28,8 @@ class ProcessAttempt(Attempt):
             address = (body.func.__module__, body.func.__qualname__)
             if self.timeout < math.inf:
                 await _in_worker(partial(worker.load, *address))  # Nor is starting a worker.
-            call = partial(worker.call, *address, lent_values(), body.args, body.keywords)
+            context = (lent_values(), idempotency_key())
+            call = partial(worker.call, *address, *context, body.args, body.keywords)
             return await self._in_time(partial(_in_worker, call))
 
 

@@ -1,5 +1,6 @@
 """Keeping a lent value out of the errors that leave its block."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,14 @@ class Scrubber:
             for text in spellings
         )
         self._pattern = re.compile(alternatives) if spellings else None
+        # Stored data is refused, not masked, so only what cannot be there by chance counts: less
+        # of a lent record, whose other fields may be ordinary words.
+        whole = [value for value in values if isinstance(value, str) and len(value) >= _DISTINCTIVE]
+        parts = [text for text in spellings if len(text) >= 2 * _DISTINCTIVE]
+        self._as_json = {json.dumps(text)[1:-1] for text in whole + parts}
+
+    def finds_in(self, json_text: str) -> bool:
+        return any(secret in json_text for secret in self._as_json)
 
     def __call__(self, error: BaseException) -> None:
         if self._pattern is None:

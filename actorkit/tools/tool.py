@@ -7,20 +7,38 @@ import math
 from collections.abc import Awaitable, Callable, Iterable
 from random import Random
 from types import MethodType
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    overload,
+)
 
 import anyio
 
 from supervisors.node import name_of
 from supervisors.policy import check_choice, check_seconds, pause_for
 
-from ..core.message import current_origin
+from ..core.message import current_journal, current_origin
+from ..core.simulator import Simulator
 from ..core.strand import current_runtime, current_strand
 from . import progress
 from .attempt import Attempt, Guard, InlineAttempt
+from .idempotency import CallKey, current_key
 from .processes import ProcessAttempt, check_importable
 from .retry import Retry, should_retry
 from .threads import ThreadAttempt
+
+if TYPE_CHECKING:
+    from ..core.durable.calls import Beginning
+
+OnUnknown = Literal["retry", "fail"]
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -47,6 +65,7 @@ class Tool(Generic[P, R]):
         self._guards: tuple[Guard, ...] = ()
         self._timeout = math.inf
         self._retry: Retry | None = None
+        self._on_unknown: OnUnknown = "retry"
         self._on_progress: progress.Listener | None = None
 
     def __repr__(self) -> str:
@@ -58,6 +77,7 @@ class Tool(Generic[P, R]):
         guards: Iterable[Guard] = _UNCHANGED,
         timeout: float | None = _UNCHANGED,
         retry: Retry | None = _UNCHANGED,
+        on_unknown: OnUnknown = _UNCHANGED,
         on_progress: progress.Listener | None = _UNCHANGED,
     ) -> Self:
         """The same tool, with these options replaced.
@@ -74,6 +94,9 @@ class Tool(Generic[P, R]):
             if not isinstance(retry, Retry | None):
                 raise TypeError(f"{name}: write retry=Retry(attempts=..., on=...), not {retry!r}")
             twin._retry = retry
+        if on_unknown is not _UNCHANGED:
+            check_choice(f"{name}: on_unknown", on_unknown, ("retry", "fail"))
+            twin._on_unknown = on_unknown
         if on_progress is not _UNCHANGED:
             if self._attempt is ProcessAttempt and on_progress is not None:
                 raise TypeError(f"{name} runs in a process, which cannot report progress")
@@ -102,18 +125,44 @@ class Tool(Generic[P, R]):
             if stub is not None or kind is not Attempt:
                 kind, function = InlineAttempt, stub or function
         body = functools.partial(function, *args, **kwargs)
-        outer_listener = progress.listener.get()
-        progress.listener.set(self._on_progress)
-        try:
-            result: R = await self._call_with_retries(kind, body)
-        finally:
-            progress.listener.set(outer_listener)
+        if simulator is not None:
+            body = functools.partial(_unless_killed, simulator, body)
+        result: R
+        if (journal := current_journal()) is None:
+            result = await self._call(kind, body, None)
+        else:
+            result = await journal.calls.tool(
+                self._tool_function,
+                (args, kwargs),
+                functools.partial(self._call, kind, body),
+                may_repeat=self._on_unknown == "retry",
+                raises=() if self._retry is None else self._retry.on,
+            )
         return result
 
-    async def _call_with_retries(self, kind: type[Attempt], body: Callable[[], Any]) -> Any:
+    async def _call(
+        self, kind: type[Attempt], body: Callable[[], Any], beginning: Beginning | None
+    ) -> Any:
+        outer_listener, outer_key = progress.listener.get(), current_key.get()
+        runtime, guards = current_runtime.get(), self._guards
+        progress.listener.set(self._on_progress)
+        if beginning is None:
+            current_key.set(CallKey(None, None if runtime is None else runtime.random))
+        else:
+            current_key.set(CallKey(beginning.key))
+            guards = (*guards, beginning)
+        try:
+            return await self._call_with_retries(kind, body, guards)
+        finally:
+            progress.listener.set(outer_listener)
+            current_key.set(outer_key)
+
+    async def _call_with_retries(
+        self, kind: type[Attempt], body: Callable[[], Any], guards: tuple[Guard, ...]
+    ) -> Any:
         attempts_made = 0
         while True:
-            attempt = kind(self.__name__, self._guards, self._timeout)
+            attempt = kind(self.__name__, guards, self._timeout)
             attempts_made += 1
             try:
                 return await self._run_reported(attempt, body)
@@ -148,6 +197,11 @@ class Tool(Generic[P, R]):
                 error=failure,
                 within=current_origin(),
             )
+
+
+def _unless_killed(simulator: Simulator, body: Callable[[], Any]) -> Any:
+    simulator.check_alive()
+    return body()
 
 
 def _kind_of_attempt(function: Callable[..., Any], name: str, run_in: str | None) -> type[Attempt]:
@@ -200,6 +254,7 @@ def tool(
     guards: Iterable[Guard] = (),
     timeout: float | None = None,
     retry: Retry | None = None,
+    on_unknown: OnUnknown = "retry",
     run_in: Literal["thread", "process"] | None = None,
 ) -> _Decorator: ...
 def tool(
@@ -209,16 +264,18 @@ def tool(
     guards: Iterable[Guard] = (),
     timeout: float | None = None,
     retry: Retry | None = None,
+    on_unknown: OnUnknown = "retry",
     run_in: Literal["thread", "process"] | None = None,
 ) -> Any:
     """Make a function a tool. A plain `def` runs in a thread, or in a process if `run_in` says so.
 
     Each attempt takes the `guards` in order, then has `timeout` seconds before it raises
-    `TimeoutError`. No guard is held over the pause before a `retry`.
+    `TimeoutError`. No guard is held over the pause before a `retry`. If a durable turn runs again
+    after a call was cut off, `on_unknown` says whether to call again or to raise `OutcomeUnknown`.
     """
 
     def decorate(function: Callable[..., Any]) -> Tool[..., Any]:
         made: Tool[..., Any] = Tool(function, run_in)
-        return made.options(guards=guards, timeout=timeout, retry=retry)
+        return made.options(guards=guards, timeout=timeout, retry=retry, on_unknown=on_unknown)
 
     return decorate if function is None else decorate(function)

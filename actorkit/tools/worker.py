@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .idempotency import CallKey, current_key
 from .semaphore import lent_by_name
 
 
@@ -20,10 +21,16 @@ def load(module: str, name: str) -> None:
 
 
 def call(
-    module: str, name: str, lent: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: str,
+    name: str,
+    lent: dict[str, Any],
+    key: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     load(module, name)
     lent_by_name.set(lent)
+    current_key.set(CallKey(key))
     found = getattr(sys.modules[module], name)
     try:
         with _pipes_to_the_parent_hidden():

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from actorkit import Semaphore, tool
+from actorkit import Semaphore, idempotency_key, tool
 
 keys = Semaphore.of(["secret-key-1"], name="keys")
 
@@ -53,3 +53,8 @@ class HttpError(Exception):
 @tool(run_in="process")
 def refuse():
     raise HttpError(503, "busy")
+
+
+@tool(run_in="process")
+def key_in_a_process():
+    return idempotency_key()

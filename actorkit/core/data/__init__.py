@@ -1,0 +1,1 @@
+"""Values as JSON, by their declared types."""

@@ -1,0 +1,70 @@
+"""Saving a value so that it comes back equal and of the same type, or not at all."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from ..errors import DataError
+from .form import Json, Misfit
+from .forms import form_of
+from .surroundings import Shelver, Surroundings, surroundings
+from .values import MOST_BYTES, check_size, difference, too_large
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+# ASCII, because a str may hold what no encoding of Unicode can.
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class Codec:
+    def __init__(self, runtime: Runtime | None) -> None:
+        self._runtime = runtime
+
+    def encode(self, value: Any, kind: Any, title: str, shelver: Shelver | None = None) -> Json:
+        """`title` names the value in an error, as in `order-17: scratchpad`."""
+        try:
+            return self.write(value, kind, shelver)
+        except Misfit as misfit:
+            text = f"{title}{misfit.place} {misfit}, so it cannot be stored"
+            raise DataError(text) from misfit.__cause__
+
+    def decode(self, data: Json, kind: Any, title: str, advice: str = "") -> Any:
+        token = surroundings.set(Surroundings(self._runtime))
+        try:
+            return form_of(kind).read(data)
+        except Misfit as misfit:
+            text = f"{title}{misfit.place} {misfit}. What is stored is kept{advice}"
+            raise DataError(text) from misfit.__cause__
+        finally:
+            surroundings.reset(token)
+
+    def write(self, value: Any, kind: Any, shelver: Shelver | None) -> Json:
+        """Reading it back is the only check that also covers converters and validators."""
+        token = surroundings.set(Surroundings(self._runtime, shelver))
+        try:
+            check_size(value, skip_versioned=shelver is not None)
+            form = form_of(kind)
+            data = form.write(value)
+            text = self._text_of(data)
+            if (place := difference(value, form.read(json.loads(text)))) is not None:
+                misfit = Misfit("would come back changed")
+                misfit.place = place
+                raise misfit
+            return data
+        except RecursionError:
+            raise Misfit("is nested too deeply") from None
+        finally:
+            surroundings.reset(token)
+
+    def _text_of(self, data: Json) -> str:
+        try:
+            text = dumps(data)
+        except ValueError:
+            raise Misfit("holds an int with more digits than Python will print") from None
+        if len(text) > MOST_BYTES:
+            raise too_large()
+        if self._runtime is not None and self._runtime.loop.has_secret(text):
+            raise Misfit("contains a value that a semaphore lends, which is a secret")
+        return text

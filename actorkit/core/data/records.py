@@ -1,0 +1,120 @@
+"""The form of attrs classes, dataclasses and named tuples, which cattrs takes apart and builds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Annotated, Any
+
+import attrs
+from cattrs import BaseConverter, ForbiddenExtraKeysError
+from cattrs.gen import (
+    make_dict_structure_fn_from_attrs,
+    make_dict_unstructure_fn_from_attrs,
+    override,
+)
+
+from .form import TAG, Form, Json, Misfit, at, name_of_type
+from .hints import field_hints
+
+# Every field is given a hook of ours: those of cattrs would read "false" as True, and 3.9 as 3.
+_converter = BaseConverter(detailed_validation=False)
+_OPTIONS: dict[str, Any] = {"_cattrs_include_init_false": True, "_cattrs_use_linecache": False}
+
+
+class RecordForm(Form):
+    def __init__(self, kind: Any, form_of: Callable[[Any], Form]) -> None:
+        super().__init__(kind)
+        self._form_of = form_of
+
+    def to_json(self, value: Any) -> Json:
+        try:
+            return self._unstructure(value)
+        except AttributeError as error:
+            raise Misfit(f"has no value for its field {error.name}") from None
+
+    def read(self, data: Json) -> Any:
+        if not isinstance(data, dict) or data.get(TAG, self.tag) != self.tag:
+            raise self.wrong_data(data)
+        if TAG in data:
+            data = {name: field for name, field in data.items() if name != TAG}
+        try:
+            return self._structure(data, self.cls)
+        except Misfit:
+            raise
+        except Exception as error:
+            raise self._explain(data, error) from error
+
+    def _explain(self, data: dict[str, Json], error: Exception) -> Misfit:
+        fields = {field.name: field for field in self._fields}
+        problems = [f"{self.tag} has no field {name}" for name in data if name not in fields]
+        problems += [
+            f"{self.tag}.{name} ({name_of_type(field.type)}) has no stored value and no default"
+            for name, field in fields.items()
+            if name not in data and field.default is attrs.NOTHING
+        ]
+        if not (problems or isinstance(error, ForbiddenExtraKeysError)):
+            problems = [f"{self.tag}(...) raises {type(error).__name__}"]
+        return Misfit(f"does not fit: {'; '.join(problems)}")
+
+    @cached_property
+    def _fields(self) -> list[attrs.Attribute[Any]]:
+        """Lazy, because a class may refer to itself."""
+        hints = field_hints(self.kind)
+        return [
+            field.evolve(type=hints.get(field.name, field.type or Any))
+            for field in fields_of(self.cls)
+        ]
+
+    @cached_property
+    def _unstructure(self) -> Callable[[Any], Json]:
+        return make_dict_unstructure_fn_from_attrs(*self._for_cattrs(), **_OPTIONS)
+
+    @cached_property
+    def _structure(self) -> Callable[[Json, Any], Any]:
+        options: dict[str, Any] = _OPTIONS | {"_cattrs_forbid_extra_keys": True}
+        return make_dict_structure_fn_from_attrs(*self._for_cattrs(), **options)
+
+    def _for_cattrs(self) -> tuple[Any, Any, BaseConverter, dict[str, Any]]:
+        variables = {each.__name__: Any for each in getattr(self.cls, "__parameters__", ())}
+        return [*map(self._with_hooks, self._fields)], self.cls, _converter, variables
+
+    def _with_hooks(self, field: attrs.Attribute[Any]) -> attrs.Attribute[Any]:
+        place, form = f".{field.name}", self._form_of(field.type)
+        hooks = override(
+            struct_hook=partial(_read_field, place, form),
+            unstruct_hook=partial(at, place, form.write),
+        )
+        return field.evolve(type=Annotated[Any, hooks])
+
+
+def _read_field(place: str, form: Form, data: Json, kind: object) -> Any:
+    return at(place, form.read, data)
+
+
+def fields_of(cls: Any) -> tuple[attrs.Attribute[Any], ...]:
+    """The fields of any record, as attrs describes its own."""
+    if attrs.has(cls):
+        found: tuple[attrs.Attribute[Any], ...] = attrs.fields(cls)
+        return found
+    if not dataclasses.is_dataclass(cls):
+        defaults = cls._field_defaults
+        return tuple(_field(name, defaults.get(name, attrs.NOTHING)) for name in cls._fields)
+    return tuple(_field(one.name, _default(one), one.init) for one in dataclasses.fields(cls))
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return attrs.Factory(field.default_factory)
+    return attrs.NOTHING if field.default is dataclasses.MISSING else field.default
+
+
+_TEMPLATE = attrs.fields(attrs.make_class("Template", ["field"]))[0]
+
+
+def _field(name: str, default: Any, init: bool = True) -> attrs.Attribute[Any]:
+    made: attrs.Attribute[Any] = _TEMPLATE.evolve(
+        name=name, alias=name, default=default, init=init, kw_only=True
+    )
+    return made

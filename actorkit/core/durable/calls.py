@@ -1,0 +1,137 @@
+"""Tool calls, `gather` and `race` in a durable turn."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from ..data.calls import Arguments, digest, named, outline, title_of
+from ..data.hints import result_type
+from ..errors import OutcomeUnknown, ReplayDiverged
+
+if TYPE_CHECKING:
+    from .journal import Journal, Lane, Step
+
+# How long the turn's own subtasks get to come to their recorded calls.
+_CATCHING_UP = 0.05
+
+Call = Callable[[], Awaitable[Any]]
+
+
+class Beginning:
+    """A tool's last guard, so that a call which only waited for the others has not begun."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        journal = step.journal
+        self.key = digest("", journal.ticket.inbox.storage.id, journal.ticket.turn, step.id)
+
+    async def __aenter__(self) -> None:
+        step = self._step
+        await step.journal.flush(begun=None if step.recorded else step)
+
+    async def __aexit__(self, *exit: object) -> None:
+        pass
+
+
+class Calls:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    async def tool(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        call: Callable[[Beginning], Awaitable[Any]],
+        *,
+        may_repeat: bool,
+        raises: tuple[type[Exception], ...],
+    ) -> Any:
+        journal, name = self._journal, title_of(function)
+        step = journal.match(name, outline(function), named(function, arguments))
+        path = journal.ticket.inbox.path
+        if not (may_repeat or step.finished):
+            if step.recorded:
+                raise OutcomeUnknown(
+                    f"{path}: the tool {name} was cut off, and may or may not have taken effect."
+                    " Catch this error to find out"
+                )
+            if await self._has_left_the_path(name):
+                raise ReplayDiverged(
+                    f"{path}: this turn runs again, and calls the tool {name} with other arguments"
+                    " than before. Take time and ids from self.system, and outside data from tools"
+                )
+        work = partial(call, Beginning(step))
+        return await journal.run(step, work, result_type(function), raises)
+
+    async def _has_left_the_path(self, name: str) -> bool:
+        """Whether a recorded call of this tool is left over, which no other branch will make."""
+        count = None
+        while True:
+            ahead = self._ahead()
+            if not any(step.fields["name"] == name for step in ahead):
+                return False
+            if all(self._is_in_another_branch(step.lane) for step in ahead):
+                return False
+            if len(ahead) == count:
+                return True
+            count = len(ahead)
+            await anyio.sleep(_CATCHING_UP)
+
+    def _ahead(self) -> list[Step]:
+        journal = self._journal
+        return [
+            step for steps in journal.unmatched.values() for step in steps if journal.is_ahead(step)
+        ]
+
+    def _is_in_another_branch(self, lane: Lane) -> bool:
+        own, open_lanes = self._journal.place().lane, self._journal.open_lanes
+        return any(
+            lane[:depth] in open_lanes and lane[:depth] != own[:depth]
+            for depth in range(1, len(lane) + 1)
+        )
+
+    async def gather(
+        self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[Any]]
+    ) -> Any:
+        return await self._in_lanes({str(index): call for index, call in enumerate(calls)}, run)
+
+    async def race(
+        self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[tuple[int, Any]]]
+    ) -> Any:
+        """Once a race has been won, only its winner runs again."""
+        journal = self._journal
+        step = journal.match("race", [outline(call) for call in calls])
+        lanes = {f"{step.id}:{index}": call for index, call in enumerate(calls)}
+        if step.finished:
+            winner = f"{step.id}:{step.fields['value']}"
+            journal.pass_by(lanes.keys() - {winner})
+            return (await self._in_lanes({winner: lanes[winner]}, run))[1]
+        journal.record(step, note=True)  # Its branches' calls must find their race again.
+        index, value = await self._in_lanes(lanes, run)
+        journal.record(step, value=index)
+        journal.pass_by(lanes)
+        return value
+
+    async def _in_lanes(
+        self, calls: dict[str, Call], run: Callable[[list[Call]], Awaitable[Any]]
+    ) -> Any:
+        journal = self._journal
+        here, open_lanes = journal.place().lane, journal.open_lanes
+        lanes = {(*here, name): call for name, call in calls.items()}
+
+        async def branch(lane: Lane) -> Any:
+            journal.enter_lane(lane)
+            try:
+                return await lanes[lane]()
+            finally:
+                open_lanes.discard(lane)
+
+        open_lanes.update(lanes)
+        try:
+            return await run([partial(branch, lane) for lane in lanes])
+        finally:
+            open_lanes.difference_update(lanes)

@@ -1,0 +1,50 @@
+"""The kinds of records. Their owner is an actor's path unless it says otherwise."""
+
+import json
+from typing import Any
+
+from ..errors import StoreError
+from ..store import Delete, Record
+
+CHECKPOINT = "checkpoint"
+ENTRY = "entry"
+"""One revision of one entry of a `Log` or `Table`."""
+MESSAGE = "message"
+STEP = "step"
+"""A call that an unfinished turn has made."""
+SIGNAL = "signal"
+REPLY = "reply"
+"""By message id."""
+RESULT = "result"
+"""Of one item. Its owner is a pipeline."""
+ALARM = "alarm"
+"""When a member next has work. Its owner is the family."""
+LETTER = "letter"
+"""Its owner is the system, whose path is empty."""
+LETTER_STEPS = "letter steps"
+
+COLLECTED = "\x1f"
+"""Begins a message id that a durable turn gave its ask, to collect the reply by."""
+
+OF_AN_ACTOR = (CHECKPOINT, ENTRY, MESSAGE, STEP, SIGNAL)
+
+
+def parse(record: Record) -> Any:
+    try:
+        return json.loads(record.data)
+    except (ValueError, TypeError):
+        title = f"the {record.kind} {record.key} of {record.owner or 'the system'}"
+        raise StoreError(f"the store is corrupt: {title} is not JSON") from None
+
+
+def reply_key(message_id: str) -> str:
+    return json.dumps(message_id)  # An id may hold characters that a database refuses.
+
+
+def delete_one(owner: str, kind: str, key: str) -> Delete:
+    return Delete(owner, kind, key, key)
+
+
+def delete_below(owner: str, kind: str, prefix: str) -> Delete:
+    """Those whose keys begin with the prefix and a slash, and go on in ASCII."""
+    return Delete(owner, kind, f"{prefix}/", f"{prefix}/\x7f")

@@ -1,0 +1,167 @@
+"""What other processes leave in the store's inbox: signals, and dead letters to send again.
+
+A request stays there until its actor runs, and goes in the transaction that carries it out.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from mailboxes import MailboxFull
+from supervisors.life import Watchable
+
+from ..data.codec import Codec, dumps
+from ..data.form import Json
+from ..errors import ActorStopped, DataError, StoreError
+from ..events import logger, summary
+from ..ref import Ref
+from ..signals import Signal, key_of
+from ..store import Dismiss, Reader, Request
+from . import kinds
+from .inbox import DurableInbox
+from .signals import signal_fields, signal_key
+
+if TYPE_CHECKING:
+    from .storage import Storage
+
+_AFTER_A_FAILURE = 1.0
+
+
+def signal_request(path: str, signal: Signal[Any], value: object, id: Hashable) -> str:
+    if not (isinstance(path, str) and all(path.split("/"))):
+        raise TypeError(f"signal takes an actor's path, such as 'team/writer', not {path!r}")
+    key_of(path, signal, id)
+    return dumps({"path": path, **signal_fields(Codec(None), path, signal, value, id)})
+
+
+async def retry_request(reader: Reader, id: str) -> str:
+    if not isinstance(id, str):
+        raise TypeError(f"write retry(letter.id), not retry({id!r})")
+    for record in await reader.read("", [kinds.LETTER], id, id):
+        return dumps({"path": kinds.parse(record)["path"], "retry": id})
+    raise LookupError(f"the store has no dead letter {id!r}: was it sent again already?")
+
+
+class Requests(Watchable):
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self._storage, self._runtime = storage, storage.runtime
+        self._waiting: dict[str, list[tuple[int, Json]]] = {}
+        self._stale: list[Dismiss] = []
+        self._last_id = 0
+        self._busy = self._failed = False
+        self._scope = anyio.CancelScope()
+
+    def owes(self, last_serial: int) -> bool:
+        return self._busy or (not self._failed and bool(self._deliverable()))
+
+    def close(self) -> None:
+        self._scope.cancel()
+
+    async def read_new(self) -> None:
+        oldest = self._runtime.now() - self._storage.retention.dead_letters
+        for request in await self._storage.session.requests(self._last_id):
+            self._last_id = request.id
+            if request.time < oldest:
+                logger.warning("request %d is dropped: no actor took it in time", request.id)
+                self._stale.append(Dismiss(request.id))
+            elif (fields := self._parse(request)) is not None:
+                self._waiting.setdefault(fields["path"], []).append((request.id, fields))
+
+    async def run(self) -> None:
+        with self._scope:
+            while True:
+                self._busy, self._failed = bool(self._deliverable()), False
+                try:
+                    await self._deliver_all()
+                    self._busy = False
+                    self.notify()
+                    await (anyio.sleep(_AFTER_A_FAILURE) if self._failed else self._wait())
+                    await self.read_new()
+                except StoreError:
+                    await anyio.sleep(_AFTER_A_FAILURE)
+
+    async def deliver_to(self, inbox: DurableInbox) -> None:
+        requests = self._waiting.pop(inbox.path, [])
+        try:
+            with inbox.visited():
+                while requests and not inbox.closed:
+                    await self._carry_out(inbox, *requests[0])
+                    del requests[0]
+        except (StoreError, MailboxFull, ActorStopped):
+            self._failed = True
+        finally:
+            if requests:
+                self._waiting[inbox.path] = requests + self._waiting.get(inbox.path, [])
+
+    async def _wait(self) -> None:
+        """For a new request, or for an actor that one is waiting for."""
+        if self._deliverable():
+            return await anyio.lowlevel.checkpoint()
+        if not self._waiting:
+            return await self._storage.session.wait_for_requests(self._last_id)
+        async with anyio.create_task_group() as tasks:
+
+            async def until_an_arrival() -> None:
+                while not self._deliverable():
+                    await self._runtime.arrivals.changed()
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(until_an_arrival)
+            await self._storage.session.wait_for_requests(self._last_id)
+            tasks.cancel_scope.cancel()
+
+    def _deliverable(self) -> list[str]:
+        runtime = self._runtime
+        return [
+            path
+            for path in self._waiting
+            if runtime.can_reach(path) and getattr(runtime.inboxes.get(path), "durable", True)
+        ]
+
+    async def _deliver_all(self) -> None:
+        if self._stale:
+            self._storage.writer.write(self._stale)
+            self._stale = []
+        for path in self._deliverable():
+            try:
+                inbox = await Ref(self._runtime, path)._reach(patience=0)
+            except Exception:  # A member that failed to start, which its family has logged.
+                self._failed = True
+                continue
+            if isinstance(inbox, DurableInbox):
+                await self.deliver_to(inbox)
+
+    async def _carry_out(self, inbox: DurableInbox, id: int, fields: Json) -> None:
+        if "signal" in fields:
+            signal = {name: fields.get(name) for name in ("signal", "id", "value")}
+            return await inbox.store_signal(signal, [Dismiss(id)])
+        letters = self._storage.letters
+        record = await self._storage.get("", kinds.LETTER, fields["retry"])
+        try:
+            is_there = record is not None and kinds.parse(record)["path"] == inbox.path
+            if record and is_there and await letters.send_to(inbox, record, [Dismiss(id)]):
+                return
+            logger.warning("request %d: %s has no dead letter %r", id, inbox.path, fields["retry"])
+        except DataError as error:
+            logger.error("request %d: %s", id, error)
+        await self._storage.writer.write([Dismiss(id)]).wait()
+
+    def _parse(self, request: Request) -> Json | None:
+        """One that makes no sense is left where it is, until it is stale."""
+        try:
+            fields = json.loads(request.data)
+            verb = "signal" if "signal" in fields else "retry"
+            if not (isinstance(fields["path"], str) and isinstance(fields[verb], str)):
+                raise TypeError(f"path and {verb} must be text")
+            dumps(fields)
+            if verb == "signal":
+                hash(signal_key(self._storage.codec, fields["path"], fields))
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            logger.error("request %d in the inbox is malformed: %s", request.id, summary(error))
+            return None
+        return fields

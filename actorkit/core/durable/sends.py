@@ -1,0 +1,184 @@
+"""What a durable turn sends. To a durable actor, the message and its record are one write."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import attrs
+from anyio.lowlevel import checkpoint
+
+from ..data.calls import Arguments, named
+from ..data.hints import chunk_type, result_type
+from ..errors import ActorStopped, StreamRestarted
+from ..handlers import Handler, declaration_of
+from ..inbox import Inbox
+from ..ref import Ref
+from ..signals import Key, Signal
+from ..stream import Chunks
+from . import kinds
+from .kinds import COLLECTED
+
+if TYPE_CHECKING:
+    from .journal import Journal, Step
+
+
+class Sends:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    async def tell(self, ref: Ref[Any], method: Any, arguments: Arguments) -> None:
+        step, _ = await self._match("tell", ref, method, arguments)
+
+        async def send() -> None:
+            direct = await self._direct(ref, step, collects=False)
+            await direct.tell(method, *arguments[0], **arguments[1])
+
+        await self._journal.run(step, send, None)
+
+    async def ask(self, ref: Ref[Any], method: Any, arguments: Arguments) -> Any:
+        step, handler = await self._match("ask", ref, method, arguments)
+
+        async def send() -> Any:
+            direct = await self._direct(ref, step, collects=handler.kind != "query")
+            return await direct.ask(method, *arguments[0], **arguments[1])
+
+        try:
+            return await self._journal.run(step, send, result_type(method), handler.raises)
+        finally:
+            self._forget_reply(ref, step)
+
+    async def signal(self, ref: Ref[Any], key: Key, signal: Signal[Any], value: object) -> None:
+        step = self._journal.match(f"signal {ref.path}.{signal.name}", key[1], value)
+
+        async def send() -> None:
+            inbox = await self._reach(ref, patience=0)
+            await inbox.signal(key, signal, value, step if self._shares_store(inbox) else None)
+
+        await self._journal.run(step, send, None)
+
+    @asynccontextmanager
+    async def stream(
+        self, ref: Ref[Any], method: Any, arguments: Arguments
+    ) -> AsyncIterator[Chunks[Any]]:
+        """One that was read to its end is recorded whole."""
+        step, handler = await self._match("stream", ref, method, arguments)
+        journal, kind = self._journal, list.__class_getitem__(chunk_type(method))
+        async with AsyncExitStack() as stack:
+            if step.finished:
+                yield _Replayed(journal.replay(step, kind, handler.raises))
+                return
+            direct = await self._direct(ref, step, collects=True)
+            assert direct._inbox is not None
+            live = await stack.enter_async_context(
+                direct._stream(direct._inbox, method, *arguments)
+            )
+
+            async def finish(chunks: list[Any]) -> None:
+                journal.record(step, value=chunks)
+                self._forget_reply(ref, step)
+                await journal.flush()
+
+            def encode(chunk: Any) -> Any:
+                return journal.codec.encode(chunk, chunk_type(method), journal.title_of(step))
+
+            yield _Recording(live, encode, finish, journal.turns.wait_if_doomed)
+
+    async def _match(
+        self, verb: str, ref: Ref[Any], method: Any, arguments: Arguments
+    ) -> tuple[Step, Handler]:
+        if (handler := declaration_of(method)) is None:
+            raise (await ref._reach()).misuse(method)
+        handler.check_call(ref.path, *arguments)
+        given = named(handler.function, ((None, *arguments[0]), arguments[1]))
+        name = f"{verb} {ref.path}.{handler.name}"
+        return self._journal.match(name, dict(list(given.items())[1:])), handler
+
+    async def _direct(self, ref: Ref[Any], step: Step, collects: bool) -> Ref[Any]:
+        """A ref that leads straight to the inbox, past the record. Use it at once."""
+        inbox, options = await self._reach(ref), ref._options
+        if self._shares_store(inbox):
+            options = attrs.evolve(options, step=step)
+            if collects and options.message_id is None:
+                options = attrs.evolve(options, message_id=self._id_of(step))
+        direct: Ref[Any] = Ref(ref._runtime, ref.path, options)
+        direct._inbox = inbox
+        return direct
+
+    async def _reach(self, ref: Ref[Any], patience: float | None = None) -> Inbox:
+        try:
+            inbox = await ref._reach(patience)
+        except ActorStopped:
+            await self._journal.turns.wait_for_arrival(ref.path)
+            inbox = await ref._reach(patience)
+        if not self._shares_store(inbox):
+            # What the effect was computed from must be on disk before it leaves.
+            await self._journal.flush()
+            inbox = await ref._reach(patience)
+        return inbox
+
+    def _shares_store(self, inbox: Inbox) -> bool:
+        journal = self._journal
+        return journal.running and inbox.durable and inbox.runtime is journal.turns.runtime
+
+    def _id_of(self, step: Step) -> str:
+        return f"{COLLECTED}{self._journal.ticket.turn}/{step.id}"
+
+    def _forget_reply(self, ref: Ref[Any], step: Step) -> None:
+        if step.finished and step.fields.get("sent"):
+            key = kinds.reply_key(self._id_of(step))
+            self._journal.on_commit.append(kinds.delete_one(ref.path, kinds.REPLY, key))
+
+
+class _Replayed:
+    restarted = False
+
+    def __init__(self, chunks: Iterable[Any]) -> None:
+        self._chunks = iter(chunks)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        await checkpoint()
+        for chunk in self._chunks:
+            return chunk
+        raise StopAsyncIteration
+
+
+@attrs.define
+class _Recording:
+    _live: Chunks[Any]
+    _encode: Callable[[Any], Any]
+    _finish: Callable[[list[Any]], Awaitable[None]]
+    _wait_if_doomed: Callable[[], Awaitable[None]]
+    _chunks: list[Any] | None = attrs.field(init=False, factory=list)
+    """None once it has ended."""
+
+    @property
+    def restarted(self) -> bool:
+        return self._live.restarted
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        chunks = self._chunks
+        if chunks is None:
+            raise StopAsyncIteration
+        try:
+            chunk = await anext(self._live)
+        except StreamRestarted:
+            chunks.clear()
+            raise
+        except StopAsyncIteration:
+            self._chunks = None
+            await self._finish(chunks)
+            raise
+        except Exception:
+            self._chunks = None
+            await self._wait_if_doomed()
+            raise
+        chunks.append(self._encode(chunk))
+        return chunk

@@ -1,0 +1,109 @@
+"""A system's side of its store: what all its durable actors share."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import socket
+import sys
+from datetime import UTC, datetime
+
+from mailboxes.mailbox import Overflow
+from supervisors.policy import Restart
+
+from ..cell import Cell, Factory
+from ..data.codec import Codec, dumps
+from ..runtime import Runtime
+from ..store import OPENING, Delete, Record, Retention, Session
+from . import kinds
+from .cell import DurableCell
+from .family import Members
+from .inbox import DurableInbox
+from .letters import Letters
+from .requests import Requests
+from .writer import Writer
+
+
+class Storage:
+    id: str
+    """Random, and the same for the whole life of the store."""
+    generation: int
+    """How many systems have opened the store, this one included."""
+    follows_a_kill: bool
+
+    def __init__(self, runtime: Runtime, session: Session, retention: Retention) -> None:
+        self.runtime, self.session, self.retention = runtime, session, retention
+        self.codec = Codec(runtime)
+        self.writer = Writer(runtime.loop, session)
+        self.letters = Letters(self)
+        self.requests = Requests(self)
+        self.running: set[str] = set()
+        """The paths of the durable actors and pipelines that are in memory."""
+        self._serials = itertools.count(1)
+        self._since = datetime.fromtimestamp(runtime.now(), UTC).isoformat(timespec="seconds")
+
+    async def open(self) -> None:
+        record = await self.get(*OPENING)
+        before = {} if record is None else kinds.parse(record)
+        self.id = before.get("id") or f"{self.runtime.random.getrandbits(128):032x}"
+        self.generation = before.get("generation", 0) + 1
+        self.follows_a_kill = not before.get("closed", True)
+        await self.letters.load()
+        await self.requests.read_new()
+        await self.session.commit([self._opening(closed=False)])
+        self.runtime.storage, self.runtime.direct_refs = self, False
+
+    def start_services(self) -> None:
+        self.runtime.start_soon(self.writer.run)
+        self.runtime.start_soon(self.requests.run)
+
+    def close(self) -> None:
+        self.requests.close()
+        self.writer.write([self._opening(closed=True)])
+        self.writer.close()
+
+    def new_key(self) -> str:
+        """Later keys sort after earlier ones, also across systems."""
+        return f"{self.generation:08x}-{next(self._serials):010x}"
+
+    def is_from_this_system(self, key: str) -> bool:
+        return key.startswith(f"{self.generation:08x}-")
+
+    async def get(self, owner: str, kind: str, key: str) -> Record | None:
+        return next(iter(await self.session.read(owner, [kind], key, key)), None)
+
+    async def erase(self, path: str) -> None:
+        if not (isinstance(path, str) and all(path.split("/"))):
+            raise TypeError(f"erase takes a path, such as ref.path, not {path!r}")
+        if path in self.running or path in self.runtime.families:
+            raise ValueError(f"{path} is running: stop it before you erase it")
+        family, _, name = path.rpartition("/")
+        changes = [Delete(path, kind) for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY, kinds.RESULT)]
+        await self.writer.write([*changes, kinds.delete_one(family, kinds.ALARM, name)]).wait()
+
+    def new_cell(
+        self,
+        path: str,
+        factory: Factory,
+        capacity: int,
+        overflow: Overflow,
+        rules: tuple[Restart, float, float],
+    ) -> Cell:
+        return DurableCell(DurableInbox(self, path, capacity, overflow), path, factory, *rules)
+
+    def new_family(
+        self, path: str, factory: Factory, awake: int, idle: float, capacity: int
+    ) -> Members:
+        return Members(self, path, factory, awake, idle, capacity)
+
+    def _opening(self, closed: bool) -> Record:
+        data = {
+            "id": self.id,
+            "generation": self.generation,
+            "closed": closed,
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+            "program": os.path.basename(sys.argv[0]),  # Its arguments might be secret.
+            "since": self._since,
+        }
+        return Record(*OPENING, dumps(data))

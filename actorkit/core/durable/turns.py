@@ -1,0 +1,359 @@
+"""The turns of a durable actor: however one ends, the store hears of it before the asker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from supervisors.node import Node
+from supervisors.policy import Backoff, pause_for
+
+from ..cell import Cell
+from ..checkpoints import Checkpoint, unknown_checkpoint
+from ..copying import isolate
+from ..data.failures import encode_error
+from ..data.form import Json
+from ..data.hints import chunk_type, result_type
+from ..errors import DataError, StoreError
+from ..inbox import Inbox
+from ..message import Message, current_turn
+from ..signals import Key, Signal
+from ..store import Change
+from ..stream import pump
+from ..turns import Turns
+from . import deaths, kinds, signals
+from .inbox import DurableInbox
+from .state import State
+from .ticket import Ticket
+
+_WHILE_THE_STORE_FAILS = Backoff(initial=0.05, maximum=2)
+_DOOM_CHECK = 0.05
+
+
+class DurableTurns(Turns):
+    __slots__ = (
+        "state",
+        "unsaved",
+        "wait_ends",
+        "_ended",
+        "_sealed",
+        "_obstacle",
+        "_failures",
+        "_resting",
+        "_absent",
+    )
+
+    inbox: DurableInbox
+    state: State
+
+    def __init__(self, cell: Cell, inbox: Inbox) -> None:
+        super().__init__(cell, inbox)
+        self.unsaved = False
+        """The latest checkpoint is new, or was changed by the lifespan, and is not stored yet."""
+        self.wait_ends = math.inf
+        """When the latest `wait_for` times out."""
+        self._ended: tuple[str, BaseException] | None = None
+        """How the turn failed, until the store has been told."""
+        self._sealed = False
+        """The turn's outcome is decided."""
+        self._obstacle: StoreError | DataError | None = None
+        self._failures = 0
+        self._resting = False
+        self._absent: list[str] = []
+
+    def interrupt(self) -> None:
+        if not self._sealed:
+            super().interrupt()
+
+    def hold_back(self, obstacle: StoreError | DataError) -> None:
+        """Cut off the turn for a reason that is not its own, and keep its message."""
+        if self.message is not None and not self._sealed and self._scope is not None:
+            self._obstacle = self._obstacle or obstacle
+            self._scope.cancel()
+
+    def is_held_back(self) -> bool:
+        return self._obstacle is not None
+
+    def is_stalled(self) -> bool:
+        """It waits for something that a closing system will not bring."""
+        runtime = self.runtime
+        lacks = any(not runtime.can_reach(path) for path in self._absent)
+        return self._resting or lacks or (self.strand.paused and self.message is not None)
+
+    def on_pause(self) -> None:
+        if self.journal is not None:
+            deaths.excuse(self.journal.ticket)
+            self.inbox.may_be_idle()
+
+    async def wait_for(self, key: Key, signal: Signal[Any], timeout: float | None) -> Any:
+        if self.journal is None:
+            raise RuntimeError(f"{self.path}: wait_for belongs in a turn, and this one is over")
+        return await signals.wait_for(self.journal, key, signal, timeout)
+
+    async def wait_for_arrival(self, path: str) -> None:
+        """Stored work begins as soon as its actor is spawned, which may be before its peers are."""
+        if self.message is None or self.message.first_serial or self._is_doomed():
+            return
+        self._absent.append(path)
+        self._deadline.pause()
+        try:
+            with anyio.move_on_after(self.runtime.root.policy.startup):
+                while not self.runtime.can_reach(path):
+                    await self.runtime.arrivals.changed()
+        finally:
+            self._absent.remove(path)
+            if not (self._absent or self.strand.paused):
+                self._deadline.resume()
+
+    async def wait_if_doomed(self) -> None:
+        """An error that a shutdown or a group's restart has caused must not decide the turn.
+
+        Those that it calls may be stopped before it is, so it waits to be cut off in its turn.
+        """
+        while self._is_doomed():  # noqa: ASYNC110 (a restart that is called off gives no notice)
+            await anyio.sleep(_DOOM_CHECK)
+
+    def _is_doomed(self) -> bool:
+        node: Node = self.cell
+        while (parent := node.parent) is not None:
+            if parent.is_about_to_stop(node):
+                return True
+            owner = self.runtime.inboxes.get(parent.path) if parent.parent is None else None
+            node = parent if owner is None else owner.node  # An actor's children go when it does.
+        return False
+
+    async def list_checkpoints(self) -> list[Checkpoint]:
+        stored = await self._stored_checkpoints()
+        return [read() for read in stored.values()] or self.checkpoints.list()
+
+    async def scratchpad_at(self, checkpoint_id: int) -> Any:
+        stored = await self._stored_checkpoints()
+        if checkpoint_id not in stored:
+            raise unknown_checkpoint(self.path, checkpoint_id, [*stored])
+        return stored[checkpoint_id]().scratchpad
+
+    async def _stored_checkpoints(self) -> dict[int, Callable[[], Checkpoint]]:
+        upgrade = self.actor.upgrade
+        with self.inbox.visited():
+            session = self.inbox.storage.session
+            records = await session.read(self.path, [kinds.CHECKPOINT, kinds.ENTRY])
+        return self.state.read_all(records, upgrade)
+
+    async def save_checkpoint(self) -> None:
+        save = self.state.save(self.checkpoints.latest())
+        if save.changes:
+            await self.inbox.storage.writer.write(save.changes).wait()
+        save.done()
+        self.unsaved = False
+
+    async def serve(self) -> None:
+        try:
+            await super().serve()
+        finally:
+            await self._settle()
+
+    async def _take_turns(self) -> None:
+        await self._settle()
+        inbox, loop = self.inbox, self.runtime.loop
+        while not self.ending:
+            if self._resting:
+                await self._rest()
+            if not len(inbox.mailbox):
+                current_turn.set(None)
+                inbox.may_be_idle()
+                inbox.sleepers.append(sleeper := loop.create_future())
+                await sleeper
+            elif not await self._take(inbox.mailbox.get_nowait()):
+                return
+
+    async def _rest(self) -> None:
+        try:
+            await anyio.sleep(
+                pause_for(_WHILE_THE_STORE_FAILS, self._failures, self.runtime.random)
+            )
+        finally:
+            self._resting = False
+
+    async def _take(self, message: Message) -> bool:
+        """Whether the turn committed. If not, it leaves `message` set, or raises."""
+        ticket, handler, runtime = _ticket_of(message), message.handler, self.runtime
+        self.message, message.taker, self.began = message, self, runtime.loop.time()
+        current_turn.set(message)
+        if self.inbox.family is not None:
+            self.inbox.family.works(self.inbox)
+        if not await self._make_ready(ticket):
+            return False
+        self.journal = ticket.journal
+        self.journal.begin_run(self)
+        ticket.begin_run()
+        self._deadline.at = runtime.loop.time() + handler.timeout
+        if self._deadline.at < self._deadline.alarm_at:
+            self._deadline.arm()
+        try:
+            # A copy, because the turn may change its arguments, and run again.
+            args, kwargs = isolate((message.args, message.kwargs))
+            work = handler.function(self.actor, *args, **kwargs)
+            streams = handler.kind == "stream"
+            result = await (pump(work, partial(self._hand_over, ticket)) if streams else work)
+        except BaseException as error:
+            self._stuck_at = error.__traceback__
+            raise
+        finally:
+            self._end_run()
+        for check in runtime.before_commit:
+            check(self)
+        return not self._was_cut() and await self._commit(ticket, result)
+
+    async def _make_ready(self, ticket: Ticket) -> bool:
+        if ticket.storing is not None:
+            await ticket.storing.ended()
+        if ticket.void or ticket.verdict is not None:
+            return False
+        try:
+            if self.unsaved:
+                await self.save_checkpoint()
+            if ticket.suspect:
+                await deaths.count(ticket)
+        except (StoreError, DataError) as obstacle:
+            self.hold_back(obstacle)
+        return ticket.verdict is None and not self._was_cut()
+
+    def _end_run(self) -> None:
+        if self.journal is not None:
+            self.journal.running, self.journal = False, None
+
+    async def _hand_over(self, ticket: Ticket, chunk: Any) -> None:
+        if ticket.id is not None:  # Whoever asks again is owed the chunks from the first.
+            handler = ticket.message.handler
+            title, kind = f"{self.path}: a chunk of {handler.name}", chunk_type(handler.function)
+            ticket.add_chunk(self.inbox.storage.codec.encode(chunk, kind, title))
+        if (reader := ticket.reader()) is not None:
+            await reader.hand_over(self.strand, chunk)
+        else:
+            await self.runtime.loop.checkpoint()
+
+    async def _commit(self, ticket: Ticket, result: Any) -> bool:
+        message, handler, value = ticket.message, ticket.message.handler, None
+        if ticket.id is not None and handler.kind != "stream":
+            title, kind = f"{self.path}: the reply of {handler.name}", result_type(handler.function)
+            value = self.inbox.storage.codec.encode(result, kind, title)
+        result = isolate(result)
+        try:
+            await self._acknowledge(ticket, ticket.reply(value=value), keep=True)
+        except StoreError as obstacle:
+            self._obstacle = obstacle
+            return False
+        ticket.succeed(result)
+        self._turn_is_over(message)
+        if self.runtime.events.listeners:
+            self._report(message, "returned", None)
+        return True
+
+    async def _acknowledge(
+        self, ticket: Ticket, reply: Json, *, keep: bool, more: list[Change] | None = None
+    ) -> None:
+        """One transaction for the reply, the message's removal and, with `keep`, the scratchpad."""
+        changes, name = more or [], ticket.message.handler.name
+        if keep:
+            saved = self.checkpoints.prepare(name, self.actor.scratchpad)
+            save = self.state.save(self.actor.scratchpad, name)
+            changes += save.changes
+            for _, stored in self.taken_signals:
+                changes.append(kinds.delete_one(self.path, kinds.SIGNAL, stored.key))
+        self._sealed, self._deadline.at = True, math.inf
+        await ticket.end(reply, changes).wait()
+        if keep:
+            save.done()
+            self.checkpoints.keep(saved)
+            self.taken_signals, self.unsaved = (), False
+        self._failures = 0
+        self.inbox.close_ticket(ticket, reply)
+
+    def _turn_is_over(self, message: Message) -> None:
+        self.message = message.taker = self._obstacle = self._ended = None
+        self.taken_signals, self._sealed = (), False
+        self.inbox.notify()
+
+    def _conclude(self, message: Message, outcome: str, error: BaseException) -> None:
+        self._ended, self._sealed = self._ended or (outcome, error), True
+
+    async def _settle(self) -> None:
+        """Finish a turn that did not commit. This never raises, and is never cut short."""
+        if self._ended is None or (message := self.message) is None:
+            return
+        ticket, (outcome, error) = _ticket_of(message), self._ended
+        if ticket.verdict is not None:
+            await self._fail(ticket, *ticket.verdict)
+        elif self._obstacle is not None and outcome != "interrupted":
+            self._roll_back()
+            self._put_off(ticket, self._obstacle)
+        elif outcome != "stopped":
+            await self._fail(ticket, outcome, error)
+        elif not ticket.void:
+            self._roll_back()
+            deaths.cut_off(ticket, self.crash)
+            self._report(message, outcome, error)
+            self._keep_for_later(ticket, error, readers_wait=True)
+        self._turn_is_over(message)
+
+    async def _fail(self, ticket: Ticket, outcome: str, error: BaseException) -> None:
+        message, storage = ticket.message, self.inbox.storage
+        keep = outcome == "interrupted" and message.handler.commit_if_interrupted and ticket.has_run
+        keep = keep and ticket.verdict is None
+        if not keep:
+            self._roll_back()
+        heard = self.crashed(message, error) if outcome in ("crashed", "died") else error
+        reply = ticket.reply(error=encode_error(storage.codec, heard))
+        if outcome == "withdrawn" and not ticket.is_collected():
+            reply = None  # It never ran, so sending it again is no repeat.
+        is_lost = outcome in ("crashed", "raised", "died") and ticket.told
+        letter_id, letter = storage.letters.write_for(ticket, error) if is_lost else ("", [])
+        try:
+            await self._acknowledge(ticket, reply, keep=keep, more=letter)
+        except Exception as obstacle:
+            if keep:
+                self._roll_back()
+            ticket.verdict = (outcome, error)
+            ticket.fail(heard)
+            self._put_off(ticket, obstacle)
+            return
+        if outcome != "withdrawn":
+            self._report(message, outcome.replace("died", "crashed"), error)
+        if is_lost:
+            self.runtime.bury(self.path, message, error, logged=outcome == "crashed", id=letter_id)
+        ticket.fail(heard)
+
+    def _put_off(self, ticket: Ticket, obstacle: Exception) -> None:
+        """The store fails, or holds what this code cannot read. The message is not to blame."""
+        heard = self.crashed(ticket.message, obstacle)
+        if ticket.verdict is None:
+            self._report(ticket.message, "crashed", obstacle)
+        if not isinstance(obstacle, StoreError):
+            self.end(obstacle)
+        elif ticket.id is None and not ticket.told:  # Its asker could never learn of a later run.
+            ticket.verdict = ticket.verdict or ("withdrawn", obstacle)
+        if ticket.storing is None and not ticket.told:
+            self.inbox.close_ticket(ticket)
+            ticket.fail(heard)
+            return
+        self._resting = isinstance(obstacle, StoreError)
+        self._failures += 1
+        self._keep_for_later(ticket, heard, readers_wait=False)
+        if self._resting:
+            self.inbox.turn_away_unstored(obstacle)
+
+    def _keep_for_later(self, ticket: Ticket, error: BaseException, *, readers_wait: bool) -> None:
+        if self.inbox.closed:
+            self.inbox.undeliverable(ticket.message, error)
+        else:
+            ticket.fail_for_now(error, readers_wait=readers_wait)
+            self.inbox.queue_again(ticket.message, first=True)
+
+
+def _ticket_of(message: Message) -> Ticket:
+    assert isinstance(message.reply, Ticket)
+    return message.reply

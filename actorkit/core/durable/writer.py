@@ -1,0 +1,145 @@
+"""The one task that writes to the store. It commits all that is waiting in one transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import anyio
+
+from ..errors import StoreError
+from ..events import logger
+from ..loop import Future, Loop
+from ..store import Busy, Change, Conflict, Session
+
+_PURGE_EVERY = 60
+_PURGE_AT_ONCE = 1000
+
+
+class Write:
+    """Changes that are made together or not at all."""
+
+    __slots__ = ("changes", "after", "done", "error", "_loop", "_callbacks", "_waiters")
+
+    def __init__(self, loop: Loop, changes: Sequence[Change], after: Write | None) -> None:
+        self.changes = changes
+        self.after = after
+        """An earlier write, without which this one must not be made."""
+        self.done = False
+        self.error: StoreError | None = None
+        self._loop = loop
+        self._callbacks: list[Callable[[StoreError | None], None]] = []
+        self._waiters: list[Future] = []
+
+    def then(self, callback: Callable[[StoreError | None], None]) -> None:
+        """Memory follows the store through these, which run even if no waiter is left."""
+        if self.done:
+            callback(self.error)
+        else:
+            self._callbacks.append(callback)
+
+    async def ended(self) -> None:
+        """A cancellation waits for this, so that the caller never has to guess the outcome."""
+        if not self.done:
+            self._waiters.append(waiter := self._loop.create_future())
+            with anyio.CancelScope(shield=True):
+                await waiter
+
+    async def wait(self) -> None:
+        await self.ended()
+        if self.error is not None:
+            raise type(self.error)(*self.error.args) from self.error.__cause__
+
+    def finish(self, error: StoreError | None) -> None:
+        self.done, self.error, self.changes, self.after = True, error, (), None
+        for callback in self._callbacks:
+            callback(error)
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._callbacks, self._waiters = [], []
+
+
+class Writer:
+    def __init__(self, loop: Loop, session: Session) -> None:
+        self._loop, self._session = loop, session
+        self._waiting: list[Write] = []
+        self._newest: Write | None = None
+        self._sleeper: Future | None = None
+        self._closed = self._failing = False
+        self._purge_at = 0.0
+        self.nothing = Write(loop, (), None)
+        """A write that has succeeded."""
+        self.nothing.finish(None)
+
+    def write(self, changes: Sequence[Change], after: Write | None = None) -> Write:
+        """Writes are made in the order of these calls."""
+        write = Write(self._loop, changes, None if after is None or after.done else after)
+        if self._closed:
+            write.finish(StoreError("the store has closed with its system"))
+        else:
+            self._waiting.append(write)
+            self._newest = write
+            self._wake()
+        return write
+
+    async def settled(self) -> None:
+        """Wait until a read would see every write so far."""
+        if self._newest is not None:
+            await self._newest.ended()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake()
+
+    async def run(self) -> None:
+        while self._waiting or not self._closed:
+            if not self._waiting:
+                self._sleeper = self._loop.create_future()
+                await self._sleeper
+                continue
+            batch, self._waiting = self._waiting, []
+            await self._commit(batch)
+            # No timer is needed: a store that is not written does not grow.
+            if self._loop.now() >= self._purge_at and not self._closed:
+                await self._purge()
+
+    async def _commit(self, batch: list[Write]) -> None:
+        """If the batch fails, its halves are tried: one bad write must not fail the others."""
+        for write in batch:
+            if write.after is not None and write.after.error is not None:
+                write.finish(write.after.error)
+        batch = [write for write in batch if not write.done]
+        error: StoreError | None = None
+        try:
+            await self._session.commit([change for write in batch for change in write.changes])
+        except Exception as failure:
+            error = _as_store_error(failure)
+        if error is not None and len(batch) > 1 and not isinstance(error, Busy):
+            await self._commit(batch[: len(batch) // 2])
+            await self._commit(batch[len(batch) // 2 :])
+            return
+        if batch and not isinstance(error, Conflict):
+            if error is not None and not self._failing:
+                logger.error("the store cannot be written: %s", error)
+            self._failing = error is not None
+        for write in batch:
+            write.finish(error)
+
+    async def _purge(self) -> None:
+        try:
+            more = await self._session.purge(self._loop.now(), _PURGE_AT_ONCE) == _PURGE_AT_ONCE
+        except Exception:
+            more = False  # The next write will meet the same trouble, and report it.
+        self._purge_at = self._loop.now() + (0 if more else _PURGE_EVERY)
+
+    def _wake(self) -> None:
+        if self._sleeper is not None and not self._sleeper.done():
+            self._sleeper.set_result(None)
+
+
+def _as_store_error(error: Exception) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
+    wrapped = StoreError(f"the store failed: {error!r}")
+    wrapped.__cause__ = error
+    return wrapped

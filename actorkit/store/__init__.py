@@ -1,0 +1,1 @@
+"""The stores, and the bridge that lets asyncio libraries serve trio."""

@@ -1,0 +1,43 @@
+"""Libraries that run only on asyncio, called from either backend."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from contextvars import Context
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import anyio
+from anyio.from_thread import start_blocking_portal
+from anyio.lowlevel import current_token
+
+T = TypeVar("T")
+
+
+class Bridge(Protocol):
+    def __call__(self, work: Coroutine[Any, Any, T], /) -> Awaitable[T]: ...
+
+
+@asynccontextmanager
+async def open_bridge() -> AsyncIterator[Bridge]:
+    """On asyncio the work is simply awaited. On trio it runs in the loop of a private thread."""
+    if isinstance(current_token().native_token, asyncio.AbstractEventLoop):
+        yield lambda work: work
+        return
+    with start_blocking_portal(name="actorkit store") as portal:
+        yield partial(_run_in, portal.call(asyncio.get_running_loop))
+
+
+async def _run_in(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """A cancellation ends only the wait: a library's clean-up must not be cut short."""
+    import trio
+
+    done = anyio.Event()
+    wake: Callable[..., None] = trio.lowlevel.current_trio_token().run_sync_soon
+    # An empty context, or the work would believe that it runs on trio.
+    future = Context().run(asyncio.run_coroutine_threadsafe, work, loop)
+    future.add_done_callback(lambda _: wake(done.set))
+    await done.wait()
+    return future.result()

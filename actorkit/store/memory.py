@@ -1,0 +1,176 @@
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import islice
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from ..core.store import (
+    LAST_KEY,
+    MOST_REQUESTS,
+    Change,
+    Conflict,
+    Delete,
+    Dismiss,
+    Expect,
+    Expire,
+    Record,
+    Request,
+    Store,
+    already_open,
+    inbox_is_full,
+)
+
+_TITLE = "this MemoryStore"
+
+Address = tuple[str, str, str]
+
+
+class MemoryStore(Store):
+    """A store for tests: it outlives each system that opens it, but not the process.
+
+    It uses no thread, so it works in virtual time.
+    """
+
+    def __init__(self) -> None:
+        self._tables = Tables()
+        self._owned = False
+
+    @asynccontextmanager
+    async def _own(self) -> AsyncIterator[Tables]:
+        if self._owned:
+            raise await already_open(_TITLE, self._tables)
+        self._owned = True
+        try:
+            yield self._tables
+        finally:
+            self._owned, self._tables.new_request = False, None
+
+    @asynccontextmanager
+    async def _visit(self) -> AsyncIterator[Tables]:
+        yield self._tables
+
+
+class Tables:
+    """Other tasks run before and after each read and commit, as they would with a database."""
+
+    def __init__(self) -> None:
+        self.new_request: anyio.Event | None = None
+        self._records: dict[Address, Record] = {}
+        self._keys: dict[tuple[str, str], list[str]] = {}
+        self._due: dict[Address, float] = {}
+        self._expiring: dict[Address, float] = {}
+        self._requests: dict[int, Request] = {}
+        self._last_request = 0
+
+    async def read(
+        self,
+        owner: str,
+        kinds: Sequence[str],
+        first: str = "",
+        last: str = LAST_KEY,
+        *,
+        limit: int | None = None,
+        backwards: bool = False,
+    ) -> list[Record]:
+        await checkpoint()
+        found = [
+            self._records[address]
+            for kind in sorted(kinds)
+            for address in self._range(owner, kind, first, last)
+        ]
+        await checkpoint()
+        return (found[::-1] if backwards else found)[:limit]
+
+    async def commit(self, changes: Sequence[Change]) -> None:
+        await checkpoint()
+        self.apply(changes)
+        await checkpoint()
+
+    def apply(self, changes: Sequence[Change]) -> None:
+        undo: list[tuple[Address, Record | None]] = []
+        try:
+            for change in changes:
+                for address, record in self._effects(change):
+                    undo.append((address, self._records.get(address)))
+                    self._set(address, record)
+        except Conflict:
+            for address, record in reversed(undo):
+                self._set(address, record)
+            raise
+        for change in changes:
+            if isinstance(change, Dismiss):
+                self._requests.pop(change.id, None)
+
+    async def purge(self, now: float, limit: int) -> int:
+        expired = [*islice((at for at, when in self._expiring.items() if when <= now), limit)]
+        self.apply([Delete(owner, kind, key, key) for owner, kind, key in expired])
+        await checkpoint()
+        return len(expired)
+
+    async def soonest(self, owner: str, limit: int) -> list[Record]:
+        await checkpoint()
+        owned = (address for address in self._due if address[0] == owner)
+        found = [self._records[at] for at in heapq.nsmallest(limit, owned, self._due.__getitem__)]
+        await checkpoint()
+        return found
+
+    async def leave(self, data: str, time: float) -> None:
+        await checkpoint()
+        self.add_request(data, time)
+
+    def add_request(self, data: str, time: float) -> None:
+        if len(self._requests) >= MOST_REQUESTS:
+            raise inbox_is_full(_TITLE)
+        self._last_request += 1
+        self._requests[self._last_request] = Request(self._last_request, data, time)
+        if self.new_request is not None:
+            self.new_request.set()
+
+    async def requests(self, after: int) -> list[Request]:
+        return [request for request in self._requests.values() if request.id > after]
+
+    async def wait_for_requests(self, after: int) -> None:
+        self.new_request = anyio.Event()
+        await (checkpoint() if await self.requests(after) else self.new_request.wait())
+
+    def _range(self, owner: str, kind: str, first: str = "", last: str = LAST_KEY) -> list[Address]:
+        keys = self._keys.get((owner, kind), [])
+        found = keys[bisect_left(keys, first) : bisect_right(keys, last)]
+        return [(owner, kind, key) for key in found]
+
+    def _effects(self, change: Change) -> Sequence[tuple[Address, Record | None]]:
+        match change:
+            case Record():
+                return [(change[:3], change)]
+            case Delete():
+                return [(address, None) for address in reversed(self._range(*change))]
+            case Expire(owner, kind, when):
+                addresses = self._range(owner, kind)
+                return [(at, self._records[at]._replace(expires=when)) for at in addresses]
+            case Expect():
+                record = self._records.get(change[:3])
+                if record is None or record.data != change.data:
+                    raise Conflict(f"{_TITLE} has changed since it was read")
+        return []
+
+    def _set(self, address: Address, record: Record | None) -> None:
+        keys = self._keys.setdefault(address[:2], [])
+        self._due.pop(address, None)
+        self._expiring.pop(address, None)
+        if record is None:
+            del self._records[address], keys[bisect_left(keys, address[2])]
+            if not keys:
+                del self._keys[address[:2]]
+            return
+        if address not in self._records:
+            insort(keys, address[2])
+        self._records[address] = record
+        if record.due is not None:
+            self._due[address] = record.due
+        if record.expires is not None:
+            self._expiring[address] = record.expires

@@ -1,0 +1,70 @@
+"""The tables of a SQLite store, and the way from each format to the next."""
+
+from collections.abc import Sequence
+
+from ..core.store import Change, Delete, Expect, Expire, Record
+
+APPLICATION_ID = int.from_bytes(b"actk")
+
+# A file's format is the number of these that it has been through. Never edit one: add another.
+MIGRATIONS = [
+    [
+        # With a rowid: WITHOUT ROWID gives each record of over a kilobyte a page of its own.
+        """CREATE TABLE records (
+            owner TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            key TEXT NOT NULL,
+            data TEXT NOT NULL,
+            due REAL,
+            expires REAL,
+            UNIQUE (owner, kind, key)
+        )""",
+        "CREATE INDEX records_due ON records (owner, due) WHERE due IS NOT NULL",
+        "CREATE INDEX records_expires ON records (expires) WHERE expires IS NOT NULL",
+        """CREATE TABLE inbox (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            data TEXT NOT NULL,
+            time REAL NOT NULL DEFAULT (strftime('%s'))
+        )""",
+    ],
+]
+
+CONFLICT = "actorkit: conflict"
+
+# Inserting into this view makes changes of every kind, in order. So a whole transaction is one
+# statement: one trip to aiosqlite's thread, which needs the interpreter's lock only once.
+CHANGES = f"""
+CREATE TEMP VIEW changes (verb, owner, kind, key, data, due, expires)
+    AS SELECT 0, 0, 0, 0, 0, 0, 0 WHERE 0;
+CREATE TEMP TRIGGER change INSTEAD OF INSERT ON changes BEGIN
+    INSERT INTO records
+        SELECT new.owner, new.kind, new.key, new.data, new.due, new.expires WHERE new.verb = 'put'
+        ON CONFLICT (owner, kind, key)
+        DO UPDATE SET data = excluded.data, due = excluded.due, expires = excluded.expires;
+    DELETE FROM records WHERE new.verb = 'delete'
+        AND owner = new.owner AND kind = new.kind AND key BETWEEN new.key AND new.data;
+    UPDATE records SET expires = new.expires WHERE new.verb = 'expire'
+        AND owner = new.owner AND kind = new.kind;
+    SELECT RAISE(ABORT, '{CONFLICT}') WHERE new.verb = 'expect' AND NOT EXISTS (
+        SELECT 1 FROM records
+        WHERE owner = new.owner AND kind = new.kind AND key = new.key AND data = new.data
+    );
+    DELETE FROM inbox WHERE new.verb = 'dismiss' AND id = new.key;
+END;
+"""
+
+
+def statement_for(changes: Sequence[Change]) -> tuple[str, list[object]]:
+    values: list[object] = []
+    for change in changes:
+        if isinstance(change, Record):
+            values += ("put", *change)
+        elif isinstance(change, Delete):
+            values += ("delete", *change, None, None)
+        elif isinstance(change, Expect):
+            values += ("expect", *change, None, None)
+        elif isinstance(change, Expire):
+            values += ("expire", change.owner, change.kind, None, None, None, change.when)
+        else:
+            values += ("dismiss", None, None, change.id, None, None, None)
+    return "INSERT INTO changes VALUES " + ",".join(["(?,?,?,?,?,?,?)"] * len(changes)), values

@@ -1,0 +1,76 @@
+"""A simulated `kill -9`: a part of the scenario dies, and what it still does has no effect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+
+import anyio
+
+from supervisors.branch import Branch
+from supervisors.node import Node
+
+from ..core.cell import Cell
+from ..core.runtime import Runtime
+from ..core.store import Change
+from ..store.memory import MemoryStore, Tables
+
+
+class Killed(Exception):
+    """What a write, a send or a tool call meets in a program that is dead."""
+
+
+class Program:
+    """One `kill_anywhere` block, and the systems that were opened in it."""
+
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.systems: list[Runtime] = []
+        self.killed = False
+
+    def kill(self) -> None:
+        """Python cannot make tasks vanish, so all are cancelled at once, with no time to tidy."""
+        self.killed = True
+        self.scope.cancel()
+        for system in self.systems:
+            for node in _everything(system.root):
+                if node.life is not None and not isinstance(node, Branch):
+                    node.life.cut_short()
+            if system.root.life is not None:
+                system.root.begin_stop()
+
+
+current_program: ContextVar[Program | None] = ContextVar("current_program", default=None)
+
+
+def is_dead() -> bool:
+    program = current_program.get()
+    return program is not None and program.killed
+
+
+def check_alive() -> None:
+    if is_dead():
+        raise Killed("this program was killed by kill_anywhere")
+
+
+def _everything(node: Node) -> Iterator[Node]:
+    yield node
+    branch = node.children if isinstance(node, Cell) else node
+    for child in list(branch.children.values()) if isinstance(branch, Branch) else ():
+        yield from _everything(child)
+
+
+class SimulatedStore(MemoryStore):
+    def __init__(self) -> None:
+        super().__init__()
+        self._tables = _MortalTables()
+
+
+class _MortalTables(Tables):
+    def apply(self, changes: Sequence[Change]) -> None:
+        check_alive()
+        super().apply(changes)
+
+    def add_request(self, data: str, time: float) -> None:
+        check_alive()
+        super().add_request(data, time)
