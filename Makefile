@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/python examples/code_audit.py $(ARGS)
 
 test: .venv/ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Measure actorkit against its targets: run.py [tell] [ask] [spawn] [scaling] [simulator].
+"""Measure actorkit against its targets: run.py [PART ...].
 
 Every figure is a median, and those that are compared are taken in turns within one run.
 """
@@ -13,6 +13,8 @@ from functools import partial
 
 import anyio
 
+import durable
+import durable_peers
 import scaling
 import simulator
 import workloads
@@ -123,10 +125,57 @@ def simulate() -> None:
         print(f"  {name:34}{runs:>12}{switches:>10}{failures:>10}")
 
 
+def durable_contest(agents: int, steps: int, history: bool, rounds: int) -> dict[str, Figures]:
+    def entry(contestant: durable.Contestant, loop: str = "asyncio") -> Measure:
+        return partial(run, durable.measure, contestant, agents, steps, history, loop=loop)
+
+    measures = {
+        OURS: entry(durable.actorkit),
+        "LangGraph": entry(durable_peers.langgraph),
+        "DBOS": entry(durable_peers.dbos),
+        "floor": entry(durable.floor),
+        "actorkit, trio": entry(durable.actorkit, "trio"),
+        "actorkit, with ids": entry(partial(durable.actorkit, ids=True)),
+    }
+    results = medians(measures, rounds)
+    for name, figures in results.items():
+        rate, seconds, size = figures["rate"], figures["seconds"], figures["bytes"] / 1e6
+        print(f"  {name:20}{rate:>12,.0f} /s {seconds:7.2f} s {size:7.1f} MB")
+    return results
+
+
+def against_the_faster_peer(results: dict[str, Figures]) -> float:
+    return results[OURS]["rate"] / max(results["LangGraph"]["rate"], results["DBOS"]["rate"])
+
+
+def commit() -> None:
+    alone = durable_contest(agents=1, steps=500, history=False, rounds=7)
+    verdict("1 agent against the faster peer", against_the_faster_peer(alone), least=2)
+    together = durable_contest(agents=100, steps=30, history=False, rounds=5)
+    verdict("100 agents against the faster peer", against_the_faster_peer(together), least=15)
+
+
+def history() -> None:
+    results = durable_contest(agents=1, steps=2000, history=True, rounds=3)
+    verdict("of the faster peer's time", 1 / against_the_faster_peer(results), most=0.5)
+    verdict("MB", results[OURS]["bytes"] / 1e6, most=6)
+
+
+def family() -> None:
+    small, large = (run(durable.reopening, turns)["seconds"] for turns in (1000, 100_000))
+    text = f"reopening after 100,000 turns ({large * 1e3:.0f} ms) against 1,000"
+    verdict(text, large / small, most=2)
+    small, large = (run(durable.family_memory, members)["bytes"] for members in (1000, 100_000))
+    verdict(
+        f"memory of 100,000 members ({large / 1e6:.1f} MB) against 1,000", large / small, most=1.2
+    )
+
+
 def main() -> None:
     parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
+    parts |= {"durable": commit, "history": history, "family": family}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="by default all")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     chosen = parser.parse_args().parts or list(parts)
     if unknown := set(chosen) - set(parts):
         parser.error(f"choose from {', '.join(parts)}, not {', '.join(unknown)}")

@@ -1,9 +1,10 @@
 """Audit a folder of Python code with a supervised pipeline.
 
-    python examples/code_audit.py [FOLDER] [--chaos RATE] [--json]
+    python examples/code_audit.py [FOLDER] [--chaos RATE] [--store FILE] [--json]
 
 Threads read the files under a semaphore, worker processes parse them, and an actor gathers the
 findings. With --chaos, that share of the tool calls crash or hang, and the findings are the same.
+With --store, a run that was killed goes on where it was.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from actorkit import (
     Pipeline,
     Retry,
     Semaphore,
+    StoreError,
     Table,
     handler,
     open_system,
@@ -60,10 +62,18 @@ open_files = Semaphore(4, name="open files")
 retry = Retry(attempts=200, on=(Chaos, TimeoutError, anyio.BrokenWorkerProcess), backoff=None)
 
 
+@attrs.frozen
+class Source:
+    """With a store, a file that has changed since the last run is a new item."""
+
+    path: Path
+    changed: int
+
+
 @tool(guards=[open_files], timeout=1, retry=retry)
-def read(path: Path, chaos: float) -> bytes:
+def read(source: Source, chaos: float) -> bytes:
     misbehave(chaos)
-    return path.read_bytes()
+    return source.path.read_bytes()
 
 
 @attrs.frozen
@@ -136,7 +146,9 @@ class Auditor(Actor[Findings]):
 # 3. A pipeline joins the two.
 
 
-async def audit(folder: Path, paths: list[Path], chaos: float) -> tuple[dict[str, Any], str]:
+async def audit(
+    folder: Path, sources: list[Source], chaos: float, store: Path | None
+) -> tuple[dict[str, Any], str]:
     from rich.console import Console  # Imported here, because each worker process loads this file.
     from rich.progress import Progress
 
@@ -145,14 +157,16 @@ async def audit(folder: Path, paths: list[Path], chaos: float) -> tuple[dict[str
 
     reading = Pipeline(partial(read, chaos=chaos), workers=6)
     pipeline = reading.then(parse_in_time, workers=4, name="parse")
-    async with open_system() as system:
+    async with open_system(store=store) as system:
+        # The auditor need not be durable: a resumed run delivers the earlier results again.
         auditor = await system.spawn(Auditor, name="auditor")
-        async with pipeline.run(system, paths, name="audit") as results:
+        run = pipeline.run(system, sources, name="audit", durable=store is not None)
+        async with run as results:
             tree = str(system.tree())
             with Progress(console=Console(stderr=True)) as progress:
-                bar = progress.add_task("Auditing", total=len(paths))
+                bar = progress.add_task("Auditing", total=len(sources))
                 async for result in results:
-                    path = result.item.relative_to(folder).as_posix()
+                    path = result.item.path.relative_to(folder).as_posix()
                     if isinstance(result, Done):
                         await auditor.tell(Auditor.add, path, result.value)
                     else:
@@ -162,11 +176,11 @@ async def audit(folder: Path, paths: list[Path], chaos: float) -> tuple[dict[str
         return await auditor.ask(Auditor.report), tree
 
 
-def python_files(folder: Path, skip: set[str]) -> Iterator[Path]:
+def python_files(folder: Path, skip: set[str]) -> Iterator[Source]:
     for parent, folders, names in os.walk(folder):
         folders[:] = set(folders) - skip
         paths = (Path(parent, name) for name in names if name.endswith(".py"))
-        yield from filter(Path.is_file, paths)
+        yield from (Source(path, path.stat().st_ctime_ns) for path in paths if path.is_file())
 
 
 def describe(report: dict[str, Any]) -> Iterator[str]:
@@ -186,6 +200,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Audit a folder of Python code.")
     parser.add_argument("folder", nargs="?", type=Path, help="by default the standard library")
     parser.add_argument("--chaos", type=float, default=0, metavar="RATE", help="from 0 to 0.9")
+    parser.add_argument("--store", type=Path, metavar="FILE", help="keep the progress here")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()
     folder = options.folder or Path(sysconfig.get_path("stdlib"))
@@ -193,11 +208,14 @@ def main() -> None:
         parser.error(f"{folder} is not a folder")
     if not 0 <= options.chaos <= 0.9:
         parser.error("--chaos takes a share from 0 to 0.9")
-    paths = list(
-        python_files(folder, set() if options.folder else {"site-packages", "dist-packages"})
-    )
+    skip = set() if options.folder else {"site-packages", "dist-packages"}
+    folder = folder.resolve()
+    sources = list(python_files(folder, skip))
 
-    report, tree = anyio.run(audit, folder, paths, options.chaos)
+    try:
+        report, tree = anyio.run(audit, folder, sources, options.chaos, options.store)
+    except StoreError as error:
+        sys.exit(str(error))
     if options.json:
         print(json.dumps(report))
         return

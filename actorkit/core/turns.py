@@ -50,7 +50,6 @@ class Turns:
         "actor",
         "checkpoints",
         "message",
-        "journal",
         "taken_signals",
         "ending",
         "crash",
@@ -72,7 +71,6 @@ class Turns:
         self.strand = Strand(self.path, self.runtime.loop, {}, self.runtime)
         self.strand.serves.append(inbox.waits)
         self.message: Message | None = None
-        self.journal: Journal | None = None
         self.taken_signals: tuple[Taken, ...] = ()
         self.ending = False
         """This life takes no more turns."""
@@ -83,6 +81,11 @@ class Turns:
         self._scope: anyio.CancelScope | None = None
         self._interrupted = False
         self._stuck_at: TracebackType | None = None
+
+    @property
+    def journal(self) -> Journal | None:
+        """The record of the turn in progress, if that is durable."""
+        return None
 
     def end(self, crash: BaseException | None = None) -> None:
         """Cut off the turn in progress, and end this life."""

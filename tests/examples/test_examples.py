@@ -1,9 +1,16 @@
 import json
+import os
+import signal
+import sqlite3
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from stored import sql
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -53,6 +60,43 @@ def test_code_audit_prints_a_report_and_the_tree(project):
 def test_code_audit_on_an_empty_or_missing_folder(tmp_path):
     assert json.loads(run("code_audit.py", tmp_path, "--json").stdout)["files"] == 0
     assert "is not a folder" in run("code_audit.py", tmp_path / "missing", check=False).stderr
+
+
+def test_code_audit_survives_a_kill_with_the_same_findings(project):
+    for number in range(300):
+        (project / f"more_{number}.py").write_text(
+            f"def f{number}():\n" + " x = 1\n" * (number + 1)
+        )
+    store, done = project / "audit.db", []
+    command = [sys.executable, EXAMPLES / "code_audit.py", project, "--json", "--store", store]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True) as program:
+        while len(done) < 20 and program.poll() is None:
+            time.sleep(0.01)
+            with suppress(sqlite3.OperationalError):
+                done = (
+                    store.exists() and sql(store, "SELECT key FROM records WHERE kind = 'result'")
+                ) or []
+        os.killpg(program.pid, signal.SIGKILL)
+    assert 20 <= len(done) < 307
+    assert run(*command[1:]).stdout == run("code_audit.py", project, "--json").stdout
+    results = sql(store, "SELECT key FROM records WHERE kind = 'result'")
+    assert (len(results), set(done) - set(results)) == (307, set())
+
+
+def test_an_approval_waits_between_processes(tmp_path):
+    def command(*words):
+        return run("approval.py", *words, "--store", tmp_path / "a.db").stdout.splitlines()
+
+    waiting = "order-17: waiting for approval"
+    asked = "To the manager: may I refund 25.00 for order-17?"
+    assert command("request", "order-17", "25.00") == [asked, waiting]
+    assert command("request", "order-17", "25.00") == [waiting]
+    assert command("approve", "order-17") == [
+        "To the bank: pay 25.00 for order-17.",
+        "order-17: paid",
+    ]
+    assert command("approve", "order-17") == ["order-17: paid"]
+    assert "is not an amount" in run("approval.py", "request", "x", "25,00", check=False).stderr
 
 
 def test_deadlock():

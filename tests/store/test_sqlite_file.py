@@ -129,7 +129,8 @@ async def test_of_twenty_turns_the_one_that_fails_half_way_leaves_no_trace(path)
         sql(
             path,
             """CREATE TRIGGER fail BEFORE INSERT ON records
-            WHEN new.kind = 'reply' AND new.owner = 'clerk-7' BEGIN SELECT RAISE(ABORT, 'no'); END""",
+            WHEN new.kind = 'reply' AND new.owner = 'clerk-7'
+            BEGIN SELECT RAISE(ABORT, 'no'); END""",
         )
         asks = [partial(ref.options(message_id="x").ask, Clerk.add, 1) for ref in refs]
         replies = await gather(*(partial(lambda ask: outcome(ask()), ask) for ask in asks))

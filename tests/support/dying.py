@@ -5,7 +5,6 @@ import resource
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 
@@ -86,7 +85,7 @@ async def full_disk(store):
         ref, other = await clerk(system, script), await clerk(system, name="other")
         await ref.tell(Clerk.work)
         await until(has_begun)
-        room(Path(f"{store}-wal").stat().st_size)
+        room((await anyio.Path(f"{store}-wal").stat()).st_size)
         go.set()
         with suppress(StoreError):
             await other.tell(Clerk.add, 1000)

@@ -6,7 +6,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import blake2b
 from pathlib import PurePath
 from typing import Any
@@ -35,12 +35,27 @@ def encode_arguments(
     codec: Codec, title: str, method: Callable[..., Any], arguments: Arguments
 ) -> Json:
     """By the names of the parameters, so that their order may change."""
+    args, kwargs = arguments
+    if not (args or kwargs):
+        return {}
+    kinds = _parameter_types(method)
+    if not kwargs and len(args) <= len(positional := _positional_names(method)):
+        given = list(zip(positional, args, strict=False))  # Binding costs more than all the rest.
+    else:
+        _, *given = declared(method)[0].bind(None, *args, **kwargs).arguments.items()
+    return {name: codec.encode(value, kinds[name], f"{title}: {name}") for name, value in given}
+
+
+@lru_cache(maxsize=4096)
+def _parameter_types(method: Callable[..., Any]) -> dict[str, Any]:
     signature, hints = declared(method)
-    _, *given = signature.bind(None, *arguments[0], **arguments[1]).arguments.items()
-    return {
-        name: codec.encode(value, _type_of(signature.parameters[name], hints), f"{title}: {name}")
-        for name, value in given
-    }
+    return {name: _type_of(parameter, hints) for name, parameter in signature.parameters.items()}
+
+
+@lru_cache(maxsize=4096)
+def _positional_names(method: Callable[..., Any]) -> list[str]:
+    _, *parameters = declared(method)[0].parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def decode_arguments(codec: Codec, title: str, method: Callable[..., Any], data: Json) -> Arguments:

@@ -22,13 +22,14 @@ class Codec:
     def __init__(self, runtime: Runtime | None) -> None:
         self._runtime = runtime
 
-    def encode(self, value: Any, kind: Any, title: str, shelver: Shelver | None = None) -> Json:
+    def encode(self, value: Any, kind: Any, title: str) -> Json:
         """`title` names the value in an error, as in `order-17: scratchpad`."""
+        if type(value) is kind and (kind is bool or (kind is int and -(2**63) < value < 2**63)):
+            return value
         try:
-            return self.write(value, kind, shelver)
+            return self.write(value, kind, None)[0]
         except Misfit as misfit:
-            text = f"{title}{misfit.place} {misfit}, so it cannot be stored"
-            raise DataError(text) from misfit.__cause__
+            raise refusal(title, misfit) from misfit.__cause__
 
     def decode(self, data: Json, kind: Any, title: str, advice: str = "") -> Any:
         token = surroundings.set(Surroundings(self._runtime))
@@ -40,19 +41,18 @@ class Codec:
         finally:
             surroundings.reset(token)
 
-    def write(self, value: Any, kind: Any, shelver: Shelver | None) -> Json:
-        """Reading it back is the only check that also covers converters and validators."""
-        token = surroundings.set(Surroundings(self._runtime, shelver))
+    def write(self, value: Any, kind: Any, shelver: Shelver | None) -> tuple[Json, str]:
+        """The value as JSON, and the text of that."""
+        token = surroundings.set(around := Surroundings(self._runtime, shelver))
         try:
             check_size(value, skip_versioned=shelver is not None)
             form = form_of(kind)
             data = form.write(value)
             text = self._text_of(data)
-            if (place := difference(value, form.read(json.loads(text)))) is not None:
-                misfit = Misfit("would come back changed")
-                misfit.place = place
-                raise misfit
-            return data
+            # JSON would join two halves of a surrogate pair that a str keeps apart.
+            if around.in_doubt or "\\ud" in text:
+                _check_way_back(value, form.read(json.loads(text)))
+            return data, text
         except RecursionError:
             raise Misfit("is nested too deeply") from None
         finally:
@@ -68,3 +68,14 @@ class Codec:
         if self._runtime is not None and self._runtime.loop.has_secret(text):
             raise Misfit("contains a value that a semaphore lends, which is a secret")
         return text
+
+
+def refusal(title: str, misfit: Misfit) -> DataError:
+    return DataError(f"{title}{misfit.place} {misfit}, so it cannot be stored")
+
+
+def _check_way_back(value: object, read_back: object) -> None:
+    if (place := difference(value, read_back)) is not None:
+        misfit = Misfit("would come back changed")
+        misfit.place = place
+        raise misfit

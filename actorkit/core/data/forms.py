@@ -18,7 +18,7 @@ from .form import TAG, TAGGED, Form, Json, Misfit, at, each, name_of_type, pack
 from .hints import Undefined, field_hints, substitute
 from .records import RecordForm
 from .scalars import TEXTS, Float, Native, Text
-from .surroundings import SHELVED, Entries, surroundings
+from .surroundings import SHELVED, Entries, doubt, surroundings
 
 _JSON_TYPES = (NoneType, bool, int, float, str, list, dict)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
@@ -121,6 +121,10 @@ class _Union(Form):
     def _is_optional(self) -> bool:
         return sum(form.cls is not NoneType for form in self.members) == 1
 
+    @cached_property
+    def _is_ambiguous(self) -> bool:
+        return not (self._is_optional or self.kind is Any)
+
     def write(self, value: Any) -> Json:
         misfits = []
         for form in self.members:
@@ -152,6 +156,8 @@ class _Union(Form):
         return sorted(self.members, key=lambda form: form.cls is not type(data))
 
     def _tagged(self, form: Form, value: Any, data: Json) -> Json:
+        if self._is_ambiguous:
+            doubt()
         if type(data) is type(value) or self._is_optional:
             return data
         if isinstance(form, RecordForm):
@@ -191,6 +197,7 @@ class _Literal(Form):
         return any(type(value) is type(one) and value == one for one in get_args(self.kind))
 
     def to_json(self, value: Any) -> Json:
+        doubt()
         kind: Any = type(value)
         return form_of(kind).write(value)
 
@@ -203,6 +210,7 @@ class _Literal(Form):
 
 class _Enum(Form):
     def to_json(self, value: Enum) -> Json:
+        doubt()
         return form_of(Any).write(value.value)
 
     def read(self, data: Json) -> Any:
@@ -344,6 +352,7 @@ class _Model(Form):
     """pydantic knows its own field types best."""
 
     def to_json(self, value: Any) -> Json:
+        doubt()
         try:
             text = value.model_dump_json(round_trip=True, by_alias=False, warnings="error")
         except ValueError as error:

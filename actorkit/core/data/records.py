@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Annotated, Any
@@ -17,10 +18,13 @@ from cattrs.gen import (
 
 from .form import TAG, Form, Json, Misfit, at, name_of_type
 from .hints import field_hints
+from .surroundings import doubt
 
 # Every field is given a hook of ours: those of cattrs would read "false" as True, and 3.9 as 3.
 _converter = BaseConverter(detailed_validation=False)
 _OPTIONS: dict[str, Any] = {"_cattrs_include_init_false": True, "_cattrs_use_linecache": False}
+_BUILDERS = ("__new__", "__init__", "__setattr__", "__getattribute__")
+_HOOKS = ("__post_init__", "__attrs_pre_init__", "__attrs_post_init__")
 
 
 class RecordForm(Form):
@@ -29,6 +33,8 @@ class RecordForm(Form):
         self._form_of = form_of
 
     def to_json(self, value: Any) -> Json:
+        if not self._is_plain:
+            doubt()
         try:
             return self._unstructure(value)
         except AttributeError as error:
@@ -59,6 +65,18 @@ class RecordForm(Form):
         return Misfit(f"does not fit: {'; '.join(problems)}")
 
     @cached_property
+    def _is_plain(self) -> bool:
+        """Building one runs none of the user's code, which might change or refuse a field."""
+        cls, fields = self.cls, self._fields
+        return (
+            all(_is_generated(getattr(cls, name)) for name in _BUILDERS)
+            and not any(hasattr(cls, name) for name in _HOOKS)
+            and not any(field.converter or field.validator for field in fields)
+            and not any(isinstance(getattr(cls, field.name, None), property) for field in fields)
+            and len(inspect.signature(cls).parameters) == sum(field.init for field in fields)
+        )
+
+    @cached_property
     def _fields(self) -> list[attrs.Attribute[Any]]:
         """Lazy, because a class may refer to itself."""
         hints = field_hints(self.kind)
@@ -87,6 +105,12 @@ class RecordForm(Form):
             unstruct_hook=partial(at, place, form.write),
         )
         return field.evolve(type=Annotated[Any, hooks])
+
+
+def _is_generated(method: Any) -> bool:
+    if not inspect.isfunction(method):
+        return True
+    return method.__code__.co_filename.startswith("<") or method.__module__ == "attr._make"
 
 
 def _read_field(place: str, form: Form, data: Json, kind: object) -> Any:

@@ -13,6 +13,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from .form import Form, Json
+from .surroundings import doubt
 
 
 class Native(Form):
@@ -57,6 +58,7 @@ class Text(Form):
         return is_path or type(value) is self.cls
 
     def to_json(self, value: Any) -> Json:
+        doubt()
         return self._show(value)
 
     def read(self, data: Json) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .form import Json
 
@@ -32,9 +32,17 @@ class Entries(list[Any]):
     """What was made of them, unless they were read as a plain list or dict."""
 
 
-class Surroundings(NamedTuple):
-    runtime: Runtime | None
-    shelver: Shelver | None = None
+class Surroundings:
+    __slots__ = ("runtime", "shelver", "in_doubt")
+
+    def __init__(self, runtime: Runtime | None, shelver: Shelver | None = None) -> None:
+        self.runtime, self.shelver = runtime, shelver
+        self.in_doubt = False
 
 
 surroundings: ContextVar[Surroundings] = ContextVar("surroundings")
+
+
+def doubt() -> None:
+    """A form that cannot vouch for what it has written has the whole value read back."""
+    surroundings.get().in_doubt = True

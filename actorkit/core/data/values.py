@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..checkpoints import field_names
-from ..copying import is_record
+from ..copying import Versioned, is_record
 from ..log import Log
 from ..table import Table
 from .form import Misfit
@@ -36,35 +36,36 @@ def too_large() -> Misfit:
 
 def check_size(value: object, *, skip_versioned: bool) -> None:
     """Refuse at once what would take long to write, only to be refused then."""
-    sizes: dict[int, int] = {}
-
-    def least_bytes(value: Any, level: int) -> int:
-        if type(value) in _SMALL:
-            return 1
-        if isinstance(value, str | bytes | bytearray):
-            return len(value) + 2
-        if (known := sizes.get(id(value))) is not None:
-            return known
-        if (skip_versioned and isinstance(value, Log | Table)) or not (parts := _parts(value)):
-            return 1
-        if level >= MOST_LEVELS:
-            raise Misfit(f"is nested more than {MOST_LEVELS} deep, or contains itself")
-        size = 2 * len(parts)
-        if size <= MOST_BYTES and not _SMALL.issuperset(map(type, parts)):
-            for part in parts:
-                size += least_bytes(part, level + 1) - 1
-                if size > MOST_BYTES:
-                    break
-        if size > MOST_BYTES:
-            raise too_large()
-        sizes[id(value)] = size
-        return size
-
-    if least_bytes(value, 0) > MOST_BYTES:
+    if _least_bytes((value,), 0, {}, skip_versioned) > MOST_BYTES:
         raise too_large()
 
 
+def _least_bytes(parts: Collection[Any], level: int, known: dict[int, int], skip: bool) -> int:
+    """`known` has the size of each container so far: one that is shared is walked only once."""
+    size = len(parts)
+    if size > MOST_BYTES or (size > 8 and _SMALL.issuperset(map(type, parts))):
+        return 2 * size
+    for part in parts:
+        kind = type(part)
+        if kind is str or kind is bytes or kind is bytearray:
+            size += len(part)
+        elif kind in _SMALL or (skip and isinstance(part, Versioned)):
+            continue
+        elif id(part) in known:
+            size += known[id(part)]
+        elif level >= MOST_LEVELS:
+            raise Misfit(f"is nested more than {MOST_LEVELS} deep, or contains itself")
+        else:
+            known[id(part)] = _least_bytes(_parts(part), level + 1, known, skip)
+            size += known[id(part)]
+        if size > MOST_BYTES:
+            break
+    return size
+
+
 def _parts(value: Any) -> Collection[Any]:
+    if (names := _record_fields(value)) is not None:
+        return [getattr(value, name, None) for name in names]
     if isinstance(value, list | tuple | set | frozenset | deque):
         return value
     if isinstance(value, dict):
@@ -73,7 +74,7 @@ def _parts(value: Any) -> Collection[Any]:
         return value._plain_items()
     if isinstance(value, Table):
         return [part for pair in value._plain_items() for part in pair]
-    return [getattr(value, name, None) for name in _record_fields(value) or ()]
+    return ()
 
 
 def difference(one: Any, other: Any, *, exactly: bool = False) -> str | None:

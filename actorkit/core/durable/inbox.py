@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .turns import DurableTurns
 
 _LONGEST_ID = 1000
+_ALWAYS_AWAKE = nullcontext()
 
 
 class DurableInbox(Inbox):
@@ -68,8 +69,11 @@ class DurableInbox(Inbox):
         turns: Any = self.takers[0]
         return turns  # type: ignore[no-any-return]
 
+    def visited(self) -> AbstractContextManager[None]:
+        return _ALWAYS_AWAKE if self.family is None else self._kept_awake()
+
     @contextmanager
-    def visited(self) -> Iterator[None]:
+    def _kept_awake(self) -> Iterator[None]:
         self.visitors += 1
         try:
             yield

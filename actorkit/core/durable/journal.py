@@ -66,15 +66,12 @@ _place: ContextVar[_Place | None] = ContextVar("place_in_turn", default=None)
 
 
 class Journal:
-    turns: DurableTurns
-
     def __init__(self, ticket: Ticket) -> None:
         self.ticket = ticket
         self.codec = ticket.inbox.storage.codec
         self.steps: dict[str, Step] = {}
         self.on_commit: list[Change] = []
         """Changes that are made in the transaction that ends the turn."""
-        self.running = False
         self.unmatched: dict[str, list[Step]] = {}
         """By digest: what an earlier run recorded, and this one has not come to."""
         self.open_lanes: set[Lane] = set()
@@ -83,6 +80,15 @@ class Journal:
         """The lanes that this run will not enter: finished calls, and the losers of races."""
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
+
+    @property
+    def turns(self) -> DurableTurns:
+        return self.ticket.inbox.turns
+
+    @property
+    def running(self) -> bool:
+        """Not once the handler has ended: a task that it left behind records nothing."""
+        return bool(self.ticket.inbox.takers) and self.turns.running is self.ticket
 
     @property
     def sends(self) -> Sends:
@@ -99,8 +105,7 @@ class Journal:
         if not written:
             self._unwritten[id] = step
 
-    def begin_run(self, turns: DurableTurns) -> None:
-        self.turns, self.running = turns, True
+    def begin_run(self) -> None:
         self.unmatched, self._passed, self.open_lanes = {}, set(), set()
         for id in sorted(self.steps):
             self.unmatched.setdefault(id.partition(".")[0], []).append(self.steps[id])

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..checkpoints import KEPT, Checkpoint
-from ..data.codec import Codec, dumps
+from ..data.codec import Codec, dumps, refusal
 from ..data.form import Json, Misfit, pack
 from ..data.surroundings import SHELVED, Entries
 from ..data.values import difference
@@ -66,11 +66,11 @@ class Save:
             update()
 
     def drop(self, shelves: Sequence[Shelf]) -> None:
-        self.garbage += [
-            (self.revision, kinds.delete_below(self.path, kinds.ENTRY, each.id))
-            for shelf in shelves
-            for each in shelf.with_all_inside()
-        ]
+        for shelf in shelves:
+            self.garbage += [
+                (self.revision, kinds.delete_below(self.path, kinds.ENTRY, each.id))
+                for each in shelf.with_all_inside()
+            ]
 
 
 class _Shelver:
@@ -134,8 +134,8 @@ class _Shelver:
             return
         place, value = new
         inside = _Shelver(save, shelf.inner.get(place, ()))
-        data = save.codec.write((key, value) if is_table else value, kind, inside)
-        self._put(shelf, place, dumps(data), replaces=old is not None)
+        _, text = save.codec.write((key, value) if is_table else value, kind, inside)
+        self._put(shelf, place, text, replaces=old is not None)
         save.drop(inside.unclaimed)
         if inside.shelves or place in shelf.inner:
             save.updates.append(partial(shelf.inner.__setitem__, place, inside.shelves))
@@ -162,7 +162,7 @@ class State:
         """Of the latest checkpoint."""
         self._handler: str | None = None
         self._revisions: dict[int, int] = {}
-        """That of each stored checkpoint."""
+        """That of each stored checkpoint, oldest first."""
         self._data: str | None = None
         """The latest checkpoint's JSON, until a turn has made one."""
         self._shelves: list[Shelf] = []
@@ -170,27 +170,36 @@ class State:
 
     def save(self, scratchpad: object, handler: str | None = None) -> Save:
         """A new checkpoint; without a handler, the latest again if it has changed."""
-        revision = max(self._revisions.values(), default=0) + 1
+        revision = next(reversed(self._revisions.values()), 0) + 1
         save = Save(self._codec, self._path, revision)
         shelver = _Shelver(save, self._shelves)
-        data = self._codec.encode(scratchpad, self._kind, self._title, shelver)
-        text = dumps(data) if handler is None else None
-        if text is not None and text == self._data and not save.changes:
+        try:
+            _, text = self._codec.write(scratchpad, self._kind, shelver)
+        except Misfit as misfit:
+            raise refusal(self._title, misfit) from misfit.__cause__
+        if handler is None and text == self._data and not save.changes:
             return save
+        data = text if handler is None else None
         save.drop(shelver.unclaimed)
         id, handler = (self.id, self._handler) if handler is None else (self.id + 1, handler)
-        revisions = {kept: at for kept, at in self._revisions.items() if kept > id - KEPT}
-        revisions[id] = revision
+        revisions = self._revisions | {id: revision}
+        revisions.pop(id - KEPT, None)
         garbage, oldest = self._garbage + save.garbage, min(revisions.values())
-        head = {"id": id, "revision": revision, "handler": handler, "version": self._version}
-        head |= {"type": type(scratchpad).__qualname__, "scratchpad": data}
-        save.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), dumps(head)))
-        save.changes += [delete for since, delete in garbage if since <= oldest]
+        head = (
+            f'{{"id":{id},"revision":{revision},"handler":{dumps(handler or "")},'
+            f'"version":{self._version},"type":{dumps(type(scratchpad).__qualname__)},'
+            f'"scratchpad":{text}}}'
+        )
+        save.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), head))
+        if garbage:
+            save.changes += [delete for since, delete in garbage if since <= oldest]
+            garbage = [each for each in garbage if each[0] > oldest]
+
+        shelves = shelver.shelves
 
         def update() -> None:
-            self.id, self._handler, self._revisions, self._data = id, handler, revisions, text
-            self._shelves = shelver.shelves
-            self._garbage = [each for each in garbage if each[0] > oldest]
+            self.id, self._handler, self._revisions, self._data = id, handler, revisions, data
+            self._shelves, self._garbage = shelves, garbage
 
         save.updates.append(update)
         return save
@@ -204,7 +213,7 @@ class State:
             return None
         head = heads[-1]
         scratchpad, self._shelves = self._read(head, rows, upgrade)
-        self.id, self._handler = head["id"], head["handler"]
+        self.id, self._handler = head["id"], head["handler"] or None
         self._revisions = {each["id"]: each["revision"] for each in heads}
         if head["version"] == self._version:
             self._data = dumps(head["scratchpad"])
@@ -227,7 +236,9 @@ class State:
         heads, rows = _sort_out(records)
 
         def read(head: Json) -> Checkpoint:
-            return Checkpoint(head["id"], head["handler"], self._read(head, rows, upgrade)[0])
+            return Checkpoint(
+                head["id"], head["handler"] or None, self._read(head, rows, upgrade)[0]
+            )
 
         return {head["id"]: partial(read, head) for head in heads}
 

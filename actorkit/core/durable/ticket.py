@@ -15,7 +15,7 @@ from ..data.form import Json
 from ..data.values import MOST_BYTES, too_large
 from ..errors import DataError, StoreError
 from ..handlers import Handler
-from ..message import Message, Options, Origin
+from ..message import PLAIN, Message, Options, Origin
 from ..store import Change, Record
 from ..stream import Stream
 from . import kinds
@@ -38,6 +38,7 @@ class Ticket:
         "inbox",
         "message",
         "key",
+        "id",
         "fields",
         "askers",
         "storing",
@@ -54,6 +55,7 @@ class Ticket:
 
     def __init__(self, inbox: DurableInbox, message: Message, key: str, fields: Json) -> None:
         self.inbox, self.message, self.key = inbox, message, key
+        self.id: str | None = fields.get("id")
         self.fields = fields
         """Its record. Those that have their usual values are left out."""
         self.askers: dict[Asker, bool] = {}
@@ -78,11 +80,6 @@ class Ticket:
     def told(self) -> bool:
         """Nobody will hear of its failure, unless it becomes a dead letter."""
         return "told" in self.fields or not (self.is_collected() or self.is_awaited())
-
-    @property
-    def id(self) -> str | None:
-        id: str | None = self.fields.get("id")
-        return id
 
     @property
     def turn(self) -> str:
@@ -112,11 +109,17 @@ class Ticket:
         return self.message
 
     def begin_run(self) -> None:
+        if self._journal is not None:
+            self._journal.begin_run()
         if self.has_run or self.has_steps():
             self.fields["cut"] = True
         self.has_run, self.chunks, self._chunk_bytes = True, [], 0
         if "cut" in self.fields and (reader := self.reader()) is not None:
             reader.restart()
+
+    def let_go(self) -> None:
+        """It is over. Cycles that are left to the garbage collector cost a sixth of a turn."""
+        self.message.reply = self._journal = None
 
     def add_chunk(self, chunk: Json) -> None:
         self._chunk_bytes += len(dumps(chunk)) + 1
@@ -218,16 +221,16 @@ def stored_name(handler: Handler) -> str:
 def fields_of(message: Message, arguments: Json, now: float) -> Json:
     options, origin = message.options, message.origin
     fields = {"handler": stored_name(message.handler), "arguments": arguments, "time": now}
-    unusual = {
-        "told": message.reply is None,
-        "priority": options.priority,
-        "due": options.delay and now + options.delay,
-        "session": options.session,
-        "origin": origin and origin[:4],
-    }
-    fields |= {name: value for name, value in unusual.items() if value}
-    if options.message_id is not None:
-        fields["id"] = options.message_id
+    if message.reply is None:
+        fields["told"] = True
+    if origin is not None:
+        fields["origin"] = origin[:4]
+    if options is not PLAIN:
+        due = options.delay and now + options.delay
+        given = {"priority": options.priority, "due": due, "session": options.session}
+        fields |= {name: value for name, value in given.items() if value}
+        if options.message_id is not None:
+            fields["id"] = options.message_id
     return fields
 
 

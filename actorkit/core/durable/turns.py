@@ -14,7 +14,7 @@ from supervisors.policy import Backoff, pause_for
 
 from ..cell import Cell
 from ..checkpoints import Checkpoint, unknown_checkpoint
-from ..copying import isolate
+from ..copying import ATOMS, isolate
 from ..data.failures import encode_error
 from ..data.form import Json
 from ..data.hints import chunk_type, result_type
@@ -27,6 +27,7 @@ from ..stream import pump
 from ..turns import Turns
 from . import deaths, kinds, signals
 from .inbox import DurableInbox
+from .journal import Journal
 from .state import State
 from .ticket import Ticket
 
@@ -39,6 +40,7 @@ class DurableTurns(Turns):
         "state",
         "unsaved",
         "wait_ends",
+        "running",
         "_ended",
         "_sealed",
         "_obstacle",
@@ -56,6 +58,8 @@ class DurableTurns(Turns):
         """The latest checkpoint is new, or was changed by the lifespan, and is not stored yet."""
         self.wait_ends = math.inf
         """When the latest `wait_for` times out."""
+        self.running: Ticket | None = None
+        """Whose handler is running."""
         self._ended: tuple[str, BaseException] | None = None
         """How the turn failed, until the store has been told."""
         self._sealed = False
@@ -64,6 +68,10 @@ class DurableTurns(Turns):
         self._failures = 0
         self._resting = False
         self._absent: list[str] = []
+
+    @property
+    def journal(self) -> Journal | None:
+        return None if self.running is None else self.running.journal
 
     def interrupt(self) -> None:
         if not self._sealed:
@@ -85,8 +93,8 @@ class DurableTurns(Turns):
         return self._resting or lacks or (self.strand.paused and self.message is not None)
 
     def on_pause(self) -> None:
-        if self.journal is not None:
-            deaths.excuse(self.journal.ticket)
+        if self.running is not None:
+            deaths.excuse(self.running)
             self.inbox.may_be_idle()
 
     async def wait_for(self, key: Key, signal: Signal[Any], timeout: float | None) -> Any:
@@ -185,17 +193,18 @@ class DurableTurns(Turns):
         current_turn.set(message)
         if self.inbox.family is not None:
             self.inbox.family.works(self.inbox)
-        if not await self._make_ready(ticket):
+        is_ready = not (ticket.storing or ticket.verdict or ticket.void or self.unsaved)
+        if not (is_ready or await self._make_ready(ticket)):
             return False
-        self.journal = ticket.journal
-        self.journal.begin_run(self)
+        self.running = ticket
         ticket.begin_run()
         self._deadline.at = runtime.loop.time() + handler.timeout
         if self._deadline.at < self._deadline.alarm_at:
             self._deadline.arm()
         try:
-            # A copy, because the turn may change its arguments, and run again.
-            args, kwargs = isolate((message.args, message.kwargs))
+            args, kwargs = message.args, message.kwargs
+            if kwargs or not ATOMS.issuperset(map(type, args)):
+                args, kwargs = isolate((args, kwargs))  # It may change them, and run again.
             work = handler.function(self.actor, *args, **kwargs)
             streams = handler.kind == "stream"
             result = await (pump(work, partial(self._hand_over, ticket)) if streams else work)
@@ -203,7 +212,7 @@ class DurableTurns(Turns):
             self._stuck_at = error.__traceback__
             raise
         finally:
-            self._end_run()
+            self.running = None
         for check in runtime.before_commit:
             check(self)
         return not self._was_cut() and await self._commit(ticket, result)
@@ -222,10 +231,6 @@ class DurableTurns(Turns):
             self.hold_back(obstacle)
         return ticket.verdict is None and not self._was_cut()
 
-    def _end_run(self) -> None:
-        if self.journal is not None:
-            self.journal.running, self.journal = False, None
-
     async def _hand_over(self, ticket: Ticket, chunk: Any) -> None:
         if ticket.id is not None:  # Whoever asks again is owed the chunks from the first.
             handler = ticket.message.handler
@@ -243,7 +248,8 @@ class DurableTurns(Turns):
             value = self.inbox.storage.codec.encode(result, kind, title)
         result = isolate(result)
         try:
-            await self._acknowledge(ticket, ticket.reply(value=value), keep=True)
+            reply = None if ticket.id is None else ticket.reply(value=value)
+            await self._acknowledge(ticket, reply, keep=True)
         except StoreError as obstacle:
             self._obstacle = obstacle
             return False
@@ -276,6 +282,8 @@ class DurableTurns(Turns):
     def _turn_is_over(self, message: Message) -> None:
         self.message = message.taker = self._obstacle = self._ended = None
         self.taken_signals, self._sealed = (), False
+        if (ticket := _ticket_of(message)) not in self.inbox.tickets:
+            ticket.let_go()
         self.inbox.notify()
 
     def _conclude(self, message: Message, outcome: str, error: BaseException) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import anyio
 
+from supervisors.life import is_cancellation_by_scope
+
 from ..errors import StoreError
 from ..events import logger
 from ..loop import Future, Loop
@@ -39,10 +41,21 @@ class Write:
 
     async def ended(self) -> None:
         """A cancellation waits for this, so that the caller never has to guess the outcome."""
-        if not self.done:
-            self._waiters.append(waiter := self._loop.create_future())
+        if self.done:
+            return
+        try:
+            await self._new_waiter()
+        except anyio.get_cancelled_exc_class() as error:
+            # A shield costs a tenth of a turn, so it is raised only when it is needed. The scope
+            # stays cancelled, and the caller's next await will hear of that.
+            if not is_cancellation_by_scope(error):
+                raise
             with anyio.CancelScope(shield=True):
-                await waiter
+                await self.ended()
+
+    def _new_waiter(self) -> Future:
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter
 
     async def wait(self) -> None:
         await self.ended()
