@@ -45,6 +45,7 @@ async def langgraph(path: Path, agents: int, steps: int, history: bool) -> float
     builder.add_conditional_edges("step", more)
     async with AsyncSqliteSaver.from_conn_string(str(path)) as saver:
         await saver.setup()
+        assert await saver.conn.execute_fetchall("PRAGMA synchronous") == [(2,)]  # FULL.
         graph = builder.compile(checkpointer=saver)
 
         async def drive(agent: int) -> None:
@@ -75,6 +76,8 @@ async def dbos(path: Path, agents: int, steps: int, history: bool) -> float:
 def _run_dbos(path: Path, agents: int, steps: int) -> float:
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("PRAGMA journal_mode = WAL")
+        # DBOS leaves it at SQLite's default, which must be FULL.
+        assert connection.execute("PRAGMA synchronous").fetchall() == [(2,)]
     config = {"name": "steps", "system_database_url": f"sqlite:///{path}"}
     DBOS(config=config | {"enable_otlp": False, "log_level": "ERROR"})
     DBOS.launch()

@@ -54,6 +54,8 @@ class Actor(Parent, Generic[S]):
             raise TypeError(
                 f"{cls.__name__}.lifespan must `yield` once, under @asynccontextmanager"
             )
+        if version > 1 and inspect.iscoroutinefunction(cls.upgrade):
+            raise TypeError(f"{cls.__name__}.upgrade only converts data: write a plain `def`")
         handlers = handlers_of(BuiltIn) | handlers_of(cls)
         has_lifespan = cls.lifespan is not Actor.lifespan
         cls._actorkit_blueprint = Blueprint(handlers, has_lifespan, scratchpad_type(cls), version)

@@ -223,6 +223,9 @@ class Inbox(Watchable):
         self.signals.check(key, signal, value)
         self.signals.keep(key, isolate(value))
 
+    async def entered(self) -> None:
+        """Wait for the lifespan of an actor that the caller may just have woken."""
+
     def asker_left(self, message: Message, error: BaseException | None) -> None:
         """`error` is what its wait was broken with, if it was not cancelled."""
         if message.reply is not None and message.reply.abandoned():
@@ -279,7 +282,7 @@ class Inbox(Watchable):
 
     def register(self) -> None:
         self.runtime.inboxes[self.path] = self
-        self.runtime.arrivals.notify()
+        self.runtime.arrived()
 
     def unregister(self) -> None:
         self.close()

@@ -180,6 +180,7 @@ class Ref(Generic[A_co]):
         """
         await checkpoint()
         inbox = await self._reach(patience=0)
+        await inbox.entered()
         running = [
             (taker, message)
             for taker in inbox.takers
@@ -272,5 +273,6 @@ class Ref(Generic[A_co]):
     async def _query(self, message: Message) -> Any:
         await checkpoint()  # Or a loop that polls a query would starve the actor that it awaits.
         inbox = await self._reach()
+        await inbox.entered()
         taker = next((taker for taker in inbox.takers if taker.message is None), inbox.takers[0])
         return taker.answer(message.handler, message.args, message.kwargs)

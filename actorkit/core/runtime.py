@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .durable.family import Members
     from .durable.storage import Storage
     from .inbox import Inbox
+    from .signals import Pausing
     from .turns import Turns
 
 DEAD_LETTERS_KEPT = 1000
@@ -55,6 +56,8 @@ class Runtime(Tree):
         self.families: dict[str, Members] = {}
         self.arrivals = Watchable()
         """Changes when an actor or a family appears."""
+        self.expected: dict[Pausing, str] = {}
+        """The paths that stored work is waiting for."""
         self.direct_refs = simulator is None
         """Whether a ref may remember its inbox, and skip what a store or a simulation checks."""
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
@@ -122,6 +125,12 @@ class Runtime(Tree):
 
     def family_of(self, path: str) -> Members | None:
         return self.families.get(path.rpartition("/")[0]) if self.families else None
+
+    def arrived(self) -> None:
+        self.arrivals.notify()
+        for wait, path in self.expected.items():
+            if self.can_reach(path):
+                wait.wake()
 
     def can_reach(self, path: str) -> bool:
         inbox, family = self.inboxes.get(path), self.family_of(path)

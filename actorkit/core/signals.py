@@ -69,7 +69,7 @@ class Signals:
         self._path = path
         self._kept: dict[Key, deque[Any]] = {}
         self._count = 0
-        self._waiting: dict[Key, list[AwaitingSignal]] = {}
+        self._waiting: dict[Key, list[Pausing]] = {}
 
     def check(self, key: Key, signal: Signal[T], value: T) -> None:
         check_value(self._path, signal, value)
@@ -85,8 +85,11 @@ class Signals:
         self._kept.setdefault(key, deque()).append(value)
         self._added(key)
 
-    def kept(self, key: Key) -> Collection[Any]:
-        return self._kept.get(key, ())
+    def has(self, key: Key) -> bool:
+        return key in self._kept
+
+    def all(self) -> list[Taken]:
+        return [(key, value) for key, values in self._kept.items() for value in values]
 
     def remove(self, key: Key, value: object) -> None:
         self._count -= 1
@@ -113,22 +116,19 @@ class Signals:
         return value
 
     async def _wait(self, key: Key, actor: Strand) -> None:
-        wait = AwaitingSignal(current_strand(), key, actor)
+        wait = Pausing(f"waits for the signal {_label(key)}", actor)
         self._waiting.setdefault(key, []).append(wait)
-        wait.pause_clocks()
         try:
-            await wait.park()
+            await wait.paused()
         finally:
             self._waiting[key].remove(wait)
             if not self._waiting[key]:
                 del self._waiting[key]
-            wait.resume_clocks()
 
     def _added(self, key: Key) -> None:
         self._count += 1
         for wait in self._waiting.get(key, ()):
             wait.wake()
-            wait.resume_clocks()  # At once, so that a closing system sees that there is work.
 
 
 def _label(key: Key) -> str:
@@ -136,19 +136,35 @@ def _label(key: Key) -> str:
     return name if id is None else f"{name} (id={id!r})"
 
 
-class AwaitingSignal(Parked):
-    __slots__ = ("_key", "_actor", "_pausing")
+class Pausing(Parked):
+    """A wait for the outside world, in which the timeouts of turns stand still."""
 
-    def __init__(self, strand: Strand, key: Key, actor: Strand) -> None:
-        super().__init__(strand, {})
-        self._key, self._actor = key, actor
+    __slots__ = ("_text", "_actor", "_pausing")
+
+    def __init__(self, text: str, actor: Strand) -> None:
+        super().__init__(current_strand(), {})
+        self._text, self._actor = text, actor
         self._pausing = False
 
-    def pause_clocks(self) -> None:
+    def blockers(self) -> Collection[Strand]:
+        return ()
+
+    def describe(self) -> str:
+        return self._text
+
+    async def paused(self) -> None:
         self._count(1)
         pausing.refresh(self._actor)
+        try:
+            await self.park()
+        finally:
+            self._resume()
 
-    def resume_clocks(self) -> None:
+    def wake(self, value: Any = None) -> None:
+        super().wake(value)
+        self._resume()  # At once, so that a closing system sees that there is work.
+
+    def _resume(self) -> None:
         if self._pausing:
             self._count(-1)
             for strand in (self.strand, self._actor):
@@ -159,9 +175,3 @@ class AwaitingSignal(Parked):
         self._pausing = change > 0
         for counter in (self.strand.loop, self.strand, self._actor):
             counter.signal_waits += change
-
-    def blockers(self) -> Collection[Strand]:
-        return ()
-
-    def describe(self) -> str:
-        return f"waits for the signal {_label(self._key)}"

@@ -53,11 +53,11 @@ class Delete(NamedTuple):
 
 
 class Expire(NamedTuple):
-    """Sets when all the owner's records of one kind expire."""
+    """Gives an expiry to those of the owner's records of one kind that have none."""
 
     owner: str
     kind: str
-    when: float | None
+    when: float
 
 
 class Expect(NamedTuple):
@@ -66,7 +66,8 @@ class Expect(NamedTuple):
     owner: str
     kind: str
     key: str
-    data: str
+    data: str | None
+    """None expects no record."""
 
 
 class Dismiss(NamedTuple):
@@ -145,7 +146,9 @@ class Store(ABC):
         """From any process, leave a signal for the durable actor at `path`."""
         from .durable.requests import signal_request
 
-        await self._leave(signal_request(path, signal, value, id))
+        request = signal_request(path, signal, value, id)
+        async with self._visit() as visit:
+            await visit.leave(request, current_loop().now())
 
     async def retry(self, letter_id: str) -> None:
         """From any process, ask the store's system to send a dead letter again."""
@@ -153,10 +156,6 @@ class Store(ABC):
 
         async with self._visit() as visit:
             await visit.leave(await retry_request(visit, letter_id), current_loop().now())
-
-    async def _leave(self, request: str) -> None:
-        async with self._visit() as visit:
-            await visit.leave(request, current_loop().now())
 
 
 @attrs.frozen(kw_only=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..core.data.calls import digest
 from ..core.data.codec import dumps
+from ..core.data.digests import Fingerprint, fingerprint
 from ..core.data.failures import decode_error, encode_error
 from ..core.data.hints import result_type
 from ..core.durable import kinds
@@ -27,38 +27,43 @@ class Ledger:
         self._is_new = True
         self._delivered: dict[int, str] = {}
         """For each item that had a stored result, the key of the last that was used."""
-        self._names: dict[int, str] = {}
+        self._marks: dict[int, Fingerprint] = {}
         """Of the items in flight. They are taken at the start, as a stage may change its item."""
 
     async def open(self) -> None:
-        storage = self._storage
-        await storage.writer.settled()
-        for record in await storage.session.read(self._path, [kinds.RESULT], limit=1):
-            self._is_new = False
-            if record.expires is not None:
-                await storage.writer.write([Expire(self._path, kinds.RESULT, None)]).wait()
+        await self._storage.writer.settled()
+        self._is_new = not await self._storage.session.read(self._path, [kinds.RESULT], limit=1)
 
     async def recall(self, number: int, item: object) -> Result | None:
-        name = digest(f"{self._path}: an item", item)
-        if not self._is_new:
-            last = self._delivered.get(int(name, 16), "")
-            first, until = f"{name}/{last}\x01", f"{name}/{self._began}"
-            session = self._storage.session
-            for record in await session.read(self._path, [kinds.RESULT], first, until, limit=1):
-                self._delivered[int(name, 16)] = record.key.partition("/")[2]
-                return self._read(item, kinds.parse(record))
-        self._names[number] = name
+        mark = fingerprint(f"{self._path}: an item", item)
+        while not self._is_new and (record := await self._next_stored(mark.digest)):
+            data, now = kinds.parse(record), self._storage.runtime.now()
+            if (record.expires or now) >= now and mark.agrees_with(data.get("defaults", {})):
+                return self._read(item, data)
+        self._marks[number] = mark
+        return None
+
+    async def _next_stored(self, name: str) -> Record | None:
+        last = self._delivered.get(int(name, 16), "")
+        # The first key after the last one, and none that this run has written.
+        first, until = f"{name}/{last}\x01", f"{name}/{self._began}"
+        session = self._storage.session
+        for record in await session.read(self._path, [kinds.RESULT], first, until, limit=1):
+            self._delivered[int(name, 16)] = record.key.partition("/")[2]
+            return record
         return None
 
     async def keep(self, number: int, result: Result, stage: str) -> Result:
         """What cannot be stored has failed, for this run only."""
-        storage, name = self._storage, self._names.pop(number)
+        storage, (name, defaults) = self._storage, self._marks.pop(number)
         try:
             if isinstance(result, Done):
                 data = {"value": storage.codec.encode(result.value, self._type, self._title)}
             else:
                 storage.runtime.loop.scrub(result.error)
                 data = {"stage": result.stage, "error": encode_error(storage.codec, result.error)}
+            if defaults:
+                data["defaults"] = defaults
             record = Record(self._path, kinds.RESULT, f"{name}/{storage.new_key()}", dumps(data))
             await storage.writer.write([record]).wait()
         except (DataError, StoreError) as error:

@@ -64,7 +64,7 @@ class Topic(Generic[E]):
         waiting: list[Callable[[], Awaitable[Exception | None]]] = []
         for (ref, method), known in self._subscriptions.items():
             if known is None or known.durable or current_journal() is not None:
-                waiting.append(partial(_tell_through_the_store, ref, method, event))
+                waiting.append(partial(_tell_in_its_own_time, ref, method, event))
                 continue
             inbox, message = _compose(ref, method, event)
             try:
@@ -100,7 +100,7 @@ async def _send_when_there_is_room(inbox: Inbox, message: Message) -> Deadlock |
     return None
 
 
-async def _tell_through_the_store(ref: Ref[Any], method: Any, event: object) -> Exception | None:
+async def _tell_in_its_own_time(ref: Ref[Any], method: Any, event: object) -> Exception | None:
     try:
         await ref.tell(method, event)
     except Exception as error:

@@ -13,6 +13,8 @@ import anyio
 from anyio.from_thread import start_blocking_portal
 from anyio.lowlevel import current_token
 
+from supervisors.ctrl_c import first_ctrl_c_goes_to_the_main_task
+
 T = TypeVar("T")
 
 
@@ -26,7 +28,8 @@ async def open_bridge() -> AsyncIterator[Bridge]:
     if isinstance(current_token().native_token, asyncio.AbstractEventLoop):
         yield lambda work: work
         return
-    with start_blocking_portal(name="actorkit store") as portal:
+    # Ctrl-C in the middle of starting or stopping the portal would leave its thread unjoinable.
+    with first_ctrl_c_goes_to_the_main_task(), start_blocking_portal(name="store") as portal:
         yield partial(_run_in, portal.call(asyncio.get_running_loop))
 
 

@@ -150,11 +150,11 @@ class Tables:
             case Delete():
                 return [(address, None) for address in reversed(self._range(*change))]
             case Expire(owner, kind, when):
-                addresses = self._range(owner, kind)
+                addresses = [at for at in self._range(owner, kind) if at not in self._expiring]
                 return [(at, self._records[at]._replace(expires=when)) for at in addresses]
             case Expect():
                 record = self._records.get(change[:3])
-                if record is None or record.data != change.data:
+                if (record and record.data) != change.data:
                     raise Conflict(f"{_TITLE} has changed since it was read")
         return []
 

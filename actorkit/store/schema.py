@@ -44,10 +44,9 @@ CREATE TEMP TRIGGER change INSTEAD OF INSERT ON changes BEGIN
     DELETE FROM records WHERE new.verb = 'delete'
         AND owner = new.owner AND kind = new.kind AND key BETWEEN new.key AND new.data;
     UPDATE records SET expires = new.expires WHERE new.verb = 'expire'
-        AND owner = new.owner AND kind = new.kind;
-    SELECT RAISE(ABORT, '{CONFLICT}') WHERE new.verb = 'expect' AND NOT EXISTS (
-        SELECT 1 FROM records
-        WHERE owner = new.owner AND kind = new.kind AND key = new.key AND data = new.data
+        AND owner = new.owner AND kind = new.kind AND expires IS NULL;
+    SELECT RAISE(ABORT, '{CONFLICT}') WHERE new.verb = 'expect' AND new.data IS NOT (
+        SELECT data FROM records WHERE owner = new.owner AND kind = new.kind AND key = new.key
     );
     DELETE FROM inbox WHERE new.verb = 'dismiss' AND id = new.key;
 END;

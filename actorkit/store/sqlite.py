@@ -1,14 +1,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from supervisors.policy import check_choice, check_seconds
 
 from ..core.store import Session, Store, Visit
+
+if TYPE_CHECKING:
+    from .sqlite_session import SQLiteSession
 
 
 class SQLiteStore(Store):
@@ -40,16 +42,13 @@ class SQLiteStore(Store):
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self._path)!r})"
 
-    @asynccontextmanager
-    async def _own(self) -> AsyncIterator[Session]:
-        from .sqlite_file import open_file
+    def _own(self) -> AbstractAsyncContextManager[Session]:
+        return self._open(own=True)
 
-        async with open_file(self._path, self._synchronous, self._timeout, own=True) as session:
-            yield session
+    def _visit(self) -> AbstractAsyncContextManager[Visit]:
+        return self._open(own=False)
 
-    @asynccontextmanager
-    async def _visit(self) -> AsyncIterator[Visit]:
-        from .sqlite_file import open_file
+    def _open(self, own: bool) -> AbstractAsyncContextManager[SQLiteSession]:
+        from .sqlite_file import open_file  # aiosqlite is imported only by those who use it.
 
-        async with open_file(self._path, self._synchronous, self._timeout, own=False) as session:
-            yield session
+        return open_file(self._path, self._synchronous, self._timeout, own=own)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ import anyio
 
 from ..core.errors import StoreError
 from ..core.store import already_open
-from . import schema
+from . import locks, schema
 from .bridge import open_bridge
 from .sqlite_session import SQLiteSession
 
@@ -32,13 +31,12 @@ PRAGMA journal_size_limit = 2500000;
 async def open_file(
     path: Path, synchronous: str, timeout: float, *, own: bool
 ) -> AsyncIterator[SQLiteSession]:
-    _check_place(path, must_exist=not own)
     async with open_bridge() as bridge:
         session = SQLiteSession(path, bridge)
         opener = _Opener(path, session, synchronous, timeout)
         try:
             with anyio.CancelScope(shield=True):
-                await (opener.own() if own else opener.visit())
+                await opener.open(own)
             yield session
         finally:
             with anyio.CancelScope(shield=True):
@@ -65,16 +63,24 @@ class _Opener:
         self._synchronous, self._timeout = synchronous, timeout
         self._lock_path = path.with_name(f"{path.name}-lock")
 
-    async def own(self) -> None:
+    async def open(self, own: bool) -> None:
+        try:
+            _check_place(self._path, must_exist=not own)
+            await (self._own() if own else self._visit())
+        except OSError as error:
+            raise StoreError(f"{self._path} cannot be opened: {error}") from error
+
+    async def _own(self) -> None:
         async with AsyncExitStack() as looking:
             found = await self._look(looking, thorough=True)
             await self._lock(found)
         await self._connect_writer()
         await self._session.run(_migrate(self._session.writer, self._path))
         # Closed before the writer, which then folds the log into the file.
-        self._session.reader = await self._connect(self.connections, self._path, "ro")
+        self._session.reader = await self._connect(self.connections, "ro")
+        self.connections.enter_context(locks.keeping_the_log(self._path))
 
-    async def visit(self) -> None:
+    async def _visit(self) -> None:
         async with AsyncExitStack() as looking:
             if await self._look(looking, thorough=False) < len(schema.MIGRATIONS):
                 raise StoreError(f"{self._path} is empty or old: open it with open_system first")
@@ -84,9 +90,10 @@ class _Opener:
     async def _look(self, stack: AsyncExitStack, thorough: bool) -> int:
         """The file's format, 0 if it is new. A read-only connection leaves it untouched."""
         path, session = self._path, self._session
-        if not (size := self._size()):
+        size, mode = self._way_to_look()
+        if not size:
             return 0
-        session.reader = await self._connect(stack, path, "ro")
+        session.reader = await self._connect(stack, mode)
         ((mark, version, tables),) = await session.select(
             "SELECT *, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
@@ -101,37 +108,32 @@ class _Opener:
                 raise StoreError(f"{path} is corrupt: {verdict.splitlines()[-1]}")
         return int(version)
 
-    def _size(self) -> int:
-        # A journal beside our lock: the file's very first transaction was killed.
-        is_unborn = self._lock_path.exists() and Path(f"{self._path}-journal").exists()
-        return self._path.stat().st_size if self._path.exists() and not is_unborn else 0
+    def _way_to_look(self) -> tuple[int, str]:
+        """The file's size, and a mode that leaves nothing beside somebody else's file."""
+        size = self._path.stat().st_size if self._path.exists() else 0
+        if self._lock_path.exists():  # A kill in its first transaction leaves one to roll back.
+            return size, "rw" if Path(f"{self._path}-journal").exists() else "ro"
+        return size, "ro" if Path(f"{self._path}-wal").exists() else "ro&immutable=1"
 
     async def _lock(self, version: int) -> None:
-        """An open transaction on an empty database: the system lets go of it when we are killed.
-
-        Unlike `flock` it is portable, and a forked child does not inherit it.
-        """
-        lock = await self._connect(self.connections, self._lock_path, "rwc", timeout=0)
-        if await self._session.run(_try_to_lock(lock)):
+        if self.connections.enter_context(locks.exclusively(self._lock_path)):
             return
         if not version:
             raise StoreError(f"{self._path} is already open in a system that is just starting")
         raise await already_open(str(self._path), self._session)
 
     async def _connect_writer(self) -> None:
-        writer = self._session.writer = await self._connect(self.connections, self._path, "rwc")
+        writer = self._session.writer = await self._connect(self.connections, "rwc")
         settings = f"{_SETTINGS} PRAGMA synchronous = {self._synchronous};"
         await self._session.run(_execute(writer, settings))
 
-    async def _connect(
-        self, stack: AsyncExitStack, path: Path, mode: str, timeout: float | None = None
-    ) -> aiosqlite.Connection:
+    async def _connect(self, stack: AsyncExitStack, mode: str) -> aiosqlite.Connection:
         async def connect() -> aiosqlite.Connection:
             return await aiosqlite.connect(
-                f"{path.as_uri()}?mode={mode}",
+                f"{self._path.as_uri()}?mode={mode}",
                 uri=True,
                 isolation_level=None,
-                timeout=self._timeout if timeout is None else timeout,
+                timeout=self._timeout,
             )
 
         connection = await self._session.run(connect())
@@ -149,17 +151,6 @@ def _check_version(path: Path, version: int) -> None:
 
 async def _execute(connection: aiosqlite.Connection, script: str) -> None:
     await (await connection.executescript(script)).close()
-
-
-async def _try_to_lock(lock: aiosqlite.Connection) -> bool:
-    try:
-        # Not EXCLUSIVE: two systems that start together could then both fail.
-        await _execute(lock, "PRAGMA journal_mode = OFF; BEGIN IMMEDIATE")
-    except sqlite3.OperationalError as error:
-        if error.sqlite_errorname != "SQLITE_BUSY":
-            raise
-        return False
-    return True
 
 
 async def _migrate(writer: aiosqlite.Connection, path: Path) -> None:

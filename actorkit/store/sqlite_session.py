@@ -85,8 +85,12 @@ class SQLiteSession:
         return [Record(*row) for row in rows]
 
     async def requests(self, after: int) -> list[Request]:
-        rows = await self.select("SELECT id, data, time FROM inbox WHERE id > ? ORDER BY id", after)
-        return [Request(*row) for row in rows]
+        # Others write this table, so nothing in it is trusted to be of its column's type.
+        rows = await self.select(
+            "SELECT id, CAST(data AS BLOB), CAST(time AS REAL) FROM inbox WHERE id > ? ORDER BY id",
+            after,
+        )
+        return [Request(id, data.decode(errors="replace"), time) for id, data, time in rows]
 
     async def wait_for_requests(self, after: int) -> None:
         await anyio.sleep(_POLL)  # SQLite cannot notify another process.

@@ -3,7 +3,7 @@ import pytest
 
 from actorkit import ActorStopped, MemoryStore, open_system, tool
 from cast import Counter, Declined, background
-from stored import Clerk, deploy, run_for
+from stored import Clerk, clerk, deploy, run_for
 from virtual_time import settle
 
 pytestmark = pytest.mark.anyio
@@ -41,7 +41,7 @@ async def test_a_told_message_that_raises_is_a_dead_letter_in_later_systems_too(
         await anyio.sleep(100)
         (letter,) = system.dead_letters
     assert (letter.path, letter.handler, letter.message_id) == ("clerk", "work", "x")
-    assert letter.kwargs == {"args": [7]}
+    assert letter.kwargs == {"args": (7,)}
     assert repr(letter.error) == "ConnectionError('down')"
     assert job.effects == ["first", "second"]
 
@@ -108,3 +108,18 @@ async def test_a_letter_of_a_plain_actor_can_be_sent_again_too():
         await system.retry(system.dead_letters[0].id)
         assert await ref.ask(Counter.add, 0) == 3
         assert system.dead_letters == []
+
+
+async def test_an_ask_that_a_durable_turn_gave_up_on_does_not_fail_silently(store):
+    async def script(self, role):
+        if role == "fails":
+            await anyio.sleep(5)
+            raise Declined
+        with anyio.move_on_after(1):
+            await self.system.lookup(Clerk, "other").ask(Clerk.work, "fails")
+
+    async with deploy(store, script) as (system, ref):
+        await clerk(system, script, "other")
+        await ref.ask(Clerk.work, "asks")
+        await anyio.sleep(10)
+        assert [letter.path for letter in system.dead_letters] == ["other"]

@@ -16,9 +16,11 @@ from actorkit import (
     handler,
     open_system,
     query,
+    race,
+    tool,
 )
 from cast import background, node
-from stored import Clerk, approval
+from stored import Clerk, approval, clerk
 from virtual_time import settle, takes
 
 pytestmark = pytest.mark.anyio
@@ -250,3 +252,72 @@ async def test_misuse_names_the_mistake(store):
     async with open_system() as system:
         with pytest.raises(ValueError, match="a family needs a store"):
             await system.family(Member, name="users")
+
+
+@pytest.mark.parametrize("around", ["tool", "deadline"])
+async def test_a_member_stays_awake_in_a_wait_that_a_sleep_would_spoil(store, around):
+    runs = []
+
+    async def wait(self):
+        runs.append(around)
+        await self.wait_for(approval)
+
+    async def script(self):
+        with pytest.raises(TimeoutError), anyio.fail_after(3600 if around == "deadline" else None):
+            await (tool(timeout=3600)(partial(wait, self))() if around == "tool" else wait(self))
+
+    async with users_of(store, script) as (_, users):
+        await users["ann"].tell(Clerk.work)
+        await anyio.sleep(3601)
+        assert (await users["ann"].ask(Clerk.seen), len(runs)) == ([None], 1)
+
+
+async def test_a_member_sleeps_in_a_race_of_signals(store):
+    async def script(self):
+        return await race(*(partial(self.wait_for, approval, id=id) for id in "ab"))
+
+    async with users_of(store, script) as (system, users):
+        await users["ann"].tell(Clerk.work)
+        await anyio.sleep(100)
+        assert awake(system) == []
+        await users["ann"].signal(approval, False, id="b")
+        await settle()
+        assert await users["ann"].ask(Clerk.seen) == [False]
+
+
+class WithChild(Member):
+    @asynccontextmanager
+    async def lifespan(self):
+        await anyio.sleep(1)
+        self.child = await clerk(self, self.script)
+        yield
+
+    @query
+    def child_ref(self):
+        return self.child
+
+
+async def test_a_query_or_an_interrupt_waits_for_the_lifespan(store):
+    async with open_system(store=store, drain=0) as system:
+        await (await system.family(WithChild, name="users"))["ann"].tell(Clerk.note, 1, seconds=9)
+    async with open_system(store=store) as system:
+        users = await system.family(WithChild, name="users")
+        assert await users["ann"].interrupt()
+        assert (await users["bob"].ask(WithChild.child_ref)).path == "users/bob/clerk"
+
+
+async def test_a_member_is_woken_for_the_work_of_its_durable_child(store):
+    rang = []
+
+    async def ring(self):
+        rang.append(self.ref.path)
+
+    for first in (True, False):
+        async with open_system(store=store, drain=0) as system:
+            users = await system.family(partial(WithChild, ring), name="users")
+            if first:
+                child = await users["ann"].ask(WithChild.child_ref)
+                await child.options(delay=100).tell(Clerk.work)
+                await users["ann"].ask(Clerk.add, 1)
+            await anyio.sleep(0 if first else 200)
+    assert rang == ["users/ann/clerk"]

@@ -17,11 +17,14 @@ from actorkit import (
     MemoryStore,
     RestartBudget,
     Retention,
+    StoreError,
     Topic,
     handler,
     open_system,
+    tool,
 )
-from cast import Counter, Declined, Recorder, background, outcome
+from actorkit.store.memory import Tables
+from cast import Counter, Declined, Recorder, background, node, outcome
 from stored import Clerk, Notes, clerk, deploy, run_for
 from virtual_time import settle, takes
 
@@ -322,3 +325,52 @@ async def test_misuse_names_the_mistake(store):
         assert await ref.ask(Clerk.add, 1) == 1
     with pytest.raises(TypeError, match="store takes a path"):
         open_system(store=MemoryStore)
+
+
+async def test_a_tell_with_the_id_of_an_ask_that_deadlocked_is_handled(store):
+    async def script(self):
+        with pytest.raises(Deadlock):
+            await self.ref.options(message_id="x").ask(Clerk.add, 1)
+        await self.ref.options(message_id="x").tell(Clerk.add, 1)
+
+    async with deploy(store, script) as (_, ref):
+        await ref.ask(Clerk.work)
+        assert await ref.ask(Clerk.add, 0) == 1
+
+
+async def test_a_clean_up_can_ask_a_durable_actor_whose_tool_fails(store):
+    answers = []
+
+    async def script(self):
+        return str(await outcome(tool(partial(anyio.sleep, "no number"))()))
+
+    class Leaving(Actor):
+        @asynccontextmanager
+        async def lifespan(self):
+            yield
+            answers.append(await self.system.lookup(Clerk, "clerk").ask(Clerk.work))
+
+    with takes(0):
+        async with deploy(store, script) as (system, _):
+            await system.spawn(Leaving)
+    assert len(answers) == 1
+
+
+async def test_a_long_outage_of_the_store_costs_no_restart(store, monkeypatch):
+    effects, commit = [], Tables.commit
+
+    async def full(self, changes):
+        raise StoreError("the disk is full")
+
+    async def script(self):
+        await anyio.sleep(1)
+        await tool(partial(anyio.sleep, 0))()
+        effects.append("done")
+
+    async with deploy(store, script) as (system, ref):
+        await ref.tell(Clerk.work)
+        monkeypatch.setattr(Tables, "commit", full)
+        await anyio.sleep(600)
+        monkeypatch.setattr(Tables, "commit", commit)
+        await anyio.sleep(4)
+        assert (effects, node(system, "clerk").restarts) == (["done"], 0)

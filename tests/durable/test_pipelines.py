@@ -64,9 +64,6 @@ async def test_results_stay_while_a_run_is_unfinished_and_for_a_week_after_its_e
     await crawl.run(["a", "b"], seconds=1.5)
     for days, calls in ((20, 1), (6, 1), (8, 2)):
         await anyio.sleep(days * day)
-        async with open_system(store=crawl.store) as system:
-            await system.erase("unrelated")  # Any write lets the store tidy up.
-            await anyio.sleep(1)
         await crawl.run(["a", "b"])
         assert crawl.calls["a"] == calls
 

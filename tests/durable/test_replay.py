@@ -1,9 +1,12 @@
 """A turn that runs again repeats no finished call."""
 
+import gc
+import weakref
 from functools import partial
 
 import anyio
 import attrs
+import pydantic
 import pytest
 
 from actorkit import (
@@ -152,20 +155,20 @@ async def test_leaving_the_recorded_path_never_repeats_such_a_tool(store, effect
 async def test_a_new_call_beside_a_recorded_one_is_no_divergence(store, effects, own_tasks):
     effect = effects.tool(on_unknown="fail")
 
-    async def later(seconds, label):
-        await anyio.sleep(seconds)
+    async def later(waits, label):
+        await anyio.sleep(waits[label])
         await effect(label)
 
     async def script(self, waits):
-        calls = [partial(later, waits[0], "a"), partial(later, waits[1], "b")]
+        calls = [partial(later, Waits(waits), label) for label in "ab"]
         if not own_tasks:
             return await gather(*calls)
         async with anyio.create_task_group() as tasks:
             for call in calls:
                 tasks.start_soon(call)
 
-    again = (0, 0.01 if own_tasks else 3)
-    assert len(await twice(store, partial(script, waits=(9, 0)), partial(script, waits=again))) == 1
+    first, again = {"a": 9, "b": 0}, {"a": 0, "b": 0.01 if own_tasks else 3}
+    assert len(await twice(store, partial(script, waits=first), partial(script, waits=again))) == 1
     assert effects == ["b", "a"]
 
 
@@ -422,3 +425,83 @@ async def test_what_cannot_be_recorded_is_refused_by_name(store):
         return "both"
 
     assert await run_for(1, store, script, start=True) == ["both"]
+
+
+async def test_a_changed_default_is_another_argument(store, effects):
+    effect = effects.tool()
+
+    async def script(self, model):
+        return await effect(attrs.make_class("Job", {"model": attrs.field(default=model)})())
+
+    assert await twice(store, partial(script, model="small"), partial(script, model="large")) == [2]
+
+
+async def test_a_model_is_known_by_its_values_in_any_order(store, effects):
+    class Mail(pydantic.BaseModel):
+        to: set[int]
+        password: pydantic.SecretStr
+
+    effect = effects.tool()
+
+    async def script(self, to, passwords):
+        return [await effect(Mail(to=to, password=password)) for password in passwords]
+
+    first, second = (
+        partial(script, to=[0, 8], passwords="a"),
+        partial(script, to=[8, 0], passwords="ba"),
+    )
+    assert await twice(store, first, second) == [[2, 1]]
+
+
+async def test_a_branch_never_takes_the_record_of_one_beside_it(store, effects):
+    effect = effects.tool()
+
+    async def order(system, name, seconds):
+        await anyio.sleep(seconds[name])
+        await effect((name, system.new_id()))
+
+    async def script(self, seconds):
+        await gather(
+            lambda: order(self.system, "a", seconds), lambda: order(self.system, "b", seconds)
+        )
+
+    await run_for(5, store, partial(script, seconds=Waits({"a": 0, "b": 9})), start=True)
+    await run_for(20, store, partial(script, seconds=Waits({"a": 2, "b": 0})))
+    assert [name for name, _ in effects] == ["a", "b"]
+    assert effects[0][1] != effects[1][1]
+
+
+class Waits:
+    """Not data, so it does not tell one run's branches from the other's."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __getitem__(self, name):
+        return self.seconds[name]
+
+
+async def test_branches_may_change_their_order(store, effects):
+    effect = effects.tool(on_unknown="fail")
+
+    async def script(self, labels):
+        return sorted(await gather(*(lambda label=label: effect(label) for label in labels)))
+
+    assert await twice(store, partial(script, labels="ab"), partial(script, labels="ba")) == [
+        [1, 2]
+    ]
+
+
+async def test_a_chain_of_sends_keeps_no_finished_turn_in_memory(store):
+    arguments = []
+
+    async def tick(self, marker):
+        arguments.append(weakref.ref(marker))
+        await self.ref.options(delay=1).tell(Clerk.work, frozenset([len(arguments)]))
+
+    async with deploy(store, tick) as (_, ref):
+        await ref.tell(Clerk.work, frozenset([len(arguments)]))
+        await anyio.sleep(50)
+        gc.collect()
+        assert len(arguments) >= 50
+        assert not any(each() for each in arguments[:-2])

@@ -135,3 +135,14 @@ async def test_a_request_that_nobody_takes_is_dropped_after_its_retention(store,
     await anyio.sleep(31 * DAY)
     assert await run_for(3 * DAY, store, wait, start=True) == ["too late"]
     assert "no actor took it in time" in caplog.text
+
+
+async def test_a_signal_taken_inside_a_finished_tool_is_consumed_too(store):
+    async def script(self):
+        answer = await tool(partial(wait, self))()
+        await anyio.sleep(10)
+        return answer
+
+    await store.signal("clerk", approval, True)
+    await run_for(5, store, script, start=True)
+    assert await run_for(3 * DAY, store, script, start=True) == [True, "too late"]

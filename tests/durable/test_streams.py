@@ -5,7 +5,7 @@ import pytest
 
 from actorkit import MemoryStore, StreamRestarted, handler, open_system
 from cast import Counter
-from stored import Clerk, clerk
+from stored import Clerk, clerk, run_for
 
 pytestmark = pytest.mark.anyio
 
@@ -75,3 +75,18 @@ async def test_a_durable_turn_reads_a_stream_once(cut_after):
             await anyio.sleep(seconds)
             found = await ref.ask(Clerk.seen), await source.ask(Clerk.total)
     assert found == ([[1, 2, 3]], 3)
+
+
+async def test_a_stream_that_was_left_early_is_not_read_again():
+    async def read(self):
+        async with self.system.lookup(Counter, "counter").stream(Counter.count_to, 9) as chunks:
+            first = await anext(chunks)
+        await anyio.sleep(10)
+        return first
+
+    store = MemoryStore()
+    async with open_system(store=store, drain=0) as system:
+        await system.spawn(Counter, name="counter")
+        await (await clerk(system, read)).tell(Clerk.work)
+        await anyio.sleep(5)
+    assert await run_for(20, store, read) == [1]

@@ -5,7 +5,7 @@ import enum
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 from typing import (
@@ -19,7 +19,7 @@ from typing import (
     TypedDict,
     TypeVar,
 )
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import anyio
@@ -112,6 +112,30 @@ class Invoice(pydantic.BaseModel):
     sent: datetime | None = None
 
 
+class Chat(Log[Cat]):
+    pass
+
+
+class Sparse(TypedDict):
+    a: "int"
+    b: "NotRequired[int]"
+
+
+class Tidied(pydantic.BaseModel):
+    sent: datetime
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def tidy(cls, data):
+        return data
+
+
+def with_an_attribute():
+    tree = Tree()
+    tree.note = "not a field"
+    return tree
+
+
 class Login(pydantic.BaseModel):
     password: pydantic.SecretStr
 
@@ -182,6 +206,11 @@ STORABLE = [
     (CatBox, CatBox([Cat("a")])),
     (Row, {"when": date(2026, 1, 1), "pet": Cat("a")}),
     (Invoice, Invoice(no=1, lines=[("tea", Decimal("2.50"))], extra={"$type": 1})),
+    (Chat, Chat([Cat("a")])),
+    (time, time(9, tzinfo=ZoneInfo("Europe/Berlin"))),
+    (Decimal, Decimal("sNaN")),
+    (Sparse, {"a": 1}),
+    (Tidied, Tidied(sent=datetime(2026, 1, 1))),
     (Log[Cat | Dog], Log([Cat("a"), Dog("b")])),
     (Table[Colour, Log[bytes]], Table({Colour.RED: Log([b"a"])})),
     (list[Any], [(1, {2}), {3: b"x"}, Decimal(1), {"$type": None}, Log([Path("a")]), BERLIN]),
@@ -255,6 +284,7 @@ UNSTORABLE = {
     "a deque with a maxlen": (deque[int], lambda: deque(maxlen=3)),
     "field.number would come back changed": (Doubling, lambda: Doubling(1)),
     "field.password would come back changed": (Login, lambda: Login(password="hunter2")),
+    r"field.note \(which is not a field\) would come back": (Tree, with_an_attribute),
     "nested more than 100 deep": (list[Any], lambda: nested(100)),
     "over the limit of 64 MB": (str, lambda: "x" * (64 * 2**20 + 1)),
     "is over the limit": (list[Any], lambda: doubled(60)),
@@ -307,12 +337,14 @@ async def test_a_lent_value_never_reaches_the_file(tmp_path):
 
     @tool
     async def call(key):
-        raise OSError(f"{key} was refused")
+        raise ExceptionGroup(key, [OSError(f"{key} was refused")])
 
     async def script(self):
         async with keys as key:
             with pytest.raises(DataError, match="which is a secret"):
                 await self.ref.tell(Clerk.note, f"Bearer {key}")
+            with pytest.raises(DataError, match="which is a secret"):
+                await self.ref.tell(Clerk.note, key.encode())
             await call(key)
 
     async with deploy(tmp_path / "a.db", script) as (_, ref):
@@ -349,6 +381,13 @@ class RenamedInvoice(pydantic.BaseModel):
         (Table[str, int], Table({"a": 1}), dict[str, float | str], {"a": 1}),
         (list[Cat], [Cat("a")], list[Cat | Before], [Cat("a")]),
         (list[Cat | Dog], [Cat("a")], list[Cat], [Cat("a")]),
+        (Cat, Cat("a"), Dog, Dog("a")),
+        (Cat, Cat("a"), Dog | dict | Cat, Cat("a")),
+        (bytes, b"a", str | bytes, b"a"),
+        (date, date(2026, 1, 1), datetime | date, date(2026, 1, 1)),
+        (list[Any], [Decimal(1)], Sequence[Decimal], [Decimal(1)]),
+        (Table[str, int], Table({"a": 1}), Any, Table({"a": 1})),
+        (str, "red", Colour, Colour.RED),
     ],
 )
 async def test_a_change_that_loses_nothing_just_works(old, value, new, expected):
@@ -359,21 +398,26 @@ async def test_a_change_that_loses_nothing_just_works(old, value, new, expected)
 @pytest.mark.parametrize(
     ("old", "value", "new", "text"),
     [
-        (str, "false", bool, "field is declared as bool . None, which cannot be read from a str"),
-        (float, 3.9, int, "field is declared as int . None, which cannot be read from a float"),
-        (list[None], [None], list[str], r"field\[0\] is declared as str, .* from null"),
+        (str, "false", bool, "field is declared as bool . None, but was stored as str"),
+        (float, 3.9, int, "field is declared as int . None, but was stored as float"),
+        (list[None], [None], list[str], r"field\[0\] is declared as str, but was stored as None"),
         (str, "abc", list[str], r"field is declared as list\[str\]"),
         (list[int], [1, 1], set[int], "repeated items"),
         (Log[Before], Log([Before(1)]), Log[Renamed], r"field\[0\] .* Item has no field qty"),
         (Before, Before(1), Stricter, r"Item\.unit \(str\) has no stored value and no default"),
-        (list[Cat | Dog], [Dog("a")], list[Cat | Before], "cannot be read from a Dog"),
+        (list[Cat | Dog], [Dog("a")], list[Cat | Before], "was stored as Dog"),
+        (str, "abcd", bytes, "was stored as str"),
+        (bytes, b"a", str, "was stored as bytes"),
+        (Cat, Cat("a"), dict, "was stored as Cat"),
         (str, "blue", Colour, "Colour, which has no member"),
         (Invoice, Invoice(no=1), RenamedInvoice, r"field\.number does not fit RenamedInvoice"),
     ],
 )
 async def test_data_that_no_longer_fits_is_named_and_kept(old, value, new, text):
     await save(store := MemoryStore(), old, value)
-    with pytest.raises(DataError, match=f"holder: scratchpad.*{text}.*It was a Pad of version 1"):
+    with pytest.raises(
+        DataError, match=f"holder: scratchpad.*{text}.*It was stored as Pad, version 1"
+    ):
         await load(store, new)
     assert await load(store, old) == value
 
@@ -432,3 +476,32 @@ async def test_a_queued_message_that_no_longer_fits_is_named_and_kept():
         ref = await system.spawn(Reordered, name="shop", durable=True)
         await anyio.sleep(10)
         assert (await ref.checkpoints())[-1].scratchpad == 6
+
+
+async def test_a_default_that_is_made_for_old_entries_is_made_once():
+    fields = {"qty": attrs.field(type=int), "id": attrs.field(type=UUID, factory=uuid4)}
+    kind = Log[attrs.make_class("Item", fields)]
+    await save(store := MemoryStore(), Log[Before], Log([Before(1)]))
+    assert await load(store, kind) == await load(store, kind)
+
+
+async def test_an_upgrade_may_leave_out_tags_and_its_mistakes_are_named():
+    await save(store := MemoryStore(), int, 3)
+    for mistake, text in (
+        (lambda *_: None, "`upgrade` must return"),
+        (lambda *_: {}[1], "KeyError"),
+    ):
+        with pytest.raises(DataError, match=f"holder.*{text}"):
+            await load(store, Point, version=2, upgrade=mistake)
+    upgrade = lambda self, data, version: {"field": {"x": data["field"], "y": "1.5"}}  # noqa: E731
+    assert await load(store, Point, version=2, upgrade=upgrade) == Point(3, Decimal("1.5"))
+
+
+async def test_the_scratchpads_own_type_may_be_annotated_or_quoted():
+    class Pets(Actor[Annotated[list["Cat"], []]]):
+        def __init__(self):
+            self.scratchpad = [Cat("a")]
+
+    async with open_system(store=MemoryStore()) as system:
+        ref = await system.spawn(Pets, name="pets", durable=True)
+        assert (await ref.checkpoints())[0].scratchpad == [Cat("a")]

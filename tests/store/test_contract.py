@@ -59,7 +59,7 @@ async def test_changes_are_made_in_order(store):
 
 
 @pytest.mark.parametrize("size", [1, 2500])
-@pytest.mark.parametrize("expected", [("old", "2"), ("absent", "1")])
+@pytest.mark.parametrize("expected", [("old", "2"), ("absent", "1"), ("old", None)])
 async def test_a_commit_that_fails_half_way_leaves_no_trace(store, size, expected):
     async with store._own() as session, store._visit() as visit:
         await session.commit([note("old")])
@@ -69,7 +69,7 @@ async def test_a_commit_that_fails_half_way_leaves_no_trace(store, size, expecte
         with pytest.raises(Conflict):
             await session.commit([*changes, Expect("a", "note", *expected), note("last")])
         assert (await keys(session), await session.requests(0)) == (["old"], [request])
-        await session.commit([*changes, Expect("a", "note", "old", "1")])
+        await session.commit([Expect("a", "note", "0", None), *changes, Expect(*note("old")[:4])])
         assert (len(await keys(session)), await session.requests(0)) == (size + 1, [])
 
 
@@ -90,10 +90,8 @@ async def test_only_what_has_expired_is_purged(store):
     async with store._own() as session:
         await session.commit([note(f"{time}", expires=time) for time in (1, 2, 3, 9)] + [note("x")])
         assert [await session.purge(3, limit=2) for _ in range(3)] == [2, 1, 0]
-        await session.commit([Expire("a", "note", None)])
-        assert await session.purge(100, limit=5) == 0
         await session.commit([Expire("a", "note", 50)])
-        assert await session.purge(100, limit=5) == 2
+        assert [await session.purge(now, limit=5) for now in (10, 49, 50)] == [1, 0, 1]
 
 
 async def test_the_soonest_records_come_in_order(store):

@@ -205,3 +205,43 @@ async def test_storage_levels_off_and_the_newest_state_restores(path, monkeypatc
 def test_importing_actorkit_leaves_the_stores_libraries_alone():
     code = "import sys, actorkit; print({'cattrs', 'aiosqlite', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+OTHER_PROCESS = """
+import sqlite3, sys, anyio, actorkit
+sqlite3.connect(sys.argv[1]).execute("SELECT * FROM records").connection.close()
+async def main():
+    async with actorkit.open_system(store=sys.argv[1]): pass
+anyio.run(main)
+"""
+
+
+async def test_a_tool_that_reads_the_stores_files_does_not_unlock_them(path):
+    async with deploy(path) as (_, ref):
+        async for file in anyio.Path(path.parent).iterdir():
+            await file.read_bytes()
+        other = await anyio.run_process([sys.executable, "-c", OTHER_PROCESS, path], check=False)
+        assert b"is already open in process" in other.stderr
+        assert await anyio.Path(f"{path}-wal").exists()
+        assert await ref.ask(Clerk.add, 1) == 1
+
+
+async def test_if_the_lock_file_is_deleted_only_the_later_system_commits(path):
+    async with deploy(path) as (_, first):
+        await anyio.Path(f"{path}-lock").unlink()
+        async with deploy(path) as (_, second):
+            with pytest.raises(ActorCrashed, match="another system has taken over"):
+                await first.ask(Clerk.add, 10)
+            assert await second.ask(Clerk.add, 1) == 1
+
+
+@pytest.mark.parametrize("mode", ["WAL", "TRUNCATE"])
+async def test_a_foreign_database_in_a_stores_old_place_is_left_alone(path, mode):
+    if mode == "TRUNCATE":
+        await fill(path)
+        path.unlink()
+    with closing(sqlite3.connect(path)) as foreign:
+        foreign.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE mine (x)")
+    files = set(path.parent.iterdir())
+    await refused(path, "not an actorkit store")
+    assert set(path.parent.iterdir()) <= files

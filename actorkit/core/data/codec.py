@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import DataError
 from .form import Json, Misfit
 from .forms import form_of
+from .scalars import refuse_secrets
 from .surroundings import Shelver, Surroundings, surroundings
 from .values import MOST_BYTES, check_size, difference, too_large
 
@@ -31,15 +32,27 @@ class Codec:
         except Misfit as misfit:
             raise refusal(title, misfit) from misfit.__cause__
 
-    def decode(self, data: Json, kind: Any, title: str, advice: str = "") -> Any:
-        token = surroundings.set(Surroundings(self._runtime))
+    def decode(
+        self, data: Json, kind: Any, title: str, advice: str = "", *, by_hand: bool = False
+    ) -> Any:
+        return self.read(data, kind, title, advice, by_hand)[0]
+
+    def read(
+        self, data: Json, kind: Any, title: str, advice: str, by_hand: bool
+    ) -> tuple[Any, bool]:
+        """The value, and whether a part of it was made up by a default's factory."""
+        token = surroundings.set(around := Surroundings(self._runtime, by_hand=by_hand))
         try:
-            return form_of(kind).read(data)
+            return form_of(kind).read(data), around.made_up
         except Misfit as misfit:
             text = f"{title}{misfit.place} {misfit}. What is stored is kept{advice}"
             raise DataError(text) from misfit.__cause__
         finally:
             surroundings.reset(token)
+
+    def masked(self, text: str) -> str:
+        is_secret = self._runtime is not None and self._runtime.loop.has_secret(dumps(text))
+        return "***" if is_secret else text
 
     def write(self, value: Any, kind: Any, shelver: Shelver | None) -> tuple[Json, str]:
         """The value as JSON, and the text of that."""
@@ -65,8 +78,7 @@ class Codec:
             raise Misfit("holds an int with more digits than Python will print") from None
         if len(text) > MOST_BYTES:
             raise too_large()
-        if self._runtime is not None and self._runtime.loop.has_secret(text):
-            raise Misfit("contains a value that a semaphore lends, which is a secret")
+        refuse_secrets(text)
         return text
 
 

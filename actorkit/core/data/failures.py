@@ -22,7 +22,7 @@ def encode_error(codec: Codec, error: BaseException, links: int = _MOST_LINKS) -
     data: dict[str, Json] = {
         "type": kind.__qualname__,
         "module": kind.__module__,
-        "text": _text_of(error)[:_MOST_TEXT],
+        "text": codec.masked(_text_of(error))[:_MOST_TEXT],
     }
     fields = {"args": error.args, **vars(error)}
     if isinstance(error, OSError):
@@ -33,7 +33,7 @@ def encode_error(codec: Codec, error: BaseException, links: int = _MOST_LINKS) -
     if links and error.__cause__ is not None:
         data["cause"] = encode_error(codec, error.__cause__, links - 1)
     if links and isinstance(error, BaseExceptionGroup):
-        data["message"] = error.message
+        data["message"] = codec.masked(error.message)
         members = error.exceptions[:_MOST_MEMBERS]
         data["members"] = [encode_error(codec, member, links - 1) for member in members]
     return data

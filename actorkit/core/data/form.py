@@ -1,27 +1,24 @@
-"""A form is how one declared type is written as JSON and read back. None of them coerces."""
+"""A form is how one declared type is written as JSON and read back. None of them coerces.
+
+What JSON cannot show as itself is tagged with its type, so that no later change of a declaration
+can make it read as something else.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, get_origin
 
+from .surroundings import SHELVED, Entries, surroundings
+
 TAG, TAGGED = "$type", "$value"
 
 Json = Any
 
-_JSON_NAMES = {
-    type(None): "null",
-    bool: "a bool",
-    int: "an int",
-    float: "a float",
-    str: "a str",
-}
-
 
 class Misfit(Exception):
-    def __init__(self, text: str, *, of_shape: bool = False) -> None:
+    def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.of_shape = of_shape
         self.place = ""
         """The way from the whole value to the part that does not fit, such as `.items[3]`."""
 
@@ -51,45 +48,67 @@ def name_of_type(kind: Any) -> str:
     return str(kind).replace("typing.", "")
 
 
+def tag_of(data: Json) -> str:
+    if isinstance(data, Entries):
+        return "Table" if data.of_table else "Log"
+    if isinstance(data, dict):
+        return str(data["of"] if SHELVED in data else data.get(TAG, "dict"))
+    return name_of_type(type(data))
+
+
 class Form:
     """Its errors name types and never values, which may be secret."""
 
     def __init__(self, kind: Any) -> None:
         self.kind = kind
         self.cls: Any = get_origin(kind) or kind
-
-    @property
-    def tag(self) -> str:
-        """Tells it from the other members of a union."""
-        return name_of_type(self.cls)
+        self.tag = name_of_type(self.cls)
 
     def holds(self, value: object) -> bool:
         return type(value) is self.cls
 
+    def accepts(self, tag: str) -> bool:
+        """Whether data of another type can be read as this one, without loss."""
+        return False
+
     def write(self, value: Any) -> Json:
         if not self.holds(value):
             raise self.wrong_value(value)
-        return self.to_json(value)
+        data = self.to_json(value)
+        return data if type(data) is type(value) else self.tagged(data)
+
+    def tagged(self, data: Json) -> Json:
+        return {TAG: self.tag, TAGGED: data}
+
+    def read(self, data: Json) -> Any:
+        if (tag := tag_of(data)) != self.tag and not (
+            self.accepts(tag) or is_written_by_hand(data)
+        ):
+            raise self.wrong_data(data)
+        return self.from_json(data.get(TAGGED, data) if isinstance(data, dict) else data)
 
     def to_json(self, value: Any) -> Json:
         raise NotImplementedError
 
-    def read(self, data: Json) -> Any:
+    def from_json(self, data: Json) -> Any:
         raise NotImplementedError
 
     def wrong_value(self, value: object) -> Misfit:
         found, wanted = name_of_type(type(value)), name_of_type(self.kind)
-        is_subclass = isinstance(self.cls, type) and self.cls in type(value).__mro__[1:]
-        hint = f"; declare it as {wanted} | {found}" if is_subclass else ""
+        hint = ""
+        if found == "defaultdict":
+            hint = "; use a dict or a Counter"
+        elif isinstance(self.cls, type) and self.cls in type(value).__mro__[1:]:
+            hint = f"; declare it as {wanted} | {found}"
         return Misfit(f"is declared as {wanted}, but is of type {found}{hint}")
 
     def wrong_data(self, data: Json) -> Misfit:
-        if isinstance(data, dict):
-            found = f"a {data[TAG]}" if TAG in data else "an object"
-        else:
-            found = _JSON_NAMES.get(type(data), "a list")
-        text = f"is declared as {name_of_type(self.kind)}, which cannot be read from {found}"
-        return Misfit(text, of_shape=True)
+        return Misfit(f"is declared as {name_of_type(self.kind)}, but was stored as {tag_of(data)}")
+
+
+def is_written_by_hand(data: Json) -> bool:
+    """An `upgrade` or another process may leave out the tags."""
+    return surroundings.get().by_hand and not (isinstance(data, dict) and TAG in data)
 
 
 def pack(pairs: list[list[Json]]) -> Json:

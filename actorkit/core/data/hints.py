@@ -5,21 +5,26 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import lru_cache, partial
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, NotRequired, Required, TypeVar, get_args, get_origin, get_type_hints
+
+from ..errors import DataError
 
 
-def hints_of(declaration: Any) -> dict[str, Any]:
+def hints_of(declaration: Any, extras: bool = False) -> dict[str, Any]:
     """A name that exists only for the type checker counts as `Any`, which refuses to lose data."""
     names = {each.__name__: each for each in getattr(declaration, "__type_params__", ())}
     if isinstance(declaration, type):
         names[declaration.__name__] = declaration
     while True:
         try:
-            return get_type_hints(declaration, localns=names)
+            return get_type_hints(declaration, localns=names, include_extras=extras)
         except NameError as error:
             if error.name is None or error.name in names:
                 raise
             names[error.name] = Undefined
+        except (TypeError, AttributeError, SyntaxError) as error:
+            text = f"the annotations of {declaration.__qualname__} cannot be read: {error}"
+            raise DataError(text) from error
 
 
 class _Anything(type):
@@ -46,6 +51,21 @@ def field_hints(kind: Any) -> dict[str, Any]:
             hints |= {name: hint for name, hint in field_hints(base).items() if name not in own}
     given = dict(zip(getattr(cls, "__parameters__", ()), get_args(kind), strict=False))
     return {name: substitute(hint, given) for name, hint in hints.items()}
+
+
+def optional_keys(typed_dict: Any) -> set[str]:
+    """Its own `__optional_keys__` does not see into annotations that are text."""
+    origins = {name: get_origin(hint) for name, hint in hints_of(typed_dict, extras=True).items()}
+    optional = {name for name, origin in origins.items() if origin is NotRequired}
+    return optional | {
+        name for name in typed_dict.__optional_keys__ if origins[name] is not Required
+    }
+
+
+def resolved(hint: Any, cls: type) -> Any:
+    """A type from a class's bases, such as `list["Line"]`, as it reads in the class's module."""
+    members = {"__annotations__": {"it": hint}, "__module__": cls.__module__}
+    return hints_of(type("Holder", (), members))["it"]
 
 
 def substitute(hint: Any, given: dict[Any, Any]) -> Any:

@@ -9,16 +9,21 @@ from functools import cached_property, partial
 from typing import Annotated, Any
 
 import attrs
-from cattrs import BaseConverter, ForbiddenExtraKeysError
+from cattrs import BaseConverter
 from cattrs.gen import (
     make_dict_structure_fn_from_attrs,
     make_dict_unstructure_fn_from_attrs,
     override,
 )
 
+from ..log import Log
+from ..table import Table
 from .form import TAG, Form, Json, Misfit, at, name_of_type
 from .hints import field_hints
-from .surroundings import doubt
+from .surroundings import doubt, surroundings
+from .values import other_attributes
+
+EMPTY_FACTORIES = (list, dict, set, tuple, Log, Table)
 
 # Every field is given a hook of ours: those of cattrs would read "false" as True, and 3.9 as 3.
 _converter = BaseConverter(detailed_validation=False)
@@ -28,29 +33,42 @@ _HOOKS = ("__post_init__", "__attrs_pre_init__", "__attrs_post_init__")
 
 
 class RecordForm(Form):
-    def __init__(self, kind: Any, form_of: Callable[[Any], Form]) -> None:
+    def __init__(self, kind: Any, form_of: Callable[[Any], Form], built_in: frozenset[str]) -> None:
         super().__init__(kind)
-        self._form_of = form_of
+        self._form_of, self._built_in = form_of, built_in
+
+    def accepts(self, tag: str) -> bool:
+        """The class may have been renamed, or have been a dict: its fields will tell."""
+        return tag == "dict" or tag not in self._built_in
+
+    def tagged(self, data: Json) -> Json:
+        return {TAG: self.tag, **data}
 
     def to_json(self, value: Any) -> Json:
-        if not self._is_plain:
+        if not self._is_plain or other_attributes(value):
             doubt()
         try:
             return self._unstructure(value)
         except AttributeError as error:
             raise Misfit(f"has no value for its field {error.name}") from None
 
-    def read(self, data: Json) -> Any:
-        if not isinstance(data, dict) or data.get(TAG, self.tag) != self.tag:
+    def from_json(self, data: Json) -> Any:
+        if not isinstance(data, dict):
             raise self.wrong_data(data)
-        if TAG in data:
-            data = {name: field for name, field in data.items() if name != TAG}
+        data = {name: field for name, field in data.items() if name != TAG}
+        if len(data) < len(self._fields) and not self._made_anew <= data.keys():
+            surroundings.get().made_up = True
         try:
             return self._structure(data, self.cls)
         except Misfit:
             raise
         except Exception as error:
             raise self._explain(data, error) from error
+
+    @cached_property
+    def _made_anew(self) -> set[str]:
+        factories = {field.name: getattr(field.default, "factory", list) for field in self._fields}
+        return {name for name, factory in factories.items() if factory not in EMPTY_FACTORIES}
 
     def _explain(self, data: dict[str, Json], error: Exception) -> Misfit:
         fields = {field.name: field for field in self._fields}
@@ -60,7 +78,7 @@ class RecordForm(Form):
             for name, field in fields.items()
             if name not in data and field.default is attrs.NOTHING
         ]
-        if not (problems or isinstance(error, ForbiddenExtraKeysError)):
+        if not problems:
             problems = [f"{self.tag}(...) raises {type(error).__name__}"]
         return Misfit(f"does not fit: {'; '.join(problems)}")
 

@@ -12,8 +12,8 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from .form import Form, Json
-from .surroundings import doubt
+from .form import Form, Json, Misfit
+from .surroundings import doubt, surroundings
 
 
 class Native(Form):
@@ -39,7 +39,10 @@ class Float(Form):
     def to_json(self, value: float) -> Json:
         return value if type(value) is int or math.isfinite(value) else str(value)
 
-    def read(self, data: Json) -> Any:
+    def accepts(self, tag: str) -> bool:
+        return tag == "int"
+
+    def from_json(self, data: Json) -> Any:
         if self.holds(data):
             return data
         if data not in ("nan", "inf", "-inf"):
@@ -51,6 +54,8 @@ class Text(Form):
     def __init__(self, kind: Any, show: Callable[[Any], str], parse: Callable[[str], Any]) -> None:
         super().__init__(kind)
         self._show, self._parse = show, parse
+        if issubclass(self.cls, PurePath):
+            self.tag = "Path"
 
     def holds(self, value: object) -> bool:
         # Path() makes a PosixPath.
@@ -59,9 +64,11 @@ class Text(Form):
 
     def to_json(self, value: Any) -> Json:
         doubt()
+        if isinstance(value, bytes | bytearray):  # Base64 would hide it from the usual check.
+            refuse_secrets(value.decode("latin-1"))
         return self._show(value)
 
-    def read(self, data: Json) -> Any:
+    def from_json(self, data: Json) -> Any:
         if type(data) is not str:
             raise self.wrong_data(data)
         try:
@@ -70,7 +77,13 @@ class Text(Form):
             raise self.wrong_data(data) from None
 
 
-def _show_datetime(value: datetime) -> str:
+def refuse_secrets(text: str) -> None:
+    runtime = surroundings.get().runtime
+    if runtime is not None and runtime.loop.has_secret(text):
+        raise Misfit("contains a value that a semaphore lends, which is a secret")
+
+
+def _show_zoned(value: datetime | time) -> str:
     """RFC 9557: the zone's name is kept, so that later arithmetic knows of summer time."""
     zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
     return value.isoformat() + (f"[{zone}]" if zone else "")
@@ -88,6 +101,12 @@ def _parse_datetime(text: str) -> datetime:
     return moment.astimezone(ZoneInfo(zone))  # The zone's rules have changed since.
 
 
+def _parse_time(text: str) -> time:
+    stamp, _, zone = text.removesuffix("]").partition("[")
+    moment = time.fromisoformat(stamp)
+    return moment.replace(tzinfo=ZoneInfo(zone)) if zone else moment
+
+
 _MICROSECOND = timedelta(microseconds=1)
 
 TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
@@ -99,9 +118,9 @@ TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     complex: (str, complex),
     Decimal: (str, Decimal),
     UUID: (str, UUID),
-    datetime: (_show_datetime, _parse_datetime),
+    datetime: (_show_zoned, _parse_datetime),
     date: (date.isoformat, date.fromisoformat),
-    time: (time.isoformat, time.fromisoformat),
+    time: (_show_zoned, _parse_time),
     timedelta: (
         lambda value: f"{value // _MICROSECOND}us",
         lambda text: int(text.removesuffix("us")) * _MICROSECOND,

@@ -5,8 +5,6 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
-from .form import Json
-
 if TYPE_CHECKING:
     from ..runtime import Runtime
     from ..versions import Version
@@ -17,10 +15,10 @@ SHELVED = "$entries"
 class Shelver(Protocol):
     """Stores the entries of a scratchpad's `Log`s and `Table`s as records of their own."""
 
-    def shelve(self, collection: Any, entry_type: Any) -> Json:
+    def shelve(self, collection: Any, entry_type: Any) -> Any:
         """Returns what stands for it: an object with the key `SHELVED`."""
 
-    def original(self, marker: Json) -> Any: ...
+    def original(self, marker: Any) -> Any: ...
 
 
 class Entries(list[Any]):
@@ -33,11 +31,15 @@ class Entries(list[Any]):
 
 
 class Surroundings:
-    __slots__ = ("runtime", "shelver", "in_doubt")
+    __slots__ = ("runtime", "shelver", "by_hand", "in_doubt", "made_up")
 
-    def __init__(self, runtime: Runtime | None, shelver: Shelver | None = None) -> None:
-        self.runtime, self.shelver = runtime, shelver
+    def __init__(
+        self, runtime: Runtime | None, shelver: Shelver | None = None, by_hand: bool = False
+    ) -> None:
+        self.runtime, self.shelver, self.by_hand = runtime, shelver, by_hand
         self.in_doubt = False
+        self.made_up = False
+        """A field was missing, and got a default that may be another the next time."""
 
 
 surroundings: ContextVar[Surroundings] = ContextVar("surroundings")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection
-from functools import lru_cache
+from decimal import Decimal
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..checkpoints import field_names
@@ -96,7 +97,11 @@ def difference(one: Any, other: Any, *, exactly: bool = False) -> str | None:
             ones, others = getattr(one, name, None), getattr(other, name, None)
             if (place := difference(ones, others, exactly=exactly)) is not None:
                 return f".{name}{place}"
-        return None if _extras(one) == _extras(other) else ""
+        ones, others = other_attributes(one), other_attributes(other)
+        for name in ones | others:
+            if name not in others or difference(ones.get(name), others[name]) is not None:
+                return f".{name} (which is not a field)"
+        return None
     if isinstance(one, list | tuple | deque | dict | Log | Table):
         ones, others = _parts(one), _parts(other)
         if len(ones) != len(others):
@@ -105,13 +110,20 @@ def difference(one: Any, other: Any, *, exactly: bool = False) -> str | None:
             if (place := difference(*pair, exactly=exactly)) is not None:
                 return f"[...]{place}"
         return None
-    if one != one and other != other:  # NaN.
-        return None
+    if isinstance(one, float | complex | Decimal):  # By its text, NaN equals itself.
+        return None if repr(one) == repr(other) else ""
     return None if one == other and not (exactly and repr(one) != repr(other)) else ""
 
 
-def _extras(record: Any) -> tuple[Any, Any]:
-    """What a pydantic model holds beside its fields."""
-    return getattr(record, "__pydantic_extra__", None), getattr(
-        record, "__pydantic_private__", None
-    )
+def other_attributes(record: Any) -> dict[str, Any]:
+    """What a record holds beside its fields. Only its own constructor could bring that back."""
+    names, kind = _record_fields(record) or (), type(record)
+    own = {
+        name: value
+        for name, value in getattr(record, "__dict__", {}).items()
+        if name not in names and not isinstance(getattr(kind, name, None), cached_property)
+    }
+    own.pop("__orig_class__", None)
+    for hidden in ("__pydantic_extra__", "__pydantic_private__"):
+        own |= getattr(record, hidden, None) or {}
+    return own

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from ..data.calls import Arguments, digest, named, outline, title_of
+from ..data.arguments import Arguments
+from ..data.digests import digest, likeness, named, outline, title_of
 from ..data.hints import result_type
 from ..errors import OutcomeUnknown, ReplayDiverged
 
@@ -27,7 +29,7 @@ class Beginning:
     def __init__(self, step: Step) -> None:
         self._step = step
         journal = step.journal
-        self.key = digest("", journal.ticket.inbox.storage.id, journal.ticket.turn, step.id)
+        self.key = digest(journal.ticket.inbox.storage.id, journal.ticket.turn, step.id)
 
     async def __aenter__(self) -> None:
         step = self._step
@@ -71,33 +73,25 @@ class Calls:
         """Whether a recorded call of this tool is left over, which no other branch will make."""
         count = None
         while True:
-            ahead = self._ahead()
+            ahead = self._journal.steps_ahead()
             if not any(step.fields["name"] == name for step in ahead):
                 return False
-            if all(self._is_in_another_branch(step.lane) for step in ahead):
+            if all(self._journal.is_beside(step.lane) for step in ahead):
                 return False
             if len(ahead) == count:
                 return True
             count = len(ahead)
             await anyio.sleep(_CATCHING_UP)
 
-    def _ahead(self) -> list[Step]:
-        journal = self._journal
-        return [
-            step for steps in journal.unmatched.values() for step in steps if journal.is_ahead(step)
-        ]
-
-    def _is_in_another_branch(self, lane: Lane) -> bool:
-        own, open_lanes = self._journal.place().lane, self._journal.open_lanes
-        return any(
-            lane[:depth] in open_lanes and lane[:depth] != own[:depth]
-            for depth in range(1, len(lane) + 1)
-        )
-
     async def gather(
         self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[Any]]
     ) -> Any:
-        return await self._in_lanes({str(index): call for index, call in enumerate(calls)}, run)
+        """A branch is named by what it calls, so that it keeps its lane if the order changes."""
+        lanes, seen = {}, Counter[str | None]()
+        for call in calls:
+            seen[name := likeness(call)] += 1
+            lanes[f"{name}:{seen[name]}"] = call
+        return await self._in_lanes(lanes, run)
 
     async def race(
         self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[tuple[int, Any]]]

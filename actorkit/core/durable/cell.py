@@ -12,6 +12,7 @@ from supervisors.life import Life
 from ..blueprint import Blueprint
 from ..cell import Cell
 from ..checkpoints import Checkpoints
+from ..data.hints import resolved
 from ..errors import DataError, StoreError
 from ..family import key_for
 from ..store import Record
@@ -37,7 +38,8 @@ class DurableCell(Cell):
 
     async def run(self, life: Life) -> None:
         if not self.established:
-            await self._resume()
+            with kinds.reading(self.path):
+                await self._resume()
         await super().run(life)
 
     def on_gone(self) -> None:
@@ -47,6 +49,8 @@ class DurableCell(Cell):
             inbox.storage.running.discard(self.path)
         if inbox.family is not None:
             inbox.family.member_gone(inbox)
+        elif inbox.above is not None:
+            inbox.above.child_gone(inbox)
 
     def _make_actor(self) -> Blueprint:
         blueprint, actor = super()._make_actor(), self.turns.actor
@@ -55,6 +59,10 @@ class DurableCell(Cell):
                 raise TypeError(f"{self.path}: a member's key is set for it: rename your `key`")
             actor.key = key_for(self.name)
         return blueprint
+
+    def _become_ready(self, life: Life) -> None:
+        super()._become_ready(life)
+        self.turns.inbox.notify()
 
     async def _lifespan_entered(self) -> None:
         await super()._lifespan_entered()
@@ -74,12 +82,14 @@ class DurableCell(Cell):
         kind = blueprint.scratchpad_type
         if kind is None or kind is Any or isinstance(kind, TypeVar):
             kind = Any if actor.scratchpad is None else type(actor.scratchpad)
-        turns.state = State(storage.codec, self.path, kind, blueprint.version)
+        turns.state = State(
+            storage.codec, self.path, resolved(kind, type(actor)), blueprint.version
+        )
         if (loaded := turns.state.resume(records, actor.upgrade)) is not None:
             actor.scratchpad = loaded.scratchpad
         turns.checkpoints = Checkpoints(self.path, actor.scratchpad, turns.state.id)
-        if loaded is None or loaded.upgraded:
-            turns.state.save(actor.scratchpad)  # Refuses now what no turn could commit.
+        if loaded is None or loaded.is_new:
+            turns.state.amendment(actor.scratchpad)  # Refuses now what no turn could commit.
             turns.unsaved = True
         signals = [
             (signal_key(storage.codec, self.path, fields), StoredSignal(key, fields["value"]))

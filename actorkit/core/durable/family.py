@@ -16,18 +16,17 @@ import attrs
 
 from supervisors.branch import Branch
 from supervisors.life import Life, Watchable, current_life
-from supervisors.node import Node
 
-from ..cell import Cell, Factory
+from ..cell import Factory
 from ..errors import ActorStopped, StoreError
 from ..events import logger
 from ..family import key_for, name_for
 from ..message import current_turn
-from ..signals import AwaitingSignal
 from ..store import Change, Record
 from ..timers import Alarm
 from . import kinds
 from .cell import DurableCell
+from .idleness import has_work_below, is_working, may_sleep_until, next_work
 from .inbox import DurableInbox
 
 if TYPE_CHECKING:
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
 _ALARMS_AT_ONCE = 200
 # When a member that failed to start, or was stopped with work left, is woken for it.
 _SECOND_CHANCE = 60
+_AFTER_A_FAILED_START = 1.0
 # Another actor waits no longer for room, because the members may all be waiting for it.
 _PATIENCE_IN_A_TURN = 1.0
 
@@ -48,6 +48,7 @@ class _Member:
     """Its inbox is open, or it has failed."""
     error: Exception | None = None
     wanted: int = 0
+    children_due: float = math.inf
     wake_at: float | None = None
     """Set when it is put to sleep."""
 
@@ -78,7 +79,7 @@ class Members(Branch):
         if not self.established:
             self._runtime.families[self.path] = self
             self._runtime.start_soon(self._ring_alarms)
-            self._runtime.arrivals.notify()
+            self._runtime.arrived()
         super().prepare(life)
 
     def on_leaving(self) -> None:
@@ -177,9 +178,24 @@ class Members(Branch):
 
     # Alarms.
 
-    def alarm(self, path: str, due: float | None) -> Change:
-        name = path.rpartition("/")[2]
-        if due is None or due == math.inf:
+    def alarm_while_awake(self, inbox: DurableInbox, busy: bool) -> Change:
+        busy = busy or has_work_below(inbox.node)
+        return self._alarm(inbox.path.rpartition("/")[2], self._runtime.now() if busy else math.inf)
+
+    def alarm_for_child(self, path: str) -> list[Change]:
+        """Only its member can spawn it again, so the member must be woken for its work."""
+        if (member := self._members.get(name := path.split("/")[1])) is None:
+            return []
+        member.has_alarm = True
+        return [self._alarm(name, self._runtime.now())]
+
+    def child_gone(self, inbox: DurableInbox) -> None:
+        member = self._members.get(inbox.path.split("/")[1])
+        if member is not None and member.cell.leaving:
+            member.children_due = min(member.children_due, next_work(inbox))
+
+    def _alarm(self, name: str, due: float) -> Change:
+        if due == math.inf:
             return kinds.delete_one(self.path, kinds.ALARM, name)
         return Record(self.path, kinds.ALARM, name, "null", due)
 
@@ -215,7 +231,7 @@ class Members(Branch):
         for member in filter(None, woken):
             await member.opened.wait()
         if any(member and member.error for member in woken):
-            await anyio.sleep(_PATIENCE_IN_A_TURN)  # Its new alarm may not have been written.
+            await anyio.sleep(_AFTER_A_FAILED_START)  # Its new alarm may not have been written.
         return bool(woken)
 
     # Sleeping.
@@ -224,7 +240,7 @@ class Members(Branch):
         self._resting.pop(inbox.node.name, None)
 
     def rests(self, inbox: DurableInbox) -> None:
-        if inbox.closed or not inbox.takers or _is_working(inbox):
+        if inbox.closed or not inbox.takers or is_working(inbox):
             return
         self._resting[inbox.node.name] = self._runtime.loop.time()
         self._resting.move_to_end(inbox.node.name)
@@ -236,19 +252,24 @@ class Members(Branch):
         member = self._members.pop(name)
         self._resting.pop(name, None)
         self._going -= member.wake_at is not None
-        stored = [ticket for ticket in inbox.tickets if ticket.storing is not None]
-        if stored or member.has_alarm:
-            now, due = self._runtime.now(), member.wake_at
-            if due is None:
-                times = [ticket.fields.get("due", now) for ticket in stored]
-                due = min(times, default=math.inf) if inbox.takers else now
-                due = now + _SECOND_CHANCE if due <= now and not self.leaving else due
-            self._storage.writer.write([self.alarm(inbox.path, due)])
-            if due < self._next_alarm:
-                self._next_alarm = due
-                self._nap.cancel()
+        due = self._next_waking(member, inbox)
+        if member.has_alarm or due < math.inf:
+            self._storage.writer.write([self._alarm(name, due)])
+        elif not inbox.takers:  # It never read its messages, and its alarm may have been skipped.
+            due = self._runtime.now() + _SECOND_CHANCE
+        if due < self._next_alarm:
+            self._next_alarm = due
+            self._nap.cancel()
         self._room.notify()
         self.notify()
+
+    def _next_waking(self, member: _Member, inbox: DurableInbox) -> float:
+        if member.wake_at is not None:
+            return member.wake_at
+        now = self._runtime.now()
+        is_unread = member.has_alarm and not member.cell.established
+        due = now if is_unread else min(next_work(inbox), member.children_due)
+        return due if due > now else now + (0 if self.leaving else _SECOND_CHANCE)
 
     def _make_room(self) -> bool:
         """Those that wait for a signal and cannot sleep do not count: they may wait for days."""
@@ -278,9 +299,9 @@ class Members(Branch):
         member = self._members[name]
         inbox = member.cell.turns.inbox
         del self._resting[name]
-        if inbox.closed or _is_working(inbox):
+        if inbox.closed or is_working(inbox):
             return
-        if member.wanted or (wake_at := _may_sleep_until(member.cell)) is None:
+        if member.wanted or (wake_at := may_sleep_until(member.cell)) is None:
             # Looked at again after a while, which is at least a second.
             self._resting[name] = self._runtime.loop.time() + max(1 - self._idle, 0)
             return
@@ -292,37 +313,3 @@ class Members(Branch):
 def _is_called_from(path: str) -> bool:
     life = current_life.get()
     return life is not None and f"{life.node.path}/".startswith(f"{path}/")
-
-
-def _is_working(inbox: DurableInbox) -> bool:
-    """One that is will call `rests` when it no longer is."""
-    turns = inbox.turns
-    if inbox.visitors or not turns.cell.established:
-        return True
-    return not turns.strand.paused if turns.message else bool(len(inbox.mailbox))
-
-
-def _may_sleep_until(cell: DurableCell) -> float | None:
-    turns, tickets = cell.turns, cell.turns.inbox.tickets
-    if any(ticket.is_awaited() or ticket.storing is None for ticket in tickets):
-        return None
-    if turns.message is None:
-        due = min((ticket.fields.get("due", 0) for ticket in tickets), default=math.inf)
-        return None if _has_work_below(cell) else due
-    # A turn that only waits can be cut off, and run again when its signal comes.
-    wait = cell.strand.wait
-    only_waits = isinstance(wait, AwaitingSignal) and len(cell.strand.roster) == 1
-    has_children = cell.children is not None and cell.children.children
-    return turns.wait_ends if only_waits and not has_children else None
-
-
-def _has_work_below(node: Node) -> bool:
-    branch = node.children if isinstance(node, Cell) else node
-    for child in branch.children.values() if isinstance(branch, Branch) else ():
-        if isinstance(child, Cell):
-            inbox = child.turns.inbox
-            if child.turns.message or len(inbox.mailbox) or getattr(inbox, "tickets", None):
-                return True
-        if _has_work_below(child):
-            return True
-    return False

@@ -8,17 +8,22 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import attrs
+from anyio.lowlevel import checkpoint
+
 from mailboxes.mailbox import Overflow
+from supervisors.life import current_life
 
 from ..asking import Asking
-from ..data.calls import encode_arguments
+from ..data.arguments import encode_arguments
 from ..data.codec import dumps
 from ..data.failures import decode_error, encode_error
 from ..data.form import Json
 from ..data.hints import chunk_type, result_type
 from ..errors import ActorStopped, Deadlock, OutcomeUnknown, StoreError
 from ..inbox import Inbox
-from ..message import Message
+from ..message import Message, current_journal
+from ..runtime import Runtime
 from ..signals import Key, Signal
 from ..store import Change, Record
 from ..stream import Stream
@@ -38,7 +43,7 @@ _ALWAYS_AWAKE = nullcontext()
 
 
 class DurableInbox(Inbox):
-    __slots__ = ("storage", "family", "tickets", "visitors", "_by_id", "_lookups")
+    __slots__ = ("storage", "family", "above", "tickets", "visitors", "_by_id", "_lookups")
 
     durable = True
 
@@ -57,6 +62,8 @@ class DurableInbox(Inbox):
                 f" not {overflow!r}"
             )
         self.storage, self.family = storage, family
+        self.above = None if family else _family_above(storage.runtime, path)
+        """The family of the member that spawned it."""
         self.tickets: dict[Ticket, None] = {}
         self.visitors = 0
         """Senders that are not done with it yet, so that it must stay awake."""
@@ -85,6 +92,15 @@ class DurableInbox(Inbox):
         self.notify()
         if self.family is not None:
             self.family.rests(self)
+
+    async def entered(self) -> None:
+        life = current_life.get()
+        if life is None or not f"{life.node.path}/".startswith(f"{self.path}/"):
+            with self.visited():
+                while not (self.node.established or self.closed):
+                    await self.changed()
+        if self.closed:
+            raise self.runtime.absent(self.path)
 
     def offer(self, message: Message) -> bool:
         return False
@@ -120,10 +136,15 @@ class DurableInbox(Inbox):
                 self._take_out(message)  # Its twin got in during the wait.
         finally:
             self._lookups[:] = [other for other in self._lookups if other is not lookup]
-        if (ticket := self._by_id.get(id)) is not None:
-            await self._join(ticket, message)
-        else:
+        if (ticket := self._by_id.get(id)) is None:
             self._answer(message, replies[-1])
+        elif ticket.is_withdrawn() and ticket.ending:
+            while self._by_id.get(id) is ticket and ticket.ending:
+                await ticket.last_write.ended()
+                await checkpoint()
+            await self._send_with_id(message, id, arguments)
+        else:
+            await self._join(ticket, message)
 
     def _refuse_to_repeat(self, message: Message) -> None:
         if (step := message.options.step) is not None and step.recorded:
@@ -149,6 +170,11 @@ class DurableInbox(Inbox):
         ticket = self.open_ticket(message, self.storage.new_key(), fields)
         if isinstance(asker, Asking | Stream):
             ticket.join(asker, step is not None)
+            ticket.for_clean_up = (
+                life := current_life.get()
+            ) is not None and life.ran_until < math.inf
+        if step is not None:  # Or a chain of sends would keep all its turns in memory.
+            message.options = attrs.evolve(message.options, step=None)
         if step is not None and step.journal.running:
             step.fields |= {"value": None} if asker is None else {"sent": True}
             ticket.rides_on(step.journal.write(ticket.record(), begun=step))
@@ -172,6 +198,8 @@ class DurableInbox(Inbox):
     async def _join(self, ticket: Ticket, message: Message) -> None:
         self._check_same(message, ticket.fields["handler"])
         asker, step = message.reply, message.options.step
+        if ticket.is_withdrawn():
+            ticket.verdict = None  # It is wanted after all.
         if isinstance(asker, Stream):
             if ticket.reader() is not None:
                 raise ValueError(f"{self.path}: the stream {ticket.id!r} already has a reader")
@@ -251,13 +279,10 @@ class DurableInbox(Inbox):
     def alarm(self, without: Ticket | None = None) -> list[Change]:
         """Keeps a member's alarm true: while it has stored work, a new system must wake it."""
         if self.family is None:
-            return []
-        busy = without is None or any(
-            other.storing is not None and not other.ending
-            for other in self.tickets
-            if other is not without
-        )
-        return [self.family.alarm(self.path, self.runtime.now() if busy else None)]
+            return [] if self.above is None or without else self.above.alarm_for_child(self.path)
+        others = (other for other in self.tickets if other is not without)
+        busy = without is None or any(other.storing and not other.ending for other in others)
+        return [self.family.alarm_while_awake(self, busy)]
 
     async def signal(self, key: Key, signal: Signal[Any], value: object, step: Step | None) -> None:
         fields = signal_fields(self.storage.codec, self.path, signal, value, key[1])
@@ -292,6 +317,14 @@ class DurableInbox(Inbox):
             is_wanted = ticket.is_awaited() or "told" in ticket.fields
             if not (is_wanted or message.taker or ticket.has_run or ticket.has_begun()):
                 ticket.verdict = ("withdrawn", error)
+        elif isinstance(ticket, Ticket) and ticket.is_collected() and error is None:
+            # Unless its turn was cut off and will come back, nobody will collect its failure.
+            journal = current_journal()
+            if journal and not (
+                ticket.ending or journal.turns.ending or journal.turns.is_held_back()
+            ):
+                ticket.fields["told"] = True
+                ticket.write([], rewrite=True)
         self.may_be_idle()
 
     async def interrupt_waiting(self, message_id: str) -> bool:
@@ -335,3 +368,7 @@ class DurableInbox(Inbox):
     def owes(self, last_serial: int) -> bool:
         """What only waits is safe in the store, and need not hold up a closing system."""
         return not (self.takers and self.turns.is_stalled()) and super().owes(last_serial)
+
+
+def _family_above(runtime: Runtime, path: str) -> Members | None:
+    return runtime.families.get(path.partition("/")[0])

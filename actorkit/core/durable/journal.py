@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from anyio.lowlevel import checkpoint
 
-from ..data.calls import digest
 from ..data.codec import dumps
+from ..data.digests import Fingerprint, fingerprint
 from ..data.failures import decode_error, encode_error
 from ..data.form import Json
 from ..errors import DataError, OutcomeUnknown, ReplayDiverged, StoreError
@@ -72,7 +74,7 @@ class Journal:
         self.steps: dict[str, Step] = {}
         self.on_commit: list[Change] = []
         """Changes that are made in the transaction that ends the turn."""
-        self.unmatched: dict[str, list[Step]] = {}
+        self._unmatched: dict[str, dict[Lane, deque[Step]]] = {}
         """By digest: what an earlier run recorded, and this one has not come to."""
         self.open_lanes: set[Lane] = set()
         """The branches of `gather` and `race` that have not ended."""
@@ -106,37 +108,59 @@ class Journal:
             self._unwritten[id] = step
 
     def begin_run(self) -> None:
-        self.unmatched, self._passed, self.open_lanes = {}, set(), set()
-        for id in sorted(self.steps):
-            self.unmatched.setdefault(id.partition(".")[0], []).append(self.steps[id])
+        self._unmatched, self._passed, self.open_lanes = {}, set(), set()
+        for id, step in sorted(self.steps.items()):
+            lanes = self._unmatched.setdefault(id.partition(".")[0], {})
+            lanes.setdefault(step.lane, deque()).append(step)
 
     def progress(self) -> int:
         return sum(step.finished and "note" not in step.fields for step in self.steps.values())
 
     def match(self, name: str, *arguments: object) -> Step:
-        """The recorded step for this call, or a new one.
-
-        Equal calls match in order, but each prefers one from its own branch: a re-run does not
-        wait for what is recorded, so its branches overtake each other differently.
-        """
-        _, scope, lane = self.place()
-        call = digest(f"{self.ticket.inbox.path}: a call of {name}", scope, name, arguments)
-        if candidates := [step for step in self.unmatched.get(call, ()) if self.is_ahead(step)]:
-            step = next((step for step in candidates if step.lane == lane), candidates[0])
-            self.unmatched[call].remove(step)
+        """The recorded step for this call, or a new one."""
+        path, (_, scope, lane) = self.ticket.inbox.path, self.place()
+        mark = fingerprint(f"{path}: a call of {name}", scope, name, arguments)
+        if (step := self._claim(mark, lane)) is not None:
             return step
         if len(self.steps) >= _MOST_STEPS:
             raise DataError(
-                f"{self.ticket.inbox.path}: a durable turn records at most {_MOST_STEPS:,} calls;"
-                " go on in another message"
+                f"{path}: a durable turn records at most {_MOST_STEPS:,} calls; go on in another"
+                " message"
             )
-        occurrence = self._occurrences.get(call, 0)
-        self._occurrences[call] = occurrence + 1
-        fields: dict[str, Json] = {"name": name, "lane": lane} if lane else {"name": name}
-        return Step(self, f"{call}.{occurrence:06}", fields)
+        occurrence = self._occurrences.get(mark.digest, 0)
+        self._occurrences[mark.digest] = occurrence + 1
+        fields = {"name": name, "lane": lane, "defaults": mark.defaults}
+        fields = {key: value for key, value in fields.items() if value}
+        return Step(self, f"{mark.digest}.{occurrence:06}", fields)
 
-    def is_ahead(self, step: Step) -> bool:
-        return self._passed.isdisjoint(step.lane)
+    def _claim(self, mark: Fingerprint, own: Lane) -> Step | None:
+        """Equal calls match in order, but never across branches that are both running: a re-run
+        does not wait for what is recorded, so its branches overtake each other differently.
+        """
+        lanes = self._unmatched.get(mark.digest, {})
+        for lane in chain([own], lanes):
+            if (steps := lanes.get(lane)) and self._is_ahead(lane) and not self.is_beside(lane):
+                for step in steps:
+                    if mark.agrees_with(step.fields.get("defaults", {})):
+                        steps.remove(step)
+                        return step
+        return None
+
+    def steps_ahead(self) -> list[Step]:
+        """What an earlier run recorded, and this one may still come to."""
+        queues = (item for lanes in self._unmatched.values() for item in lanes.items())
+        return [step for lane, steps in queues if self._is_ahead(lane) for step in steps]
+
+    def is_beside(self, lane: Lane) -> bool:
+        """Whether it is in a branch that is running beside the caller's."""
+        own = self.place().lane
+        return any(
+            lane[:depth] in self.open_lanes and lane[:depth] != own[:depth]
+            for depth in range(1, len(lane) + 1)
+        )
+
+    def _is_ahead(self, lane: Lane) -> bool:
+        return self._passed.isdisjoint(lane)
 
     def pass_by(self, lanes: Iterable[str]) -> None:
         self._passed.update(lanes)
@@ -193,6 +217,7 @@ class Journal:
         """The step's recorded outcome; or else that of `work`, once it is recorded."""
         if step.finished:
             await checkpoint()
+            await self.flush()  # Its record may be one that the store had no room for.
             return self.replay(step, kind, raises)
         try:
             with self.within(step):
@@ -205,9 +230,10 @@ class Journal:
             await self.flush()
         return value
 
-    async def failed(self, step: Step, error: Exception) -> None:
+    async def failed(self, step: Step, error: Exception, **fields: Json) -> None:
         await self.turns.wait_if_doomed()
         if not (isinstance(error, OutcomeUnknown | ReplayDiverged) or self.turns.is_held_back()):
+            step.fields.update(fields)
             self.record_error(step, error)
             await self.flush()
 
@@ -218,8 +244,14 @@ class Journal:
     def replay(self, step: Step, kind: Any, raises: tuple[type[Exception], ...] = ()) -> Any:
         self.pass_by([step.id])
         if "error" in step.fields:
-            declared = (*raises, *self.ticket.message.handler.raises)
-            raise decode_error(self.codec, step.fields["error"], declared)
+            raise self.error_of(step, raises)
+        return self.value_of(step, kind)
+
+    def error_of(self, step: Step, raises: tuple[type[Exception], ...]) -> Exception:
+        declared = (*raises, *self.ticket.message.handler.raises)
+        return decode_error(self.codec, step.fields["error"], declared)
+
+    def value_of(self, step: Step, kind: Any) -> Any:
         try:
             advice = ": keep the old type until this turn is done"
             return self.codec.decode(step.fields["value"], kind, self.title_of(step), advice)

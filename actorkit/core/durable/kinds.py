@@ -1,6 +1,8 @@
 """The kinds of records. Their owner is an actor's path unless it says otherwise."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import StoreError
@@ -35,6 +37,15 @@ def parse(record: Record) -> Any:
     except (ValueError, TypeError):
         title = f"the {record.kind} {record.key} of {record.owner or 'the system'}"
         raise StoreError(f"the store is corrupt: {title} is not JSON") from None
+
+
+@contextmanager
+def reading(owner: str) -> Iterator[None]:
+    """For records that are JSON, but not of the shape that we wrote."""
+    try:
+        yield
+    except (LookupError, AttributeError, TypeError) as error:
+        raise StoreError(f"the store is corrupt: a record of {owner} is malformed") from error
 
 
 def reply_key(message_id: str) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..data.codec import dumps
 from ..data.failures import decode_error, encode_error
 from ..data.form import Json
+from ..errors import DataError
 from ..events import DeadLetter
 from ..ref import Ref
 from ..runtime import DEAD_LETTERS_KEPT
@@ -50,11 +51,14 @@ class Letters:
             "message": message | {"turn": ticket.turn},
         }
         letter["error"] = encode_error(storage.codec, error)
-        # What failed is tried anew, and the signals that it took have been given back.
+        # What failed is tried anew. So is a wait, whose signal has been given back, unless it is
+        # inside a call that will not run again.
+        recorded = ticket.journal.steps
+        done = {id for id, step in recorded.items() if "value" in step.fields}
         steps = {
-            step.id: step.fields
-            for step in ticket.journal.steps.values()
-            if "error" not in step.fields and "since" not in step.fields
+            id: step.fields
+            for id, step in recorded.items()
+            if "error" not in step.fields and ("since" not in step.fields or done & {*step.lane})
         }
         changes: list[Change] = [Record("", kinds.LETTER, id, dumps(letter), None, expires)]
         if steps:
@@ -107,10 +111,17 @@ class Letters:
             letter["path"],
             message["handler"],
             (),
-            message["arguments"],
+            {name: self._plain(data) for name, data in message["arguments"].items()},
             decode_error(self._storage.codec, letter["error"]),
             message.get("id"),
             message.get("origin", [None])[0],
             letter["time"],
             record.key,
         )
+
+    def _plain(self, data: Json) -> Any:
+        """Without the handler, the user's own classes are unknown, and stay JSON."""
+        try:
+            return self._storage.codec.decode(data, Any, "")
+        except DataError:
+            return data

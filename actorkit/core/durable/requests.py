@@ -6,7 +6,9 @@ A request stays there until its actor runs, and goes in the transaction that car
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Hashable
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -50,8 +52,9 @@ class Requests(Watchable):
     def __init__(self, storage: Storage) -> None:
         super().__init__()
         self._storage, self._runtime = storage, storage.runtime
-        self._waiting: dict[str, list[tuple[int, Json]]] = {}
-        self._stale: list[Dismiss] = []
+        self._waiting: dict[str, list[tuple[int, Json, float]]] = {}
+        """By path: the id, the fields and the expiry of each."""
+        self._next_expiry = math.inf
         self._last_id = 0
         self._busy = self._failed = False
         self._scope = anyio.CancelScope()
@@ -63,14 +66,24 @@ class Requests(Watchable):
         self._scope.cancel()
 
     async def read_new(self) -> None:
-        oldest = self._runtime.now() - self._storage.retention.dead_letters
         for request in await self._storage.session.requests(self._last_id):
-            self._last_id = request.id
-            if request.time < oldest:
-                logger.warning("request %d is dropped: no actor took it in time", request.id)
-                self._stale.append(Dismiss(request.id))
-            elif (fields := self._parse(request)) is not None:
-                self._waiting.setdefault(fields["path"], []).append((request.id, fields))
+            self._last_id, fields = request.id, self._parse(request)
+            expires = request.time + self._storage.retention.dead_letters
+            self._next_expiry = min(self._next_expiry, expires)
+            self._waiting.setdefault(fields["path"], []).append((request.id, fields, expires))
+        if self._next_expiry < self._runtime.now():
+            self._drop_the_stale()
+
+    def _drop_the_stale(self) -> None:
+        now, waiting = self._runtime.now(), self._waiting
+        self._waiting, self._next_expiry = {}, math.inf
+        for id, fields, expires in chain.from_iterable(waiting.values()):
+            if expires < now:
+                logger.warning("request %d is dropped: no actor took it in time", id)
+                self._storage.writer.write([Dismiss(id)])
+            else:
+                self._next_expiry = min(self._next_expiry, expires)
+                self._waiting.setdefault(fields["path"], []).append((id, fields, expires))
 
     async def run(self) -> None:
         with self._scope:
@@ -90,7 +103,7 @@ class Requests(Watchable):
         try:
             with inbox.visited():
                 while requests and not inbox.closed:
-                    await self._carry_out(inbox, *requests[0])
+                    await self._carry_out(inbox, *requests[0][:2])
                     del requests[0]
         except (StoreError, MailboxFull, ActorStopped):
             self._failed = True
@@ -124,9 +137,6 @@ class Requests(Watchable):
         ]
 
     async def _deliver_all(self) -> None:
-        if self._stale:
-            self._storage.writer.write(self._stale)
-            self._stale = []
         for path in self._deliverable():
             try:
                 inbox = await Ref(self._runtime, path)._reach(patience=0)
@@ -151,7 +161,7 @@ class Requests(Watchable):
             logger.error("request %d: %s", id, error)
         await self._storage.writer.write([Dismiss(id)]).wait()
 
-    def _parse(self, request: Request) -> Json | None:
+    def _parse(self, request: Request) -> Json:
         """One that makes no sense is left where it is, until it is stale."""
         try:
             fields = json.loads(request.data)
@@ -163,5 +173,5 @@ class Requests(Watchable):
                 hash(signal_key(self._storage.codec, fields["path"], fields))
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             logger.error("request %d in the inbox is malformed: %s", request.id, summary(error))
-            return None
+            return {"path": ""}
         return fields

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
 
 import attrs
-from anyio.lowlevel import checkpoint
 
-from ..data.calls import Arguments, named
-from ..data.hints import chunk_type, result_type
-from ..errors import ActorStopped, StreamRestarted
+from ..data.arguments import Arguments
+from ..data.digests import named
+from ..data.hints import result_type
+from ..errors import ActorStopped
 from ..handlers import Handler, declaration_of
 from ..inbox import Inbox
 from ..ref import Ref
 from ..signals import Key, Signal
 from ..stream import Chunks
 from . import kinds
-from .kinds import COLLECTED
+from .streams import Replayed, recording
 
 if TYPE_CHECKING:
     from .journal import Journal, Step
@@ -62,28 +62,18 @@ class Sends:
     async def stream(
         self, ref: Ref[Any], method: Any, arguments: Arguments
     ) -> AsyncIterator[Chunks[Any]]:
-        """One that was read to its end is recorded whole."""
         step, handler = await self._match("stream", ref, method, arguments)
-        journal, kind = self._journal, list.__class_getitem__(chunk_type(method))
-        async with AsyncExitStack() as stack:
-            if step.finished:
-                yield _Replayed(journal.replay(step, kind, handler.raises))
-                return
-            direct = await self._direct(ref, step, collects=True)
-            assert direct._inbox is not None
-            live = await stack.enter_async_context(
-                direct._stream(direct._inbox, method, *arguments)
-            )
-
-            async def finish(chunks: list[Any]) -> None:
-                journal.record(step, value=chunks)
-                self._forget_reply(ref, step)
-                await journal.flush()
-
-            def encode(chunk: Any) -> Any:
-                return journal.codec.encode(chunk, chunk_type(method), journal.title_of(step))
-
-            yield _Recording(live, encode, finish, journal.turns.wait_if_doomed)
+        if step.finished:
+            yield Replayed(step, handler)
+            return
+        direct = await self._direct(ref, step, collects=True)
+        assert direct._inbox is not None
+        try:
+            async with direct._stream(direct._inbox, method, *arguments) as live:
+                async with recording(step, handler, live) as chunks:
+                    yield chunks
+        finally:
+            self._forget_reply(ref, step)
 
     async def _match(
         self, verb: str, ref: Ref[Any], method: Any, arguments: Arguments
@@ -123,62 +113,9 @@ class Sends:
         return journal.running and inbox.durable and inbox.runtime is journal.turns.runtime
 
     def _id_of(self, step: Step) -> str:
-        return f"{COLLECTED}{self._journal.ticket.turn}/{step.id}"
+        return f"{kinds.COLLECTED}{self._journal.ticket.turn}/{step.id}"
 
     def _forget_reply(self, ref: Ref[Any], step: Step) -> None:
         if step.finished and step.fields.get("sent"):
             key = kinds.reply_key(self._id_of(step))
             self._journal.on_commit.append(kinds.delete_one(ref.path, kinds.REPLY, key))
-
-
-class _Replayed:
-    restarted = False
-
-    def __init__(self, chunks: Iterable[Any]) -> None:
-        self._chunks = iter(chunks)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        await checkpoint()
-        for chunk in self._chunks:
-            return chunk
-        raise StopAsyncIteration
-
-
-@attrs.define
-class _Recording:
-    _live: Chunks[Any]
-    _encode: Callable[[Any], Any]
-    _finish: Callable[[list[Any]], Awaitable[None]]
-    _wait_if_doomed: Callable[[], Awaitable[None]]
-    _chunks: list[Any] | None = attrs.field(init=False, factory=list)
-    """None once it has ended."""
-
-    @property
-    def restarted(self) -> bool:
-        return self._live.restarted
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        chunks = self._chunks
-        if chunks is None:
-            raise StopAsyncIteration
-        try:
-            chunk = await anext(self._live)
-        except StreamRestarted:
-            chunks.clear()
-            raise
-        except StopAsyncIteration:
-            self._chunks = None
-            await self._finish(chunks)
-            raise
-        except Exception:
-            self._chunks = None
-            await self._wait_if_doomed()
-            raise
-        chunks.append(self._encode(chunk))
-        return chunk

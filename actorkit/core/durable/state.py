@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from ..checkpoints import KEPT, Checkpoint
 from ..data.codec import Codec, dumps, refusal
-from ..data.form import Json, Misfit, pack
+from ..data.containers import Pair
+from ..data.form import Json, Misfit, pack, tag_of
 from ..data.surroundings import SHELVED, Entries
 from ..data.values import difference
 from ..errors import DataError, StoreError
@@ -27,6 +28,7 @@ _GONE = '{"$gone":true}'
 Garbage = tuple[int, Delete]
 # The records of each collection, by place, each with its revision, oldest first.
 Rows = dict[str, dict[int, list[tuple[int, Record]]]]
+Upgrade = Callable[[Any, int], Any]
 
 
 class Shelf:
@@ -48,7 +50,8 @@ class Shelf:
 
 class Loaded(NamedTuple):
     scratchpad: Any
-    upgraded: bool
+    is_new: bool
+    """It differs from what is stored, by an upgrade or a default."""
 
 
 class Save:
@@ -134,7 +137,7 @@ class _Shelver:
             return
         place, value = new
         inside = _Shelver(save, shelf.inner.get(place, ()))
-        _, text = save.codec.write((key, value) if is_table else value, kind, inside)
+        _, text = save.codec.write(Pair((key, value)) if is_table else value, kind, inside)
         self._put(shelf, place, text, replaces=old is not None)
         save.drop(inside.unclaimed)
         if inside.shelves or place in shelf.inner:
@@ -150,7 +153,8 @@ class _Shelver:
 
 def _superseded_by(record: Record) -> Garbage:
     prefix, _, revision = record.key.rpartition("/")
-    last = int(revision) - (record.data != _GONE)
+    # A tombstone goes with the records that it hid.
+    last = int(revision) if record.data == _GONE else int(revision) - 1
     return int(revision), Delete(record.owner, kinds.ENTRY, f"{prefix}/", f"{prefix}/{last:012}")
 
 
@@ -163,13 +167,19 @@ class State:
         self._handler: str | None = None
         self._revisions: dict[int, int] = {}
         """That of each stored checkpoint, oldest first."""
-        self._data: str | None = None
-        """The latest checkpoint's JSON, until a turn has made one."""
+        self._text_hash: int | None = None
+        """Of the latest checkpoint's JSON."""
         self._shelves: list[Shelf] = []
         self._garbage: list[Garbage] = []
 
-    def save(self, scratchpad: object, handler: str | None = None) -> Save:
-        """A new checkpoint; without a handler, the latest again if it has changed."""
+    def next_checkpoint(self, scratchpad: object, handler: str) -> Save:
+        return self._save(scratchpad, self.id + 1, handler)
+
+    def amendment(self, scratchpad: object) -> Save:
+        """The latest checkpoint again. It has no changes if the store has it already."""
+        return self._save(scratchpad, self.id, self._handler)
+
+    def _save(self, scratchpad: object, id: int, handler: str | None) -> Save:
         revision = next(reversed(self._revisions.values()), 0) + 1
         save = Save(self._codec, self._path, revision)
         shelver = _Shelver(save, self._shelves)
@@ -177,48 +187,43 @@ class State:
             _, text = self._codec.write(scratchpad, self._kind, shelver)
         except Misfit as misfit:
             raise refusal(self._title, misfit) from misfit.__cause__
-        if handler is None and text == self._data and not save.changes:
+        if id == self.id and hash(text) == self._text_hash and not save.changes:
             return save
-        data = text if handler is None else None
         save.drop(shelver.unclaimed)
-        id, handler = (self.id, self._handler) if handler is None else (self.id + 1, handler)
-        revisions = self._revisions | {id: revision}
-        revisions.pop(id - KEPT, None)
-        garbage, oldest = self._garbage + save.garbage, min(revisions.values())
         head = (
             f'{{"id":{id},"revision":{revision},"handler":{dumps(handler or "")},'
-            f'"version":{self._version},"type":{dumps(type(scratchpad).__qualname__)},'
-            f'"scratchpad":{text}}}'
+            f'"version":{self._version},"scratchpad":{text}}}'
         )
         save.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), head))
-        if garbage:
+        revisions = self._revisions | {id: revision}
+        revisions.pop(id - KEPT, None)
+        if garbage := self._garbage + save.garbage:
+            oldest = min(revisions.values())
             save.changes += [delete for since, delete in garbage if since <= oldest]
             garbage = [each for each in garbage if each[0] > oldest]
-
         shelves = shelver.shelves
 
         def update() -> None:
-            self.id, self._handler, self._revisions, self._data = id, handler, revisions, data
-            self._shelves, self._garbage = shelves, garbage
+            self.id, self._handler, self._revisions = id, handler, revisions
+            self._shelves, self._garbage, self._text_hash = shelves, garbage, hash(text)
 
         save.updates.append(update)
         return save
 
-    def resume(
-        self, records: Sequence[Record], upgrade: Callable[[Any, int], Any]
-    ) -> Loaded | None:
+    def resume(self, records: Sequence[Record], upgrade: Upgrade) -> Loaded | None:
         """Take up the latest checkpoint, if there is any."""
         heads, rows = _sort_out(records)
         if not heads:
             return None
         head = heads[-1]
-        scratchpad, self._shelves = self._read(head, rows, upgrade)
+        loaded, self._shelves = self._read(head, rows, upgrade)
         self.id, self._handler = head["id"], head["handler"] or None
         self._revisions = {each["id"]: each["revision"] for each in heads}
-        if head["version"] == self._version:
-            self._data = dumps(head["scratchpad"])
-        else:  # A checkpoint of its own, so that the old data stays for two more turns.
+        if head["version"] < self._version:
+            # A checkpoint of its own, so that the old data stays for two more turns.
             self.id, self._handler = self.id + 1, "upgrade"
+        else:
+            self._text_hash = hash(dumps(head["scratchpad"]))
         used = {each.id for shelf in self._shelves for each in shelf.with_all_inside()}
         for id, places in rows.items():
             if id not in used:
@@ -227,43 +232,48 @@ class State:
                 continue
             for revisions in places.values():
                 self._garbage += [_superseded_by(record) for _, record in revisions[1:]]
-        return Loaded(scratchpad, head["version"] != self._version)
+        return loaded
 
     def read_all(
-        self, records: Sequence[Record], upgrade: Callable[[Any, int], Any]
+        self, records: Sequence[Record], upgrade: Upgrade
     ) -> dict[int, Callable[[], Checkpoint]]:
         """Each is read only if it is wanted: an old one may no longer fit."""
         heads, rows = _sort_out(records)
 
         def read(head: Json) -> Checkpoint:
             return Checkpoint(
-                head["id"], head["handler"] or None, self._read(head, rows, upgrade)[0]
+                head["id"], head["handler"] or None, self._read(head, rows, upgrade)[0].scratchpad
             )
 
         return {head["id"]: partial(read, head) for head in heads}
 
-    def _read(
-        self, head: Json, rows: Rows, upgrade: Callable[[Any, int], Any]
-    ) -> tuple[Any, list[Shelf]]:
-        version, stored_as = (
-            head["version"],
-            f"It was a {head['type']} of version {head['version']}",
-        )
+    def _read(self, head: Json, rows: Rows, upgrade: Upgrade) -> tuple[Loaded, list[Shelf]]:
+        version, is_old = head["version"], head["version"] < self._version
+        stored_as = f"It was stored as {tag_of(head['scratchpad'])}, version {version}"
         if version > self._version:
             raise DataError(
                 f"{self._title} is from newer code. {stored_as}, and this class has version"
                 f" {self._version}. What is stored is kept"
             )
-        inliner = _Inliner(self._path, rows, head["revision"], plain=version < self._version)
+        inliner = _Inliner(self._path, rows, head["revision"], plain=is_old)
         shelves: list[Shelf] = []
         data = inliner.inline(head["scratchpad"], shelves)
-        if version < self._version:
-            data = upgrade(data, version)
-        advice = f". {stored_as}: raise the actor's version, and convert it in `upgrade`"
-        scratchpad = self._codec.decode(data, self._kind, self._title, advice)
-        for shelf, entries in inliner.made:
-            shelf.version = entries.version
-        return scratchpad, shelves
+        advice = "raise the actor's version, and convert it in `upgrade`"
+        if is_old:
+            data, advice = self._upgraded(data, version, upgrade), "`upgrade` must return what fits"
+        advice = f". {stored_as}: {advice}"
+        scratchpad, made_up = self._codec.read(data, self._kind, self._title, advice, is_old)
+        if not made_up:  # Otherwise every entry is written anew, with what it was given.
+            for shelf, entries in inliner.made:
+                shelf.version = entries.version
+        return Loaded(scratchpad, is_old or made_up), shelves
+
+    def _upgraded(self, data: Json, version: int, upgrade: Upgrade) -> Json:
+        try:
+            return upgrade(data, version)
+        except Exception as error:
+            text = f"{self._path}: upgrade from version {version} raised {error!r}"
+            raise DataError(f"{text}. What is stored is kept") from error
 
 
 def _sort_out(records: Sequence[Record]) -> tuple[list[Json], Rows]:

@@ -14,7 +14,7 @@ from supervisors.policy import Restart
 from ..cell import Cell, Factory
 from ..data.codec import Codec, dumps
 from ..runtime import Runtime
-from ..store import OPENING, Delete, Record, Retention, Session
+from ..store import OPENING, Delete, Expect, Record, Retention, Session
 from . import kinds
 from .cell import DurableCell
 from .family import Members
@@ -45,12 +45,14 @@ class Storage:
     async def open(self) -> None:
         record = await self.get(*OPENING)
         before = {} if record is None else kinds.parse(record)
-        self.id = before.get("id") or f"{self.runtime.random.getrandbits(128):032x}"
-        self.generation = before.get("generation", 0) + 1
-        self.follows_a_kill = not before.get("closed", True)
+        with kinds.reading("the system"):
+            self.id = before.get("id") or f"{self.runtime.random.getrandbits(128):032x}"
+            self.generation = before.get("generation", 0) + 1
+            self.follows_a_kill = not before.get("closed", True)
         await self.letters.load()
         await self.requests.read_new()
-        await self.session.commit([self._opening(closed=False)])
+        await self.session.commit([opening := self._opening(closed=False)])
+        self.writer.fence = Expect(*OPENING, opening.data)
         self.runtime.storage, self.runtime.direct_refs = self, False
 
     def start_services(self) -> None:

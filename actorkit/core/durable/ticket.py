@@ -9,7 +9,7 @@ import attrs
 
 from ..asking import Asking
 from ..copying import isolate
-from ..data.calls import decode_arguments
+from ..data.arguments import decode_arguments
 from ..data.codec import dumps
 from ..data.form import Json
 from ..data.values import MOST_BYTES, too_large
@@ -47,6 +47,7 @@ class Ticket:
         "verdict",
         "chunks",
         "has_run",
+        "for_clean_up",
         "_journal",
         "last_write",
         "ending",
@@ -70,6 +71,8 @@ class Ticket:
         """It has failed and will not run again, but the store does not know that yet."""
         self.chunks: list[Json] = []
         self.has_run = False
+        self.for_clean_up = False
+        """Its asker is stopping."""
         self._journal: Journal | None = None
         self.last_write = inbox.storage.writer.nothing
         self.ending = False
@@ -132,6 +135,9 @@ class Ticket:
         if self.message.handler.kind == "stream":
             outcome |= {"chunks": self.chunks, "cut": "cut" in self.fields}
         return {"handler": self.fields["handler"], **outcome}
+
+    def is_withdrawn(self) -> bool:
+        return self.verdict is not None and self.verdict[0] == "withdrawn"
 
     def is_collected(self) -> bool:
         return self.id is not None and self.id.startswith(kinds.COLLECTED)

@@ -21,7 +21,7 @@ from ..data.hints import chunk_type, result_type
 from ..errors import DataError, StoreError
 from ..inbox import Inbox
 from ..message import Message, current_turn
-from ..signals import Key, Signal
+from ..signals import Key, Pausing, Signal
 from ..store import Change
 from ..stream import pump
 from ..turns import Turns
@@ -39,14 +39,13 @@ class DurableTurns(Turns):
     __slots__ = (
         "state",
         "unsaved",
-        "wait_ends",
+        "wakings",
         "running",
         "_ended",
         "_sealed",
         "_obstacle",
         "_failures",
-        "_resting",
-        "_absent",
+        "_backing_off",
     )
 
     inbox: DurableInbox
@@ -56,8 +55,8 @@ class DurableTurns(Turns):
         super().__init__(cell, inbox)
         self.unsaved = False
         """The latest checkpoint is new, or was changed by the lifespan, and is not stored yet."""
-        self.wait_ends = math.inf
-        """When the latest `wait_for` times out."""
+        self.wakings: dict[object, float | None] = {}
+        """For each `wait_for`, when it times out; None if a member must not sleep in it."""
         self.running: Ticket | None = None
         """Whose handler is running."""
         self._ended: tuple[str, BaseException] | None = None
@@ -66,8 +65,7 @@ class DurableTurns(Turns):
         """The turn's outcome is decided."""
         self._obstacle: StoreError | DataError | None = None
         self._failures = 0
-        self._resting = False
-        self._absent: list[str] = []
+        self._backing_off = False
 
     @property
     def journal(self) -> Journal | None:
@@ -88,9 +86,7 @@ class DurableTurns(Turns):
 
     def is_stalled(self) -> bool:
         """It waits for something that a closing system will not bring."""
-        runtime = self.runtime
-        lacks = any(not runtime.can_reach(path) for path in self._absent)
-        return self._resting or lacks or (self.strand.paused and self.message is not None)
+        return self._backing_off or (self.strand.paused and self.message is not None)
 
     def on_pause(self) -> None:
         if self.running is not None:
@@ -104,24 +100,23 @@ class DurableTurns(Turns):
 
     async def wait_for_arrival(self, path: str) -> None:
         """Stored work begins as soon as its actor is spawned, which may be before its peers are."""
-        if self.message is None or self.message.first_serial or self._is_doomed():
+        runtime, message = self.runtime, self.message
+        if message is None or message.first_serial or self._is_doomed() or runtime.can_reach(path):
             return
-        self._absent.append(path)
-        self._deadline.pause()
+        runtime.expected[wait := Pausing(f"waits for {path} to be spawned", self.strand)] = path
         try:
-            with anyio.move_on_after(self.runtime.root.policy.startup):
-                while not self.runtime.can_reach(path):
-                    await self.runtime.arrivals.changed()
+            with anyio.move_on_after(runtime.root.policy.startup):
+                await wait.paused()
         finally:
-            self._absent.remove(path)
-            if not (self._absent or self.strand.paused):
-                self._deadline.resume()
+            del runtime.expected[wait]
 
     async def wait_if_doomed(self) -> None:
         """An error that a shutdown or a group's restart has caused must not decide the turn.
 
         Those that it calls may be stopped before it is, so it waits to be cut off in its turn.
         """
+        if self.running is not None and self.running.for_clean_up:
+            return  # The stop is waiting for this very turn.
         while self._is_doomed():  # noqa: ASYNC110 (a restart that is called off gives no notice)
             await anyio.sleep(_DOOM_CHECK)
 
@@ -152,7 +147,7 @@ class DurableTurns(Turns):
         return self.state.read_all(records, upgrade)
 
     async def save_checkpoint(self) -> None:
-        save = self.state.save(self.checkpoints.latest())
+        save = self.state.amendment(self.checkpoints.latest())
         if save.changes:
             await self.inbox.storage.writer.write(save.changes).wait()
         save.done()
@@ -168,8 +163,8 @@ class DurableTurns(Turns):
         await self._settle()
         inbox, loop = self.inbox, self.runtime.loop
         while not self.ending:
-            if self._resting:
-                await self._rest()
+            if self._backing_off:
+                await self._back_off()
             if not len(inbox.mailbox):
                 current_turn.set(None)
                 inbox.may_be_idle()
@@ -178,13 +173,13 @@ class DurableTurns(Turns):
             elif not await self._take(inbox.mailbox.get_nowait()):
                 return
 
-    async def _rest(self) -> None:
+    async def _back_off(self) -> None:
         try:
             await anyio.sleep(
                 pause_for(_WHILE_THE_STORE_FAILS, self._failures, self.runtime.random)
             )
         finally:
-            self._resting = False
+            self._backing_off = False
 
     async def _take(self, message: Message) -> bool:
         """Whether the turn committed. If not, it leaves `message` set, or raises."""
@@ -198,6 +193,8 @@ class DurableTurns(Turns):
             return False
         self.running = ticket
         ticket.begin_run()
+        if ticket.has_steps():
+            signals.reserve(ticket.journal)
         self._deadline.at = runtime.loop.time() + handler.timeout
         if self._deadline.at < self._deadline.alarm_at:
             self._deadline.arm()
@@ -209,6 +206,8 @@ class DurableTurns(Turns):
             streams = handler.kind == "stream"
             result = await (pump(work, partial(self._hand_over, ticket)) if streams else work)
         except BaseException as error:
+            if self._obstacle is not None and isinstance(error, Exception):
+                return False  # However the handler passes it on, it is not the actor's crash.
             self._stuck_at = error.__traceback__
             raise
         finally:
@@ -227,6 +226,9 @@ class DurableTurns(Turns):
                 await self.save_checkpoint()
             if ticket.suspect:
                 await deaths.count(ticket)
+            elif "turn" in ticket.fields and "cut" not in ticket.fields:
+                ticket.fields["cut"] = True  # A dead letter's old steps cannot show that it began.
+                await ticket.write([], rewrite=True).wait()
         except (StoreError, DataError) as obstacle:
             self.hold_back(obstacle)
         return ticket.verdict is None and not self._was_cut()
@@ -266,7 +268,7 @@ class DurableTurns(Turns):
         changes, name = more or [], ticket.message.handler.name
         if keep:
             saved = self.checkpoints.prepare(name, self.actor.scratchpad)
-            save = self.state.save(self.actor.scratchpad, name)
+            save = self.state.next_checkpoint(self.actor.scratchpad, name)
             changes += save.changes
             for _, stored in self.taken_signals:
                 changes.append(kinds.delete_one(self.path, kinds.SIGNAL, stored.key))
@@ -348,10 +350,10 @@ class DurableTurns(Turns):
             self.inbox.close_ticket(ticket)
             ticket.fail(heard)
             return
-        self._resting = isinstance(obstacle, StoreError)
+        self._backing_off = isinstance(obstacle, StoreError)
         self._failures += 1
         self._keep_for_later(ticket, heard, readers_wait=False)
-        if self._resting:
+        if self._backing_off:
             self.inbox.turn_away_unstored(obstacle)
 
     def _keep_for_later(self, ticket: Ticket, error: BaseException, *, readers_wait: bool) -> None:

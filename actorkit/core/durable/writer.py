@@ -11,7 +11,7 @@ from supervisors.life import is_cancellation_by_scope
 from ..errors import StoreError
 from ..events import logger
 from ..loop import Future, Loop
-from ..store import Busy, Change, Conflict, Session
+from ..store import Busy, Change, Conflict, Expect, Session
 
 _PURGE_EVERY = 60
 _PURGE_AT_ONCE = 1000
@@ -80,6 +80,8 @@ class Writer:
         self._sleeper: Future | None = None
         self._closed = self._failing = False
         self._purge_at = 0.0
+        self.fence: Expect
+        """Begins each commit. Should the lock fail, only the system that opened last can write."""
         self.nothing = Write(loop, (), None)
         """A write that has succeeded."""
         self.nothing.finish(None)
@@ -124,9 +126,12 @@ class Writer:
         batch = [write for write in batch if not write.done]
         error: StoreError | None = None
         try:
-            await self._session.commit([change for write in batch for change in write.changes])
+            if changes := [change for write in batch for change in write.changes]:
+                await self._session.commit([self.fence, *changes])
         except Exception as failure:
             error = _as_store_error(failure)
+        if isinstance(error, Conflict) and not any(isinstance(one, Expect) for one in changes):
+            error = Busy("another system has taken over the store: was its lock file deleted?")
         if error is not None and len(batch) > 1 and not isinstance(error, Busy):
             await self._commit(batch[: len(batch) // 2])
             await self._commit(batch[len(batch) // 2 :])
