@@ -36,10 +36,16 @@ from .flow.topic import Topic
 from .opening import open_system
 from .store.memory import MemoryStore
 from .store.sqlite import SQLiteStore
+from .tools.baseline import Baseline
+from .tools.breaker import Breaker, BreakerOpen
+from .tools.classifier import Diagnosis, classify
 from .tools.idempotency import idempotency_key
 from .tools.progress import report_progress
+from .tools.rate_limit import RateLimit
+from .tools.read_only import ReadOnly, read_only
 from .tools.retry import Retry
 from .tools.semaphore import Semaphore
+from .tools.shared import shared
 from .tools.tool import Tool, tool
 
 __all__ = [
@@ -47,11 +53,15 @@ __all__ = [
     "ActorCrashed",
     "ActorStopped",
     "Backoff",
+    "Baseline",
     "Board",
+    "Breaker",
+    "BreakerOpen",
     "Checkpoint",
     "DataError",
     "DeadLetter",
     "Deadlock",
+    "Diagnosis",
     "Done",
     "Event",
     "Failed",
@@ -65,6 +75,8 @@ __all__ = [
     "Parent",
     "Pipeline",
     "Pool",
+    "RateLimit",
+    "ReadOnly",
     "Ref",
     "ReplayDiverged",
     "RestartBudget",
@@ -82,12 +94,15 @@ __all__ = [
     "Tool",
     "Topic",
     "TreeNode",
+    "classify",
     "gather",
     "handler",
     "idempotency_key",
     "open_system",
     "query",
     "race",
+    "read_only",
     "report_progress",
+    "shared",
     "tool",
 ]

@@ -1,7 +1,7 @@
 """`open_system`, which wires the folders below it together."""
 
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
@@ -12,6 +12,7 @@ from .core.store import Retention, Store
 from .core.strand import current_runtime
 from .core.system import System
 from .store.sqlite import SQLiteStore
+from .tools.classifier import Classifier
 
 
 def open_system(
@@ -26,13 +27,15 @@ def open_system(
     sinks: Iterable[Sink] = (),
     store: str | os.PathLike[str] | Store | None = None,
     retention: Retention = Retention(),
+    classifiers: Sequence[Classifier] = (),
 ) -> AbstractAsyncContextManager[System]:
     """Open a system of actors. The options up to `startup` are its root supervisor's.
 
     Leaving the block normally handles the messages already accepted, for at most `drain` seconds,
     and then stops the children in reverse order. An error or a cancellation skips the draining.
     Each of the `sinks` is an async function that is given every `Event`. Durable actors live in
-    the `store`, for which the path of a SQLite file will do.
+    the `store`, for which the path of a SQLite file will do. `classifiers` are asked first what
+    kind of failure an error is.
     """
     check_seconds("drain", drain, zero=True)
     if isinstance(store, str | os.PathLike):
@@ -42,15 +45,23 @@ def open_system(
     if not isinstance(retention, Retention):
         raise TypeError(f"retention must be a Retention, not {retention!r}")
     policy = Policy(strategy, budget, backoff, exhausted, shutdown, startup)
-    return _open(policy, drain, sinks, store, retention)
+    if not (isinstance(classifiers, list | tuple) and all(map(callable, classifiers))):
+        raise TypeError(f"classifiers takes a list of functions, not {classifiers!r}")
+    return _open(policy, drain, sinks, store, retention, tuple(classifiers))
 
 
 @asynccontextmanager
 async def _open(
-    policy: Policy, drain: float, sinks: Iterable[Sink], store: Store | None, retention: Retention
+    policy: Policy,
+    drain: float,
+    sinks: Iterable[Sink],
+    store: Store | None,
+    retention: Retention,
+    classifiers: tuple[Classifier, ...],
 ) -> AsyncIterator[System]:
     outer = current_runtime.get()
     runtime = Runtime(policy, sinks)
+    runtime.classifiers = classifiers
     current_runtime.set(runtime)
     try:
         async with AsyncExitStack() as stack:

@@ -36,6 +36,9 @@ class Deadline:
             self._runtime.timers.cancel(self._alarm)
         self._alarm, self.alarm_at = None, math.inf
 
+    def time_left(self) -> float:
+        return self.at - self._runtime.loop.time()
+
     def pause(self) -> None:
         if self._remaining is None:
             self._remaining, self.at = self.at - self._runtime.loop.time(), math.inf

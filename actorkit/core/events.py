@@ -20,7 +20,21 @@ from .message import Origin, current_origin
 logger = logging.getLogger("actorkit")
 
 EventKind = Literal[
-    "start", "stop", "crash", "restart", "give_up", "turn", "tool_call", "dead_letter", "deadlock"
+    "start",
+    "stop",
+    "crash",
+    "restart",
+    "give_up",
+    "turn",
+    "tool_call",
+    "dead_letter",
+    "deadlock",
+    "rate_limit",
+    "breaker",
+    "anomaly",
+    "job",
+    "finding",
+    "lease",
 ]
 
 _SINK_BACKLOG = 10_000
@@ -42,6 +56,7 @@ class Event:
     cause: str | None = None
     trace: str | None = None
     session: str | None = None
+    detail: str | None = None
 
 
 Sink = Callable[[Event], Awaitable[object]]
@@ -80,6 +95,7 @@ class Events:
         error: BaseException | None = None,
         within: Origin | None = None,
         cause: str | None = None,
+        detail: str | None = None,
     ) -> None:
         if not self.listeners:
             return
@@ -97,6 +113,7 @@ class Events:
             cause,
             trace,
             session,
+            detail,
         )
         for listener in self.listeners:
             listener(event)

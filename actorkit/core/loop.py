@@ -50,6 +50,8 @@ class Loop:
     current_task: Callable[[], object]
     create_future: Callable[[], Future]
     checkpoint: Callable[[], Awaitable[None]]
+    is_real: bool
+    """Its time is not virtual."""
 
     def __init__(self, token: EventLoopToken) -> None:
         self.token = token
@@ -63,6 +65,8 @@ class Loop:
 
     def now(self) -> float:
         """Seconds since the epoch. In virtual time they pass between two systems, too."""
+        if self.is_real:
+            return time.time()  # The loop's own clock stands still while the machine sleeps.
         if self.epoch is None:
             self.epoch = time.time() - self.time()
         return self.epoch + self.time()
@@ -96,6 +100,7 @@ class _AsyncioLoop(Loop):
             if stock_clock and "time" not in vars(self._native)
             else self._native.time
         )
+        self.is_real = self.time is time.monotonic or type(self._native).__module__ == "uvloop"
         self.current_task = partial(asyncio.current_task, self._native)
         self.checkpoint = partial(asyncio.sleep, 0)
         self.create_future = self._native.create_future
@@ -130,6 +135,7 @@ class _TrioLoop(Loop):
         super().__init__(token)
         self.lowlevel = trio.lowlevel
         self.time = trio.lowlevel.current_clock().current_time
+        self.is_real = type(trio.lowlevel.current_clock()).__name__ == "SystemClock"
         self.current_task = trio.lowlevel.current_task
         self.checkpoint = trio.lowlevel.checkpoint
         self.create_future = lambda: _TrioFuture(trio.lowlevel)

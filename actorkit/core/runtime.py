@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
 
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from .inbox import Inbox
     from .signals import Pausing
     from .turns import Turns
+
+T = TypeVar("T")
 
 DEAD_LETTERS_KEPT = 1000
 # What a lagging sink gets after an error or Ctrl-C.
@@ -62,6 +64,8 @@ class Runtime(Tree):
         """Whether a ref may remember its inbox, and skip what a store or a simulation checks."""
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.leftover_threads: dict[Strand, None] = {}
+        self.classifiers: tuple[Callable[[BaseException], object], ...] = ()
+        self._services: dict[object, Any] = {}
         self.closed = self.drained = False
         self.sent = 0
         self.burst = _BURST if simulator is None else 1
@@ -82,6 +86,13 @@ class Runtime(Tree):
         name = f"{stem}~{self.storage.generation * 10**9 + next(self.serials)}"
         journal = current_journal()
         return name if journal is None else journal.note(f"the name of {stem}", name)
+
+    def service(self, make: Callable[[Runtime], T]) -> T:
+        """What a higher folder keeps for each system, made when it is first wanted."""
+        if make not in self._services:
+            self._services[make] = make(self)
+        service: T = self._services[make]
+        return service
 
     def storage_for(self, what: str) -> Storage:
         if self.storage is None:

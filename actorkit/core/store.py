@@ -168,6 +168,8 @@ class Retention:
     """Also requests that nobody took, and replies that a durable turn has not collected."""
     pipelines: float = 7 * DAY
     """The results of a run, from when the last was read."""
+    receipts: float = 90 * DAY
+    """Of a job's slots, from when each became final."""
 
     def __attrs_post_init__(self) -> None:
         for name, seconds in attrs.asdict(self).items():

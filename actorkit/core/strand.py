@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Protocol
 
@@ -119,6 +120,14 @@ def current_strand() -> Strand:
         strand = Strand(f"<{name}>", loop, loop.outside_waits)
     strand.bind()
     return strand
+
+
+def system_time() -> float:
+    """Seconds since the epoch: virtual ones in a simulation, and real ones outside any loop."""
+    try:
+        return current_loop().now()
+    except anyio.NoEventLoopError:
+        return time.time()
 
 
 def strand_of(context: Context, task: object) -> tuple[Strand | None, bool]:

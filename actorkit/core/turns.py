@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
@@ -31,11 +31,22 @@ from .waits import Watched
 if TYPE_CHECKING:
     from .cell import Cell
     from .durable.journal import Journal
+    from .store import Expect
 
 # How long an asker waits for a turn that has been cut off to unwind.
 _UNWINDING = 1.0
 # However few its turns, an actor that has not awaited for this long lets other tasks run.
 _SLICE = 0.002
+
+
+class Fence(Protocol):
+    """Something without which a turn must not commit: a lease."""
+
+    def covers(self, message: Message | None) -> bool: ...
+    def check(self) -> None: ...
+    def lose(self) -> None: ...
+    def condition(self) -> Expect:
+        """What the store must confirm in the turn's transaction."""
 
 
 class Turns:
@@ -51,6 +62,7 @@ class Turns:
         "checkpoints",
         "message",
         "taken_signals",
+        "fences",
         "ending",
         "crash",
         "began",
@@ -72,6 +84,7 @@ class Turns:
         self.strand.serves.append(inbox.waits)
         self.message: Message | None = None
         self.taken_signals: tuple[Taken, ...] = ()
+        self.fences: tuple[Fence, ...] = ()
         self.ending = False
         """This life takes no more turns."""
         self.crash: BaseException | None = None
@@ -133,6 +146,11 @@ class Turns:
 
     async def scratchpad_at(self, checkpoint_id: int) -> Any:
         return self.checkpoints.restore(checkpoint_id)
+
+    def check_fences(self) -> None:
+        for fence in self.fences:
+            if fence.covers(self.message):
+                fence.check()
 
     def on_pause(self) -> None:
         """Called when it comes to wait for nothing but signals."""
@@ -295,6 +313,7 @@ class Turns:
 
     def _keep(self, handler: Handler) -> bool:
         try:
+            self.check_fences()
             self.checkpoints.commit(handler.name, self.actor.scratchpad)
         except Exception as error:
             self.end(error)

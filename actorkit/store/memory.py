@@ -107,9 +107,13 @@ class Tables:
                 self._requests.pop(change.id, None)
 
     async def purge(self, now: float, limit: int) -> int:
+        count = self.drop_expired(now, limit)
+        await checkpoint()
+        return count
+
+    def drop_expired(self, now: float, limit: int | None) -> int:
         expired = [*islice((at for at, when in self._expiring.items() if when <= now), limit)]
         self.apply([Delete(owner, kind, key, key) for owner, kind, key in expired])
-        await checkpoint()
         return len(expired)
 
     async def soonest(self, owner: str, limit: int) -> list[Record]:

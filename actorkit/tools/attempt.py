@@ -29,13 +29,17 @@ def timed_out(name: str, timeout: float) -> TimeoutError:
 class Attempt:
     """The time spent waiting for the guards does not count against the timeout."""
 
-    def __init__(self, name: str, guards: Sequence[Guard], timeout: float) -> None:
+    def __init__(
+        self, name: str, guards: Sequence[Guard], entrance: Sequence[Guard], timeout: float
+    ) -> None:
         self.name = name
         self.guards = guards
+        self.entrance = entrance
+        """Comes last, also after the place in a pool of threads or processes."""
         self.timeout = timeout
 
     async def run(self, body: Callable[[], Any]) -> Any:
-        async with holding(self.guards):
+        async with holding([*self.guards, *self.entrance]):
             return await self._in_time(body)
 
     async def wait_until_over(self) -> None:

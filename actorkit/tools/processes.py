@@ -24,7 +24,8 @@ class ProcessAttempt(Attempt):
 
         assert isinstance(body, partial)
         # The place in the pool is taken like a guard, so that queueing for it is not timed.
-        async with holding([*self.guards, anyio.to_process.current_default_process_limiter()]):
+        limiter = anyio.to_process.current_default_process_limiter()
+        async with holding([*self.guards, limiter, *self.entrance]):
             address = (body.func.__module__, body.func.__qualname__)
             if self.timeout < math.inf:
                 await _in_worker(partial(worker.load, *address))  # Nor is starting a worker.

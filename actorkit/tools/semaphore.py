@@ -3,8 +3,8 @@ from __future__ import annotations
 import sys
 import threading
 from bisect import bisect_left, insort
-from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from itertools import chain, count
 from types import FrameType, TracebackType
@@ -19,6 +19,8 @@ from ..core.loop import Loop
 from ..core.message import current_priority
 from ..core.strand import Strand, WaitList, current_strand
 from ..core.waits import Parked
+from .gate import Gate
+from .keyed import Keys, guards_for
 from .secrets import Scrubber
 
 T = TypeVar("T")
@@ -54,10 +56,18 @@ class Semaphore(Generic[T]):
         self._size = size
         self._values: tuple[Any, ...] = ()
         self._state: _State | None = None
+        self.each: list[tuple[Any, ...]] = []
+        """For each lent value, its own copies of the guards that `of` was given."""
 
     @staticmethod
-    def of(values: Iterable[V], *, name: str = "semaphore") -> Semaphore[V]:
-        """A semaphore that lends each holder one of `values`, which are treated as secrets."""
+    def of(
+        values: Iterable[V], *, each: Gate | Sequence[Gate] = (), name: str = "semaphore"
+    ) -> Semaphore[V]:
+        """A semaphore that lends each holder one of `values`, which are treated as secrets.
+
+        Each value gets its own copy of the rate limits and breakers in `each`, and a holder is lent
+        the one that can be used soonest.
+        """
         if isinstance(values, str | bytes):
             raise TypeError(f"the semaphore {name} takes a list of values, not a single one")
         lent = tuple(values)
@@ -65,6 +75,7 @@ class Semaphore(Generic[T]):
             raise ValueError(f"the semaphore {name} needs at least one value to lend")
         semaphore = Semaphore(len(lent), name=name)
         semaphore._values = lent
+        semaphore.each = guards_for(lent, each, name) if each else []
         return cast("Semaphore[V]", semaphore)
 
     @property
@@ -91,8 +102,19 @@ class Semaphore(Generic[T]):
 
     async def __aenter__(self) -> T:
         strand = current_strand()
-        slot = await self._state_in(strand.loop).acquire(strand)
-        slot.block = sys._getframe(1)
+        state, block = self._state_in(strand.loop), sys._getframe(1)
+        if state.keys is not None:
+            await state.keys.look()
+        slot = await state.acquire(strand)
+        slot.block = block
+        if state.keys is not None:
+            try:
+                async with AsyncExitStack() as guards:
+                    await state.keys.enter(slot, state.spare, guards)
+                    slot.guards = guards.pop_all()
+            except BaseException:
+                state.release(slot)
+                raise
         _held.set((*_still_held(), slot))
         return cast(T, slot.value)
 
@@ -103,10 +125,14 @@ class Semaphore(Generic[T]):
         trace: TracebackType | None,
     ) -> None:
         slot = self._slot_to_release(sys._getframe(1))
-        slot.state.release(slot)
-        _held.set(_still_held())
-        if error is not None and slot.state.lends:
-            slot.state.loop.scrub(error)
+        try:
+            if slot.guards is not None:
+                await slot.guards.__aexit__(kind, error, trace)
+        finally:
+            slot.state.release(slot)
+            _held.set(_still_held())
+            if error is not None and slot.state.lends:
+                slot.state.loop.scrub(error)
 
     def _state_in(self, loop: Loop) -> _State:
         state = self._state
@@ -153,13 +179,18 @@ def lent_values() -> dict[str, Any]:
 
 
 class _Slot:
-    __slots__ = ("state", "value", "holder", "block")
+    __slots__ = ("state", "index", "holder", "block", "guards")
 
-    def __init__(self, state: _State, value: Any, holder: Strand) -> None:
+    def __init__(self, state: _State, index: int, holder: Strand) -> None:
         self.state = state
-        self.value = value
+        self.index = index
+        self.guards: AsyncExitStack | None = None
         self.holder: Strand | None = holder
         self.block: FrameType | None = None
+
+    @property
+    def value(self) -> Any:
+        return self.state.semaphore._values[self.index] if self.state.lends else None
 
     @property
     def name(self) -> str:
@@ -185,7 +216,9 @@ class _State:
         self.slots: dict[_Slot, None] = {}
         self.line: list[_AwaitingSlot] = []
         self.waits: WaitList = {}
-        self._spare_values = deque(semaphore._values)
+        self.spare = list(range(len(semaphore._values)))
+        """The indexes of the values that are not lent, the longest unused first."""
+        self.keys = Keys(semaphore.each, loop.time) if semaphore.each else None
         if self.lends:
             self._scrubber = Scrubber(semaphore._values)
             loop.scrubbers.add(self._scrubber)
@@ -221,7 +254,7 @@ class _State:
         slot.holder = slot.block = None
         del self.slots[slot]
         if self.lends:
-            self._spare_values.append(slot.value)
+            self.spare.append(slot.index if self.keys is None else self.keys.offer(slot.index))
         while self.line:
             wait = self.line.pop(0)
             if not wait.is_over():
@@ -229,7 +262,7 @@ class _State:
                 return
 
     def _give(self, strand: Strand) -> _Slot:
-        slot = _Slot(self, self._spare_values.popleft() if self.lends else None, strand)
+        slot = _Slot(self, self.spare.pop(0) if self.lends else 0, strand)
         self.slots[slot] = None
         strand.holds.append(slot)
         strand.serves.append(self.waits)

@@ -18,8 +18,10 @@ from .attempt import Attempt, Guard, holding, timed_out
 class ThreadAttempt(Attempt):
     """The guards are held by a detached task, so that the caller can leave without them."""
 
-    def __init__(self, name: str, guards: Sequence[Guard], timeout: float) -> None:
-        super().__init__(name, guards, timeout)
+    def __init__(
+        self, name: str, guards: Sequence[Guard], entrance: Sequence[Guard], timeout: float
+    ) -> None:
+        super().__init__(name, guards, entrance, timeout)
         self._caller = current_strand()
         self._keeper = self._caller.branch()
         self._waits: WaitList = {}
@@ -66,7 +68,7 @@ class ThreadAttempt(Attempt):
         try:
             with self._waiting_for_guards:
                 limiter = anyio.to_thread.current_default_thread_limiter()
-                async with holding([*self.guards, limiter]):
+                async with holding([*self.guards, limiter, *self.entrance]):
                     await self._run_guarded(body)
         except anyio.get_cancelled_exc_class():
             self._error = RuntimeError(f"the event loop ended while {self.name} ran")

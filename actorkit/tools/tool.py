@@ -3,6 +3,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from random import Random
@@ -23,16 +24,20 @@ from typing import (
 import anyio
 
 from supervisors.node import name_of
-from supervisors.policy import check_choice, check_seconds, pause_for
+from supervisors.policy import check_choice, check_seconds
 
-from ..core.message import current_journal, current_origin
+from ..core.message import current_journal, current_origin, current_turn
 from ..core.simulator import Simulator
 from ..core.strand import current_runtime, current_strand
 from . import progress
 from .attempt import Attempt, Guard, InlineAttempt
+from .breaker import BreakerOpen
+from .classifier import classify
+from .gate import Entrance, current_entrance
 from .idempotency import CallKey, current_key
 from .processes import ProcessAttempt, check_importable
-from .retry import Retry, should_retry
+from .read_only import bans_on_writing
+from .retry import Retry, classes_of, covers, next_pause
 from .threads import ThreadAttempt
 
 if TYPE_CHECKING:
@@ -66,6 +71,8 @@ class Tool(Generic[P, R]):
         self._timeout = math.inf
         self._retry: Retry | None = None
         self._on_unknown: OnUnknown = "retry"
+        self._fallback: Tool[..., Any] | None = None
+        self._writes = False
         self._on_progress: progress.Listener | None = None
 
     def __repr__(self) -> str:
@@ -77,6 +84,8 @@ class Tool(Generic[P, R]):
         guards: Iterable[Guard] = _UNCHANGED,
         timeout: float | None = _UNCHANGED,
         retry: Retry | None = _UNCHANGED,
+        fallback: Callable[..., Any] | None = _UNCHANGED,
+        writes: bool = _UNCHANGED,
         on_unknown: OnUnknown = _UNCHANGED,
         on_progress: progress.Listener | None = _UNCHANGED,
     ) -> Self:
@@ -94,6 +103,10 @@ class Tool(Generic[P, R]):
             if not isinstance(retry, Retry | None):
                 raise TypeError(f"{name}: write retry=Retry(attempts=..., on=...), not {retry!r}")
             twin._retry = retry
+        if fallback is not _UNCHANGED:
+            twin._fallback = fallback if isinstance(fallback, Tool | None) else Tool(fallback, None)
+        if writes is not _UNCHANGED:
+            twin._writes = bool(writes)
         if on_unknown is not _UNCHANGED:
             check_choice(f"{name}: on_unknown", on_unknown, ("retry", "fail"))
             twin._on_unknown = on_unknown
@@ -116,63 +129,80 @@ class Tool(Generic[P, R]):
         bound = copy.copy(self)
         functools.update_wrapper(bound, MethodType(self._tool_function, owner), updated=())
         bound._tool_function = MethodType(self._tool_function, owner)
+        bound._fallback = self._fallback and self._fallback.__get__(owner, type(owner))
         return bound
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        kind, function = self._attempt, self._tool_function
-        if (simulator := current_strand().loop.simulator) is not None:
-            stub = simulator.stubs.get(self._identity)
-            if stub is not None or kind is not Attempt:
-                kind, function = InlineAttempt, stub or function
-        body = functools.partial(function, *args, **kwargs)
-        if simulator is not None:
-            body = functools.partial(_unless_killed, simulator, body)
         result: R
         if (journal := current_journal()) is None:
-            result = await self._call(kind, body, None)
+            result = await self._call(args, kwargs, None)
         else:
             result = await journal.calls.tool(
                 self._tool_function,
                 (args, kwargs),
-                functools.partial(self._call, kind, body),
+                functools.partial(self._call, args, kwargs),
                 may_repeat=self._on_unknown == "retry",
-                raises=() if self._retry is None else self._retry.on,
+                raises=classes_of(self._retry),
             )
         return result
 
-    async def _call(
-        self, kind: type[Attempt], body: Callable[[], Any], beginning: Beginning | None
-    ) -> Any:
-        outer_listener, outer_key = progress.listener.get(), current_key.get()
-        runtime, guards = current_runtime.get(), self._guards
+    async def _call(self, args: Any, kwargs: Any, beginning: Beginning | None) -> Any:
+        outer = progress.listener.get(), current_key.get(), current_entrance.get()
+        runtime = current_runtime.get()
         progress.listener.set(self._on_progress)
-        if beginning is None:
-            current_key.set(CallKey(None, None if runtime is None else runtime.random))
-        else:
-            current_key.set(CallKey(beginning.key))
-            guards = (*guards, beginning)
+        key = None if beginning is None else beginning.key
+        current_key.set(CallKey(key, None if runtime is None else runtime.random))
         try:
-            return await self._call_with_retries(kind, body, guards)
+            return await self._call_with_retries(args, kwargs, beginning)
         finally:
-            progress.listener.set(outer_listener)
-            current_key.set(outer_key)
+            progress.listener.set(outer[0])
+            current_key.set(outer[1])
+            current_entrance.set(outer[2])
 
-    async def _call_with_retries(
-        self, kind: type[Attempt], body: Callable[[], Any], guards: tuple[Guard, ...]
-    ) -> Any:
-        attempts_made = 0
-        while True:
-            attempt = kind(self.__name__, guards, self._timeout)
-            attempts_made += 1
+    async def _call_with_retries(self, args: Any, kwargs: Any, beginning: Beginning | None) -> Any:
+        loop = current_strand().loop
+        (kind, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
+        guards = (*bans_on_writing(), *self._guards) if self._writes else self._guards
+        announce = None if beginning is None else beginning.announce
+        for attempts_made in itertools.count(1):
+            entrance = Entrance(self.__name__, args, kwargs, announce)
+            current_entrance.set(entrance)
+            attempt = kind(self.__name__, guards, [entrance], self._timeout)
             try:
                 return await self._run_reported(attempt, body)
             except Exception as error:
-                if self._retry is None or not should_retry(self._retry, error, attempts_made):
+                if (
+                    self._fallback is not None
+                    and isinstance(error, BreakerOpen)
+                    and entrance.is_open
+                ):
+                    break
+                pause = self._pause_after(error, attempts_made, loop.time() - began)
+                if pause is None:
                     raise
             await attempt.wait_until_over()
-            runtime = current_runtime.get()
-            random = _jitter_outside_systems if runtime is None else runtime.random
-            await anyio.sleep(pause_for(self._retry.backoff, attempts_made - 1, random))
+            await anyio.sleep(pause)
+        assert self._fallback is not None
+        return await self._fallback(*args, **kwargs)
+
+    def _body_for(
+        self, simulator: Simulator | None, args: Any, kwargs: Any
+    ) -> tuple[type[Attempt], Callable[[], Any]]:
+        if simulator is None:
+            return self._attempt, functools.partial(self._tool_function, *args, **kwargs)
+        stub = simulator.stubs.get(self._identity)
+        kind = Attempt if stub is None and self._attempt is Attempt else InlineAttempt
+        body = functools.partial(stub or self._tool_function, *args, **kwargs)
+        return kind, functools.partial(_unless_killed, simulator, body)
+
+    def _pause_after(self, error: Exception, attempts_made: int, spent: float) -> float | None:
+        if self._retry is None or not covers(self._retry, error, diagnosis := classify(error)):
+            return None
+        runtime = current_runtime.get()
+        random = _jitter_outside_systems if runtime is None else runtime.random
+        return next_pause(
+            self._retry, diagnosis, attempts_made, random, spent=spent, patience=_time_left()
+        )
 
     async def _run_reported(self, attempt: Attempt, body: Callable[[], Any]) -> Any:
         runtime = current_runtime.get()
@@ -197,6 +227,13 @@ class Tool(Generic[P, R]):
                 error=failure,
                 within=current_origin(),
             )
+
+
+def _time_left() -> float:
+    """Until a cancel scope or the turn's timeout ends the caller."""
+    left, message = anyio.current_effective_deadline() - anyio.current_time(), current_turn.get()
+    deadline = message and message.taker and message.taker.strand.deadline
+    return min(left, deadline.time_left()) if deadline else left
 
 
 def _unless_killed(simulator: Simulator, body: Callable[[], Any]) -> Any:
@@ -237,7 +274,7 @@ def _checked_guards(name: str, guards: Iterable[Guard]) -> tuple[Guard, ...]:
     return checked
 
 
-class _Decorator(Protocol):
+class Decorator(Protocol):
     @overload
     def __call__(self, function: Callable[P, Awaitable[R]], /) -> Tool[P, R]: ...
     @overload
@@ -254,9 +291,11 @@ def tool(
     guards: Iterable[Guard] = (),
     timeout: float | None = None,
     retry: Retry | None = None,
+    fallback: Callable[..., Any] | None = None,
+    writes: bool = False,
     on_unknown: OnUnknown = "retry",
     run_in: Literal["thread", "process"] | None = None,
-) -> _Decorator: ...
+) -> Decorator: ...
 def tool(
     function: Callable[..., Any] | None = None,
     /,
@@ -264,6 +303,8 @@ def tool(
     guards: Iterable[Guard] = (),
     timeout: float | None = None,
     retry: Retry | None = None,
+    fallback: Callable[..., Any] | None = None,
+    writes: bool = False,
     on_unknown: OnUnknown = "retry",
     run_in: Literal["thread", "process"] | None = None,
 ) -> Any:
@@ -272,10 +313,19 @@ def tool(
     Each attempt takes the `guards` in order, then has `timeout` seconds before it raises
     `TimeoutError`. No guard is held over the pause before a `retry`. If a durable turn runs again
     after a call was cut off, `on_unknown` says whether to call again or to raise `OutcomeUnknown`.
+    While one of its breakers is open, the `fallback` is called instead. `writes` marks it for
+    `read_only`.
     """
 
     def decorate(function: Callable[..., Any]) -> Tool[..., Any]:
         made: Tool[..., Any] = Tool(function, run_in)
-        return made.options(guards=guards, timeout=timeout, retry=retry, on_unknown=on_unknown)
+        return made.options(
+            guards=guards,
+            timeout=timeout,
+            retry=retry,
+            fallback=fallback,
+            writes=writes,
+            on_unknown=on_unknown,
+        )
 
     return decorate if function is None else decorate(function)

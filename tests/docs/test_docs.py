@@ -32,7 +32,9 @@ def test_the_code_runs_and_prints_what_the_page_says(code, output, tmp_path):
     assert done.stdout == output
 
 
-@pytest.mark.parametrize("package", ["actorkit", "actorkit.testing", "mailboxes", "supervisors"])
+@pytest.mark.parametrize(
+    "package", ["actorkit", "actorkit.schedule", "actorkit.testing", "mailboxes", "supervisors"]
+)
 def test_the_reference_names_everything_public(package):
     module = importlib.import_module(package)
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")

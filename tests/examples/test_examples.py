@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from services import http_server
 from stored import sql
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -111,3 +112,27 @@ def test_the_assistant_switches_tasks_and_listens_meanwhile():
     for expected in ("Switching to bees.", "Latest news: a storm", "finished bees"):
         assert expected in printed
     assert "finished tides" not in printed
+
+
+def test_a_watched_folder_reports_each_change_once_across_restarts(tmp_path):
+    def watch():
+        options = ("--out", tmp_path / "out", "--every", 0.1, "--for", 0.7)
+        lines = run("unattended.py", tmp_path, *options).stdout.splitlines()
+        return [line.split() for line in lines if not line.startswith("skipped")]
+
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / "b.txt").write_text("one")
+    assert watch() == [["new", "a.txt"], ["new", "b.txt"]]
+    (tmp_path / "a.txt").write_text("two")
+    (tmp_path / "b.txt").unlink()
+    assert watch() == [["removed", "b.txt"], ["changed", "a.txt"]]
+    assert len(list((tmp_path / "out").glob("*.json"))) == 2
+
+
+def test_a_watched_server_that_asks_for_peace_gets_it_also_after_a_restart(tmp_path):
+    with http_server((200, {}, "one"), (429, {"Retry-After": 3600}, "")) as (url, requests):
+        for _ in range(2):
+            done = run("unattended.py", url, "--out", tmp_path, "--every", 0.1, "--for", 0.8)
+    assert len(requests) == 2
+    assert "the breaker site is open" in done.stderr
+    assert "429" in (tmp_path / "failures.jsonl").read_text()

@@ -148,7 +148,7 @@ async def a_generator():
         (lambda: tool(run_in="cloud")(print), "run_in must be"),
         (lambda: Retry(attempts=3), "'on'"),
         (lambda: Retry(attempts=0, on=OSError), "attempts must be"),
-        (lambda: Retry(on="OSError"), "exception classes"),
+        (lambda: Retry(on="OSError"), "Retry: on must be one of"),
     ],
 )
 def test_misuse(make, mend):

@@ -24,19 +24,16 @@ Call = Callable[[], Awaitable[Any]]
 
 
 class Beginning:
-    """A tool's last guard, so that a call which only waited for the others has not begun."""
+    """Recorded after a tool's guards, so that a call which only waited for them has not begun."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
         journal = step.journal
         self.key = digest(journal.ticket.inbox.storage.id, journal.ticket.turn, step.id)
 
-    async def __aenter__(self) -> None:
+    async def announce(self) -> None:
         step = self._step
         await step.journal.flush(begun=None if step.recorded else step)
-
-    async def __aexit__(self, *exit: object) -> None:
-        pass
 
 
 class Calls:

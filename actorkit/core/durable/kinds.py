@@ -28,6 +28,7 @@ LETTER_STEPS = "letter steps"
 COLLECTED = "\x1f"
 """Begins a message id that a durable turn gave its ask, to collect the reply by."""
 
+OF_A_SCHEDULE = ("job", "receipt", "failure", "heartbeat")
 OF_AN_ACTOR = (CHECKPOINT, ENTRY, MESSAGE, STEP, SIGNAL)
 
 

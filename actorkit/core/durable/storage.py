@@ -7,6 +7,8 @@ import os
 import socket
 import sys
 from datetime import UTC, datetime
+from typing import Any
+from weakref import WeakValueDictionary
 
 from mailboxes.mailbox import Overflow
 from supervisors.policy import Restart
@@ -39,6 +41,8 @@ class Storage:
         self.requests = Requests(self)
         self.running: set[str] = set()
         """The paths of the durable actors and pipelines that are in memory."""
+        self.guards: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        """The state of each named guard that is in use."""
         self._serials = itertools.count(1)
         self._since = datetime.fromtimestamp(runtime.now(), UTC).isoformat(timespec="seconds")
 
@@ -80,7 +84,10 @@ class Storage:
         if path in self.running or path in self.runtime.families:
             raise ValueError(f"{path} is running: stop it before you erase it")
         family, _, name = path.rpartition("/")
-        changes = [Delete(path, kind) for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY, kinds.RESULT)]
+        changes = [
+            Delete(path, kind)
+            for kind in (*kinds.OF_AN_ACTOR, *kinds.OF_A_SCHEDULE, kinds.REPLY, kinds.RESULT)
+        ]
         await self.writer.write([*changes, kinds.delete_one(family, kinds.ALARM, name)]).wait()
 
     def new_cell(

@@ -22,7 +22,7 @@ from ..errors import DataError, StoreError
 from ..inbox import Inbox
 from ..message import Message, current_turn
 from ..signals import Key, Pausing, Signal
-from ..store import Change
+from ..store import Change, Conflict
 from ..stream import pump
 from ..turns import Turns
 from . import deaths, kinds, signals
@@ -266,14 +266,23 @@ class DurableTurns(Turns):
     ) -> None:
         """One transaction for the reply, the message's removal and, with `keep`, the scratchpad."""
         changes, name = more or [], ticket.message.handler.name
+        fences = [fence for fence in self.fences if keep and fence.covers(self.message)]
         if keep:
+            self.check_fences()
+            changes += [fence.condition() for fence in fences]
             saved = self.checkpoints.prepare(name, self.actor.scratchpad)
             save = self.state.next_checkpoint(self.actor.scratchpad, name)
             changes += save.changes
             for _, stored in self.taken_signals:
                 changes.append(kinds.delete_one(self.path, kinds.SIGNAL, stored.key))
         self._sealed, self._deadline.at = True, math.inf
-        await ticket.end(reply, changes).wait()
+        try:
+            await ticket.end(reply, changes).wait()
+        except Conflict:
+            for fence in fences:
+                fence.lose()
+            self.check_fences()
+            raise
         if keep:
             save.done()
             self.checkpoints.keep(saved)

@@ -78,7 +78,7 @@ class Writer:
         self._waiting: list[Write] = []
         self._newest: Write | None = None
         self._sleeper: Future | None = None
-        self._closed = self._failing = False
+        self.closed = self._failing = False
         self._purge_at = 0.0
         self.fence: Expect
         """Begins each commit. Should the lock fail, only the system that opened last can write."""
@@ -89,7 +89,7 @@ class Writer:
     def write(self, changes: Sequence[Change], after: Write | None = None) -> Write:
         """Writes are made in the order of these calls."""
         write = Write(self._loop, changes, None if after is None or after.done else after)
-        if self._closed:
+        if self.closed:
             write.finish(StoreError("the store has closed with its system"))
         else:
             self._waiting.append(write)
@@ -103,11 +103,11 @@ class Writer:
             await self._newest.ended()
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._wake()
 
     async def run(self) -> None:
-        while self._waiting or not self._closed:
+        while self._waiting or not self.closed:
             if not self._waiting:
                 self._sleeper = self._loop.create_future()
                 await self._sleeper
@@ -115,7 +115,7 @@ class Writer:
             batch, self._waiting = self._waiting, []
             await self._commit(batch)
             # No timer is needed: a store that is not written does not grow.
-            if self._loop.now() >= self._purge_at and not self._closed:
+            if self._loop.now() >= self._purge_at and not self.closed:
                 await self._purge()
 
     async def _commit(self, batch: list[Write]) -> None:

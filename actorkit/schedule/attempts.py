@@ -1,0 +1,166 @@
+"""Carrying out a job's slots, one at a time: preflight, the message, and `verify`."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+import anyio
+
+from supervisors.node import name_of
+
+from ..core.durable import kinds
+from ..core.errors import ActorCrashed, ActorStopped, StoreError
+from ..core.events import summary
+from ..core.store import Change
+from ..tools.breaker import BreakerOpen
+from ..tools.classifier import Diagnosed, classify
+from ..tools.retry import covers, next_pause
+from .book import Book
+from .plan import Plan
+from .receipt import Firing, Slot, Status
+from .times import moment_of
+
+_LONGEST_REASON = 1000
+
+Outcome = tuple[Status, str]
+
+
+class NotVerified(Diagnosed):
+    pass
+
+
+class Worker:
+    def __init__(self, plan: Plan, book: Book) -> None:
+        self._plan, self._book, self._records = plan, book, book.records
+        self._current: Slot | None = None
+        self._scope = anyio.CancelScope()
+        self._stage = ""
+
+    def first_attempt(self) -> Slot | None:
+        """The run in progress, unless it is the retry of an older slot."""
+        slot = self._current
+        return slot if slot is not None and slot.attempts == 1 else None
+
+    def replace(self) -> None:
+        self._scope.cancel()
+
+    async def run(self) -> None:
+        book = self._book
+        while True:
+            slot = min(book.open.values(), key=_turn_of, default=None)
+            due = math.inf if slot is None else _turn_of(slot)[0]
+            if slot is None or due > self._records.now():
+                await self._records.sleep_until(due, book)
+                continue
+            self._current = slot
+            try:
+                await self._attempt(slot)
+            finally:
+                self._current = None
+            await anyio.lowlevel.checkpoint()
+
+    async def _attempt(self, slot: Slot) -> None:
+        is_resumed = slot.status == "pending" and slot.sent_to is not None
+        slot.attempts += not is_resumed
+        slot.began = slot.began or self._records.now()
+        outcome: Outcome | None = ("skipped", "replaced by the next run before it had finished")
+        with anyio.CancelScope() as self._scope:
+            try:
+                outcome = await self._carry_out(slot)
+            except Exception as error:
+                outcome = await self._failed(slot, error)
+        if self._scope.cancelled_caught and slot.sent_to == "durable":
+            with suppress(ActorStopped, StoreError):
+                await self._plan.ref.interrupt(self._message_id(slot))
+        if outcome is None:
+            await self._book.save(slot, *self._forget_reply(slot))
+        else:
+            await self._book.close(slot, *outcome, *self._forget_reply(slot))
+
+    async def _carry_out(self, slot: Slot) -> Outcome:
+        plan = self._plan
+        # An earlier attempt may have had its effect after all, or late.
+        if slot.sends and await self._is_verified(slot):
+            return "done", "verified"
+        if slot.sent_to == "plain":
+            if plan.verify is None:
+                return "failed", "cut off by a restart; with no verify, its outcome is unknown"
+            slot.sent_to = None
+            raise NotVerified("it was cut off by a restart, and verify found nothing")
+        if slot.sent_to is None:
+            for check in plan.preflight:
+                self._stage = f"the preflight check {name_of(check)}"
+                if (verdict := await check(self._firing(slot))) is not None and not verdict:
+                    return "skipped", f"{self._stage} said no"
+        await self._send(slot)
+        if plan.verify is None:
+            return "done", "the handler returned; there is no verify"
+        if not await self._is_verified(slot):
+            raise NotVerified("the handler returned, but verify found nothing")
+        return "done", "verified"
+
+    async def _send(self, slot: Slot) -> None:
+        ref, self._stage = self._plan.ref, f"{self._plan.ref.path}.{name_of(self._plan.method)}"
+        if slot.sent_to is None:
+            slot.sent_to = "durable" if (await ref._reach()).durable else "plain"
+            slot.sends += 1
+        slot.status, slot.reason = "pending", "running"
+        await self._book.save(slot)  # Before it leaves, so that a restart knows that it may have.
+        if slot.sent_to == "durable":
+            ref = ref.options(message_id=self._message_id(slot))
+        try:
+            await ref.ask(self._plan.method, self._firing(slot))
+        except Exception as error:
+            # A durable actor may still have the message. Asking by the same id finds out.
+            is_kept = isinstance(error, ActorStopped) and error.path == ref.path
+            if slot.sent_to == "plain" or not (is_kept or isinstance(_cause(error), StoreError)):
+                slot.sent_to = None
+            raise
+        slot.sent_to = None
+
+    async def _is_verified(self, slot: Slot) -> bool:
+        self._stage = "verify"
+        return self._plan.verify is not None and bool(await self._plan.verify(self._firing(slot)))
+
+    async def _failed(self, slot: Slot, error: Exception) -> Outcome | None:
+        """None if it will be tried again."""
+        runtime, retry, cause = self._records.runtime, self._plan.retry, _cause(error)
+        runtime.loop.scrub(error)
+        now, diagnosis = runtime.now(), classify(error)
+        is_ours = isinstance(error, NotVerified)
+        reason = str(error) if is_ours else f"{self._stage}: {summary(cause)}"[:_LONGEST_REASON]
+        slot.kind, slot.not_before = diagnosis.kind, now + (diagnosis.retry_after or 0)
+        is_harmless = is_ours or isinstance(cause, BreakerOpen)
+        if retry is not None and (is_harmless or covers(retry, cause, diagnosis)):
+            spent = now - (slot.began or now)
+            pause = next_pause(retry, diagnosis, slot.attempts, runtime.random, spent=spent)
+            if pause is not None:
+                slot.status, slot.reason, slot.due = "failed", reason, now + pause
+                return None
+        if slot.sends and self._stage != "verify" and not diagnosis.retry_after:
+            with suppress(Exception):  # A request that timed out may well have arrived.
+                if await self._is_verified(slot):
+                    return "done", "verified"
+        return "failed", reason
+
+    def _firing(self, slot: Slot) -> Firing:
+        return Firing(self._plan.path, moment_of(slot.slot), slot.attempts)
+
+    def _message_id(self, slot: Slot) -> str:
+        """Of the kind whose reply is kept until it is collected, and makes no dead letter."""
+        return f"{kinds.COLLECTED}{self._plan.path}@{slot.key}#{slot.sends}"
+
+    def _forget_reply(self, slot: Slot) -> list[Change]:
+        if slot.sent_to is not None and slot.status == "failed":
+            return []
+        key = kinds.reply_key(self._message_id(slot))
+        return [kinds.delete_one(self._plan.ref.path, kinds.REPLY, key)] if slot.sends else []
+
+
+def _turn_of(slot: Slot) -> tuple[float, float]:
+    return slot.due or 0, slot.slot
+
+
+def _cause(error: Exception) -> BaseException:
+    return (error.__cause__ or error) if isinstance(error, ActorCrashed) else error

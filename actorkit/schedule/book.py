@@ -1,0 +1,109 @@
+"""The receipts of one job, and how far its schedule has been followed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Sequence
+
+from supervisors.life import Watchable
+
+from ..core.events import logger
+from ..core.store import LAST_KEY, Change, Delete, Record
+from .plan import Plan
+from .receipt import Slot, Status, key_of, slot_from
+from .records import Records
+
+JOB, RECEIPT, FAILURE = "job", "receipt", "failure"
+
+MOST_OPEN = 1000
+_KEPT_IN_MEMORY = 1000
+_PAGE = 500
+
+
+class Book(Watchable):
+    def __init__(self, records: Records, plan: Plan) -> None:
+        super().__init__()
+        self.records, self._plan, self._path = records, plan, plan.path
+        self.cursor = 0.0
+        """Every slot up to here has a receipt."""
+        self.open: dict[str, Slot] = {}
+        """Those that are not final."""
+
+    async def load(self) -> None:
+        records = self.records
+        if (job := await records.get_json(self._path, JOB)) is None:
+            job = {"cursor": records.now()}
+            await records.commit([Record(self._path, JOB, "", json.dumps(job))])
+        waiting = await records.session.soonest(self._path, 2 * MOST_OPEN + 1)
+        self.cursor = job["cursor"]
+        self.open = {record.key: slot_from(record.data) for record in waiting}
+
+    async def add(self, slots: Sequence[Slot]) -> None:
+        """One transaction with the cursor, so that no slot gets a second receipt or none."""
+        cursor = Record(self._path, JOB, "", json.dumps({"cursor": slots[-1].slot}))
+        await self.records.insist([cursor, *map(self._record, slots)])
+        self.cursor = slots[-1].slot
+        for slot in slots:
+            self._saved(slot)
+
+    async def save(self, slot: Slot, *more: Change) -> None:
+        """A failure that is given up is also listed by itself, for a heartbeat to take up."""
+        slot.time, key = self.records.now(), slot.key
+        record = self._record(slot)
+        listing: Change = Delete(self._path, FAILURE, key, key)
+        if slot.status == "failed" and slot.due is None:
+            listing = Record(self._path, FAILURE, key, "null", None, record.expires)
+        await self.records.insist([record, listing, *more])
+        self._saved(slot)
+
+    async def close(self, slot: Slot, status: Status, reason: str, *more: Change) -> None:
+        slot.status, slot.reason, slot.due = status, reason, None
+        slot.kind = slot.kind if status == "failed" else None
+        await self.save(slot, *more)
+
+    async def find(self, key: str) -> Slot | None:
+        record = await self.records.get(self._path, RECEIPT, key)
+        return self.open.get(key) or (None if record is None else slot_from(record.data))
+
+    async def newest(self, limit: int, before: float | None) -> list[Slot]:
+        last = LAST_KEY if before is None else key_of(before - 0.001)
+        read = self.records.session.read
+        found = await read(self._path, [RECEIPT], "", last, limit=limit, backwards=True)
+        return [slot_from(record.data) for record in reversed(found)]
+
+    async def pages(self) -> AsyncIterator[list[Slot]]:
+        first = ""
+        while page := await self.records.session.read(self._path, [RECEIPT], first, limit=_PAGE):
+            yield [slot_from(record.data) for record in page]
+            first = f"{page[-1].key}~"
+
+    async def oldest_failure(self) -> Slot | None:
+        for record in await self.records.session.read(self._path, [FAILURE], limit=1):
+            return await self.find(record.key)
+        return None
+
+    async def unlist(self, key: str, *more: Change) -> None:
+        await self.records.commit([Delete(self._path, FAILURE, key, key), *more])
+
+    def _record(self, slot: Slot) -> Record:
+        seconds = self.records.retention.receipts
+        if not self.records.is_lasting and (later := self._plan.slot_after(slot.slot)) is not None:
+            seconds = min(seconds, _KEPT_IN_MEMORY * (later - slot.slot))
+        expires = None if slot.due is not None else self.records.now() + seconds
+        return Record(self._path, RECEIPT, slot.key, slot.dumps(), slot.due, expires)
+
+    def _saved(self, slot: Slot) -> None:
+        if slot.due is None:
+            self.open.pop(slot.key, None)
+        else:
+            self.open[slot.key] = slot
+        self.notify()
+        if slot.status == "pending":
+            return
+        receipt = slot.receipt(self._path)
+        text = f"{receipt.slot.isoformat()}: {slot.reason}"
+        self.records.runtime.events.emit("job", self._path, outcome=slot.status, detail=text)
+        if slot.status == "failed" and receipt.next_retry_at is None:
+            logger.error("%s gave up on %s", self._path, text)
+        elif slot.status == "failed":
+            logger.warning("%s failed, until %s: %s", self._path, receipt.next_retry_at, text)

@@ -1,0 +1,153 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskStatus
+
+from supervisors.node import name_of, place
+from supervisors.policy import Backoff, check_count, check_name, check_seconds
+
+from ..core.parent import Child, Parent
+from ..core.ref import Ref
+from ..core.store import Record
+from ..core.supervised import runtime_of
+from ..tools.retry import Retry
+from .attempts import Worker
+from .book import Book
+from .plan import Missed, Overlap, Plan, as_check
+from .receipt import Firing, Receipt, Slot, as_json_line, key_of
+from .records import records_of
+from .ticking import tick
+from .times import Cron, Every
+
+A = TypeVar("A")
+
+_RETRY = Retry(on=Exception, attempts=5, backoff=Backoff(60, 3600), deadline=86_400)
+
+
+async def start_job(
+    parent: Parent,
+    schedule: Cron | Every | Sequence[Cron | Every],
+    ref: Ref[A],
+    method: Callable[[A, Firing], Awaitable[object]],
+    *,
+    name: str,
+    verify: Callable[[Firing], object] | None,
+    preflight: Sequence[Callable[[Firing], object]] = (),
+    retry: Retry | None = _RETRY,
+    missed: Missed = "latest",
+    overlap: Overlap = "skip",
+    grace: float = 60,
+    stagger: float = 0,
+    jitter: float = 0,
+    timeout: float = 60,
+) -> Job:
+    """Ask an actor's handler at each time of a schedule, and keep a receipt of what came of it.
+
+    A slot is done only when `verify` finds its artefact; say `verify=None` to trust the handler.
+    Each of the checks has `timeout` seconds. With a store, a job of the same name carries on.
+    """
+    path, branch = path_under(parent, name)
+    check_seconds(f"{path}: timeout", timeout)
+    if callable(preflight):
+        raise TypeError(f"{path}: preflight takes a list, as in preflight=[{name_of(preflight)}]")
+    plan = Plan(
+        path,
+        tuple(schedule) if isinstance(schedule, list | tuple) else (schedule,),  # type: ignore[arg-type]
+        ref,
+        method,
+        None if verify is None else as_check(path, verify, 1, timeout),
+        tuple(as_check(path, check, 1, timeout) for check in preflight),
+        retry,
+        missed,
+        overlap,
+        grace,
+        stagger,
+        jitter,
+    )
+    book = Book(records_of(runtime_of(branch)), plan)
+    child = await parent.start(partial(_run, plan, book), name=name, restart="permanent")
+    return Job(child, book)
+
+
+def path_under(parent: Parent, name: str) -> tuple[str, Any]:
+    if not isinstance(parent, Parent):
+        raise TypeError(f"the first argument is a system, a supervisor or an actor, not {parent!r}")
+    check_name(name)
+    branch = parent._children_branch()
+    return place(branch, name, ""), branch
+
+
+async def _run(plan: Plan, book: Book, *, task_status: TaskStatus[None]) -> None:
+    with book.records.running(plan.path):
+        await book.load()
+        task_status.started()
+        worker = Worker(plan, book)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(worker.run)
+            await tick(plan, book, worker)
+
+
+class Job:
+    """A supervised task that follows a schedule. `start_job` makes one."""
+
+    def __init__(self, child: Child, book: Book) -> None:
+        self._child, self._book = child, book
+
+    def __repr__(self) -> str:
+        return f"<Job {self.path}>"
+
+    @property
+    def path(self) -> str:
+        return self._child.path
+
+    async def receipts(self, *, limit: int = 100, before: datetime | None = None) -> list[Receipt]:
+        """The receipts of the last slots, or of those `before` a slot, oldest first."""
+        check_count(f"{self.path}: limit", limit)
+        slots = await self._book.newest(limit, None if before is None else before.timestamp())
+        return [slot.receipt(self.path) for slot in slots]
+
+    async def replay(self, slot: datetime) -> None:
+        """Give a failed or skipped slot another attempt, as soon as the server allows."""
+        found = await self._book.find(key_of(slot.timestamp()))
+        if found is None or found.status not in ("failed", "skipped"):
+            raise LookupError(f"{self.path} has no failed or skipped slot at {slot.isoformat()}")
+        await self._again(found)
+
+    async def export_failures(self, file: str | os.PathLike[str]) -> int:
+        """Write the receipts of failed slots as JSON Lines, oldest first, and say how many."""
+        count = 0
+        async with await anyio.open_file(file, "w", encoding="utf-8") as lines:
+            async for page in self._book.pages():
+                failures = [slot.receipt(self.path) for slot in page if slot.status == "failed"]
+                await lines.write("".join(map(as_json_line, failures)))
+                count += len(failures)
+        return count
+
+    async def stop(self) -> None:
+        """Stop it for good. A run that is cut off is taken up by the next job of this name."""
+        await self._child.stop()
+
+    async def _again(self, slot: Slot) -> None:
+        if slot.sent_to == "plain" and slot.due is None:
+            slot.sent_to = None  # Whoever asks for this accepts that it may happen twice.
+        slot.status, slot.reason, slot.replayed = "pending", "waiting to be replayed", True
+        slot.due = max(self._book.records.now(), slot.not_before)
+        await self._book.save(slot)
+
+    async def _move_a_failure_on(self) -> Receipt | bool:
+        """Replay the oldest that was given up, or hand it over if that is no use. False if none."""
+        if (slot := await self._book.oldest_failure()) is None:
+            return False
+        if slot.due is None and not slot.replayed and slot.sent_to != "plain":
+            await self._again(slot)
+            return True
+        return slot.receipt(self.path)
+
+    async def _hand_over(self, receipt: Receipt, to: Record) -> None:
+        await self._book.unlist(key_of(receipt.slot.timestamp()), to)

@@ -1,0 +1,210 @@
+"""Leases: one holder at a time, and none for longer than it can prove that it is alive."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+
+from supervisors.life import Watchable, current_life
+from supervisors.policy import check_name, check_seconds
+
+from ..core.cell import Cell
+from ..core.errors import StoreError
+from ..core.events import logger
+from ..core.message import Message, current_turn
+from ..core.runtime import Runtime
+from ..core.store import Conflict, Expect, Record
+from ..core.strand import current_strand
+from ..core.system import System
+from ..core.timers import Alarm
+from ..core.turns import Turns
+from ..core.waits import Watched
+from .records import records_of
+
+LEASE, FENCE = "lease", "fence"
+
+_OWNER = "/leases"
+_RENEWALS = 3
+
+
+class LeaseLost(Exception):
+    """The lease ran out or was taken over. Its block was cancelled, and its turn cannot commit."""
+
+
+class Lease:
+    """`fence` is higher for each new holder: send it along, so that old ones can be refused."""
+
+    def __init__(self, name: str, fence: int) -> None:
+        self.name, self.fence = name, fence
+
+    def __repr__(self) -> str:
+        return f"<Lease {self.name} #{self.fence}>"
+
+
+@asynccontextmanager
+async def hold_lease(
+    system: System, name: str, *, ttl: float = 30, take_over: bool = False
+) -> AsyncIterator[Lease]:
+    """Wait for the lease, and renew it while the block runs. If it is lost, raise `LeaseLost`.
+
+    In a turn it is kept until the turn has committed; in a lifespan it covers every turn. After a
+    kill it is free in `ttl` seconds at most. With `take_over`, its holder loses it at once.
+    """
+    if not isinstance(system, System):
+        raise TypeError(f"hold_lease takes the system first, not {system!r}")
+    check_name(name)
+    check_seconds(f"the lease {name}: ttl", ttl)
+    if ttl == math.inf:
+        raise ValueError(f"the lease {name}: ttl must be finite")
+    tenure = await system._runtime.service(_Office).acquire(name, ttl, take_over)
+    try:
+        with anyio.CancelScope() as tenure.block:
+            yield Lease(name, tenure.fence)
+        tenure.check()
+    finally:
+        tenure.block = None
+        await tenure.leave()
+
+
+class _Office(Watchable):
+    """The leases that one system holds. It changes when any of them is let go."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self.runtime, self.records = runtime, records_of(runtime)
+        self.tenures: dict[str, _Tenure] = {}
+        runtime.before_commit.append(Turns.check_fences)
+
+    async def acquire(self, name: str, ttl: float, take_over: bool) -> _Tenure:
+        await anyio.lowlevel.checkpoint()
+        own, message = self.tenures.get(name), current_turn.get()
+        if own is not None and own.block is None and own.message is message is not None:
+            return own  # This turn has left its block, and still has it.
+        while True:
+            record = await self.records.get(_OWNER, LEASE, name)
+            held = {"fence": 0, "until": 0} if record is None else json.loads(record.data)
+            if take_over or held["until"] <= self.records.now():
+                with suppress(Conflict):
+                    return await self._take(name, ttl, held["fence"] + 1, record)
+            elif name in self.tenures or record == await self.records.get(_OWNER, LEASE, name):
+                await self._wait(name, held["until"])
+
+    async def _take(self, name: str, ttl: float, fence: int, old: Record | None) -> _Tenure:
+        tenure = _Tenure(self, name, ttl, fence, old and old.data)
+        await tenure.write(ttl, Record(_OWNER, FENCE, name, str(fence)))
+        if (earlier := self.tenures.get(name)) is not None:
+            earlier.lose()
+        self.tenures[name] = tenure
+        tenure.begin()
+        return tenure
+
+    async def _wait(self, name: str, until: float) -> None:
+        with Watched(current_strand(), {}, f"waits for the lease {name}", tuple, breakable=False):
+            await self.records.sleep_until(until, self)
+
+
+class _Tenure:
+    """It is also the `Fence` of the turns that it covers."""
+
+    def __init__(
+        self, office: _Office, name: str, ttl: float, fence: int, data: str | None
+    ) -> None:
+        self.name, self.fence = name, fence
+        self.block: anyio.CancelScope | None = None
+        self.message: Message | None = None
+        self._office, self._runtime, self._ttl = office, office.runtime, ttl
+        self._data = data
+        self._until = -math.inf
+        self._alarm: Alarm | None = None
+        self._turns: Turns | None = None
+        self._is_lost = False
+        self._renewing = anyio.CancelScope()
+        self._writing = anyio.Lock(fast_acquire=True)
+
+    def check(self) -> None:
+        if self._runtime.loop.time() >= self._until:
+            self.lose()
+        if self._is_lost:
+            raise LeaseLost(f"the lease {self.name} (#{self.fence}) ran out or was taken over")
+
+    def covers(self, message: Message | None) -> bool:
+        return self.message is None or self.message is message
+
+    def condition(self) -> Expect:
+        return Expect(_OWNER, FENCE, self.name, str(self.fence))
+
+    def lose(self) -> None:
+        if not self._is_lost:
+            self._is_lost = True
+            self._renewing.cancel()
+            if self.block is not None:
+                self.block.cancel()
+            logger.error("the lease %s (#%d) is lost", self.name, self.fence)
+            self._runtime.events.emit("lease", "", name=self.name, outcome="lost")
+
+    def begin(self) -> None:
+        message, life = current_turn.get(), current_life.get()
+        if message is not None and message.taker is not None:
+            self.message, self._turns = message, message.taker
+        elif life is not None and isinstance(life.node, Cell):
+            self._turns = life.node.turns
+        if self._turns is not None:
+            self._turns.fences += (self,)
+        self._runtime.start_soon(self._renew)
+
+    async def write(self, seconds: float, *more: Record) -> None:
+        """Compare and set. The time counts from before the write, so it is never overestimated."""
+        records, until = self._office.records, self._runtime.loop.time() + seconds
+        data = json.dumps({"fence": self.fence, "until": records.now() + seconds if seconds else 0})
+        expected = Expect(_OWNER, LEASE, self.name, self._data)
+        await records.commit([expected, Record(_OWNER, LEASE, self.name, data), *more])
+        self._data, self._until = data, until
+        self._disarm()
+        if seconds and not self._is_lost:
+            self._alarm = self._runtime.timers.call_at(until, self.lose)
+
+    async def leave(self) -> None:
+        if self.message is not None and self.message.taker is self._turns:
+            self._runtime.start_soon(self._release_after_the_turn)
+        else:
+            await self._release()
+
+    async def _release_after_the_turn(self) -> None:
+        assert self._turns is not None
+        while self._turns.message is self.message or self.block is not None:
+            await self._turns.inbox.changed()
+        await self._release()
+
+    async def _release(self) -> None:
+        self._renewing.cancel()
+        if self._turns is not None:
+            self._turns.fences = tuple(fence for fence in self._turns.fences if fence is not self)
+        with anyio.CancelScope(shield=True):
+            async with self._writing:
+                with suppress(StoreError):  # It has another holder, or will run out by itself.
+                    await self.write(0)
+        self._disarm()
+        if self._office.tenures.get(self.name) is self:
+            del self._office.tenures[self.name]
+        self._office.notify()
+
+    async def _renew(self) -> None:
+        with self._renewing:
+            while not self._runtime.closed:
+                await anyio.sleep(self._ttl / _RENEWALS)
+                try:
+                    self.check()
+                    async with self._writing:
+                        await self.write(self._ttl)
+                except (Conflict, LeaseLost):
+                    self.lose()
+                except StoreError:
+                    pass  # There is time for another try.
+
+    def _disarm(self) -> None:
+        if self._alarm is not None:
+            self._runtime.timers.cancel(self._alarm)

@@ -1,0 +1,83 @@
+"""What a job is asked to do."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+import attrs
+
+from supervisors.policy import check_choice, check_seconds
+
+from ..core.handlers import declaration_of
+from ..core.ref import Ref
+from ..tools.retry import Retry
+from ..tools.tool import Tool, tool
+from .times import Cron, Every, check_spread, moment_of, share_of
+
+Missed = Literal["latest", "all", "skip"]
+Overlap = Literal["skip", "queue", "replace"]
+
+
+@attrs.frozen
+class Plan:
+    path: str
+    schedules: tuple[Cron | Every, ...]
+    ref: Ref[Any]
+    method: Callable[..., Any]
+    verify: Callable[..., Awaitable[object]] | None
+    preflight: tuple[Callable[..., Awaitable[object]], ...]
+    retry: Retry | None
+    missed: Missed
+    overlap: Overlap
+    grace: float
+    stagger: float
+    jitter: float
+
+    def __attrs_post_init__(self) -> None:
+        path = self.path
+        if not self.schedules or not all(isinstance(one, Cron | Every) for one in self.schedules):
+            raise TypeError(f"{path}: a schedule is Cron(...), Every(...) or a list of them")
+        check_target(path, self.ref, self.method, "Firing")
+        if not isinstance(self.retry, Retry | None):
+            raise TypeError(f"{path}: write retry=Retry(on=...), not {self.retry!r}")
+        check_choice(f"{path}: missed", self.missed, ("latest", "all", "skip"))
+        check_choice(f"{path}: overlap", self.overlap, ("skip", "queue", "replace"))
+        check_seconds(f"{path}: grace", self.grace)
+        check_spread(f"{path}: stagger", self.stagger)
+        check_spread(f"{path}: jitter", self.jitter)
+
+    def slot_after(self, time: float) -> float | None:
+        """Where schedules coincide, that is one slot."""
+        moments = (schedule.after(moment_of(time)) for schedule in self.schedules)
+        return min((moment.timestamp() for moment in moments if moment), default=None)
+
+    def delay_of(self, slot: float) -> float:
+        return self.stagger * share_of(self.path) + self.jitter * share_of(self.path, slot)
+
+
+def check_target(path: str, ref: object, method: object, argument: str) -> None:
+    if not isinstance(ref, Ref):
+        raise TypeError(f"{path}: give the actor's ref, not {ref!r}")
+    if (handler := declaration_of(method)) is None or handler.kind != "handler":
+        raise TypeError(f"{path}: name a @handler through its class, as in Poster.post")
+    if (inbox := ref._runtime.inboxes.get(ref.path)) is not None and method not in inbox.handlers:
+        raise inbox.misuse(method)
+    try:
+        inspect.signature(handler.function).bind(None, None)
+    except TypeError:
+        raise TypeError(f"{path}: {handler.name} must take one argument, the {argument}") from None
+
+
+def as_check(path: str, function: Any, arguments: int, timeout: float) -> Tool[..., Any]:
+    """As a tool, so that a plain function runs in a thread, and none can hang for ever."""
+    if not callable(function):
+        raise TypeError(f"{path}: a check is a function, not {function!r}")
+    check: Tool[..., Any] = function if isinstance(function, Tool) else tool(function)
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError:
+        takes = "one argument, the Firing" if arguments else "no argument"
+        raise TypeError(f"{path}: {check.__name__} must take {takes}") from None
+    return check.options(timeout=min(check._timeout, timeout))

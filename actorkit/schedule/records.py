@@ -1,0 +1,81 @@
+"""Where jobs, heartbeats and leases keep their records: in the store, or else in memory."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import anyio
+
+from supervisors.life import Watchable
+from supervisors.policy import Backoff, pause_for
+
+from ..core.errors import StoreError
+from ..core.runtime import Runtime
+from ..core.store import Change, Record, Retention, Session
+from ..store.memory import Tables
+
+_WHILE_THE_STORE_FAILS = Backoff(initial=0.1, maximum=10)
+_PURGE_EVERY = 60
+# The wall clock may be set, or the machine may sleep, while the event loop's clock does not notice.
+_LOOK_AT_THE_CLOCK = 30
+
+
+class Records:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.now = runtime, runtime.now
+        self.is_lasting = runtime.storage is not None
+        self._memory = Tables()
+        self._purge_at = 0.0
+        self.session: Session = self._memory if runtime.storage is None else runtime.storage.session
+        self.retention = Retention() if runtime.storage is None else runtime.storage.retention
+
+    @contextmanager
+    def running(self, path: str) -> Iterator[None]:
+        """Keeps `system.erase` away."""
+        paths = set() if self.runtime.storage is None else self.runtime.storage.running
+        paths.add(path)
+        try:
+            yield
+        finally:
+            paths.discard(path)
+
+    async def get(self, owner: str, kind: str, key: str = "") -> Record | None:
+        return next(iter(await self.session.read(owner, [kind], key, key)), None)
+
+    async def get_json(self, owner: str, kind: str, key: str = "") -> Any:
+        record = await self.get(owner, kind, key)
+        return None if record is None else json.loads(record.data)
+
+    async def commit(self, changes: Sequence[Change]) -> None:
+        """A cancellation waits for the outcome."""
+        if self.runtime.storage is not None:
+            return await self.runtime.storage.writer.write(changes).wait()
+        self._memory.apply(changes)
+        if self.now() >= self._purge_at:
+            self._purge_at = self.now() + _PURGE_EVERY
+            self._memory.drop_expired(self.now(), None)
+
+    async def insist(self, changes: Sequence[Change]) -> None:
+        """A full disk must not spend a restart budget, or the work would end for good."""
+        for failures in itertools.count():
+            try:
+                return await self.commit(changes)
+            except StoreError:
+                await anyio.sleep(pause_for(_WHILE_THE_STORE_FAILS, failures, self.runtime.random))
+
+    async def sleep_until(self, time: float, news: Watchable | None = None) -> None:
+        """`time` is since the epoch. A change of `news` ends the wait early."""
+        longest = _LOOK_AT_THE_CLOCK if self.runtime.loop.is_real and time < math.inf else math.inf
+        while (left := time - self.now()) > 0:
+            with anyio.move_on_after(min(left + 1e-6, longest)):
+                return await (anyio.sleep_forever() if news is None else news.changed())
+        await anyio.lowlevel.checkpoint()
+
+
+def records_of(runtime: Runtime) -> Records:
+    return runtime.service(Records)

@@ -1,0 +1,66 @@
+"""Giving each slot of a job its receipt, when it falls due."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+import anyio
+
+from ..core.events import logger
+from .attempts import Worker
+from .book import MOST_OPEN, Book
+from .plan import Plan
+from .receipt import Slot
+from .times import moment_of
+
+
+async def tick(plan: Plan, book: Book, worker: Worker) -> None:
+    while True:
+        slot = plan.slot_after(book.cursor)
+        await book.records.sleep_until(math.inf if slot is None else slot + plan.delay_of(slot))
+        slots = await _slots_that_are_due(plan, book)
+        await _apply_policies(plan, book, worker, slots)
+        await book.add(slots)
+
+
+async def _slots_that_are_due(plan: Plan, book: Book) -> list[Slot]:
+    """After a long absence, all but the last thousand share one receipt."""
+    now, first, count = book.records.now(), None, 0
+    times: deque[float] = deque(maxlen=MOST_OPEN + 1)
+    time = plan.slot_after(book.cursor)
+    while time is not None and (not times or time + plan.delay_of(time) <= now):
+        times.append(time)
+        first, count, time = first or time, count + 1, plan.slot_after(time)
+        if count % 1000 == 0:
+            await anyio.lowlevel.checkpoint()
+    slots = [Slot(time, now, due=now) for time in times]
+    if first is not None and count > MOST_OPEN:
+        since = moment_of(first).isoformat()
+        _skip(slots[0], f"missed, as were the {count - MOST_OPEN - 1:,} slots since {since}")
+    return slots
+
+
+async def _apply_policies(plan: Plan, book: Book, worker: Worker, slots: list[Slot]) -> None:
+    latest, now = slots[-1], book.records.now()
+    is_late = now - latest.slot - plan.delay_of(latest.slot) > plan.grace
+    missed = [slot for slot in (slots if is_late else slots[:-1]) if slot.due is not None]
+    for slot in missed:
+        if plan.missed == "skip" or (plan.missed == "latest" and slot is not latest):
+            _skip(slot, f"missed by {now - slot.slot:.0f} s")
+        elif is_late:  # Or a restart would wake all that the stagger keeps apart.
+            slot.due = now + plan.delay_of(latest.slot)
+    if missed:
+        logger.warning("%s missed %d slots (missed=%r)", plan.path, len(missed), plan.missed)
+    if not is_late and (running := worker.first_attempt()) is not None:
+        if plan.overlap == "skip":
+            _skip(latest, f"the run of {moment_of(running.slot).isoformat()} was still going")
+        elif plan.overlap == "replace":
+            worker.replace()
+    waiting = [slot for slot in slots if slot.due is not None]
+    for slot in waiting[: max(len(book.open) + len(waiting) - MOST_OPEN, 0)]:
+        _skip(slot, f"{MOST_OPEN:,} runs were already waiting")
+
+
+def _skip(slot: Slot, reason: str) -> None:
+    slot.status, slot.reason, slot.due = "skipped", reason, None

@@ -1,0 +1,174 @@
+"""The arithmetic of a rate limit, its line of waiting calls, and its records."""
+
+from __future__ import annotations
+
+import json
+import math
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from supervisors.life import Watchable
+
+from ..core.events import logger
+from ..core.loop import Loop
+from ..core.message import current_priority
+from ..core.store import Change, Delete, Record
+from .lasting import USE, GuardState
+
+if TYPE_CHECKING:
+    from ..core.durable.writer import Write
+
+SLACK = 0.05
+"""A call begins a little after its use was stored, so a restored use counts as this much later."""
+_WORTH_A_WARNING = 60
+
+
+class Terms(NamedTuple):
+    amount: int
+    per: float
+    burst: int | None
+
+
+class Use:
+    __slots__ = ("time", "weight", "key")
+
+    def __init__(self, time: float, weight: int, key: str = "") -> None:
+        self.time, self.weight, self.key = time, weight, key
+
+
+class Allowance(GuardState):
+    """Without a burst, the uses of the last window. With one, a bucket that fills evenly."""
+
+    def __init__(self, loop: Loop, title: str, terms: Terms) -> None:
+        super().__init__(loop, title, terms)
+        self.terms = terms
+        self.held_until = -math.inf
+        self.last_attempt: float | None = None
+        self.last_success: float | None = None
+        """These two are seconds since the epoch."""
+        self.line: list[tuple[float, int, Watchable]] = []
+        self._tickets = count()
+        self._uses: OrderedDict[Use, None] = OrderedDict()
+        self._used = 0
+        self._full_at = -math.inf
+
+    def ready_at(self, weight: int) -> float:
+        (amount, per, burst), now = self.terms, self.loop.time()
+        if burst is not None:
+            return max(self.held_until, self._full_at - (burst - weight) * per / amount)
+        self._forget_before(now - per)
+        ready, over = self.held_until, self._used + weight - amount
+        for use in self._uses:
+            if over <= 0:
+                break
+            ready, over = max(ready, use.time + per), over - use.weight
+        return ready
+
+    def available(self) -> int:
+        (amount, per, burst), now = self.terms, self.loop.time()
+        if self.ready_at(1) > now:
+            return 0
+        if burst is None:
+            return amount - self._used
+        return max(1, int(burst - max(self._full_at - now, 0) * amount / per))
+
+    async def take(self, weight: int, *, first: bool) -> Use:
+        """By the priority of the turn, then in order of arrival. If cancelled, it takes nothing."""
+        if self.line or self.ready_at(weight) > self.loop.time():
+            await self._wait_in_line(weight, -math.inf if first else -current_priority())
+        use = Use(self.loop.time(), 0)
+        if self.storage is not None:
+            use.key = f"{self.storage.id[:8]}-{self.storage.new_key()}"
+        if self.terms.burst is None:
+            self._uses[use] = None
+        self.weigh(use, weight)
+        return use
+
+    def is_current(self, use: Use) -> bool:
+        """Whether its call may still begin."""
+        (amount, per, burst), now = self.terms, self.loop.time()
+        # Calls that had their tokens long ago would otherwise all begin at once.
+        lasts = per if burst is None else max(per / amount, 1)
+        return self.held_until <= now < use.time + lasts
+
+    def move_to_now(self, use: Use) -> None:
+        """Safe while it is current: every window that then holds it has already counted it."""
+        use.time = self.loop.time()
+        if use in self._uses:
+            self._uses.move_to_end(use)
+
+    def weigh(self, use: Use, weight: int) -> None:
+        (amount, per, burst), change = self.terms, weight - use.weight
+        use.weight = weight
+        if burst is not None:
+            self._full_at = max(self._full_at, self.loop.time()) + change * per / amount
+        elif use in self._uses:
+            self._used += change
+            if not weight:
+                del self._uses[use]
+        elif change > 0:  # A call that took longer than a window has used more than it said.
+            use.time, use.weight, self._uses[use] = self.loop.time(), change, None
+            self._used += change
+        if change < 0:
+            self.wake_first()
+
+    def hold(self, seconds: float) -> None:
+        if (until := self.loop.time() + seconds) > self.held_until:
+            self.held_until = until
+            self.emit("rate_limit", "held", text := f"the server asked for {seconds:g} s of quiet")
+            if seconds >= _WORTH_A_WARNING:
+                logger.warning("%s: %s", self.title, text)
+
+    def save(self, use: Use | None = None) -> Write | None:
+        if not self.is_stored():
+            return None
+        changes: list[Change] = []
+        if use is not None and use.key and self.terms.burst is None:
+            time = self.to_epoch(use.time)
+            data, expires = json.dumps([time, use.weight]), time + self.terms.per + SLACK
+            record = Record(self.owner, USE, use.key, data, None, expires)
+            changes.append(record if use.weight else Delete(self.owner, USE, use.key, use.key))
+        head = {"last_attempt": self.last_attempt, "last_success": self.last_success}
+        for name, time in (("held_until", self.held_until), ("full_at", self._full_at)):
+            head[name] = self.to_epoch(time) if time > self.loop.time() else 0
+        return self.write(head, max(self.held_until, self._full_at), *changes)
+
+    def absorb(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
+        self.held_until = max(self.held_until, self.from_epoch(head["held_until"]))
+        self._full_at = max(self._full_at, self.from_epoch(head["full_at"]))
+        self.last_attempt = self.last_attempt or head["last_attempt"]
+        self.last_success = self.last_success or head["last_success"]
+        merged, known = list(self._uses), {use.key for use in self._uses}
+        for record in (each for each in uses if each.key not in known):
+            time, weight = json.loads(record.data)
+            time = min(self.from_epoch(time) + SLACK, self.loop.time())
+            merged.append(Use(time, weight, record.key))
+        self._uses = OrderedDict.fromkeys(sorted(merged, key=lambda use: use.time))
+        self._used = sum(use.weight for use in merged)
+
+    def _forget_before(self, time: float) -> None:
+        while self._uses and (oldest := next(iter(self._uses))).time <= time:
+            del self._uses[oldest]
+            self._used -= oldest.weight
+
+    async def _wait_in_line(self, weight: int, rank: float) -> None:
+        """Only the first in line watches the clock, so a thousand waiters cost no more than one."""
+        call = Watchable()
+        insort(self.line, place := (rank, next(self._tickets), call))
+        try:
+            while self.line[0] is not place or self.ready_at(weight) > self.loop.time():
+                is_first = self.line[0] is place
+                await self.wait(self.ready_at(weight) if is_first else math.inf, call)
+        finally:
+            del self.line[bisect_left(self.line, place[:2])]
+            self.wake_first()
+
+    def wake_first(self) -> None:
+        if self.line:
+            self.line[0][2].notify()
+
+    def has_waiters(self) -> bool:
+        return bool(self.line)

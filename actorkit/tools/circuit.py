@@ -1,0 +1,122 @@
+"""The state of a breaker, and the rules by which it changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from random import Random
+from typing import Any, NamedTuple
+
+from supervisors.policy import Backoff, pause_for
+
+from ..core.events import logger
+from ..core.loop import Loop
+from ..core.store import Record
+from ..core.strand import current_runtime
+from .classifier import Diagnosis
+from .lasting import GuardState
+
+
+class Rules(NamedTuple):
+    failures: int
+    cooldown: Backoff
+    kinds: frozenset[str]
+
+
+class Circuit(GuardState):
+    def __init__(self, loop: Loop, title: str, rules: Rules) -> None:
+        super().__init__(loop, title, rules)
+        self.failures = 0
+        self.open_until: float | None = None
+        self.reason = ""
+        """It never holds an error's text, which might be secret."""
+        self.trial: object = None
+        self.era = 0
+        """Counts openings and closings. A call that entered in an earlier one proves nothing."""
+        self._rules = rules
+        self._openings = 0
+        self._was_limited = False
+
+    def ready_at(self) -> float:
+        if self.open_until is None:
+            return -math.inf
+        return self.open_until if self.trial is None else math.inf
+
+    def failed(self, diagnosis: Diagnosis, name: str, *, is_news: bool) -> None:
+        kind, what = diagnosis.kind, f"{name} ({diagnosis.kind})"
+        counts = is_news and kind in self._rules.kinds
+        self.failures += counts
+        if diagnosis.retry_after:
+            self.open(f"{what} named a time", diagnosis.retry_after)
+        elif counts and self.open_until is not None:
+            self.open(f"its trial failed with {what}")
+        elif counts and kind == "permission" and self._was_limited:
+            self.open(f"{what} followed a rate limit")
+        elif counts and self.failures >= self._rules.failures:
+            self.open(f"{self.failures} failures in a row, the last {what}")
+        self._was_limited = self._was_limited or (is_news and kind == "rate_limit")
+
+    def open(self, reason: str, seconds: float | None = None) -> None:
+        runtime = current_runtime.get()
+        if seconds is None:
+            random = Random() if runtime is None else runtime.random
+            seconds = pause_for(self._rules.cooldown, self._openings, random)
+            self._openings += 1
+        until = self.loop.time() + seconds
+        if self.open_until is not None and until <= self.open_until:
+            return
+        self.open_until, self.reason = until, reason
+        self._new_era()
+        logger.warning("%s is open for %g s: %s", self.title, round(seconds, 1), reason)
+        self.emit("breaker", "open", reason)
+        self._schedule_trial()
+
+    def close(self) -> None:
+        self.failures, self._openings, self._was_limited = 0, 0, False
+        if self.open_until is not None:
+            self.open_until, self.reason = None, ""
+            self._new_era()
+            self.emit("breaker", "closed")
+
+    def head(self) -> dict[str, Any]:
+        return {
+            "failures": self.failures,
+            "openings": self._openings,
+            "was_limited": self._was_limited,
+            "reason": self.reason,
+            "open_until": self.open_until,
+        }
+
+    async def save(self) -> None:
+        """If the store fails, the caller should still get the tool's own outcome."""
+        head, until = self.head(), self.open_until
+        head["open_until"] = None if until is None else self.to_epoch(until)
+        if (write := self.write(head, -math.inf if until is None else until)) is not None:
+            await write.ended()
+
+    def absorb(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
+        self.failures = max(self.failures, head["failures"])
+        self._openings = max(self._openings, head["openings"])
+        self._was_limited = self._was_limited or head["was_limited"]
+        if head["open_until"] is not None:
+            until = self.from_epoch(head["open_until"])
+            if self.open_until is None or until > self.open_until:
+                self.open_until, self.reason = until, head["reason"]
+                self._new_era()
+            self._schedule_trial()
+
+    def _new_era(self) -> None:
+        self.era += 1
+        self.trial = None
+        self.notify()
+
+    def _schedule_trial(self) -> None:
+        runtime, era = current_runtime.get(), self.era
+        if runtime is None or self.open_until is None or not runtime.events.listeners:
+            return
+
+        def announce() -> None:
+            if self.era == era:
+                runtime.events.emit("breaker", "", name=self.title, outcome="trial")
+
+        runtime.timers.call_at(self.open_until, announce)

@@ -1,0 +1,137 @@
+"""The state of a guard: one for each event loop, and for a named guard also in the store."""
+
+from __future__ import annotations
+
+import json
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import anyio
+
+from supervisors.life import Watchable
+from supervisors.policy import check_name
+
+from ..core.events import EventKind
+from ..core.loop import Loop
+from ..core.message import current_origin
+from ..core.store import DAY, Change, Record
+from ..core.strand import current_runtime, current_strand
+from ..core.waits import Watched
+
+if TYPE_CHECKING:
+    from ..core.durable.storage import Storage
+    from ..core.durable.writer import Write
+
+GUARD, USE = "guard", "use"
+
+_KEPT_UNUSED = 30 * DAY
+# A timer may ring a rounding error early, and virtual time would then never get there.
+_MARGIN = 1e-6
+
+
+class GuardState(Watchable):
+    """Its times are on the event loop's clock, which never jumps."""
+
+    def __init__(self, loop: Loop, title: str, settings: object) -> None:
+        super().__init__()
+        self.loop, self.title, self.settings = loop, title, settings
+        self.storage: Storage | None = None
+        self.owner = ""
+        self.is_loaded = True
+        self.loading = anyio.Lock(fast_acquire=True)
+
+    def absorb(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
+        """Add what the store knows. Where memory is stricter, memory holds."""
+        raise NotImplementedError
+
+    def has_waiters(self) -> bool:
+        return self.watched is not None
+
+    def is_stored(self) -> bool:
+        return self.storage is not None and not self.storage.writer.closed
+
+    def write(self, head: dict[str, Any], until: float, *more: Change) -> Write | None:
+        """`until` is the last moment that the head speaks of."""
+        if self.storage is None or not self.is_stored():
+            return None
+        expires = self.to_epoch(max(until, self.loop.time())) + _KEPT_UNUSED
+        record = Record(self.owner, GUARD, "", json.dumps(head), None, expires)
+        return self.storage.writer.write([record, *more])
+
+    def to_epoch(self, time: float) -> float:
+        return time - self.loop.time() + self.loop.now()
+
+    def from_epoch(self, time: float) -> float:
+        return time - self.loop.now() + self.loop.time()
+
+    async def wait(self, until: float = math.inf, news: Watchable | None = None) -> None:
+        """Until then, or until a change of this state or of `news`."""
+        text = f"waits for {self.title}"
+        with Watched(current_strand(), {}, text, tuple, breakable=False):
+            with anyio.move_on_at(until + _MARGIN):
+                await (news or self).changed()
+
+    def emit(self, kind: EventKind, outcome: str, detail: str | None = None) -> None:
+        if (runtime := current_runtime.get()) is not None:
+            path, within = current_strand().name, current_origin()
+            runtime.events.emit(
+                kind, path, name=self.title, outcome=outcome, detail=detail, within=within
+            )
+
+
+State = TypeVar("State", bound=GuardState)
+
+
+class Lasting(Generic[State]):
+    def __init__(self, kind: str, name: str | None, make: Callable[[Loop], State]) -> None:
+        self._owner = None if name is None else f"/{kind}/{name}"  # No actor's path begins so.
+        self._make = make
+        self._state: State | None = None
+
+    async def state(self) -> State:
+        loop, state = current_strand().loop, self._state
+        if state is None or state.loop is not loop:
+            if state is not None and _is_used_elsewhere(state):
+                raise RuntimeError(
+                    f"{state.title} is in use in another thread's event loop: make one for each"
+                )
+            state = self._state = self._make(loop)
+        if self._owner is not None and not state.is_stored():
+            state = self._state = self._bound(self._owner, state)
+        if not state.is_loaded:
+            await _load(state)
+        return state
+
+    def _bound(self, owner: str, state: State) -> State:
+        """Guards of one name are one guard in their store."""
+        runtime = current_runtime.get()
+        if runtime is None or runtime.storage is None or runtime.storage.writer.closed:
+            return state
+        shared: State = runtime.storage.guards.setdefault(owner, state)
+        if shared.settings != state.settings:
+            raise ValueError(f"{state.title} is already in use with other settings: rename one")
+        if shared is state:
+            state.storage, state.owner, state.is_loaded = runtime.storage, owner, False
+        return shared
+
+
+def check_guard_name(name: str | None) -> None:
+    if name is not None:
+        check_name(name)
+
+
+def _is_used_elsewhere(state: GuardState) -> bool:
+    thread = state.loop.thread
+    return thread is not threading.current_thread() and thread.is_alive() and state.has_waiters()
+
+
+async def _load(state: GuardState) -> None:
+    async with state.loading:
+        if not state.is_loaded and state.storage is not None:
+            await state.storage.writer.settled()
+            records = await state.storage.session.read(state.owner, [GUARD, USE])
+            if records and records[0].kind == GUARD:
+                state.absorb(json.loads(records[0].data), records[1:])
+            state.is_loaded = True

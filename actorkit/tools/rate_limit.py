@@ -1,0 +1,192 @@
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+import attrs
+
+from supervisors.policy import check_count, check_seconds
+
+from .allowance import SLACK, Allowance, Terms, Use
+from .breaker import BreakerOpen
+from .classifier import classify
+from .gate import Entrance, Gate, Pass
+from .lasting import Lasting, check_guard_name
+from .replies import headers_of, wait_in_headers
+
+Weight = int | Callable[..., int]
+
+
+@attrs.frozen
+class RateLimitStatus:
+    """Times are seconds since the epoch."""
+
+    available: int
+    waiting: int
+    held_until: float | None
+    last_attempt: float | None
+    last_success: float | None
+
+
+class RateLimit(Gate):
+    """Lets no more than `amount` calls begin in any `per` seconds; the others wait, by priority.
+
+    With `burst`, that many may begin at once after a lull, and the rest come evenly. An error that
+    asks for a wait holds back every caller. With a `name`, it keeps its count in the store.
+    """
+
+    _serves_keys = True
+
+    def __init__(
+        self, amount: int, *, per: float, burst: int | None = None, name: str | None = None
+    ) -> None:
+        check_guard_name(name)
+        self.name = name
+        self._title = "a rate limit" if name is None else f"the rate limit {name}"
+        check_count(f"{self._title}: amount", amount)
+        check_seconds(f"{self._title}: per", per)
+        if per == math.inf:
+            raise ValueError(f"{self._title}: per must be finite")
+        if burst is not None:
+            check_count(f"{self._title}: burst", burst)
+        self._terms = Terms(amount, per, burst)
+        self._weight: Weight = 1
+        self._keep_as(name)
+
+    def __repr__(self) -> str:
+        terms = f"{self._terms.amount} per {self._terms.per:g} s"
+        return f"<RateLimit {self.name}: {terms}>" if self.name else f"<RateLimit {terms}>"
+
+    def weighted(self, weight: Weight) -> Self:
+        """The same limit, for calls that count as `weight`: a number, such as of tokens, or a
+        function that is given the tool's arguments.
+        """
+        if not callable(weight):
+            self._check(weight)
+        twin = copy.copy(self)
+        twin._template, twin._weight = self, weight
+        return twin
+
+    def correct(self, weight: int) -> None:
+        """In a guarded call, say what it really weighed."""
+        check_count(f"{self._title}: weight", weight, least=0)
+        self._admission("correct").true_weight = weight
+
+    def observe(self, response: object) -> None:
+        """In a guarded call, show it a response or its headers: they may say the quota is spent."""
+        admission = self._admission("observe")
+        now = admission.state.loop.now()
+        admission.asked = wait_in_headers(headers_of(response), now, refused=False)
+
+    async def status(self) -> RateLimitStatus:
+        state = await self._lasting.state()
+        held = state.to_epoch(state.held_until) if state.held_until > state.loop.time() else None
+        times = (held, state.last_attempt, state.last_success)
+        return RateLimitStatus(state.available(), len(state.line), *times)
+
+    async def reset(self) -> None:
+        """End a wait that the server asked for. The count of recent calls stays."""
+        state = await self._lasting.state()
+        state.held_until = -math.inf
+        state.wake_first()
+        if (write := state.save()) is not None:
+            await write.wait()
+
+    def _keep_as(self, name: str | None) -> None:
+        make = partial(Allowance, title=self._title, terms=self._terms)
+        self._lasting = Lasting("rate limit", name, make)
+
+    def _for_key(self, label: str, id: str) -> Self:
+        twin = self.weighted(self._weight)
+        twin._title = f"{self._title} of {label}"
+        twin._keep_as(self.name and f"{self.name}/{id}")
+        return twin
+
+    async def _outlook(self) -> Callable[[], tuple[float, bool]]:
+        state, weight = await self._lasting.state(), self._weigh(None, or_else=1)
+        return lambda: (state.ready_at(weight), False)
+
+    async def _new_pass(self, entrance: Entrance | None) -> Pass:
+        return _Admission(self, await self._lasting.state(), self._weigh(entrance))
+
+    def _weigh(self, entrance: Entrance | None, or_else: int | None = None) -> int:
+        if not callable(self._weight):
+            return self._weight
+        if entrance is not None:
+            return self._check(self._weight(*entrance.args, **entrance.kwargs))
+        if or_else is None:
+            raise TypeError(f"{self._title}: outside a tool's guards, a weight must be a number")
+        return or_else
+
+    def _check(self, weight: int) -> int:
+        check_count(f"{self._title}: weight", weight, least=0)
+        if weight > (most := self._terms.burst or self._terms.amount):
+            raise ValueError(
+                f"{self._title} allows {most} at most, so {weight} would wait for ever"
+            )
+        return weight
+
+    def _admission(self, verb: str) -> _Admission:
+        admission = self._own_pass(verb)
+        assert isinstance(admission, _Admission)
+        return admission
+
+
+class _Admission(Pass):
+    """A thread may correct it, so that only takes effect at its end, in the event loop."""
+
+    def __init__(self, limit: RateLimit, state: Allowance, weight: int) -> None:
+        super().__init__(limit)
+        self.state = state
+        self.true_weight: int | None = None
+        self.asked: float | None = None
+        self._weight = weight
+        self._use: Use | None = None
+
+    def is_good(self) -> bool:
+        use, state = self._use, self.state
+        if use is not None and not use.weight:
+            return state.held_until <= state.loop.time()
+        return use is not None and state.is_current(use)
+
+    async def renew(self) -> None:
+        had_a_turn = self._give_back()
+        self._use = await self.state.take(self._weight, first=had_a_turn)
+        # On disk before the request leaves, or a crash loop would be free.
+        if (write := self.state.save(self._use)) is not None:
+            await write.wait()
+
+    def begin(self) -> None:
+        super().begin()
+        state, use = self.state, self._use
+        assert use is not None
+        delay, state.last_attempt = state.loop.time() - use.time, state.loop.now()
+        state.move_to_now(use)
+        state.save(use if delay > SLACK else None)
+
+    async def end(self, error: BaseException | None) -> None:
+        state, use = self.state, self._use
+        if use is None or not self.has_begun:
+            self._give_back()
+            return
+        if error is None:
+            state.last_success = state.loop.now()
+        elif isinstance(error, Exception) and not isinstance(error, BreakerOpen):
+            self.asked = classify(error).retry_after or self.asked
+        if self.true_weight is not None:
+            state.weigh(use, self.true_weight)
+        if self.asked:
+            state.hold(self.asked)
+        write = state.save(None if self.true_weight is None else use)
+        if write is not None and (self.asked or self.true_weight):
+            await write.ended()
+
+    def _give_back(self) -> bool:
+        use, self._use = self._use, None
+        if use is not None:
+            self.state.weigh(use, 0)
+            self.state.save(use)
+        return use is not None

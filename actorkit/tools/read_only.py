@@ -1,0 +1,60 @@
+"""Going on without writing, while a service is in trouble."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from .breaker import Breaker, BreakerOpen, refusal
+from .circuit import Circuit
+from .gate import Entrance, Gate, Pass
+
+
+class ReadOnly(BreakerOpen):
+    """A tool with `writes=True` was refused, because a breaker of `read_only` is open."""
+
+
+_bans: ContextVar[tuple[Gate, ...]] = ContextVar("read_only", default=())
+
+
+@contextmanager
+def read_only(*, while_open: Breaker) -> Iterator[None]:
+    """In this block, tools with `writes=True` raise `ReadOnly` while the breaker is open.
+
+    Around the `yield` of a lifespan, it covers the actor's turns and the children that it spawns.
+    """
+    if not isinstance(while_open, Breaker):
+        raise TypeError(f"read_only: while_open takes a Breaker, not {while_open!r}")
+    token = _bans.set((*_bans.get(), _Ban(while_open)))
+    try:
+        yield
+    finally:
+        _bans.reset(token)
+
+
+def bans_on_writing() -> tuple[Gate, ...]:
+    return _bans.get()
+
+
+class _Ban(Gate):
+    def __init__(self, breaker: Breaker) -> None:
+        self._breaker = breaker
+
+    async def _new_pass(self, entrance: Entrance | None) -> Pass:
+        return _Leave(self, await self._breaker._lasting.state(), entrance)
+
+
+class _Leave(Pass):
+    def __init__(self, ban: _Ban, circuit: Circuit, entrance: Entrance | None) -> None:
+        super().__init__(ban)
+        self._circuit, self._entrance = circuit, entrance
+
+    def is_good(self) -> bool:
+        """Once the time is up a write may be the trial: perhaps no other tool has the breaker."""
+        circuit = self._circuit
+        is_the_trial = self._entrance is not None and circuit.trial in self._entrance.passes
+        return is_the_trial or circuit.ready_at() <= circuit.loop.time()
+
+    async def renew(self) -> None:
+        raise refusal(self._circuit, ReadOnly, "tools that write are refused while ")
