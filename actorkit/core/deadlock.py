@@ -23,6 +23,10 @@ Edges = Mapping["Strand", Collection["Strand"]]
 
 def check(start: Strand) -> None:
     """While `start` is deadlocked, raise `Deadlock` in one waiter on its cycle."""
+    if (wait := start.wait) is not None and not wait.needs_all:
+        for blocker in wait.blockers():
+            if blocker.wait is None:
+                return  # The usual case, without a search: the one that it waits for can move.
     while edges := stuck_behind(start):
         cycle = _cycle_from(start, edges)
         waits = [strand.wait for strand in cycle if strand.wait and strand.wait.breakable]

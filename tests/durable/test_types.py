@@ -505,3 +505,28 @@ async def test_the_scratchpads_own_type_may_be_annotated_or_quoted():
     async with open_system(store=MemoryStore()) as system:
         ref = await system.spawn(Pets, name="pets", durable=True)
         assert (await ref.checkpoints())[0].scratchpad == [Cat("a")]
+
+
+@pytest.mark.parametrize("slots", [True, False])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("count", True),
+        ("text", None),
+        ("text", "\ud83d" + "\ude00"),
+        ("text", "a secret key"),
+        ("other", 1),
+    ],
+)
+async def test_a_scratchpad_of_plain_fields_is_checked_as_strictly(slots, field, value):
+    fields = {"count": attrs.field(type=int, default=0), "text": attrs.field(type=str, default="")}
+
+    class Flat(Actor[attrs.make_class("Pad", fields, slots=slots)]):
+        @handler
+        async def put(self):
+            setattr(self.scratchpad, field, value)
+
+    async with open_system(store=MemoryStore()) as system, Semaphore.of(["a secret key"]):
+        ref = await system.spawn(Flat, name="flat", durable=True)
+        with pytest.raises(ActorCrashed, match=r"DataError|AttributeError"):
+            await ref.ask(Flat.put)

@@ -49,8 +49,9 @@ class Api:
         self.counts["over the limit"] += is_over
         self.counts["in a suspension"] += now < self.announced_until
         self.strikes = self.strikes + 1 if is_over else 0
-        if self.strikes == 3 or (self.whims and self.whims[0] <= now and self.whims.popleft()):
-            self.suspended_until = max(self.suspended_until, round(now + 6 * HOUR))
+        is_whim = self.whims and self.whims[0] <= now and self.whims.popleft()
+        if (self.strikes == 3 or is_whim) and now >= self.suspended_until:
+            self.suspended_until = round(now + 6 * HOUR)
         if now < self.suspended_until:
             until = datetime.fromtimestamp(self.suspended_until, UTC)
             raise HTTPError(403, f"suspended until {until.isoformat()}")
@@ -130,15 +131,15 @@ async def with_actorkit(sim, api, until):
 
 
 async def with_a_plain_loop(believed, api, until):
-    """Twelve attempts, a second apart, and a 200 is taken at its word."""
+    """Twelve attempts, with pauses that double up to five minutes. A 200 is taken at its word."""
     while (slot := (system_time() // HOUR + 1) * HOUR) < until:
         await anyio.sleep(slot - system_time())
-        for _ in range(12):
+        for attempt in range(12):
             try:
                 await api.request("log in")
                 await api.request("post", slot)
             except HTTPError:
-                await anyio.sleep(1)
+                await anyio.sleep(min(2**attempt, 300))
             else:
                 believed[slot] = "done"
                 break

@@ -71,6 +71,13 @@ class Codec:
         finally:
             surroundings.reset(token)
 
+    def flat_text(self, value: Any, kind: Any) -> str | None:
+        """The same text as `write` gives, for the commonest scratchpad, at a third of the cost."""
+        if (data := form_of(kind).write_flat(value)) is None:
+            return None
+        text = self._text_of(data)
+        return None if "\\ud" in text else text
+
     def _text_of(self, data: Json) -> str:
         try:
             text = dumps(data)
@@ -78,7 +85,7 @@ class Codec:
             raise Misfit("holds an int with more digits than Python will print") from None
         if len(text) > MOST_BYTES:
             raise too_large()
-        refuse_secrets(text)
+        refuse_secrets(text, self._runtime)
         return text
 
 

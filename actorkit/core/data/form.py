@@ -77,6 +77,10 @@ class Form:
         data = self.to_json(value)
         return data if type(data) is type(value) else self.tagged(data)
 
+    def write_flat(self, value: Any) -> Json | None:
+        """A short cut for a record of numbers and text. None sends the value the long way."""
+        return None
+
     def tagged(self, data: Json) -> Json:
         return {TAG: self.tag, TAGGED: data}
 

@@ -16,12 +16,13 @@ from cattrs.gen import (
     override,
 )
 
+from ..copying import slots_of
 from ..log import Log
 from ..table import Table
 from .form import TAG, Form, Json, Misfit, at, name_of_type
 from .hints import field_hints
 from .surroundings import doubt, surroundings
-from .values import other_attributes
+from .values import MOST_BYTES, other_attributes
 
 EMPTY_FACTORIES = (list, dict, set, tuple, Log, Table)
 
@@ -43,6 +44,23 @@ class RecordForm(Form):
 
     def tagged(self, data: Json) -> Json:
         return {TAG: self.tag, **data}
+
+    def write_flat(self, value: Any) -> Json | None:
+        if type(value) is not self.cls or (kinds := self._flat_types) is None:
+            return None
+        data: dict[str, Any] = {TAG: self.tag}
+        for name, kind in kinds.items():
+            field = data[name] = getattr(value, name, self)
+            if type(field) is not kind or (kind is str and len(field) > MOST_BYTES):
+                return None
+        return None if len(getattr(value, "__dict__", ())) > len(kinds) else data
+
+    @cached_property
+    def _flat_types(self) -> dict[str, Any] | None:
+        kinds = {field.name: field.type for field in self._fields}
+        is_flat = self._is_plain and all(kind in (bool, int, str) for kind in kinds.values())
+        # With slots and a dict, its size would not show whether the dict holds anything else.
+        return kinds if is_flat and not (self.cls.__dictoffset__ and slots_of(self.cls)) else None
 
     def to_json(self, value: Any) -> Json:
         if not self._is_plain or other_attributes(value):

@@ -170,9 +170,8 @@ class DurableInbox(Inbox):
         ticket = self.open_ticket(message, self.storage.new_key(), fields)
         if isinstance(asker, Asking | Stream):
             ticket.join(asker, step is not None)
-            ticket.for_clean_up = (
-                life := current_life.get()
-            ) is not None and life.ran_until < math.inf
+            life = current_life.get()
+            ticket.for_clean_up = life is not None and life.ran_until < math.inf
         if step is not None:  # Or a chain of sends would keep all its turns in memory.
             message.options = attrs.evolve(message.options, step=None)
         if step is not None and step.journal.running:

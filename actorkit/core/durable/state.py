@@ -57,6 +57,8 @@ class Loaded(NamedTuple):
 class Save:
     """What one revision writes. Memory is changed only by `done`, once the store has it all."""
 
+    __slots__ = ("codec", "path", "revision", "changes", "garbage", "updates", "shelves_made")
+
     def __init__(self, codec: Codec, path: str, revision: int) -> None:
         self.codec, self.path, self.revision = codec, path, revision
         self.changes: list[Change] = []
@@ -169,7 +171,7 @@ class State:
         """That of each stored checkpoint, oldest first."""
         self._text_hash: int | None = None
         """Of the latest checkpoint's JSON."""
-        self._shelves: list[Shelf] = []
+        self._shelves: Sequence[Shelf] = ()
         self._garbage: list[Garbage] = []
 
     def next_checkpoint(self, scratchpad: object, handler: str) -> Save:
@@ -182,14 +184,12 @@ class State:
     def _save(self, scratchpad: object, id: int, handler: str | None) -> Save:
         revision = next(reversed(self._revisions.values()), 0) + 1
         save = Save(self._codec, self._path, revision)
-        shelver = _Shelver(save, self._shelves)
         try:
-            _, text = self._codec.write(scratchpad, self._kind, shelver)
+            text, shelves = self._write(scratchpad, save)
         except Misfit as misfit:
             raise refusal(self._title, misfit) from misfit.__cause__
         if id == self.id and hash(text) == self._text_hash and not save.changes:
             return save
-        save.drop(shelver.unclaimed)
         head = (
             f'{{"id":{id},"revision":{revision},"handler":{dumps(handler or "")},'
             f'"version":{self._version},"scratchpad":{text}}}'
@@ -201,14 +201,23 @@ class State:
             oldest = min(revisions.values())
             save.changes += [delete for since, delete in garbage if since <= oldest]
             garbage = [each for each in garbage if each[0] > oldest]
-        shelves = shelver.shelves
-
-        def update() -> None:
-            self.id, self._handler, self._revisions = id, handler, revisions
-            self._shelves, self._garbage, self._text_hash = shelves, garbage, hash(text)
-
-        save.updates.append(update)
+        save.updates.append(
+            partial(self._take_up, id, handler, revisions, shelves, garbage, hash(text))
+        )
         return save
+
+    def _write(self, scratchpad: object, save: Save) -> tuple[str, Sequence[Shelf]]:
+        if not self._shelves and (text := self._codec.flat_text(scratchpad, self._kind)):
+            return text, ()
+        shelver = _Shelver(save, self._shelves)
+        _, text = self._codec.write(scratchpad, self._kind, shelver)
+        save.drop(shelver.unclaimed)
+        return text, shelver.shelves
+
+    def _take_up(self, *state: Any) -> None:
+        self.id, self._handler, self._revisions, self._shelves, self._garbage, self._text_hash = (
+            state
+        )
 
     def resume(self, records: Sequence[Record], upgrade: Upgrade) -> Loaded | None:
         """Take up the latest checkpoint, if there is any."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from ..message import Message, current_turn
 from ..signals import Key, Pausing, Signal
 from ..store import Change, Conflict
 from ..stream import pump
-from ..turns import Turns
+from ..turns import Fence, Turns
 from . import deaths, kinds, signals
 from .inbox import DurableInbox
 from .journal import Journal
@@ -266,10 +266,12 @@ class DurableTurns(Turns):
     ) -> None:
         """One transaction for the reply, the message's removal and, with `keep`, the scratchpad."""
         changes, name = more or [], ticket.message.handler.name
-        fences = [fence for fence in self.fences if keep and fence.covers(self.message)]
-        if keep:
+        fences: Sequence[Fence] = ()
+        if keep and self.fences:
             self.check_fences()
+            fences = [fence for fence in self.fences if fence.covers(self.message)]
             changes += [fence.condition() for fence in fences]
+        if keep:
             saved = self.checkpoints.prepare(name, self.actor.scratchpad)
             save = self.state.next_checkpoint(self.actor.scratchpad, name)
             changes += save.changes
