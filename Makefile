@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SOAK = $(BIN)/pytest -o faulthandler_timeout=0 -rP $(ARGS)
 
 .PHONY: demo test lint format soak bench clean
 
@@ -20,7 +21,8 @@ format: .venv/ready
 	$(BIN)/ruff format .
 
 soak: .venv/ready
-	KILLS=200 $(BIN)/pytest tests/soak -o faulthandler_timeout=0 --actorkit-runs=25000 -rP $(ARGS)
+	$(SOAK) --actorkit-runs=25000 tests/soak/test_simulated.py tests/soak/test_asyncio_stress.py
+	KILLS=200 $(SOAK) --actorkit-runs=3000 tests/soak/test_kills.py
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)

@@ -16,6 +16,7 @@ import shutil
 import sys
 import urllib.request
 from functools import partial
+from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -48,7 +49,8 @@ def look_at_page(url: str) -> dict[str, str]:
         with urllib.request.urlopen(url, timeout=30) as page:
             return {"the page": hashlib.sha256(page.read(MOST_OF_A_PAGE)).hexdigest()}
     except HTTPError as error:
-        error.close()
+        with error:  # The guards read the error's text, but urllib leaves the body out of it.
+            error.msg += f" {error.read(300).decode(errors='replace')!a}"
         raise
 
 
@@ -97,7 +99,7 @@ class Watcher(Actor[Seen]):
     def __init__(self, target: str | Path, out: Path) -> None:
         self.target, self.out = target, out
 
-    @handler(raises=(OSError, BreakerOpen))
+    @handler(raises=(OSError, HTTPException, BreakerOpen))
     async def look(self, firing: Firing) -> None:
         target, old = self.target, self.scratchpad.marks
         new = await (
@@ -136,8 +138,13 @@ async def watch(target: str | Path, out: Path, every: float, seconds: float) -> 
         alert = (watcher, Watcher.alert)
         await start_heartbeat(system, checks, name="pulse", every=300, alert=alert, jobs=[job])
         print(f"Looking every {every:g} s. Reports go to {out}.", file=sys.stderr)
-        await anyio.sleep(seconds)
-        await job.export_failures(out / "failures.jsonl")
+        with anyio.move_on_after(seconds):
+            while True:
+                try:
+                    await anyio.sleep(60)
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await job.export_failures(out / "failures.jsonl")
 
 
 def main() -> None:
@@ -154,6 +161,8 @@ def main() -> None:
     )
     if not (is_url or Path(target).is_dir()):
         parser.error(f"{options.target} is neither a folder nor an http or https URL")
+    if isinstance(target, Path) and target.is_relative_to(out):
+        parser.error("--out must not hold the folder that is watched")
     if not (0.1 <= options.every <= 10**9 and options.seconds > 0):
         parser.error("--every takes at least 0.1 seconds, and --for more than 0")
     logging.basicConfig(format="%(levelname)s %(message)s")

@@ -71,6 +71,9 @@ class Loop:
             self.epoch = time.time() - self.time()
         return self.epoch + self.time()
 
+    def runs_in_another_thread(self) -> bool:
+        return self.thread is not threading.current_thread() and self.thread.is_alive()
+
     def has_secret(self, json_text: str) -> bool:
         return bool(self.scrubbers) and any(each.finds_in(json_text) for each in self.scrubbers)
 

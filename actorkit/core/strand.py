@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from contextvars import Context, ContextVar
+from random import Random
 from typing import TYPE_CHECKING, Protocol
 
 import anyio
@@ -128,6 +129,12 @@ def system_time() -> float:
         return current_loop().now()
     except anyio.NoEventLoopError:
         return time.time()
+
+
+def system_random() -> Random:
+    """The system's source of chance, which a simulation seeds."""
+    runtime = current_runtime.get()
+    return Random() if runtime is None else runtime.random
 
 
 def strand_of(context: Context, task: object) -> tuple[Strand | None, bool]:

@@ -1,10 +1,10 @@
 """Work that nobody watches: jobs on a schedule, heartbeats and leases."""
 
-from .beating import Check, Finding
 from .heartbeat import Heartbeat, Liveness, start_heartbeat
 from .job import Job, start_job
 from .lease import Lease, LeaseLost, hold_lease
 from .receipt import Firing, Receipt
+from .routine import Check, Finding
 from .times import Cron, Every, QuietHours
 
 __all__ = [

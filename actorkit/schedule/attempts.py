@@ -10,9 +10,15 @@ import anyio
 from supervisors.node import name_of
 
 from ..core.durable import kinds
-from ..core.errors import ActorCrashed, ActorStopped, StoreError
+from ..core.errors import (
+    ActorCrashed,
+    ActorStopped,
+    Interrupted,
+    OutcomeUnknown,
+    ReplayDiverged,
+    StoreError,
+)
 from ..core.events import summary
-from ..core.store import Change
 from ..tools.breaker import BreakerOpen
 from ..tools.classifier import Diagnosed, classify
 from ..tools.retry import covers, next_pause
@@ -43,22 +49,30 @@ class Worker:
         return slot if slot is not None and slot.attempts == 1 else None
 
     def replace(self) -> None:
-        self._scope.cancel()
+        if self._stage != "verify":  # Its work is done, and only its receipt would be wrong.
+            self._scope.cancel()
 
     async def run(self) -> None:
         book = self._book
         while True:
-            slot = min(book.open.values(), key=_turn_of, default=None)
-            due = math.inf if slot is None else _turn_of(slot)[0]
+            slot = min(book.waiting(), key=_turn_of, default=None)
+            due = math.inf if slot is None else max(_turn_of(slot)[0], book.not_before)
             if slot is None or due > self._records.now():
                 await self._records.sleep_until(due, book)
                 continue
-            self._current = slot
+            if self._plan.missed == "skip" and self._has_waited_too_long(slot):
+                await book.close(slot, "skipped", "missed while it waited for its turn")
+                continue
+            self._current, self._stage = slot, ""
             try:
                 await self._attempt(slot)
             finally:
                 self._current = None
             await anyio.lowlevel.checkpoint()
+
+    def _has_waited_too_long(self, slot: Slot) -> bool:
+        is_late = self._records.now() - _turn_of(slot)[0] > self._plan.grace
+        return is_late and slot.is_fresh and self._plan.overlap != "queue"
 
     async def _attempt(self, slot: Slot) -> None:
         is_resumed = slot.status == "pending" and slot.sent_to is not None
@@ -73,10 +87,15 @@ class Worker:
         if self._scope.cancelled_caught and slot.sent_to == "durable":
             with suppress(ActorStopped, StoreError):
                 await self._plan.ref.interrupt(self._message_id(slot))
+            slot.sent_to = None
+        changes = self._book.hold_record()
+        if slot.sends and slot.sent_to is None:
+            reply = kinds.reply_key(self._message_id(slot))
+            changes.append(kinds.delete_one(self._plan.ref.path, kinds.REPLY, reply))
         if outcome is None:
-            await self._book.save(slot, *self._forget_reply(slot))
+            await self._book.save(slot, *changes)
         else:
-            await self._book.close(slot, *outcome, *self._forget_reply(slot))
+            await self._book.close(slot, *outcome, *changes)
 
     async def _carry_out(self, slot: Slot) -> Outcome:
         plan = self._plan
@@ -84,14 +103,14 @@ class Worker:
         if slot.sends and await self._is_verified(slot):
             return "done", "verified"
         if slot.sent_to == "plain":
-            if plan.verify is None:
-                return "failed", "cut off by a restart; with no verify, its outcome is unknown"
-            slot.sent_to = None
-            raise NotVerified("it was cut off by a restart, and verify found nothing")
+            slot.sent_to, self._stage = None, "the handler"
+            raise OutcomeUnknown("it was cut off by a restart")
         if slot.sent_to is None:
             for check in plan.preflight:
                 self._stage = f"the preflight check {name_of(check)}"
                 if (verdict := await check(self._firing(slot))) is not None and not verdict:
+                    if slot.failure is not None:
+                        return "failed", f"{slot.failure}; then {self._stage} said no"
                     return "skipped", f"{self._stage} said no"
         await self._send(slot)
         if plan.verify is None:
@@ -130,8 +149,14 @@ class Worker:
         now, diagnosis = runtime.now(), classify(error)
         is_ours = isinstance(error, NotVerified)
         reason = str(error) if is_ours else f"{self._stage}: {summary(cause)}"[:_LONGEST_REASON]
-        slot.kind, slot.not_before = diagnosis.kind, now + (diagnosis.retry_after or 0)
-        is_harmless = is_ours or isinstance(cause, BreakerOpen)
+        slot.kind, slot.failure = diagnosis.kind, reason
+        if diagnosis.retry_after:
+            self._book.not_before = max(self._book.not_before, now + diagnosis.retry_after)
+        was_cut_off = isinstance(cause, OutcomeUnknown | ReplayDiverged | Interrupted)
+        if was_cut_off and self._plan.verify is None:
+            slot.is_unknown = True
+            return "failed", f"with no verify, its outcome is unknown: {reason}"
+        is_harmless = is_ours or was_cut_off or isinstance(cause, BreakerOpen)
         if retry is not None and (is_harmless or covers(retry, cause, diagnosis)):
             spent = now - (slot.began or now)
             pause = next_pause(retry, diagnosis, slot.attempts, runtime.random, spent=spent)
@@ -150,12 +175,6 @@ class Worker:
     def _message_id(self, slot: Slot) -> str:
         """Of the kind whose reply is kept until it is collected, and makes no dead letter."""
         return f"{kinds.COLLECTED}{self._plan.path}@{slot.key}#{slot.sends}"
-
-    def _forget_reply(self, slot: Slot) -> list[Change]:
-        if slot.sent_to is not None and slot.status == "failed":
-            return []
-        key = kinds.reply_key(self._message_id(slot))
-        return [kinds.delete_one(self._plan.ref.path, kinds.REPLY, key)] if slot.sends else []
 
 
 def _turn_of(slot: Slot) -> tuple[float, float]:

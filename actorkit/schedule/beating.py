@@ -1,12 +1,9 @@
-"""The beats of a heartbeat, and what becomes of their findings."""
+"""The beats of a heartbeat."""
 
 from __future__ import annotations
 
-import json
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,79 +11,21 @@ import anyio
 import attrs
 from anyio.abc import TaskStatus
 
-from supervisors.node import name_of
-
 from ..core.errors import StoreError
 from ..core.events import logger, summary
-from ..core.ref import Ref
-from ..core.store import Record
 from ..flow.branches import gather
-from ..tools.replies import status_of
 from ..tools.tool import Tool
-from .job import Job
-from .receipt import Receipt
+from .alerts import Alerts
 from .records import Records
-from .times import QuietHours, moment_of, share_of
+from .routine import HEARTBEAT, Finding, Memory, Routine
+from .times import moment_of, share_of
 
-HEARTBEAT = "heartbeat"
-
-_URGENT_PRIORITY = 1000
 _LONGEST_TEXT = 2000
 
 
-@attrs.frozen
-class Finding:
-    """What a check returns when something is wrong. The heartbeat fills in `check`."""
-
-    text: str = attrs.field(validator=attrs.validators.instance_of(str))
-    urgent: bool = False
-    check: str = ""
-
-
-@attrs.frozen
-class Check:
-    """A function without arguments that returns a `Finding`, or None if all is well."""
-
-    function: Callable[[], object]
-    critical: bool = attrs.field(default=False, kw_only=True)
-    name: str = attrs.field(kw_only=True)
-
-    @name.default
-    def _of_its_function(self) -> str:
-        return name_of(self.function)
-
-
-@attrs.frozen
-class Routine:
-    path: str
-    checks: dict[str, Tool[..., Any]]
-    critical: frozenset[str]
-    every: float
-    per_beat: int
-    alert: tuple[Ref[Any], Callable[..., Any]] | None
-    quiet: QuietHours | None
-    jobs: tuple[Job, ...]
-    ping: Tool[..., Any] | None
-    stagger: float
-    timeout: float
-
-
-@attrs.define
-class Memory:
-    """What a heartbeat stores. Each dict is by the name of a check."""
-
-    last_beat: float | None = None
-    stale_at: float = 0
-    healthy: bool = False
-    last_ran: dict[str, float] = attrs.Factory(dict)
-    findings: dict[str, dict[str, Any]] = attrs.Factory(dict)
-    """The finding of each check's last run."""
-    held: dict[str, dict[str, Any]] = attrs.Factory(dict)
-    """Urgent findings that have not been delivered."""
-    next_job: int = 0
-
-
 class Beats:
+    _alerts: Alerts
+
     def __init__(self, records: Records, routine: Routine) -> None:
         self.records, self._routine, self._path = records, routine, routine.path
         self.memory = Memory()
@@ -96,29 +35,37 @@ class Beats:
         return tuple(Finding(**fields) for fields in self.memory.findings.values())
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
-        routine, records = self._routine, self.records
-        with records.running(self._path):
+        with self.records.running(self._path):
             await self._load()
             self.is_running = True
             try:
                 task_status.started()
-                now, last = records.now(), self.memory.last_beat
-                due = now + routine.stagger * share_of(self._path)
-                if last is not None and last <= now <= last + routine.every:
-                    due = last + routine.every  # A restart brings no beat forward.
-                while True:
-                    await records.sleep_until(due)
-                    await self._beat()
-                    due += routine.every * max(math.ceil((records.now() - due) / routine.every), 1)
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._alerts.run)
+                    await self._beat_for_ever()
             finally:
                 self.is_running = False
 
     async def _load(self) -> None:
-        memory = Memory(**await self.records.get_json(self._path, HEARTBEAT) or {})
+        routine = self._routine
+        memory = self.memory = Memory(**await self.records.get_json(self._path, HEARTBEAT) or {})
         for by_name in (memory.last_ran, memory.findings):
-            for gone in by_name.keys() - self._routine.checks.keys():
+            for gone in by_name.keys() - routine.checks.keys():
                 del by_name[gone]
-        self.memory = memory
+        memory.alerted = [name for name in memory.alerted if name in routine.checks]
+        if not routine.critical <= memory.last_ran.keys():
+            memory.stale_at = 0  # The last beat says nothing of a new check.
+        self._alerts = Alerts(self.records, routine, memory)
+
+    async def _beat_for_ever(self) -> None:
+        every, records, last = self._routine.every, self.records, self.memory.last_beat
+        due = (now := records.now()) + self._routine.stagger * share_of(self._path)
+        if last is not None and self.memory.stale_at and last <= now <= last + every:
+            due = last + every  # A restart brings no beat forward.
+        while True:
+            await records.sleep_until(due)
+            await self._beat()
+            due += every * max(math.ceil((records.now() - due) / every), 1)
 
     async def _beat(self) -> None:
         routine, memory, began = self._routine, self.memory, self.records.now()
@@ -131,12 +78,13 @@ class Beats:
             self._note(name, finding)
         memory.healthy = routine.critical.isdisjoint(memory.findings)
         memory.last_beat, memory.stale_at = began, self.records.now() + 2 * routine.every
-        await self._move_a_failure_on()
-        await self._deliver()
         try:
-            await self.records.commit([self._record()])
+            with anyio.move_on_after(routine.timeout):
+                await self._move_a_failure_on()
+            await self.records.commit([memory.record(self._path)])
         except StoreError:  # The checks must go on, above all now.
             memory.healthy = False
+        self._alerts.notify()
         if memory.healthy and routine.ping is not None:
             await self._ping(routine.ping)
 
@@ -158,54 +106,38 @@ class Beats:
         before = memory.findings.pop(name, None)
         if finding is None:
             memory.held.pop(name, None)
+            memory.alerted = [other for other in memory.alerted if other != name]
             if before is not None:
                 self._report("cleared", Finding("all is well again", check=name))
             return
-        memory.findings[name] = fields = attrs.asdict(finding)
-        if finding.urgent and (name in memory.held or not (before and before["urgent"])):
-            memory.held[name] = fields
-        if fields != before:
+        memory.findings[name] = attrs.asdict(finding)
+        if finding.urgent and name not in memory.alerted:
+            memory.alerted.append(name)
+            self._alerts.hold(name, finding)
+        if memory.findings[name] != before:
             self._report("urgent" if finding.urgent else "routine", finding)
 
     async def _move_a_failure_on(self) -> None:
-        jobs, memory = self._routine.jobs, self.memory
-        for _ in jobs:
-            job, memory.next_job = (
-                jobs[memory.next_job % len(jobs)],
-                memory.next_job % len(jobs) + 1,
-            )
-            if (name := f"/{job.path}") in memory.held:
-                continue  # Its last one has not been heard yet.
-            with anyio.move_on_after(self._routine.timeout), suppress(StoreError):
-                if isinstance(moved := await job._move_a_failure_on(), Receipt):
-                    text = f"gave up on {moved.slot.isoformat()}: {moved.reason}"
-                    self._report("urgent", finding := Finding(text, True, job.path))
-                    memory.held[name] = attrs.asdict(finding)
-                    await job._hand_over(moved, self._record())
-                if moved:
-                    return
-
-    def _record(self) -> Record:
-        return Record(self._path, HEARTBEAT, "", json.dumps(attrs.asdict(self.memory)))
-
-    async def _deliver(self) -> None:
-        routine, held = self._routine, self.memory.held
-        is_quiet = routine.quiet is not None and moment_of(self.records.now()) in routine.quiet
-        for name in [name for name in held if name in routine.critical or not is_quiet]:
-            try:
-                if routine.alert is not None:
-                    with anyio.fail_after(routine.timeout):
-                        await _interrupt_with(*routine.alert, Finding(**held[name]))
-            except Exception as error:
-                logger.error("%s cannot deliver an alert yet: %s", self._path, summary(error))
-                return
-            del held[name]
+        """Replay one that was given up; or, if that is no use, make it an alert."""
+        books, memory = self._routine.books, self.memory
+        for _ in books:
+            memory.next_job = (memory.next_job + 1) % len(books)
+            book = books[memory.next_job]
+            name = f"/{book.path}"  # Apart from the names of checks.
+            if name in memory.held or (slot := await book.oldest_failure()) is None:
+                continue
+            if book.may_replay_unasked(slot):
+                return await book.replay(slot)
+            text = f"gave up on {moment_of(slot.slot).isoformat()}: {slot.reason}"
+            self._report("urgent", finding := Finding(text, True, book.path))
+            self._alerts.hold(name, finding)
+            return await book.unlist(slot.key, memory.record(self._path))
 
     async def _ping(self, ping: Tool[..., Any]) -> None:
         try:
             await ping()
-        except Exception as error:  # Its text may hold the URL, which is often a secret.
-            text = f"the uptime URL did not answer: {status_of(error) or type(error).__name__}"
+        except Exception as error:
+            text = f"the uptime URL did not answer: {error}"
             self._report("routine", Finding(text, check="ping"))
 
     def _report(self, outcome: str, finding: Finding) -> None:
@@ -213,21 +145,3 @@ class Beats:
         logger.log(level, "%s: %s: %r", self._path, finding.check, finding.text)
         events = self.records.runtime.events
         events.emit("finding", self._path, name=finding.check, outcome=outcome, detail=finding.text)
-
-
-async def _interrupt_with(ref: Ref[Any], method: Callable[..., Any], finding: Finding) -> None:
-    """The alert is queued first, so that no other message gets in between."""
-    inbox = await ref._reach(patience=0)
-
-    def make_way() -> None:
-        turns = [taker for taker in inbox.takers if taker.message is not None]
-        if len(turns) == len(inbox.takers):  # A pool may have a worker to spare.
-            for taker in turns[:1]:
-                if taker.message and taker.message.handler is not inbox.handlers.get(method):
-                    taker.interrupt()
-
-    if len(inbox.mailbox) >= inbox.mailbox.capacity:
-        make_way()
-    await ref.options(priority=_URGENT_PRIORITY).tell(method, finding)
-    if any(message.handler is inbox.handlers.get(method) for message in inbox.mailbox.queued()):
-        make_way()

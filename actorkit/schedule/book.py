@@ -12,6 +12,7 @@ from ..core.store import LAST_KEY, Change, Delete, Record
 from .plan import Plan
 from .receipt import Slot, Status, key_of, slot_from
 from .records import Records
+from .times import moment_of
 
 JOB, RECEIPT, FAILURE = "job", "receipt", "failure"
 
@@ -23,24 +24,31 @@ _PAGE = 500
 class Book(Watchable):
     def __init__(self, records: Records, plan: Plan) -> None:
         super().__init__()
-        self.records, self._plan, self._path = records, plan, plan.path
+        self.records, self._plan, self.path = records, plan, plan.path
         self.cursor = 0.0
         """Every slot up to here has a receipt."""
+        self.not_before = 0.0
+        """What a server or a breaker has asked for. It holds for every slot."""
+        self.is_followed = False
+        """Its job is running."""
         self.open: dict[str, Slot] = {}
         """Those that are not final."""
 
     async def load(self) -> None:
         records = self.records
-        if (job := await records.get_json(self._path, JOB)) is None:
-            job = {"cursor": records.now()}
-            await records.commit([Record(self._path, JOB, "", json.dumps(job))])
-        waiting = await records.session.soonest(self._path, 2 * MOST_OPEN + 1)
-        self.cursor = job["cursor"]
+        if (cursor := await records.get_json(self.path, JOB, "cursor")) is None:
+            cursor = records.now()
+            await records.commit([Record(self.path, JOB, "cursor", json.dumps(cursor))])
+        not_before = await records.get_json(self.path, JOB, "not before")
+        waiting = await records.session.soonest(self.path, 2 * MOST_OPEN + 1)
+        self.cursor, self.not_before = cursor, not_before or 0
+        if self.not_before > records.now():
+            logger.warning("%s is held back until %s", self.path, moment_of(self.not_before))
         self.open = {record.key: slot_from(record.data) for record in waiting}
 
     async def add(self, slots: Sequence[Slot]) -> None:
         """One transaction with the cursor, so that no slot gets a second receipt or none."""
-        cursor = Record(self._path, JOB, "", json.dumps({"cursor": slots[-1].slot}))
+        cursor = Record(self.path, JOB, "cursor", json.dumps(slots[-1].slot))
         await self.records.insist([cursor, *map(self._record, slots)])
         self.cursor = slots[-1].slot
         for slot in slots:
@@ -50,11 +58,27 @@ class Book(Watchable):
         """A failure that is given up is also listed by itself, for a heartbeat to take up."""
         slot.time, key = self.records.now(), slot.key
         record = self._record(slot)
-        listing: Change = Delete(self._path, FAILURE, key, key)
+        listing: Change = Delete(self.path, FAILURE, key, key)
         if slot.status == "failed" and slot.due is None:
-            listing = Record(self._path, FAILURE, key, "null", None, record.expires)
+            listing = Record(self.path, FAILURE, key, "null", None, record.expires)
         await self.records.insist([record, listing, *more])
         self._saved(slot)
+
+    def hold_record(self) -> list[Change]:
+        if self.not_before <= self.records.now():
+            return []
+        return [Record(self.path, JOB, "not before", json.dumps(self.not_before))]
+
+    def waiting(self) -> list[Slot]:
+        return [slot for slot in self.open.values() if slot.due is not None]
+
+    async def replay(self, slot: Slot) -> None:
+        """A failure stays one, with its reason, until the new attempt begins."""
+        if slot.status == "skipped":
+            slot.status, slot.reason = "pending", "waiting to be replayed"
+        slot.replayed, slot.is_unknown = True, False
+        slot.due = max(self.records.now(), self.not_before)
+        await self.save(slot)
 
     async def close(self, slot: Slot, status: Status, reason: str, *more: Change) -> None:
         slot.status, slot.reason, slot.due = status, reason, None
@@ -62,35 +86,41 @@ class Book(Watchable):
         await self.save(slot, *more)
 
     async def find(self, key: str) -> Slot | None:
-        record = await self.records.get(self._path, RECEIPT, key)
+        record = await self.records.get(self.path, RECEIPT, key)
         return self.open.get(key) or (None if record is None else slot_from(record.data))
 
     async def newest(self, limit: int, before: float | None) -> list[Slot]:
         last = LAST_KEY if before is None else key_of(before - 0.001)
         read = self.records.session.read
-        found = await read(self._path, [RECEIPT], "", last, limit=limit, backwards=True)
+        found = await read(self.path, [RECEIPT], "", last, limit=limit, backwards=True)
         return [slot_from(record.data) for record in reversed(found)]
 
     async def pages(self) -> AsyncIterator[list[Slot]]:
         first = ""
-        while page := await self.records.session.read(self._path, [RECEIPT], first, limit=_PAGE):
+        while page := await self.records.session.read(self.path, [RECEIPT], first, limit=_PAGE):
             yield [slot_from(record.data) for record in page]
             first = f"{page[-1].key}~"
 
     async def oldest_failure(self) -> Slot | None:
-        for record in await self.records.session.read(self._path, [FAILURE], limit=1):
-            return await self.find(record.key)
+        for record in await self.records.session.read(self.path, [FAILURE], limit=1):
+            slot = await self.find(record.key)
+            if slot is not None and slot.status == "failed" and slot.due is None:
+                return slot
         return None
 
+    def may_replay_unasked(self, slot: Slot) -> bool:
+        is_held = self.not_before > self.records.now()
+        return self.is_followed and not (slot.replayed or slot.is_unknown or is_held)
+
     async def unlist(self, key: str, *more: Change) -> None:
-        await self.records.commit([Delete(self._path, FAILURE, key, key), *more])
+        await self.records.commit([Delete(self.path, FAILURE, key, key), *more])
 
     def _record(self, slot: Slot) -> Record:
         seconds = self.records.retention.receipts
         if not self.records.is_lasting and (later := self._plan.slot_after(slot.slot)) is not None:
             seconds = min(seconds, _KEPT_IN_MEMORY * (later - slot.slot))
         expires = None if slot.due is not None else self.records.now() + seconds
-        return Record(self._path, RECEIPT, slot.key, slot.dumps(), slot.due, expires)
+        return Record(self.path, RECEIPT, slot.key, slot.dumps(), slot.due, expires)
 
     def _saved(self, slot: Slot) -> None:
         if slot.due is None:
@@ -100,10 +130,10 @@ class Book(Watchable):
         self.notify()
         if slot.status == "pending":
             return
-        receipt = slot.receipt(self._path)
+        receipt = slot.receipt(self.path)
         text = f"{receipt.slot.isoformat()}: {slot.reason}"
-        self.records.runtime.events.emit("job", self._path, outcome=slot.status, detail=text)
+        self.records.runtime.events.emit("job", self.path, outcome=slot.status, detail=text)
         if slot.status == "failed" and receipt.next_retry_at is None:
-            logger.error("%s gave up on %s", self._path, text)
+            logger.error("%s gave up on %s", self.path, text)
         elif slot.status == "failed":
-            logger.warning("%s failed, until %s: %s", self._path, receipt.next_retry_at, text)
+            logger.warning("%s failed, until %s: %s", self.path, receipt.next_retry_at, text)

@@ -15,11 +15,12 @@ from supervisors.policy import check_count, check_seconds
 from ..core.parent import Child, Parent
 from ..core.ref import Ref
 from ..core.supervised import runtime_of
-from .beating import Beats, Check, Finding, Routine
+from .beating import Beats
 from .job import Job, path_under
 from .plan import as_check, check_target
 from .records import records_of
-from .times import QuietHours, check_spread, moment_of
+from .routine import Check, Finding, Routine
+from .times import QuietHours, check_span, moment_of
 
 A = TypeVar("A")
 
@@ -53,9 +54,8 @@ async def start_heartbeat(
     logged. Each beat also moves on one failure of `jobs`, and, if healthy, fetches the URL `ping`.
     """
     path, branch = path_under(parent, name)
-    check_seconds(f"{path}: every", every)
-    check_spread(f"{path}: every", every)
-    check_spread(f"{path}: stagger", stagger)
+    check_span(f"{path}: every", every)
+    check_span(f"{path}: stagger", stagger, zero=True)
     check_seconds(f"{path}: timeout", timeout)
     check_count(f"{path}: per_beat", per_beat)
     _check_types(path, checks=(checks, Check), jobs=(jobs, Job))
@@ -79,7 +79,7 @@ async def start_heartbeat(
         per_beat,
         alert,
         quiet,
-        tuple(jobs),
+        tuple(job._book for job in jobs),
         None if ping is None else as_check(path, partial(_fetch, ping, timeout), 0, timeout),
         stagger,
         timeout,
@@ -95,16 +95,19 @@ def _check_types(path: str, **lists: tuple[Any, type]) -> None:
 
 
 def _fetch(url: str, timeout: float) -> None:
+    """An error's own text may hold the URL, which is often a secret."""
     try:
         urllib.request.urlopen(url, timeout=timeout).close()
     except HTTPError as error:
-        error.close()  # It holds the connection.
-        raise
+        error.close()
+        raise ConnectionError(error.code) from None
+    except Exception as error:
+        raise ConnectionError(type(error).__name__) from None
 
 
 def _is_web_address(url: str) -> bool:
     parts = urlsplit(url)
-    return parts.scheme in ("http", "https") and bool(parts.hostname)
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and url.split() == [url]
 
 
 class Heartbeat:
@@ -120,7 +123,8 @@ class Heartbeat:
         """Healthy if every critical check passed in the last beat, and that is recent."""
         memory, findings = self._beats.memory, self._beats.findings()
         last_beat = None if memory.last_beat is None else moment_of(memory.last_beat)
-        if not self._beats.is_running or self._beats.records.now() > memory.stale_at:
+        is_recent = (memory.last_beat or 0) <= self._beats.records.now() <= memory.stale_at
+        if not (self._beats.is_running and is_recent):
             return Liveness("unknown", last_beat, findings)
         return Liveness("healthy" if memory.healthy else "unhealthy", last_beat, findings)
 

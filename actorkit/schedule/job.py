@@ -12,15 +12,15 @@ from anyio.abc import TaskStatus
 from supervisors.node import name_of, place
 from supervisors.policy import Backoff, check_count, check_name, check_seconds
 
+from ..core.errors import ActorStopped
 from ..core.parent import Child, Parent
 from ..core.ref import Ref
-from ..core.store import Record
 from ..core.supervised import runtime_of
 from ..tools.retry import Retry
 from .attempts import Worker
 from .book import Book
 from .plan import Missed, Overlap, Plan, as_check
-from .receipt import Firing, Receipt, Slot, as_json_line, key_of
+from .receipt import Firing, Receipt, as_json_line, key_of
 from .records import records_of
 from .ticking import tick
 from .times import Cron, Every
@@ -87,10 +87,13 @@ async def _run(plan: Plan, book: Book, *, task_status: TaskStatus[None]) -> None
     with book.records.running(plan.path):
         await book.load()
         task_status.started()
-        worker = Worker(plan, book)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(worker.run)
-            await tick(plan, book, worker)
+        worker, book.is_followed = Worker(plan, book), True
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(worker.run)
+                await tick(plan, book, worker)
+        finally:
+            book.is_followed = False
 
 
 class Job:
@@ -117,7 +120,9 @@ class Job:
         found = await self._book.find(key_of(slot.timestamp()))
         if found is None or found.status not in ("failed", "skipped"):
             raise LookupError(f"{self.path} has no failed or skipped slot at {slot.isoformat()}")
-        await self._again(found)
+        if not self._book.is_followed:
+            raise ActorStopped(f"{self.path} has stopped: start it again to replay", self.path)
+        await self._book.replay(found)
 
     async def export_failures(self, file: str | os.PathLike[str]) -> int:
         """Write the receipts of failed slots as JSON Lines, oldest first, and say how many."""
@@ -132,22 +137,3 @@ class Job:
     async def stop(self) -> None:
         """Stop it for good. A run that is cut off is taken up by the next job of this name."""
         await self._child.stop()
-
-    async def _again(self, slot: Slot) -> None:
-        if slot.sent_to == "plain" and slot.due is None:
-            slot.sent_to = None  # Whoever asks for this accepts that it may happen twice.
-        slot.status, slot.reason, slot.replayed = "pending", "waiting to be replayed", True
-        slot.due = max(self._book.records.now(), slot.not_before)
-        await self._book.save(slot)
-
-    async def _move_a_failure_on(self) -> Receipt | bool:
-        """Replay the oldest that was given up, or hand it over if that is no use. False if none."""
-        if (slot := await self._book.oldest_failure()) is None:
-            return False
-        if slot.due is None and not slot.replayed and slot.sent_to != "plain":
-            await self._again(slot)
-            return True
-        return slot.receipt(self.path)
-
-    async def _hand_over(self, receipt: Receipt, to: Record) -> None:
-        await self._book.unlist(key_of(receipt.slot.timestamp()), to)

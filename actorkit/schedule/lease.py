@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from supervisors.life import Watchable, current_life
-from supervisors.policy import check_name, check_seconds
+from supervisors.policy import check_name
 
 from ..core.cell import Cell
 from ..core.errors import StoreError
@@ -24,6 +24,7 @@ from ..core.timers import Alarm
 from ..core.turns import Turns
 from ..core.waits import Watched
 from .records import records_of
+from .times import check_span
 
 LEASE, FENCE = "lease", "fence"
 
@@ -44,6 +45,10 @@ class Lease:
     def __repr__(self) -> str:
         return f"<Lease {self.name} #{self.fence}>"
 
+    def _actorkit_identity(self) -> str:
+        """As a tool's argument it is the same in a turn that runs again, with a new fence."""
+        return self.name
+
 
 @asynccontextmanager
 async def hold_lease(
@@ -57,9 +62,7 @@ async def hold_lease(
     if not isinstance(system, System):
         raise TypeError(f"hold_lease takes the system first, not {system!r}")
     check_name(name)
-    check_seconds(f"the lease {name}: ttl", ttl)
-    if ttl == math.inf:
-        raise ValueError(f"the lease {name}: ttl must be finite")
+    check_span(f"the lease {name}: ttl", ttl)
     tenure = await system._runtime.service(_Office).acquire(name, ttl, take_over)
     try:
         with anyio.CancelScope() as tenure.block:
@@ -81,11 +84,11 @@ class _Office(Watchable):
 
     async def acquire(self, name: str, ttl: float, take_over: bool) -> _Tenure:
         await anyio.lowlevel.checkpoint()
-        own, message = self.tenures.get(name), current_turn.get()
-        if own is not None and own.block is None and own.message is message is not None:
-            return own  # This turn has left its block, and still has it.
         while True:
             record = await self.records.get(_OWNER, LEASE, name)
+            if (own := self.tenures.get(name)) is not None and own.is_kept_for(current_turn.get()):
+                own.check()
+                return own
             held = {"fence": 0, "until": 0} if record is None else json.loads(record.data)
             if take_over or held["until"] <= self.records.now():
                 with suppress(Conflict):
@@ -121,7 +124,7 @@ class _Tenure:
         self._until = -math.inf
         self._alarm: Alarm | None = None
         self._turns: Turns | None = None
-        self._is_lost = False
+        self._is_lost = self._is_leaving = False
         self._renewing = anyio.CancelScope()
         self._writing = anyio.Lock(fast_acquire=True)
 
@@ -130,6 +133,10 @@ class _Tenure:
             self.lose()
         if self._is_lost:
             raise LeaseLost(f"the lease {self.name} (#{self.fence}) ran out or was taken over")
+
+    def is_kept_for(self, message: Message | None) -> bool:
+        """Whether this turn has left its block, and so still has it."""
+        return self.block is None and message is not None and self.message is message
 
     def covers(self, message: Message | None) -> bool:
         return self.message is None or self.message is message
@@ -169,7 +176,10 @@ class _Tenure:
 
     async def leave(self) -> None:
         if self.message is not None and self.message.taker is self._turns:
-            self._runtime.start_soon(self._release_after_the_turn)
+            self._office.notify()  # Another branch of the turn may be waiting for it.
+            if not self._is_leaving:
+                self._is_leaving = True
+                self._runtime.start_soon(self._release_after_the_turn)
         else:
             await self._release()
 

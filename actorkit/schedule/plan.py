@@ -14,7 +14,7 @@ from ..core.handlers import declaration_of
 from ..core.ref import Ref
 from ..tools.retry import Retry
 from ..tools.tool import Tool, tool
-from .times import Cron, Every, check_spread, moment_of, share_of
+from .times import Cron, Every, check_span, moment_of, share_of
 
 Missed = Literal["latest", "all", "skip"]
 Overlap = Literal["skip", "queue", "replace"]
@@ -45,8 +45,8 @@ class Plan:
         check_choice(f"{path}: missed", self.missed, ("latest", "all", "skip"))
         check_choice(f"{path}: overlap", self.overlap, ("skip", "queue", "replace"))
         check_seconds(f"{path}: grace", self.grace)
-        check_spread(f"{path}: stagger", self.stagger)
-        check_spread(f"{path}: jitter", self.jitter)
+        check_span(f"{path}: stagger", self.stagger, zero=True)
+        check_span(f"{path}: jitter", self.jitter, zero=True)
 
     def slot_after(self, time: float) -> float | None:
         """Where schedules coincide, that is one slot."""

@@ -66,13 +66,20 @@ class Slot:
     sends: int = 0
     sent_to: Literal["durable", "plain"] | None = None
     """The kind of actor that has its message, for as long as the outcome is not known."""
-    not_before: float = 0
-    """What the server asked for."""
+    is_unknown: bool = False
+    """It was cut off, and there is no `verify`: only a person may have it sent again."""
+    failure: str | None = None
+    """The reason of its last failed attempt."""
     replayed: bool = False
 
     @property
     def key(self) -> str:
         return key_of(self.slot)
+
+    @property
+    def is_fresh(self) -> bool:
+        """It only waits for its first attempt."""
+        return self.due is not None and not (self.attempts or self.replayed)
 
     def dumps(self) -> str:
         return json.dumps(attrs.asdict(self))

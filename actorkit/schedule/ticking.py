@@ -22,6 +22,7 @@ async def tick(plan: Plan, book: Book, worker: Worker) -> None:
         slots = await _slots_that_are_due(plan, book)
         await _apply_policies(plan, book, worker, slots)
         await book.add(slots)
+        await _drop_the_overtaken(plan, book, slots[-1])
 
 
 async def _slots_that_are_due(plan: Plan, book: Book) -> list[Slot]:
@@ -60,6 +61,15 @@ async def _apply_policies(plan: Plan, book: Book, worker: Worker, slots: list[Sl
     waiting = [slot for slot in slots if slot.due is not None]
     for slot in waiting[: max(len(book.open) + len(waiting) - MOST_OPEN, 0)]:
         _skip(slot, f"{MOST_OPEN:,} runs were already waiting")
+
+
+async def _drop_the_overtaken(plan: Plan, book: Book, latest: Slot) -> None:
+    """Slots pile up behind a slow retry or a suspension, and must not all run after it."""
+    if plan.missed == "all" or plan.overlap == "queue" or latest.status == "skipped":
+        return
+    for slot in book.waiting():
+        if slot.is_fresh and slot is not latest:
+            await book.close(slot, "skipped", "missed while it waited for its turn")
 
 
 def _skip(slot: Slot, reason: str) -> None:

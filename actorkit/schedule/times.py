@@ -138,8 +138,8 @@ def share_of(*names: object) -> float:
     return int.from_bytes(blake2b(ascii(names).encode(), digest_size=6).digest()) / 2**48
 
 
-def check_spread(option: str, seconds: float) -> None:
-    check_seconds(option, seconds, zero=True)
+def check_span(option: str, seconds: float, *, zero: bool = False) -> None:
+    check_seconds(option, seconds, zero=zero)
     if seconds == math.inf:
         raise ValueError(f"{option} must be finite")
 

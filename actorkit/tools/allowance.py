@@ -91,7 +91,7 @@ class Allowance(GuardState):
         """Whether its call may still begin."""
         (amount, per, burst), now = self.terms, self.loop.time()
         # Calls that had their tokens long ago would otherwise all begin at once.
-        lasts = per if burst is None else max(per / amount, 1)
+        lasts = per if burst is None else max(per / amount, 5 * SLACK)
         return self.held_until <= now < use.time + lasts
 
     def move_to_now(self, use: Use) -> None:
@@ -101,10 +101,13 @@ class Allowance(GuardState):
             self._uses.move_to_end(use)
 
     def weigh(self, use: Use, weight: int) -> None:
-        (amount, per, burst), change = self.terms, weight - use.weight
-        use.weight = weight
+        (amount, per, burst), before = self.terms, use.weight
+        use.weight, change = weight, weight - before
         if burst is not None:
-            self._full_at = max(self._full_at, self.loop.time()) + change * per / amount
+            # What has flowed back into the bucket since cannot be given back again.
+            refilled = (self.loop.time() - use.time) * amount / per
+            owed = change if change > 0 else max(change, min(refilled - before, 0))
+            self._full_at = max(self._full_at, self.loop.time()) + owed * per / amount
         elif use in self._uses:
             self._used += change
             if not weight:

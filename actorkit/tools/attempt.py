@@ -11,6 +11,8 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
+from .gate import Entrance
+
 Guard = AbstractAsyncContextManager[Any]
 
 
@@ -30,7 +32,7 @@ class Attempt:
     """The time spent waiting for the guards does not count against the timeout."""
 
     def __init__(
-        self, name: str, guards: Sequence[Guard], entrance: Sequence[Guard], timeout: float
+        self, name: str, guards: Sequence[Guard], entrance: Entrance, timeout: float
     ) -> None:
         self.name = name
         self.guards = guards
@@ -39,7 +41,7 @@ class Attempt:
         self.timeout = timeout
 
     async def run(self, body: Callable[[], Any]) -> Any:
-        async with holding([*self.guards, *self.entrance]):
+        async with holding([*self.guards, self.entrance]):
             return await self._in_time(body)
 
     async def wait_until_over(self) -> None:

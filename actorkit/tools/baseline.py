@@ -116,6 +116,11 @@ class _Samples(GuardState):
                 return "slow", f"its last calls took {typical:.3g} s, against a p95 of {p95:.3g} s"
         return None
 
+    def start_afresh(self) -> None:
+        """After a cooldown, only new calls are judged."""
+        while self.recent:
+            self._make_usual(self.recent.popleft())
+
     def can_judge(self) -> bool:
         return len(self.usual) >= _FEWEST and len(self.recent) == _RECENT
 
@@ -140,16 +145,15 @@ class _Timing(Pass):
     ) -> None:
         super().__init__(baseline)
         self._samples, self._trips, self._subject = samples, trips, tool or samples.title
-        self._began = 0.0
+        self._began, self._reason = 0.0, ""
 
     def begin(self) -> None:
         super().begin()
         self._began = self._samples.loop.time()
 
-    async def end(self, error: BaseException | None) -> None:
+    def hear(self, error: BaseException | None) -> None:
         samples = self._samples
-        is_outcome = isinstance(error, Exception | None) and not isinstance(error, BreakerOpen)
-        if not (self.has_begun and is_outcome):
+        if isinstance(error, BreakerOpen) or not isinstance(error, Exception | None):
             return
         samples.add((samples.loop.time() - self._began, error is not None))
         if not samples.can_judge():
@@ -160,5 +164,9 @@ class _Timing(Pass):
             logger.warning("%s: %s", self._subject, text)
             samples.emit("anomaly", anomaly or "normal", f"{self._subject}: {text}")
         if anomaly is not None and self._trips is not None:
-            samples.recent.clear()  # After the cooldown it is judged afresh.
-            await self._trips.trip(f"{self._subject}: {text}")
+            samples.start_afresh()
+            self._reason = f"{self._subject}: {text}"
+
+    async def leave(self) -> None:
+        if self._trips is not None and self._reason:
+            await self._trips.trip(self._reason)

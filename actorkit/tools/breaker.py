@@ -11,7 +11,7 @@ from supervisors.policy import Backoff, check_choice, check_count, check_seconds
 
 from .circuit import Circuit, Rules
 from .classifier import KINDS, Diagnosed, Diagnosis, FailureKind, classify
-from .gate import Entrance, Gate, Pass
+from .gate import Entrance, Gate, Outlook, Pass, passes_held
 from .lasting import Lasting, check_guard_name
 
 _NOT_THE_CALLERS_FAULT = tuple(kind for kind in KINDS if kind != "invalid_input")
@@ -38,8 +38,8 @@ class Breaker(Gate):
     """Opens after so many `failures` in a row, and after `cooldown` lets one trial through.
 
     It opens at once for an error that names a time, and stays open until then; and for a refused
-    permission after a rate limit, which is how a ban begins. Only the kinds of failure in `on`
-    count. With a `name`, it keeps its state in the store.
+    permission after a rate limit, which is how a ban begins. Apart from a named time, only the
+    kinds of failure in `on` count. With a `name`, it keeps its state in the store.
     """
 
     _serves_keys = True
@@ -101,12 +101,13 @@ class Breaker(Gate):
         twin._keep_as(self.name and f"{self.name}/{id}")
         return twin
 
-    async def _outlook(self) -> Callable[[], tuple[float, bool]]:
+    async def _outlook(self) -> Callable[[], Outlook]:
         circuit = await self._lasting.state()
-        return lambda: (circuit.ready_at(), not self._waits)
+        return lambda: Outlook(circuit.ready_at(), not self._waits)
 
     async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        return _Passage(self, await self._lasting.state(), self._waits)
+        is_retry = entrance is not None and entrance.is_retry
+        return _Passage(self, await self._lasting.state(), is_retry)
 
 
 def refusal(
@@ -119,35 +120,48 @@ def refusal(
 
 
 class _Passage(Pass):
-    def __init__(self, breaker: Breaker, circuit: Circuit, waits: bool) -> None:
+    """The trial is whichever call begins first: one that waits for a later guard blocks nobody."""
+
+    def __init__(self, breaker: Breaker, circuit: Circuit, is_retry: bool) -> None:
         super().__init__(breaker)
-        self._circuit, self._waits = circuit, waits
-        self._era: int | None = None
+        self._circuit, self._waits, self._is_retry = circuit, breaker._waits, is_retry
+        self._era = 0
+        self._has_changed = False
 
     def is_good(self) -> bool:
-        return self._era == self._circuit.era
+        return lets_in(self._circuit)
 
     async def renew(self) -> None:
         circuit = self._circuit
-        while (ready := circuit.ready_at()) > circuit.loop.time():
-            if not self._waits:
-                raise refusal(circuit)
-            await circuit.wait(ready)
-        if circuit.open_until is not None:
-            circuit.trial = self
-        self._era = circuit.era
+        # Retries that were told the same time would otherwise all but one fail at their trial.
+        if not (self._waits or (self._is_retry and circuit.trial is not None)):
+            raise refusal(circuit)
+        await circuit.wait(circuit.ready_at())
 
-    async def end(self, error: BaseException | None) -> None:
+    def begin(self) -> None:
+        super().begin()
         circuit = self._circuit
+        self._era = circuit.era
+        if circuit.open_until is not None and circuit.trial is None:
+            circuit.trial = self
+
+    def hear(self, error: BaseException | None) -> None:
+        circuit = self._circuit
+        before, is_news = circuit.head(), self._era == circuit.era
         if circuit.trial is self:
             circuit.trial = None
             circuit.notify()
-        if not self.has_begun or isinstance(error, BreakerOpen):
-            return
-        before = circuit.head()
-        if error is None and self.is_good():
+        if error is None and is_news:
             circuit.close()
-        elif isinstance(error, Exception):
-            circuit.failed(classify(error), type(error).__name__, is_news=self.is_good())
-        if circuit.head() != before:
-            await circuit.save()
+        elif isinstance(error, Exception) and not isinstance(error, BreakerOpen):
+            circuit.failed(classify(error), type(error).__name__, is_news=is_news)
+        self._has_changed = circuit.head() != before
+
+    async def leave(self) -> None:
+        if self._has_changed:
+            await self._circuit.save()
+
+
+def lets_in(circuit: Circuit) -> bool:
+    """The tools that a trial calls are part of it."""
+    return circuit.ready_at() <= circuit.loop.time() or circuit.trial in passes_held()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from random import Random
 from typing import Any, NamedTuple
 
 from supervisors.policy import Backoff, pause_for
@@ -12,7 +11,7 @@ from supervisors.policy import Backoff, pause_for
 from ..core.events import logger
 from ..core.loop import Loop
 from ..core.store import Record
-from ..core.strand import current_runtime
+from ..core.strand import current_runtime, system_random
 from .classifier import Diagnosis
 from .lasting import GuardState
 
@@ -57,10 +56,8 @@ class Circuit(GuardState):
         self._was_limited = self._was_limited or (is_news and kind == "rate_limit")
 
     def open(self, reason: str, seconds: float | None = None) -> None:
-        runtime = current_runtime.get()
         if seconds is None:
-            random = Random() if runtime is None else runtime.random
-            seconds = pause_for(self._rules.cooldown, self._openings, random)
+            seconds = pause_for(self._rules.cooldown, self._openings, system_random())
             self._openings += 1
         until = self.loop.time() + seconds
         if self.open_until is not None and until <= self.open_until:

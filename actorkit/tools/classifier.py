@@ -33,6 +33,8 @@ _BY_NAME: dict[FailureKind, re.Pattern[str]] = {
     "rate_limit": re.compile("RateLimit|TooManyRequests"),
     "service": re.compile("Connect|Transport|Network|Protocol|Unavailable|Overloaded|BrokenWorker"),
 }
+# These come as a 429 too, but no retry will mend them.
+_OUT_OF_MONEY = re.compile(r"insufficient_quota|spend(ing)?.(limit|cap)|API usage limits", re.I)
 _BY_WORDS: dict[FailureKind, re.Pattern[str]] = {
     "permission": re.compile(r"\b(suspended|banned)\b", re.IGNORECASE),
     "rate_limit": re.compile(r"\brate.?limit|too many requests", re.IGNORECASE),
@@ -93,10 +95,14 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _ask(classifier: Callable[[BaseException], object], error: BaseException) -> Diagnosis | None:
     try:
-        if not isinstance(diagnosis := classifier(error), Diagnosis | None):
-            raise TypeError(f"it must return a Diagnosis or None, not {diagnosis!r}")
-    except Exception:
-        logger.exception("the classifier %r failed, and is passed over", classifier)
+        diagnosis = classifier(error)
+    except Exception as failure:
+        # Only its type: the error that it was given has not been cleared of secrets yet.
+        name = type(failure).__name__
+        logger.error("the classifier %r is passed over: it raised %s", classifier, name)
+        return None
+    if not isinstance(diagnosis, Diagnosis | None):
+        logger.error("the classifier %r must return a Diagnosis or None", classifier)
         return None
     return diagnosis
 
@@ -108,12 +114,12 @@ def _built_in(error: BaseException) -> Diagnosis:
     kind = _kind_by_class(error) if status is None else _kind_by_status(error, status)
     if kind == "logic" and wait is not None:
         kind = "rate_limit"
-    # Each reply of GitHub's shows the quota, also one that has failed for another reason.
-    return Diagnosis(kind, None if status is not None and kind == "invalid_input" else wait)
+    # No wait mends bad input, though its reply may show a spent quota, or quote the input.
+    return Diagnosis(kind, None if kind == "invalid_input" else wait)
 
 
 def _kind_by_status(error: BaseException, status: int) -> FailureKind:
-    if getattr(error, "code", None) == "insufficient_quota":  # A 429 that no wait will mend.
+    if status < 500 and _OUT_OF_MONEY.search(f"{getattr(error, 'code', '')} {text_of(error)}"):
         return "permission"
     if status == 403 and _kind_by_words(error) != "permission":
         headers = headers_of(error)
@@ -127,7 +133,9 @@ def _kind_by_class(error: BaseException) -> FailureKind:
     by_name = next((kind for kind, name in _BY_NAME.items() if name.search(names)), None)
     if isinstance(error, PermissionError):
         return "permission"
-    if (kind := by_name if by_name == "timeout" else _kind_by_words(error) or by_name) is not None:
+    if by_name == "timeout":
+        return by_name
+    if (kind := _kind_by_words(error) or by_name) is not None:
         return kind
     if isinstance(error, _OUTSIDE):
         return "service"

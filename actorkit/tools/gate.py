@@ -9,9 +9,18 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from anyio.lowlevel import checkpoint
+
+
+class StartOver(Exception):
+    """A guard that had let the call in now wants it to wait, which it must do holding nothing."""
+
+
+class Outlook(NamedTuple):
+    ready_at: float
+    fails_until_then: bool
 
 
 class Pass:
@@ -19,22 +28,39 @@ class Pass:
 
     def __init__(self, gate: Gate) -> None:
         self.gate = gate
-        self.has_begun = False
+        self.is_in_call = False
 
     def is_good(self) -> bool:
         return True
+
+    def renews_in_place(self) -> bool:
+        """Whether it may wait while its call holds the later guards."""
+        return False
 
     async def renew(self) -> None:
         """Wait until it is good, or raise."""
 
     def begin(self) -> None:
-        self.has_begun = True
+        self.is_in_call = True
 
-    async def end(self, error: BaseException | None) -> None:
-        """If it has not begun, the error is another guard's."""
+    def hear(self, error: BaseException | None) -> None:
+        """Given the outcome of its call, at most once."""
+
+    def finish(self, error: BaseException | None) -> None:
+        if self.is_in_call:
+            self.is_in_call = False
+            self.hear(error)
+
+    async def leave(self) -> None:
+        """Called last, also if the call never began."""
 
 
 _passes: ContextVar[tuple[Pass, ...]] = ContextVar("passes", default=())
+
+
+def passes_held() -> tuple[Pass, ...]:
+    """By the calling task, and by those that it works for."""
+    return _passes.get()
 
 
 class Entrance:
@@ -43,11 +69,11 @@ class Entrance:
     def __init__(
         self,
         tool: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        announce: Callable[[], Awaitable[None]] | None = None,
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        announce: Callable[[], Awaitable[None]] | None,
+        is_retry: bool,
     ) -> None:
-        self.tool, self.args, self.kwargs = tool, args, kwargs
+        self.tool, self.arguments, self.is_retry = tool, arguments, is_retry
         self.passes: list[Pass] = []
         self.is_open = True
         self._announce = announce
@@ -61,12 +87,25 @@ class Entrance:
         for each in self.passes:
             each.begin()
 
-    async def __aexit__(self, *exit: object) -> None:
-        pass
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.finish(error)
+
+    def finish(self, error: BaseException | None) -> None:
+        """All hear at once, before any of them waits for the store."""
+        for each in self.passes:
+            each.finish(error)
 
     async def _confirm(self) -> None:
         while stale := next((each for each in self.passes if not each.is_good()), None):
+            if not stale.renews_in_place():
+                raise StartOver
             await stale.renew()
+
+
+def open_entrance() -> Entrance | None:
+    """That of the tool whose guards are being entered."""
+    entrance = current_entrance.get()
+    return entrance if entrance is not None and entrance.is_open else None
 
 
 current_entrance: ContextVar[Entrance | None] = ContextVar("entrance", default=None)
@@ -78,11 +117,10 @@ class Gate:
     """Of a copy, such as that for one lent key."""
 
     async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        """One that is not good yet."""
         raise NotImplementedError
 
-    async def _outlook(self) -> Callable[[], tuple[float, bool]]:
-        """A function that says when a call could enter, and whether it would fail until then."""
+    async def _outlook(self) -> Callable[[], Outlook]:
+        """A function that says, whenever it is asked, when this call could enter."""
         raise NotImplementedError
 
     def _for_key(self, label: str, id: str) -> Self:
@@ -90,16 +128,17 @@ class Gate:
 
     async def __aenter__(self) -> None:
         await checkpoint()
-        if (entrance := current_entrance.get()) is not None and not entrance.is_open:
-            entrance = None
-        own = await self._new_pass(entrance)
+        own = await self._new_pass(entrance := open_entrance())
         try:
             while not own.is_good():
                 await own.renew()
-        except BaseException as error:
-            await own.end(error)
+        except BaseException:
+            await own.leave()
             raise
-        own.begin() if entrance is None else entrance.passes.append(own)
+        if entrance is None:
+            own.begin()
+        else:
+            entrance.passes.append(own)
         _passes.set((*_passes.get(), own))
 
     async def __aexit__(
@@ -111,7 +150,8 @@ class Gate:
         own = next((each for each in reversed(_passes.get()) if each.gate is self), None)
         if own is not None:  # An abandoned async generator is closed in another context.
             _passes.set(tuple(each for each in _passes.get() if each is not own))
-            await own.end(error)
+            own.finish(error)
+            await own.leave()
 
     def _own_pass(self, verb: str) -> Pass:
         for each in reversed(_passes.get()):

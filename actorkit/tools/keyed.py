@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
-import anyio
-
 from supervisors.life import Watchable
 
-from ..core.strand import current_strand
-from ..core.waits import Watched
-from .gate import Gate
+from .gate import Gate, Outlook
+from .lasting import wait_for
 
-Outlook = Callable[[], tuple[float, bool]]
+Outlooks = list[list[Callable[[], Outlook]]]
 
 # A guard that is reset by hand tells nobody here.
 _LOOK_AGAIN = 60
@@ -49,46 +47,41 @@ class Keys:
 
     def __init__(self, guards: Sequence[Sequence[Gate]], time: Callable[[], float]) -> None:
         self._guards, self._time = guards, time
-        self._outlooks: list[list[Outlook]] = []
-        self._waiting: dict[Any, Watchable] = {}
-
-    async def look(self) -> None:
-        self._outlooks = [[await guard._outlook() for guard in own] for own in self._guards]
-
-    def ready_at(self, index: int) -> float:
-        return max([self._time(), *(outlook()[0] for outlook in self._outlooks[index])])
+        self._waiting: dict[Any, tuple[Outlooks, Watchable]] = {}
 
     def offer(self, index: int) -> int:
         """A value comes back. Returns the one that is left over."""
-        for slot, news in self._waiting.items():
-            if self.ready_at(index) < self.ready_at(slot.index):
+        for slot, (outlooks, news) in self._waiting.items():
+            if self._ready_at(outlooks, index) < self._ready_at(outlooks, slot.index):
                 slot.index, index = index, slot.index
             news.notify()
         return index
 
     async def enter(self, slot: Any, spare: list[int], stack: AsyncExitStack) -> None:
+        outlooks = [[await guard._outlook() for guard in own] for own in self._guards]
+        self._waiting[slot] = outlooks, (news := Watchable())
         try:
-            while (ready := self._best_for(slot, spare)) > self._time() and not self._all_fail():
-                news = self._waiting.setdefault(slot, Watchable())
-                text = f"waits for a value of {slot.name} that may be used"
-                with Watched(current_strand(), {}, text, tuple, breakable=False):
-                    with anyio.move_on_at(min(ready + 1e-6, self._time() + _LOOK_AGAIN)):
-                        await news.changed()
+            while (ready := self._swap_for_best(outlooks, slot, spare)) > self._time():
+                if all(map(self._fails, outlooks)):
+                    break
+                await wait_for(
+                    f"a value of {slot.name}", news, min(ready, self._time() + _LOOK_AGAIN)
+                )
         finally:
-            self._waiting.pop(slot, None)
+            del self._waiting[slot]
         for guard in self._guards[slot.index]:
             await stack.enter_async_context(guard)
 
-    def _best_for(self, slot: Any, spare: list[int]) -> float:
-        best = min([slot.index, *spare], key=self.ready_at)
-        if best != slot.index and self.ready_at(best) < self.ready_at(slot.index):
-            spare[spare.index(best)], slot.index = slot.index, best
-        return self.ready_at(slot.index)
+    def _ready_at(self, outlooks: Outlooks, index: int) -> float:
+        ready = max(outlook().ready_at for outlook in outlooks[index])
+        return ready if ready > self._time() else -math.inf
 
-    def _all_fail(self) -> bool:
-        """Every value has a breaker that fails fast, and is open."""
-        now = self._time()
-        return all(
-            any(fails and now < at < math.inf for at, fails in (outlook() for outlook in own))
-            for own in self._outlooks
-        )
+    def _swap_for_best(self, outlooks: Outlooks, slot: Any, spare: list[int]) -> float:
+        best = min([slot.index, *spare], key=partial(self._ready_at, outlooks))
+        if best != slot.index:
+            spare[spare.index(best)], slot.index = slot.index, best
+        return self._ready_at(outlooks, best)
+
+    def _fails(self, of_one_value: list[Callable[[], Outlook]]) -> bool:
+        found = (outlook() for outlook in of_one_value)
+        return any(fails and self._time() < at < math.inf for at, fails in found)

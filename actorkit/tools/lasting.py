@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -68,10 +67,7 @@ class GuardState(Watchable):
 
     async def wait(self, until: float = math.inf, news: Watchable | None = None) -> None:
         """Until then, or until a change of this state or of `news`."""
-        text = f"waits for {self.title}"
-        with Watched(current_strand(), {}, text, tuple, breakable=False):
-            with anyio.move_on_at(until + _MARGIN):
-                await (news or self).changed()
+        await wait_for(self.title, news or self, until)
 
     def emit(self, kind: EventKind, outcome: str, detail: str | None = None) -> None:
         if (runtime := current_runtime.get()) is not None:
@@ -93,7 +89,7 @@ class Lasting(Generic[State]):
     async def state(self) -> State:
         loop, state = current_strand().loop, self._state
         if state is None or state.loop is not loop:
-            if state is not None and _is_used_elsewhere(state):
+            if state is not None and state.has_waiters() and state.loop.runs_in_another_thread():
                 raise RuntimeError(
                     f"{state.title} is in use in another thread's event loop: make one for each"
                 )
@@ -117,14 +113,16 @@ class Lasting(Generic[State]):
         return shared
 
 
+async def wait_for(what: str, news: Watchable, until: float) -> None:
+    """It shows in the tree. Time ends it, so it is never part of a deadlock."""
+    with Watched(current_strand(), {}, f"waits for {what}", tuple, breakable=False):
+        with anyio.move_on_at(until + _MARGIN):
+            await news.changed()
+
+
 def check_guard_name(name: str | None) -> None:
     if name is not None:
         check_name(name)
-
-
-def _is_used_elsewhere(state: GuardState) -> bool:
-    thread = state.loop.thread
-    return thread is not threading.current_thread() and thread.is_alive() and state.has_waiters()
 
 
 async def _load(state: GuardState) -> None:

@@ -25,13 +25,14 @@ class ProcessAttempt(Attempt):
         assert isinstance(body, partial)
         # The place in the pool is taken like a guard, so that queueing for it is not timed.
         limiter = anyio.to_process.current_default_process_limiter()
-        async with holding([*self.guards, limiter, *self.entrance]):
+        async with holding([*self.guards, limiter]):
             address = (body.func.__module__, body.func.__qualname__)
-            if self.timeout < math.inf:
+            if self.timeout < math.inf or self.entrance.passes:
                 await _in_worker(partial(worker.load, *address))  # Nor is starting a worker.
             context = (lent_values(), idempotency_key())
             call = partial(worker.call, *address, *context, body.args, body.keywords)
-            return await self._in_time(partial(_in_worker, call))
+            async with self.entrance:
+                return await self._in_time(partial(_in_worker, call))
 
 
 async def _in_worker(call: Callable[[], Any]) -> Any:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import attrs
 
@@ -13,9 +13,12 @@ from supervisors.policy import check_count, check_seconds
 from .allowance import SLACK, Allowance, Terms, Use
 from .breaker import BreakerOpen
 from .classifier import classify
-from .gate import Entrance, Gate, Pass
+from .gate import Entrance, Gate, Outlook, Pass, open_entrance
 from .lasting import Lasting, check_guard_name
 from .replies import headers_of, wait_in_headers
+
+if TYPE_CHECKING:
+    from ..core.durable.writer import Write
 
 Weight = int | Callable[..., int]
 
@@ -79,7 +82,8 @@ class RateLimit(Gate):
         """In a guarded call, show it a response or its headers: they may say the quota is spent."""
         admission = self._admission("observe")
         now = admission.state.loop.now()
-        admission.asked = wait_in_headers(headers_of(response), now, refused=False)
+        asked = wait_in_headers(headers_of(response), now, refused=False)
+        admission.asked = max(admission.asked, asked or 0)
 
     async def status(self) -> RateLimitStatus:
         state = await self._lasting.state()
@@ -100,26 +104,26 @@ class RateLimit(Gate):
         self._lasting = Lasting("rate limit", name, make)
 
     def _for_key(self, label: str, id: str) -> Self:
-        twin = self.weighted(self._weight)
+        twin = copy.copy(self)
+        twin._template = self
         twin._title = f"{self._title} of {label}"
         twin._keep_as(self.name and f"{self.name}/{id}")
         return twin
 
-    async def _outlook(self) -> Callable[[], tuple[float, bool]]:
-        state, weight = await self._lasting.state(), self._weigh(None, or_else=1)
-        return lambda: (state.ready_at(weight), False)
+    async def _outlook(self) -> Callable[[], Outlook]:
+        state, weight = await self._lasting.state(), self._weigh(open_entrance())
+        return lambda: Outlook(state.ready_at(weight), False)
 
     async def _new_pass(self, entrance: Entrance | None) -> Pass:
         return _Admission(self, await self._lasting.state(), self._weigh(entrance))
 
-    def _weigh(self, entrance: Entrance | None, or_else: int | None = None) -> int:
+    def _weigh(self, entrance: Entrance | None) -> int:
         if not callable(self._weight):
             return self._weight
-        if entrance is not None:
-            return self._check(self._weight(*entrance.args, **entrance.kwargs))
-        if or_else is None:
+        if entrance is None:
             raise TypeError(f"{self._title}: outside a tool's guards, a weight must be a number")
-        return or_else
+        args, kwargs = entrance.arguments
+        return self._check(self._weight(*args, **kwargs))
 
     def _check(self, weight: int) -> int:
         check_count(f"{self._title}: weight", weight, least=0)
@@ -142,7 +146,8 @@ class _Admission(Pass):
         super().__init__(limit)
         self.state = state
         self.true_weight: int | None = None
-        self.asked: float | None = None
+        self.asked = 0.0
+        self._news: Write | None = None
         self._weight = weight
         self._use: Use | None = None
 
@@ -151,6 +156,10 @@ class _Admission(Pass):
         if use is not None and not use.weight:
             return state.held_until <= state.loop.time()
         return use is not None and state.is_current(use)
+
+    def renews_in_place(self) -> bool:
+        """If it is merely old. Starting over would make it old again in the same queue."""
+        return self.state.held_until <= self.state.loop.time()
 
     async def renew(self) -> None:
         had_a_turn = self._give_back()
@@ -167,22 +176,24 @@ class _Admission(Pass):
         state.move_to_now(use)
         state.save(use if delay > SLACK else None)
 
-    async def end(self, error: BaseException | None) -> None:
-        state, use = self.state, self._use
-        if use is None or not self.has_begun:
-            self._give_back()
-            return
+    def hear(self, error: BaseException | None) -> None:
+        state, use, self._use = self.state, self._use, None
+        assert use is not None
         if error is None:
             state.last_success = state.loop.now()
         elif isinstance(error, Exception) and not isinstance(error, BreakerOpen):
-            self.asked = classify(error).retry_after or self.asked
+            self.asked = max(self.asked, classify(error).retry_after or 0)
         if self.true_weight is not None:
             state.weigh(use, self.true_weight)
         if self.asked:
             state.hold(self.asked)
         write = state.save(None if self.true_weight is None else use)
-        if write is not None and (self.asked or self.true_weight):
-            await write.ended()
+        self._news = write if self.asked or self.true_weight else None
+
+    async def leave(self) -> None:
+        self._give_back()
+        if self._news is not None:
+            await self._news.ended()
 
     def _give_back(self) -> bool:
         use, self._use = self._use, None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .breaker import Breaker, BreakerOpen, refusal
+from .breaker import Breaker, BreakerOpen, lets_in, refusal
 from .circuit import Circuit
 from .gate import Entrance, Gate, Pass
 
@@ -42,19 +42,17 @@ class _Ban(Gate):
         self._breaker = breaker
 
     async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        return _Leave(self, await self._breaker._lasting.state(), entrance)
+        return _Leave(self, await self._breaker._lasting.state())
 
 
 class _Leave(Pass):
-    def __init__(self, ban: _Ban, circuit: Circuit, entrance: Entrance | None) -> None:
+    def __init__(self, ban: _Ban, circuit: Circuit) -> None:
         super().__init__(ban)
-        self._circuit, self._entrance = circuit, entrance
+        self._circuit = circuit
 
     def is_good(self) -> bool:
         """Once the time is up a write may be the trial: perhaps no other tool has the breaker."""
-        circuit = self._circuit
-        is_the_trial = self._entrance is not None and circuit.trial in self._entrance.passes
-        return is_the_trial or circuit.ready_at() <= circuit.loop.time()
+        return lets_in(self._circuit)
 
     async def renew(self) -> None:
         raise refusal(self._circuit, ReadOnly, "tools that write are refused while ")

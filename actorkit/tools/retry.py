@@ -32,7 +32,7 @@ class Retry:
 
     Those are exception classes, or kinds such as `"timeout"`. `on` has no default, because only you
     know which failures are safe to repeat. No attempt comes earlier than the server has asked, and
-    none later than `deadline` seconds after the first began.
+    no pause ends later than `deadline` seconds after the first began.
     """
 
     on: tuple[Failure, ...] = attrs.field(converter=_failures)

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AsyncExitStack
@@ -103,8 +102,6 @@ class Semaphore(Generic[T]):
     async def __aenter__(self) -> T:
         strand = current_strand()
         state, block = self._state_in(strand.loop), sys._getframe(1)
-        if state.keys is not None:
-            await state.keys.look()
         slot = await state.acquire(strand)
         slot.block = block
         if state.keys is not None:
@@ -137,7 +134,7 @@ class Semaphore(Generic[T]):
     def _state_in(self, loop: Loop) -> _State:
         state = self._state
         if state is None or state.loop is not loop:
-            if state and state.slots and _is_another_live_thread(state.loop.thread):
+            if state and state.slots and state.loop.runs_in_another_thread():
                 raise RuntimeError(
                     f"the semaphore {self.name} is in use in another thread's event loop:"
                     " make one for each loop"
@@ -158,10 +155,6 @@ class Semaphore(Generic[T]):
         if slot is None:
             raise RuntimeError(f"the semaphore {self.name} must be left where it was entered")
         return slot
-
-
-def _is_another_live_thread(thread: threading.Thread) -> bool:
-    return thread is not threading.current_thread() and thread.is_alive()
 
 
 def _still_held() -> tuple[_Slot, ...]:

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from random import Random
+from types import TracebackType
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,7 @@ from ..core.copying import isolate
 from ..core.events import logger, summary
 from ..core.loop import Loop
 from ..core.message import current_turn
-from ..core.strand import WaitList, current_runtime, current_strand
+from ..core.strand import WaitList, current_strand, system_random
 from ..core.waits import Watched
 from .classifier import classify
 from .tool import Decorator, Tool, tool
@@ -63,6 +63,7 @@ class _Entry:
         self.value: Any = None
         self.fresh_until = self.rests_until = -math.inf
         self.error: Exception | None = None
+        self.traceback: TracebackType | None = None
         self.failures = 0
         self.flight: _Flight | None = None
 
@@ -106,7 +107,7 @@ class _Cache:
             await self._wait(entry, entry.flight)
         if entry.error is None or loop.time() < entry.fresh_until + self._stale:
             return isolate(entry.value)
-        raise entry.error.with_traceback(None)  # Each raise would lengthen it.
+        raise entry.error.with_traceback(entry.traceback)  # Each raise would lengthen it.
 
     def _key_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         bound = self._signature.bind(*args, **kwargs)
@@ -166,11 +167,11 @@ class _Cache:
             flight.over.set()
 
     def _failed(self, entry: _Entry, error: BaseException, now: float) -> None:
-        runtime = current_runtime.get()
         current_strand().loop.scrub(error)
-        pause = pause_for(self._backoff, entry.failures, runtime.random if runtime else Random())
+        pause = pause_for(self._backoff, entry.failures, system_random())
         pause = max(pause, classify(error).retry_after or 0)
         entry.error = error if isinstance(error, Exception) else RuntimeError(summary(error))
+        entry.traceback = error.__traceback__
         entry.failures, entry.rests_until = entry.failures + 1, now + pause
         if now < entry.fresh_until + self._stale:
             logger.warning(

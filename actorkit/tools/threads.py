@@ -13,13 +13,14 @@ from ..core.events import logger
 from ..core.strand import WaitList, current_runtime, current_strand
 from ..core.waits import Watched
 from .attempt import Attempt, Guard, holding, timed_out
+from .gate import Entrance, StartOver
 
 
 class ThreadAttempt(Attempt):
     """The guards are held by a detached task, so that the caller can leave without them."""
 
     def __init__(
-        self, name: str, guards: Sequence[Guard], entrance: Sequence[Guard], timeout: float
+        self, name: str, guards: Sequence[Guard], entrance: Entrance, timeout: float
     ) -> None:
         super().__init__(name, guards, entrance, timeout)
         self._caller = current_strand()
@@ -47,7 +48,9 @@ class ThreadAttempt(Attempt):
             if not self._over.is_set():
                 self._abandon()
         if self._abandoned:
-            raise timed_out(self.name, self.timeout)
+            # A breaker must hear of it now: the thread may never end.
+            self.entrance.finish(error := timed_out(self.name, self.timeout))
+            raise error
         if self._error is not None:
             raise self._error
         return self._value
@@ -68,14 +71,14 @@ class ThreadAttempt(Attempt):
         try:
             with self._waiting_for_guards:
                 limiter = anyio.to_thread.current_default_thread_limiter()
-                async with holding([*self.guards, limiter, *self.entrance]):
+                async with holding([*self.guards, limiter, self.entrance]):
                     await self._run_guarded(body)
         except anyio.get_cancelled_exc_class():
             self._error = RuntimeError(f"the event loop ended while {self.name} ran")
             raise
         except BaseException as error:
             self._error = error
-            if self._abandoned and not isinstance(error, TimeoutError):
+            if self._abandoned and not isinstance(error, TimeoutError | StartOver):
                 logger.warning("%s failed after its caller left", self.name, exc_info=error)
         finally:
             self._keeper.unbind()
@@ -84,8 +87,7 @@ class ThreadAttempt(Attempt):
             self._over.set()
 
     async def _run_guarded(self, body: Callable[[], Any]) -> None:
-        if self._abandoned:
-            return
+        await checkpoint_if_cancelled()  # To its guards, a call that was given up is no success.
         self._begun = True
         self._timer.deadline = anyio.current_time() + self.timeout
         self._value = await self._caller.loop.run_in_thread(lambda: _call(body))

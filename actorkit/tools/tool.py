@@ -3,10 +3,8 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import itertools
 import math
 from collections.abc import Awaitable, Callable, Iterable
-from random import Random
 from types import MethodType
 from typing import (
     TYPE_CHECKING,
@@ -28,12 +26,12 @@ from supervisors.policy import check_choice, check_seconds
 
 from ..core.message import current_journal, current_origin, current_turn
 from ..core.simulator import Simulator
-from ..core.strand import current_runtime, current_strand
+from ..core.strand import current_runtime, current_strand, system_random
 from . import progress
 from .attempt import Attempt, Guard, InlineAttempt
 from .breaker import BreakerOpen
 from .classifier import classify
-from .gate import Entrance, current_entrance
+from .gate import Entrance, StartOver, current_entrance
 from .idempotency import CallKey, current_key
 from .processes import ProcessAttempt, check_importable
 from .read_only import bans_on_writing
@@ -51,7 +49,6 @@ R = TypeVar("R")
 Owner = TypeVar("Owner")
 
 _UNCHANGED: Any = object()
-_jitter_outside_systems = Random()
 
 
 class Tool(Generic[P, R]):
@@ -164,25 +161,31 @@ class Tool(Generic[P, R]):
         (kind, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
         guards = (*bans_on_writing(), *self._guards) if self._writes else self._guards
         announce = None if beginning is None else beginning.announce
-        for attempts_made in itertools.count(1):
-            entrance = Entrance(self.__name__, args, kwargs, announce)
+        attempts_made = 0
+        if beginning is not None:
+            await beginning.wait_as_asked()
+        while True:
+            entrance = Entrance(self.__name__, (args, kwargs), announce, attempts_made > 0)
             current_entrance.set(entrance)
-            attempt = kind(self.__name__, guards, [entrance], self._timeout)
+            attempt = kind(self.__name__, guards, entrance, self._timeout)
             try:
                 return await self._run_reported(attempt, body)
+            except StartOver:
+                continue
             except Exception as error:
-                if (
-                    self._fallback is not None
-                    and isinstance(error, BreakerOpen)
-                    and entrance.is_open
-                ):
+                if self._fallback and isinstance(error, BreakerOpen) and entrance.is_open:
                     break
-                pause = self._pause_after(error, attempts_made, loop.time() - began)
+                attempts_made += 1
+                if self._retry is None or not covers(self._retry, error, found := classify(error)):
+                    raise
+                times = {"spent": loop.time() - began, "patience": _time_left()}
+                pause = next_pause(self._retry, found, attempts_made, system_random(), **times)
                 if pause is None:
                     raise
+            if beginning is not None and found.retry_after:
+                await beginning.note_wait(found.retry_after)
             await attempt.wait_until_over()
             await anyio.sleep(pause)
-        assert self._fallback is not None
         return await self._fallback(*args, **kwargs)
 
     def _body_for(
@@ -195,15 +198,6 @@ class Tool(Generic[P, R]):
         body = functools.partial(stub or self._tool_function, *args, **kwargs)
         return kind, functools.partial(_unless_killed, simulator, body)
 
-    def _pause_after(self, error: Exception, attempts_made: int, spent: float) -> float | None:
-        if self._retry is None or not covers(self._retry, error, diagnosis := classify(error)):
-            return None
-        runtime = current_runtime.get()
-        random = _jitter_outside_systems if runtime is None else runtime.random
-        return next_pause(
-            self._retry, diagnosis, attempts_made, random, spent=spent, patience=_time_left()
-        )
-
     async def _run_reported(self, attempt: Attempt, body: Callable[[], Any]) -> Any:
         runtime = current_runtime.get()
         if runtime is None or not runtime.events.listeners:
@@ -213,20 +207,24 @@ class Tool(Generic[P, R]):
             result = await attempt.run(body)
             outcome = "returned"
             return result
+        except StartOver:
+            outcome = ""
+            raise
         except Exception as error:
             outcome, failure = "raised", error
             runtime.loop.scrub(error)
             raise
         finally:
-            runtime.events.emit(
-                "tool_call",
-                current_strand().name,
-                name=self.__name__,
-                outcome=outcome,
-                duration=runtime.loop.time() - began,
-                error=failure,
-                within=current_origin(),
-            )
+            if outcome:
+                runtime.events.emit(
+                    "tool_call",
+                    current_strand().name,
+                    name=self.__name__,
+                    outcome=outcome,
+                    duration=runtime.loop.time() - began,
+                    error=failure,
+                    within=current_origin(),
+                )
 
 
 def _time_left() -> float:

@@ -134,5 +134,5 @@ def test_a_watched_server_that_asks_for_peace_gets_it_also_after_a_restart(tmp_p
         for _ in range(2):
             done = run("unattended.py", url, "--out", tmp_path, "--every", 0.1, "--for", 0.8)
     assert len(requests) == 2
-    assert "the breaker site is open" in done.stderr
+    assert "look is held back until" in done.stderr
     assert "429" in (tmp_path / "failures.jsonl").read_text()

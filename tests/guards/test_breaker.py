@@ -1,5 +1,7 @@
+import threading
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 
 import anyio
 import pytest
@@ -16,6 +18,7 @@ from actorkit import (
     gather,
     open_system,
     read_only,
+    tool,
 )
 from actorkit.testing import explore
 from cast import Counter, Recorder, background, outcome
@@ -210,3 +213,49 @@ async def test_a_break_can_trip_a_breaker_by_what_an_earlier_program_learned():
         breaker = Breaker()
         await feed(Baseline(name="api", trips=breaker), 25, seconds=9, guards=[breaker])
         assert "took 9 s, against a p95 of 1 s" in (await breaker.status()).reason
+
+
+def test_a_breaker_that_waits_never_deadlocks_with_a_semaphore():
+    async def scenario(sim):
+        call = Script(DOWN, seconds=1).tool(Breaker(failures=1, when_open="wait"), Semaphore(1))
+
+        async def after(seconds):
+            await anyio.sleep(seconds)
+            await outcome(call())
+
+        await gather(*(partial(after, seconds) for seconds in (0, 0.5, 0.5, 2, 31)))
+
+    assert explore(scenario, runs=60).schedules > 10
+
+
+async def test_the_tools_that_a_trial_calls_are_part_of_it():
+    await (breaker := Breaker()).trip("for the test")
+    await anyio.sleep(31)
+    assert await tool(guards=[breaker])(Script().tool(breaker))() == "ok"
+    assert (await breaker.status()).state == "closed"
+
+
+async def test_retries_that_were_told_one_time_wait_for_the_trial():
+    api = Script(*[HTTPError(429, retry_after=2)] * 5, seconds=1)
+    assert await gather(*[api.tool(Breaker(), retry=Retry(on="rate_limit"))] * 5) == ["ok"] * 5
+    assert api.times == [0] * 5 + [3] + [4] * 4
+
+
+@pytest.mark.real_time
+async def test_it_hears_of_a_threads_timeout_while_the_thread_still_hangs():
+    breaker, release, slots = Breaker(failures=1), threading.Event(), Semaphore(1)
+    with pytest.raises(TimeoutError):
+        await tool(guards=[slots, breaker], timeout=0.01)(release.wait)(10)
+    assert (await breaker.status()).state == "open"
+    release.set()
+    async with slots:
+        assert (await breaker.status()).failures == 1
+
+
+async def test_a_lasting_change_stops_tripping_the_breaker():
+    breaker = Breaker(when_open="wait")
+    baseline = Baseline(trips=breaker)
+    await feed(baseline, 100, guards=[breaker])
+    await feed(baseline, 60, seconds=9, guards=[breaker])
+    with takes(900):
+        await feed(baseline, 100, seconds=9, guards=[breaker])

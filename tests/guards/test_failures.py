@@ -17,8 +17,10 @@ from actorkit import (
     Breaker,
     BreakerOpen,
     Diagnosis,
+    MemoryStore,
     RateLimit,
     Retry,
+    Semaphore,
     classify,
     gather,
     open_system,
@@ -26,6 +28,7 @@ from actorkit import (
 )
 from cast import Counter, outcome
 from services import HTTPError, Script, http_server
+from stored import run_for
 from virtual_time import takes
 
 pytestmark = pytest.mark.anyio
@@ -54,6 +57,7 @@ def caused_by(cause, error):
         "permission": [
             PermissionError(),
             HTTPError(401),
+            HTTPError(429, "You have reached your monthly spend limit"),
             HTTPError(403),
             RuntimeError("You are banned"),
         ],
@@ -118,6 +122,7 @@ def iso(seconds):
             40,
         ),
         ({"x_ratelimit_remaining": 0, "x_ratelimit_reset": NOW + 1800}, 1800),
+        ({"x_ratelimit_remaining": 0, "x_ratelimit_reset": (NOW + 10) * 1000}, 10),
         ({"x_ratelimit_remaining": 7, "x_ratelimit_reset": NOW + 1800}, None),
     ],
 )
@@ -134,6 +139,14 @@ def test_what_headers_ask_for(headers, wait):
         ("suspended until {:%Y-%m-%d %H:%M:%S} UTC", 7200),
         ("Blocked until {:%Y-%m-%dt%H:%M:%S}+01:00.", 3600),
         ("banned until {:%a, %d %b %Y %H:%M:%S} GMT", 7200),
+        ("Rate limited to 5 per 1 second. Try again in 1 hour and 30 minutes.", 5400),
+        ("Please wait 1,200 seconds", 1200),
+        ("Account suspended. Suspension ends in 1 month.", 31 * 86400),
+        ("suspended on 2020-01-01 until {:%Y-%m-%d at %I:%M:%S %p} UTC", 7200),
+        ("retry interval must be under 30 days", None),
+        ("Your plan is limited to the last 30 days of data", None),
+        ("Password reset required every 90 days", None),
+        ("Command 'kubectl wait' timed out after 600 seconds", None),
         ("suspended until 2001-01-01", None),
         ("suspended until 2999-13-45", None),
         ("the tool fetch passed its timeout of 10 s", None),
@@ -234,3 +247,20 @@ async def test_a_suspension_in_the_body_of_a_real_reply_opens_the_breaker():
             await fetch(url)
     assert refused.value.retry_at == pytest.approx(time.time() + 16 * 86400, abs=60)
     assert len(requests) == 1
+
+
+async def test_a_durable_turn_that_runs_again_still_waits_as_the_server_asked():
+    store, api = MemoryStore(), Script(HTTPError(429, retry_after=20))
+    for seconds in (1, 30):
+        await run_for(
+            seconds, store, lambda _: api.tool(retry=Retry(on="rate_limit"))(), start=seconds == 1
+        )
+    assert api.times == [0, 20]
+
+
+async def test_a_classifier_that_fails_shows_no_secret(caplog):
+    keys = Semaphore.of(["sk-very-secret"], each=Breaker())
+    async with open_system(classifiers=[lambda error: error.status_code]):
+        await outcome(Script(OSError("bad key sk-very-secret")).tool(keys)())
+    assert "it raised AttributeError" in caplog.text
+    assert "very-secret" not in caplog.text

@@ -270,3 +270,19 @@ async def test_misuse_names_the_mistake():
     ):
         with pytest.raises((TypeError, ValueError), match=text):
             make()
+
+
+async def test_calls_that_were_kept_waiting_with_their_tokens_do_not_all_begin_at_once():
+    api, gate = Script(), Semaphore(1)
+    call = api.tool(RateLimit(1, per=1, burst=2), gate)
+    async with background(Script(seconds=100).tool(gate)(), *(call() for _ in range(30))):
+        pass
+    assert (len(api.times), most_in_a_window(api.times, 1)) == (30, 2)
+
+
+async def test_a_heavy_call_is_lent_the_key_that_has_room_for_it():
+    keys = Semaphore.of(["a", "b"], each=RateLimit(100, per=60).weighted(lambda weight: weight))
+    call = Script().tool(keys)
+    with takes(0):
+        for weight in (90, 1, 50):
+            await call(weight)

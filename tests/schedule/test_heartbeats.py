@@ -5,6 +5,7 @@ import pytest
 
 from actorkit import Interrupted, MemoryStore, handler, open_system
 from actorkit.schedule import Check, Finding, QuietHours, start_heartbeat
+from actorkit.testing import explore
 from cast import Counter, Recorder, background
 from posting import HOUR, Site, at_minute, hourly, statuses
 from services import http_server
@@ -161,3 +162,68 @@ async def test_it_pings_only_while_healthy_and_never_logs_the_url(caplog):
     assert [path for _, path in requests] == ["/secret"] * healthy
     assert "the uptime URL did not answer: 500" in caplog.text
     assert "secret" not in caplog.text
+
+
+async def test_an_alert_whose_handler_fails_is_repeated_at_the_next_beat():
+    pages, checks = [], Checks()
+    checks.findings = {"disk": Finding("full", urgent=True)}
+
+    class Pager(Counter):
+        @handler(raises=OSError)
+        async def page(self, finding: Finding):
+            pages.append(finding.text)
+            if len(pages) == 1:
+                raise OSError
+
+    async with open_system() as system:
+        alert = (await system.spawn(Pager), Pager.page)
+        await start_heartbeat(system, [checks.make("disk")], name="pulse", every=60, alert=alert)
+        await anyio.sleep(600)
+    assert pages == ["full", "full"]
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_wherever_the_program_is_killed_the_alert_is_handled_once(durable):
+    async def scenario(sim):
+        checks, seen = Checks(), []
+        checks.findings = {"disk": Finding("full", urgent=True)}
+
+        async def program(seconds):
+            async with open_system(store=sim.store) as system:
+                agent = await system.spawn(Agent, name="agent", durable=durable)
+                options = {"name": "pulse", "every": 60, "alert": (agent, Agent.alert)}
+                await start_heartbeat(system, [checks.make("disk")], **options)
+                await anyio.sleep(seconds)
+                seen[:] = await agent.ask(Counter.seen)
+
+        with sim.kill_anywhere(), anyio.move_on_after(1):  # The handler takes longer.
+            await program(100)
+        await program(100)
+        assert seen == ["disk: full"]
+
+    assert explore(scenario, runs=120, jumps=0).points_missed == 0
+
+
+async def test_a_held_alert_comes_at_the_end_of_quiet_hours_also_between_beats():
+    checks = Checks()
+    checks.findings = {"mail": Finding("now", urgent=True)}
+    async with open_system() as system:
+        hour = datetime.fromtimestamp(system.now(), UTC).hour
+        agent, quiet = await system.spawn(Agent), QuietHours(f"{hour}:00", f"{(hour + 2) % 24}:00")
+        options = {"every": 86400, "alert": (agent, Agent.alert), "quiet": quiet}
+        await start_heartbeat(system, [checks.make("mail")], name="pulse", **options)
+        await anyio.sleep(2 * HOUR + 100)
+        assert await agent.ask(Counter.seen) == ["mail: now"]
+
+
+async def test_a_new_critical_check_is_not_healthy_by_an_old_beat():
+    store, checks, found = MemoryStore(), Checks(), []
+    checks.findings = {"new": Finding("bad")}
+    for name in ("old", "new"):
+        async with open_system(store=store) as system:
+            pulse = await start_heartbeat(
+                system, [checks.make(name, True)], name="pulse", every=HOUR
+            )
+            await anyio.sleep(1)
+            found.append(pulse.liveness().state)
+    assert found == ["healthy", "unhealthy"]

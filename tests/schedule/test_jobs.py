@@ -5,8 +5,18 @@ from functools import partial
 import anyio
 import pytest
 
-from actorkit import Backoff, BreakerOpen, MemoryStore, Retention, Retry, StoreError, open_system
-from actorkit.schedule import Cron, Every, start_job
+from actorkit import (
+    ActorStopped,
+    Backoff,
+    BreakerOpen,
+    MemoryStore,
+    OutcomeUnknown,
+    Retention,
+    Retry,
+    StoreError,
+    open_system,
+)
+from actorkit.schedule import Cron, Every, start_heartbeat, start_job
 from actorkit.store.memory import Tables
 from actorkit.testing import explore
 from cast import Counter, Recorder
@@ -103,9 +113,11 @@ async def test_failures_are_stored_and_replayed_but_never_before_the_servers_tim
             ("rate_limit", 1, True),
         ]
         await job.replay(first.slot)
-        await job.replay(third.slot)
-        await anyio.sleep(60)
-        assert await statuses(job) == ["done", "done", "pending"]
+        (waiting, *_) = await job.receipts()
+        assert (waiting.status, waiting.reason) == (first.status, first.reason)
+        assert (waiting.next_retry_at - third.time).total_seconds() == pytest.approx(9e5)
+        await anyio.sleep(250 * HOUR)
+        assert (await job.receipts(limit=1000))[0].status == "done"
         with pytest.raises(LookupError, match="no failed or skipped slot"):
             await job.replay(first.slot)
 
@@ -294,3 +306,44 @@ async def test_misuse_names_the_mistake():
         ):
             with pytest.raises((TypeError, ValueError), match=text):
                 await start_job(system, name="news", **good | change)
+
+
+async def test_a_servers_time_holds_for_every_slot_and_they_do_not_all_run_after_it(store):
+    site = Site(HTTPError(429, retry_after=5.2 * HOUR))
+    for hours in (2, 3.6, 0.2):
+        async with hourly(site, store, retry=RETRY) as (_, job):
+            before = len(site.requests)
+            await anyio.sleep(hours * HOUR)
+            found = await statuses(job)
+    assert (before, found) == (1, ["done", *["skipped"] * 4, "done"])
+
+
+async def test_a_failure_stays_one_when_its_retry_is_refused_by_a_preflight_check(store):
+    async def on_time(firing):
+        return firing.attempt == 1
+
+    async with hourly(Site(OSError("down")), preflight=[on_time], retry=RETRY) as (_, job):
+        await anyio.sleep(HOUR)
+        (receipt,) = await job.receipts()
+    assert (receipt.status, receipt.is_final) == ("failed", True)
+    assert receipt.reason.endswith("down; then the preflight check on_time said no")
+
+
+async def test_an_unknown_outcome_is_never_sent_again_without_verify(store):
+    site = Site(OutcomeUnknown("cut off"))
+    async with hourly(site, store, durable=True, verify=None) as (system, job):
+        await start_heartbeat(system, [], name="pulse", every=60, jobs=[job])
+        await anyio.sleep(HOUR)
+        (receipt,) = await job.receipts()
+        await job.stop()
+        with pytest.raises(ActorStopped):
+            await job.replay(receipt.slot)
+    assert (receipt.status, len(site.requests)) == ("failed", 1)
+
+
+async def test_an_interrupted_run_is_verified_and_made_again(store):
+    async with hourly(site := Site(600), retry=Retry(on=OSError)) as (system, job):
+        await anyio.sleep(HOUR / 2 + 1)
+        await system.lookup(Poster, "poster").interrupt()
+        await anyio.sleep(60)
+        assert (await statuses(job), len(site.posts)) == (["done"], 1)

@@ -4,13 +4,13 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 import pytest
 
-from actorkit import ActorCrashed, MemoryStore, StoreError, gather, open_system
+from actorkit import ActorCrashed, MemoryStore, StoreError, gather, open_system, tool
 from actorkit.core.store import Record
 from actorkit.schedule import LeaseLost, hold_lease
 from actorkit.store.memory import Tables
 from actorkit.testing import explore
 from cast import background, outcome
-from stored import Clerk, clerk
+from stored import Clerk, clerk, run_for
 from virtual_time import takes
 
 pytestmark = pytest.mark.anyio
@@ -162,3 +162,41 @@ async def test_a_lease_in_the_lifespan_covers_every_turn():
         assert await outcome(hold(system, 8, take_over=True)) == 2
         await anyio.sleep(11)
         assert await ref.ask(Clerk.seen) == [3]
+
+
+async def test_the_branches_of_one_turn_take_turns(store):
+    async def script(self):
+        return await gather(*[lambda: hold(self.system, 1)] * 3)
+
+    async with open_system(store=store) as system:
+        with takes(3):
+            assert await (await system.spawn(lambda: Clerk(script))).ask(Clerk.work) == [1, 1, 1]
+
+
+async def test_a_turn_cannot_enter_again_a_lease_that_it_has_lost(store):
+    async def script(self):
+        await hold(self.system, 0)
+        await anyio.sleep(5)
+        await hold(self.system, 0)
+
+    async with open_system(store=store) as system:
+        async with background((await system.spawn(lambda: Clerk(script))).ask(Clerk.work)) as asked:
+            await hold(system, 8, take_over=True)
+    assert isinstance(asked[0].__cause__, LeaseLost)
+
+
+async def test_a_tool_that_is_given_the_lease_is_not_repeated_for_its_new_fence():
+    store, fences = MemoryStore(), []
+
+    @tool
+    async def post(lease):
+        fences.append(lease.fence)
+
+    async def script(self):
+        async with hold_lease(self.system, "leader") as lease:
+            await post(lease)
+            await anyio.sleep(10)
+            return lease.fence
+
+    await run_for(5, store, script, start=True)
+    assert (await run_for(60, store, script), fences) == ([2], [1])

@@ -97,10 +97,11 @@ async def with_kills(program, began, seed):
                     await program(float("inf"))
             kills += 1
             await anyio.sleep(dice.choice([1, 1, 30, 2 * HOUR]))
-    return kills, await program(began + (DAYS + 2) * DAY)
+    await program(began + (DAYS + 2) * DAY)
+    return kills
 
 
-async def with_actorkit(sim, api, until):
+async def with_actorkit(sim, finals, api, until):
     guards = [Breaker(name="api", cooldown=120), RateLimit(LIMIT, per=60, name="api")]
     request = tool(guards=guards, on_unknown="fail")(api.request)
 
@@ -126,11 +127,15 @@ async def with_actorkit(sim, api, until):
             overlap="queue",
             timeout=300,
         )
-        await anyio.sleep(until - system.now())
-        return await job.receipts(limit=10_000)
+        for time in (system.now(), until):  # A final receipt that changed would show as two.
+            await anyio.sleep(max(time - system.now(), 0))
+            receipts = await job.receipts(limit=10_000 if time == until else 100)
+            finals.update(
+                (one.slot.timestamp(), one.status, one.time) for one in receipts if one.is_final
+            )
 
 
-async def with_a_plain_loop(believed, api, until):
+async def with_a_plain_loop(finals, api, until):
     """Twelve attempts, with pauses that double up to five minutes. A 200 is taken at its word."""
     while (slot := (system_time() // HOUR + 1) * HOUR) < until:
         await anyio.sleep(slot - system_time())
@@ -141,10 +146,10 @@ async def with_a_plain_loop(believed, api, until):
             except HTTPError:
                 await anyio.sleep(min(2**attempt, 300))
             else:
-                believed[slot] = "done"
+                finals.add((slot, "done", system_time()))
                 break
         else:
-            believed[slot] = "failed"
+            finals.add((slot, "failed", system_time()))
 
 
 def month(contestant, seed=0):
@@ -152,16 +157,13 @@ def month(contestant, seed=0):
 
     async def scenario(sim):
         await anyio.sleep(1)
-        api, believed = Api(seed), {}
+        api, finals = Api(seed), set()
         first = (api.began // HOUR + 1) * HOUR
         slots = [first + HOUR * number for number in range(DAYS * 24)]
-        if contestant == "actorkit":
-            kills, receipts = await with_kills(partial(with_actorkit, sim, api), api.began, seed)
-            finals = [(each.slot.timestamp(), each.status) for each in receipts if each.is_final]
-        else:
-            kills, _ = await with_kills(partial(with_a_plain_loop, believed, api), api.began, seed)
-            finals = list(believed.items())
-        counts, done = Counter(slot for slot, _ in finals), {s for s, it in finals if it == "done"}
+        program = partial(with_actorkit, sim) if contestant == "actorkit" else with_a_plain_loop
+        kills = await with_kills(partial(program, finals, api), api.began, seed)
+        counts = Counter(slot for slot, _, _ in finals)
+        done = {slot for slot, status, _ in finals if status == "done"}
         figures.update(
             {
                 "kills": kills,

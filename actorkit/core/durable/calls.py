@@ -35,6 +35,17 @@ class Beginning:
         step = self._step
         await step.journal.flush(begun=None if step.recorded else step)
 
+    async def note_wait(self, seconds: float) -> None:
+        """A server has asked for it, and a restart must not cut it short."""
+        journal = self._step.journal
+        if self._step.recorded:
+            journal.record(self._step, not_before=journal.turns.runtime.now() + seconds)
+            await journal.flush()
+
+    async def wait_as_asked(self) -> None:
+        if (until := self._step.fields.get("not_before")) is not None:
+            await anyio.sleep(max(until - self._step.journal.turns.runtime.now(), 0))
+
 
 class Calls:
     def __init__(self, journal: Journal) -> None:

@@ -1,4 +1,4 @@
-"""`pytest tests/soak/test_unattended.py -rP` prints the figures."""
+"""`pytest tests/schedule/test_unattended.py -rP` prints the figures."""
 
 import pytest
 
