@@ -151,7 +151,7 @@ def against_the_faster_peer(results: dict[str, Figures]) -> float:
 def commit() -> None:
     alone = durable_contest(agents=1, steps=500, history=False, rounds=7)
     verdict("1 agent against the faster peer", against_the_faster_peer(alone), least=2)
-    together = durable_contest(agents=100, steps=30, history=False, rounds=5)
+    together = durable_contest(agents=100, steps=30, history=False, rounds=9)
     verdict("100 agents against the faster peer", against_the_faster_peer(together), least=15)
 
 

@@ -530,3 +530,24 @@ async def test_a_scratchpad_of_plain_fields_is_checked_as_strictly(slots, field,
         ref = await system.spawn(Flat, name="flat", durable=True)
         with pytest.raises(ActorCrashed, match=r"DataError|AttributeError"):
             await ref.ask(Flat.put)
+
+
+async def test_a_scratchpad_of_plain_fields_comes_back_whole():
+    @attrs.define
+    class Pad:
+        count: int = -7
+        done: bool = True
+        text: str = '"李" \\ \n'
+
+    class Flat(Actor[Pad]):
+        @handler
+        async def change(self) -> Pad:
+            self.scratchpad = Pad(self.scratchpad.count * 2, False, self.scratchpad.text * 2)
+            return self.scratchpad
+
+    store = MemoryStore()
+    for times in (2, 4):
+        async with open_system(store=store) as system:
+            ref = await system.spawn(Flat, name="flat", durable=True)
+            assert await ref.ask(Flat.change) == Pad(-7 * times, False, Pad().text * times)
+            assert (await ref.checkpoints())[0].scratchpad == Pad()

@@ -73,16 +73,17 @@ class Codec:
 
     def flat_text(self, value: Any, kind: Any) -> str | None:
         """The same text as `write` gives, for the commonest scratchpad, at a third of the cost."""
-        if (data := form_of(kind).write_flat(value)) is None:
-            return None
-        text = self._text_of(data)
-        return None if "\\ud" in text else text
+        text = form_of(kind).flat_text(value)
+        return None if text is None else self._checked(text)
 
     def _text_of(self, data: Json) -> str:
         try:
             text = dumps(data)
         except ValueError:
             raise Misfit("holds an int with more digits than Python will print") from None
+        return self._checked(text)
+
+    def _checked(self, text: str) -> str:
         if len(text) > MOST_BYTES:
             raise too_large()
         refuse_secrets(text, self._runtime)

@@ -77,7 +77,7 @@ class Form:
         data = self.to_json(value)
         return data if type(data) is type(value) else self.tagged(data)
 
-    def write_flat(self, value: Any) -> Json | None:
+    def flat_text(self, value: Any) -> str | None:
         """A short cut for a record of numbers and text. None sends the value the long way."""
         return None
 

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
+from json.encoder import encode_basestring_ascii
 from typing import Annotated, Any
 
 import attrs
@@ -45,20 +46,29 @@ class RecordForm(Form):
     def tagged(self, data: Json) -> Json:
         return {TAG: self.tag, **data}
 
-    def write_flat(self, value: Any) -> Json | None:
+    def flat_text(self, value: Any) -> str | None:
         if type(value) is not self.cls or (kinds := self._flat_types) is None:
             return None
-        data: dict[str, Any] = {TAG: self.tag}
+        text = f'{{"{TAG}":"{self.tag}"'
         for name, kind in kinds.items():
-            field = data[name] = getattr(value, name, self)
-            if type(field) is not kind or (kind is str and len(field) > MOST_BYTES):
+            field: Any = getattr(value, name, self)
+            if type(field) is not kind:
                 return None
-        return None if len(getattr(value, "__dict__", ())) > len(kinds) else data
+            if kind is not str and -(2**63) < field < 2**63:
+                text += f',"{name}":{str(field).lower()}'
+            elif kind is str and len(field) <= MOST_BYTES and not _may_hold_surrogates(field):
+                text += f',"{name}":{encode_basestring_ascii(field)}'
+            else:
+                return None
+        return None if len(getattr(value, "__dict__", ())) > len(kinds) else text + "}"
 
     @cached_property
     def _flat_types(self) -> dict[str, Any] | None:
         kinds = {field.name: field.type for field in self._fields}
         is_flat = self._is_plain and all(kind in (bool, int, str) for kind in kinds.values())
+        is_flat = is_flat and all(
+            name.isascii() and name.isidentifier() for name in (self.tag, *kinds)
+        )
         # With slots and a dict, its size would not show whether the dict holds anything else.
         return kinds if is_flat and not (self.cls.__dictoffset__ and slots_of(self.cls)) else None
 
@@ -141,6 +151,10 @@ class RecordForm(Form):
             unstruct_hook=partial(at, place, form.write),
         )
         return field.evolve(type=Annotated[Any, hooks])
+
+
+def _may_hold_surrogates(text: str) -> bool:
+    return not text.isascii() and max(text) >= "\ud800"
 
 
 def _is_generated(method: Any) -> bool:

@@ -22,7 +22,7 @@ from ..data.form import Json
 from ..data.hints import chunk_type, result_type
 from ..errors import ActorStopped, Deadlock, OutcomeUnknown, StoreError
 from ..inbox import Inbox
-from ..message import Message, current_journal
+from ..message import PLAIN, Message, Options, current_journal
 from ..runtime import Runtime
 from ..signals import Key, Signal
 from ..store import Change, Record
@@ -108,10 +108,8 @@ class DurableInbox(Inbox):
     async def send(self, message: Message) -> None:
         self.check_thread()
         options, title = message.options, f"{self.path}.{message.handler.name}"
-        if not (math.isfinite(options.priority) and math.isfinite(options.delay)):
-            raise ValueError(f"{title}: a durable message needs a finite priority and delay")
-        if len(options.message_id or "") > _LONGEST_ID:
-            raise ValueError(f"{title}: a message_id has at most {_LONGEST_ID:,} characters")
+        if options is not PLAIN:
+            _check_options(title, options)
         call = (message.args, message.kwargs)
         arguments = encode_arguments(self.storage.codec, title, message.handler.function, call)
         with self.visited():
@@ -367,6 +365,13 @@ class DurableInbox(Inbox):
     def owes(self, last_serial: int) -> bool:
         """What only waits is safe in the store, and need not hold up a closing system."""
         return not (self.takers and self.turns.is_stalled()) and super().owes(last_serial)
+
+
+def _check_options(title: str, options: Options) -> None:
+    if not (math.isfinite(options.priority) and math.isfinite(options.delay)):
+        raise ValueError(f"{title}: a durable message needs a finite priority and delay")
+    if len(options.message_id or "") > _LONGEST_ID:
+        raise ValueError(f"{title}: a message_id has at most {_LONGEST_ID:,} characters")
 
 
 def _family_above(runtime: Runtime, path: str) -> Members | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
 from ..checkpoints import KEPT, Checkpoint
@@ -191,7 +192,7 @@ class State:
         if id == self.id and hash(text) == self._text_hash and not save.changes:
             return save
         head = (
-            f'{{"id":{id},"revision":{revision},"handler":{dumps(handler or "")},'
+            f'{{"id":{id},"revision":{revision},"handler":{encode_basestring_ascii(handler or "")},'
             f'"version":{self._version},"scratchpad":{text}}}'
         )
         save.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), head))
