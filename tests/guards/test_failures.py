@@ -145,6 +145,8 @@ def test_what_headers_ask_for(headers, wait):
         ("suspended on 2020-01-01 until {:%Y-%m-%d at %I:%M:%S %p} UTC", 7200),
         ("retry interval must be under 30 days", None),
         ("Your plan is limited to the last 30 days of data", None),
+        ("connection reset after 3600 s", None),
+        ("Your quota will reset in 5 minutes", 300),
         ("Password reset required every 90 days", None),
         ("Command 'kubectl wait' timed out after 600 seconds", None),
         ("suspended until 2001-01-01", None),
