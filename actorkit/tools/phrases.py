@@ -20,7 +20,10 @@ _UNITS = {
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?:\.\d{1,9})?"
 _PART = rf"{_NUMBER} ?(?:{'|'.join(_UNITS.values())})(?![a-z])"
 _BARRED = r"(?:suspended|banned|blocked|locked(?: out)?|disabled|rate.?limited)"
-_COME_BACK = r"(?:try again|retry|resets|will (?:be )?reset|regain access|(?:suspension|ban) (?:ends|expires))"
+_COME_BACK = (
+    r"(?:try again|retry|resets|will (?:be )?reset|regain access"
+    r"|(?:suspension|ban) (?:ends|expires))"
+)
 
 _FOR_A_WHILE = re.compile(
     rf"\b(?:{_COME_BACK} (?:in|after)|{_BARRED} for(?: the next)?|please wait(?: for)?)"
