@@ -84,9 +84,10 @@ class Worker:
                 outcome = await self._carry_out(slot)
             except Exception as error:
                 outcome = await self._failed(slot, error)
-        if self._scope.cancelled_caught and slot.sent_to == "durable":
-            with suppress(ActorStopped, StoreError):
-                await self._plan.ref.interrupt(self._message_id(slot))
+        if self._scope.cancelled_caught:
+            if slot.sent_to == "durable":  # A plain actor's turn has ended with its asker.
+                with suppress(ActorStopped, StoreError):
+                    await self._plan.ref.interrupt(self._message_id(slot))
             slot.sent_to = None
         changes = self._book.hold_record()
         if slot.sends and slot.sent_to is None:

@@ -321,3 +321,18 @@ async def test_a_member_is_woken_for_the_work_of_its_durable_child(store):
                 await users["ann"].ask(Clerk.add, 1)
             await anyio.sleep(0 if first else 200)
     assert rang == ["users/ann/clerk"]
+
+
+async def test_a_member_that_waits_without_a_timeout_is_not_woken_by_a_reopening(store):
+    runs = []
+
+    async def wait(self):
+        runs.append(self.key)
+        await self.wait_for(approval)
+
+    for first in (True, False):
+        async with users_of(store, wait) as (_, users):
+            if first:
+                await users["ann"].tell(Clerk.work)
+            await anyio.sleep(100)
+    assert runs == ["ann"]

@@ -347,3 +347,11 @@ async def test_an_interrupted_run_is_verified_and_made_again(store):
         await system.lookup(Poster, "poster").interrupt()
         await anyio.sleep(60)
         assert (await statuses(job), len(site.posts)) == (["done"], 1)
+
+
+async def test_a_run_that_was_replaced_can_be_replayed(store):
+    async with hourly(Site(1.2 * HOUR), overlap="replace", verify=None) as (_, job):
+        await anyio.sleep(2 * HOUR)
+        await job.replay((await job.receipts())[0].slot)
+        await anyio.sleep(1)
+        assert await statuses(job) == ["done", "done"]

@@ -253,7 +253,7 @@ class Members(Branch):
         self._resting.pop(name, None)
         self._going -= member.wake_at is not None
         due = self._next_waking(member, inbox)
-        if member.has_alarm or due < math.inf:
+        if member.has_alarm or due < math.inf or inbox.tickets:
             self._storage.writer.write([self._alarm(name, due)])
         elif not inbox.takers:  # It never read its messages, and its alarm may have been skipped.
             due = self._runtime.now() + _SECOND_CHANCE
