@@ -35,6 +35,7 @@ EventKind = Literal[
     "job",
     "finding",
     "lease",
+    "agent",
 ]
 
 _SINK_BACKLOG = 10_000

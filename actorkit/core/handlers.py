@@ -13,6 +13,7 @@ from .errors import Deadlock
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["handler", "stream", "query"]
+Ending = Literal["rollback", "commit"]
 Raises = type[Exception] | tuple[type[Exception], ...]
 
 _MARK = "__actorkit_handler__"
@@ -32,7 +33,7 @@ class Handler:
         "kind",
         "timeout",
         "raises",
-        "commit_if_interrupted",
+        "commits_if",
         "arities",
         "_signature",
         "_shapes",
@@ -44,14 +45,15 @@ class Handler:
         kind: Kind,
         timeout: float = math.inf,
         raises: tuple[type[Exception], ...] = (),
-        commit_if_interrupted: bool = False,
+        commits_if: tuple[str, ...] = (),
     ) -> None:
         self.function = function
         self.name: str = function.__name__
         self.kind = kind
         self.timeout = timeout
         self.raises = (*raises, Deadlock)
-        self.commit_if_interrupted = commit_if_interrupted
+        self.commits_if = commits_if
+        """The outcomes, besides returning, that keep what the turn has changed."""
         self.arities: set[int] = set()
         """Numbers of positional arguments that are known to fit, without keywords."""
         self._signature = inspect.signature(function)
@@ -80,7 +82,8 @@ def handler(
     *,
     timeout: float | None = 300,
     raises: Raises = (),
-    interrupted: Literal["rollback", "commit"] = "rollback",
+    interrupted: Ending = "rollback",
+    raised: Ending = "rollback",
 ) -> Callable[[F], F]: ...
 def handler(
     function: F | None = None,
@@ -88,13 +91,14 @@ def handler(
     *,
     timeout: float | None = 300,
     raises: Raises = (),
-    interrupted: Literal["rollback", "commit"] = "rollback",
+    interrupted: Ending = "rollback",
+    raised: Ending = "rollback",
 ) -> F | Callable[[F], F]:
     """Declare an async method, or an async generator, as one that takes messages.
 
     A turn that passes its `timeout` is a crash. An error in `raises` is not: it goes to the
     asker, and the actor goes on. With `interrupted="commit"`, an interrupted turn keeps what it
-    has changed in the scratchpad.
+    has changed in the scratchpad; `raised` says the same for an error in `raises`.
     """
 
     def declare(function: F) -> F:
@@ -107,13 +111,15 @@ def handler(
             )
         if timeout is not None:
             check_seconds(f"{name}: timeout", timeout)
-        check_choice(f"{name}: interrupted", interrupted, ("rollback", "commit"))
+        endings = {"interrupted": interrupted, "raised": raised}
+        for outcome, ending in endings.items():
+            check_choice(f"{name}: {outcome}", ending, ("rollback", "commit"))
         declared = Handler(
             function,
             "stream" if streams else "handler",
             math.inf if timeout is None else timeout,
             exception_types(f"{name}: raises", raises),
-            interrupted == "commit",
+            tuple(outcome for outcome, ending in endings.items() if ending == "commit"),
         )
         setattr(function, _MARK, declared)
         return function
@@ -170,9 +176,7 @@ def handlers_of(cls: type) -> dict[Any, Handler]:
 
 def _rewrapped(declared: Handler, outer: Callable[..., Any]) -> Handler:
     """Another decorator stands above ours, and must run too."""
-    return Handler(
-        outer, declared.kind, declared.timeout, declared.raises, declared.commit_if_interrupted
-    )
+    return Handler(outer, declared.kind, declared.timeout, declared.raises, declared.commits_if)
 
 
 def misuse(cls: type, path: str, method: object, found: Handler | None) -> TypeError:

@@ -226,6 +226,9 @@ class Inbox(Watchable):
     async def entered(self) -> None:
         """Wait for the lifespan of an actor that the caller may just have woken."""
 
+    async def caught_up(self) -> None:
+        """Wait until a turn that runs again can be interrupted without loss."""
+
     def asker_left(self, message: Message, error: BaseException | None) -> None:
         """`error` is what its wait was broken with, if it was not cancelled."""
         if message.reply is not None and message.reply.abandoned():

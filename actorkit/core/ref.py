@@ -181,6 +181,7 @@ class Ref(Generic[A_co]):
         await checkpoint()
         inbox = await self._reach(patience=0)
         await inbox.entered()
+        await inbox.caught_up()
         running = [
             (taker, message)
             for taker in inbox.takers

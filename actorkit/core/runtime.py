@@ -67,6 +67,8 @@ class Runtime(Tree):
         self.classifiers: tuple[Callable[[BaseException], object], ...] = ()
         self._services: dict[object, Any] = {}
         self.closed = self.drained = False
+        self.ending = Watchable()
+        """Changes when the last child has gone."""
         self.sent = 0
         self.burst = _BURST if simulator is None else 1
         """How many messages a task may send, or an actor handle, before it lets others run."""
@@ -112,6 +114,7 @@ class Runtime(Tree):
 
     def on_closed(self) -> None:
         self.closed = True
+        self.ending.notify()
         self.timers.close()
         if self.storage is not None:
             self.storage.close()

@@ -170,6 +170,8 @@ class Retention:
     """The results of a run, from when the last was read."""
     receipts: float = 90 * DAY
     """Of a job's slots, from when each became final."""
+    history: float = 30 * DAY
+    """Each message of a durable agent."""
 
     def __attrs_post_init__(self) -> None:
         for name, seconds in attrs.asdict(self).items():

@@ -24,6 +24,12 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
+class Fleeting:
+    """A chunk that only a live reader gets. It is never stored."""
+
+    __slots__ = ()
+
+
 class Chunks(Protocol[T_co]):
     """What `async with ref.stream(...)` gives."""
 
@@ -146,10 +152,13 @@ class Stream(Generic[T]):
         self.restarted, self._must_hear_of_restart = True, self._has_read
         self._chunks.clear()
 
-    async def hand_over(self, strand: Strand, chunk: T) -> None:
+    def push(self, chunk: T) -> None:
         self._chunks.append(isolate(chunk))
         if self._reading is not None:
             self._reading.wake()
+
+    async def hand_over(self, strand: Strand, chunk: T) -> None:
+        self.push(chunk)
         self._yielding = _AwaitingReader(strand, self._waits, self)
         try:
             await self._yielding.park()

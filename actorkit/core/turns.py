@@ -63,6 +63,7 @@ class Turns:
         "message",
         "taken_signals",
         "fences",
+        "ledger",
         "ending",
         "crash",
         "began",
@@ -85,6 +86,8 @@ class Turns:
         self.message: Message | None = None
         self.taken_signals: tuple[Taken, ...] = ()
         self.fences: tuple[Fence, ...] = ()
+        self.ledger: dict[str, Any] | None = None
+        """JSON that a higher folder keeps beside the scratchpad, where no rollback reaches."""
         self.ending = False
         """This life takes no more turns."""
         self.crash: BaseException | None = None
@@ -146,6 +149,23 @@ class Turns:
 
     async def scratchpad_at(self, checkpoint_id: int) -> Any:
         return self.checkpoints.restore(checkpoint_id)
+
+    def write_ledger(self, key: str, value: Any) -> None:
+        self.ledger = (self.ledger or {}) | {key: value}
+
+    def push(self, chunk: Any) -> None:
+        """Add a chunk to the stream of the turn in progress, from any task, without waiting."""
+        self._stream().push(chunk)
+
+    async def hand_over(self, chunk: Any) -> None:
+        """The same as a `yield` in the stream's handler."""
+        await self._stream().hand_over(self.strand, chunk)
+
+    def _stream(self) -> Stream[Any]:
+        reply = None if self.message is None else self.message.reply
+        stream = reply.askers[0] if isinstance(reply, Receipt) else reply
+        assert isinstance(stream, Stream)
+        return stream
 
     def check_fences(self) -> None:
         for fence in self.fences:
@@ -221,7 +241,7 @@ class Turns:
                     work = handler.function(actor, *args, **message.kwargs)
                 try:
                     result = await (
-                        work if handler.kind == "handler" else self._pump(message, work)
+                        work if handler.kind == "handler" else pump(work, self.hand_over)
                     )
                 except BaseException as error:
                     self._stuck_at = error.__traceback__
@@ -252,12 +272,6 @@ class Turns:
             # Besides being fair, this keeps it awake for an asker that comes straight back.
             if in_demand or len(mailbox):
                 await loop.checkpoint()
-
-    async def _pump(self, message: Message, generator: Any) -> None:
-        reply = message.reply
-        stream = reply.askers[0] if isinstance(reply, Receipt) else reply
-        assert isinstance(stream, Stream)
-        await pump(generator, partial(stream.hand_over, self.strand))
 
     def _was_cut(self) -> bool:
         """An actor that stops itself is `ending` too, but finishes its turn."""
@@ -298,7 +312,7 @@ class Turns:
         handler = message.handler
         if outcome == "stopped":
             self.inbox.forget_id(message)  # It was rolled back, so sending it again is no repeat.
-        if not (outcome == "interrupted" and handler.commit_if_interrupted and self._keep(handler)):
+        if not (outcome in handler.commits_if and self._keep(handler)):
             self._roll_back()
         self.taken_signals = ()
         self.message = message.taker = None

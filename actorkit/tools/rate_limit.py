@@ -13,7 +13,7 @@ from supervisors.policy import check_count, check_seconds
 from .allowance import SLACK, Allowance, Terms, Use
 from .breaker import BreakerOpen
 from .classifier import classify
-from .gate import Entrance, Gate, Outlook, Pass, open_entrance
+from .gate import Entrance, Gate, Outlook, Pass, current_entrance, open_entrance, passes_held
 from .lasting import Lasting, check_guard_name
 from .replies import headers_of, wait_in_headers
 
@@ -137,6 +137,13 @@ class RateLimit(Gate):
         admission = self._own_pass(verb)
         assert isinstance(admission, _Admission)
         return admission
+
+
+def limits_held() -> list[RateLimit]:
+    """Those that guard the tool whose body is the caller."""
+    entrance, held = current_entrance.get(), passes_held()
+    own = (each for each in held if entrance is not None and each in entrance.passes)
+    return [each.gate for each in own if isinstance(each.gate, RateLimit)]
 
 
 class _Admission(Pass):

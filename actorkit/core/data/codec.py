@@ -32,6 +32,12 @@ class Codec:
         except Misfit as misfit:
             raise refusal(title, misfit) from misfit.__cause__
 
+    def text_of(self, value: Any, kind: Any, title: str) -> str:
+        try:
+            return self.write(value, kind, None)[1]
+        except Misfit as misfit:
+            raise refusal(title, misfit) from misfit.__cause__
+
     def decode(
         self, data: Json, kind: Any, title: str, advice: str = "", *, by_hand: bool = False
     ) -> Any:
@@ -61,7 +67,7 @@ class Codec:
             check_size(value, skip_versioned=shelver is not None)
             form = form_of(kind)
             data = form.write(value)
-            text = self._text_of(data)
+            text = self._dumped(data)
             # JSON would join two halves of a surrogate pair that a str keeps apart.
             if around.in_doubt or "\\ud" in text:
                 _check_way_back(value, form.read(json.loads(text)))
@@ -76,7 +82,7 @@ class Codec:
         text = form_of(kind).flat_text(value)
         return None if text is None else self._checked(text)
 
-    def _text_of(self, data: Json) -> str:
+    def _dumped(self, data: Json) -> str:
         try:
             text = dumps(data)
         except ValueError:

@@ -124,10 +124,10 @@ class _Canon:
             return ["dict", *sorted(entries, key=lambda entry: entry[0])]
         if kind.__module__.startswith("pydantic") and not is_model(kind):  # A URL, or a secret.
             return [kind.__name__, str(getattr(value, "get_secret_value", lambda: value)())]
-        if is_record(kind):
-            return [kind.__name__, self.of(self._unusual_fields(value))]
         if hasattr(kind, "_actorkit_identity"):
             return [kind.__name__, value._actorkit_identity()]
+        if is_record(kind):
+            return [kind.__name__, self.of(self._unusual_fields(value))]
         if isinstance(value, type):
             return ["class", title_of(value)]
         raise Misfit(f"has a part of type {kind.__name__}, which has no form in JSON")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .journal import Journal, Lane, Step
 
 # How long the turn's own subtasks get to come to their recorded calls.
-_CATCHING_UP = 0.05
+CATCHING_UP = 0.05
 
 Call = Callable[[], Awaitable[Any]]
 
@@ -89,7 +89,7 @@ class Calls:
             if len(ahead) == count:
                 return True
             count = len(ahead)
-            await anyio.sleep(_CATCHING_UP)
+            await anyio.sleep(CATCHING_UP)
 
     async def gather(
         self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[Any]]

@@ -100,6 +100,7 @@ class DurableCell(Cell):
             for key, fields in _parsed(records, kinds.MESSAGE)
         ]
         steps = _parsed(records, kinds.STEP)
+        turns.ledger = dict(_parsed(records, kinds.LEDGER)) or None
         if self.leaving:
             return
         for signal in signals:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import anyio
 import attrs
 from anyio.lowlevel import checkpoint
 
@@ -28,6 +29,7 @@ from ..signals import Key, Signal
 from ..store import Change, Record
 from ..stream import Stream
 from . import deaths, kinds
+from .calls import CATCHING_UP
 from .signals import StoredSignal, signal_fields, signal_key
 from .ticket import Ticket, fields_of, stored_name
 from .writer import Write
@@ -101,6 +103,13 @@ class DurableInbox(Inbox):
                     await self.changed()
         if self.closed:
             raise self.runtime.absent(self.path)
+
+    async def caught_up(self) -> None:
+        before = None
+        with self.visited():
+            while (left := sum(each.left_to_replay() for each in self.tickets)) not in (0, before):
+                before = left
+                await anyio.sleep(CATCHING_UP)
 
     def offer(self, message: Message) -> bool:
         return False

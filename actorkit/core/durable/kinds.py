@@ -15,6 +15,10 @@ MESSAGE = "message"
 STEP = "step"
 """A call that an unfinished turn has made."""
 SIGNAL = "signal"
+LEDGER = "ledger"
+"""What is kept beside the scratchpad."""
+HISTORY = "history"
+"""One message of an agent's conversation."""
 REPLY = "reply"
 """By message id."""
 RESULT = "result"
@@ -29,7 +33,7 @@ COLLECTED = "\x1f"
 """Begins a message id that a durable turn gave its ask, to collect the reply by."""
 
 OF_A_SCHEDULE = ("job", "receipt", "failure", "heartbeat")
-OF_AN_ACTOR = (CHECKPOINT, ENTRY, MESSAGE, STEP, SIGNAL)
+OF_AN_ACTOR = (CHECKPOINT, ENTRY, MESSAGE, STEP, SIGNAL, LEDGER)
 
 
 def parse(record: Record) -> Any:

@@ -84,9 +84,9 @@ class Storage:
         if path in self.running or path in self.runtime.families:
             raise ValueError(f"{path} is running: stop it before you erase it")
         family, _, name = path.rpartition("/")
+        finished = (kinds.REPLY, kinds.RESULT, kinds.HISTORY)
         changes = [
-            Delete(path, kind)
-            for kind in (*kinds.OF_AN_ACTOR, *kinds.OF_A_SCHEDULE, kinds.REPLY, kinds.RESULT)
+            Delete(path, kind) for kind in (*kinds.OF_AN_ACTOR, *kinds.OF_A_SCHEDULE, *finished)
         ]
         await self.writer.write([*changes, kinds.delete_one(family, kinds.ALARM, name)]).wait()
 

@@ -13,7 +13,7 @@ from ..data.form import Json
 from ..data.hints import chunk_type
 from ..errors import ReplayDiverged, StreamRestarted
 from ..handlers import Handler
-from ..stream import Chunks
+from ..stream import Chunks, Fleeting
 
 if TYPE_CHECKING:
     from .journal import Step
@@ -79,7 +79,8 @@ class _Recording:
         except Exception as error:
             await journal.failed(step, error, value=self._chunks)
             raise
-        self._chunks.append(journal.codec.encode(chunk, self._kind, journal.title_of(step)))
+        if not isinstance(chunk, Fleeting):
+            self._chunks.append(journal.codec.encode(chunk, self._kind, journal.title_of(step)))
         return chunk
 
     async def finish(self, **fields: Json) -> None:

@@ -102,6 +102,14 @@ class Ticket:
         """Then it must go on from the scratchpad that it began with, ahead of any other."""
         return "cut" in self.fields or (self.has_steps() and "turn" not in self.fields)
 
+    def left_to_replay(self) -> int:
+        """How many recorded outcomes an interruption would lose at this moment."""
+        if "interrupted" not in self.message.handler.commits_if or not self.has_steps():
+            return 0
+        if self.message.taker is None or not self.has_run:
+            return self.journal.progress() + 1
+        return sum(step.finished for step in self.journal.steps_ahead())
+
     def was_stored(self) -> None:
         self.storing = self.last_write
 

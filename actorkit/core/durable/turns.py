@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import anyio
@@ -15,6 +14,7 @@ from supervisors.policy import Backoff, pause_for
 from ..cell import Cell
 from ..checkpoints import Checkpoint, unknown_checkpoint
 from ..copying import ATOMS, isolate
+from ..data.codec import dumps
 from ..data.failures import encode_error
 from ..data.form import Json
 from ..data.hints import chunk_type, result_type
@@ -22,8 +22,8 @@ from ..errors import DataError, StoreError
 from ..inbox import Inbox
 from ..message import Message, current_turn
 from ..signals import Key, Pausing, Signal
-from ..store import Change, Conflict
-from ..stream import pump
+from ..store import Change, Conflict, Record
+from ..stream import Fleeting, Stream, pump
 from ..turns import Fence, Turns
 from . import deaths, kinds, signals
 from .inbox import DurableInbox
@@ -204,7 +204,7 @@ class DurableTurns(Turns):
                 args, kwargs = isolate((args, kwargs))  # It may change them, and run again.
             work = handler.function(self.actor, *args, **kwargs)
             streams = handler.kind == "stream"
-            result = await (pump(work, partial(self._hand_over, ticket)) if streams else work)
+            result = await (pump(work, self.hand_over) if streams else work)
         except BaseException as error:
             if self._obstacle is not None and isinstance(error, Exception):
                 return False  # However the handler passes it on, it is not the actor's crash.
@@ -233,15 +233,30 @@ class DurableTurns(Turns):
             self.hold_back(obstacle)
         return ticket.verdict is None and not self._was_cut()
 
-    async def _hand_over(self, ticket: Ticket, chunk: Any) -> None:
-        if ticket.id is not None:  # Whoever asks again is owed the chunks from the first.
-            handler = ticket.message.handler
-            title, kind = f"{self.path}: a chunk of {handler.name}", chunk_type(handler.function)
-            ticket.add_chunk(self.inbox.storage.codec.encode(chunk, kind, title))
-        if (reader := ticket.reader()) is not None:
+    def write_ledger(self, key: str, value: Json) -> None:
+        """Writes keep their order, so this is on disk before whatever the turn writes next."""
+        super().write_ledger(key, value)
+        self.inbox.storage.writer.write([Record(self.path, kinds.LEDGER, key, dumps(value))])
+
+    def push(self, chunk: Any) -> None:
+        if (reader := self._keep_chunk(chunk)) is not None:
+            reader.push(chunk)
+
+    async def hand_over(self, chunk: Any) -> None:
+        if (reader := self._keep_chunk(chunk)) is not None:
             await reader.hand_over(self.strand, chunk)
         else:
             await self.runtime.loop.checkpoint()
+
+    def _keep_chunk(self, chunk: Any) -> Stream[Any] | None:
+        """Whoever asks again by id is owed the chunks from the first. Returns today's reader."""
+        ticket = self.running
+        assert ticket is not None
+        if ticket.id is not None and not isinstance(chunk, Fleeting):
+            handler = ticket.message.handler
+            title, kind = f"{self.path}: a chunk of {handler.name}", chunk_type(handler.function)
+            ticket.add_chunk(self.inbox.storage.codec.encode(chunk, kind, title))
+        return ticket.reader()
 
     async def _commit(self, ticket: Ticket, result: Any) -> bool:
         message, handler, value = ticket.message, ticket.message.handler, None
@@ -323,8 +338,7 @@ class DurableTurns(Turns):
 
     async def _fail(self, ticket: Ticket, outcome: str, error: BaseException) -> None:
         message, storage = ticket.message, self.inbox.storage
-        keep = outcome == "interrupted" and message.handler.commit_if_interrupted and ticket.has_run
-        keep = keep and ticket.verdict is None
+        keep = outcome in message.handler.commits_if and ticket.has_run and ticket.verdict is None
         if not keep:
             self._roll_back()
         heard = self.crashed(message, error) if outcome in ("crashed", "died") else error
