@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 SOAK = $(BIN)/pytest -o faulthandler_timeout=0 -rP $(ARGS)
 
-.PHONY: demo test lint format soak bench clean
+.PHONY: demo test test-all servers lint format soak bench clean
 
 demo: .venv/ready
 	$(BIN)/python examples/code_audit.py $(ARGS)
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	$(TEST) --ignore=tests/servers
+
+test-all: test
+	PATH="$(CURDIR)/.servers/llama/bin:$$PATH" $(BIN)/pytest tests/servers
+
+servers: .servers/llama/bin/llama-server .servers/smol.gguf
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -28,12 +34,22 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-bench
+	rm -rf .venv .venv-bench .servers
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# To use a llama.cpp of your own, put it on the PATH and make only .servers/smol.gguf.
+.servers/llama/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/llama --channel conda-forge 'llama.cpp=*=cpu*'
+
+.servers/smol.gguf: | .venv/ready
+	mkdir -p .servers
+	$(BIN)/pip install --quiet gguf huggingface_hub
+	$(BIN)/python tests/servers/to_gguf.py $@.part
+	mv $@.part $@
 
 # The peers get an environment of their own, so that their pins never touch ours.
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt

@@ -13,6 +13,8 @@ from functools import partial
 
 import anyio
 
+import agent_peers
+import agents
 import durable
 import durable_peers
 import scaling
@@ -125,9 +127,9 @@ def simulate() -> None:
         print(f"  {name:34}{runs:>12}{switches:>10}{failures:>10}")
 
 
-def durable_contest(agents: int, steps: int, history: bool, rounds: int) -> dict[str, Figures]:
+def durable_contest(count: int, steps: int, history: bool, rounds: int) -> dict[str, Figures]:
     def entry(contestant: durable.Contestant, loop: str = "asyncio") -> Measure:
-        return partial(run, durable.measure, contestant, agents, steps, history, loop=loop)
+        return partial(run, durable.measure, contestant, count, steps, history, loop=loop)
 
     measures = {
         OURS: entry(durable.actorkit),
@@ -149,14 +151,14 @@ def against_the_faster_peer(results: dict[str, Figures]) -> float:
 
 
 def commit() -> None:
-    alone = durable_contest(agents=1, steps=500, history=False, rounds=7)
+    alone = durable_contest(count=1, steps=500, history=False, rounds=7)
     verdict("1 agent against the faster peer", against_the_faster_peer(alone), least=2)
-    together = durable_contest(agents=100, steps=30, history=False, rounds=9)
+    together = durable_contest(count=100, steps=30, history=False, rounds=9)
     verdict("100 agents against the faster peer", against_the_faster_peer(together), least=15)
 
 
 def history() -> None:
-    results = durable_contest(agents=1, steps=2000, history=True, rounds=3)
+    results = durable_contest(count=1, steps=2000, history=True, rounds=3)
     verdict("of the faster peer's time", 1 / against_the_faster_peer(results), most=0.5)
     verdict("MB", results[OURS]["bytes"] / 1e6, most=6)
 
@@ -171,9 +173,31 @@ def family() -> None:
     )
 
 
+def context() -> None:
+    managed, unmanaged = (run(agents.long_run, 200, each) for each in (True, False))
+    text = f"{managed['tokens']:,} input tokens against {unmanaged['tokens']:,} unmanaged"
+    verdict(text, managed["tokens"] / unmanaged["tokens"], most=0.5)
+    verdict("of them an unchanged prefix", managed["unchanged"], least=0.8)
+    for name, tokens in run(agents.added_tokens).items():
+        verdict(f"tokens added to a request, {name}", tokens, most=100)
+
+
+def crowd() -> None:
+    contestants = {OURS: agents.actorkit, "LangGraph": agent_peers.langgraph}
+    measures = {name: partial(run, agents.crowd, it, 1000, 10) for name, it in contestants.items()}
+    results = medians(measures, rounds=3)
+    for name, figures in results.items():
+        times = f"p50 {figures['p50']:5.2f} s   p99 {figures['p99']:5.2f} s"
+        print(f"  {name:20}{figures['cpu'] * 1e6:8,.0f} µs of CPU a step   {times}")
+    ours, theirs = results.values()
+    verdict("of LangGraph's CPU time", ours["cpu"] / theirs["cpu"], most=0.2)
+    verdict("of LangGraph's p99", ours["p99"] / theirs["p99"], most=1)
+
+
 def main() -> None:
     parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
     parts |= {"durable": commit, "history": history, "family": family}
+    parts |= {"context": context, "agents": crowd}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     chosen = parser.parse_args().parts or list(parts)

@@ -1,0 +1,68 @@
+"""LLM agents and teams, as supervised actors."""
+
+from .agent import Agent
+from .approvals import Approval
+from .budget import Budget
+from .checks.evaluating import CaseResult, Evaluation, evaluate
+from .checks.exploring import Candidate, beam_search, best_of
+from .checks.judging import Grade, Judgement, judge
+from .checks.verifying import Claim, Verification, verify
+from .errors import ContextOverflow, ModelError, NoAnswer
+from .loop.context import ContextPolicy
+from .messages import Delta, Message, Reply, Request, ToolCall, ToolSpec, Usage
+from .models.anthropic import AnthropicModel
+from .models.model import Model
+from .models.openai import OpenAIModel
+from .models.scripted import ScriptedModel
+from .result import Result
+from .teams.chain import chain
+from .teams.team import Handoff, Team
+from .teams.worker import Worker
+from .tooling.mcp import MCPServer, start_mcp_server
+from .tooling.notes import Notebook, Notes
+from .tooling.offer import Offer
+from .tooling.workspace import Workspace
+
+__all__ = [
+    "Agent",
+    "AnthropicModel",
+    "Approval",
+    "Budget",
+    "Candidate",
+    "CaseResult",
+    "Claim",
+    "ContextOverflow",
+    "ContextPolicy",
+    "Delta",
+    "Evaluation",
+    "Grade",
+    "Handoff",
+    "Judgement",
+    "MCPServer",
+    "Message",
+    "Model",
+    "ModelError",
+    "NoAnswer",
+    "Notebook",
+    "Notes",
+    "Offer",
+    "OpenAIModel",
+    "Reply",
+    "Request",
+    "Result",
+    "ScriptedModel",
+    "Team",
+    "ToolCall",
+    "ToolSpec",
+    "Usage",
+    "Verification",
+    "Worker",
+    "Workspace",
+    "beam_search",
+    "best_of",
+    "chain",
+    "evaluate",
+    "judge",
+    "start_mcp_server",
+    "verify",
+]

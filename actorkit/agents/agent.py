@@ -1,0 +1,189 @@
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
+
+from ..core.data.hints import resolved, substitute
+from ..core.handlers import handler, query
+from .approvals import Approval
+from .audience import updates_of
+from .budget import Budget
+from .errors import BadRequest, ModelError
+from .loop import history, recovery
+from .loop.context import Context, ContextPolicy
+from .loop.conversation import Conversation
+from .loop.run import Run
+from .messages import Delta, Message
+from .models.model import Model
+from .participant import Participant, check_task, take_options
+from .result import Result
+from .tooling.actions import Toolset
+from .tooling.notes import Notes
+from .tooling.toolbox import Toolbox, edition_of
+from .whereabouts import own_turns, report
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Output = TypeVar("Output", default=str)
+else:
+    from typing import TypeVar
+
+    Output = TypeVar("Output")
+
+Tools = Sequence[Callable[..., Any] | Toolset]
+
+# A run is bounded by its budget. However it ends, what it has done and said stays known.
+_runs = handler(
+    timeout=None, raises=(ModelError, BadRequest), interrupted="commit", raised="commit"
+)
+
+
+class Agent(Participant[Conversation], Generic[Output]):
+    """An actor whose scratchpad is a conversation with a model that calls tools.
+
+    Set the options in the class, or pass them to the constructor. `class Triage(Agent[Verdict])`
+    answers with a checked `Verdict` instead of text.
+    """
+
+    instructions: str = ""
+    tools: Tools = ()
+    examples: Sequence[Message] = ()
+    """Exchanges that come before the conversation, in every request."""
+    context: ContextPolicy = ContextPolicy()
+    summariser: Model | None = None
+
+    _actorkit_output: Any = str
+    _actorkit_toolbox: Toolbox | None = None
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        *,
+        instructions: str | None = None,
+        tools: Tools | None = None,
+        examples: Sequence[Message] | None = None,
+        budget: Budget | None = None,
+        context: ContextPolicy | None = None,
+        summariser: Model | None = None,
+    ) -> None:
+        take_options(self, model=model, instructions=instructions, tools=tools, examples=examples)
+        take_options(self, budget=budget, context=context, summariser=summariser)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        for base in vars(cls).get("__orig_bases__", ()):
+            if isinstance(origin := get_origin(base), type) and issubclass(origin, Agent):
+                cls._actorkit_output = resolved(_output_of(base), cls)
+                _declare_output(cls)
+        super().__init_subclass__(**options)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        checked_setup(self)  # So that `spawn` raises what is wrong, and not the first run.
+        yield
+
+    @_runs
+    async def run(self, prompt: str, *, budget: Budget | None = None) -> Result[Output]:
+        """Work on the prompt until there is an answer, or the budget is spent.
+
+        Raises `ModelError` if the model fails for good.
+        """
+        check_task(prompt, budget := self.budget if budget is None else budget)
+        if not hasattr(self, "scratchpad"):  # It was not spawned.
+            self.scratchpad = Conversation()
+        return await Run(self, *checked_setup(self), budget).to_its_end(prompt)
+
+    @_runs
+    async def run_stream(
+        self, prompt: str, *, budget: Budget | None = None
+    ) -> AsyncIterator[Delta | Message | Approval | Result[Output]]:
+        """`run`, with the text as it comes, each finished message, and last the result."""
+        for update in await updates_of(self, partial(self.run, prompt, budget=budget)):
+            yield update
+
+    def allowed_tools(self) -> Collection[str] | None:
+        """Override this to name the tools that may be called in the next step. None allows all."""
+        return None
+
+    @handler(raises=BadRequest)
+    async def rewind(self, reason: str = "the user asked for it.") -> bool:
+        """Go back to the last mark, with a note of the reason. False if no mark is left."""
+        if not isinstance(reason, str):
+            raise BadRequest(f"the reason is text, not {reason!r:.100}")
+        context = Context(self.scratchpad, history.recorder(own_turns(self)))
+        if has_moved := recovery.rewind(context, reason):
+            context.save()
+            report(self, "recovery", "returned")
+        return has_moved
+
+    @handler
+    async def reset(self) -> None:
+        """Begin a new conversation. The usage and the stored history stay."""
+        self.scratchpad = Conversation()
+
+    @query
+    def conversation(self) -> list[Message]:
+        """What the model would be shown, as of the last run that has ended."""
+        return Context(self.scratchpad).shown
+
+    @query
+    def notes(self) -> Notes:
+        return self.scratchpad.view.notes
+
+    @handler(raises=BadRequest)
+    async def history(self, limit: int = 1000, *, skip: int = 0) -> list[Message]:
+        """A durable agent's last messages, whole and in order, but for the newest `skip`."""
+        turns = own_turns(self)
+        if turns is None or not turns.inbox.durable:
+            raise BadRequest("only a durable agent keeps its history: ask for its conversation")
+        if not all(isinstance(count, int) and count >= 0 for count in (limit, skip)):
+            raise BadRequest(f"limit and skip are counts, not {limit!r} and {skip!r}")
+        return await history.read(turns, limit, skip)
+
+
+def checked_setup(agent: Agent[Any]) -> tuple[Model, Toolbox]:
+    title = type(agent).__name__
+    if not isinstance(agent.model, Model):
+        advice = f"write partial({title}, model=OpenAIModel(...))"
+        raise TypeError(f"{title} needs a model, and has {agent.model!r}: {advice}")
+    kinds = {"instructions": str, "budget": Budget, "context": ContextPolicy}
+    for name, kind in (kinds | ({"summariser": Model} if agent.summariser else {})).items():
+        if not isinstance(value := getattr(agent, name), kind):
+            raise TypeError(f"{title}.{name} must be a {kind.__name__}, not {value!r:.100}")
+    if not all(isinstance(each, Message) for each in agent.examples):
+        raise TypeError(f"{title}.examples must be Messages")
+    if (alias := vars(agent).get("__orig_class__")) is not None:  # As in `Agent[Verdict](model)`.
+        agent._actorkit_output = _output_of(alias)
+    if agent._actorkit_toolbox is None or agent._actorkit_toolbox.edition != edition_of(agent):
+        agent._actorkit_toolbox = Toolbox(agent)
+    return agent.model, agent._actorkit_toolbox
+
+
+def _output_of(alias: Any) -> Any:
+    origin = get_origin(alias)
+    given = dict(zip(origin.__parameters__, get_args(alias), strict=True))
+    return substitute(given[Output] if origin is Agent else origin._actorkit_output, given)
+
+
+def _declare_output(cls: type[Agent[Any]]) -> None:
+    """A reply is stored by its handler's annotation, which must therefore name the real type."""
+
+    async def run(self: Agent[Any], prompt: str, *, budget: Budget | None = None) -> Any:
+        return await Agent.run(self, prompt, budget=budget)
+
+    async def run_stream(self: Agent[Any], prompt: str, *, budget: Budget | None = None) -> Any:
+        for update in await updates_of(self, partial(self.run, prompt, budget=budget)):
+            yield update
+
+    generic: Any = Result
+    result = generic[cls._actorkit_output | None]  # After a handoff there is no output.
+    updates: Any = AsyncIterator
+    returns = {run: result, run_stream: updates[Delta | Message | Approval | result]}
+    for function, kind in returns.items():
+        if getattr(cls, function.__name__).__module__ == __name__:  # The user has not replaced it.
+            function.__annotations__["return"] = kind
+            function.__qualname__ = f"{cls.__qualname__}.{function.__name__}"
+            function.__doc__ = getattr(Agent, function.__name__).__doc__
+            setattr(cls, function.__name__, _runs(function))

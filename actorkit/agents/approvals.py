@@ -1,0 +1,89 @@
+"""Calls that wait for someone's word."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from supervisors.branch import Branch
+
+from ..core.cell import Cell
+from ..core.turns import Turns
+from ..tools.tool import Tool
+from .whereabouts import own_turns, report, will_run_again
+
+if TYPE_CHECKING:
+    from .participant import Participant
+
+_KEY = "approvals"
+
+
+@attrs.frozen
+class Approval:
+    """A call that waits for `ref.signal(Agent.approval, True, id=id)` to the `agent` at that path.
+
+    `arguments` is JSON, of the values with which the tool will run.
+    """
+
+    id: str
+    agent: str
+    tool: str
+    arguments: str
+
+
+async def is_approved(agent: Participant[Any], name: str, arguments: str, patience: float) -> bool:
+    """Raises `TimeoutError` if nobody has answered."""
+    if (turns := own_turns(agent)) is None:
+        raise RuntimeError("a call can wait for approval only in a spawned agent")
+    approval = Approval(agent.system.new_id(), turns.path, name, arguments)
+
+    async def request_approval(id: str) -> None:
+        report(agent, "approval", "requested", name)
+        await agent.request_approval(approval)
+
+    request: Tool[[str], None] = Tool(request_approval, None)
+    with _listed(turns, approval):
+        _show(agent, approval)
+        await request(approval.id)
+        return await agent.wait_for(agent.approval, id=approval.id, timeout=patience)
+
+
+def waiting_below(node: object) -> Iterator[Approval]:
+    if isinstance(node, Cell):
+        yield from (Approval(**each["approval"]) for each in _entries(node.turns))
+        node = node.children
+    for child in node.children.values() if isinstance(node, Branch) else ():
+        yield from waiting_below(child)
+
+
+def _show(agent: Participant[Any], approval: Approval) -> None:
+    """A worker has no stream of its own, so its request goes to that of the one it works for."""
+    if agent._actorkit_audience is not None:
+        agent._actorkit_audience.tell(approval)
+    elif agent._actorkit_boss is not None:
+        _show(agent._actorkit_boss, approval)
+
+
+@contextmanager
+def _listed(turns: Turns, approval: Approval) -> Iterator[None]:
+    """In the ledger, so that a member which slept meanwhile can list it as soon as it wakes."""
+
+    def others() -> list[Any]:
+        return [each for each in _entries(turns) if each["approval"]["id"] != approval.id]
+
+    message = None if turns.journal is None else turns.journal.ticket.key
+    turns.write_ledger(_KEY, [*others(), {"approval": attrs.asdict(approval), "message": message}])
+    try:
+        yield
+    finally:
+        if not will_run_again(turns):
+            turns.write_ledger(_KEY, others())
+
+
+def _entries(turns: Turns) -> list[Any]:
+    entries = (turns.ledger or {}).get(_KEY, [])
+    unfinished = {None, *(ticket.key for ticket in getattr(turns.inbox, "tickets", ()))}
+    return [each for each in entries if each["message"] in unfinished]

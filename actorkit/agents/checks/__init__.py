@@ -1,0 +1,1 @@
+"""Exploring, checking and evaluating."""

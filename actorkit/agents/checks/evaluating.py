@@ -1,0 +1,128 @@
+from __future__ import annotations
+
+import math
+import os
+import re
+import statistics
+import unicodedata
+from functools import partial
+
+import anyio
+import attrs
+
+from supervisors.policy import check_count
+
+from ...core.events import summary
+from ...core.parent import Parent
+from ...flow.branches import gather
+from ..errors import ModelError
+from ..ledger import usage_of
+from ..messages import Usage
+from ..models.model import Model
+from ..teams.members import Factory, consult, for_one_task, name_for_one_task, turns_behind
+from .cases import Case, read_cases
+from .judging import judge
+
+
+@attrs.frozen
+class CaseResult:
+    """A case whose run or judge failed has an `error`, and scores 0."""
+
+    name: str
+    score: float
+    output: str
+    stop_reason: str
+    usage: Usage
+    seconds: float
+    error: str | None = None
+
+
+@attrs.frozen
+class Evaluation:
+    """Print it for a table. `usage` is the agents', without the judge's; latencies are seconds."""
+
+    cases: tuple[CaseResult, ...]
+    score: float
+    usage: Usage
+    judge_usage: Usage
+    p50: float
+    p95: float
+
+    def __str__(self) -> str:
+        rows = [
+            f"{each.score:5.2f} {each.usage.tokens:8} {each.seconds:8.2f}  {each.name!r:.60}"
+            f" {each.stop_reason if each.error is None else repr(each.error)[:200]}"
+            for each in self.cases
+        ]
+        total = (
+            f"{self.score:5.2f} {self.usage.tokens:8}  p50 {self.p50:.2f} s, p95 {self.p95:.2f} s"
+        )
+        return "\n".join(["score   tokens  seconds  case", *rows, total])
+
+
+async def evaluate(
+    parent: Parent,
+    factory: Factory,
+    cases: str | os.PathLike[str],
+    *,
+    judge_model: Model | None = None,
+    at_once: int = 4,
+) -> Evaluation:
+    """Give each case in a JSON Lines file to a new agent or team, and score its answer.
+
+    A case has a `prompt`, and `expected` words or a `rubric` for the `judge_model`, or both.
+    """
+    check_count("evaluate: at_once", at_once)
+    listed = await anyio.to_thread.run_sync(read_cases, cases)
+    if judge_model is None and (case := next((each for each in listed if each.rubric), None)):
+        raise ValueError(f"the case {case.name!r} has a rubric: pass judge_model=")
+    runs = (partial(_try, parent, factory, judge_model, each) for each in listed)
+    results, judging = zip(*await gather(*runs, limit=at_once), strict=True)
+    times = sorted(each.seconds for each in results)
+    p50, p95 = (times[math.ceil(share * len(times)) - 1] for share in (0.5, 0.95))
+    score, usage = (
+        statistics.fmean(each.score for each in results),
+        (each.usage for each in results),
+    )
+    return Evaluation(results, score, sum(usage, Usage()), sum(judging, Usage()), p50, p95)
+
+
+async def _try(
+    parent: Parent, factory: Factory, judge_model: Model | None, case: Case
+) -> tuple[CaseResult, Usage]:
+    async with for_one_task(parent, factory, name_for_one_task(parent, "case"), stem="case") as ref:
+        turns, began = turns_behind(ref), anyio.current_time()
+        try:
+            result = await consult(ref, case.prompt, turns.actor.budget)
+        except Exception as error:
+            seconds = anyio.current_time() - began
+            failed = CaseResult(
+                case.name, 0, "", "failed", usage_of(turns), seconds, summary(error)
+            )
+            return failed, Usage()
+        seconds = anyio.current_time() - began
+    unscored = CaseResult(case.name, 0, result.text, result.stop_reason, result.usage, seconds)
+    scores, judging = [], Usage()
+    if case.expected:
+        scores.append(statistics.fmean(_holds(result.text, each) for each in case.expected))
+    if case.rubric and judge_model is not None:
+        given = {"question": case.prompt, "reference": "; ".join(case.expected)}
+        try:
+            judgement = await judge(judge_model, result.text, case.rubric, **given)
+        except ModelError as error:
+            return attrs.evolve(unscored, error=f"the judge: {error}"), judging
+        scores, judging = [*scores, judgement.score], judgement.usage
+    return attrs.evolve(unscored, score=statistics.fmean(scores)), judging
+
+
+def _holds(answer: str, expected: str) -> bool:
+    """In any case and spacing, but not inside a longer word or number: 4 is not in 42 or 4.5."""
+    wanted = _plain(expected)
+    before = r"(?<![a-z0-9])(?<!\d[.,])" if re.match("[a-z0-9]", wanted) else ""
+    after = r"(?![a-z0-9])" if re.match("[a-z0-9]", wanted[-1]) else ""
+    after += r"(?![.,]\d)" if wanted[-1].isdigit() else ""
+    return bool(re.search(before + re.escape(wanted) + after, _plain(answer)))
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -1,0 +1,123 @@
+"""Trying several ways at once. Neither function needs a model, or an actor."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import anyio
+import attrs
+
+from supervisors.errors import as_one_error
+from supervisors.policy import check_count, check_seconds
+
+from ...flow.branches import gather, race
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+Scorer = Callable[[T], float | Awaitable[float]]
+
+
+@attrs.frozen
+class Candidate(Generic[S, T]):
+    """What the strategy at `index` returned, and its copy of the state as it left that."""
+
+    value: T
+    state: S
+    score: float
+    index: int
+
+
+class _NotEnough(Exception):
+    pass
+
+
+async def best_of(
+    strategies: Callable[[S], Awaitable[T]] | Sequence[Callable[[S], Awaitable[T]]],
+    state: S,
+    score: Scorer[T],
+    *,
+    at_once: int = 3,
+    enough: float | None = None,
+    seconds: float | None = None,
+) -> Candidate[S, T]:
+    """Run each strategy on a deep copy of the state, and return the one whose value scores best.
+
+    A single strategy is tried `at_once` times. The rest are cancelled as soon as one scores
+    `enough`, or after `seconds`. One that fails is left out, unless all do.
+    """
+    check_count("best_of: at_once", at_once)
+    if seconds is not None:
+        check_seconds("best_of: seconds", seconds)
+    ways = [strategies] * at_once if callable(strategies) else list(strategies)
+    if not ways:
+        raise ValueError("best_of needs at least one strategy")
+    finished: list[Candidate[S, T]] = []
+    errors: list[BaseException] = []
+    places = anyio.Semaphore(at_once)
+
+    async def attempt(index: int) -> Candidate[S, T]:
+        async with places:
+            try:
+                value = await ways[index](own := copy.deepcopy(state))
+                candidate = Candidate(value, own, await _scored(score, value), index)
+            except Exception as error:
+                errors.append(error)
+                raise _NotEnough from None
+            finished.append(candidate)
+            if enough is None or candidate.score < enough:
+                raise _NotEnough
+            return candidate
+
+    with anyio.move_on_after(seconds) as scope:
+        with suppress(Exception):  # None was enough. Their own errors are listed apart.
+            return await race(*(partial(attempt, index) for index in range(len(ways))))
+    if finished:
+        return max(finished, key=lambda each: (each.score, -each.index))
+    if scope.cancelled_caught:
+        raise TimeoutError(f"no strategy finished within {seconds:g} s")
+    raise as_one_error(errors, "every strategy failed")
+
+
+async def beam_search(
+    start: S,
+    expand: Callable[[S], Awaitable[Iterable[S]]],
+    score: Scorer[S],
+    *,
+    depth: int,
+    width: int = 3,
+    is_done: Callable[[S], bool] | None = None,
+) -> list[S]:
+    """Take up to `depth` steps, keeping the `width` best paths, and return the best path.
+
+    `expand` is given a deep copy of a state, and returns those that may follow it. The search ends
+    early with the best path that `is_done`, or when no path goes on.
+    """
+    check_count("beam_search: depth", depth)
+    check_count("beam_search: width", width)
+    beam = [[start]]
+    for _ in range(depth):
+        if is_done is not None and any(is_done(path[-1]) for path in beam):
+            break
+        successors = await gather(*(partial(expand, copy.deepcopy(path[-1])) for path in beam))
+        paths = [[*path, each] for path, its in zip(beam, successors, strict=True) for each in its]
+        if not paths:
+            break
+        scores = await gather(*(partial(_scored, score, path[-1]) for path in paths), limit=16)
+        ranked = [paths[index] for index in sorted(range(len(paths)), key=lambda it: -scores[it])]
+        beam = ([path for path in ranked if is_done and is_done(path[-1])] or ranked)[:width]
+    return beam[0]
+
+
+async def _scored(score: Scorer[T], value: T) -> float:
+    given: Any = score(value)
+    number = await given if inspect.isawaitable(given) else given
+    with suppress(TypeError):
+        if number == number and not isinstance(number, str):
+            return float(number)
+    raise TypeError(f"a score is a number, not {number!r:.100}")

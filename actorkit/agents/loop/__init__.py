@@ -1,0 +1,1 @@
+"""One run of an agent: its steps, context and recovery."""

@@ -1,0 +1,165 @@
+"""What the model sees. It only grows at its end, apart from rare edits in batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+
+from supervisors.policy import check_count
+
+from ..messages import Message, sendable, tokens_in, tokens_of
+from .conversation import MARK_EVERY, MARKS_KEPT, Conversation, View
+
+_HINT = 150
+"""How many characters of a masked result stay."""
+_WORTH_MASKING = 300
+
+
+@attrs.frozen(kw_only=True)
+class ContextPolicy:
+    """How an agent keeps its requests small. A round is a reply with the results of its calls.
+
+    Results older than `mask_after` rounds are masked, `mask_batch` rounds at a time. At
+    `summarise_at` of the window, all but `keep_rounds` become a summary. No result is shown beyond
+    `result_tokens`. None turns each of the three off.
+    """
+
+    mask_after: int | None = 10
+    mask_batch: int = 10
+    summarise_at: float | None = 0.8
+    keep_rounds: int = 5
+    result_tokens: int | None = 5000
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("mask_after", "mask_batch", "keep_rounds", "result_tokens"):
+            value = getattr(self, name)
+            if value is not None or name in ("mask_batch", "keep_rounds"):
+                check_count(f"ContextPolicy: {name}", value)
+        share = self.summarise_at
+        if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
+            raise ValueError(f"ContextPolicy: summarise_at is a share up to 1, not {share!r}")
+
+
+class Context:
+    """A conversation, opened for one turn. `save` puts it back."""
+
+    def __init__(
+        self, conversation: Conversation, on_message: Callable[[Message], object] = id
+    ) -> None:
+        self._conversation, self._on_message = conversation, on_message
+        self._all = dict(conversation.messages._plain_items())
+        self.marks, self.steps = conversation.marks, conversation.view.steps
+        self.window = self.preamble = 0
+        """In tokens. The preamble is all of a request but the conversation."""
+        self.go_to(conversation.view)
+
+    def go_to(self, view: View) -> None:
+        self.notes = view.notes
+        self._show(view.ids, view.masked_below)
+
+    def view(self) -> View:
+        return View(tuple(self.ids), self._masked_below, self.notes, self.steps)
+
+    def save(self) -> None:
+        conversation = self._conversation
+        conversation.view, conversation.marks = self.view(), self.marks
+        wanted = {id for view in (conversation.view, *self.marks) for id in view.ids}
+        for id, message in self._all.items():
+            if id not in wanted:
+                conversation.messages.pop(id, None)
+            elif id not in conversation.messages:
+                conversation.messages[id] = message
+
+    def add(self, message: Message) -> int:
+        self.ids.append(id := self.register(message))
+        self.shown.append(message := self._all[id])
+        self._estimated += tokens_of(message)
+        return id
+
+    def register(self, message: Message) -> int:
+        if not message.text.isascii():
+            message = attrs.evolve(message, text=sendable(message.text))
+        id = self._conversation.next_id
+        self._conversation.next_id += 1
+        self._all[id] = message
+        self._on_message(message)
+        return id
+
+    def next_id(self) -> int:
+        return self._conversation.next_id
+
+    def step_done(self) -> None:
+        self.steps += 1
+        if self.steps % MARK_EVERY == 0:
+            self.marks = (*self.marks, self.view())[-MARKS_KEPT:]
+
+    def unmasked(self, ids: Iterable[int]) -> list[Message]:
+        return [self._all[id] for id in ids]
+
+    def tokens(self) -> int:
+        return round((self.preamble + self._estimated) * self._conversation.scale)
+
+    def estimate(self, text: str) -> int:
+        return round(tokens_in(text) * self._conversation.scale)
+
+    def unscaled(self, tokens: float) -> int:
+        return int(tokens / self._conversation.scale)
+
+    def size_of(self, messages: Iterable[Message]) -> int:
+        return round(sum(map(tokens_of, messages)) * self._conversation.scale)
+
+    def calibrate(self, reported: int) -> None:
+        """A short request is mostly the provider's own framing, which says little of the rest."""
+        if (estimated := self.preamble + self._estimated) >= min(500, self.window // 4):
+            self._conversation.scale = round(min(max(reported / estimated, 0.5), 4), 2)
+
+    def round_starts(self) -> list[int]:
+        """The places where it may be cut. None lies between a call and its result."""
+        return [
+            place
+            for place, message in enumerate(self.shown)
+            if message.role != "tool" and (place == 0 or self.shown[place - 1].role != "user")
+        ]
+
+    def mask_in_batches(self, policy: ContextPolicy) -> bool:
+        if policy.mask_after is None or len(self.ids) < policy.mask_after + policy.mask_batch:
+            return False
+        is_due = len(self._unmasked_rounds()) >= policy.mask_after + policy.mask_batch
+        return is_due and self.mask(keep=policy.mask_after)
+
+    def mask(self, keep: int) -> bool:
+        """Mask the results of all but the last rounds, and say whether that saved anything."""
+        rounds, before = [*self._unmasked_rounds(), self.next_id()], self._estimated
+        self._show(self.ids, rounds[max(len(rounds) - 1 - keep, 0)])
+        return self._estimated < before
+
+    def mask_to(self, tokens: float) -> bool:
+        """Mask the oldest results until it is no larger, and say whether it is."""
+        for keep in reversed(range(len(self._unmasked_rounds()))):
+            if self.tokens() > tokens:
+                self.mask(keep)
+        return self.tokens() <= tokens
+
+    def replace_start(self, cut: int, by: Sequence[int]) -> None:
+        self._show([*by, *self.ids[cut:]], self._masked_below)
+
+    def _unmasked_rounds(self) -> list[int]:
+        pairs = zip(self.ids, self.shown, strict=True)
+        return [id for id, message in pairs if message.calls and id >= self._masked_below]
+
+    def _show(self, ids: Iterable[int], masked_below: int) -> None:
+        self.ids, self._masked_below = list(ids), masked_below
+        self.shown = [
+            _masked(self._all[id]) if id < masked_below else self._all[id] for id in self.ids
+        ]
+        self._estimated = sum(map(tokens_of, self.shown))
+
+
+def _masked(message: Message) -> Message:
+    """Errors stay longer than results, so that the model does not make them again."""
+    kept = _HINT if message.status == "ok" else 3 * _HINT
+    if message.role != "tool" or len(message.text) < kept + _WORTH_MASKING - _HINT:
+        return message
+    text = f"{message.text[:kept]}… [old result: {len(message.text) - kept} characters dropped]"
+    return attrs.evolve(message, text=text)

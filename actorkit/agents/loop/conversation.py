@@ -1,0 +1,35 @@
+"""An agent's scratchpad."""
+
+from __future__ import annotations
+
+import attrs
+
+from ...core.table import Table
+from ..messages import Message
+from ..tooling.notes import Notes
+
+MARK_EVERY = 5
+MARKS_KEPT = 3
+
+
+@attrs.frozen
+class View:
+    """Which messages the model sees, and its notes. A mark is an earlier one."""
+
+    ids: tuple[int, ...] = ()
+    masked_below: int = 0
+    notes: Notes = attrs.Factory(Notes)
+    steps: int = 0
+    """How many steps had ever been taken."""
+
+
+@attrs.define
+class Conversation:
+    """A message is kept for as long as the view or a mark shows it, and is never changed."""
+
+    messages: Table[int, Message] = attrs.Factory(Table)
+    view: View = attrs.Factory(View)
+    marks: tuple[View, ...] = attrs.Factory(lambda: (View(),))
+    next_id: int = 0
+    scale: float = 1.0
+    """The provider's count of tokens for each that we estimate."""

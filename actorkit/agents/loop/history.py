@@ -1,0 +1,38 @@
+"""Every message of a durable agent, whatever its context has dropped."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from ...core.durable import kinds
+from ...core.store import Record
+from ...core.turns import Turns
+from ..messages import Message
+
+
+def recorder(turns: Turns | None) -> Callable[[Message], object]:
+    """What it is given is stored when the turn ends, also in a crash."""
+    journal = turns and turns.journal
+    if not journal:
+        return id
+    ticket, numbers = journal.ticket, itertools.count()
+    storage, path = ticket.inbox.storage, ticket.inbox.path
+
+    def record(message: Message) -> None:
+        text = storage.codec.text_of(message, Message, f"{path}: a message")
+        expires = storage.runtime.now() + storage.retention.history
+        key = f"{ticket.key}/{next(numbers):06}"
+        journal.on_commit.append(Record(path, kinds.HISTORY, key, text, None, expires))
+
+    return record
+
+
+async def read(turns: Turns, limit: int, skip: int) -> list[Message]:
+    storage, title = turns.runtime.storage_for("history"), f"{turns.path}: a stored message"
+    records = await storage.session.read(
+        turns.path, [kinds.HISTORY], limit=limit + skip, backwards=True
+    )
+    return [
+        storage.codec.decode(kinds.parse(each), Message, title) for each in records[skip:][::-1]
+    ]

@@ -1,0 +1,286 @@
+"""The loop: ask the model, make its calls, and show it their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import anyio
+
+from ...core.events import logger
+from ..budget import Budget, Meter
+from ..errors import ContextOverflow, ModelError, NoAnswer, ToolError
+from ..messages import Delta, Message, Reply, Request, tokens_in, tokens_of
+from ..models.model import Model
+from ..result import Result, StopReason
+from ..tooling.answers import FINAL_ANSWER
+from ..tooling.toolbox import Toolbox
+from ..whereabouts import own_turns, report, title_of
+from . import history
+from .calls import Call, calls_of, carry_out, close, tidied
+from .context import Context
+from .fitting import Fitting
+from .recovery import Failure, Recovery
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+
+_LEAST_ANSWER = 16
+_WHY = {
+    "steps": "This is your last step.",
+    "tokens": "Your tokens are nearly spent.",
+    "time": "Your time is nearly up.",
+    "stuck": "The same failure keeps coming back.",
+}
+
+
+class Ending(NamedTuple):
+    text: str
+    output: tuple[Any] | None = None
+    reason: StopReason = "answered"
+    handoff: str | None = None
+
+
+class _Step(Request):
+    """A re-run knows it by its messages alone. A deploy may change the instructions or the tools
+    while a call waits for approval, and the replies that led to that call must stand.
+    """
+
+    __slots__ = ()
+
+    def _actorkit_identity(self) -> str:
+        digest = blake2b(digest_size=16)
+        for message in self.messages:
+            digest.update(f"{message.text}\0{message.calls}\0".encode(errors="replace"))
+        return digest.hexdigest()
+
+
+class Run:
+    def __init__(
+        self,
+        agent: Agent[Any],
+        model: Model,
+        toolbox: Toolbox,
+        budget: Budget,
+        record: Callable[[Message], object] | None = None,
+    ) -> None:
+        self.agent, self.model, self.toolbox, self.policy = agent, model, toolbox, agent.context
+        self.meter, self.turns = Meter(budget), own_turns(agent)
+        self._record = record or history.recorder(self.turns)
+        self._whole: Message | None = None
+        self.context = context = Context(agent.scratchpad, self._on_message)
+        context.window = model.window
+        context.preamble = tokens_in(agent.instructions) + toolbox.tokens
+        context.preamble += sum(map(tokens_of, agent.examples))
+        self.task: int | None = None
+        self.seconds_for_tools = 0.0
+        self.answers: dict[str, dict[str, str]] = {}
+        """By worker, and by the id of the call."""
+        self._fitting = Fitting(self)
+        self._ending: Ending | None = None
+        self._pieces: list[str] = []
+        self._last_text = ""
+        self._seconds = 0.0
+        self._seen: set[tuple[str, str, int]] = set()
+        self._allowed: Collection[str] | None = None
+        self._insists = False
+
+    async def to_its_end(self, prompt: str) -> Result[Any]:
+        context, before = self.context, self.context.view()
+        self.task = context.add(Message("user", prompt))
+        try:
+            ending = await self._take_steps()
+        except ModelError:
+            if not self.meter.steps:  # So that asking again does not ask twice.
+                context.go_to(before)
+            raise
+        finally:
+            context.save()
+        return self._result_of(ending)
+
+    def end_with(
+        self, text: str, output: tuple[Any] | None = None, *, handoff: str | None = None
+    ) -> None:
+        """Of the calls in one reply that would end the run, the first wins."""
+        if self._ending is not None:
+            raise ToolError("Ignored: an earlier call in this reply has ended your turn.")
+        self._ending = Ending(text, output, "handoff" if handoff else "answered", handoff)
+
+    def warn(self, name: str, text: str) -> None:
+        logger.warning("%s: %r", title_of(self.agent), text)
+        report(self.agent, name, "failed", text)
+
+    @contextmanager
+    def timed(self) -> Iterator[anyio.CancelScope]:
+        began = anyio.current_time()
+        try:
+            with anyio.move_on_at(began + self.meter.seconds_left() - self._seconds) as scope:
+                yield scope
+        finally:
+            self._seconds += anyio.current_time() - began
+
+    async def _take_steps(self) -> Ending:
+        context, recovery = self.context, Recovery(self.context)
+        last: StopReason | None = None
+        while True:
+            await self._fitting.before_a_step()
+            last = last or self.meter.reason_to_finish(context.tokens())
+            if not isinstance(reply := await self._ask(last), Reply):
+                return Ending(self._last_text, reason=reply)
+            failures, successes = await self._act_on(reply, last)
+            context.step_done()
+            if (ending := self._ending) is not None:
+                is_forced = (
+                    last
+                    and ending.reason == "answered"
+                    and (self.meter.steps > 1 or last != "steps")
+                )
+                return ending._replace(reason=last) if last and is_forced else ending
+            if last:
+                return Ending(self._last_text, reason=last)
+            if (repeated := recovery.observe(failures, successes)) is not None:
+                last, self._allowed = None if recovery.go_back(repeated) else "stuck", None
+                report(self.agent, "recovery", last or "returned", repeated.tool)
+
+    async def _ask(self, last: StopReason | None) -> Reply | StopReason:
+        context, meter = self.context, self.meter
+        self._say_what_is_allowed(last)
+        while True:
+            if last and not context.mask_to(meter.tokens_left() - _LEAST_ANSWER):
+                return "tokens"
+            try:
+                with self.timed():
+                    reply = await self._stream(self._request(last))
+                    meter.add(reply.usage, 1)
+                    context.calibrate(reply.usage.input_tokens)
+                    self._fitting.it_fitted()
+                    return reply
+                return "time"
+            except ContextOverflow:
+                if not await self._fitting.after_an_overflow():
+                    raise
+            finally:
+                self._count_time()
+
+    def _say_what_is_allowed(self, last: StopReason | None) -> None:
+        """In a message at the end: taking a tool off the list would change the request's start."""
+        typed, wanted = self.toolbox.answer is not None, self.agent.allowed_tools()
+        how = f"by calling {FINAL_ANSWER}" if typed else "and call no tool"
+        if isinstance(wanted, str):
+            raise TypeError(f"allowed_tools returns a collection of names, not {wanted!r}")
+        names = [
+            each
+            for each in self.toolbox.actions
+            if wanted is None or each in wanted or (typed and each == FINAL_ANSWER)
+        ]
+        allowed = None if len(names) == len(self.toolbox.actions) else names
+        if last and self.toolbox.actions:
+            allowed = [FINAL_ANSWER] if typed else []
+            self.context.add(Message("user", f"{_WHY[last]} Give your final answer now, {how}."))
+        elif allowed != self._allowed:
+            listed = "all" if allowed is None else ", ".join(allowed) or "none"
+            self.context.add(Message("user", f"Tools available for this task now: {listed}."))
+        self._allowed = allowed
+
+    def _request(self, last: StopReason | None) -> Request:
+        choice: Literal["auto", "none", "required"] = "none" if self._allowed == [] else "auto"
+        if self.toolbox.answer is not None and (last or self._insists):
+            choice = "required"
+        left = self.meter.tokens_left() - self.context.tokens()
+        most = max(int(left), 1) if left < self.model.max_tokens else None
+        messages = (*self.agent.examples, *self.context.shown)
+        kind = Request if self.turns is None else _Step
+        return kind(messages, self.agent.instructions, self.toolbox.specs, choice, most)
+
+    async def _stream(self, request: Request) -> Reply:
+        self._pieces = []
+        try:
+            return await self.model(request, self._on_delta)
+        except anyio.get_cancelled_exc_class():
+            if (text := "".join(self._pieces)).strip():
+                self._last_text = text
+                self.context.add(Message("assistant", text, status="interrupted"))
+            raise
+
+    async def _on_delta(self, delta: Delta) -> None:
+        if delta.restarts:
+            self._pieces.clear()
+        self._pieces.append(delta.text)
+        if self.agent._actorkit_audience is not None:
+            await self.agent._actorkit_audience.show(delta)
+
+    async def _act_on(
+        self, reply: Reply, last: StopReason | None
+    ) -> tuple[list[Failure], dict[str, str]]:
+        context = self.context
+        asked = tidied(reply.calls, [*self.agent.examples, *context.shown], context.next_id())
+        if has_text := bool(reply.text.strip()):
+            self._last_text = reply.text
+        if has_text or asked:
+            context.add(Message("assistant", reply.text, asked, reasoning=reply.reasoning))
+        if not asked:
+            self.meter.judge_step(False)
+            return self._take_as_the_answer(reply, last), {}
+        calls = calls_of(self, asked)
+        self.seconds_for_tools = self.meter.seconds_to_work()
+        try:
+            await carry_out(self, calls, self._allowed)
+        finally:
+            for call in calls:
+                result, self._whole = close(call), call.whole
+                context.add(result)
+        self._seconds += max(call.seconds for call in calls)
+        self._count_time()
+        return self._judge(calls)
+
+    def _take_as_the_answer(self, reply: Reply, last: StopReason | None) -> list[Failure]:
+        answer, mistake = self.toolbox.answer, "Your reply was empty."
+        if reply.finish != "complete":
+            self._ending = Ending(reply.text, reason=reply.finish)
+        elif answer is None and reply.text.strip():
+            self._ending = Ending(reply.text)
+        elif answer is not None:
+            try:
+                self._ending = Ending(reply.text, (answer.in_text(reply.text),))
+            except ToolError:
+                mistake, self._insists = f"Give your answer by calling {FINAL_ANSWER}.", True
+        if self._ending is not None or last:
+            return []
+        self.context.add(Message("user", mistake))
+        return [Failure("your reply", mistake)]
+
+    def _judge(self, calls: list[Call]) -> tuple[list[Failure], dict[str, str]]:
+        failures, successes, known = [], {}, len(self._seen)
+        for call in calls:
+            name, arguments, result = call.asked.name, call.asked.arguments, close(call)
+            if result.status == "ok":
+                successes[f"{name}({arguments})"] = name
+                self._seen.add((name, arguments, hash(result.text)))
+            else:
+                failures.append(Failure(name, result.text))
+        self.meter.judge_step(len(self._seen) > known, len(self.context.notes.plan))
+        return failures, successes
+
+    def _count_time(self) -> None:
+        self.meter.add_time(self._seconds)
+        self._seconds = 0
+
+    def _on_message(self, message: Message) -> None:
+        self._record(self._whole or message)
+        self._whole = None
+        if self.agent._actorkit_audience is not None and message.role != "user":
+            self.agent._actorkit_audience.tell(message)
+
+    def _result_of(self, ending: Ending) -> Result[Any]:
+        title, meter = title_of(self.agent), self.meter
+        report(self.agent, "run", ending.reason)
+        output = ending.text if self.toolbox.answer is None else None
+        if ending.output is not None:
+            [output] = ending.output
+        elif output is None and ending.handoff is None:
+            text = f"{title} gave no valid answer before it stopped ({ending.reason})"
+            raise NoAnswer(text, ending.reason)
+        spent = meter.usage, meter.steps, meter.seconds
+        return Result(output, ending.text, ending.reason, *spent, title, ending.handoff)

@@ -1,0 +1,161 @@
+"""What goes to a model and comes back, in the same form for every provider."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import attrs
+
+from ..core.stream import Fleeting
+
+_BYTES_A_TOKEN = 4
+_FRAMING_TOKENS = 4
+
+
+def _as_json(arguments: str | Mapping[str, Any]) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+@attrs.frozen
+class ToolCall:
+    """`arguments` is the JSON text as the model wrote it, which may be broken."""
+
+    name: str
+    arguments: str = attrs.field(default="{}", converter=_as_json)
+    id: str = ""
+
+
+@attrs.frozen
+class Message:
+    """An assistant's may hold `calls`. A tool's is the result of the call with its `call_id`."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    status: Literal["ok", "error", "interrupted"] = "ok"
+    reasoning: str = attrs.field(default="", repr=False)
+    """Whatever the provider wants to be given back. Only its adapter reads this."""
+
+
+@attrs.frozen
+class Delta(Fleeting):
+    """A piece of a reply's text. If it `restarts`, the reply's earlier pieces are void."""
+
+    text: str
+    restarts: bool = False
+
+
+@attrs.frozen
+class Usage:
+    """`cached_tokens` are those of the `input_tokens` that the provider's cache served."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    requests: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.requests + other.requests,
+        )
+
+
+@attrs.frozen
+class ToolSpec:
+    """`parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+def _as_tuple(messages: Iterable[Message]) -> tuple[Message, ...]:
+    return tuple(messages)
+
+
+@attrs.frozen
+class Request:
+    messages: tuple[Message, ...] = attrs.field(converter=_as_tuple)
+    instructions: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    max_tokens: int | None = None
+
+    @property
+    def tokens(self) -> int:
+        """An estimate of its size."""
+        return preamble_tokens(self.instructions, self.tools) + sum(map(tokens_of, self.messages))
+
+
+@attrs.frozen
+class Reply:
+    """`finish` says whether the model ended it, or a limit or a filter did."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    usage: Usage = Usage()
+    finish: Literal["complete", "length", "refused"] = "complete"
+    reasoning: str = attrs.field(default="", repr=False)
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """Broken ones count as none: a server refuses a whole history that holds them."""
+    try:
+        arguments = json.loads(call.arguments)
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def tokens_in(text: str) -> int:
+    """By bytes, so that Chinese is not taken for a quarter of its size."""
+    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    return -(-size // _BYTES_A_TOKEN)
+
+
+def tokens_of(message: Message | Reply) -> int:
+    tokens = _FRAMING_TOKENS + tokens_in(message.text)
+    for call in message.calls:
+        tokens += _FRAMING_TOKENS + tokens_in(call.name) + tokens_in(call.arguments)
+    return tokens
+
+
+def preamble_tokens(instructions: str, tools: Iterable[ToolSpec]) -> int:
+    specs = (f"{each.name} {each.description} {json.dumps(each.parameters)}" for each in tools)
+    return tokens_in(instructions) + sum(map(tokens_in, specs))
+
+
+def start_of(text: str, tokens: int) -> str:
+    """As much of the text as fits."""
+    size = max(tokens, 1) * _BYTES_A_TOKEN
+    return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
+
+
+def shortened(text: str, characters: int) -> str:
+    return text if len(text) <= characters else f"{text[:characters]}…"
+
+
+def sendable(text: str) -> str:
+    """Half a surrogate pair, as in a file's name, would make every later request fail."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def as_text(messages: Iterable[Message]) -> str:
+    """A conversation for another model to read."""
+    lines = []
+    for message in messages:
+        if message.text:
+            lines.append(f"{message.role}: {message.text}")
+        lines += [f"assistant calls {call.name}({call.arguments})" for call in message.calls]
+    return "\n".join(lines)

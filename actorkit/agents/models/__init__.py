@@ -1,0 +1,1 @@
+"""Models, and the adapters to their services."""

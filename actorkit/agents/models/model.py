@@ -1,0 +1,147 @@
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypedDict
+
+import attrs
+
+from supervisors.policy import Backoff, check_count
+
+from ...core.errors import DataError, Deadlock, StoreError
+from ...core.events import logger, summary
+from ...tools import progress
+from ...tools.attempt import Guard
+from ...tools.rate_limit import limits_held
+from ...tools.retry import Retry
+from ...tools.tool import Tool
+from ..errors import ContextOverflow, ModelError
+from ..ledger import charge
+from ..messages import Delta, Reply, Request, Usage, tokens_in, tokens_of
+
+OnDelta = Callable[[Delta], Awaitable[object]]
+
+_MOST_OUTPUT = 16_384
+_RETRY = Retry(
+    on=("timeout", "rate_limit", "service"), attempts=4, backoff=Backoff(0.5), deadline=300
+)
+
+
+class ModelOptions(TypedDict, total=False):
+    window: int
+    max_tokens: int | None
+    guards: Iterable[Guard]
+    timeout: float | None
+    retry: Retry | None
+    fallback: Model | None
+
+
+class Model(ABC):
+    """A language model. To add a provider, write `complete`; to use one, `await model(request)`.
+
+    A call is a tool call, with these `guards`, `timeout` and `retry`. When it fails for good, the
+    `fallback` is asked. `window` is how many tokens the model takes, and `max_tokens` bounds a
+    reply: by default a fifth of the window, and at most 16,384.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        window: int = 128_000,
+        max_tokens: int | None = None,
+        guards: Iterable[Guard] = (),
+        timeout: float | None = 600,
+        retry: Retry | None = _RETRY,
+        fallback: Model | None = None,
+    ) -> None:
+        if not (isinstance(name, str) and name):
+            raise TypeError(f"a model's name is text, not {name!r}")
+        check_count(f"the model {name}: window", window, least=100)
+        max_tokens = min(window // 5, _MOST_OUTPUT) if max_tokens is None else max_tokens
+        check_count(f"the model {name}: max_tokens", max_tokens)
+        if not isinstance(fallback, Model | None):
+            raise TypeError(f"the model {name}: fallback takes another Model, not {fallback!r}")
+        self.name, self.window, self.max_tokens = name, window, max_tokens
+        self._fallback = fallback
+        attempt: Tool[[Request], Reply] = Tool(self._attempt, None)
+        attempt.__name__ = f"chat {name}"
+        self._tool = attempt.options(guards=guards, timeout=timeout, retry=retry)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    @abstractmethod
+    async def complete(self, request: Request) -> Reply:
+        """Make one attempt, and pass on the text as it comes with `report_progress`.
+
+        Raise `ContextOverflow` if the request is too long. Usage that is left out is estimated.
+        """
+
+    async def __call__(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        """Raises `ModelError`. The pieces given to `on_delta` add up to the reply's text."""
+        if not isinstance(request, Request):
+            raise TypeError(f'{self!r} takes a Request([Message("user", ...)]), not {request!r}')
+        relay = _Relay(on_delta)
+        reply = await self._call(request, relay)
+        if "".join(relay.pieces) != reply.text:  # It was recorded, or the model does not stream.
+            await relay.start_over()
+            await relay(reply.text)
+        return reply
+
+    async def _call(self, request: Request, relay: _Relay) -> Reply:
+        try:
+            return await self._tool.options(on_progress=relay)(request)
+        except (ContextOverflow, Deadlock, StoreError, DataError):
+            raise
+        except Exception as error:
+            failure = f"the model {self.name} failed: {summary(error):.2000}"
+            if self._fallback is None:
+                raise ModelError(failure) from error
+        logger.warning("%s is asked, because %r", self._fallback.name, failure)
+        return await self._fallback._call(request, relay)
+
+    async def _attempt(self, request: Request) -> Reply:
+        relay = progress.listener.get()
+        assert isinstance(relay, _Relay)
+        await relay.start_over()
+        try:
+            reply = await self.complete(request)
+        except BaseException:
+            if relay.pieces:  # The provider will bill them, though it never says so.
+                _account(Usage(request.tokens, tokens_in("".join(relay.pieces)), requests=1))
+            raise
+        if not isinstance(reply, Reply):
+            raise TypeError(f"{type(self).__name__}.complete must return a Reply, not {reply!r}")
+        usage = reply.usage if reply.usage.tokens else Usage(request.tokens, tokens_of(reply))
+        _account(usage := Usage(usage.input_tokens, usage.output_tokens, usage.cached_tokens, 1))
+        return attrs.evolve(reply, usage=usage, calls=tuple(reply.calls))
+
+    def _output_limit(self, request: Request) -> int:
+        return min(self.max_tokens, request.max_tokens or self.max_tokens)
+
+
+class _Relay:
+    """The text of the latest attempt, on its way to the caller."""
+
+    def __init__(self, on_delta: OnDelta | None) -> None:
+        self.pieces: list[str] = []
+        self._on_delta = on_delta
+
+    async def __call__(self, text: str) -> None:
+        if text:
+            self.pieces.append(text)
+            if self._on_delta is not None:
+                await self._on_delta(Delta(text))
+
+    async def start_over(self) -> None:
+        had_text, self.pieces = bool(self.pieces), []
+        if had_text and self._on_delta is not None:
+            await self._on_delta(Delta("", restarts=True))
+
+
+def _account(usage: Usage) -> None:
+    charge(usage)
+    for limit in limits_held():
+        if callable(limit._weight):
+            limit.correct(usage.tokens)

@@ -1,0 +1,174 @@
+"""What the adapters to the official SDKs share: clients, keys, streams and errors."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, ClassVar, Protocol, Unpack
+from urllib.parse import urlsplit
+
+import anyio
+
+from ...core.runtime import Runtime
+from ...core.strand import current_runtime
+from ...tools.progress import report_progress
+from ...tools.rate_limit import limits_held
+from ...tools.replies import status_of
+from ...tools.secrets import Scrubber
+from ...tools.semaphore import Semaphore
+from ..errors import BrokenReply, ContextOverflow
+from ..extras import needs_extra
+from ..messages import Reply, Request
+from .model import Model, ModelOptions
+
+_NO_KEY = "no-key"
+_CLOSING = 2
+# A server that ignores `max_tokens` must not fill the memory.
+_MOST_EVENTS = 1_000_000
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size|request_too_large|(prompt|input) is too long"
+    r"|maximum context length|exceeds? (the )?(available )?context (size|window|limit|length)",
+    re.IGNORECASE,
+)
+_REFUSED_FOR_GOOD = re.compile("invalid_request|authentication|permission|billing|not_found")
+
+
+class Assembly(Protocol):
+    """Builds a reply from a stream's events."""
+
+    def take(self, event: Any) -> str:
+        """Returns the new text."""
+
+    def reply(self) -> Reply | None:
+        """None if the stream did not say that it was finished."""
+
+
+class RemoteModel(Model):
+    _sdk_name: ClassVar[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | Semaphore[str] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        **options: Unpack[ModelOptions],
+    ) -> None:
+        if isinstance(api_key, Semaphore):
+            options["guards"] = [*options.get("guards", ()), api_key]
+        super().__init__(name, **options)
+        if base_url is not None and urlsplit(base_url).scheme not in ("http", "https"):
+            raise ValueError(f"the model {name}: base_url must begin with http:// or https://")
+        with needs_extra(self._sdk_name, type(self).__name__):
+            self._sdk: Any = __import__(self._sdk_name)
+        # The provider's key in the environment is not for another server to see.
+        self._api_key = _NO_KEY if base_url and not api_key else api_key
+        self._base_url, self._settings = base_url, dict(settings or {})
+        self._headers = dict(headers or {})
+
+    @abstractmethod
+    def _client_class(self) -> Any: ...
+
+    @abstractmethod
+    async def _open_stream(self, client: Any, request: Request) -> tuple[Any, Assembly]: ...
+
+    async def complete(self, request: Request) -> Reply:
+        async with self._client() as client:
+            if isinstance(self._api_key, Semaphore):
+                client = client.with_options(api_key=self._api_key.current)
+            try:
+                return await self._exchange(client, request)
+            except Exception as error:
+                key = None if client.api_key == _NO_KEY else client.api_key
+                Scrubber((key, *self._headers.values()))(error)
+                if status_of(error) != 429 and _OVERFLOW.search(text := str(error)):
+                    raise ContextOverflow(f"the model {self.name}: {text:.1000}") from error
+                raise
+
+    async def _exchange(self, client: Any, request: Request) -> Reply:
+        stream, assembly = await self._open_stream(client, request)
+        try:
+            for limit in limits_held():
+                limit.observe(stream.response)
+            for _ in range(_MOST_EVENTS):
+                if (text := await self._read_on(stream, assembly)) is None:
+                    break
+                if text:
+                    await report_progress(text)
+        finally:
+            with anyio.move_on_after(_CLOSING, shield=True):
+                await stream.close()
+        if (reply := assembly.reply()) is None:
+            raise BrokenReply("the stream ended before the reply did")
+        return reply
+
+    async def _read_on(self, stream: Any, assembly: Assembly) -> str | None:
+        try:
+            return assembly.take(await anext(stream))
+        except StopAsyncIteration:
+            return None
+        except self._sdk.APIConnectionError:
+            raise
+        except self._sdk.APIError as error:  # It came after a 200, so its status says nothing.
+            kind = ValueError if _REFUSED_FOR_GOOD.search(str(error.body)) else BrokenReply
+            raise kind(f"the stream reported a failure: {error.body}") from error
+        except (ValueError, TypeError, AttributeError, LookupError) as error:
+            raise BrokenReply(f"the stream is malformed: {error}") from error
+
+    def _new_client(self) -> Any:
+        key = _NO_KEY if isinstance(self._api_key, Semaphore) else self._api_key
+        given = {"api_key": key, "base_url": self._base_url, "default_headers": self._headers}
+        options = {name: value for name, value in given.items() if value}
+        # Retries and the time limit are the tool's. Only connecting has a limit of its own.
+        timeout = self._sdk.Timeout(None, connect=10)
+        return self._client_class()(max_retries=0, timeout=timeout, **options)
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[Any]:
+        runtime = current_runtime.get()
+        clients = _Clients(None) if runtime is None or runtime.closed else runtime.service(_Clients)
+        client = clients.take(self)
+        try:
+            yield client
+        finally:
+            await clients.give_back(self)
+
+
+class _Clients:
+    """Connections belong to one event loop, so each system has its own, until it closes."""
+
+    _MOST_IDLE = 32
+
+    def __init__(self, runtime: Runtime | None) -> None:
+        self._runtime = runtime
+        self._open: dict[RemoteModel, Any] = {}
+        self._users: dict[RemoteModel, int] = {}
+        if runtime is not None:
+            runtime.start_soon(self._close_at_the_end)
+
+    def take(self, model: RemoteModel) -> Any:
+        client = self._open[model] = self._open.pop(model, None) or model._new_client()
+        self._users[model] = self._users.get(model, 0) + 1
+        return client
+
+    async def give_back(self, model: RemoteModel) -> None:
+        if (users := self._users.pop(model)) > 1:
+            self._users[model] = users - 1
+        await self._close_idle()
+
+    async def _close_at_the_end(self) -> None:
+        assert self._runtime is not None
+        if not self._runtime.closed:
+            await self._runtime.ending.changed()
+        await self._close_idle()
+
+    async def _close_idle(self) -> None:
+        keep = 0 if self._runtime is None or self._runtime.closed else self._MOST_IDLE
+        idle = [model for model in self._open if model not in self._users]
+        for client in [self._open.pop(model) for model in idle[: max(len(idle) - keep, 0)]]:
+            with anyio.move_on_after(_CLOSING, shield=True):
+                await client.close()

@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+import inspect
+import re
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Unpack
+
+import anyio
+
+from supervisors.policy import check_seconds
+
+from ...tools.progress import report_progress
+from ..errors import ContextOverflow
+from ..messages import Reply, Request, ToolCall
+from .model import Model, ModelOptions
+
+Line = str | ToolCall | Sequence[str | ToolCall] | Reply | Exception
+Script = Iterable[Line] | Callable[[Request], Line | Awaitable[Line]]
+
+_REQUESTS_KEPT = 1000
+_WORD = re.compile(r"\S+\s*|\s+")
+
+
+class ScriptedModel(Model):
+    """A model for tests. The `script` is a list of replies, or a function of the request.
+
+    A reply is text, a `ToolCall`, a list of those, a `Reply`, or an error to raise. Each takes
+    `seconds`, and its text comes word by word. Like a real service, it refuses a request that is
+    larger than its window, or in which a call and its result are not together.
+    """
+
+    def __init__(
+        self, script: Script, *, seconds: float = 0, **options: Unpack[ModelOptions]
+    ) -> None:
+        super().__init__("scripted", **options)
+        if isinstance(script, str):
+            raise TypeError(f"a script is a list of replies: write ScriptedModel([{script!r}])")
+        check_seconds("ScriptedModel: seconds", seconds, zero=True)
+        self.requests: deque[Request] = deque(maxlen=_REQUESTS_KEPT)
+        self._script = script if callable(script) else iter(script)
+        self._seconds = seconds
+
+    async def complete(self, request: Request) -> Reply:
+        self.requests.append(request)
+        _check_pairing(request)
+        if (tokens := request.tokens) > self.window:
+            raise ContextOverflow(f"{tokens} tokens do not fit a window of {self.window}")
+        await anyio.sleep(self._seconds)
+        if callable(self._script):
+            line = self._script(request)
+        else:
+            line = next(self._script, AssertionError("its script has no reply left"))
+        reply = _as_reply(await line if inspect.isawaitable(line) else line)
+        for word in _WORD.findall(reply.text):
+            await report_progress(word)
+        return reply
+
+
+def _as_reply(line: Line) -> Reply:
+    if isinstance(line, Exception):
+        raise line
+    if isinstance(line, Reply):
+        return line
+    parts = line if isinstance(line, list | tuple) else [line]
+    if not all(isinstance(part, str | ToolCall) for part in parts):
+        raise TypeError(f"a scripted reply is text, a ToolCall or a list of them, not {line!r}")
+    text = "".join(part for part in parts if isinstance(part, str))
+    return Reply(text, tuple(part for part in parts if isinstance(part, ToolCall)))
+
+
+def _check_pairing(request: Request) -> None:
+    waiting: list[str] = []
+    for message in request.messages:
+        if message.role == "tool":
+            if message.call_id not in waiting:
+                raise AssertionError(f"the result of {message.call_id!r} follows no such call")
+            waiting.remove(message.call_id)
+        elif waiting:
+            break
+        else:
+            waiting = [call.id for call in message.calls]
+    if waiting:
+        raise AssertionError(f"the calls {waiting} have no results")

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+from typing import Generic, Literal, TypeVar
+
+import attrs
+
+from .messages import Usage
+
+T_co = TypeVar("T_co", covariant=True)
+
+StopReason = Literal["answered", "steps", "tokens", "time", "stuck", "length", "refused", "handoff"]
+
+
+@attrs.frozen
+class Result(Generic[T_co]):
+    """How a run ended. `usage`, `steps` and `seconds` include the work of its team.
+
+    `text` is the output as text, and `agent` the path of the one that gave it. After a handoff,
+    `handoff` names the peer that is to go on.
+    """
+
+    output: T_co
+    text: str = attrs.field(repr=False)
+    stop_reason: StopReason
+    usage: Usage
+    steps: int
+    seconds: float
+    agent: str
+    handoff: str | None = None

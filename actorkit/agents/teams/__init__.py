@@ -1,0 +1,1 @@
+"""Agents that work for, or beside, other agents."""

@@ -1,0 +1,114 @@
+"""Starting a member of a team, and giving it work."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+
+from supervisors.policy import Restart
+
+from ...core.durable import kinds
+from ...core.errors import ActorStopped, StreamRestarted
+from ...core.parent import Parent
+from ...core.ref import Ref
+from ...core.store import Delete
+from ...core.turns import Turns
+from ..audience import Audience
+from ..budget import Budget, tighter
+from ..messages import Delta
+from ..participant import Participant
+from ..result import Result
+from ..whereabouts import current_turns, own_turns, will_run_again
+
+Factory = Callable[[], Participant[Any]]
+
+_WINDING_DOWN = 5
+
+
+async def hire(
+    parent: Parent, factory: Factory, name: str | None, restart: Restart, stem: str = ""
+) -> Ref[Any]:
+    """One that a durable turn hires is durable too. Without a model, it uses its parent's."""
+    turns = own_turns(parent)
+    boss = parent if isinstance(parent, Participant) else None
+
+    def make() -> Participant[Any]:
+        member = sample(factory)
+        member._actorkit_boss = boss
+        member.model = member.model or (boss.model if boss else None)
+        return member
+
+    make.__name__ = stem  # A generated name begins with it.
+    is_durable = turns is not None and turns.journal is not None
+    return await parent.spawn(make, name=name, restart=restart, durable=is_durable)
+
+
+def sample(factory: Factory) -> Participant[Any]:
+    if not isinstance(member := factory(), Participant):
+        raise TypeError(f"a member of a team is an Agent or a Team, not {member!r}")
+    return member
+
+
+def turns_behind(ref: Ref[Any]) -> Turns:
+    return ref._runtime.find(ref.path).takers[0]
+
+
+async def consult(
+    ref: Ref[Any], prompt: str, budget: Budget, audience: Audience | None = None
+) -> Result[Any]:
+    """If the caller is interrupted, so is the member, though a durable one would go on."""
+    member = turns_behind(ref).actor
+    if member.budget is not Participant.budget:
+        budget = tighter(budget, member.budget)
+    try:
+        if audience is None:
+            result: Result[Any] = await ref.ask(type(member).run, prompt, budget=budget)
+            return result
+        return await _relay(ref.stream(type(member).run_stream, prompt, budget=budget), audience)
+    except anyio.get_cancelled_exc_class():
+        if not will_run_again(current_turns()):
+            with anyio.move_on_after(_WINDING_DOWN, shield=True), suppress(ActorStopped):
+                await ref.interrupt()
+        raise
+
+
+async def _relay(stream: Any, audience: Audience) -> Result[Any]:
+    results = []
+    async with stream as updates:
+        while True:
+            try:
+                async for update in updates:
+                    if isinstance(update, Result):
+                        results.append(update)
+                    elif isinstance(update, Delta):
+                        await audience.show(update)
+                    else:
+                        audience.tell(update)
+                return results[-1]
+            except StreamRestarted:
+                await audience.show(Delta("", restarts=True))
+
+
+def name_for_one_task(parent: Parent, stem: str) -> str | None:
+    """What a durable member stores under it, but for its history, goes when the turn ends."""
+    if (turns := own_turns(parent)) is None or (journal := turns.journal) is None:
+        return None
+    name = f"{stem}-{turns.actor.system.new_id()[:12]}"
+    stored = (*kinds.OF_AN_ACTOR, kinds.REPLY)
+    journal.on_commit += [Delete(f"{turns.path}/{name}", kind) for kind in stored]
+    return name
+
+
+@asynccontextmanager
+async def for_one_task(
+    parent: Parent, factory: Factory, name: str | None, *, stem: str
+) -> AsyncIterator[Ref[Any]]:
+    ref = await hire(parent, factory, name, "temporary", stem)
+    try:
+        yield ref
+    finally:
+        with anyio.move_on_after(_WINDING_DOWN, shield=True), suppress(ActorStopped):
+            await ref.stop()

@@ -1,0 +1,200 @@
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
+
+from ...core.errors import ActorCrashed, ActorStopped, Interrupted
+from ...core.handlers import handler
+from ...core.log import Log
+from ...core.ref import Ref
+from ..approvals import Approval
+from ..audience import updates_of
+from ..budget import Budget, Meter
+from ..checks.asking import ask_once
+from ..errors import BadRequest, ModelError, NoAnswer
+from ..messages import Delta, Message, shortened
+from ..models.model import Model
+from ..participant import Participant, check_task, take_options
+from ..result import Result, StopReason
+from ..tooling.actions import Action, Toolset, built_in, check_tool_name
+from ..whereabouts import own_turns, report, title_of
+from .members import Factory, consult, hire, sample
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+    from ..loop.calls import Call
+
+_LINES_KEPT = 40
+_LINES_FOR_THE_ROUTER = 6
+_LONGEST_LINE = 2000
+_ROUTING = "Choose the member of the team that should answer the user's last message."
+
+# A member's failure is that member's: the team, and with it the others, must not restart.
+_runs = handler(
+    timeout=None,
+    raises=(ModelError, BadRequest, ActorCrashed, ActorStopped, Interrupted),
+    interrupted="commit",
+    raised="commit",
+)
+
+
+class Handoff(Toolset):
+    """A tool, `transfer_to_` and the name, that gives the conversation to a peer in a `Team`."""
+
+    def __init__(self, to: str, description: str = "") -> None:
+        check_tool_name(to)
+        check_tool_name(f"transfer_to_{to}")
+        self.to, self._description = to, description
+
+    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
+        text = f"Hand the conversation to {self.to}. {self._description}".strip()
+        return [built_in(self._transfer, "local", name=f"transfer_to_{self.to}", description=text)]
+
+    async def _transfer(self, call: Call, note: str = "") -> str:
+        call.run.end_with(note, handoff=self.to)
+        return f"Handed to {self.to}."
+
+
+@attrs.define
+class Dialogue:
+    """What was said in front of the whole team. Each member is told what it has missed."""
+
+    lines: Log[str] = attrs.Factory(Log)
+    said: int = 0
+    heard: dict[str, int] = attrs.Factory(dict)
+    speaker: str | None = None
+
+    def say(self, line: str) -> None:
+        self.lines.append(shortened(line, _LONGEST_LINE))
+        self.lines.trim(keep=_LINES_KEPT)
+        self.said += 1
+
+    def missed_by(self, name: str) -> list[str]:
+        count = self.said - self.heard.get(name, 0)
+        return self.lines[-count:] if count else []
+
+
+class Team(Participant[Dialogue]):
+    """Peers that share one conversation and one budget, each a child with its own context.
+
+    A prompt goes to the member that `route` names, or else to the one that the `router` model
+    chooses, or else to the one that spoke last, which at the start is the first.
+    """
+
+    members: Sequence[Factory | Worker] = ()
+    router: Model | None = None
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        *,
+        members: Sequence[Factory | Worker] | None = None,
+        router: Model | None = None,
+        budget: Budget | None = None,
+    ) -> None:
+        take_options(self, model=model, members=members, router=router, budget=budget)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        roster = _roster_of(self)
+        for name, worker in roster.items():
+            for each in getattr(sample(worker._factory), "tools", ()):
+                if isinstance(each, Handoff) and each.to not in roster:
+                    raise ValueError(f"{name} hands off to {each.to}, which is not in {[*roster]}")
+        yield
+
+    def route(self, prompt: str) -> str | None:
+        """Override this to name a member by rule. None leaves the choice open."""
+        return None
+
+    @_runs
+    async def run(self, prompt: str, *, budget: Budget | None = None) -> Result[str]:
+        """Let the members work on the prompt. A typed answer comes as its JSON."""
+        check_task(prompt, budget := self.budget if budget is None else budget)
+        if own_turns(self) is None:
+            raise RuntimeError("a Team has children, so it must be spawned")
+        meter, dialogue, roster = Meter(budget), self.scratchpad, _roster_of(self)
+        name, text, is_first = await _choose(self, prompt, roster, meter), "", True
+        while isinstance(share := meter.share(), Budget):
+            if name not in roster:
+                raise BadRequest(f"{title_of(self)} has no member {name!r}, only {[*roster]}")
+            ref = await _member(self, roster[name])
+            briefing = _briefing(dialogue.missed_by(name), prompt, is_first)
+            if is_first:
+                dialogue.say(f"user: {prompt}")
+            dialogue.speaker, dialogue.heard[name], is_first = name, dialogue.said, False
+            result = await consult(ref, briefing, share, self._actorkit_audience)
+            meter.add(result.usage, result.steps)
+            meter.add_time(result.seconds)
+            meter.judge_step(result.steps > 1)
+            verb = f" hands over to {result.handoff}" if result.handoff else ""
+            dialogue.say(f"{name}{verb}: {result.text}")
+            dialogue.heard[name], text = dialogue.said, result.text
+            if result.handoff is None:
+                return _result(self, text, result.stop_reason, meter, ref.path)
+            name = result.handoff
+        return _result(self, "", share, meter, title_of(self))
+
+    @_runs
+    async def run_stream(
+        self, prompt: str, *, budget: Budget | None = None
+    ) -> AsyncIterator[Delta | Message | Approval | Result[str]]:
+        """`run`, with the updates of whichever member is at work."""
+        for update in await updates_of(self, partial(self.run, prompt, budget=budget)):
+            yield update
+
+
+def _roster_of(team: Team) -> dict[str, Worker]:
+    title = type(team).__name__
+    if not (isinstance(team.members, list | tuple) and team.members):
+        raise TypeError(f"{title}.members takes a list of agents' classes, or of Workers")
+    workers = [each if isinstance(each, Worker) else Worker(each) for each in team.members]
+    if len(roster := {each.name: each for each in workers}) < len(workers):
+        raise ValueError(f"{title} has two members of one name: write Worker(..., name=...)")
+    return roster
+
+
+async def _choose(team: Team, prompt: str, roster: dict[str, Worker], meter: Meter) -> str:
+    if (name := team.route(prompt)) is not None:
+        return name
+    last = team.scratchpad.speaker
+    usual = last if last is not None and last in roster else next(iter(roster))
+    share = meter.share(final_input=0)
+    if team.router is None or len(roster) == 1 or not isinstance(share, Budget):
+        return usual
+    members = "\n".join(f"{each.name}: {each.description}" for each in roster.values())
+    lines = [*team.scratchpad.lines[-_LINES_FOR_THE_ROUTER:], f"user: {prompt}"]
+    names: Any = Literal.__getitem__(tuple(roster))
+    try:
+        choice = await ask_once(
+            team.router, f"{_ROUTING}\n{members}", "\n".join(lines), names, share, meter
+        )
+    except NoAnswer:
+        report(team, "route", "failed")
+        return usual
+    return str(choice)
+
+
+async def _member(team: Team, worker: Worker) -> Ref[Any]:
+    """Each is spawned when it is first needed."""
+    runtime, path = team._actorkit_cell.turns.runtime, f"{team.ref.path}/{worker.name}"
+    if runtime.can_reach(path):
+        return Ref(runtime, path)
+    return await hire(team, worker._factory, worker.name, "transient")
+
+
+def _result(team: Team, text: str, reason: StopReason, meter: Meter, agent: str) -> Result[str]:
+    report(team, "run", reason)
+    return Result(text, text, reason, meter.usage, meter.steps, meter.seconds, agent)
+
+
+def _briefing(missed: list[str], prompt: str, is_first: bool) -> str:
+    if not missed:
+        return prompt
+    news = "\n".join(["Meanwhile, in this conversation:", *missed])
+    return f"{news}\n\nThe user {'now says' if is_first else 'has asked'}:\n{prompt}"

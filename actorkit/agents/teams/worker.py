@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+import anyio
+import attrs
+
+from supervisors.node import name_of
+from supervisors.policy import check_choice
+
+from ...core.data.hints import plain_function
+from ...core.events import summary
+from ...core.parent import check_factory
+from ...tools.tool import tool
+from ..budget import Budget
+from ..errors import ToolError
+from ..ledger import usage_of
+from ..messages import Delta, Usage, as_text
+from ..tooling.actions import Action, Toolset, built_in, check_tool_name
+from .members import Factory, consult, for_one_task, name_for_one_task, turns_behind
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+    from ..loop.calls import Call
+
+
+@attrs.frozen
+class _Report:
+    text: str
+    stop_reason: str
+    usage: Usage
+    steps: int
+    seconds: float
+
+
+class Worker(Toolset):
+    """An agent or a team, as a tool of another agent or as a member of a `Team`.
+
+    Each call of the tool spawns a new child, which sees only its task, or with `context="full"`
+    the caller's conversation too. `name` and `description` are by default those of the class.
+    """
+
+    def __init__(
+        self,
+        factory: Factory,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        context: Literal["instructions", "full"] = "instructions",
+    ) -> None:
+        self.name = name_of(factory).lower() if name is None else name
+        check_tool_name(self.name)
+        check_factory(self.name, factory)
+        check_choice(f"{self.name}: context", context, ("instructions", "full"))
+        source = plain_function(factory)
+        own = "" if getattr(source, "__module__", "").startswith("actorkit.") else source.__doc__
+        self.description = inspect.cleandoc(own or "") if description is None else description
+        self._factory, self._context = factory, context
+
+    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
+        text = f"Give a task to a worker. {self.description}".strip()
+        yield built_in(self._call, "worker", name=self.name, description=text)
+        last = [each for each in agent.tools if isinstance(each, Worker)][-1]
+        if last is self and agent._actorkit_output is str:
+            yield built_in(_forward_answer, "local")
+
+    async def _call(self, call: Call, task: str) -> str:
+        run, agent = call.run, call.run.agent
+        if run.turns is None:
+            raise ToolError("Not run: only a spawned agent can have workers.")
+        if not isinstance(call.share, Budget):
+            raise ToolError(f"Not run: too little of the budget is left ({call.share}).")
+        if self._context == "full":
+            task = (
+                f"The conversation so far:\n{as_text(run.context.shown[:-1])}\n\nYour task: {task}"
+            )
+        name, share = name_for_one_task(agent, self.name), call.share
+
+        async def delegate(worker: str, task: str) -> _Report:
+            return await self._delegate(agent, name, task, share)
+
+        delegate.__name__ = self.name
+        # As a tool's, its report is recorded, and a re-run spawns nothing for it.
+        report = await tool(delegate)(self.name, task)
+        run.meter.add(report.usage, report.steps)
+        call.seconds = report.seconds
+        if report.stop_reason == "failed":
+            raise ToolError(report.text)
+        run.answers.setdefault(self.name, {})[call.asked.id] = report.text
+        is_whole = report.stop_reason == "answered"
+        return (
+            report.text if is_whole else f"[It stopped early: {report.stop_reason}.]\n{report.text}"
+        )
+
+    async def _delegate(
+        self, boss: Agent[Any], name: str | None, task: str, share: Budget
+    ) -> _Report:
+        async with for_one_task(boss, self._factory, name, stem=self.name) as ref:
+            turns, began = turns_behind(ref), anyio.current_time()
+            try:
+                result = await consult(ref, task, share)
+            except Exception as error:
+                usage, seconds = usage_of(turns), anyio.current_time() - began
+                # Its path differs each time, and would hide that the failure is the same.
+                text = summary(error).replace(ref.path, self.name)
+                return _Report(text, "failed", usage, usage.requests, seconds)
+        return _Report(result.text, result.stop_reason, result.usage, result.steps, result.seconds)
+
+
+async def _forward_answer(call: Call, worker: str) -> str:
+    """End your turn with a worker's latest answer, word for word."""
+    run = call.run
+    if not (answers := run.answers.get(worker)):
+        raise ToolError(f"{worker!r:.100} has not answered in this run.")
+    # Those of one reply arrive in any order, so the order of the calls decides.
+    order = [each.id for message in run.context.shown for each in message.calls]
+    text = answers[max(answers, key=lambda id: order.index(id) if id in order else -1)]
+    run.end_with(text)
+    if run.agent._actorkit_audience is not None:
+        await run.agent._actorkit_audience.show(Delta(text))
+    return "Forwarded."

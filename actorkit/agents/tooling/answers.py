@@ -1,0 +1,44 @@
+"""A typed output. The model gives it as the arguments of a tool, which every provider can do."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from ..messages import ToolSpec
+from .actions import Action, Arguments
+from .shapes import checked, parse_json, parse_object, rendered, schema_of
+from .signatures import typed_dict
+
+if TYPE_CHECKING:
+    from ..loop.calls import Call
+
+FINAL_ANSWER = "final_answer"
+
+
+class Answer:
+    def __init__(self, kind: Any) -> None:
+        title, self._kind, self._wrapper = f"the output {kind!r}", kind, None
+        if "properties" not in (schema := schema_of(kind, title)):
+            self._wrapper = typed_dict({"answer": kind})
+            schema = schema_of(self._wrapper, title)
+        spec = ToolSpec(FINAL_ANSWER, "Give your final answer by calling this.", schema)
+        self.action = Action(spec, self._parse, self._accept, "local")
+
+    def in_text(self, text: str) -> Any:
+        """From a model that wrote the JSON instead of calling the tool."""
+        bare = text.strip().removeprefix("```json").strip("`\n ")
+        return checked(parse_json(bare), self._kind)
+
+    def _parse(self, text: str) -> Arguments:
+        value = checked(parse_object(text), self._wrapper or self._kind)
+        return {"answer": value["answer"] if self._wrapper else value}
+
+    async def _accept(self, call: Call, arguments: Arguments) -> str:
+        call.run.end_with(rendered(arguments["answer"]), (arguments["answer"],))
+        return "Accepted."
+
+
+@lru_cache(maxsize=1024)
+def answer_of(kind: Any) -> Answer | None:
+    return None if kind is str else Answer(kind)

@@ -1,0 +1,229 @@
+"""An MCP server's client as a supervised task, and its tools as an agent's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.abc import TaskStatus
+
+from supervisors.errors import leaves
+from supervisors.life import Watchable
+from supervisors.policy import check_seconds
+
+from ...core.events import summary
+from ...core.parent import Child, Parent
+from ...tools.attempt import Guard
+from ...tools.retry import Retry
+from ...tools.secrets import Scrubber
+from ...tools.tool import Tool
+from ..errors import ToolError
+from ..extras import needs_extra
+from ..messages import ToolSpec
+from .actions import Action, Arguments, Toolset, check_tool_name
+from .shapes import parse_object, rendered
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+    from ..loop.calls import Call
+
+_MOST_PAGES = 100
+_LOOK_AGAIN = 0.5
+
+
+async def start_mcp_server(
+    parent: Parent,
+    server: str | Sequence[str],
+    *,
+    name: str,
+    env: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | None = None,
+    only: Collection[str] | None = None,
+    approval: bool | Collection[str] = False,
+    guards: Iterable[Guard] = (),
+    timeout: float = 60,
+    retry: Retry | None = None,
+) -> MCPServer:
+    """Connect to a server's URL, or run its command, as a child that is restarted when it fails.
+
+    List the result in an agent's `tools`, whose model sees each tool as `name_tool`. `only` and
+    `approval` take the server's own names. `guards`, `timeout` and `retry` cover each call.
+    """
+    with needs_extra("mcp", "start_mcp_server"):
+        import mcp  # noqa: F401 (now, since the child's start has a time limit)
+    check_tool_name(name)
+    check_seconds(f"{name}: timeout", timeout)
+    is_url = isinstance(server, str) and server.startswith(("http://", "https://"))
+    if not (is_url or (isinstance(server, list | tuple) and server)):
+        raise TypeError(f'{name}: give a URL, or a command as a list: ["python", "server.py"]')
+    if (env and is_url) or (headers and not is_url):
+        raise TypeError(f"{name}: env is for a command, and headers are for a URL")
+    if isinstance(only, str) or isinstance(approval, str):
+        raise TypeError(f"{name}: only and approval take a list of names")
+    link = _Link(name, server, dict(env or {}), dict(headers or {}))
+    call: Tool[..., str] = Tool(link.call, None).options(
+        guards=guards, timeout=timeout, retry=retry
+    )
+    link.child = await parent.start(link.serve, name=name, restart="permanent")
+    named = {*(only or ()), *(() if isinstance(approval, bool) else approval)}
+    if unknown := named - {each.name for each in link.tools}:
+        await link.child.stop()
+        known = [each.name for each in link.tools]
+        raise ValueError(f"{name} has no tool {min(unknown)!r}: it has {known}")
+    return MCPServer(link, call, only, approval)
+
+
+class MCPServer(Toolset):
+    """The tools of a running server. Any number of agents may share it."""
+
+    def __init__(
+        self,
+        link: _Link,
+        call: Tool[..., str],
+        only: Collection[str] | None,
+        approval: bool | Collection[str],
+    ) -> None:
+        self._link, self._call, self._only, self._approval = link, call, only, approval
+
+    async def stop(self) -> None:
+        """Close the connection, and end a server that was started by its command."""
+        await self._link.child.stop()
+
+    def _edition(self) -> object:
+        return self._link.connections
+
+    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
+        tools = (each for each in self._link.tools if self._only is None or each.name in self._only)
+        return map(self._action, tools)
+
+    def _action(self, offered: Any) -> Action:
+        server, hints, approval = self._link.name, offered.annotations, self._approval
+        reads = bool(hints and hints.read_only_hint)
+        may_repeat = reads or (hints and hints.idempotent_hint)
+        tool = self._call.options(writes=not reads, on_unknown="retry" if may_repeat else "fail")
+        tool.__name__ = name = re.sub(r"[^a-zA-Z0-9_-]", "_", f"{server}_{offered.name}")[:64]
+
+        async def perform(call: Call, arguments: Arguments) -> str:
+            return await tool(server, offered.name, arguments)
+
+        spec = ToolSpec(name, offered.description or "", {"properties": {}} | offered.input_schema)
+        is_asked = approval if isinstance(approval, bool) else offered.name in approval
+        return Action(spec, parse_object, perform, "tool", (lambda _: True) if is_asked else None)
+
+
+class _Link:
+    child: Child
+
+    def __init__(
+        self, name: str, server: str | Sequence[str], env: dict[str, str], headers: dict[str, str]
+    ) -> None:
+        self.name, self._server, self._env, self._headers = name, server, env, headers
+        self.tools: list[Any] = []
+        self.connections = 0
+        self._client: Any = None
+        self._lost = anyio.Event()
+        self._news = Watchable()
+        tokens = [value.rpartition(" ")[2] for value in headers.values()]
+        self._scrub = Scrubber((*tokens, *(it for it in env.values() if len(it) >= 8)))
+
+    async def serve(self, *, task_status: TaskStatus[None]) -> None:
+        """The client's errors come wrapped in nested groups, so it has this task to itself."""
+        from mcp import Client
+
+        self._lost = lost = anyio.Event()
+        try:
+            async with Client(self._transport(lost), cache=None) as client:
+                self.tools = await _all_tools(client)
+                self._client, self.connections = client, self.connections + 1
+                self._news.notify()
+                task_status.started()
+                try:
+                    await lost.wait()
+                finally:
+                    self._client = None
+        except Exception as failure:
+            self._scrub(cause := next(leaves(failure)))
+            raise ConnectionError(f"the MCP server {self.name} failed: {summary(cause)}") from cause
+        raise ConnectionError(f"the MCP server {self.name} closed its connection")
+
+    async def call(self, server: str, name: str, arguments: Arguments) -> str:
+        """`server` tells its calls from another's, in the record of a durable turn."""
+        from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+        while self._client is None or self._lost.is_set():
+            if self.child._node.leaving:
+                raise ConnectionError(f"the MCP server {server} has stopped")
+            with anyio.move_on_after(_LOOK_AGAIN):
+                await self._news.changed()
+        client, lost = self._client, self._lost
+        try:
+            result = await client.call_tool(name, arguments)
+        except (ConnectionClosedError, SessionNotFoundError) as error:
+            lost.set()
+            self._scrub(error)
+            raise ConnectionError(
+                f"the MCP server {server} went away, so the call may or may not have taken effect"
+            ) from error
+        except Exception as error:
+            self._scrub(error)
+            raise
+        text = "\n".join(map(_text_of, result.content)) or rendered(result.structured_content)
+        if result.is_error:
+            self._scrub(refusal := ToolError(text))
+            raise refusal
+        return text
+
+    @asynccontextmanager
+    async def _transport(self, lost: anyio.Event) -> AsyncIterator[Any]:
+        """The client does not say when an idle server dies, so its stream is watched."""
+        import httpx2
+        from mcp.client.stdio import StdioServerParameters, stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        async with AsyncExitStack() as stack:
+            if isinstance(self._server, str):
+                http = httpx2.AsyncClient(
+                    headers=self._headers, timeout=httpx2.Timeout(30, read=None)
+                )
+                await stack.enter_async_context(http)
+                transport = streamable_http_client(self._server, http_client=http)
+            else:
+                command, *args = map(str, self._server)
+                transport = stdio_client(
+                    StdioServerParameters(command=command, args=args, env=self._env)
+                )
+            incoming, outgoing = await stack.enter_async_context(transport)
+            send, receive = anyio.create_memory_object_stream[Any]()
+            with send, receive:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(partial(_relay, incoming, send, lost))
+                    yield receive, outgoing
+                    tasks.cancel_scope.cancel()
+
+
+async def _relay(incoming: Any, send: Any, lost: anyio.Event) -> None:
+    with send, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+        async for message in incoming:
+            await send.send(message)
+    lost.set()
+
+
+async def _all_tools(client: Any) -> list[Any]:
+    tools, cursor = [], None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if (cursor := page.next_cursor) is None:
+            return sorted(tools, key=lambda each: str(each.name))
+    raise ValueError(f"its list of tools has more than {_MOST_PAGES} pages")
+
+
+def _text_of(part: Any) -> str:
+    inner = getattr(part, "resource", part)
+    if isinstance(text := getattr(inner, "text", None), str):
+        return text
+    return f"[{part.type} not shown: {getattr(inner, 'uri', None) or inner.mime_type}]"

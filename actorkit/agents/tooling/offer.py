@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from supervisors.policy import check_seconds
+
+from ...tools.tool import Tool
+from ..errors import ToolError
+from ..messages import ToolSpec
+from .actions import WEEK, Action, Arguments, Toolset, check_tool_name
+from .shapes import checked, parse_object, rendered
+from .signatures import signature_of
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+    from ..loop.calls import Call
+
+Approving = bool | Callable[..., bool]
+
+_DETAILED = "detailed"
+_SWITCH = {_DETAILED: {"type": "boolean", "description": "True for the full result."}}
+
+
+class Offer(Toolset):
+    """A tool or a function, with options for how an agent's model sees it.
+
+    `approval` is True, or a function of the arguments that says whether this call needs one. A
+    call that nobody has answered after `patience` seconds is denied. With `concise`, a function
+    of the result, the model gets that short form unless it asks for the detailed one.
+    """
+
+    def __init__(
+        self,
+        tool: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        approval: Approving = False,
+        patience: float = WEEK,
+        concise: Callable[[Any], object] | None = None,
+    ) -> None:
+        self._tool: Tool[..., Any] = tool if isinstance(tool, Tool) else Tool(tool, None)
+        self._name = self._tool.__name__ if name is None else name
+        check_tool_name(self._name)
+        check_seconds(f"the tool {self._name}: patience", patience)
+        if not (isinstance(approval, bool) or callable(approval)):
+            raise TypeError(f"the tool {self._name}: approval is True or a function")
+        for function in (approval, concise):
+            if inspect.iscoroutinefunction(function):
+                raise TypeError(f"the tool {self._name}: approval and concise are not async")
+        self._description, self._approval = description, approval
+        self._patience, self._concise = patience, concise
+
+    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
+        tool, concise, approval = self._bound_to(agent), self._concise, self._approval
+        signature = signature_of(tool._tool_function)
+        schema = signature.schema
+        if concise is not None:
+            if _DETAILED in schema["properties"]:
+                raise TypeError(f"the tool {self._name}: concise adds `detailed`, so rename yours")
+            schema = schema | {"properties": schema["properties"] | _SWITCH}
+
+        def parse(text: str) -> Arguments:
+            data = parse_object(text)
+            switch = {_DETAILED: checked(data.pop(_DETAILED, False), bool)} if concise else {}
+            return signature.arguments(data) | switch
+
+        def own(arguments: Arguments) -> Arguments:
+            return {key: it for key, it in arguments.items() if not (concise and key == _DETAILED)}
+
+        async def perform(call: Call, arguments: Arguments) -> str:
+            result = await tool(**own(arguments))
+            return rendered(concise(result) if concise and not arguments[_DETAILED] else result)
+
+        def needs_approval(arguments: Arguments) -> bool:
+            if isinstance(approval, bool):
+                return approval
+            given = inspect.signature(tool._tool_function).bind(**own(arguments))
+            given.apply_defaults()
+            try:
+                return approval(
+                    **{name: given.arguments[name] for name in signature.schema["properties"]}
+                )
+            except Exception as error:
+                raise ToolError(
+                    f"Not run, because its rule for approval failed: {error}"
+                ) from error
+
+        description = signature.description if self._description is None else self._description
+        spec = ToolSpec(self._name, description, schema)
+        check = needs_approval if approval else None
+        return [Action(spec, parse, perform, "tool", check, self._patience)]
+
+    def _bound_to(self, agent: Agent[Any]) -> Tool[..., Any]:
+        """A method that is listed in its class's own body still lacks its `self`."""
+        function = self._tool._tool_function
+        is_unbound = (
+            inspect.isfunction(function) and "self" in inspect.signature(function).parameters
+        )
+        bound: Tool[..., Any] = self._tool.__get__(agent, type(agent)) if is_unbound else self._tool
+        return bound

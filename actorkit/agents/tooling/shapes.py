@@ -1,0 +1,135 @@
+"""Python types as JSON Schemas, a model's JSON as checked values, and values as text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from ...core.checkpoints import field_names
+from ...core.copying import ATOMS, is_model
+from ...core.data.hints import Undefined
+from ..errors import ToolError
+from ..extras import needs_extra
+from ..messages import shortened
+
+with needs_extra("agents", "actorkit.agents"):
+    import msgspec
+
+Schema = dict[str, Any]
+
+_DEFINITIONS = "#/$defs/"
+_LITERALS = ("default", "const", "enum", "examples")
+_BY_NAME = ("properties", "patternProperties", "$defs")
+
+
+def schema_of(kind: Any, title: str) -> Schema:
+    """Without references, which small models do not follow, unless the type holds itself."""
+    definitions: dict[str, Schema] = {}
+
+    def describe(cls: Any) -> Schema:
+        if is_model(cls):
+            schema: Schema = cls.model_json_schema()
+            definitions.update(schema.pop("$defs", {}))
+            return schema
+        if cls is Undefined:
+            raise TypeError("its annotation names a type that is not at the top of its module")
+        if issubclass(cls, PurePath):
+            return {"type": "string"}
+        raise TypeError(f"{cls.__name__} has no form in JSON")
+
+    try:
+        root = msgspec.json.schema(kind, schema_hook=describe)
+    except (TypeError, NameError) as error:
+        raise TypeError(f"{title} cannot be described to a model: {error}") from None
+    definitions.update(root.pop("$defs", {}))
+    recursive: list[str] = []
+    schema: Schema = _inlined(root, definitions, (), recursive)
+    for name in recursive:  # It may grow meanwhile.
+        schema.setdefault("$defs", {})[name] = _inlined(
+            definitions[name], definitions, (name,), recursive
+        )
+    return schema
+
+
+def _inlined(
+    part: Any, definitions: dict[str, Schema], within: tuple[str, ...], recursive: list[str]
+) -> Any:
+    if isinstance(part, list):
+        return [_inlined(each, definitions, within, recursive) for each in part]
+    if not isinstance(part, dict):
+        return part
+    if (name := part.get("$ref", "").removeprefix(_DEFINITIONS)) in within:
+        recursive += [] if name in recursive else [name]
+    elif name:
+        merged = definitions[name] | {key: it for key, it in part.items() if key != "$ref"}
+        return _inlined(merged, definitions, (*within, name), recursive)
+    schema = {}
+    for key, value in part.items():
+        if key in _BY_NAME:
+            schema[key] = {
+                field: _inlined(each, definitions, within, recursive)
+                for field, each in value.items()
+            }
+        elif key != "title":
+            is_literal = key in _LITERALS
+            schema[key] = value if is_literal else _inlined(value, definitions, within, recursive)
+    return schema
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise ToolError(f"This is not valid JSON ({error}): {shortened(text, 300)}") from None
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    data = parse_json(text) if text.strip() else {}
+    if not isinstance(data, dict):
+        raise ToolError(f"The arguments must be a JSON object, not {shortened(text, 300)}")
+    return data
+
+
+def checked(data: Any, kind: Any) -> Any:
+    """A number in quotes is taken for a number, since models write that."""
+    try:
+        return msgspec.convert(data, kind, strict=False, str_keys=True, dec_hook=_build)
+    except Exception as error:  # A class's own validator may raise anything.
+        raise ToolError(f"Invalid arguments: {shortened(str(error), 1000)}") from None
+
+
+def _build(kind: Any, data: Any) -> Any:
+    return kind.model_validate_json(msgspec.json.encode(data)) if is_model(kind) else kind(data)
+
+
+def rendered(value: object) -> str:
+    """Text as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    try:
+        # A set's order differs between processes, and a re-run must write the same text.
+        encoder = _SORTING if _holds_a_set(value) else _ENCODER
+        return encoder.encode(value).decode()
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)
+
+
+def _plain(value: Any) -> Any:
+    if is_model(type(value)):
+        return value.model_dump()
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Sequence) else str(value)
+
+
+def _holds_a_set(value: Any) -> bool:
+    if type(value) in ATOMS or isinstance(value, set | frozenset):
+        return type(value) not in ATOMS
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_a_set, value.values() if isinstance(value, Mapping) else value))
+    return any(_holds_a_set(getattr(value, name, None)) for name in field_names(type(value)))
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_plain)
+_SORTING = msgspec.json.Encoder(enc_hook=_plain, order="deterministic")

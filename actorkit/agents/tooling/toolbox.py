@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..messages import preamble_tokens
+from .actions import Action, Toolset
+from .answers import answer_of
+from .offer import Offer
+from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+
+
+class Toolbox:
+    """An agent's actions, in an order that never changes: they begin each request."""
+
+    def __init__(self, agent: Agent[Any]) -> None:
+        title = type(agent).__name__
+        if not isinstance(agent.tools, tuple | list):
+            raise TypeError(f"{title}.tools is a tuple: write tools = ({agent.tools!r},)")
+        self.edition = edition_of(agent)
+        self.answer = answer_of(agent._actorkit_output)
+        toolsets = [each if isinstance(each, Toolset) else Offer(each) for each in agent.tools]
+        actions = [action for each in toolsets for action in each._actions(agent)]
+        self.actions: dict[str, Action] = {}
+        for action in actions if self.answer is None else [*actions, self.answer.action]:
+            if self.actions.setdefault(action.spec.name, action) is not action:
+                raise ValueError(f"{title} has two tools named {action.spec.name}: rename one")
+        self.specs = tuple(action.spec for action in self.actions.values())
+        self.tokens = preamble_tokens("", self.specs)
+        self.workspace = next(
+            (each for each in toolsets if isinstance(each, Workspace) and not each.read_only), None
+        )
+
+
+def edition_of(agent: Agent[Any]) -> list[object]:
+    tools = agent.tools if isinstance(agent.tools, tuple | list) else ()
+    return [(each, isinstance(each, Toolset) and each._edition()) for each in tools]

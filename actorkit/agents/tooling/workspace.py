@@ -1,0 +1,92 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from hashlib import blake2b
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...tools.tool import tool
+from ..errors import ToolError
+from ..whereabouts import family_member
+from .actions import Action, Toolset, built_in, check_tool_name
+from .folder import RESULTS, Folder
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+    from ..loop.calls import Call
+
+
+class Workspace(Toolset):
+    """Tools to list, grep, read and write the files below a folder, and no others.
+
+    Their names end in `name`. An agent's large results go to its first workspace that is not
+    `read_only`. In such a one, each member of a family has a folder of its own.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], *, read_only: bool = False, name: str = "files"
+    ) -> None:
+        check_tool_name(f"write_{name}")
+        self._folder, self.read_only, self._name = Path(folder).absolute(), read_only, name
+        if not self._folder.is_dir() and (read_only or self._folder.exists()):
+            raise NotADirectoryError(f"{os.fspath(folder)} is not a folder")
+
+    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
+        verbs: list[Any] = [self._list, self._grep, self._read]
+        verbs += [] if self.read_only else [self._write]
+        return [built_in(each, "pager", name=f"{each.__name__[1:]}_{self._name}") for each in verbs]
+
+    async def _list(self, call: Call, folder: str = "") -> str:
+        """List files."""
+        return await self._do(call, "list", folder, call.room)
+
+    async def _grep(self, call: Call, text: str, path: str = "") -> str:
+        """Find lines that hold plain text, in any case. | separates alternatives."""
+        return await self._do(call, "grep", text, path, call.room)
+
+    async def _read(self, call: Call, path: str, start: int = 1, lines: int = 200) -> str:
+        """Read lines of a file."""
+        return await self._do(call, "read", path, start, lines, call.room)
+
+    async def _write(self, call: Call, path: str, text: str, append: bool = False) -> str:
+        """Write a file."""
+        return await self._do(call, "write", path, text, append)
+
+    async def _keep_result(self, call: Call, text: str) -> str:
+        """Returns how to get it back."""
+        path = f"{RESULTS}/result-{_digest(text)}.txt"
+        await self._do(call, "keep_result", path, text)
+        return f"read_{self._name} and grep_{self._name} find it in {path}"
+
+    async def _do(self, call: Call, verb: str, *arguments: Any) -> str:
+        member = None if self.read_only else family_member()
+        root = self._folder if member is None else self._folder / _digest(member)
+        is_append = verb == "write" and arguments[-1]
+        access = _access.options(
+            writes=verb == "write", on_unknown="fail" if is_append else "retry"
+        )
+        access.__name__ = f"{verb}_{self._name}"
+        return await access(_Root(root, self._name), verb, arguments)
+
+
+class _Root:
+    """A turn that runs again knows its calls by the workspace's name, wherever the folder is."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self._name = path, name
+
+    def _actorkit_identity(self) -> str:
+        return self._name
+
+
+@tool
+def _access(root: _Root, verb: str, arguments: tuple[Any, ...]) -> str:
+    try:
+        return getattr(Folder(root.path), verb)(*arguments) or ""
+    except OSError as error:  # Its text would show the model where the folder is.
+        raise ToolError(f"{type(error).__name__}: {error.strerror}") from error
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=8).hexdigest()

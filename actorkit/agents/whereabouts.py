@@ -1,0 +1,43 @@
+"""Where an agent is running. It may also be used as a plain object, in anyone's task."""
+
+from __future__ import annotations
+
+from ..core.message import current_origin, current_turn
+from ..core.strand import current_runtime
+from ..core.turns import Turns
+
+
+def current_turns() -> Turns | None:
+    message = current_turn.get()
+    return None if message is None else message.taker
+
+
+def own_turns(actor: object) -> Turns | None:
+    """None unless the caller is in a turn of this very actor."""
+    turns = current_turns()
+    return turns if turns is not None and turns.actor is actor else None
+
+
+def will_run_again(turns: Turns | None) -> bool:
+    """Whether the turn is durable, and is being cut off for a reason that is not its own."""
+    journal = None if turns is None else turns.journal
+    return journal is not None and (journal.turns.ending or journal.turns.is_held_back())
+
+
+def title_of(actor: object) -> str:
+    cell = getattr(actor, "_actorkit_cell", None)
+    return type(actor).__name__ if cell is None else str(cell.path)
+
+
+def family_member() -> str | None:
+    """The path of the member that the caller is, or works below."""
+    if (turns := current_turns()) is None:
+        return None
+    family = next((it for it in turns.runtime.families if turns.path.startswith(f"{it}/")), None)
+    return family and f"{family}/{turns.path[len(family) + 1 :].partition('/')[0]}"
+
+
+def report(actor: object, name: str, outcome: str, detail: str | None = None) -> None:
+    if (runtime := current_runtime.get()) is not None and runtime.events.listeners:
+        path, within = title_of(actor), current_origin()
+        runtime.events.emit("agent", path, name=name, outcome=outcome, detail=detail, within=within)

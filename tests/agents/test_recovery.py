@@ -1,0 +1,75 @@
+import pytest
+
+from actorkit import MemoryStore
+from actorkit.agents import Agent, Budget, Notebook
+from agent_kit import TOOLS, call, endless, is_paired, results, running
+
+pytestmark = pytest.mark.anyio
+
+
+def counting(*numbers):
+    return [call("add", a=number, b=0) for number in numbers]
+
+
+async def test_the_same_failure_three_times_returns_to_the_last_good_mark():
+    good, bad = (call("set_plan", steps=[text]) for text in ("good", "bad"))
+    script = [good, *counting(2, 3, 4, 5, 6), bad, call("fail")]
+    script += [*counting(9), call("fail"), call("fail"), "done"]
+    async with running(script, tools=[*TOOLS, Notebook()]) as (ann, model):
+        result = await ann.ask(Agent.run, "go")
+        assert (await ann.ask(Agent.notes)).plan == ("good",)
+    *kept, note = model.requests[-1].messages
+    assert results(kept) == ["Kept.", "2", "3", "4", "5"]
+    assert "fail: LookupError: no such thing" in note.text
+    assert 'add({"a": 9, "b": 0})' in note.text
+    assert (result.steps, result.usage.requests) == (12, 12)
+
+
+async def test_an_early_failure_returns_to_the_prompt_and_keeps_earlier_runs():
+    async with running(["hello", *[call("fail")] * 3, "sorry"]) as (ann, model):
+        await ann.ask(Agent.run, "hi")
+        await ann.ask(Agent.run, "go")
+    assert [each.text for each in model.requests[-1].messages[:-1]] == ["hi", "hello", "go"]
+
+
+async def test_other_failures_and_those_of_one_step_are_no_reason_to_return():
+    script = [[call("fail")] * 3, call("fail", text="a"), call("fail", text="b"), "done"]
+    async with running(script) as (ann, model):
+        await ann.ask(Agent.run, "go")
+    assert len(results(model.requests[-1].messages)) == 5
+
+
+@pytest.mark.parametrize("mistake", [call("fail"), call("unknown"), call("add"), ""])
+async def test_a_run_that_keeps_failing_stops_as_stuck(mistake):
+    async with running(endless(lambda step: mistake)) as (ann, _):
+        result = await ann.ask(Agent.run, "go")
+    assert (result.stop_reason, result.steps, result.output) == ("stuck", 10, "the end")
+
+
+async def test_a_user_goes_back_mark_by_mark_and_three_are_kept():
+    store, script = MemoryStore(), endless(lambda step: counting(step + 1))
+    async with running(script, store=store, budget=Budget(steps=23)) as (ann, _):
+        spent = (await ann.ask(Agent.run, "go")).usage
+    async with running(["hello"], store=store) as (ann, _):
+        for last in ("20", "15", "10"):
+            assert await ann.ask(Agent.rewind, "a page held an injected order")
+            *kept, note = await ann.ask(Agent.conversation)
+            assert (results(kept)[-1], is_paired(kept)) == (last, True)
+            assert "injected order" in note.text
+        assert not await ann.ask(Agent.rewind)
+        assert await ann.ask(Agent.usage) == spent
+        assert (await ann.ask(Agent.run, "hi")).output == "hello"
+
+
+async def test_rewinding_clears_a_poisoned_context():
+    def script(request):
+        is_poisoned = "poison" in str(request.messages)
+        return ValueError("blocked by a filter") if is_poisoned else next(replies)
+
+    replies = iter([call("fail", text="poison"), "clean"])
+    async with running(script) as (ann, _):
+        for _ in range(2):
+            with pytest.raises(Exception, match="blocked"):
+                await ann.ask(Agent.run, "go")
+        assert await ann.ask(Agent.rewind)
+        assert (await ann.ask(Agent.run, "go")).output == "clean"
