@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import attrs
-
 from ..core.turns import Turns
 from .messages import Usage
 from .whereabouts import current_turns
@@ -14,7 +12,7 @@ _KEY = "usage"
 
 
 def usage_of(turns: Turns) -> Usage:
-    return Usage(**(turns.ledger or {}).get(_KEY, {}))
+    return Usage(*(turns.ledger or {}).get(_KEY, ()))
 
 
 def charge(usage: Usage) -> None:
@@ -22,5 +20,7 @@ def charge(usage: Usage) -> None:
     actor: Any = getattr(current_turns(), "actor", None)
     while hasattr(actor, "_actorkit_boss"):
         turns = actor._actorkit_cell.turns
-        turns.write_ledger(_KEY, attrs.asdict(usage_of(turns) + usage, recurse=False))
+        total = usage_of(turns) + usage
+        counts = [total.input_tokens, total.output_tokens, total.cached_tokens, total.requests]
+        turns.write_ledger(_KEY, counts)
         actor = actor._actorkit_boss

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 import attrs
 
+from ..core.copying import Immutable
 from ..core.stream import Fleeting
 
 _BYTES_A_TOKEN = 4
@@ -19,7 +21,7 @@ def _as_json(arguments: str | Mapping[str, Any]) -> str:
 
 
 @attrs.frozen
-class ToolCall:
+class ToolCall(Immutable):
     """`arguments` is the JSON text as the model wrote it, which may be broken."""
 
     name: str
@@ -27,13 +29,17 @@ class ToolCall:
     id: str = ""
 
 
+def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    return tuple(calls)
+
+
 @attrs.frozen
-class Message:
+class Message(Immutable):
     """An assistant's may hold `calls`. A tool's is the result of the call with its `call_id`."""
 
     role: Literal["user", "assistant", "tool"]
     text: str
-    calls: tuple[ToolCall, ...] = ()
+    calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=_calls)
     call_id: str = ""
     status: Literal["ok", "error", "interrupted"] = "ok"
     reasoning: str = attrs.field(default="", repr=False)
@@ -41,7 +47,7 @@ class Message:
 
 
 @attrs.frozen
-class Delta(Fleeting):
+class Delta(Fleeting, Immutable):
     """A piece of a reply's text. If it `restarts`, the reply's earlier pieces are void."""
 
     text: str
@@ -49,7 +55,7 @@ class Delta(Fleeting):
 
 
 @attrs.frozen
-class Usage:
+class Usage(Immutable):
     """`cached_tokens` are those of the `input_tokens` that the provider's cache served."""
 
     input_tokens: int = 0
@@ -78,20 +84,24 @@ class ToolSpec:
     description: str
     parameters: dict[str, Any]
 
+    @cached_property
+    def _tokens(self) -> int:
+        return tokens_in(f"{self.name} {self.description} {json.dumps(self.parameters)}")
 
-def _as_tuple(messages: Iterable[Message]) -> tuple[Message, ...]:
+
+def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
     return tuple(messages)
 
 
 @attrs.frozen
 class Request:
-    messages: tuple[Message, ...] = attrs.field(converter=_as_tuple)
+    messages: tuple[Message, ...] = attrs.field(converter=_messages)
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     max_tokens: int | None = None
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         """An estimate of its size."""
         return preamble_tokens(self.instructions, self.tools) + sum(map(tokens_of, self.messages))
@@ -102,7 +112,7 @@ class Reply:
     """`finish` says whether the model ended it, or a limit or a filter did."""
 
     text: str = ""
-    calls: tuple[ToolCall, ...] = ()
+    calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=_calls)
     usage: Usage = Usage()
     finish: Literal["complete", "length", "refused"] = "complete"
     reasoning: str = attrs.field(default="", repr=False)
@@ -132,8 +142,7 @@ def tokens_of(message: Message | Reply) -> int:
 
 
 def preamble_tokens(instructions: str, tools: Iterable[ToolSpec]) -> int:
-    specs = (f"{each.name} {each.description} {json.dumps(each.parameters)}" for each in tools)
-    return tokens_in(instructions) + sum(map(tokens_in, specs))
+    return tokens_in(instructions) + sum(each._tokens for each in tools)
 
 
 def start_of(text: str, tokens: int) -> str:

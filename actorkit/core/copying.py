@@ -34,6 +34,12 @@ class Versioned:
         raise NotImplementedError
 
 
+class Immutable:
+    """A record that can hold nothing mutable, so that copying need not look inside."""
+
+    __slots__ = ()
+
+
 class Copier:
     """Copies one value. What it shares within itself, cycles too, is shared in the copy."""
 
@@ -71,6 +77,8 @@ def is_copied(kind: type) -> bool:
 
 @lru_cache(maxsize=4096)
 def _method_for(kind: type) -> Callable[[Copier, Any], Any] | None:
+    if issubclass(kind, Immutable):
+        return None
     if issubclass(kind, Versioned):
         return _copy_versioned
     if issubclass(kind, list | deque):
@@ -140,6 +148,8 @@ def _copy_dict(copier: Copier, value: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _copy_tuple(copier: Copier, value: tuple[Any, ...]) -> tuple[Any, ...]:
+    if ATOMS.issuperset(map(type, value)):
+        return value
     items = [copier(item) for item in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value

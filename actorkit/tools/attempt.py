@@ -41,7 +41,7 @@ class Attempt:
         self.timeout = timeout
 
     async def run(self, body: Callable[[], Any]) -> Any:
-        async with holding([*self.guards, self.entrance]):
+        async with holding([*self.guards, self.entrance]) if self.guards else self.entrance:
             return await self._in_time(body)
 
     async def wait_until_over(self) -> None:

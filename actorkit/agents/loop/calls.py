@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -33,7 +33,7 @@ _USABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 
 
 def tidied(
-    calls: tuple[ToolCall, ...], earlier: list[Message], serial: int
+    calls: tuple[ToolCall, ...], earlier: Iterable[Message], serial: int
 ) -> tuple[ToolCall, ...]:
     """With ids that differ from all others, and ids and names that every provider takes back."""
     taken, tidy = {message.call_id for message in earlier}, []

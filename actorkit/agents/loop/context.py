@@ -98,7 +98,10 @@ class Context:
         return [self._all[id] for id in ids]
 
     def tokens(self) -> int:
-        return round((self.preamble + self._estimated) * self._conversation.scale)
+        return round(self.unscaled_tokens() * self._conversation.scale)
+
+    def unscaled_tokens(self) -> int:
+        return self.preamble + self._estimated
 
     def estimate(self, text: str) -> int:
         return round(tokens_in(text) * self._conversation.scale)
@@ -111,7 +114,7 @@ class Context:
 
     def calibrate(self, reported: int) -> None:
         """A short request is mostly the provider's own framing, which says little of the rest."""
-        if (estimated := self.preamble + self._estimated) >= min(500, self.window // 4):
+        if (estimated := self.unscaled_tokens()) >= min(500, self.window // 4):
             self._conversation.scale = round(min(max(reported / estimated, 0.5), 4), 2)
 
     def round_starts(self) -> list[int]:

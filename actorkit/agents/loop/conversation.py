@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from ...core.copying import Immutable
 from ...core.table import Table
 from ..messages import Message
 from ..tooling.notes import Notes
@@ -13,7 +14,7 @@ MARKS_KEPT = 3
 
 
 @attrs.frozen
-class View:
+class View(Immutable):
     """Which messages the model sees, and its notes. A mark is an earlier one."""
 
     ids: tuple[int, ...] = ()

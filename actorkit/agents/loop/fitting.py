@@ -51,7 +51,7 @@ class Fitting:
             return False
         model, spend = run.agent.summariser or run.model, partial(run.meter.add, steps=0)
         try:
-            with run.timed() as scope:
+            with run.time_limit() as scope:
                 await summarise(context, cut, run.task, model, spend)
             if not scope.cancelled_caught:
                 report(run.agent, "context", "summarised")
@@ -59,6 +59,8 @@ class Fitting:
             failure = "the run's time is up"
         except ModelError as error:
             failure = str(error)
+        finally:
+            run.count_time()
         self._not_before = context.steps + _STEPS_AFTER_A_FAILURE
         run.warn("context", f"the history stays as it is, for want of a summary: {failure}")
         return False

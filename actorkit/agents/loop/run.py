@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from hashlib import blake2b
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import anyio
@@ -82,7 +82,7 @@ class Run:
         self._ending: Ending | None = None
         self._pieces: list[str] = []
         self._last_text = ""
-        self._seconds = 0.0
+        self._began = 0.0
         self._seen: set[tuple[str, str, int]] = set()
         self._allowed: Collection[str] | None = None
         self._insists = False
@@ -112,14 +112,13 @@ class Run:
         logger.warning("%s: %r", title_of(self.agent), text)
         report(self.agent, name, "failed", text)
 
-    @contextmanager
-    def timed(self) -> Iterator[anyio.CancelScope]:
-        began = anyio.current_time()
-        try:
-            with anyio.move_on_at(began + self.meter.seconds_left() - self._seconds) as scope:
-                yield scope
-        finally:
-            self._seconds += anyio.current_time() - began
+    def time_limit(self) -> anyio.CancelScope:
+        """For the model's work, whose time counts until `count_time`."""
+        self._began = began = anyio.current_time()
+        return anyio.CancelScope(deadline=began + self.meter.seconds_left())
+
+    def count_time(self) -> None:
+        self.meter.add_time(anyio.current_time() - self._began)
 
     async def _take_steps(self) -> Ending:
         context, recovery = self.context, Recovery(self.context)
@@ -151,18 +150,19 @@ class Run:
             if last and not context.mask_to(meter.tokens_left() - _LEAST_ANSWER):
                 return "tokens"
             try:
-                with self.timed():
+                with self.time_limit():
                     reply = await self._stream(self._request(last))
                     meter.add(reply.usage, 1)
                     context.calibrate(reply.usage.input_tokens)
                     self._fitting.it_fitted()
                     return reply
                 return "time"
-            except ContextOverflow:
-                if not await self._fitting.after_an_overflow():
-                    raise
+            except ContextOverflow as error:
+                overflow = error
             finally:
-                self._count_time()
+                self.count_time()
+            if not await self._fitting.after_an_overflow():
+                raise overflow
 
     def _say_what_is_allowed(self, last: StopReason | None) -> None:
         """In a message at the end: taking a tool off the list would change the request's start."""
@@ -192,7 +192,10 @@ class Run:
         most = max(int(left), 1) if left < self.model.max_tokens else None
         messages = (*self.agent.examples, *self.context.shown)
         kind = Request if self.turns is None else _Step
-        return kind(messages, self.agent.instructions, self.toolbox.specs, choice, most)
+        request = kind(messages, self.agent.instructions, self.toolbox.specs, choice, most)
+        # Its size is known, and counting again would cost more with every step.
+        object.__setattr__(request, "tokens", self.context.unscaled_tokens())
+        return request
 
     async def _stream(self, request: Request) -> Reply:
         self._pieces = []
@@ -215,7 +218,7 @@ class Run:
         self, reply: Reply, last: StopReason | None
     ) -> tuple[list[Failure], dict[str, str]]:
         context = self.context
-        asked = tidied(reply.calls, [*self.agent.examples, *context.shown], context.next_id())
+        asked = tidied(reply.calls, chain(self.agent.examples, context.shown), context.next_id())
         if has_text := bool(reply.text.strip()):
             self._last_text = reply.text
         if has_text or asked:
@@ -231,8 +234,7 @@ class Run:
             for call in calls:
                 result, self._whole = close(call), call.whole
                 context.add(result)
-        self._seconds += max(call.seconds for call in calls)
-        self._count_time()
+        self.meter.add_time(max(call.seconds for call in calls))
         return self._judge(calls)
 
     def _take_as_the_answer(self, reply: Reply, last: StopReason | None) -> list[Failure]:
@@ -262,10 +264,6 @@ class Run:
                 failures.append(Failure(name, result.text))
         self.meter.judge_step(len(self._seen) > known, len(self.context.notes.plan))
         return failures, successes
-
-    def _count_time(self) -> None:
-        self.meter.add_time(self._seconds)
-        self._seconds = 0
 
     def _on_message(self, message: Message) -> None:
         self._record(self._whole or message)

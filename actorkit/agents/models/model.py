@@ -2,15 +2,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from typing import TypedDict
-
-import attrs
 
 from supervisors.policy import Backoff, check_count
 
 from ...core.errors import DataError, Deadlock, StoreError
 from ...core.events import logger, summary
-from ...tools import progress
 from ...tools.attempt import Guard
 from ...tools.rate_limit import limits_held
 from ...tools.retry import Retry
@@ -66,7 +64,8 @@ class Model(ABC):
         self._fallback = fallback
         attempt: Tool[[Request], Reply] = Tool(self._attempt, None)
         attempt.__name__ = f"chat {name}"
-        self._tool = attempt.options(guards=guards, timeout=timeout, retry=retry)
+        attempt = attempt.options(guards=guards, timeout=timeout, retry=retry)
+        self._tool = attempt.options(on_progress=_pass_on)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -90,20 +89,22 @@ class Model(ABC):
         return reply
 
     async def _call(self, request: Request, relay: _Relay) -> Reply:
+        token = _relay.set(relay)
         try:
-            return await self._tool.options(on_progress=relay)(request)
+            return await self._tool(request)
         except (ContextOverflow, Deadlock, StoreError, DataError):
             raise
         except Exception as error:
             failure = f"the model {self.name} failed: {summary(error):.2000}"
             if self._fallback is None:
                 raise ModelError(failure) from error
+        finally:
+            _relay.reset(token)
         logger.warning("%s is asked, because %r", self._fallback.name, failure)
         return await self._fallback._call(request, relay)
 
     async def _attempt(self, request: Request) -> Reply:
-        relay = progress.listener.get()
-        assert isinstance(relay, _Relay)
+        relay = _relay.get()
         await relay.start_over()
         try:
             reply = await self.complete(request)
@@ -113,9 +114,10 @@ class Model(ABC):
             raise
         if not isinstance(reply, Reply):
             raise TypeError(f"{type(self).__name__}.complete must return a Reply, not {reply!r}")
-        usage = reply.usage if reply.usage.tokens else Usage(request.tokens, tokens_of(reply))
-        _account(usage := Usage(usage.input_tokens, usage.output_tokens, usage.cached_tokens, 1))
-        return attrs.evolve(reply, usage=usage, calls=tuple(reply.calls))
+        told = reply.usage
+        counts = told.input_tokens or request.tokens, told.output_tokens or tokens_of(reply)
+        _account(usage := Usage(*counts, told.cached_tokens, requests=1))
+        return Reply(reply.text, reply.calls, usage, reply.finish, reply.reasoning)
 
     def _output_limit(self, request: Request) -> int:
         return min(self.max_tokens, request.max_tokens or self.max_tokens)
@@ -138,6 +140,13 @@ class _Relay:
         had_text, self.pieces = bool(self.pieces), []
         if had_text and self._on_delta is not None:
             await self._on_delta(Delta("", restarts=True))
+
+
+_relay: ContextVar[_Relay] = ContextVar("relay")
+
+
+async def _pass_on(text: str) -> None:
+    await _relay.get()(text)
 
 
 def _account(usage: Usage) -> None:

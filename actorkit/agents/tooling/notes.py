@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
+from ...core.copying import Immutable
 from ..errors import ToolError
 from .actions import Action, Toolset, built_in
 
@@ -17,7 +18,7 @@ _SHARE_OF_THE_WINDOW = 0.15
 
 
 @attrs.frozen
-class Notes:
+class Notes(Immutable):
     plan: tuple[str, ...] = ()
     findings: tuple[str, ...] = ()
     progress: tuple[str, ...] = ()
