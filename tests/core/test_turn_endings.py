@@ -19,6 +19,18 @@ class Keeper(Counter):
     async def add_slowly(self, amount, seconds):
         return await super().add_slowly(amount, seconds)
 
+    @handler(raises=Declined, raised="commit")
+    async def add_and_raise(self, amount, error):
+        return await super().add_and_raise(amount, error)
+
+
+@pytest.mark.parametrize(("error", "kept"), [(Declined(), 5), (KeyError(), 0)])
+async def test_raised_commit_keeps_the_changes_of_a_declared_error_only(error, kept):
+    async with open_system() as system:
+        keeper = await system.spawn(Keeper)
+        await outcome(keeper.ask(Keeper.add_and_raise, 5, error))
+        assert await keeper.ask(Keeper.add, 0) == kept
+
 
 async def test_a_declared_error_rolls_back_and_the_actor_goes_on():
     async with open_system() as system:

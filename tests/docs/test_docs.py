@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = ["actorkit", "mailboxes", "supervisors"]
+PACKAGES += [f"actorkit.{name}" for name in ("agents", "schedule", "testing")]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 PROGRAMS = [
@@ -32,9 +34,7 @@ def test_the_code_runs_and_prints_what_the_page_says(code, output, tmp_path):
     assert done.stdout == output
 
 
-@pytest.mark.parametrize(
-    "package", ["actorkit", "actorkit.schedule", "actorkit.testing", "mailboxes", "supervisors"]
-)
+@pytest.mark.parametrize("package", PACKAGES)
 def test_the_reference_names_everything_public(package):
     module = importlib.import_module(package)
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
