@@ -105,7 +105,7 @@ async def crowd(start, agents: int, steps: int) -> Figures:
         async with anyio.create_task_group() as tasks:
             for _ in range(agents):
                 tasks.start_soon(one, run)
-        cpu = process_time() - cpu
+    cpu = process_time() - cpu
     cuts = statistics.quantiles(seconds, n=100)
     return {"cpu": cpu / agents / steps, "p50": cuts[49], "p99": cuts[98]}
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import anyio
 
-from actorkit import StoreError, open_system
+from actorkit import Ref, StoreError, open_system
 from actorkit.agents import Agent, Budget, Message, Model, ModelError, Result, Worker, Workspace
 from providers import model_named
 
@@ -45,21 +45,35 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() or each in "\n\t" else "\ufffd" for each in text)
 
 
+async def follow(lead: Ref[Lead], question: str, budget: Budget) -> None:
+    async with lead.stream(Lead.run_stream, question, budget=budget) as updates:
+        async for update in updates:
+            if isinstance(update, Message):
+                for call in update.calls:
+                    print(printable(f"{call.name} {call.arguments}"), file=sys.stderr)
+            elif isinstance(update, Result):
+                if not update.output.strip():
+                    raise ModelError(f"there is no answer ({update.stop_reason})")
+                print(printable(update.output))
+                spent = f"{update.steps} steps, {update.usage.tokens:,} tokens"
+                print(f"[{update.stop_reason}: {spent}]", file=sys.stderr)
+
+
 async def research(options: argparse.Namespace, documents: Workspace, model: Model) -> None:
     async with open_system(store=options.store) as system:
-        task = sha256(ascii((options.folder.resolve(), options.question)).encode()).hexdigest()
+        task = sha256(
+            ascii((options.folder.resolve(), options.question, options.tokens)).encode()
+        ).hexdigest()
         factory, durable = partial(Lead, model, documents), options.store is not None
         lead = await system.spawn(factory, name=f"lead-{task[:8]}", durable=durable)
-        lead, budget = lead.options(message_id=task), Budget(tokens=options.tokens)
-        async with lead.stream(Lead.run_stream, options.question, budget=budget) as updates:
-            async for update in updates:
-                if isinstance(update, Message):
-                    for call in update.calls:
-                        print(printable(f"{call.name} {call.arguments}"), file=sys.stderr)
-                elif isinstance(update, Result):
-                    print(printable(update.output))
-                    spent = f"{update.steps} steps, {update.usage.tokens:,} tokens"
-                    print(f"[{update.stop_reason}: {spent}]", file=sys.stderr)
+        try:
+            budget = Budget(tokens=options.tokens)
+            await follow(lead.options(message_id=task), options.question, budget)
+        except ModelError:
+            if durable:  # Or the same command would be given the same failure.
+                await lead.stop()
+                await system.erase(lead.path)
+            raise
 
 
 def main() -> None:

@@ -30,11 +30,20 @@ from actorkit import (
     Interrupted,
     Ref,
     StreamRestarted,
-    idempotency_key,
     open_system,
     tool,
 )
-from actorkit.agents import Agent, Approval, Budget, Delta, Model, ModelError, Offer, Result
+from actorkit.agents import (
+    Agent,
+    Approval,
+    Budget,
+    Delta,
+    Message,
+    Model,
+    ModelError,
+    Offer,
+    Result,
+)
 from providers import model_named
 
 ORDERS = {"1001": ("a kettle", Decimal("25.00")), "1002": ("a teapot", Decimal("40.00"))}
@@ -55,9 +64,8 @@ class Support(Agent):
         if order not in ORDERS:
             raise LookupError(f"there is no order {order}")
         amount = ORDERS[order][1]
-        print(
-            f"To the bank: pay {amount} to {self.key!r}, once for {idempotency_key()}", flush=True
-        )
+        # The bank pays once for each reference, however often it is asked.
+        print(f"To the bank: pay {amount}, reference {(self.key, order)!r}", flush=True)
         return f"{amount} is on its way."
 
     tools = (list_orders, Offer(refund, approval=True))
@@ -84,6 +92,8 @@ async def reply_to(agent: Ref[Support], text: str) -> AsyncIterator[str]:
                     async for update in updates:
                         if isinstance(update, Delta):
                             yield line(text=update.text, restarts=update.restarts)
+                        elif isinstance(update, Message) and update.calls:
+                            yield line(step=True)
                         elif isinstance(update, Approval):
                             yield line(approval=attrs.asdict(update))
                         elif isinstance(update, Result):
@@ -102,7 +112,8 @@ def create_app(model: Model, store: Path) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, object]]:
         async with open_system(store=store, drain=5) as system:
-            yield {"customers": await system.family(partial(Support, model), name="customers")}
+            customers = await system.family(partial(Support, model), name="customers")
+            yield {"system": system, "customers": customers}
 
     app = FastAPI(lifespan=lifespan)
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
@@ -113,7 +124,8 @@ def create_app(model: Model, store: Path) -> FastAPI:
 
     @app.get("/customers/{customer}")
     async def conversation(agent: Customer) -> dict[str, object]:
-        messages = [each for each in await agent.ask(Support.conversation) if each.role != "tool"]
+        shown = await agent.ask(Support.conversation)
+        messages = [each for each in shown if each.role != "tool" and each.status != "note"]
         return {
             "messages": [{"role": each.role, "text": each.text} for each in messages if each.text],
             "approvals": [attrs.asdict(each) for each in await agent.ask(Support.approvals)],
@@ -134,10 +146,13 @@ def create_app(model: Model, store: Path) -> FastAPI:
         return {"stopped": await agent.interrupt()}
 
     @app.post("/customers/{customer}/approvals/{id}")
-    async def decide(agent: Customer, id: str, granted: Annotated[bool, Body(embed=True)]) -> None:
-        if id not in [each.id for each in await agent.ask(Support.approvals)]:
+    async def decide(
+        request: Request, agent: Customer, id: str, granted: Annotated[bool, Body(embed=True)]
+    ) -> None:
+        waiting = {each.id: each.agent for each in await agent.ask(Support.approvals)}
+        if id not in waiting:
             raise HTTPException(404, "no such refund is waiting")
-        await agent.signal(Support.approval, granted, id=id)
+        await request.state.system.lookup(Agent, waiting[id]).signal(Agent.approval, granted, id=id)
 
     return app
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
 from ..core.data.hints import resolved, substitute
 from ..core.handlers import handler, query
 from .approvals import Approval
-from .audience import updates_of
+from .audience import in_public
 from .budget import Budget
 from .errors import BadRequest, ModelError
 from .loop import history, recovery
@@ -100,8 +100,7 @@ class Agent(Participant[Conversation], Generic[Output]):
         self, prompt: str, *, budget: Budget | None = None
     ) -> AsyncIterator[Delta | Message | Approval | Result[Output]]:
         """`run`, with the text as it comes, each finished message, and last the result."""
-        for update in await updates_of(self, partial(self.run, prompt, budget=budget)):
-            yield update
+        yield await in_public(self, partial(self.run, prompt, budget=budget))
 
     def allowed_tools(self) -> Collection[str] | None:
         """Override this to name the tools that may be called in the next step. None allows all."""
@@ -155,6 +154,8 @@ def checked_setup(agent: Agent[Any]) -> tuple[Model, Toolbox]:
     if not all(isinstance(each, Message) for each in agent.examples):
         raise TypeError(f"{title}.examples must be Messages")
     if (alias := vars(agent).get("__orig_class__")) is not None:  # As in `Agent[Verdict](model)`.
+        if (cell := getattr(agent, "_actorkit_cell", None)) and cell.turns.inbox.durable:
+            raise TypeError(f"a durable agent names its output in a class: class Mine({alias})")
         agent._actorkit_output = _output_of(alias)
     if agent._actorkit_toolbox is None or agent._actorkit_toolbox.edition != edition_of(agent):
         agent._actorkit_toolbox = Toolbox(agent)
@@ -174,8 +175,7 @@ def _declare_output(cls: type[Agent[Any]]) -> None:
         return await Agent.run(self, prompt, budget=budget)
 
     async def run_stream(self: Agent[Any], prompt: str, *, budget: Budget | None = None) -> Any:
-        for update in await updates_of(self, partial(self.run, prompt, budget=budget)):
-            yield update
+        yield await in_public(self, partial(self.run, prompt, budget=budget))
 
     generic: Any = Result
     result = generic[cls._actorkit_output | None]  # After a handoff there is no output.

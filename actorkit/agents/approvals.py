@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -38,7 +39,9 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, patien
     """Raises `TimeoutError` if nobody has answered."""
     if (turns := own_turns(agent)) is None:
         raise RuntimeError("a call can wait for approval only in a spawned agent")
-    approval = Approval(agent.system.new_id(), turns.path, name, arguments)
+    # Should a re-run come to another call, the answer to this one must not fit it.
+    id = blake2b(ascii((agent.system.new_id(), name, arguments)).encode(), digest_size=16)
+    approval = Approval(id.hexdigest(), turns.path, name, arguments)
 
     async def request_approval(id: str) -> None:
         report(agent, "approval", "requested", name)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
 
 from ..core.turns import Turns
 from .messages import Delta, Message
@@ -13,36 +16,41 @@ if TYPE_CHECKING:
     from .approvals import Approval
     from .participant import Participant
 
+T = TypeVar("T")
+
+_PATIENCE = 10
+"""For how long in all a durable run waits for its reader, on whom it must not depend."""
+
 
 class Audience:
-    """Without a turn to pass them to, the updates are only collected."""
-
-    def __init__(self, turns: Turns | None) -> None:
+    def __init__(self, turns: Turns) -> None:
         self._turns = turns
-        self.collected: list[Any] = []
+        self._patience = _PATIENCE if turns.inbox.durable else math.inf
 
     async def show(self, delta: Delta) -> None:
         """In step with the reader, so that the text which is kept is the text that was seen."""
-        if self._turns is None:
-            self.collected.append(delta)
-        else:
+        if self._patience <= 0:
+            return self._turns.push(delta)
+        began = anyio.current_time()
+        with anyio.move_on_after(self._patience):
             await self._turns.hand_over(delta)
+        self._patience -= anyio.current_time() - began
 
     def tell(self, update: Message | Approval) -> None:
-        (self.collected.append if self._turns is None else self._turns.push)(update)
+        self._turns.push(update)
 
 
-async def updates_of(
-    participant: Participant[Any], run: Callable[[], Awaitable[object]]
-) -> list[Any]:
-    """Those that are left to yield. The run's cancel scopes must not stay open over a `yield`."""
+async def in_public(participant: Participant[Any], run: Callable[[], Awaitable[T]]) -> T:
+    """Its updates go straight to the reader: the run's cancel scopes must not span a `yield`."""
     turns = own_turns(participant)
-    message = turns and turns.message
-    # A stream of the user's own may want to change the updates, so it must get them first.
-    is_ours = message and message.handler.function.__module__.startswith(__package__)
-    participant._actorkit_audience = audience = Audience(turns if is_ours else None)
+    handler = turns and turns.message and turns.message.handler
+    if not (turns and handler and handler.function.__module__.startswith(__package__)):
+        raise RuntimeError(
+            "run_stream is read only through ref.stream. To do more around a run, override `run`,"
+            " which run_stream calls"
+        )
+    participant._actorkit_audience = Audience(turns)
     try:
-        result = await run()
+        return await run()
     finally:
         participant._actorkit_audience = None
-    return [*audience.collected, result]

@@ -16,6 +16,7 @@ from .result import StopReason
 _MORE_STEPS = 10
 _STEPS_FOR_EACH_PLANNED = 3
 _STEPS_JUDGED = 5
+_LARGEST_RESERVE = 0.9
 
 
 @attrs.frozen(kw_only=True)
@@ -55,7 +56,7 @@ def tighter(given: Budget, own: Budget) -> Budget:
         steps=(min(first, own_first), min(most, own_most)),
         tokens=min(filter(None, (given.tokens, own.tokens)), default=None),
         seconds=min(filter(None, (given.seconds, own.seconds)), default=None),
-        reserve=own.reserve,
+        reserve=max(given.reserve, own.reserve),
     )
 
 
@@ -70,6 +71,7 @@ class Meter:
         self._tokens, self._seconds = budget.tokens or math.inf, budget.seconds or math.inf
         self._first, self._most = _range_of(budget)
         self._limit = self._first
+        self._has_stopped = False
         self._fruitful: deque[bool] = deque(maxlen=_STEPS_JUDGED)
 
     def add(self, usage: Usage, steps: int) -> None:
@@ -101,10 +103,17 @@ class Meter:
     def steps_left(self) -> int:
         return self._limit - self.steps
 
+    def kept_back(self, final_input: int) -> float:
+        has_reserve = self._reserve and self._tokens < math.inf
+        return max(self._tokens * self._reserve, final_input) if has_reserve else 0
+
+    def stop_working(self) -> None:
+        """A reply has used all the tokens but the reserve."""
+        self._has_stopped = True
+
     def reason_to_finish(self, next_input: int) -> StopReason | None:
         """Why the next step must be the last. The last one reads at least as much as it would."""
-        kept_back = max(self._tokens * self._reserve, next_input) if self._reserve else 0
-        if self._tokens < math.inf and self.tokens_left() - next_input < kept_back:
+        if self._has_stopped or self.tokens_left() - next_input < self.kept_back(next_input):
             return "tokens"
         if self.seconds_to_work() < 1e-5:
             return "time"
@@ -126,9 +135,14 @@ class Meter:
             return "time"
         if steps < among:
             return "steps"
+        reserve = self._reserve
+        if (
+            final_input is None and tokens < math.inf
+        ):  # It gives the answer, so it gets the reserve.
+            reserve = min(self.kept_back(0) / tokens, _LARGEST_RESERVE)
         return Budget(
             steps=(steps // among, most // among),
             tokens=int(tokens // among) if tokens < math.inf else None,
             seconds=seconds if seconds < math.inf else None,
-            reserve=self._reserve,
+            reserve=reserve,
         )

@@ -41,9 +41,14 @@ class Message(Immutable):
     text: str
     calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=_calls)
     call_id: str = ""
-    status: Literal["ok", "error", "interrupted"] = "ok"
+    status: Literal["ok", "error", "interrupted", "note"] = "ok"
+    """A note has the user's role, but was written by actorkit."""
     reasoning: str = attrs.field(default="", repr=False)
     """Whatever the provider wants to be given back. Only its adapter reads this."""
+
+
+def note(text: str) -> Message:
+    return Message("user", text, status="note")
 
 
 @attrs.frozen

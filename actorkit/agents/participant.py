@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from ..core.actor import Actor
@@ -26,6 +27,10 @@ class Participant(Actor[S]):
 
     _actorkit_boss: Participant[Any] | None = None
     _actorkit_audience: Audience | None = None
+
+    def _actorkit_members(self) -> dict[str, Callable[[], Participant[Any]]]:
+        """Those of its children that last as long as it does."""
+        return {}
 
     @query
     def usage(self) -> Usage:

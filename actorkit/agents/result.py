@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import attrs
 
@@ -26,4 +26,11 @@ class Result(Generic[T_co]):
     steps: int
     seconds: float
     agent: str
+    handoff: str | None = None
+
+
+class Ending(NamedTuple):
+    text: str
+    output: tuple[Any] | None = None
+    reason: StopReason = "answered"
     handoff: str | None = None

@@ -10,6 +10,8 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from supervisors.policy import check_seconds
 
+from ..core.extras import needs_extra
+
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -56,10 +58,8 @@ class Cron:
         return next((each.astimezone(UTC) for each in times if each.timestamp() > start), None)
 
     def _check(self) -> None:
-        try:
+        with needs_extra("cron", "Cron"):
             from cronsim import CronSim, CronSimError
-        except ImportError:
-            raise ImportError('Cron needs cronsim: in a clone, pip install ".[cron]"') from None
         title, parts = f"the cron expression {self.expression!r:.100}", self._fields.split()
         if len(parts) not in (5, 6):
             raise ValueError(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -43,6 +43,11 @@ class Scrubber:
             for other in (current.__cause__, current.__context__, *members, *current.args):
                 if isinstance(other, Exception) and not any(other is seen for seen in errors):
                     errors.append(other)
+
+
+def credentials_in(headers: Mapping[str, str]) -> list[str]:
+    """Without a scheme such as "Bearer", which a server's error may leave out."""
+    return [value.rpartition(" ")[2] for value in headers.values()]
 
 
 def _spellings(value: object) -> Iterator[str]:

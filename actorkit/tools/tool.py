@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from ..core.durable.calls import Beginning
 
 OnUnknown = Literal["retry", "fail"]
+Render = Callable[[Any], str]
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -130,33 +131,41 @@ class Tool(Generic[P, R]):
         return bound
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R
-        if (journal := current_journal()) is None:
-            result = await self._call(args, kwargs, None)
-        else:
-            result = await journal.calls.tool(
-                self._tool_function,
-                (args, kwargs),
-                functools.partial(self._call, args, kwargs),
-                may_repeat=self._on_unknown == "retry",
-                raises=classes_of(self._retry),
-            )
+        result: R = await self._invoke(args, kwargs)
         return result
 
-    async def _call(self, args: Any, kwargs: Any, beginning: Beginning | None) -> Any:
+    def _invoke(self, args: Any, kwargs: Any, render: Render | None = None) -> Awaitable[Any]:
+        """With `render`, its text is the result, also in a record."""
+        call = functools.partial(self._call, args, kwargs, render)
+        if (journal := current_journal()) is None:
+            return call(None)
+        return journal.calls.tool(
+            self._tool_function,
+            (args, kwargs),
+            call,
+            as_text=render is not None,
+            may_repeat=self._on_unknown == "retry",
+            raises=classes_of(self._retry),
+        )
+
+    async def _call(
+        self, args: Any, kwargs: Any, render: Render | None, beginning: Beginning | None
+    ) -> Any:
         outer = progress.listener.get(), current_key.get(), current_entrance.get()
         runtime = current_runtime.get()
         progress.listener.set(self._on_progress)
         key = None if beginning is None else beginning.key
         current_key.set(CallKey(key, None if runtime is None else runtime.random))
         try:
-            return await self._call_with_retries(args, kwargs, beginning)
+            return await self._call_with_retries(args, kwargs, render, beginning)
         finally:
             progress.listener.set(outer[0])
             current_key.set(outer[1])
             current_entrance.set(outer[2])
 
-    async def _call_with_retries(self, args: Any, kwargs: Any, beginning: Beginning | None) -> Any:
+    async def _call_with_retries(
+        self, args: Any, kwargs: Any, render: Render | None, beginning: Beginning | None
+    ) -> Any:
         loop = current_strand().loop
         (kind, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
         guards = (*bans_on_writing(), *self._guards) if self._writes else self._guards
@@ -169,7 +178,7 @@ class Tool(Generic[P, R]):
             current_entrance.set(entrance)
             attempt = kind(self.__name__, guards, entrance, self._timeout)
             try:
-                return await self._run_reported(attempt, body)
+                result = await self._run_reported(attempt, body)
             except StartOver:
                 continue
             except Exception as error:
@@ -182,11 +191,13 @@ class Tool(Generic[P, R]):
                 pause = next_pause(self._retry, found, attempts_made, system_random(), **times)
                 if pause is None:
                     raise
+            else:
+                return result if render is None else render(result)
             if beginning is not None and found.retry_after:
                 await beginning.note_wait(found.retry_after)
             await attempt.wait_until_over()
             await anyio.sleep(pause)
-        return await self._fallback(*args, **kwargs)
+        return await self._fallback._invoke(args, kwargs, render)
 
     def _body_for(
         self, simulator: Simulator | None, args: Any, kwargs: Any

@@ -171,3 +171,24 @@ async def test_thinking_is_given_back_only_while_all_before_it_is_unchanged():
         [True, False, False],
     ]
     assert len({blocks[-1]["id"] for blocks in replies[2]}) == 2
+
+
+async def test_attempts_that_were_cut_count_against_the_budget(connect):
+    with model_server(Says("one two", then="cut"), Says("done")) as server:
+        async with running(connect(server)) as (ann, _):
+            result = await ann.ask(Agent.run, "go")
+            assert (result.usage, result.usage.requests) == (await ann.ask(Agent.usage), 2)
+
+
+async def test_an_error_names_the_server_but_not_a_headers_token(connect):
+    with model_server(Refuses(401, "bad token-of-the-gateway")) as server:
+        model = connect(server, headers={"X-Gateway": "Bearer token-of-the-gateway"})
+        with pytest.raises(ModelError, match=r"at 127.0.0.1:\d+ failed.*bad \*\*\*"):
+            await model(
+                Request([Message("assistant", "a", reasoning="another's"), *HELLO.messages])
+            )
+
+
+async def test_a_reply_that_the_server_aborted_is_asked_for_again():
+    with model_server(Says("half", finish="abort"), Says("whole")) as server:
+        assert (await OpenAIModel("m", base_url=server.url, retry=QUICK)(HELLO)).text == "whole"

@@ -4,8 +4,18 @@ import anyio
 import pytest
 
 from actorkit import MemoryStore, open_system, tool
-from actorkit.agents import Agent, Approval, Budget, Offer, ScriptedModel, Worker
-from agent_kit import add, by_step, call, results, running
+from actorkit.agents import (
+    Agent,
+    Approval,
+    Budget,
+    Message,
+    Offer,
+    Reply,
+    ScriptedModel,
+    Usage,
+    Worker,
+)
+from agent_kit import add, by_step, call, nap, page, results, running
 from virtual_time import settle, takes
 
 pytestmark = pytest.mark.anyio
@@ -91,3 +101,45 @@ async def test_a_sleeping_member_lists_its_approvals_and_is_stopped_without_loss
         kept = results(await ann.ask(shop.conversation))
     assert kept == [*"01234567", "Interrupted. Not run.", "paid 1"]
     assert (shop.paid, len(model.requests)) == ([1], 9)
+
+
+async def test_a_deploy_after_a_payment_pays_nothing_twice(shop):
+    def script(amount, last):
+        return by_step(
+            Reply("", [call("page", number=1, size=40_000)], Usage(800, 5)),
+            call("refund", amount=amount),
+            last,
+        )
+
+    store, options = (
+        MemoryStore(),
+        {"tools": [*shop.tools, page, nap], "instructions": "Be kind. " * 300},
+    )
+    async with running(script(20, call("nap", seconds=9)), shop, store=store, **options) as (
+        ann,
+        _,
+    ):
+        await ann.options(message_id="1").tell(shop.run, "go")
+        await settle()
+        await ann.signal(shop.approval, True, id=shop.asked[0].id)
+        await settle()
+    options |= {"instructions": "Be brief. " * 400, "examples": [Message("user", "hi")]}
+    async with running(script(30, "done"), shop, store=store, **options) as (ann, model):
+        await ann.options(message_id="1").ask(shop.run, "go")
+    assert (shop.paid, len(shop.asked), len(model.requests)) == ([20], 1, 1)
+
+
+async def test_an_answer_does_not_approve_another_call_after_a_deploy(shop):
+    store = MemoryStore()
+    async with running(by_step(call("nap", seconds=0), call("refund")), shop, store=store) as (
+        ann,
+        _,
+    ):
+        await ann.tell(shop.run, "go")
+        await settle()
+    script = by_step("", call("refund", amount=9000))  # Now nap exists, and the run goes otherwise.
+    async with running(script, shop, store=store, tools=[*shop.tools, nap]) as (ann, _):
+        await ann.signal(shop.approval, True, id=shop.asked[0].id)
+        await settle()
+    assert [each.arguments for each in shop.asked] == ['{"amount":100}', '{"amount":9000}']
+    assert shop.paid == []

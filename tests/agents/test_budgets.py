@@ -1,6 +1,6 @@
 import pytest
 
-from actorkit.agents import Agent, Budget, Notebook, ScriptedModel
+from actorkit.agents import Agent, Budget, Notebook, Reply, ScriptedModel, Usage
 from agent_kit import TOOLS, call, endless, is_paired, results, running
 from virtual_time import takes
 
@@ -54,9 +54,11 @@ async def test_a_fifth_of_the_tokens_is_kept_for_the_final_answer(tokens):
     assert 0.5 * tokens < result.usage.tokens <= tokens
 
 
-async def test_a_reply_is_limited_to_the_tokens_that_are_left():
-    _, [request] = await run(lambda step: "hi", Budget(tokens=1000))
-    assert request.max_tokens == 1000 - request.tokens
+async def test_a_long_reply_cannot_spend_the_reserve():
+    long = Reply("word " * 500, finish="length", usage=Usage(126, 674))
+    result, [first, last] = await run(lambda step: long, Budget(tokens=1000))
+    assert (first.max_tokens, last.max_tokens) == (800 - first.tokens, 200 - last.tokens)
+    assert (result.output, result.stop_reason) == ("the end", "tokens")
 
 
 async def test_a_request_that_the_budget_cannot_pay_for_is_not_made():

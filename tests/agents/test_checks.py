@@ -164,3 +164,30 @@ async def test_cases_read_alike_however_they_were_saved(tmp_path):
 async def test_a_bad_file_of_cases_is_refused_by_its_line(tmp_path, data, text):
     with pytest.raises(ValueError, match=text):
         await evaluated(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("expected", "answer", "score"),
+    [
+        ("5", "-5", 0),
+        ("5", "pages 3-5", 1),
+        ("да", "тогда", 0),
+        ("北京", "在北京市", 1),
+        ("1000", "1,000", 1),
+        ("it's", "It\u2019s", 1),
+    ],
+)
+@pytest.mark.real_time
+async def test_what_counts_as_the_expected_words(tmp_path, expected, answer, score):
+    (cases := tmp_path / "cases").write_text(json.dumps({"prompt": "?", "expected": expected}))
+    async with open_system() as system:
+        agent = partial(Agent, ScriptedModel([answer]))
+        assert (await evaluate(system, agent, cases)).score == score
+
+
+@pytest.mark.parametrize(("evidence", "holds"), [("It opened in 1987.", True), ("e", False)])
+async def test_a_quotation_may_span_numbered_lines_but_not_be_trivial(evidence, holds):
+    finding = call("final_answer", evidence=evidence, verdict="supported")
+    model = ScriptedModel([call("final_answer", answer=["a claim"]), finding])
+    found = await verify(model, "a claim", sources={"a": "1: It opened\n2: in 1987."})
+    assert found.is_supported == holds

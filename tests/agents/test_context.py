@@ -5,7 +5,7 @@ from itertools import pairwise
 import anyio
 import pytest
 
-from actorkit import MemoryStore, Retention, open_system
+from actorkit import MemoryStore, Retention, handler, open_system
 from actorkit.agents import (
     Agent,
     Budget,
@@ -223,3 +223,39 @@ async def test_the_scratchpad_of_a_long_conversation_levels_off():
             await ann.ask(Agent.run, "go")
             sizes.append(len((await ann.checkpoints())[-1].scratchpad.messages))
     assert max(sizes[50:]) <= max(sizes[:50]) < 80
+
+
+async def test_a_huge_prompt_that_was_interrupted_does_not_block_the_next():
+    model = ScriptedModel(lambda request: "ok", window=1000, seconds=1)
+    async with running(model, tools=[]) as (ann, _):
+        for _ in range(2):
+            with anyio.move_on_after(0.5):
+                await ann.ask(Agent.run, "paste " * 400)
+        assert (await ann.ask(Agent.run, "hi")).output == "ok"
+
+
+async def test_a_restriction_is_repeated_after_a_summary():
+    class Careful(Agent):
+        def allowed_tools(self):
+            return ["page"]
+
+    model = ScriptedModel(reading(), window=5000)
+    async with running(model, Careful, tools=TOOLS, budget=Budget(steps=20)) as (ann, _):
+        await ann.ask(Agent.run, "go")
+    steps = [[each.text for each in it.messages] for it in model.requests if it.tools]
+    assert steps[-1][0].startswith("Summary")
+    assert all("Tools available for this task now: page." in each for each in steps[:-1])
+
+
+async def test_the_history_is_in_the_order_of_the_runs():
+    class Twice(Agent):
+        @handler
+        async def twice(self) -> None:
+            await self.run("b")
+            await self.run("c")
+
+    async with running(lambda request: "ok", Twice, store=MemoryStore()) as (ann, _):
+        await ann.options(delay=1).tell(Twice.twice)
+        await ann.ask(Agent.run, "a")
+        await anyio.sleep(2)
+        assert [each.text for each in await ann.ask(Agent.history)][::2] == ["a", "b", "c"]

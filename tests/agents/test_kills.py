@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 import pytest
 
-from actorkit import Interrupted, MemoryStore, open_system, tool
+from actorkit import Actor, Interrupted, MemoryStore, handler, open_system, tool
 from actorkit.agents import (
     Agent,
     Budget,
@@ -21,18 +21,20 @@ from actorkit.agents import (
     Team,
     ToolCall,
     Worker,
+    best_of,
 )
 from actorkit.testing import explore
-from agent_kit import TOOLS, by_step, call, endless, is_paired, results, running, streamed
+from agent_kit import TOOLS, by_step, call, endless, is_paired, nap, results, running, streamed
 from stored import sql
 
 
 def test_a_killed_team_repeats_no_finished_call():
     async def scenario(sim):
-        made, lives = Counter(), []
+        made, lives, order = Counter(), [], []
 
         def did(what):
             made[what] += 1
+            order.append(what)
 
         @tool
         async def fetch(key: str) -> str:
@@ -62,20 +64,23 @@ def test_a_killed_team_repeats_no_finished_call():
 
         with sim.kill_anywhere():
             await work()
+        last_before_the_kill = order[-1:]
         await work()
         result, history, usage = lives[-1]
         assert (result.output, result.steps, len(history)) == ("A+B+Kept.+C", 6, 9)
         # Only the one call that the kill cut off may have been made again.
         assert len(made) == 9
-        assert made.total() <= 10
+        assert list((made - Counter(made.keys())).elements()) in ([], last_before_the_kill)
         assert usage.requests in (6, 7)
 
     assert explore(scenario, runs=120).points > 50
 
 
 def test_no_interruption_summary_or_handoff_separates_a_call_from_its_result():
+    seen = Counter()
+
     async def scenario(sim):
-        random, requests = sim.random, []
+        random = sim.random
 
         def some_call():
             name, arguments = random.choice(
@@ -91,17 +96,16 @@ def test_no_interruption_summary_or_handoff_separates_a_call_from_its_result():
             return ToolCall(name, arguments, random.choice(["", "same", "other"]))
 
         def script(request):
-            requests.append(request)
             if not request.tools:
                 return random.choice(["a summary", "a summary", "", ValueError()])
             calls = [some_call() for _ in range(random.choice([0, 1, 1, 2, 4]))]
             return ValueError() if random.random() < 0.05 else ["some words", *calls]
 
-        model = ScriptedModel(script, window=1200, seconds=0.1)
+        model = ScriptedModel(script, window=700, seconds=0.1)
         policy = ContextPolicy(mask_after=2, mask_batch=2, keep_rounds=random.randint(1, 5))
         tools = [*TOOLS, Handoff("a"), Handoff("b"), Worker(Agent, name="worker")]
         members = [Worker(partial(Agent, tools=tools, context=policy), name=it) for it in "ab"]
-        factory = partial(Team, model, members=members, budget=Budget(steps=8, seconds=3))
+        factory = partial(Team, model, members=members, budget=Budget(steps=12, seconds=3))
         durable = random.random() < 0.3
         async with open_system(store=sim.store if durable else None) as system:
             team = await system.spawn(factory, name="team", durable=durable)
@@ -115,9 +119,47 @@ def test_no_interruption_summary_or_handoff_separates_a_call_from_its_result():
                         if random.random() < 0.2:
                             await peer.ask(Agent.rewind)
                         assert is_paired(await peer.ask(Agent.conversation))
-        assert all(is_paired(each.messages) for each in requests)
+        for request in model.requests:
+            assert is_paired(request.messages)
+            texts = [each.text for each in request.messages]
+            seen["summaries"] += texts[0].startswith("Summary of")
+            seen["handoffs"] += any(each.startswith("Handed to") for each in texts)
+            seen["interruptions"] += any(each.startswith("Interrupted") for each in texts)
 
     explore(scenario, runs=60)
+    assert min(seen.values()) >= 30, seen
+
+
+def test_a_killed_best_of_keeps_to_its_choice():
+    async def scenario(sim):
+        published = set()
+
+        @tool
+        async def publish(index: int) -> None:
+            published.add(index)
+
+        async def naps(count, state):
+            for _ in range(count):
+                await nap(2)
+            return count
+
+        class Chooser(Actor):
+            @handler
+            async def choose(self) -> None:
+                best = await best_of([partial(naps, 1), partial(naps, 2)], {}, float, seconds=3)
+                await publish(best.index)
+
+        async def work():
+            async with open_system(store=sim.store) as system:
+                chooser = await system.spawn(Chooser, name="chooser", durable=True)
+                await chooser.options(message_id="1").ask(Chooser.choose)
+
+        with sim.kill_anywhere():
+            await work()
+        await work()
+        assert len(published) == 1
+
+    assert explore(scenario, runs=80, jumps=0).points > 20
 
 
 def test_a_run_that_is_cancelled_anywhere_leaves_a_conversation_that_goes_on():
@@ -164,7 +206,7 @@ async def test_a_summary_and_a_return_to_a_mark_are_replayed_too():
 @pytest.mark.anyio
 @pytest.mark.real_time
 async def test_deltas_and_finished_workers_leave_nothing_in_the_store(tmp_path):
-    path, worker = tmp_path / "agents.db", Worker(Agent, name="worker")
+    path, worker = tmp_path / "agents.db", Worker(partial(Team, members=[Agent]), name="worker")
     script = [call("worker", task="go"), "the worker's words", "one two three"]
     async with running(script, tools=[worker], store=path) as (ann, _):
         live, late = [await streamed(ann.options(message_id="1")) for _ in range(2)]

@@ -5,7 +5,7 @@ from functools import partial
 import anyio
 import pytest
 
-from actorkit import Interrupted, MemoryStore, Semaphore, handler, open_system, tool
+from actorkit import ActorCrashed, Interrupted, MemoryStore, Semaphore, handler, open_system, tool
 from actorkit.agents import (
     Agent,
     Delta,
@@ -46,7 +46,7 @@ async def test_an_agent_calls_a_tool_and_answers(store):
 async def test_it_works_as_a_plain_object_and_remembers():
     agent = Agent(model := ScriptedModel([call("add", a=1, b=1), "2", "yes"]), tools=[add])
     assert (await agent.run("1 + 1?")).output == "2"
-    assert [each async for each in agent.run_stream("sure?")][-1].output == "yes"
+    assert (await agent.run("sure?")).output == "yes"
     assert len(model.requests[-1].messages) == 5
 
 
@@ -120,7 +120,7 @@ async def test_a_stream_gives_text_messages_and_the_result(store):
     assert "".join(each.text for each in updates if type(each) is Delta) == "One moment. It is 3"
 
 
-async def test_a_stream_of_the_users_own_sees_every_update():
+async def test_run_stream_refuses_to_be_wrapped_and_says_what_to_do():
     class Loud(Agent):
         @handler
         async def shout(self, prompt):
@@ -129,7 +129,8 @@ async def test_a_stream_of_the_users_own_sees_every_update():
                     yield update.text.upper()
 
     async with running(["a b"], Loud) as (ann, _):
-        assert await streamed(ann, method=Loud.shout) == ["A ", "B"]
+        with pytest.raises(ActorCrashed, match="override `run`"):
+            await streamed(ann, method=Loud.shout)
 
 
 async def test_an_interrupted_stream_keeps_the_question_and_the_shown_text(store):
@@ -243,3 +244,36 @@ async def test_spawn_says_what_is_wrong_with_an_agent(options, text):
     async with open_system() as system:
         with pytest.raises((TypeError, ValueError), match=text):
             await system.spawn(partial(Agent, **{"model": ScriptedModel([]), **options}))
+
+
+@pytest.mark.parametrize(("finish", "reason"), [("length", "answered"), ("refused", "refused")])
+async def test_the_calls_of_a_cut_or_refused_reply_are_not_made(finish, reason):
+    async def delete(pattern: str = "*") -> None:
+        deleted.append(pattern)
+
+    deleted, script = [], [Reply("", [ToolCall("delete", "")], finish=finish), "sorry"]
+    async with running(script, tools=[delete]) as (ann, _):
+        assert ((await ann.ask(Agent.run, "go")).stop_reason, deleted) == (reason, [])
+
+
+async def test_a_durable_agent_takes_results_that_do_not_fit_their_annotations():
+    async def pay() -> int:
+        return {"paid": object}
+
+    async with running([call("pay"), "done"], tools=[pay], store=MemoryStore()) as (ann, model):
+        await ann.ask(Agent.run, "go")
+    assert model.requests[1].messages[-1].status == "ok"
+
+
+async def test_a_durable_run_outlasts_a_reader_that_has_stalled():
+    async with running(["a b c"], store=MemoryStore()) as (ann, model):
+        async with ann.stream(Agent.run_stream, "go") as updates:
+            await anyio.sleep(5000)
+            assert [each async for each in updates][-1].output == "a b c"
+    assert len(model.requests) == 1
+
+
+async def test_a_durable_agent_is_told_to_name_its_output_in_a_class():
+    with pytest.raises(TypeError, match="names its output in a class"):
+        async with running([], Agent[int], store=MemoryStore()):
+            pass

@@ -73,3 +73,19 @@ async def test_rewinding_clears_a_poisoned_context():
                 await ann.ask(Agent.run, "go")
         assert await ann.ask(Agent.rewind)
         assert (await ann.ask(Agent.run, "go")).output == "clean"
+
+
+async def test_failures_that_are_far_apart_undo_nothing():
+    script = [each for start in (0, 20, 40) for each in (*counting(*range(start, start + 9)), "")]
+    async with running([*script, "done"], budget=Budget(steps=50)) as (ann, model):
+        await ann.ask(Agent.run, "go")
+    assert len(results(model.requests[-1].messages)) == 27
+
+
+async def test_a_rewind_in_a_short_chat_undoes_only_the_last_exchange():
+    async with running(["one", "two"]) as (ann, _):
+        for prompt in "ab":
+            await ann.ask(Agent.run, prompt)
+        await ann.ask(Agent.rewind)
+        *kept, note = await ann.ask(Agent.conversation)
+    assert ([each.text for each in kept], note.status) == (["a", "one"], "note")

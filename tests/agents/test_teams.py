@@ -10,6 +10,8 @@ from actorkit.agents import (
     Budget,
     Delta,
     Handoff,
+    ModelError,
+    Reply,
     ScriptedModel,
     Team,
     Worker,
@@ -264,3 +266,35 @@ async def test_a_chain_reads_a_text_many_times_the_window():
         assert (result.stop_reason, result.steps) == ("steps", 9)
         assert 0 < result.output.needles < 20
         assert system.tree().children == ()
+
+
+async def test_a_peer_is_briefed_again_after_its_model_failed_until_a_reset(store):
+    first = member("a", [["Order 17.", call("transfer_to_b")]], Handoff("b"))
+    second = member("b", model := ScriptedModel([ValueError(), "done", "hello"]))
+    async with open_system(store=store) as system:
+        factory = partial(
+            Team, members=[first, second], router=ScriptedModel(lambda _: ValueError())
+        )
+        team = await system.spawn(factory, name="team", durable=store is not None)
+        with pytest.raises(ModelError):
+            await team.ask(Team.run, "refund it")
+        await team.ask(Team.run, "again")
+        await team.ask(Team.reset)
+        assert await system.lookup(Agent, "team/b").ask(Agent.conversation) == []
+    assert "Order 17." in model.requests[1].messages[0].text
+
+
+async def test_only_the_latest_answer_is_forwarded_and_with_its_reason():
+    worker = member("w", ["first", ValueError(), Reply("half", finish="length")])
+    both = [call("w", task="go"), call("forward_answer", worker="w")]
+    async with running([both[0], both, both], tools=[worker]) as (ann, _):
+        result = await ann.ask(Agent.run, "go")
+    assert (result.output, result.stop_reason) == ("half", "length")
+
+
+async def test_a_chain_keeps_its_notes_when_a_reader_refuses():
+    model = ScriptedModel(["a fact", Reply("No.", finish="refused"), "the answer"])
+    async with open_system() as system:
+        result = await chain(system, partial(Agent, model), "word " * 200, "?", piece_tokens=100)
+    assert result.stop_reason == "refused"
+    assert "Notes on 1 of a text's 3 parts:\na fact" in model.requests[-1].messages[0].text

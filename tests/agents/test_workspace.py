@@ -56,8 +56,8 @@ async def test_a_large_result_goes_to_a_file_that_can_be_searched_and_read(folde
 
     preview, first_page, found = await use(folder, call("dump"), read, tools=[dump])
     assert len(preview) < 4200
-    assert re.search(r"\[It goes on at line 2\d\.\]$", first_page)
-    assert ":101: eedle" in found
+    assert re.search(r"\[This line goes on at column 2\d{4}\.\]$", first_page)
+    assert re.search(r":1: \[from column 99796\] x{200}the needle", found)
     assert [len(each.read_text()) for each in folder.glob("results/*")] == [200_005]
 
 
@@ -103,7 +103,8 @@ async def test_documents_read_alike_however_they_were_saved(folder, saved):
     read, found, written, binary = await use(
         folder, [*calls, call("read_docs", path="b.bin")], read_only=True, name="docs"
     )
-    assert (read, found, binary) == ("1: Café\n2: B", "a.md:1: Café", "'b.bin' is not UTF-8 text.")
+    assert (read, binary) == ("1: Café\n2: B", "'b.bin' is not UTF-8 text.")
+    assert found == "a.md:1: Café\n[1 files are not UTF-8 text, and may hold more: b.bin]"
     assert written.startswith("There is no tool")
 
 
@@ -122,3 +123,26 @@ async def test_the_members_of_a_family_do_not_share_files(folder):
 def test_a_missing_folder_of_documents_is_refused(folder):
     with pytest.raises(NotADirectoryError, match="nowhere is not a folder"):
         Workspace(folder / "nowhere", read_only=True)
+
+
+async def test_appends_side_by_side_all_arrive(folder):
+    (folder / "log").write_text("." * 1_000_000)
+    await use(folder, [call("write_files", path="log", text=it, append=True) for it in "abcdefgh"])
+    assert sorted((folder / "log").read_text().lstrip(".")) == [*"abcdefgh"]
+
+
+async def test_lines_keep_their_numbers_and_a_long_list_has_pages(folder):
+    (folder / "a.md").write_text(f"{'long ' * 999}\ncafe\u0301\n", "utf-8")
+    for number in range(999):
+        (folder / f"document-number-{number:03}.txt").touch()
+    calls = call("grep_files", text="café"), call("list_files"), call("list_files", start=1000)
+    found, first, last = await use(folder, calls)
+    assert (found[:8], last) == ("a.md:2: ", "document-number-998.txt (0 bytes)")
+    assert first.endswith(f"from start={len(first.splitlines())}.]")
+
+
+async def test_hidden_and_read_only_files_are_left_alone(folder):
+    (folder / ".env").write_text("KEY=1")
+    (folder / "kept").touch(0o444)
+    calls = call("read_files", path=".env"), call("write_files", path="kept", text="x")
+    assert await use(folder, calls) == ["'.env' is hidden.", "'kept' is read-only."]

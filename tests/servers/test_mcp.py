@@ -99,6 +99,7 @@ async def test_a_server_over_http_is_waited_for_when_it_goes_away():
             shop = await start_mcp_server(system, f"http://127.0.0.1:{port}/mcp", name="shop")
             pid, lost = await use(system, shop, call("shop_pid"), call("shop_die"))
             assert (pid, "went away" in lost) == (first, True)
+            await anyio.sleep(4)  # Longer than a restart budget would last.
             second = await anyio.to_thread.run_sync(serve)
             assert await use(system, shop, call("shop_pid")) == [second]
 

@@ -45,7 +45,9 @@ def _openai(says):
         events += [chunk({"tool_calls": [part]}) for part in (head, *parts)]
     usage = {"prompt_tokens": 100, "completion_tokens": 7}
     usage["prompt_tokens_details"] = {"cached_tokens": 60}
-    finish = {"length": "length", "refused": "content_filter"}.get(says.finish, "stop")
+    finish = {"length": "length", "refused": "content_filter", "abort": "abort"}.get(
+        says.finish, "stop"
+    )
     end = [chunk({}, finish), {"choices": [], "usage": usage}]
     return events, end, chunk({"content": 5})
 

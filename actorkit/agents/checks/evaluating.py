@@ -23,6 +23,11 @@ from ..teams.members import Factory, consult, for_one_task, name_for_one_task, t
 from .cases import Case, read_cases
 from .judging import judge
 
+# Scripts from Thai on may have no spaces between words.
+_IN_A_WORD = r"[^\W_\u0e00-\U0010ffff]"
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
+
 
 @attrs.frozen
 class CaseResult:
@@ -90,7 +95,9 @@ async def evaluate(
 async def _try(
     parent: Parent, factory: Factory, judge_model: Model | None, case: Case
 ) -> tuple[CaseResult, Usage]:
-    async with for_one_task(parent, factory, name_for_one_task(parent, "case"), stem="case") as ref:
+    async with for_one_task(
+        parent, factory, name_for_one_task(parent, factory, "case"), stem="case"
+    ) as ref:
         turns, began = turns_behind(ref), anyio.current_time()
         try:
             result = await consult(ref, case.prompt, turns.actor.budget)
@@ -116,13 +123,15 @@ async def _try(
 
 
 def _holds(answer: str, expected: str) -> bool:
-    """In any case and spacing, but not inside a longer word or number: 4 is not in 42 or 4.5."""
+    """In any case and spacing, but not inside a longer word or number: 4 is not in 42 or -4."""
     wanted = _plain(expected)
-    before = r"(?<![a-z0-9])(?<!\d[.,])" if re.match("[a-z0-9]", wanted) else ""
-    after = r"(?![a-z0-9])" if re.match("[a-z0-9]", wanted[-1]) else ""
+    before = f"(?<!{_IN_A_WORD})" if re.match(_IN_A_WORD, wanted) else ""
+    before += r"(?<!\d[.,])(?<!(?<!\w)-)" if wanted[0].isdigit() else ""
+    after = f"(?!{_IN_A_WORD})" if re.match(_IN_A_WORD, wanted[-1]) else ""
     after += r"(?![.,]\d)" if wanted[-1].isdigit() else ""
     return bool(re.search(before + re.escape(wanted) + after, _plain(answer)))
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    text = unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
+    return " ".join(_THOUSANDS.sub("", text).split())

@@ -15,6 +15,7 @@ import attrs
 from supervisors.errors import as_one_error
 from supervisors.policy import check_count, check_seconds
 
+from ...core.message import current_journal
 from ...flow.branches import gather, race
 
 S = TypeVar("S")
@@ -59,9 +60,14 @@ async def best_of(
         raise ValueError("best_of needs at least one strategy")
     finished: list[Candidate[S, T]] = []
     errors: list[BaseException] = []
-    places = anyio.Semaphore(at_once)
+    places, journal = anyio.Semaphore(at_once), current_journal()
+    # A re-run is quicker, so more would finish in time: it keeps to the first run's choice.
+    choice = None if journal is None else journal.match("best_of")
+    chosen = None if choice is None else choice.fields.get("value")
 
     async def attempt(index: int) -> Candidate[S, T]:
+        if chosen not in (None, index):
+            raise _NotEnough
         async with places:
             try:
                 value = await ways[index](own := copy.deepcopy(state))
@@ -70,15 +76,18 @@ async def best_of(
                 errors.append(error)
                 raise _NotEnough from None
             finished.append(candidate)
-            if enough is None or candidate.score < enough:
+            if chosen is None and (enough is None or candidate.score < enough):
                 raise _NotEnough
             return candidate
 
-    with anyio.move_on_after(seconds) as scope:
+    with anyio.move_on_after(seconds if chosen is None else None) as scope:
         with suppress(Exception):  # None was enough. Their own errors are listed apart.
             return await race(*(partial(attempt, index) for index in range(len(ways))))
     if finished:
-        return max(finished, key=lambda each: (each.score, -each.index))
+        best = max(finished, key=lambda each: (each.score, -each.index))
+        if choice is not None:
+            choice.journal.record(choice, value=best.index, note=True)
+        return best
     if scope.cancelled_caught:
         raise TimeoutError(f"no strategy finished within {seconds:g} s")
     raise as_one_error(errors, "every strategy failed")

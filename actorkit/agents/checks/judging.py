@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import attrs
 
+from ...core.extras import needs_extra
 from ..budget import Budget, Meter
-from ..extras import needs_extra
 from ..messages import Usage
 from ..models.model import Model
 from ..tooling.shapes import rendered

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Literal
@@ -22,6 +23,10 @@ from .asking import ask_once
 Verdict = Literal["supported", "contradicted", "unverified"]
 
 _MOST_CLAIMS = 100
+_SHORTEST_QUOTE = 10
+"""In bytes. Less stands by chance in any text."""
+_LAYOUT = re.compile(r"^(\S+:)?\d+: |\\[nrt]", re.MULTILINE)
+"""A workspace's line numbers, and line ends in JSON."""
 _LIST = "List each claim of fact in the user's text, so that it can be checked on its own."
 _CHECK = (
     "Check the user's claim against the sources and with your tools, not from memory. As evidence,"
@@ -87,8 +92,7 @@ async def verify(
             return Claim(claim, "unverified", "")
         looked_up = {call.id for each in seen for call in each.calls if call.name != FINAL_ANSWER}
         results = [each.text for each in seen if each.call_id in looked_up and each.status == "ok"]
-        quote = _plain(found.evidence).strip("\"'“”. ")
-        if quote and any(quote in _plain(each) for each in (*given.values(), *results)):
+        if any(_quotes(found.evidence, each) for each in (*given.values(), *results)):
             return Claim(claim, found.verdict, found.evidence)
         return Claim(claim, "unverified", "")
 
@@ -96,5 +100,12 @@ async def verify(
     return Verification(tuple(checked), meter.usage)
 
 
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+def _quotes(evidence: str, source: str) -> bool:
+    quote, text = _words(evidence), _words(source)
+    return (
+        bool(quote) and quote in text and (len(quote.encode()) >= _SHORTEST_QUOTE or quote == text)
+    )
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"\w+", _LAYOUT.sub(" ", text).casefold()))

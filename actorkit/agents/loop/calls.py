@@ -83,8 +83,9 @@ class Call:
 
     async def carry_out(self) -> None:
         try:
-            if (needs := self.action.needs_approval) is not None and needs(self.arguments):
-                await self._wait_for_approval()
+            rule = self.action.to_approve
+            if rule is not None and (values := rule(self.arguments)) is not None:
+                await self._wait_for_approval(values)
             self.began = True
             text = await self._in_time()
         except Exception as failure:
@@ -122,8 +123,8 @@ class Call:
         else:
             self._show_part(where, self.room // 5)
 
-    async def _wait_for_approval(self) -> None:
-        request = self.asked.name, rendered(self.arguments), self.action.patience
+    async def _wait_for_approval(self, values: Arguments) -> None:
+        request = self.asked.name, rendered(values), self.action.patience
         try:
             is_granted = await is_approved(self.run.agent, *request)
         except TimeoutError:
@@ -157,7 +158,7 @@ def calls_of(run: Run, asked: tuple[ToolCall, ...]) -> list[Call]:
 async def carry_out(run: Run, calls: list[Call], allowed: Collection[str] | None) -> None:
     for call in calls[_MOST_CALLS:]:
         call.settle(f"Not run: make at most {_MOST_CALLS} calls at once.", "error")
-    ready = [call for call in calls[:_MOST_CALLS] if call.prepare(allowed)]
+    ready = [call for call in calls if call.result is None and call.prepare(allowed)]
     outside = [call for call in ready if call.action.kind != "local"]
     if workers := [call for call in outside if call.action.kind == "worker"]:
         share = run.meter.share(len(workers), final_input=run.context.tokens())

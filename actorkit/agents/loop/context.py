@@ -92,7 +92,11 @@ class Context:
     def step_done(self) -> None:
         self.steps += 1
         if self.steps % MARK_EVERY == 0:
-            self.marks = (*self.marks, self.view())[-MARKS_KEPT:]
+            self.set_mark()
+
+    def set_mark(self) -> None:
+        earlier = (mark for mark in self.marks if mark.steps != self.steps)
+        self.marks = (*earlier, self.view())[-MARKS_KEPT:]
 
     def unmasked(self, ids: Iterable[int]) -> list[Message]:
         return [self._all[id] for id in ids]
@@ -122,7 +126,8 @@ class Context:
         return [
             place
             for place, message in enumerate(self.shown)
-            if message.role != "tool" and (place == 0 or self.shown[place - 1].role != "user")
+            if message.role != "tool"
+            and (place == 0 or self.shown[place - 1].role != "user" or _is_a_prompt(message))
         ]
 
     def mask_in_batches(self, policy: ContextPolicy) -> bool:
@@ -157,6 +162,10 @@ class Context:
             _masked(self._all[id]) if id < masked_below else self._all[id] for id in self.ids
         ]
         self._estimated = sum(map(tokens_of, self.shown))
+
+
+def _is_a_prompt(message: Message) -> bool:
+    return message.role == "user" and message.status != "note"
 
 
 def _masked(message: Message) -> Message:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 from ...core.durable import kinds
@@ -16,14 +15,14 @@ def recorder(turns: Turns | None) -> Callable[[Message], object]:
     journal = turns and turns.journal
     if not journal:
         return id
-    ticket, numbers = journal.ticket, itertools.count()
-    storage, path = ticket.inbox.storage, ticket.inbox.path
+    storage, path = journal.ticket.inbox.storage, journal.ticket.inbox.path
 
     def record(message: Message) -> None:
         text = storage.codec.text_of(message, Message, f"{path}: a message")
         expires = storage.runtime.now() + storage.retention.history
-        key = f"{ticket.key}/{next(numbers):06}"
-        journal.on_commit.append(Record(path, kinds.HISTORY, key, text, None, expires))
+        journal.on_commit.append(
+            Record(path, kinds.HISTORY, storage.new_key(), text, None, expires)
+        )
 
     return record
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..messages import Message, shortened
+from ..messages import note, shortened
 from .context import Context
 from .conversation import View
 
 _REPEATS = 3
+_WITHIN_STEPS = 10
+"""The marks that are kept reach back at least so far."""
 _MOST_RETURNS = 2
 _CALLS_LISTED = 20
 
@@ -23,7 +25,7 @@ class Failure(NamedTuple):
 
 
 class Recovery:
-    """Counts a run's failures, once for each step. A tool's success clears its own."""
+    """Counts a run's recent failures, once for each step. A tool's success clears its own."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._start = context, context.view()
@@ -36,7 +38,10 @@ class Recovery:
         step, tools = self._context.steps, set(successes.values())
         self._done += [(step, call) for call in successes]
         self._steps_with = {
-            one: it for one, it in self._steps_with.items() if one.tool not in tools
+            one: recent
+            for one, steps in self._steps_with.items()
+            if one.tool not in tools
+            and (recent := [it for it in steps if it > step - _WITHIN_STEPS])
         }
         for failure in dict.fromkeys(failures):
             self._steps_with.setdefault(failure, []).append(step)
@@ -78,4 +83,4 @@ def _return_to(context: Context, mark: View, reason: str, done: list[str]) -> No
     if done:
         calls = "; ".join(shortened(call, 200) for call in done[-_CALLS_LISTED:])
         text += f"\nThe effects of {len(done)} calls still stand, the last being: {calls}"
-    context.add(Message("user", text))
+    context.add(note(text))

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from hashlib import blake2b
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
+import attrs
 
 from ...core.events import logger
 from ..budget import Budget, Meter
 from ..errors import ContextOverflow, ModelError, NoAnswer, ToolError
-from ..messages import Delta, Message, Reply, Request, tokens_in, tokens_of
+from ..messages import Delta, Message, Reply, Request, Usage, note, tokens_in, tokens_of
 from ..models.model import Model
-from ..result import Result, StopReason
+from ..result import Ending, Result, StopReason
 from ..tooling.answers import FINAL_ANSWER
 from ..tooling.toolbox import Toolbox
 from ..whereabouts import own_turns, report, title_of
@@ -36,25 +37,18 @@ _WHY = {
 }
 
 
-class Ending(NamedTuple):
-    text: str
-    output: tuple[Any] | None = None
-    reason: StopReason = "answered"
-    handoff: str | None = None
-
-
+@attrs.frozen
 class _Step(Request):
-    """A re-run knows it by its messages alone. A deploy may change the instructions or the tools
-    while a call waits for approval, and the replies that led to that call must stand.
+    """A re-run knows it by its `course`: the prompt, the replies, and which calls succeeded.
+
+    A deploy may change the instructions, the tools or how results are cut while a call waits for
+    approval, and the replies that led to that call must stand.
     """
 
-    __slots__ = ()
+    course: str = ""
 
     def _actorkit_identity(self) -> str:
-        digest = blake2b(digest_size=16)
-        for message in self.messages:
-            digest.update(f"{message.text}\0{message.calls}\0".encode(errors="replace"))
-        return digest.hexdigest()
+        return self.course
 
 
 class Run:
@@ -76,8 +70,8 @@ class Run:
         context.preamble += sum(map(tokens_of, agent.examples))
         self.task: int | None = None
         self.seconds_for_tools = 0.0
-        self.answers: dict[str, dict[str, str]] = {}
-        """By worker, and by the id of the call."""
+        self.answers: dict[str, dict[str, Ending | None]] = {}
+        """By worker, and by the id of the call. None if it failed."""
         self._fitting = Fitting(self)
         self._ending: Ending | None = None
         self._pieces: list[str] = []
@@ -85,11 +79,15 @@ class Run:
         self._began = 0.0
         self._seen: set[tuple[str, str, int]] = set()
         self._allowed: Collection[str] | None = None
-        self._insists = False
+        self._said_what_is_allowed = -1
+        self._insists = self._is_capped = False
+        self._course = blake2b(digest_size=16)
 
     async def to_its_end(self, prompt: str) -> Result[Any]:
         context, before = self.context, self.context.view()
+        context.set_mark()
         self.task = context.add(Message("user", prompt))
+        self._course.update(ascii(prompt).encode())
         try:
             ending = await self._take_steps()
         except ModelError:
@@ -100,13 +98,11 @@ class Run:
             context.save()
         return self._result_of(ending)
 
-    def end_with(
-        self, text: str, output: tuple[Any] | None = None, *, handoff: str | None = None
-    ) -> None:
+    def end_with(self, ending: Ending) -> None:
         """Of the calls in one reply that would end the run, the first wins."""
         if self._ending is not None:
             raise ToolError("Ignored: an earlier call in this reply has ended your turn.")
-        self._ending = Ending(text, output, "handoff" if handoff else "answered", handoff)
+        self._ending = ending
 
     def warn(self, name: str, text: str) -> None:
         logger.warning("%s: %r", title_of(self.agent), text)
@@ -145,15 +141,19 @@ class Run:
 
     async def _ask(self, last: StopReason | None) -> Reply | StopReason:
         context, meter = self.context, self.meter
-        self._say_what_is_allowed(last)
+        if last:
+            self._ask_for_the_answer(last)
         while True:
+            if not last:
+                self._say_what_is_allowed()
             if last and not context.mask_to(meter.tokens_left() - _LEAST_ANSWER):
                 return "tokens"
             try:
                 with self.time_limit():
                     reply = await self._stream(self._request(last))
                     meter.add(reply.usage, 1)
-                    context.calibrate(reply.usage.input_tokens)
+                    if reply.usage.requests == 1:  # Or it includes attempts that failed.
+                        context.calibrate(reply.usage.input_tokens)
                     self._fitting.it_fitted()
                     return reply
                 return "time"
@@ -164,35 +164,34 @@ class Run:
             if not await self._fitting.after_an_overflow():
                 raise overflow
 
-    def _say_what_is_allowed(self, last: StopReason | None) -> None:
+    def _ask_for_the_answer(self, last: StopReason) -> None:
+        typed = self.toolbox.answer is not None
+        if self.toolbox.actions:
+            self._allowed = [FINAL_ANSWER] if typed else []
+            how = f"by calling {FINAL_ANSWER}" if typed else "and call no tool"
+            self.context.add(note(f"{_WHY[last]} Give your final answer now, {how}."))
+
+    def _say_what_is_allowed(self) -> None:
         """In a message at the end: taking a tool off the list would change the request's start."""
-        typed, wanted = self.toolbox.answer is not None, self.agent.allowed_tools()
-        how = f"by calling {FINAL_ANSWER}" if typed else "and call no tool"
-        if isinstance(wanted, str):
-            raise TypeError(f"allowed_tools returns a collection of names, not {wanted!r}")
-        names = [
-            each
-            for each in self.toolbox.actions
-            if wanted is None or each in wanted or (typed and each == FINAL_ANSWER)
-        ]
-        allowed = None if len(names) == len(self.toolbox.actions) else names
-        if last and self.toolbox.actions:
-            allowed = [FINAL_ANSWER] if typed else []
-            self.context.add(Message("user", f"{_WHY[last]} Give your final answer now, {how}."))
-        elif allowed != self._allowed:
+        allowed = self.toolbox.among(self.agent.allowed_tools())
+        was_dropped = allowed is not None and self._said_what_is_allowed not in self.context.ids
+        if allowed != self._allowed or was_dropped:
             listed = "all" if allowed is None else ", ".join(allowed) or "none"
-            self.context.add(Message("user", f"Tools available for this task now: {listed}."))
-        self._allowed = allowed
+            text = f"Tools available for this task now: {listed}."
+            self._allowed, self._said_what_is_allowed = allowed, self.context.add(note(text))
 
     def _request(self, last: StopReason | None) -> Request:
         choice: Literal["auto", "none", "required"] = "none" if self._allowed == [] else "auto"
         if self.toolbox.answer is not None and (last or self._insists):
             choice = "required"
         left = self.meter.tokens_left() - self.context.tokens()
+        keeps_back = not last and bool(self.toolbox.actions)
+        left -= self.meter.kept_back(self.context.tokens()) if keeps_back else 0
         most = max(int(left), 1) if left < self.model.max_tokens else None
+        self._is_capped = keeps_back and most is not None
         messages = (*self.agent.examples, *self.context.shown)
-        kind = Request if self.turns is None else _Step
-        request = kind(messages, self.agent.instructions, self.toolbox.specs, choice, most)
+        parts = messages, self.agent.instructions, self.toolbox.specs, choice, most
+        request = Request(*parts) if self.turns is None else _Step(*parts, self._course.hexdigest())
         # Its size is known, and counting again would cost more with every step.
         object.__setattr__(request, "tokens", self.context.unscaled_tokens())
         return request
@@ -205,6 +204,7 @@ class Run:
             if (text := "".join(self._pieces)).strip():
                 self._last_text = text
                 self.context.add(Message("assistant", text, status="interrupted"))
+                self.meter.add(Usage(request.tokens, tokens_in(text), requests=1), 0)
             raise
 
     async def _on_delta(self, delta: Delta) -> None:
@@ -218,15 +218,23 @@ class Run:
         self, reply: Reply, last: StopReason | None
     ) -> tuple[list[Failure], dict[str, str]]:
         context = self.context
-        asked = tidied(reply.calls, chain(self.agent.examples, context.shown), context.next_id())
+        wanted = () if reply.finish == "refused" else reply.calls
+        self._course.update(ascii((reply.text, wanted)).encode())
+        asked = tidied(wanted, chain(self.agent.examples, context.shown), context.next_id())
         if has_text := bool(reply.text.strip()):
             self._last_text = reply.text
+        if reply.finish == "length" and self._is_capped:
+            self.meter.stop_working()  # The reserve could not pay for reading this reply again.
+            await self._on_delta(Delta("", restarts=True))
+            return [], {}
         if has_text or asked:
             context.add(Message("assistant", reply.text, asked, reasoning=reply.reasoning))
         if not asked:
             self.meter.judge_step(False)
             return self._take_as_the_answer(reply, last), {}
         calls = calls_of(self, asked)
+        for call in calls if reply.finish == "length" else ():
+            call.settle("Not run: your reply was cut off at its limit.", "error")
         self.seconds_for_tools = self.meter.seconds_to_work()
         try:
             await carry_out(self, calls, self._allowed)
@@ -234,6 +242,7 @@ class Run:
             for call in calls:
                 result, self._whole = close(call), call.whole
                 context.add(result)
+                self._course.update(result.status.encode())
         self.meter.add_time(max(call.seconds for call in calls))
         return self._judge(calls)
 
@@ -250,7 +259,7 @@ class Run:
                 mistake, self._insists = f"Give your answer by calling {FINAL_ANSWER}.", True
         if self._ending is not None or last:
             return []
-        self.context.add(Message("user", mistake))
+        self.context.add(note(mistake))
         return [Failure("your reply", mistake)]
 
     def _judge(self, calls: list[Call]) -> tuple[list[Failure], dict[str, str]]:

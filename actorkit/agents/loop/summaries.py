@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..errors import ContextOverflow, ModelError
-from ..messages import Message, Request, Usage, as_text, start_of
+from ..messages import Message, Request, Usage, as_text, note, start_of
 from ..models.model import Model
 from .context import Context
 
@@ -57,4 +57,4 @@ async def summarise(
         summary, record = start_of(reply.text.strip(), 2 * most), record[len(piece) :]
     text = f"Summary of the conversation so far:\n{summary}\n\n{context.notes}".strip()
     pinned = [id for id in context.ids[:cut] if id == task]
-    context.replace_start(cut, [context.register(Message("user", text)), *pinned])
+    context.replace_start(cut, [context.register(note(text)), *pinned])

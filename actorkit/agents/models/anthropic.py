@@ -74,7 +74,8 @@ def _turns(messages: tuple[Message, ...], preamble: str) -> tuple[list[Block], s
     turns: list[Block] = []
     seal = blake2b(preamble.encode(), digest_size=12)
     for message in messages:
-        kept = json.loads(message.reasoning) if message.reasoning else {}
+        is_ours = message.reasoning.startswith('{"seal": ')  # Or it is another model's.
+        kept = json.loads(message.reasoning) if is_ours else {}
         blocks = kept["blocks"] if kept.get("seal") == seal.hexdigest() else _blocks(message)
         seal.update(json.dumps(blocks).encode())
         role = "assistant" if message.role == "assistant" else "user"

@@ -42,6 +42,8 @@ class Model(ABC):
     reply: by default a fifth of the window, and at most 16,384.
     """
 
+    _address = ""
+
     def __init__(
         self,
         name: str,
@@ -95,7 +97,7 @@ class Model(ABC):
         except (ContextOverflow, Deadlock, StoreError, DataError):
             raise
         except Exception as error:
-            failure = f"the model {self.name} failed: {summary(error):.2000}"
+            failure = f"the model {self.name}{self._address} failed: {summary(error):.2000}"
             if self._fallback is None:
                 raise ModelError(failure) from error
         finally:
@@ -110,13 +112,15 @@ class Model(ABC):
             reply = await self.complete(request)
         except BaseException:
             if relay.pieces:  # The provider will bill them, though it never says so.
-                _account(Usage(request.tokens, tokens_in("".join(relay.pieces)), requests=1))
+                _account(lost := Usage(request.tokens, tokens_in("".join(relay.pieces)), 0, 1))
+                relay.wasted += lost
             raise
         if not isinstance(reply, Reply):
             raise TypeError(f"{type(self).__name__}.complete must return a Reply, not {reply!r}")
         told = reply.usage
         counts = told.input_tokens or request.tokens, told.output_tokens or tokens_of(reply)
         _account(usage := Usage(*counts, told.cached_tokens, requests=1))
+        usage = usage + relay.wasted if relay.wasted.requests else usage
         return Reply(reply.text, reply.calls, usage, reply.finish, reply.reasoning)
 
     def _output_limit(self, request: Request) -> int:
@@ -125,6 +129,9 @@ class Model(ABC):
 
 class _Relay:
     """The text of the latest attempt, on its way to the caller."""
+
+    wasted = Usage()
+    """By the attempts that failed."""
 
     def __init__(self, on_delta: OnDelta | None) -> None:
         self.pieces: list[str] = []

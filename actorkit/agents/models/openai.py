@@ -113,7 +113,7 @@ class _Assembly:
         call["arguments"] += arguments or ""
 
     def reply(self) -> Reply | None:
-        if not self._finish:
+        if not self._finish or self._finish in ("abort", "error"):  # From vLLM, and from proxies.
             return None
         calls = tuple(ToolCall(each["name"], each["arguments"], each["id"]) for each in self._calls)
         finish = _FINISHES.get("content_filter" if self._refused else str(self._finish))

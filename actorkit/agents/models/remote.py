@@ -11,15 +11,15 @@ from urllib.parse import urlsplit
 
 import anyio
 
+from ...core.extras import needs_extra
 from ...core.runtime import Runtime
 from ...core.strand import current_runtime
 from ...tools.progress import report_progress
 from ...tools.rate_limit import limits_held
 from ...tools.replies import status_of
-from ...tools.secrets import Scrubber
+from ...tools.secrets import Scrubber, credentials_in
 from ...tools.semaphore import Semaphore
 from ..errors import BrokenReply, ContextOverflow
-from ..extras import needs_extra
 from ..messages import Reply, Request
 from .model import Model, ModelOptions
 
@@ -69,6 +69,7 @@ class RemoteModel(Model):
         self._api_key = _NO_KEY if base_url and not api_key else api_key
         self._base_url, self._settings = base_url, dict(settings or {})
         self._headers = dict(headers or {})
+        self._address = f" at {urlsplit(base_url).netloc.rpartition('@')[2]}" if base_url else ""
 
     @abstractmethod
     def _client_class(self) -> Any: ...
@@ -84,7 +85,7 @@ class RemoteModel(Model):
                 return await self._exchange(client, request)
             except Exception as error:
                 key = None if client.api_key == _NO_KEY else client.api_key
-                Scrubber((key, *self._headers.values()))(error)
+                Scrubber((key, *credentials_in(self._headers)))(error)
                 if status_of(error) != 429 and _OVERFLOW.search(text := str(error)):
                     raise ContextOverflow(f"the model {self.name}: {text:.1000}") from error
                 raise

@@ -18,6 +18,7 @@ from ..result import Result, StopReason
 from .members import Factory, consult, for_one_task, name_for_one_task, sample
 
 _STEPS_FOR_EACH_PIECE = 5
+_OPTIONS = ("model", "instructions", "tools", "budget", "context", "summariser")
 _READ = (
     "Question: {question}\n\nNotes on the earlier parts:\n{notes}\n\n"
     "Part {number} of {count}:\n{piece}\n\n"
@@ -54,11 +55,11 @@ async def chain(
     def reader() -> Participant[Any]:
         """Notes are text, whatever the type of the answer."""
         if isinstance(agent := sample(factory), Agent) and agent._actorkit_output is not str:
-            return Agent(agent.model, instructions=agent.instructions, tools=agent.tools)
+            return Agent(**{option: getattr(agent, option) for option in _OPTIONS})
         return agent
 
     async def work(make: Factory, prompt: str, share: Budget) -> Result[Any]:
-        name = name_for_one_task(parent, "reader")
+        name = name_for_one_task(parent, make, "reader")
         async with for_one_task(parent, make, name, stem="reader") as ref:
             result = await consult(ref, prompt, share)
         meter.add(result.usage, result.steps)
@@ -73,13 +74,14 @@ async def chain(
             break
         where = {"number": read + 1, "count": len(pieces), "piece": piece}
         result = await work(reader, _READ.format(question=question, notes=notes, **where), share)
-        if not result.text.strip():
+        if not result.text.strip() or result.stop_reason in ("length", "refused", "stuck"):
             cut_short = result.stop_reason
             break
         notes, read = result.text, read + 1
-    share = meter.share()
+    if not isinstance(share := meter.share(), Budget):
+        share = Budget(steps=1, tokens=None if budget is None else budget.tokens)
     prompt = _ANSWER.format(read=read, count=len(pieces), notes=notes, question=question)
-    result = await work(factory, prompt, share if isinstance(share, Budget) else Budget(steps=1))
+    result = await work(factory, prompt, share)
     spent: dict[str, Any] = {"usage": meter.usage, "steps": meter.steps, "seconds": meter.seconds}
     return attrs.evolve(result, stop_reason=cut_short or result.stop_reason, **spent)
 

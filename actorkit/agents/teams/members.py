@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -92,14 +92,21 @@ async def _relay(stream: Any, audience: Audience) -> Result[Any]:
                 await audience.show(Delta("", restarts=True))
 
 
-def name_for_one_task(parent: Parent, stem: str) -> str | None:
+def name_for_one_task(parent: Parent, factory: Factory, stem: str) -> str | None:
     """What a durable member stores under it, but for its history, goes when the turn ends."""
     if (turns := own_turns(parent)) is None or (journal := turns.journal) is None:
         return None
-    name = f"{stem}-{turns.actor.system.new_id()[:12]}"
+    name = journal.note("a member's name", f"{stem}-{turns.runtime.random.getrandbits(48):012x}")
     stored = (*kinds.OF_AN_ACTOR, kinds.REPLY)
-    journal.on_commit += [Delete(f"{turns.path}/{name}", kind) for kind in stored]
+    paths = _with_members(f"{turns.path}/{name}", factory)
+    journal.on_commit += [Delete(path, kind) for path in paths for kind in stored]
     return name
+
+
+def _with_members(path: str, factory: Factory) -> Iterator[str]:
+    yield path
+    for name, member in sample(factory)._actorkit_members().items():
+        yield from _with_members(f"{path}/{name}", member)
 
 
 @asynccontextmanager

@@ -12,17 +12,17 @@ from ...core.handlers import handler
 from ...core.log import Log
 from ...core.ref import Ref
 from ..approvals import Approval
-from ..audience import updates_of
+from ..audience import in_public
 from ..budget import Budget, Meter
 from ..checks.asking import ask_once
-from ..errors import BadRequest, ModelError, NoAnswer
+from ..errors import BadRequest, ModelError, ToolError
 from ..messages import Delta, Message, shortened
 from ..models.model import Model
 from ..participant import Participant, check_task, take_options
-from ..result import Result, StopReason
+from ..result import Ending, Result, StopReason
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
 from ..whereabouts import own_turns, report, title_of
-from .members import Factory, consult, hire, sample
+from .members import Factory, consult, hire, sample, turns_behind
 from .worker import Worker
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _LINES_KEPT = 40
 _LINES_FOR_THE_ROUTER = 6
 _LONGEST_LINE = 2000
+_LONGEST_NOTE = 1800
 _ROUTING = "Choose the member of the team that should answer the user's last message."
 
 # A member's failure is that member's: the team, and with it the others, must not restart.
@@ -56,7 +57,10 @@ class Handoff(Toolset):
         return [built_in(self._transfer, "local", name=f"transfer_to_{self.to}", description=text)]
 
     async def _transfer(self, call: Call, note: str = "") -> str:
-        call.run.end_with(note, handoff=self.to)
+        if len(note) > _LONGEST_NOTE:
+            raise ToolError(f"Not handed over: write a note of under {_LONGEST_NOTE} characters.")
+        said = call.run.context.shown[-1].text
+        call.run.end_with(Ending(f"{note}\n{said}".strip(), None, "handoff", self.to))
         return f"Handed to {self.to}."
 
 
@@ -127,7 +131,7 @@ class Team(Participant[Dialogue]):
             briefing = _briefing(dialogue.missed_by(name), prompt, is_first)
             if is_first:
                 dialogue.say(f"user: {prompt}")
-            dialogue.speaker, dialogue.heard[name], is_first = name, dialogue.said, False
+            dialogue.speaker, is_first = name, False
             result = await consult(ref, briefing, share, self._actorkit_audience)
             meter.add(result.usage, result.steps)
             meter.add_time(result.seconds)
@@ -136,7 +140,11 @@ class Team(Participant[Dialogue]):
             dialogue.say(f"{name}{verb}: {result.text}")
             dialogue.heard[name], text = dialogue.said, result.text
             if result.handoff is None:
-                return _result(self, text, result.stop_reason, meter, ref.path)
+                # The member cannot tell that its only step was the team's last.
+                ran_out = result.stop_reason == "answered" and meter.steps_left() < 1 < meter.steps
+                return _result(
+                    self, text, "steps" if ran_out else result.stop_reason, meter, ref.path
+                )
             name = result.handoff
         return _result(self, "", share, meter, title_of(self))
 
@@ -145,8 +153,19 @@ class Team(Participant[Dialogue]):
         self, prompt: str, *, budget: Budget | None = None
     ) -> AsyncIterator[Delta | Message | Approval | Result[str]]:
         """`run`, with the updates of whichever member is at work."""
-        for update in await updates_of(self, partial(self.run, prompt, budget=budget)):
-            yield update
+        yield await in_public(self, partial(self.run, prompt, budget=budget))
+
+    @handler
+    async def reset(self) -> None:
+        """Begin a new conversation, also for each member."""
+        for worker in _roster_of(self).values():
+            if worker.name in self.scratchpad.heard or worker.name == self.scratchpad.speaker:
+                member = await _member(self, worker)
+                await member.ask(type(turns_behind(member).actor).reset)
+        self.scratchpad = Dialogue()
+
+    def _actorkit_members(self) -> dict[str, Factory]:
+        return {name: worker._factory for name, worker in _roster_of(self).items()}
 
 
 def _roster_of(team: Team) -> dict[str, Worker]:
@@ -174,7 +193,7 @@ async def _choose(team: Team, prompt: str, roster: dict[str, Worker], meter: Met
         choice = await ask_once(
             team.router, f"{_ROUTING}\n{members}", "\n".join(lines), names, share, meter
         )
-    except NoAnswer:
+    except ModelError:
         report(team, "route", "failed")
         return usual
     return str(choice)

@@ -18,6 +18,7 @@ from ..budget import Budget
 from ..errors import ToolError
 from ..ledger import usage_of
 from ..messages import Delta, Usage, as_text
+from ..result import Ending, StopReason
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
 from .members import Factory, consult, for_one_task, name_for_one_task, turns_behind
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 @attrs.frozen
 class _Report:
     text: str
-    stop_reason: str
+    stop_reason: StopReason | Literal["failed"]
     usage: Usage
     steps: int
     seconds: float
@@ -68,6 +69,8 @@ class Worker(Toolset):
 
     async def _call(self, call: Call, task: str) -> str:
         run, agent = call.run, call.run.agent
+        answers = run.answers.setdefault(self.name, {})
+        answers[call.asked.id] = None
         if run.turns is None:
             raise ToolError("Not run: only a spawned agent can have workers.")
         if not isinstance(call.share, Budget):
@@ -76,7 +79,7 @@ class Worker(Toolset):
             task = (
                 f"The conversation so far:\n{as_text(run.context.shown[:-1])}\n\nYour task: {task}"
             )
-        name, share = name_for_one_task(agent, self.name), call.share
+        name, share = name_for_one_task(agent, self._factory, self.name), call.share
 
         async def delegate(worker: str, task: str) -> _Report:
             return await self._delegate(agent, name, task, share)
@@ -88,7 +91,7 @@ class Worker(Toolset):
         call.seconds = report.seconds
         if report.stop_reason == "failed":
             raise ToolError(report.text)
-        run.answers.setdefault(self.name, {})[call.asked.id] = report.text
+        answers[call.asked.id] = Ending(report.text, reason=report.stop_reason)
         is_whole = report.stop_reason == "answered"
         return (
             report.text if is_whole else f"[It stopped early: {report.stop_reason}.]\n{report.text}"
@@ -116,8 +119,10 @@ async def _forward_answer(call: Call, worker: str) -> str:
         raise ToolError(f"{worker!r:.100} has not answered in this run.")
     # Those of one reply arrive in any order, so the order of the calls decides.
     order = [each.id for message in run.context.shown for each in message.calls]
-    text = answers[max(answers, key=lambda id: order.index(id) if id in order else -1)]
-    run.end_with(text)
+    latest = answers[max(answers, key=lambda id: order.index(id) if id in order else -1)]
+    if latest is None:
+        raise ToolError(f"The latest task of {worker} failed, so there is no answer to forward.")
+    run.end_with(latest)
     if run.agent._actorkit_audience is not None:
-        await run.agent._actorkit_audience.show(Delta(text))
+        await run.agent._actorkit_audience.show(Delta(latest.text))
     return "Forwarded."

@@ -31,7 +31,8 @@ class Action:
     """A pager keeps its own results short. A worker keeps its own time. A local one changes only
     the run, so it is not recorded, and those of one reply come last and in order.
     """
-    needs_approval: Callable[[Arguments], bool] | None = None
+    to_approve: Callable[[Arguments], Arguments | None] | None = None
+    """What whoever decides is shown; None if this call needs no approval."""
     patience: float = WEEK
 
 

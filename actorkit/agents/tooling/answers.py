@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ..messages import ToolSpec
+from ..result import Ending
 from .actions import Action, Arguments
 from .shapes import checked, parse_json, parse_object, rendered, schema_of
 from .signatures import typed_dict
@@ -35,7 +36,7 @@ class Answer:
         return {"answer": value["answer"] if self._wrapper else value}
 
     async def _accept(self, call: Call, arguments: Arguments) -> str:
-        call.run.end_with(rendered(arguments["answer"]), (arguments["answer"],))
+        call.run.end_with(Ending(rendered(arguments["answer"]), (arguments["answer"],)))
         return "Accepted."
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import threading
+import unicodedata
 import uuid
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 from ..errors import ToolError
@@ -15,60 +18,85 @@ RESULTS = "results"
 
 _RESULTS_KEPT = 1000
 _LARGEST_FILE = 16_000_000
-# A longer line counts as several, so that a megabyte of JSON can be read by range too.
-_LONGEST_LINE = 1000
+_RESULT = "result-" + "[0-9a-f]" * 16 + ".txt"
+_AROUND_A_MATCH = 200
+_FILES_NAMED = 5
+
+# An append reads the file and replaces it, so another write must not come between.
+_writing = threading.Lock()
 
 
 class Folder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def list(self, path: str, tokens: int) -> str:
-        sizes = (f"{self._name(each)} ({each.stat().st_size} bytes)" for each in self._files(path))
-        return _page(sizes, tokens, "There are more: name a folder.") or "There are no files."
+    def list(self, path: str, start: int, tokens: int) -> str:
+        files = islice(self._files(path), max(start, 1) - 1, None)
+        sizes = (f"{self._name(each)} ({each.stat().st_size} bytes)" for each in files)
+        page, has_more = _page(sizes, tokens)
+        page += [f"[There are more, from start={max(start, 1) + len(page)}.]"] * has_more
+        return "\n".join(page) or "There are no files."
 
     def grep(self, text: str, path: str, tokens: int) -> str:
-        wanted = [each.strip().casefold() for each in text.split("|") if each.strip()]
+        wanted = [_folded(each.strip()) for each in text.split("|") if each.strip()]
         if not wanted:
             raise ToolError("Give some text to look for.")
-        found = (
-            f"{self._name(file)}:{number}: {line}"
-            for file in self._files(path)
-            if _is_text(file)
-            for number, line in _lines(file, wanted)
-        )
-        return _page(found, tokens, "There are more: narrow the search.") or "Nothing was found."
+        doubtful: dict[str, None] = {}
 
-    def read(self, path: str, start: int, lines: int, tokens: int) -> str:
+        def found_in(file: Path) -> Iterator[str]:
+            if not _is_text(file):
+                doubtful[self._name(file)] = None
+                return
+            for number, line in _lines(file):
+                if "\ufffd" in line:
+                    doubtful[self._name(file)] = None
+                for part in _matches(line, wanted):
+                    yield f"{self._name(file)}:{number}: {part}"
+
+        page, has_more = _page(chain.from_iterable(map(found_in, self._files(path))), tokens)
+        page += ["[There are more: narrow the search.]"] * has_more
+        page = page or ["Nothing was found."]
+        if doubtful:
+            names = ", ".join(islice(doubtful, _FILES_NAMED))
+            page.append(f"[{len(doubtful)} files are not UTF-8 text, and may hold more: {names}]")
+        return "\n".join(page)
+
+    def read(self, path: str, start: int, lines: int, column: int, tokens: int) -> str:
         if not (file := self._inside(path)).is_file():
             raise ToolError(f"There is no file {path!r}.")
         if not _is_text(file):
             raise ToolError(f"{path!r} is not UTF-8 text.")
-        if start < 1 or lines < 1:
-            raise ToolError("start and lines count from 1.")
+        if min(start, lines, column) < 1:
+            raise ToolError("start, lines and column count from 1.")
         page: list[str] = []
-        for number, line in _lines(file):
-            if number >= start:
-                tokens -= tokens_in(line) + 3
-                if page and (tokens < 0 or len(page) == lines):
-                    return "\n".join([*page, f"[It goes on at line {number}.]"])
-                page.append(f"{number}: {line}")
+        for number, line in islice(_lines(file), start - 1, None):
+            line = line if page else line[column - 1 :]
+            if page and (tokens_in(line) + 3 > tokens or len(page) == lines):
+                return "\n".join([*page, f"[It goes on at line {number}.]"])
+            if tokens_in(line) > tokens:
+                shown = start_of(line, tokens)
+                return f"{number}: {shown}\n[This line goes on at column {column + len(shown)}.]"
+            tokens -= tokens_in(line) + 3
+            page.append(f"{number}: {line}")
         return "\n".join(page) or f"The file ends before line {start}."
 
     def write(self, path: str, text: str, append: bool) -> str:
         file = self._inside(path)
         if file == self._root.resolve() or (file.exists() and not file.is_file()):
             raise ToolError(f"{path!r} is not a file.")
-        earlier = file.stat().st_size if append and file.exists() else 0
-        if earlier + len(data := sendable(text).encode()) > _LARGEST_FILE:
-            raise ToolError(f"A file holds at most {_LARGEST_FILE:,} bytes.")
-        _replace(file, file.read_bytes() + data if earlier else data)
+        if file.exists() and not file.stat().st_mode & 0o222:
+            raise ToolError(f"{path!r} is read-only.")
+        with _writing:
+            earlier = file.stat().st_size if append and file.exists() else 0
+            if earlier + len(data := sendable(text).encode()) > _LARGEST_FILE:
+                raise ToolError(f"A file holds at most {_LARGEST_FILE:,} bytes.")
+            _replace(file, file.read_bytes() + data if earlier else data)
         return f"Wrote {len(data)} bytes to {self._name(file)}."
 
     def keep_result(self, path: str, text: str) -> None:
         _replace(file := self._inside(path), text.encode())
         ages = {}
-        for other in file.parent.glob("result-*.txt"):
+        for other in file.parent.glob(_RESULT):
             try:
                 ages[other] = other.lstat().st_mtime
             except FileNotFoundError:
@@ -86,6 +114,8 @@ class Folder:
         is_resolved = not any(each.is_symlink() for each in (place, *place.parents))
         if not (place.is_relative_to(root) and is_resolved):
             raise ToolError(f"{path!r} is outside the workspace.")
+        if any(part.startswith(".") for part in place.relative_to(root).parts):
+            raise ToolError(f"{path!r} is hidden.")
         return place
 
     def _files(self, path: str) -> Iterator[Path]:
@@ -125,24 +155,33 @@ def _is_text(file: Path) -> bool:
         return False
 
 
-def _lines(file: Path, holding: list[str] | None = None) -> Iterator[tuple[int, str]]:
+def _lines(file: Path) -> Iterator[tuple[int, str]]:
     with file.open(encoding="utf-8-sig", errors="replace") as opened:
-        before = ""
-        for number, line in enumerate(iter(partial(opened.readline, _LONGEST_LINE), ""), 1):
-            # A match may begin in the piece before, if that was only a part of this line.
-            folded = line.casefold()
-            if holding is None or any(
-                text in before[max(len(before) - len(text) + 1, 0) :] + folded for text in holding
-            ):
-                yield number, line.removesuffix("\n")
-            before = "" if line.endswith("\n") else folded
+        for number, line in enumerate(iter(partial(opened.readline, _LARGEST_FILE), ""), 1):
+            yield number, line.removesuffix("\n")
 
 
-def _page(lines: Iterable[str], tokens: int, more: str) -> str:
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _matches(line: str, wanted: list[str]) -> Iterator[str]:
+    """The line, if it holds any; of a long one, what is around each match."""
+    folded, start = _folded(line), 0
+    while places := [place for text in wanted if (place := folded.find(text, start)) >= 0]:
+        if len(line) <= 5 * _AROUND_A_MATCH:
+            yield line
+            return
+        first, start = max(min(places) - _AROUND_A_MATCH, 0), min(places) + _AROUND_A_MATCH
+        yield f"[from column {first + 1}] {line[first : start + _AROUND_A_MATCH]}"
+
+
+def _page(lines: Iterable[str], tokens: int) -> tuple[list[str], bool]:
+    """Those that fit, and whether there are more."""
     page: list[str] = []
     for line in lines:
         if tokens_in(line) + 1 > tokens:
-            return "\n".join([*(page or [start_of(line, tokens)]), f"[{more}]"])
+            return page or [start_of(line, tokens)], True
         tokens -= tokens_in(line) + 1
         page.append(line)
-    return "\n".join(page)
+    return page, False

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from zlib import crc32
 
 import anyio
 from anyio.abc import TaskStatus
 
 from supervisors.errors import leaves
 from supervisors.life import Watchable
-from supervisors.policy import check_seconds
+from supervisors.policy import Backoff, check_seconds, pause_for
 
 from ...core.events import summary
+from ...core.extras import needs_extra
 from ...core.parent import Child, Parent
+from ...core.strand import system_random
 from ...tools.attempt import Guard
 from ...tools.retry import Retry
-from ...tools.secrets import Scrubber
+from ...tools.secrets import Scrubber, credentials_in
 from ...tools.tool import Tool
 from ..errors import ToolError
-from ..extras import needs_extra
 from ..messages import ToolSpec
 from .actions import Action, Arguments, Toolset, check_tool_name
 from .shapes import parse_object, rendered
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 
 _MOST_PAGES = 100
 _LOOK_AGAIN = 0.5
+_WHILE_IT_IS_AWAY = Backoff(0.1, maximum=5)
 
 
 async def start_mcp_server(
@@ -100,19 +104,29 @@ class MCPServer(Toolset):
         tools = (each for each in self._link.tools if self._only is None or each.name in self._only)
         return map(self._action, tools)
 
+    def _name_for(self, own: str) -> str:
+        """Providers take fewer characters than MCP does, and two names must not become one."""
+
+        def tidy(name: str) -> str:
+            return re.sub(r"[^a-zA-Z0-9_-]", "_", f"{self._link.name}_{name}")[:64]
+
+        if sum(tidy(each.name) == tidy(own) for each in self._link.tools) == 1:
+            return tidy(own)
+        return f"{tidy(own)[:55]}_{crc32(ascii(own).encode()):08x}"
+
     def _action(self, offered: Any) -> Action:
         server, hints, approval = self._link.name, offered.annotations, self._approval
         reads = bool(hints and hints.read_only_hint)
         may_repeat = reads or (hints and hints.idempotent_hint)
         tool = self._call.options(writes=not reads, on_unknown="retry" if may_repeat else "fail")
-        tool.__name__ = name = re.sub(r"[^a-zA-Z0-9_-]", "_", f"{server}_{offered.name}")[:64]
+        tool.__name__ = name = self._name_for(offered.name)
 
         async def perform(call: Call, arguments: Arguments) -> str:
             return await tool(server, offered.name, arguments)
 
         spec = ToolSpec(name, offered.description or "", {"properties": {}} | offered.input_schema)
         is_asked = approval if isinstance(approval, bool) else offered.name in approval
-        return Action(spec, parse_object, perform, "tool", (lambda _: True) if is_asked else None)
+        return Action(spec, parse_object, perform, "tool", dict if is_asked else None)
 
 
 class _Link:
@@ -127,10 +141,23 @@ class _Link:
         self._client: Any = None
         self._lost = anyio.Event()
         self._news = Watchable()
-        tokens = [value.rpartition(" ")[2] for value in headers.values()]
-        self._scrub = Scrubber((*tokens, *(it for it in env.values() if len(it) >= 8)))
+        long_values = (it for it in env.values() if len(it) >= 8)
+        self._scrub = Scrubber((*credentials_in(headers), *long_values))
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
+        if not (before := self.connections) or not isinstance(self._server, str):
+            return await self._stay_connected(task_status)
+        # A restart cannot bring a remote server back, so its outage must not spend the budget.
+        task_status.started()
+        for failures in itertools.count():
+            try:
+                await self._stay_connected(anyio.TASK_STATUS_IGNORED)
+            except ConnectionError:
+                if self.connections > before:
+                    raise
+            await anyio.sleep(pause_for(_WHILE_IT_IS_AWAY, failures, system_random()))
+
+    async def _stay_connected(self, task_status: TaskStatus[None]) -> None:
         """The client's errors come wrapped in nested groups, so it has this task to itself."""
         from mcp import Client
 

@@ -71,26 +71,26 @@ class Offer(Toolset):
             return {key: it for key, it in arguments.items() if not (concise and key == _DETAILED)}
 
         async def perform(call: Call, arguments: Arguments) -> str:
-            result = await tool(**own(arguments))
-            return rendered(concise(result) if concise and not arguments[_DETAILED] else result)
+            def render(result: object) -> str:
+                return rendered(concise(result) if concise and not arguments[_DETAILED] else result)
 
-        def needs_approval(arguments: Arguments) -> bool:
-            if isinstance(approval, bool):
-                return approval
+            # The text is what a durable turn records, so the result itself need not be data.
+            text: str = await tool._invoke((), own(arguments), render)
+            return text
+
+        def to_approve(arguments: Arguments) -> Arguments | None:
             given = inspect.signature(tool._tool_function).bind(**own(arguments))
             given.apply_defaults()
+            values = {name: given.arguments[name] for name in signature.schema["properties"]}
             try:
-                return approval(
-                    **{name: given.arguments[name] for name in signature.schema["properties"]}
-                )
+                return values if isinstance(approval, bool) or approval(**values) else None
             except Exception as error:
-                raise ToolError(
-                    f"Not run, because its rule for approval failed: {error}"
-                ) from error
+                text = f"Not run, because its rule for approval failed: {error}"
+                raise ToolError(text) from error
 
         description = signature.description if self._description is None else self._description
         spec = ToolSpec(self._name, description, schema)
-        check = needs_approval if approval else None
+        check = to_approve if approval else None
         return [Action(spec, parse, perform, "tool", check, self._patience)]
 
     def _bound_to(self, agent: Agent[Any]) -> Tool[..., Any]:

@@ -9,8 +9,8 @@ from typing import Any
 from ...core.checkpoints import field_names
 from ...core.copying import ATOMS, is_model
 from ...core.data.hints import Undefined
+from ...core.extras import needs_extra
 from ..errors import ToolError
-from ..extras import needs_extra
 from ..messages import shortened
 
 with needs_extra("agents", "actorkit.agents"):

@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from ...core.data.hints import hints_of, plain_function
+from ...core.extras import needs_extra
 from ..errors import ToolError
-from ..extras import needs_extra
 from .shapes import Schema, checked, parse_object, schema_of
 
 with needs_extra("agents", "actorkit.agents"):

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from ..messages import preamble_tokens
@@ -32,6 +33,16 @@ class Toolbox:
         self.workspace = next(
             (each for each in toolsets if isinstance(each, Workspace) and not each.read_only), None
         )
+
+    def among(self, wanted: Collection[str] | None) -> list[str] | None:
+        """Their names, with that of the typed answer. None if that is all."""
+        if wanted is None:
+            return None
+        if isinstance(wanted, str):
+            raise TypeError(f"allowed_tools returns a collection of names, not {wanted!r}")
+        answer = self.answer and self.answer.action.spec.name
+        names = [each for each in self.actions if each in wanted or each == answer]
+        return None if len(names) == len(self.actions) else names
 
 
 def edition_of(agent: Agent[Any]) -> list[object]:

@@ -37,17 +37,19 @@ class Workspace(Toolset):
         verbs += [] if self.read_only else [self._write]
         return [built_in(each, "pager", name=f"{each.__name__[1:]}_{self._name}") for each in verbs]
 
-    async def _list(self, call: Call, folder: str = "") -> str:
+    async def _list(self, call: Call, folder: str = "", start: int = 1) -> str:
         """List files."""
-        return await self._do(call, "list", folder, call.room)
+        return await self._do(call, "list", folder, start, call.room)
 
     async def _grep(self, call: Call, text: str, path: str = "") -> str:
         """Find lines that hold plain text, in any case. | separates alternatives."""
         return await self._do(call, "grep", text, path, call.room)
 
-    async def _read(self, call: Call, path: str, start: int = 1, lines: int = 200) -> str:
+    async def _read(
+        self, call: Call, path: str, start: int = 1, lines: int = 200, column: int = 1
+    ) -> str:
         """Read lines of a file."""
-        return await self._do(call, "read", path, start, lines, call.room)
+        return await self._do(call, "read", path, start, lines, column, call.room)
 
     async def _write(self, call: Call, path: str, text: str, append: bool = False) -> str:
         """Write a file."""

@@ -57,6 +57,7 @@ class Calls:
         arguments: Arguments,
         call: Callable[[Beginning], Awaitable[Any]],
         *,
+        as_text: bool,
         may_repeat: bool,
         raises: tuple[type[Exception], ...],
     ) -> Any:
@@ -75,7 +76,7 @@ class Calls:
                     " than before. Take time and ids from self.system, and outside data from tools"
                 )
         work = partial(call, Beginning(step))
-        return await journal.run(step, work, result_type(function), raises)
+        return await journal.run(step, work, str if as_text else result_type(function), raises)
 
     async def _has_left_the_path(self, name: str) -> bool:
         """Whether a recorded call of this tool is left over, which no other branch will make."""
