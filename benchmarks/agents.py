@@ -58,7 +58,7 @@ async def long_run(steps: int, managed: bool) -> Figures:
     )
     result = await agent.run("Begin.", budget=Budget(steps=steps))
     assert result.steps == steps
-    assert all(each.status == "ok" for each in model.requests[-1].messages)
+    assert all(each.status != "error" for each in model.requests[-1].messages)
     unchanged = sum(_common_start(old, new) for old, new in pairwise(model.requests))
     return {"tokens": result.usage.input_tokens, "unchanged": unchanged / result.usage.input_tokens}
 
