@@ -54,5 +54,5 @@ clean:
 # The peers get an environment of their own, so that their pins never touch ours.
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable '.[all]' --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --editable '.[agents,dashboard,testing]' --requirement benchmarks/requirements.txt
 	touch $@

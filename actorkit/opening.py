@@ -11,6 +11,7 @@ from .core.runtime import Runtime
 from .core.store import Retention, Store
 from .core.strand import current_runtime
 from .core.system import System
+from .core.tap import Tracing
 from .store.sqlite import SQLiteStore
 from .tools.classifier import Classifier
 
@@ -28,6 +29,7 @@ def open_system(
     store: str | os.PathLike[str] | Store | None = None,
     retention: Retention = Retention(),
     classifiers: Sequence[Classifier] = (),
+    trace: Tracing | None = Tracing(),
 ) -> AbstractAsyncContextManager[System]:
     """Open a system of actors. The options up to `startup` are its root supervisor's.
 
@@ -35,7 +37,7 @@ def open_system(
     and then stops the children in reverse order. An error or a cancellation skips the draining.
     Each of the `sinks` is an async function that is given every `Event`. Durable actors live in
     the `store`, for which the path of a SQLite file will do. `classifiers` are asked first what
-    kind of failure an error is.
+    kind of failure an error is. A store keeps a trace, unless `trace` is None.
     """
     check_seconds("drain", drain, zero=True)
     if isinstance(store, str | os.PathLike):
@@ -44,10 +46,14 @@ def open_system(
         raise TypeError(f"store takes a path, a SQLiteStore(...) or a MemoryStore(), not {store!r}")
     if not isinstance(retention, Retention):
         raise TypeError(f"retention must be a Retention, not {retention!r}")
+    if not isinstance(trace, Tracing | None):
+        raise TypeError(f"trace takes a Tracing(...), or None for no trace, not {trace!r}")
+    if store is None and trace not in (None, Tracing()):
+        raise ValueError('a trace needs a store: write open_system(store="agents.db")')
     policy = Policy(strategy, budget, backoff, exhausted, shutdown, startup)
     if not (isinstance(classifiers, list | tuple) and all(map(callable, classifiers))):
         raise TypeError(f"classifiers takes a list of functions, not {classifiers!r}")
-    return _open(policy, drain, sinks, store, retention, tuple(classifiers))
+    return _open(policy, drain, sinks, store, retention, tuple(classifiers), trace)
 
 
 @asynccontextmanager
@@ -58,6 +64,7 @@ async def _open(
     store: Store | None,
     retention: Retention,
     classifiers: tuple[Classifier, ...],
+    trace: Tracing | None,
 ) -> AsyncIterator[System]:
     outer = current_runtime.get()
     runtime = Runtime(policy, sinks)
@@ -70,6 +77,10 @@ async def _open(
 
                 session = await stack.enter_async_context(store._own())
                 await Storage(runtime, session, retention).open()
+                if trace is not None:
+                    from .trace.recorder import start_recording
+
+                    await start_recording(runtime, trace)
             async with runtime.open():
                 runtime.start_services()
                 yield System(runtime)

@@ -20,6 +20,7 @@ import anyio
 import attrs
 
 from actorkit import Actor, Family, Log, gather, handler, open_system, query
+from actorkit.trace import open_trace
 from workloads import Figures
 
 Contestant = Callable[[Path, int, int, bool], Awaitable[float]]
@@ -80,7 +81,8 @@ async def actorkit(path: Path, agents: int, steps: int, history: bool, ids: bool
         refs = await spawn_all(system)
         began = perf_counter()
         await gather(*(partial(drive, ref) for ref in refs))
-        seconds = perf_counter() - began
+        async with open_trace(system):  # So that the last of the trace is written within the time.
+            seconds = perf_counter() - began
     async with open_system(store=path) as system:
         for ref in await spawn_all(system):
             assert await ref.ask(cls.steps) == steps

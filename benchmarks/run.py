@@ -19,6 +19,7 @@ import durable
 import durable_peers
 import scaling
 import simulator
+import traces
 import workloads
 from contestants import Actorkit, Contestant, Floor, PlainAnyio
 from peers import Autogen, Pykka
@@ -194,10 +195,18 @@ def crowd() -> None:
     verdict("of LangGraph's p99", ours["p99"] / theirs["p99"], most=1)
 
 
+def large_trace() -> None:
+    small, large = (traces.answer_times(count) for count in (100_000, 1_000_000))
+    for name, seconds in large.items():
+        print(f"  {name:42}{small[name]:7.3f} s {seconds:7.3f} s")
+    verdict("seconds of the slowest, with a million", max(large.values()), most=1)
+    verdict("all, against 100,000", sum(large.values()) / sum(small.values()), most=1.5)
+
+
 def main() -> None:
     parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
     parts |= {"durable": commit, "history": history, "family": family}
-    parts |= {"context": context, "agents": crowd}
+    parts |= {"context": context, "agents": crowd, "trace": large_trace}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     chosen = parser.parse_args().parts or list(parts)

@@ -147,6 +147,7 @@ def checked_setup(agent: Agent[Any]) -> tuple[Model, Toolbox]:
     if not isinstance(agent.model, Model):
         advice = f"write partial({title}, model=OpenAIModel(...))"
         raise TypeError(f"{title} needs a model, and has {agent.model!r}: {advice}")
+    agent.model._hide_secrets()
     kinds = {"instructions": str, "budget": Budget, "context": ContextPolicy}
     for name, kind in (kinds | ({"summariser": Model} if agent.summariser else {})).items():
         if not isinstance(value := getattr(agent, name), kind):

@@ -12,9 +12,10 @@ import attrs
 from supervisors.branch import Branch
 
 from ..core.cell import Cell
+from ..core.tap import wait_reason
 from ..core.turns import Turns
 from ..tools.tool import Tool
-from .whereabouts import own_turns, report, will_run_again
+from .whereabouts import own_turns, report
 
 if TYPE_CHECKING:
     from .participant import Participant
@@ -51,7 +52,11 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, patien
     with _listed(turns, approval):
         _show(agent, approval)
         await request(approval.id)
-        return await agent.wait_for(agent.approval, id=approval.id, timeout=patience)
+        reason = wait_reason.set(f"{name} {arguments}")
+        try:
+            return await agent.wait_for(agent.approval, id=approval.id, timeout=patience)
+        finally:
+            wait_reason.reset(reason)
 
 
 def waiting_below(node: object) -> Iterator[Approval]:
@@ -82,7 +87,7 @@ def _listed(turns: Turns, approval: Approval) -> Iterator[None]:
     try:
         yield
     finally:
-        if not will_run_again(turns):
+        if not turns.will_run_again():
             turns.write_ledger(_KEY, others())
 
 

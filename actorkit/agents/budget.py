@@ -9,7 +9,7 @@ import attrs
 
 from supervisors.policy import check_count, check_seconds
 
-from ..core.message import current_journal
+from ..core.tap import current_tap, noted
 from .messages import Usage
 from .result import StopReason
 
@@ -80,8 +80,16 @@ class Meter:
 
     def add_time(self, seconds: float) -> None:
         """Recorded, so that neither downtime nor the speed of a re-run changes a decision."""
-        total, journal = round(self.seconds + seconds, 6), current_journal()
-        self.seconds = total if journal is None else journal.note("seconds spent", total)
+        self.seconds = noted("seconds spent", round(self.seconds + seconds, 6))
+
+    def show(self) -> None:
+        """In the trace of the caller's turn: what is spent, and the limit."""
+        if (tap := current_tap()) is not None:
+            spent = {"steps": self.steps, "tokens": self.usage.tokens, "seconds": self.seconds}
+            limits = (
+                it if it < math.inf else None for it in (self._limit, self._tokens, self._seconds)
+            )
+            tap.annotate({"budget": {name: [it, next(limits)] for name, it in spent.items()}})
 
     def judge_step(self, fruitful: bool, planned: int = 0) -> None:
         """The limit grows with the length of the plan, and while most steps bring something new."""

@@ -18,12 +18,6 @@ def own_turns(actor: object) -> Turns | None:
     return turns if turns is not None and turns.actor is actor else None
 
 
-def will_run_again(turns: Turns | None) -> bool:
-    """Whether the turn is durable, and is being cut off for a reason that is not its own."""
-    journal = None if turns is None else turns.journal
-    return journal is not None and (journal.turns.ending or journal.turns.is_held_back())
-
-
 def title_of(actor: object) -> str:
     cell = getattr(actor, "_actorkit_cell", None)
     return type(actor).__name__ if cell is None else str(cell.path)
@@ -38,6 +32,6 @@ def family_member() -> str | None:
 
 
 def report(actor: object, name: str, outcome: str, detail: str | None = None) -> None:
-    if (runtime := current_runtime.get()) is not None and runtime.events.listeners:
+    if (runtime := current_runtime.get()) is not None and (runtime.events.listeners or runtime.tap):
         path, within = title_of(actor), current_origin()
         runtime.events.emit("agent", path, name=name, outcome=outcome, detail=detail, within=within)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Never, Self
 
 from anyio.lowlevel import checkpoint
@@ -18,6 +19,7 @@ from .parent import Parent
 from .ref import Ref
 from .signals import Signal, key_of
 from .system import System
+from .tap import Effect, through_tap
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -103,7 +105,9 @@ class Actor(Parent, Generic[S]):
         if timeout is not None:
             check_seconds(f"{turns.path}: timeout", timeout, zero=True)
         await checkpoint()
-        value: T = await turns.wait_for(key_of(turns.path, signal, id), signal, timeout)
+        wait = partial(turns.wait_for, key_of(turns.path, signal, id), signal, timeout)
+        effect = Effect("wait", signal.name, None, (), {"id": id}, returns=signal.type)
+        value: T = await through_tap(effect, wait)
         return value
 
     def _children_branch(self) -> Branch:

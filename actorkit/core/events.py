@@ -6,7 +6,7 @@ import inspect
 import logging
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import anyio
 import attrs
@@ -16,6 +16,11 @@ from supervisors.life import as_crash, is_cancellation_by_scope
 
 from .errors import Deadlock
 from .message import Origin, current_origin
+
+if TYPE_CHECKING:
+    from .tap import Tap
+
+T = TypeVar("T")
 
 logger = logging.getLogger("actorkit")
 
@@ -38,6 +43,7 @@ EventKind = Literal[
     "agent",
 ]
 
+CYCLE_GAP = " -> "
 _SINK_BACKLOG = 10_000
 
 
@@ -80,9 +86,10 @@ class DeadLetter:
 
 class Events:
     def __init__(self, sinks: Iterable[Sink], now: Callable[[], float]) -> None:
-        self.feeds = [_Feed(sink) for sink in sinks]
+        self.feeds = [Feed(sink) for sink in sinks]
         self.listeners: list[Callable[[Event], object]] = [feed.take for feed in self.feeds]
         """Called at once with each event, so they must be quick and must not raise."""
+        self.tap: Tap | None = None
         self._now = now
 
     def emit(
@@ -98,7 +105,9 @@ class Events:
         cause: str | None = None,
         detail: str | None = None,
     ) -> None:
-        if not self.listeners:
+        # A tap has hooks of its own for these two, which also give it their values.
+        tap = None if kind in ("turn", "tool_call") else self.tap
+        if not (self.listeners or tap):
             return
         _, turn, trace, session, _ = within or (None,) * 5
         event = Event(
@@ -118,10 +127,13 @@ class Events:
         )
         for listener in self.listeners:
             listener(event)
+        if tap is not None:
+            tap.event(event)
 
     def deadlock(self, path: str, error: Deadlock) -> None:
         logger.error("Deadlock: %s", error)
-        self.emit("deadlock", path, error=error, within=current_origin())
+        cycle = CYCLE_GAP.join(error.cycle)
+        self.emit("deadlock", path, error=error, within=current_origin(), detail=cycle)
 
     def close(self, grace: float) -> None:
         for feed in self.feeds:
@@ -132,20 +144,20 @@ def summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).rstrip()
 
 
-class _Feed:
+class Feed(Generic[T]):
     """A sink with a task and a backlog of its own, so that nothing waits for it."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Callable[[T], Awaitable[object]], backlog: int = _SINK_BACKLOG):
         if not (
             inspect.iscoroutinefunction(sink) or inspect.iscoroutinefunction(type(sink).__call__)
         ):
             raise TypeError(f"the sink {sink!r} is not async: write `async def sink(event)`")
         self._sink = sink
-        self.backlog = Mailbox[Event](_SINK_BACKLOG, "drop_oldest", on_drop=self._count_drop)
+        self.backlog = Mailbox[T](backlog, "drop_oldest", on_drop=self._count_drop)
         self._scope = anyio.CancelScope()
         self._drops = self._failures = 0
 
-    def take(self, event: Event) -> None:
+    def take(self, event: T) -> None:
         if not self.backlog.closed:
             self.backlog.put_nowait(event)
 
@@ -163,7 +175,7 @@ class _Feed:
         if self._scope.cancelled_caught:
             logger.warning("the sink %r did not take its last events in time", self._sink)
 
-    async def _deliver(self, event: Event) -> None:
+    async def _deliver(self, event: T) -> None:
         try:
             await self._sink(event)
         except BaseException as error:
@@ -173,7 +185,7 @@ class _Feed:
             if _is_worth_logging(self._failures):
                 logger.exception("the sink %r failed (%d times)", self._sink, self._failures)
 
-    def _count_drop(self, event: Event) -> None:
+    def _count_drop(self, event: T) -> None:
         self._drops += 1
         if _is_worth_logging(self._drops):
             logger.warning("the sink %r lags: %d events were dropped", self._sink, self._drops)

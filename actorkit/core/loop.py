@@ -41,6 +41,7 @@ class Scrubber(Protocol):
 
     def __call__(self, error: BaseException, /) -> None: ...
     def finds_in(self, json_text: str, /) -> bool: ...
+    def mask(self, text: str, /) -> str: ...
 
 
 class Loop:
@@ -61,6 +62,8 @@ class Loop:
         self.signal_waits = 0
         self.simulator: Simulator | None = None
         self.scrubbers: WeakSet[Scrubber] = WeakSet()
+        self.semaphores: WeakSet[Any] = WeakSet()
+        """The state of each that has been used here, to be shown."""
         self.epoch: float | None = None
 
     def now(self) -> float:

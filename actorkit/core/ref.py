@@ -2,12 +2,14 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import attrs
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from supervisors.life import current_life
+from supervisors.node import name_of
 
 from . import supervised
 from .asking import Asking
@@ -18,9 +20,10 @@ from .errors import ActorStopped
 from .inbox import Inbox
 from .message import PLAIN, Message, Options, current_journal
 from .runtime import Runtime
-from .signals import Signal, key_of
+from .signals import Key, Signal, key_of
 from .strand import current_strand
 from .stream import Chunks, Stream
+from .tap import Effect, current_tap, is_recorded, through_tap
 
 A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
@@ -98,8 +101,9 @@ class Ref(Generic[A_co]):
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
-            if (journal := current_journal()) is not None:
-                return await journal.sends.tell(self, method, (args, kwargs))
+            if is_recorded():
+                await self._send_recorded("tell", method, args, kwargs)
+                return
             inbox = await self._reach()
         message = inbox.compose("handler", method, args, kwargs, self._options)
         if not inbox.offer(message):
@@ -125,8 +129,8 @@ class Ref(Generic[A_co]):
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
-            if (journal := current_journal()) is not None:
-                return await journal.sends.ask(self, method, (args, kwargs))
+            if is_recorded():
+                return await self._send_recorded("ask", method, args, kwargs)
             inbox = await self._reach()
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
@@ -159,16 +163,19 @@ class Ref(Generic[A_co]):
 
         This opens no cancel scope in the caller, so it is safe inside another generator.
         """
-        if (journal := current_journal()) is not None:
-            return journal.sends.stream(self, method, (args, kwargs))
-        if self._runtime.family_of(self._path) is not None:
-            return self._stream_once_awake(method, args, kwargs)
-        return self._stream(self._find(), method, args, kwargs)
+        opening = partial(self._open_stream, method, args, kwargs)
+        if is_recorded() and (tap := current_tap()) is not None:
+            return tap.stream(self._effect("stream", method, args, kwargs), opening)
+        return opening()
 
     async def signal(self, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
         """Give a value to a turn's `wait_for`. It is kept if none is waiting yet."""
         await checkpoint()
-        key = key_of(self._path, signal, id)
+        send = partial(self._signal, key_of(self._path, signal, id), signal, value)
+        effect = Effect("signal", signal.name, None, (), {"value": value, "id": id}, self._path)
+        await (through_tap(effect, send) if is_recorded() else send())
+
+    async def _signal(self, key: Key, signal: Signal[T], value: T) -> None:
         if (journal := current_journal()) is not None:
             return await journal.sends.signal(self, key, signal, value)
         await (await self._reach(patience=0)).signal(key, signal, value, None)
@@ -230,6 +237,28 @@ class Ref(Generic[A_co]):
             )
         await self._reach_single("rollback")
         await self.ask(rollback, checkpoint_id)
+
+    def _effect(self, verb: Any, method: Any, args: Any, kwargs: Any) -> Effect:
+        return Effect(verb, name_of(method), method, args, kwargs, self._path)
+
+    def _send_recorded(self, verb: str, method: Any, args: Any, kwargs: Any) -> Awaitable[Any]:
+        async def send() -> Any:
+            if (journal := current_journal()) is not None:
+                return await getattr(journal.sends, verb)(self, method, (args, kwargs))
+            direct: Ref[Any] = Ref(self._runtime, self._path, self._options)
+            direct._inbox = await self._reach()
+            return await getattr(direct, verb)(method, *args, **kwargs)
+
+        return through_tap(self._effect(verb, method, args, kwargs), send)
+
+    def _open_stream(
+        self, method: Any, args: Any, kwargs: Any
+    ) -> AbstractAsyncContextManager[Chunks[Any]]:
+        if (journal := current_journal()) is not None:
+            return journal.sends.stream(self, method, (args, kwargs))
+        if self._runtime.family_of(self._path) is not None:
+            return self._stream_once_awake(method, args, kwargs)
+        return self._stream(self._find(), method, args, kwargs)
 
     def _find(self) -> Inbox:
         self._inbox = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from random import Random
@@ -17,8 +18,9 @@ from supervisors.tree import Happening, Tree
 from .errors import ActorStopped
 from .events import DeadLetter, Events, Sink, logger, summary
 from .loop import current_loop
-from .message import Message, current_journal
+from .message import Message
 from .strand import Strand
+from .tap import Tap, noted
 from .timers import Timers
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ class Runtime(Tree):
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
         self.storage: Storage | None = None
+        self.tap: Tap | None = None
         self.families: dict[str, Members] = {}
         self.arrivals = Watchable()
         """Changes when an actor or a family appears."""
@@ -83,11 +86,14 @@ class Runtime(Tree):
 
     def new_name(self, stem: str) -> str:
         if self.storage is None:
-            return super().new_name(stem)
+            return noted(f"the name of {stem}", super().new_name(stem))
         # Stored refs outlive the process, so the name must be new to the store.
         name = f"{stem}~{self.storage.generation * 10**9 + next(self.serials)}"
-        journal = current_journal()
-        return name if journal is None else journal.note(f"the name of {stem}", name)
+        return noted(f"the name of {stem}", name)
+
+    def attach(self, tap: Tap) -> None:
+        self.tap = self.events.tap = tap
+        self.direct_refs = False
 
     def service(self, make: Callable[[Runtime], T]) -> T:
         """What a higher folder keeps for each system, made when it is first wanted."""
@@ -111,15 +117,19 @@ class Runtime(Tree):
             self.start_soon(feed.run)
         if self.storage is not None:
             self.storage.start_services()
+        if self.tap is not None:
+            self.tap.start()
 
     def on_closed(self) -> None:
         self.closed = True
         self.ending.notify()
         self.timers.close()
+        grace = min(self.root.policy.shutdown, math.inf if self.drained else _HASTY_GRACE)
+        if self.tap is not None:
+            self.tap.close(grace)
         if self.storage is not None:
             self.storage.close()
-        grace = self.root.policy.shutdown
-        self.events.close(grace if self.drained else min(grace, _HASTY_GRACE))
+        self.events.close(grace)
 
     def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
         if error is not None:
@@ -128,7 +138,9 @@ class Runtime(Tree):
                 self.loop.simulator.child_crashed(node, error)
         super().report(what, node, error)
         # The branch that holds an actor's children has no parent, and is not news.
-        if self.events.listeners and node.parent is not None:
+        if node.parent is not None:
+            if self.tap is not None:
+                self.tap.node_changed(what, node, error)
             self.events.emit(what, node.path, error=error)
 
     def find(self, path: str) -> Inbox:
@@ -163,19 +175,21 @@ class Runtime(Tree):
         """Make a dead letter. `logged` says that the error's traceback is logged elsewhere."""
         origin, name = message.origin, message.handler.name
         sender = None if origin is None else origin.sender
-        self.dead_letters.append(
-            DeadLetter(
-                path,
-                name,
-                message.args,
-                dict(message.kwargs),
-                error,
-                message.options.message_id,
-                sender,
-                self.now(),
-                id or f"{self.id}-{message.serial}",
-            )
+        letter = DeadLetter(
+            path,
+            name,
+            message.args,
+            dict(message.kwargs),
+            error,
+            message.options.message_id,
+            sender,
+            self.now(),
+            id or f"{self.id}-{message.serial}",
         )
+        self.dead_letters.append(letter)
+        within = message.lineage(path, self.id)
+        if self.tap is not None:
+            self.tap.buried(letter, within.trace, is_stored=bool(id))
         logger.warning(
             "dead letter for %s.%s%s: %s",
             path,
@@ -189,7 +203,7 @@ class Runtime(Tree):
             path,
             name=name,
             error=error,
-            within=message.lineage(path, self.id),
+            within=within,
             cause=None if origin is None else origin.turn,
         )
 

@@ -142,6 +142,10 @@ class Store(ABC):
     @abstractmethod
     def _visit(self) -> AbstractAsyncContextManager[Visit]: ...
 
+    def _read(self) -> AbstractAsyncContextManager[Reader]:
+        """For a process that must change nothing."""
+        return self._visit()
+
     async def signal(self, path: str, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
         """From any process, leave a signal for the durable actor at `path`."""
         from .durable.requests import signal_request
@@ -172,6 +176,7 @@ class Retention:
     """Of a job's slots, from when each became final."""
     history: float = 30 * DAY
     """Each message of a durable agent."""
+    trace: float = 7 * DAY
 
     def __attrs_post_init__(self) -> None:
         for name, seconds in attrs.asdict(self).items():

@@ -118,6 +118,7 @@ def current_strand() -> Strand:
         strand = Strand(inherited.name, loop, inherited.roster, inherited.runtime)
     else:
         name = (anyio.get_current_task().name or "task").rpartition(".")[2]
+        name = "task" if name in ("functools", "partial") else name  # It had no name of its own.
         strand = Strand(f"<{name}>", loop, loop.outside_waits)
     strand.bind()
     return strand

@@ -41,15 +41,18 @@ class Chunks(Protocol[T_co]):
     def __anext__(self) -> Awaitable[T_co]: ...
 
 
-async def pump(generator: AsyncGenerator[T, None], take: Callable[[T], Awaitable[None]]) -> None:
-    """The actor's side of a stream."""
+async def pump(
+    generator: AsyncGenerator[T, None], take: Callable[[T], Awaitable[None]]
+) -> T | None:
+    """The actor's side of a stream. Returns the last chunk, for the trace."""
+    chunk = None
     async with aclosing(generator):
         step = generator.asend(None)
         while True:
             try:
                 chunk = await step
             except StopAsyncIteration:
-                return
+                return None if isinstance(chunk, Fleeting) else chunk
             try:
                 await take(chunk)
             except BaseException as error:

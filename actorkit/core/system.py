@@ -11,10 +11,10 @@ from . import supervised
 from .errors import ActorStopped
 from .events import DeadLetter
 from .family import Family
-from .message import current_journal
 from .parent import Parent, check_factory, start_or_adopt
 from .ref import Ref
 from .runtime import DEAD_LETTERS_KEPT, Runtime
+from .tap import noted
 from .tree import TreeNode, tree_of
 
 if TYPE_CHECKING:
@@ -94,13 +94,11 @@ class System(Parent):
 
     def now(self) -> float:
         """Seconds since the epoch. A durable turn that runs again is told the same time."""
-        now, journal = self._runtime.now(), current_journal()
-        return now if journal is None else journal.note("now", now)
+        return noted("now", self._runtime.now())
 
     def new_id(self) -> str:
         """32 random hex digits. A durable turn that runs again is given the same."""
-        id, journal = f"{self._runtime.random.getrandbits(128):032x}", current_journal()
-        return id if journal is None else journal.note("new_id", id)
+        return noted("new_id", f"{self._runtime.random.getrandbits(128):032x}")
 
     def lookup(self, cls: type[A], path: str) -> Ref[A]:
         """A ref for a path, such as `writer` or `team/writer`. The actor need not exist yet."""

@@ -17,6 +17,7 @@ from .runtime import Runtime
 from .strand import Strand, WaitList
 from .supervised import Supervised
 
+Kind = Literal["system", "supervisor", "pool", "family", "actor", "task", "thread"]
 State = Literal["starting", "idle", "running", "restarting", "stopping", "stopped"]
 
 
@@ -25,7 +26,7 @@ class TreeNode:
     """One node of the tree, with all that is below it. Printing it draws the tree."""
 
     path: str
-    kind: Literal["system", "supervisor", "pool", "family", "actor", "task", "thread"]
+    kind: Kind
     state: State
     restarts: int = 0
     queued: int = 0
@@ -72,17 +73,10 @@ def _view(runtime: Runtime, node: Node) -> TreeNode:
     branch = node.children if isinstance(node, Cell) else node
     children = branch.children.values() if isinstance(branch, Branch) else ()
     message = node.turns.message if isinstance(node, Cell) else None
-    kind: Literal["supervisor", "pool", "family", "actor", "task"]
-    if runtime.families.get(node.path) is node:
-        kind = "family"
-    elif isinstance(node, Branch):
-        kind = "supervisor" if inbox is None else "pool"
-    else:
-        kind = "actor" if isinstance(node, Cell) else "task"
     return TreeNode(
         node.path,
-        kind,
-        _state(node, idle=kind == "actor" and message is None),
+        kind_of(runtime, node),
+        state_of(node),
         node.restarts,
         0 if inbox is None else len(inbox.mailbox),
         None if message is None else message.handler.name,
@@ -91,14 +85,22 @@ def _view(runtime: Runtime, node: Node) -> TreeNode:
     )
 
 
-def _state(node: Node, idle: bool) -> State:
+def kind_of(runtime: Runtime, node: Node) -> Kind:
+    if not isinstance(node, Branch):
+        return "actor" if isinstance(node, Cell) else "task"
+    if runtime.families.get(node.path) is node:
+        return "family"
+    return "pool" if node.path in runtime.inboxes else "supervisor"
+
+
+def state_of(node: Node) -> State:
     if node.gone:
         return "stopped"
     if node.life is not None and node.life.ran_until < math.inf:
         return "stopping"
     if node.life is None or not node.life.ready:
         return "restarting" if node.established else "starting"
-    return "idle" if idle else "running"
+    return "idle" if isinstance(node, Cell) and node.turns.message is None else "running"
 
 
 def _waits(main: Strand, roster: WaitList) -> tuple[str, ...]:

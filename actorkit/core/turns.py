@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import anyio
 
 from mailboxes import MailboxClosed, MailboxEmpty
-from supervisors.errors import leaves
 from supervisors.life import as_crash, is_cancellation_by_scope
 
 from . import picture
 from .checkpoints import Checkpoint, Checkpoints
 from .copying import ATOMS, isolate
 from .deadline import Deadline
+from .declared import declared_among
 from .errors import ActorCrashed, ActorStopped, Interrupted
 from .events import summary
 from .handlers import Handler
@@ -64,6 +64,7 @@ class Turns:
         "taken_signals",
         "fences",
         "ledger",
+        "traced",
         "ending",
         "crash",
         "began",
@@ -88,6 +89,8 @@ class Turns:
         self.fences: tuple[Fence, ...] = ()
         self.ledger: dict[str, Any] | None = None
         """JSON that a higher folder keeps beside the scratchpad, where no rollback reaches."""
+        self.traced: Any = None
+        """The tap's."""
         self.ending = False
         """This life takes no more turns."""
         self.crash: BaseException | None = None
@@ -103,6 +106,10 @@ class Turns:
         """The record of the turn in progress, if that is durable."""
         return None
 
+    def will_run_again(self) -> bool:
+        """Whether the turn is durable, and is being cut off for a reason that is not its own."""
+        return False
+
     def end(self, crash: BaseException | None = None) -> None:
         """Cut off the turn in progress, and end this life."""
         self.ending = True
@@ -115,7 +122,7 @@ class Turns:
 
     def let_go(self) -> None:
         """The actor is gone. A ref may still lead here, but should not keep its state alive."""
-        self.actor = None
+        self.actor = self.traced = None
         self.checkpoints = Checkpoints(self.path, None)
 
     def interrupt(self) -> None:
@@ -205,7 +212,7 @@ class Turns:
         """Take the turns that commit. Any other leaves `message` set, or raises."""
         inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self._deadline
         mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
-        clock, burst = loop.time, runtime.burst
+        clock, burst, tap = loop.time, runtime.burst, runtime.tap
         before_commit, listeners = runtime.before_commit, runtime.events.listeners
         while not self.ending:
             queued = len(mailbox)
@@ -233,6 +240,8 @@ class Turns:
                 deadline.at = due = now + handler.timeout
                 if due < deadline.alarm_at:
                     deadline.arm()
+                if tap is not None:
+                    tap.turn_began(self, message)
 
                 args = message.args
                 if len(args) == 1 and not message.kwargs:  # The usual call, without unpacking.
@@ -261,6 +270,8 @@ class Turns:
                 self.taken_signals = ()
                 if reply is not None:
                     reply.succeed(result)
+                if tap is not None:
+                    tap.turn_ended(self, message, "returned", result)
                 if listeners:
                     self._report(message, "returned", None)
                 if inbox.watched:
@@ -289,7 +300,7 @@ class Turns:
         title = f"{self.path}.{handler.name}"
         if raised is not None:
             self.runtime.loop.scrub(raised)
-        declared = None if raised is None else _declared(raised, handler)
+        declared = None if raised is None else declared_among(raised, handler)
         if raised is not None and declared is None:
             if self.crash is not None and raised.__context__ is None:
                 raised.__context__ = self.crash
@@ -363,6 +374,8 @@ class Turns:
         return ActorStopped(f"{self.path}.{message.handler.name} was cut off by a stop", self.path)
 
     def _report(self, message: Message, outcome: str, error: BaseException | None) -> None:
+        if error is not None and self.runtime.tap is not None:
+            self.runtime.tap.turn_ended(self, message, outcome, error)
         for observer in self.runtime.after_turn:
             observer(self.inbox.path, message, outcome)
         self.runtime.events.emit(
@@ -381,18 +394,3 @@ class Turns:
             handler = self.message.handler
             title = f"{self.path}.{handler.name} passed its timeout of {handler.timeout:g} s"
             self.end(TimeoutError(f"{title}\n{picture.of_waiting(self.strand)}"))
-
-
-def _declared(error: BaseException, handler: Handler) -> BaseException | None:
-    """The error to give to the asker, if the handler expects all that a task group wraps.
-
-    It is never a group, or the asker's `except` would depend on how many branches failed at once.
-    """
-    if isinstance(error, handler.raises):
-        return error
-    first, *others = errors = list(leaves(error))
-    if not all(isinstance(each, handler.raises) for each in errors):
-        return None
-    for other in others:
-        first.add_note(f"Raised at the same time: {summary(other)}")
-    return first

@@ -10,9 +10,10 @@ from mailboxes import MailboxFull
 
 from ..core.errors import ActorStopped, Deadlock
 from ..core.inbox import Inbox
-from ..core.message import Message, current_journal
+from ..core.message import Message
 from ..core.ref import Ref
 from ..core.signals import fits
+from ..core.tap import is_recorded
 from .branches import gather
 
 A = TypeVar("A")
@@ -63,7 +64,7 @@ class Topic(Generic[E]):
         self._prune()
         waiting: list[Callable[[], Awaitable[Exception | None]]] = []
         for (ref, method), known in self._subscriptions.items():
-            if known is None or known.durable or current_journal() is not None:
+            if known is None or known.durable or is_recorded():
                 waiting.append(partial(_tell_in_its_own_time, ref, method, event))
                 continue
             inbox, message = _compose(ref, method, event)

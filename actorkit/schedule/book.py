@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from supervisors.life import Watchable
 
+from ..core.durable.kinds import LISTED_JOB
 from ..core.events import logger
 from ..core.store import LAST_KEY, Change, Delete, Record
 from .plan import Plan
@@ -38,7 +39,8 @@ class Book(Watchable):
         records = self.records
         if (cursor := await records.get_json(self.path, JOB, "cursor")) is None:
             cursor = records.now()
-            await records.commit([Record(self.path, JOB, "cursor", json.dumps(cursor))])
+            listing = Record("", LISTED_JOB, self.path, "null")
+            await records.commit([Record(self.path, JOB, "cursor", json.dumps(cursor)), listing])
         not_before = await records.get_json(self.path, JOB, "not before")
         waiting = await records.session.soonest(self.path, 2 * MOST_OPEN + 1)
         self.cursor, self.not_before = cursor, not_before or 0

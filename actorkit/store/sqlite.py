@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from supervisors.policy import check_choice, check_seconds
 
-from ..core.store import Session, Store, Visit
+from ..core.store import Reader, Session, Store, Visit
 
 if TYPE_CHECKING:
     from .sqlite_session import SQLiteSession
@@ -43,12 +43,15 @@ class SQLiteStore(Store):
         return f"SQLiteStore({str(self._path)!r})"
 
     def _own(self) -> AbstractAsyncContextManager[Session]:
-        return self._open(own=True)
+        return self._open("own")
 
     def _visit(self) -> AbstractAsyncContextManager[Visit]:
-        return self._open(own=False)
+        return self._open("visit")
 
-    def _open(self, own: bool) -> AbstractAsyncContextManager[SQLiteSession]:
+    def _read(self) -> AbstractAsyncContextManager[Reader]:
+        return self._open("read")
+
+    def _open(self, purpose: str) -> AbstractAsyncContextManager[SQLiteSession]:
         from .sqlite_file import open_file  # aiosqlite is imported only by those who use it.
 
-        return open_file(self._path, self._synchronous, self._timeout, own=own)
+        return open_file(self._path, self._synchronous, self._timeout, purpose)

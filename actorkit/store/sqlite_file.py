@@ -29,28 +29,28 @@ PRAGMA journal_size_limit = 2500000;
 
 @asynccontextmanager
 async def open_file(
-    path: Path, synchronous: str, timeout: float, *, own: bool
+    path: Path, synchronous: str, timeout: float, purpose: str
 ) -> AsyncIterator[SQLiteSession]:
     async with open_bridge() as bridge:
         session = SQLiteSession(path, bridge)
         opener = _Opener(path, session, synchronous, timeout)
         try:
             with anyio.CancelScope(shield=True):
-                await opener.open(own)
+                await opener.open(purpose)
             yield session
         finally:
             with anyio.CancelScope(shield=True):
                 await opener.connections.aclose()
 
 
-def _check_place(path: Path, must_exist: bool) -> None:
+def _check_place(path: Path, purpose: str) -> None:
     if not path.parent.is_dir():
         raise StoreError(f"{path}: there is no folder {path.parent}; create it first")
     if path.exists() and not path.is_file():
         raise StoreError(f"{path} is not a file: give the store's file a name of its own")
-    if must_exist and not path.exists():
+    if purpose != "own" and not path.exists():
         raise StoreError(f"there is no store at {path}")
-    for place in filter(Path.exists, (path, path.parent)):
+    for place in () if purpose == "read" else filter(Path.exists, (path, path.parent)):
         # The mode counts too, because root may write anywhere.
         if not (os.access(place, os.W_OK) and place.stat().st_mode & 0o222):
             raise StoreError(f"{place} is read-only: a store must write to its file and beside it")
@@ -63,10 +63,10 @@ class _Opener:
         self._synchronous, self._timeout = synchronous, timeout
         self._lock_path = path.with_name(f"{path.name}-lock")
 
-    async def open(self, own: bool) -> None:
+    async def open(self, purpose: str) -> None:
         try:
-            _check_place(self._path, must_exist=not own)
-            await (self._own() if own else self._visit())
+            _check_place(self._path, purpose)
+            await {"own": self._own, "visit": self._visit, "read": self._read}[purpose]()
         except OSError as error:
             raise StoreError(f"{self._path} cannot be opened: {error}") from error
 
@@ -80,10 +80,16 @@ class _Opener:
         self._session.reader = await self._connect(self.connections, "ro")
         self.connections.enter_context(locks.keeping_the_log(self._path))
 
+    async def _read(self) -> None:
+        await self._look_as_a_guest(self.connections)
+
+    async def _look_as_a_guest(self, stack: AsyncExitStack) -> None:
+        if await self._look(stack, thorough=False) < len(schema.MIGRATIONS):
+            raise StoreError(f"{self._path} is empty or old: open it with open_system first")
+
     async def _visit(self) -> None:
         async with AsyncExitStack() as looking:
-            if await self._look(looking, thorough=False) < len(schema.MIGRATIONS):
-                raise StoreError(f"{self._path} is empty or old: open it with open_system first")
+            await self._look_as_a_guest(looking)
         await self._connect_writer()
         self._session.reader = self._session.writer
 
@@ -111,7 +117,8 @@ class _Opener:
     def _way_to_look(self) -> tuple[int, str]:
         """The file's size, and a mode that leaves nothing beside somebody else's file."""
         size = self._path.stat().st_size if self._path.exists() else 0
-        if self._lock_path.exists():  # A kill in its first transaction leaves one to roll back.
+        if self._lock_path.exists() and os.access(self._path.parent, os.W_OK):
+            # A kill in its first transaction leaves one to roll back.
             return size, "rw" if Path(f"{self._path}-journal").exists() else "ro"
         return size, "ro" if Path(f"{self._path}-wal").exists() else "ro&immutable=1"
 

@@ -109,7 +109,11 @@ class Circuit(GuardState):
 
     def _schedule_trial(self) -> None:
         runtime, era = current_runtime.get(), self.era
-        if runtime is None or self.open_until is None or not runtime.events.listeners:
+        if (
+            runtime is None
+            or self.open_until is None
+            or not (runtime.events.listeners or runtime.tap)
+        ):
             return
 
         def announce() -> None:

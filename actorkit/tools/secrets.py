@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus
 from ..core.checkpoints import field_names
 from ..core.copying import is_record
 
-_MASK = "***"
+MASK = "***"
 # A shorter value is masked only as a whole word, or it would garble ordinary text.
 _DISTINCTIVE = 8
 
@@ -32,6 +32,9 @@ class Scrubber:
 
     def finds_in(self, json_text: str) -> bool:
         return any(secret in json_text for secret in self._as_json)
+
+    def mask(self, text: str) -> str:
+        return text if self._pattern is None else self._pattern.sub(MASK, text)
 
     def __call__(self, error: BaseException) -> None:
         if self._pattern is None:
@@ -64,9 +67,9 @@ def _spellings(value: object) -> Iterator[str]:
 
 def _masked(value: Any, pattern: re.Pattern[str], depth: int = 5) -> Any:
     if type(value) is str:
-        return pattern.sub(_MASK, value)
+        return pattern.sub(MASK, value)
     if type(value) is bytes:
-        return pattern.sub(_MASK, value.decode("latin-1")).encode("latin-1")
+        return pattern.sub(MASK, value.decode("latin-1")).encode("latin-1")
     if depth and type(value) in (tuple, list):
         return type(value)(_masked(part, pattern, depth - 1) for part in value)
     if depth and type(value) is dict:
@@ -81,7 +84,7 @@ def _scrub_one(error: BaseException, pattern: re.Pattern[str]) -> None:
         if getattr(error, field) is not None:
             setattr(error, field, _masked(getattr(error, field), pattern))
     if pattern.search(str(error)) or pattern.search(repr(error)):
-        _fix_text(error, pattern.sub(_MASK, str(error)))
+        _fix_text(error, pattern.sub(MASK, str(error)))
 
 
 def _fix_text(error: BaseException, text: str) -> None:

@@ -212,6 +212,7 @@ class _State:
         self.spare = list(range(len(semaphore._values)))
         """The indexes of the values that are not lent, the longest unused first."""
         self.keys = Keys(semaphore.each, loop.time) if semaphore.each else None
+        loop.semaphores.add(self)
         if self.lends:
             self._scrubber = Scrubber(semaphore._values)
             loop.scrubbers.add(self._scrubber)

@@ -27,6 +27,7 @@ from supervisors.policy import check_choice, check_seconds
 from ..core.message import current_journal, current_origin, current_turn
 from ..core.simulator import Simulator
 from ..core.strand import current_runtime, current_strand, system_random
+from ..core.tap import Effect, current_tap
 from . import progress
 from .attempt import Attempt, Guard, InlineAttempt
 from .breaker import BreakerOpen
@@ -56,6 +57,7 @@ class Tool(Generic[P, R]):
     """A function with its guards, timeout and retries. `@tool` makes one; await it to call it."""
 
     __name__: str
+    _effect_kind: Literal["tool", "model"] = "tool"
 
     def __init__(self, function: Callable[..., Any], run_in: str | None) -> None:
         if not callable(function):
@@ -136,6 +138,14 @@ class Tool(Generic[P, R]):
 
     def _invoke(self, args: Any, kwargs: Any, render: Render | None = None) -> Awaitable[Any]:
         """With `render`, its text is the result, also in a record."""
+        if (tap := current_tap()) is None:
+            return self._call_once(args, kwargs, render)
+        function, returns = self._tool_function, None if render is None else str
+        effect = Effect(self._effect_kind, self.__name__, function, args, kwargs, None, returns)
+        return tap.effect(effect, functools.partial(self._call_once, args, kwargs, render))
+
+    def _call_once(self, args: Any, kwargs: Any, render: Render | None) -> Awaitable[Any]:
+        """Not again, if a durable turn has its result."""
         call = functools.partial(self._call, args, kwargs, render)
         if (journal := current_journal()) is None:
             return call(None)
@@ -176,6 +186,7 @@ class Tool(Generic[P, R]):
         while True:
             entrance = Entrance(self.__name__, (args, kwargs), announce, attempts_made > 0)
             current_entrance.set(entrance)
+            attempt_began = loop.time()
             attempt = kind(self.__name__, guards, entrance, self._timeout)
             try:
                 result = await self._run_reported(attempt, body)
@@ -191,6 +202,8 @@ class Tool(Generic[P, R]):
                 pause = next_pause(self._retry, found, attempts_made, system_random(), **times)
                 if pause is None:
                     raise
+                if (tap := current_tap()) is not None:
+                    tap.retrying(error, loop.time() - attempt_began)
             else:
                 return result if render is None else render(result)
             if beginning is not None and found.retry_after:

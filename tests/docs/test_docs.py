@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["actorkit", "mailboxes", "supervisors"]
-PACKAGES += [f"actorkit.{name}" for name in ("agents", "schedule", "testing")]
+PACKAGES += [f"actorkit.{name}" for name in ("agents", "dashboard", "schedule", "testing", "trace")]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 PROGRAMS = [
@@ -48,5 +48,5 @@ def test_the_reference_names_everything_public(package):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([\w./-]+\.(?:md|py))(?:#[\w-]+)?\)", page.read_text("utf-8"))
+    links = re.findall(r"\]\(([\w./-]+\.(?:md|py|png))(?:#[\w-]+)?\)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

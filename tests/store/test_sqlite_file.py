@@ -191,7 +191,8 @@ async def test_storage_levels_off_and_the_newest_state_restores(path, monkeypatc
     monkeypatch.setattr("actorkit.core.durable.writer._PURGE_EVERY", 0)
     store, samples = SQLiteStore(path, synchronous="NORMAL"), []
     for quarter in range(4):
-        async with deploy(store, script, retention=Retention(message_ids=1e-4)) as (system, ref):
+        options = {"retention": Retention(message_ids=1e-4), "trace": None}
+        async with deploy(store, script, **options) as (system, ref):
             await clerk(system, name="other")
             for number in range(250 * quarter, 250 * quarter + 250):
                 await ref.options(message_id=f"{number}").ask(Clerk.work, number)

@@ -76,7 +76,8 @@ def sql(path, statement, *values):
 
 
 def kinds_in(path):
-    return dict(sql(path, "SELECT kind, count(*) FROM records WHERE kind != 'system' GROUP BY 1"))
+    own = "kind != 'system' AND owner != '/trace'"
+    return dict(sql(path, f"SELECT kind, count(*) FROM records WHERE {own} GROUP BY 1"))
 
 
 async def until(condition):

@@ -96,6 +96,7 @@ class Run:
             raise
         finally:
             context.save()
+            self._show_budget()
         return self._result_of(ending)
 
     def end_with(self, ending: Ending) -> None:
@@ -116,10 +117,15 @@ class Run:
     def count_time(self) -> None:
         self.meter.add_time(anyio.current_time() - self._began)
 
+    def _show_budget(self) -> None:
+        if self.turns is not None:
+            self.meter.show()
+
     async def _take_steps(self) -> Ending:
         context, recovery = self.context, Recovery(self.context)
         last: StopReason | None = None
         while True:
+            self._show_budget()
             await self._fitting.before_a_step()
             last = last or self.meter.reason_to_finish(context.tokens())
             if not isinstance(reply := await self._ask(last), Reply):

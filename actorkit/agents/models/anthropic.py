@@ -33,7 +33,7 @@ _FINISHES: dict[str, Literal["length", "refused"]] = {
 class AnthropicModel(RemoteModel):
     """A model behind Anthropic's Messages API. It takes the same options as `OpenAIModel`."""
 
-    _sdk_name = "anthropic"
+    _provider = "anthropic"
 
     def _client_class(self) -> Any:
         return self._sdk.AsyncAnthropic

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TypedDict
 
@@ -9,6 +9,7 @@ from supervisors.policy import Backoff, check_count
 
 from ...core.errors import DataError, Deadlock, StoreError
 from ...core.events import logger, summary
+from ...core.tap import annotate, current_tap
 from ...tools.attempt import Guard
 from ...tools.rate_limit import limits_held
 from ...tools.retry import Retry
@@ -43,6 +44,8 @@ class Model(ABC):
     """
 
     _address = ""
+    _secrets: Sequence[str] = ()
+    _provider = "unknown"
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Model(ABC):
         self.name, self.window, self.max_tokens = name, window, max_tokens
         self._fallback = fallback
         attempt: Tool[[Request], Reply] = Tool(self._attempt, None)
-        attempt.__name__ = f"chat {name}"
+        attempt.__name__, attempt._effect_kind = f"chat {name}", "model"
         attempt = attempt.options(guards=guards, timeout=timeout, retry=retry)
         self._tool = attempt.options(on_progress=_pass_on)
 
@@ -91,6 +94,7 @@ class Model(ABC):
         return reply
 
     async def _call(self, request: Request, relay: _Relay) -> Reply:
+        self._hide_secrets()
         token = _relay.set(relay)
         try:
             return await self._tool(request)
@@ -107,6 +111,7 @@ class Model(ABC):
 
     async def _attempt(self, request: Request) -> Reply:
         relay = _relay.get()
+        annotate(provider=self._provider)
         await relay.start_over()
         try:
             reply = await self.complete(request)
@@ -122,6 +127,10 @@ class Model(ABC):
         _account(usage := Usage(*counts, told.cached_tokens, requests=1))
         usage = usage + relay.wasted if relay.wasted.requests else usage
         return Reply(reply.text, reply.calls, usage, reply.finish, reply.reasoning)
+
+    def _hide_secrets(self) -> None:
+        if self._secrets and (tap := current_tap()) is not None:
+            tap.hide(self._secrets)
 
     def _output_limit(self, request: Request) -> int:
         return min(self.max_tokens, request.max_tokens or self.max_tokens)
@@ -158,6 +167,7 @@ async def _pass_on(text: str) -> None:
 
 def _account(usage: Usage) -> None:
     charge(usage)
+    annotate(tokens=[usage.input_tokens, usage.output_tokens, usage.cached_tokens])
     for limit in limits_held():
         if callable(limit._weight):
             limit.correct(usage.tokens)

@@ -18,7 +18,7 @@ class OpenAIModel(RemoteModel):
     `Semaphore.of(keys)`. The other options are those of `Model`.
     """
 
-    _sdk_name = "openai"
+    _provider = "openai"
 
     def _client_class(self) -> Any:
         return self._sdk.AsyncOpenAI

@@ -6,7 +6,7 @@ import re
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, ClassVar, Protocol, Unpack
+from typing import Any, Protocol, Unpack
 from urllib.parse import urlsplit
 
 import anyio
@@ -46,7 +46,7 @@ class Assembly(Protocol):
 
 
 class RemoteModel(Model):
-    _sdk_name: ClassVar[str]
+    """Its `_provider` is also the name of the SDK, and of the extra."""
 
     def __init__(
         self,
@@ -63,12 +63,16 @@ class RemoteModel(Model):
         super().__init__(name, **options)
         if base_url is not None and urlsplit(base_url).scheme not in ("http", "https"):
             raise ValueError(f"the model {name}: base_url must begin with http:// or https://")
-        with needs_extra(self._sdk_name, type(self).__name__):
-            self._sdk: Any = __import__(self._sdk_name)
+        with needs_extra(self._provider, type(self).__name__):
+            self._sdk: Any = __import__(self._provider)
         # The provider's key in the environment is not for another server to see.
         self._api_key = _NO_KEY if base_url and not api_key else api_key
         self._base_url, self._settings = base_url, dict(settings or {})
         self._headers = dict(headers or {})
+        self._secrets = [
+            *credentials_in(self._headers),
+            api_key if isinstance(api_key, str) else "",
+        ]
         self._address = f" at {urlsplit(base_url).netloc.rpartition('@')[2]}" if base_url else ""
 
     @abstractmethod
@@ -85,7 +89,7 @@ class RemoteModel(Model):
                 return await self._exchange(client, request)
             except Exception as error:
                 key = None if client.api_key == _NO_KEY else client.api_key
-                Scrubber((key, *credentials_in(self._headers)))(error)
+                Scrubber((key, *self._secrets))(error)
                 if status_of(error) != 429 and _OVERFLOW.search(text := str(error)):
                     raise ContextOverflow(f"the model {self.name}: {text:.1000}") from error
                 raise

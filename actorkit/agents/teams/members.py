@@ -21,7 +21,7 @@ from ..budget import Budget, tighter
 from ..messages import Delta
 from ..participant import Participant
 from ..result import Result
-from ..whereabouts import current_turns, own_turns, will_run_again
+from ..whereabouts import current_turns, own_turns
 
 Factory = Callable[[], Participant[Any]]
 
@@ -69,7 +69,7 @@ async def consult(
             return result
         return await _relay(ref.stream(type(member).run_stream, prompt, budget=budget), audience)
     except anyio.get_cancelled_exc_class():
-        if not will_run_again(current_turns()):
+        if not ((turns := current_turns()) and turns.will_run_again()):
             with anyio.move_on_after(_WINDING_DOWN, shield=True), suppress(ActorStopped):
                 await ref.interrupt()
         raise

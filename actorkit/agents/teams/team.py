@@ -127,6 +127,7 @@ class Team(Participant[Dialogue]):
         while isinstance(share := meter.share(), Budget):
             if name not in roster:
                 raise BadRequest(f"{title_of(self)} has no member {name!r}, only {[*roster]}")
+            meter.show()
             ref = await _member(self, roster[name])
             briefing = _briefing(dialogue.missed_by(name), prompt, is_first)
             if is_first:
@@ -209,6 +210,7 @@ async def _member(team: Team, worker: Worker) -> Ref[Any]:
 
 def _result(team: Team, text: str, reason: StopReason, meter: Meter, agent: str) -> Result[str]:
     report(team, "run", reason)
+    meter.show()
     return Result(text, text, reason, meter.usage, meter.steps, meter.seconds, agent)
 
 

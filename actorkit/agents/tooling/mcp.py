@@ -21,6 +21,7 @@ from ...core.events import summary
 from ...core.extras import needs_extra
 from ...core.parent import Child, Parent
 from ...core.strand import system_random
+from ...core.tap import current_tap
 from ...tools.attempt import Guard
 from ...tools.retry import Retry
 from ...tools.secrets import Scrubber, credentials_in
@@ -141,8 +142,10 @@ class _Link:
         self._client: Any = None
         self._lost = anyio.Event()
         self._news = Watchable()
-        long_values = (it for it in env.values() if len(it) >= 8)
-        self._scrub = Scrubber((*credentials_in(headers), *long_values))
+        secrets = (*credentials_in(headers), *(it for it in env.values() if len(it) >= 8))
+        self._scrub = Scrubber(secrets)
+        if (tap := current_tap()) is not None:
+            tap.hide(secrets)
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
         if not (before := self.connections) or not isinstance(self._server, str):

@@ -6,7 +6,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import blake2b
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -63,10 +63,14 @@ def title_of(function: Any) -> str:
     return name.rpartition("<locals>.")[2]
 
 
+# Only for plain functions: a bound method would keep its actor alive.
+_signature_of = lru_cache(maxsize=1024)(inspect.signature)
+
+
 def named(function: Callable[..., Any], arguments: Arguments) -> Any:
     """Passing an argument by position or by keyword is the same call."""
     try:
-        signature = inspect.signature(function)
+        signature = (_signature_of if inspect.isfunction(function) else inspect.signature)(function)
     except ValueError:  # A built-in.
         return arguments
     return signature.bind(*arguments[0], **arguments[1]).arguments

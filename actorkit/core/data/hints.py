@@ -64,8 +64,17 @@ def optional_keys(typed_dict: Any) -> set[str]:
 
 def resolved(hint: Any, cls: type) -> Any:
     """A type from a class's bases, such as `list["Line"]`, as it reads in the class's module."""
+    if isinstance(hint, type):
+        return hint
     members = {"__annotations__": {"it": hint}, "__module__": cls.__module__}
     return hints_of(type("Holder", (), members))["it"]
+
+
+def scratchpad_type_of(actor: Any) -> Any:
+    kind = actor._actorkit_blueprint.scratchpad_type
+    if kind is None or kind is Any or isinstance(kind, TypeVar):
+        kind = Any if actor.scratchpad is None else type(actor.scratchpad)
+    return resolved(kind, type(actor))
 
 
 def substitute(hint: Any, given: dict[Any, Any]) -> Any:

@@ -37,14 +37,20 @@ def too_large() -> Misfit:
 
 def check_size(value: object, *, skip_versioned: bool) -> None:
     """Refuse at once what would take long to write, only to be refused then."""
-    if _least_bytes((value,), 0, {}, skip_versioned) > MOST_BYTES:
+    if _least_bytes((value,), 0, {}, skip_versioned, MOST_BYTES) > MOST_BYTES:
         raise too_large()
 
 
-def _least_bytes(parts: Collection[Any], level: int, known: dict[int, int], skip: bool) -> int:
+def is_larger(value: object, most: int) -> bool:
+    return _least_bytes((value,), 0, {}, False, most) > most
+
+
+def _least_bytes(
+    parts: Collection[Any], level: int, known: dict[int, int], skip: bool, most: int
+) -> int:
     """`known` has the size of each container so far: one that is shared is walked only once."""
     size = len(parts)
-    if size > MOST_BYTES or (size > 8 and _SMALL.issuperset(map(type, parts))):
+    if size > most or (size > 8 and _SMALL.issuperset(map(type, parts))):
         return 2 * size
     for part in parts:
         kind = type(part)
@@ -57,9 +63,9 @@ def _least_bytes(parts: Collection[Any], level: int, known: dict[int, int], skip
         elif level >= MOST_LEVELS:
             raise Misfit(f"is nested more than {MOST_LEVELS} deep, or contains itself")
         else:
-            known[id(part)] = _least_bytes(_parts(part), level + 1, known, skip)
+            known[id(part)] = _least_bytes(_parts(part), level + 1, known, skip, most)
             size += known[id(part)]
-        if size > MOST_BYTES:
+        if size > most:
             break
     return size
 

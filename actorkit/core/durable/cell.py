@@ -5,14 +5,14 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from supervisors.life import Life
 
 from ..blueprint import Blueprint
 from ..cell import Cell
 from ..checkpoints import Checkpoints
-from ..data.hints import resolved
+from ..data.hints import scratchpad_type_of
 from ..errors import DataError, StoreError
 from ..family import key_for
 from ..store import Record
@@ -79,12 +79,7 @@ class DurableCell(Cell):
         storage, blueprint = inbox.storage, actor._actorkit_blueprint
         await storage.writer.settled()
         records = await storage.session.read(self.path, kinds.OF_AN_ACTOR)
-        kind = blueprint.scratchpad_type
-        if kind is None or kind is Any or isinstance(kind, TypeVar):
-            kind = Any if actor.scratchpad is None else type(actor.scratchpad)
-        turns.state = State(
-            storage.codec, self.path, resolved(kind, type(actor)), blueprint.version
-        )
+        turns.state = State(storage.codec, self.path, scratchpad_type_of(actor), blueprint.version)
         if (loaded := turns.state.resume(records, actor.upgrade)) is not None:
             actor.scratchpad = loaded.scratchpad
         turns.checkpoints = Checkpoints(self.path, actor.scratchpad, turns.state.id)

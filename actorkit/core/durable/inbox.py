@@ -173,7 +173,7 @@ class DurableInbox(Inbox):
 
     async def _admit(self, message: Message, arguments: Json) -> None:
         asker, step = message.reply, message.options.step
-        fields = fields_of(message, arguments, self.runtime.now())
+        fields = fields_of(message, arguments, self.runtime)
         ticket = self.open_ticket(message, self.storage.new_key(), fields)
         if isinstance(asker, Asking | Stream):
             ticket.join(asker, step is not None)
@@ -326,9 +326,7 @@ class DurableInbox(Inbox):
         elif isinstance(ticket, Ticket) and ticket.is_collected() and error is None:
             # Unless its turn was cut off and will come back, nobody will collect its failure.
             journal = current_journal()
-            if journal and not (
-                ticket.ending or journal.turns.ending or journal.turns.is_held_back()
-            ):
+            if journal and not (ticket.ending or journal.turns.will_run_again()):
                 ticket.fields["told"] = True
                 ticket.write([], rewrite=True)
         self.may_be_idle()

@@ -18,6 +18,7 @@ from ..data.failures import decode_error, encode_error
 from ..data.form import Json
 from ..errors import DataError, OutcomeUnknown, ReplayDiverged, StoreError
 from ..store import Change, Record
+from ..tap import annotate
 from . import kinds
 from .calls import Calls
 from .sends import Sends
@@ -242,6 +243,7 @@ class Journal:
         self.record(step, error=encode_error(self.codec, error))
 
     def replay(self, step: Step, kind: Any, raises: tuple[type[Exception], ...] = ()) -> Any:
+        annotate(recorded=True)
         self.pass_by([step.id])
         if "error" in step.fields:
             raise self.error_of(step, raises)

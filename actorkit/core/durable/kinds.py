@@ -28,6 +28,8 @@ ALARM = "alarm"
 LETTER = "letter"
 """Its owner is the system, whose path is empty."""
 LETTER_STEPS = "letter steps"
+LISTED_JOB = "listed job"
+"""Its key is the path of a job, and its owner the system."""
 
 COLLECTED = "\x1f"
 """Begins a message id that a durable turn gave its ask, to collect the reply by."""

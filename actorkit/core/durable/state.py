@@ -286,6 +286,15 @@ class State:
             raise DataError(f"{text}. What is stored is kept") from error
 
 
+def plain_checkpoints(path: str, records: Sequence[Record]) -> list[Json]:
+    """For a reader that has none of the user's classes."""
+    heads, rows = _sort_out(records)
+    for head in heads:
+        inliner = _Inliner(path, rows, head.pop("revision"), plain=True)
+        head["scratchpad"] = inliner.inline(head["scratchpad"], [])
+    return heads
+
+
 def _sort_out(records: Sequence[Record]) -> tuple[list[Json], Rows]:
     heads = [kinds.parse(record) for record in records if record.kind == kinds.CHECKPOINT]
     rows: Rows = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import socket
+import string
 import sys
 from datetime import UTC, datetime
 from typing import Any
@@ -53,6 +54,9 @@ class Storage:
             self.id = before.get("id") or f"{self.runtime.random.getrandbits(128):032x}"
             self.generation = before.get("generation", 0) + 1
             self.follows_a_kill = not before.get("closed", True)
+        # Short, since people type the ids of runs, and in order, since they are listed by it.
+        letters = self.runtime.random.choices(string.ascii_lowercase, k=3)
+        self.runtime.id = f"{self.generation}{''.join(letters)}"
         await self.letters.load()
         await self.requests.read_new()
         await self.session.commit([opening := self._opening(closed=False)])
@@ -88,6 +92,7 @@ class Storage:
         changes = [
             Delete(path, kind) for kind in (*kinds.OF_AN_ACTOR, *kinds.OF_A_SCHEDULE, *finished)
         ]
+        changes.append(kinds.delete_one("", kinds.LISTED_JOB, path))
         await self.writer.write([*changes, kinds.delete_one(family, kinds.ALARM, name)]).wait()
 
     def new_cell(

@@ -23,6 +23,7 @@ from .journal import Journal
 from .writer import Write
 
 if TYPE_CHECKING:
+    from ..runtime import Runtime
     from .inbox import DurableInbox
 
 Asker = Asking | Stream[Any]
@@ -232,12 +233,14 @@ def stored_name(handler: Handler) -> str:
     return BUILT_IN + handler.name if is_ours else handler.name
 
 
-def fields_of(message: Message, arguments: Json, now: float) -> Json:
-    options, origin = message.options, message.origin
+def fields_of(message: Message, arguments: Json, runtime: Runtime) -> Json:
+    options, origin, now = message.options, message.origin, runtime.now()
     fields = {"handler": stored_name(message.handler), "arguments": arguments, "time": now}
     if message.reply is None:
         fields["told"] = True
-    if origin is not None:
+    if origin is None:
+        fields["run"] = f"{runtime.id}-{message.serial}"
+    else:
         fields["origin"] = origin[:4]
     if options is not PLAIN:
         due = options.delay and now + options.delay
@@ -267,7 +270,7 @@ def message_from(inbox: DurableInbox, fields: Json) -> Message:
     delay = max(fields.get("due", 0) - runtime.now(), 0)
     priority, session = fields.get("priority", 0), fields.get("session")
     message.options = Options(priority, fields.get("id"), delay, session)
-    trace = f"{runtime.id}-{message.serial}"
+    trace = fields.get("run") or f"{runtime.id}-{message.serial}"
     sender, turn, trace, session = fields.get("origin") or (None, None, trace, session)
     message.origin = Origin(sender, turn, trace, session, first_serial=0)
     message.reply = message.taker = None

@@ -84,6 +84,9 @@ class DurableTurns(Turns):
     def is_held_back(self) -> bool:
         return self._obstacle is not None
 
+    def will_run_again(self) -> bool:
+        return self.running is not None and (self.ending or self.is_held_back())
+
     def is_stalled(self) -> bool:
         """It waits for something that a closing system will not bring."""
         return self._backing_off or (self.strand.paused and self.message is not None)
@@ -192,6 +195,8 @@ class DurableTurns(Turns):
         if not (is_ready or await self._make_ready(ticket)):
             return False
         self.running = ticket
+        if runtime.tap is not None:
+            runtime.tap.turn_began(self, message, ticket.fields["arguments"])
         ticket.begin_run()
         if ticket.has_steps():
             signals.reserve(ticket.journal)
@@ -272,6 +277,8 @@ class DurableTurns(Turns):
             return False
         ticket.succeed(result)
         self._turn_is_over(message)
+        if self.runtime.tap is not None:
+            self.runtime.tap.turn_ended(self, message, "returned", result)
         if self.runtime.events.listeners:
             self._report(message, "returned", None)
         return True

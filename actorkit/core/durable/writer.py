@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
 
 import anyio
@@ -13,6 +15,7 @@ from ..events import logger
 from ..loop import Future, Loop
 from ..store import Busy, Change, Conflict, Expect, Session
 
+_SLOW_COMMIT = 0.02
 _PURGE_EVERY = 60
 _PURGE_AT_ONCE = 1000
 
@@ -80,6 +83,7 @@ class Writer:
         self._sleeper: Future | None = None
         self.closed = self._failing = False
         self._purge_at = 0.0
+        self._busy_since = math.inf
         self.fence: Expect
         """Begins each commit. Should the lock fail, only the system that opened last can write."""
         self.nothing = Write(loop, (), None)
@@ -102,6 +106,13 @@ class Writer:
         if self._newest is not None:
             await self._newest.ended()
 
+    def give_way(self) -> None:
+        """A loop that is never idle takes the interpreter's lock back before the database's thread
+        has woken, and a commit can then take seconds. A real sleep, however short, lets it in.
+        """
+        if self._loop.is_real and self._loop.time() > self._busy_since + _SLOW_COMMIT:
+            time.sleep(0)
+
     def close(self) -> None:
         self.closed = True
         self._wake()
@@ -113,10 +124,12 @@ class Writer:
                 await self._sleeper
                 continue
             batch, self._waiting = self._waiting, []
+            self._busy_since = self._loop.time()
             await self._commit(batch)
             # No timer is needed: a store that is not written does not grow.
             if self._loop.now() >= self._purge_at and not self.closed:
                 await self._purge()
+            self._busy_since = math.inf
 
     async def _commit(self, batch: list[Write]) -> None:
         """If the batch fails, its halves are tried: one bad write must not fail the others."""

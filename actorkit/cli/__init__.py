@@ -1,0 +1,5 @@
+"""The `actorkit` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,124 @@
+"""The commands that write: a request for the store's program, or another store."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..core.data.codec import dumps
+from ..core.durable import kinds
+from ..core.durable.requests import retry_request
+from ..store.sqlite import SQLiteStore
+from ..trace import forking
+from ..trace import reports as report
+from ..trace.reader import NotFound, Shelf
+from ..trace.reports import Report
+from .options import file_argument, reports, shelf_of
+from .terminal import say
+
+_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    "bool": ((bool,), "true or false"),
+    "int": ((int,), "a whole number"),
+    "float": ((int, float), "a number, with a point for decimals"),
+}
+
+
+def _left(outcome: Report) -> None:
+    if outcome["program"] == "running":
+        say("Left in the store, for the running program to pick up.")
+    else:
+        say("Left in the store. No program is running on it: the next one will pick it up.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # A value may be negative.
+@file_argument
+@click.argument("path")
+@click.argument("name")
+@click.argument("value")
+@click.option("--id", help="The id that the actor waits for.")
+@click.option("--early", is_flag=True, help="Leave it though nothing waits for it yet.")
+@reports(_left)
+async def signal(
+    file: Path, path: str, name: str, value: str, id: str | None, early: bool
+) -> Report:
+    """Answer a durable actor's wait for a signal. VALUE is JSON, or text where text is awaited."""
+    async with shelf_of(file) as shelf:
+        waits = await report.waiting(shelf, path)
+        wait = next((it for it in waits if it["signal"] == name and _is_named(it["id"], id)), None)
+        if wait is None and not early:
+            others = ", ".join(f"{it['signal']} with id {it['id']}" for it in waits) or "none"
+            raise NotFound(f"{path} does not wait for that signal, but for: {others}. See --early")
+        if not (wait["durable"] if wait else await _may_be_durable(shelf, path)):
+            raise NotFound(f"{path} is no durable actor, so only its own program can signal it")
+    stored_id = wait["stored_id"] if wait else None if id is None else _json_or_text(id)
+    fields = {
+        "signal": name,
+        "id": stored_id,
+        "value": _value_for(wait["type"] if wait else None, value),
+    }
+    return await _leave(file, shelf, dumps({"path": path, **fields}))
+
+
+@click.command()
+@file_argument
+@click.argument("letter")
+@reports(_left)
+async def retry(file: Path, letter: str) -> Report:
+    """Have a durable actor's dead letter sent again."""
+    async with shelf_of(file) as shelf:
+        try:
+            request = await retry_request(shelf.reader, letter)
+        except LookupError as error:
+            raise NotFound(f"{error} Only a durable actor's can be") from None
+    return await _leave(file, shelf, request)
+
+
+@click.command()
+@file_argument
+@click.argument("path")
+@click.argument("into", type=click.Path(path_type=Path))
+@click.option("--checkpoint", type=int, metavar="ID", help="By default the latest.")
+@reports(lambda it: say(f"{it['into']} holds {it['path']} as of checkpoint {it['checkpoint']}."))
+async def fork(file: Path, path: str, into: Path, checkpoint: int | None) -> Report:
+    """Copy a durable actor, as of a checkpoint, into a new store."""
+    chosen = await forking.fork(file, path, into, checkpoint=checkpoint)
+    return {"path": path, "checkpoint": chosen, "into": str(into)}
+
+
+async def _leave(file: Path, shelf: Shelf, request: str) -> Report:
+    async with SQLiteStore(file)._visit() as visit:
+        await visit.leave(request, shelf.now)
+    return {"request": json.loads(request), "program": shelf.state}
+
+
+async def _may_be_durable(shelf: Shelf, path: str) -> bool:
+    families = [
+        it["path"] for it in (shelf.picture or {}).get("nodes", ()) if it["kind"] == "family"
+    ]
+    is_stored = bool(await shelf.reader.read(path, kinds.OF_AN_ACTOR, limit=1))
+    return is_stored or path.rpartition("/")[0] in families
+
+
+def _is_named(awaited: Any, given: str | None) -> bool:
+    if given is None:
+        return awaited is None
+    return given == str(awaited) or _json_or_text(given) == awaited
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _value_for(kind: str | None, text: str) -> Any:
+    if kind == "str":
+        return text
+    value = _json_or_text(text.lower() if text.lower() in ("true", "false") else text)
+    if kind in _TYPES and type(value) not in _TYPES[kind][0]:
+        raise click.BadParameter(f"this signal takes {_TYPES[kind][1]}", param_hint="VALUE")
+    return value

@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import click
+
+from ..core.extras import needs_extra
+from ..trace.exporting import as_log_line, batches_of
+from ..trace.otel import OpenTelemetry
+from ..trace.reader import NotFound, Shelf, Trace
+from ..trace.trajectories import trajectories_of
+from .options import file_argument, run, shelf_of, since_when
+
+_FORMATS = click.Choice(["jsonl", "otlp", "chat", "recording"], case_sensitive=False)
+
+
+@click.command()
+@file_argument
+@click.option("--format", "form", type=_FORMATS, default="jsonl", show_default=True)
+@click.option("--run", "run_id", metavar="RUN", help="Only this run.")
+@click.option("--since", callback=since_when, help="Only what ended since: 2h, or a date.")
+@click.option("--endpoint", metavar="URL", help="For otlp, as http://127.0.0.1:4318/v1/traces.")
+@click.option("--content", is_flag=True, help="For otlp: with inputs, outputs and errors' texts.")
+@click.option("--json", is_flag=True, expose_value=False, help="All that it prints is JSON anyway.")
+def export(
+    file: Path, form: str, run_id: str | None, since: float, endpoint: str | None, content: bool
+) -> None:
+    """Spans as JSON Lines or over OTLP, trajectories in chat format, or one run's recording."""
+    if form == "recording" and run_id is None:
+        raise click.UsageError("a recording is of one run: add --run")
+    if form != "otlp" and (endpoint or content):
+        raise click.UsageError("--endpoint and --content are for --format otlp")
+
+    async def work() -> None:
+        async with shelf_of(file) as shelf:
+            if form == "otlp":
+                await _send(shelf, run_id, since, _exporter(endpoint, content))
+            elif form == "recording" and run_id is not None:
+                click.echo((await Trace(shelf).recording(run_id))._as_text(), nl=False)
+            else:
+                async for lines in (_log_lines if form == "jsonl" else _chats)(
+                    shelf, run_id, since
+                ):
+                    click.echo("".join(json.dumps(line) + "\n" for line in lines), nl=False)
+
+    run(work)
+
+
+def _exporter(endpoint: str | None, content: bool) -> OpenTelemetry:
+    with needs_extra("otel", "--format otlp"):
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    return OpenTelemetry(OTLPSpanExporter(endpoint), content=content)
+
+
+async def _send(shelf: Shelf, run_id: str | None, since: float, sink: OpenTelemetry) -> None:
+    count = 0
+    async for batch in batches_of(shelf, run_id, since):
+        count += await sink(list(map(shelf.public, batch)))
+    click.echo(json.dumps({"exported": count}))
+
+
+async def _log_lines(shelf: Shelf, run_id: str | None, since: float) -> AsyncIterator[list[object]]:
+    async for batch in batches_of(shelf, run_id, since):
+        yield [as_log_line(shelf.public(span)) for span in batch]
+
+
+async def _chats(shelf: Shelf, run_id: str | None, since: float) -> AsyncIterator[list[object]]:
+    seen = set()
+    async for batch in batches_of(shelf, run_id, since):
+        calls = (it for it in batch if it["kind"] == "model" and "turn" in it)
+        for id in dict.fromkeys(it["run"] for it in calls if it["run"] not in seen):
+            seen.add(id)
+            try:
+                yield [*trajectories_of(await Trace(shelf).recording(id))]
+            except NotFound:
+                continue  # Its beginning has passed its retention.

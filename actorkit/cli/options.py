@@ -1,0 +1,80 @@
+"""What the commands share: their file, `--json`, and how they fail."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from datetime import datetime
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import anyio
+import click
+
+from ..core.durable.kinds import reading
+from ..core.errors import StoreError
+from ..trace.reader import NotFound, Shelf, open_trace
+from ..trace.reports import Report
+from .terminal import harmless
+
+MOST_IN_A_PAGE = 1000
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+file_argument = click.argument("file", type=click.Path(path_type=Path))
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+limit_option = click.option(
+    "--limit", type=click.IntRange(1, MOST_IN_A_PAGE), default=30, help="Rows in a page."
+)
+before_option = click.option("--before", help="Where the last page said to go on.")
+
+
+def run(work: Callable[[], Awaitable[Any]]) -> Any:
+    """What went wrong outside the program is one line, and the exit code 1."""
+    try:
+        return anyio.run(work)
+    except BrokenPipeError:
+        raise
+    except (StoreError, NotFound, ImportError, OSError, ValueError) as error:
+        raise click.ClickException(harmless(str(error))) from None
+
+
+def reports(view: Callable[[Report], None]) -> Callable[[Callable[..., Awaitable[Report]]], Any]:
+    """Makes a command of an async function that returns a report."""
+
+    def decorate(function: Callable[..., Awaitable[Report]]) -> Any:
+        @json_option
+        @wraps(function)
+        def command(as_json: bool, **options: Any) -> None:
+            report = run(partial(function, **options))
+            click.echo(json.dumps(report)) if as_json else view(report)
+
+        return command
+
+    return decorate
+
+
+@asynccontextmanager
+async def shelf_of(file: Path) -> AsyncIterator[Shelf]:
+    async with open_trace(file) as trace:
+        try:
+            yield trace._shelf
+        except NotFound:
+            raise
+        except Exception:
+            with reading(str(file)):
+                raise
+
+
+def since_when(context: click.Context, parameter: click.Parameter, text: str | None) -> float:
+    if text is None:
+        return 0
+    if ago := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", text.strip().lower()):
+        return time.time() - float(ago[1]) * _UNITS[ago[2]]
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except ValueError:
+        raise click.BadParameter("write 90s, 15m, 2h or 7d, or 2026-01-31T12:00") from None

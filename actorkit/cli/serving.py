@@ -1,0 +1,81 @@
+"""The commands that run something."""
+
+from __future__ import annotations
+
+import ipaddress
+import shlex
+import socket
+import tempfile
+from pathlib import Path
+
+import click
+
+from ..core.extras import needs_extra
+from ..trace import reports as report
+from ..trace.reports import Report
+from . import views
+from .options import file_argument, reports, run, shelf_of
+from .terminal import heading, say
+
+
+@click.command()
+@file_argument
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a token.")
+@click.option("--port", type=click.IntRange(0, 65_535), default=8750, show_default=True)
+@click.option("--token", envvar="ACTORKIT_TOKEN", show_envvar=True, help="That visitors must have.")
+@click.option("--name", "names", multiple=True, help="A host name by which it may be reached.")
+def dashboard(file: Path, host: str, port: int, token: str | None, names: tuple[str, ...]) -> None:
+    """Serve the dashboard of a store."""
+
+    async def serve() -> None:
+        with needs_extra("dashboard", "The dashboard"):
+            import uvicorn
+
+            from ..dashboard import dashboard
+        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+        if not (address.is_loopback or token):
+            raise click.UsageError(f"others can reach {host}: set ACTORKIT_TOKEN, or pass --token")
+        app = dashboard(file, token=token, hosts=names)
+        async with shelf_of(file):
+            pass
+        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        with socket.create_server((str(address), port), family=family) as listener:
+            shown = f"[{address}]" if address.version == 6 else address
+            hint = "?token=..." if token else ""
+            say(f"Open http://{shown}:{listener.getsockname()[1]}/{hint} (Ctrl-C ends it)")
+            # Its access log would show the token.
+            config = uvicorn.Config(app, log_level="warning", proxy_headers=False)
+            await uvicorn.Server(config).serve([listener])
+
+    try:
+        run(serve)
+    except KeyboardInterrupt:
+        pass
+
+
+def _after_the_demo(outcome: Report) -> None:
+    views.tree(outcome["tree"])
+    heading("Now try")
+    for command in outcome["try"]:
+        say(command, indent=2)
+
+
+@click.command()
+@click.option("--store", type=click.Path(path_type=Path), help="By default a new temporary file.")
+@click.option("--seconds", type=click.FloatRange(0), default=2, help="For how long orders come.")
+@reports(_after_the_demo)
+async def demo(store: Path | None, seconds: float) -> Report:
+    """Run a small shop in which things go wrong, and leave its store to look at."""
+    from .shop import run_shop
+
+    file = store or Path(tempfile.mkdtemp(prefix="actorkit-"), "demo.db")
+    click.echo(f"Running a shop on {file!s} for {seconds:g} s ...", err=True)
+    await run_shop(file, seconds)
+    async with shelf_of(file) as shelf:
+        tree, (failed, _) = await report.tree(shelf), await shelf.runs(1, None, True, "orders")
+    tips = [["runs", "--failed"], *(["trace", it.id] for it in failed), ["stats"]]
+    tips += [["checkpoints", "stock"], ["dead-letters"]]
+    tips += [["signal", it["path"], it["signal"], "true"] for it in tree["waiting"][:1]]
+    tips += [["dashboard"]]
+    commands = [shlex.join(["actorkit", verb, str(file), *rest]) for verb, *rest in tips]
+    return {"store": str(file), "tree": tree, "try": commands}

@@ -1,0 +1,137 @@
+"""The demo: a shop with a flaky bank, a bug, a deadlock, and a refund that waits for approval."""
+
+from __future__ import annotations
+
+import logging
+import random
+from functools import partial
+from pathlib import Path
+
+import anyio
+import attrs
+
+from supervisors import Backoff
+
+from ..core.actor import Actor
+from ..core.errors import ActorCrashed, Deadlock
+from ..core.handlers import handler
+from ..core.log import Log
+from ..core.signals import Signal
+from ..core.table import Table
+from ..flow.branches import gather
+from ..opening import open_system
+from ..schedule import Every, Firing, start_job
+from ..tools.retry import Retry
+from ..tools.semaphore import Semaphore
+from ..tools.tool import tool
+
+PRICES = {"kettle": 2500, "teapot": 4000, "cup": 600}
+CARRIERS = ("post", "courier", "bicycle")
+
+approval = Signal("approval", bool)
+bank_keys = Semaphore.of(["demo-bank-key-1", "demo-bank-key-2"], name="bank keys")
+scanner = Semaphore(1, name="scanner")
+patiently = Retry(on=("timeout", "service"), attempts=8, backoff=Backoff(0.02))
+
+
+async def far_away(seconds: float, failures: float) -> None:
+    luck = random.random()
+    await anyio.sleep(seconds * (10 if luck < failures / 3 else random.uniform(0.5, 1.5)))
+    if luck < failures:
+        raise ConnectionError("the other side hung up")
+
+
+@tool(guards=[bank_keys], timeout=0.15, retry=patiently)
+async def charge(cents: int) -> str:
+    await far_away(0.04, failures=0.35)
+    return f"receipt-{random.randrange(10_000)}"
+
+
+@tool(timeout=0.1, retry=patiently)
+async def quote(carrier: str) -> int:
+    await far_away(0.03, failures=0.15)
+    return random.randrange(300, 900)
+
+
+@tool(guards=[scanner])
+async def scan(item: str) -> str:
+    await far_away(0.01, failures=0)
+    return f"shelf {len(item)}"
+
+
+class Stock(Actor[Table[str, int]]):
+    @handler
+    async def take(self, item: str) -> int:
+        await scan(item)
+        self.scratchpad[item] = self.scratchpad.get(item, 1000) - 1
+        return PRICES[item]  # The bug: nobody checked that the shop sells it.
+
+    @handler
+    async def count(self, firing: Firing) -> int:
+        return sum(self.scratchpad.values())
+
+
+@attrs.define
+class Basket:
+    paid: int = 0
+    steps: Log[str] = attrs.Factory(Log)
+
+
+class Order(Actor[Basket]):
+    @handler
+    async def place(self, item: str) -> str:
+        price = await self.system.lookup(Stock, "stock").ask(Stock.take, item)
+        postage = min(await gather(*(partial(quote, each) for each in CARRIERS)))
+        receipt = await charge(price + postage)
+        self.scratchpad.paid += price + postage
+        self.scratchpad.steps.append(f"paid for a {item}")
+        return receipt
+
+    @handler
+    async def refund(self) -> None:
+        if await self.wait_for(approval):
+            await charge(-self.scratchpad.paid)
+            self.scratchpad.paid = 0
+            self.scratchpad.steps.append("refunded")
+
+
+class Auditor(Actor):
+    @handler
+    async def audit(self) -> None:
+        async with scanner:  # The deadlock: the clerk needs it too.
+            await self.system.lookup(Clerk, "office/clerk").ask(Clerk.check)
+
+
+class Clerk(Actor):
+    @handler
+    async def check(self) -> str:
+        return await scan("cup")
+
+
+async def run_shop(store: Path, seconds: float) -> None:
+    logging.getLogger("actorkit").disabled = True  # The trace has it all.
+    async with open_system(store=store) as system:
+        stock = await system.spawn(Stock, name="stock", durable=True)
+        orders = await system.family(Order, name="orders")
+        office = await system.supervisor("office")
+        await office.spawn(Clerk, name="clerk")
+        auditor = await office.spawn(Auditor, name="auditor")
+        await start_job(system, Every(1), stock, Stock.count, name="stocktaking", verify=None)
+        await orders["ann"].ask(Order.place, "kettle")
+        await orders["ann"].tell(Order.refund)
+        try:
+            await auditor.ask(Auditor.audit)
+        except Deadlock:
+            pass
+        await orders["bob"].tell(Order.place, "unicorn")
+        with anyio.move_on_after(seconds):
+            while True:
+                customers = random.sample(("cai", "dev", "eli", "fay"), 3)
+                asks = (
+                    partial(orders[it].ask, Order.place, random.choice([*PRICES]))
+                    for it in customers
+                )
+                try:
+                    await gather(*asks)
+                except* ActorCrashed:
+                    pass  # The bank stayed away for too long.

@@ -1,0 +1,241 @@
+"""The reports, for people."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..trace.reports import Report
+from ..trace.values import brief
+from .terminal import heading, moment, say, say_lines, seconds, table
+
+_BAR = 20
+_DEEPEST = 15
+_TRACEBACKS = 3
+_STATES = {
+    "running": "is running",
+    "closed": "has ended",
+    "killed": "was killed, or died",
+    "silent": "has gone silent: it is dead, or its event loop is blocked",
+}
+
+
+def status(facts: Report) -> None:
+    if facts["pid"] is not None:
+        seen = f"last seen {moment(facts['seen'])}" if facts["seen"] else "it keeps no trace"
+        who = f"{facts['program']} (process {facts['pid']} on {facts['host']})"
+        is_well = facts["state"] in ("running", "closed")
+        say(f"{who} {_STATES[facts['state']]}; {seen}", colour=None if is_well else "red")
+    if facts["lost"]:
+        say(f"The trace has lost {facts['lost']:,} spans: the store could not take them.")
+
+
+def tree(report: Report) -> None:
+    status(facts := report["status"])
+    now = facts["now"] if facts["state"] == "running" else facts["seen"]
+    say()
+    rows = (_node(each, now) for each in report["nodes"])
+    table(("name", "kind", "state", ">restarts", ">queued", ""), rows)
+    if report["omitted"]:
+        say(f"and {report['omitted']:,} more that are idle")
+    if report["waits"]:
+        heading("Waits")
+        table(("who", "at", ""), ((it["waiter"], it["at"], it["text"]) for it in report["waits"]))
+    if held := [each for each in report["semaphores"] if each["held"]]:
+        heading("Semaphores")
+        rows = (
+            (it["name"], f"{it['held']} of {it['size']}", it["waiting"], ", ".join(it["holders"]))
+            for it in held
+        )
+        table(("name", ">held", ">waiting", "holders"), rows)
+    if report["waiting"]:
+        heading("Waiting for a signal")
+        rows = (
+            (it["path"], it["signal"], it["id"], moment(it["since"]), it["reason"])
+            for it in report["waiting"]
+        )
+        table(("actor", "signal", "id", "since", ""), rows)
+    for each in report["deadlocks"][-1:]:
+        heading(f"The last deadlock, at {moment(each['time'])} in the run {each['run']}")
+        say_lines(each["text"], 2)
+
+
+def _node(node: Report, now: float) -> tuple[Any, ...]:
+    doing = []
+    if "handling" in node:
+        since = f" for {seconds(max(now - node['since'], 0))}" if "since" in node else ""
+        where = [node[name] for name in ("at", "run") if name in node]
+        doing.append(f"in {node['handling']}{since} ({', run '.join(where)})")
+    doing += [f"calling {call['name']}" for call in node.get("calls", [])[:3]]
+    doing += [f"last error: {brief(node['error'], 200)}"] if "error" in node else []
+    name = "  " * node["depth"] + node["name"]
+    counts = node.get("restarts") or None, node.get("queued") or None
+    return name, node["kind"], node["state"], *counts, "; ".join(doing)
+
+
+def runs(report: Report) -> None:
+    status(report["status"])
+    say()
+    rows = [
+        (
+            *(run["id"], moment(run["start"]), _title(run), _outcome_of(run)),
+            *(seconds(run["duration"]), run["spans"], run["errors"] or None, run["tokens"] or None),
+            _first_line(run["error"]) or _short(run["input"]),
+        )
+        for run in report["runs"]
+    ]
+    titles = ("run", "began", "message", "outcome", ">took", ">spans", ">errors", ">tokens", "")
+    _page(report, titles, rows, "There are no such runs.")
+
+
+def _outcome_of(run: Report) -> str:
+    return "failed" if run["failed"] and run["outcome"] == "returned" else str(run["outcome"])
+
+
+def timeline(report: Report) -> None:
+    run, spans = report["run"], report["spans"]
+    say(f"Run {run['id']}, {moment(run['start'])}: {_title(run)} {_outcome_of(run)}")
+    say()
+    began = min((each["start"] for each in spans), default=0)
+    whole = max((it["start"] + (it["duration"] or 0) - began for it in spans), default=0) or 1
+    rows = [
+        (
+            seconds(each["start"] - began),
+            seconds(each["duration"]),
+            _bar((each["start"] - began) / whole, (each["duration"] or 0) / whole),
+            "  " * min(each["depth"], _DEEPEST) + title_of_span(each),
+            each["outcome"],
+            "  ".join(_facts(each)),
+        )
+        for each in spans
+    ]
+    _page(report, (">at", ">took", "", "what", "outcome", ""), rows, "No more spans.", "after")
+    crashes = [
+        it for it in spans if it["outcome"] == "crashed" or (it["traceback"] and not it["parent"])
+    ]
+    for each in sorted(crashes, key=lambda it: it["start"] + it["duration"])[:_TRACEBACKS]:
+        heading(f"{title_of_span(each)} {each['outcome']}")
+        say_lines(each["traceback"], 2)
+
+
+def title_of_span(span: Report) -> str:
+    if span["kind"] == "turn":
+        return f"{span['path']}.{span['name']}"
+    if span["to"] is not None:
+        return f"{span['kind']} {span['to']}.{span['name']}"
+    words = {"model": "", "tool": "", "wait": "wait for", "attempt": "attempt of"}
+    return f"{words.get(span['kind'], span['kind'])} {span['name'] or span['path']}".strip()
+
+
+def _facts(span: Report) -> Iterator[str]:
+    if tokens := span["input_tokens"] + span["output_tokens"]:
+        yield f"{tokens:,} tokens"
+    if "recorded" in span["detail"]:
+        yield "(from the record)"
+    if span["input"]:
+        yield _short(span["input"])
+    if said := _first_line(span["error"]) or _short(span["output"]):
+        yield f"-> {said}"
+    elif text := span["detail"].get("reason") or span["detail"].get("text"):
+        yield _short(text)
+
+
+def _bar(start: float, length: float) -> str:
+    gap = min(int(start * _BAR), _BAR - 1)
+    return (" " * gap + "=" * max(round(length * _BAR), 1))[:_BAR].ljust(_BAR)
+
+
+def step(number: int, count: int, span: Report) -> None:
+    ending = f"{span['outcome'] or ''} {seconds(span['duration'])}"
+    heading(f"{number} of {count}: {title_of_span(span)} {ending}")
+    for name in ("input", "output", "traceback" if span["traceback"] else "error"):
+        if (value := span[name]) is not None:
+            say(name, indent=2)
+            text = (
+                value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+            )
+            say_lines(text, 4)
+
+
+def statistics(report: Report) -> None:
+    if not (report["actors"] or report["tools"]):
+        return say("Nothing has been traced yet.")
+    titles = (">errors", ">p50", ">p95", ">p99", ">tokens in", ">tokens out", ">cached")
+    table(("actor", ">turns", *titles), map(_tally, report["actors"]))
+    say()
+    table(("tool or model", ">calls", *titles), map(_tally, report["tools"]))
+    if report["failures"]:
+        say()
+        rows = ((it["kind"], it["count"], it["place"], it["error"]) for it in report["failures"])
+        table(("failure", ">count", "in", "error"), rows)
+
+
+def _tally(row: Report) -> tuple[Any, ...]:
+    times = (seconds(row[name]) for name in ("p50", "p95", "p99"))
+    tokens = (f"{row[name]:,}" if row[name] else None for name in ("input_tokens", "output_tokens"))
+    hits = None if row["cache_hits"] is None else f"{row['cache_hits']:.0%}"
+    return row["name"], f"{row['count']:,}", f"{row['errors']:,}", *times, *tokens, hits
+
+
+def checkpoints(report: Report) -> None:
+    rows = (
+        (it["id"], it["handler"] or "(start)", brief(it["scratchpad"]))
+        for it in report["checkpoints"]
+    )
+    table((">id", "after", "scratchpad"), rows)
+    diff = report["diff"]
+    heading(f"From {diff['from']} to {diff['to']}" + ("" if diff["changes"] else ": no change"))
+    for change in diff["changes"]:
+        for name, sign, colour in (("was", "-", "red"), ("now", "+", "green")):
+            if name in change:
+                value = json.dumps(change[name], ensure_ascii=False)
+                say(f"{sign} {change['place']} = {brief(value)}", colour=colour)
+    if diff["is_cut"]:
+        say("and more")
+
+
+def dead_letters(report: Report) -> None:
+    rows = [
+        (
+            it["id"] if it["durable"] else "(not durable)",
+            *(moment(it["time"]), it["run"], f"{it['path']}.{it['handler']}"),
+            f"{_first_line(it['error'])}  {it['arguments']}",
+        )
+        for it in report["letters"]
+    ]
+    _page(report, ("letter", "time", "run", "message", ""), rows, "There are no dead letters.")
+
+
+def receipts(report: Report) -> None:
+    rows = [
+        (
+            it["job"],
+            moment(it["slot"]),
+            it["status"],
+            it["attempts"],
+            moment(it["next_retry_at"]),
+            it["reason"],
+        )
+        for it in report["receipts"]
+    ]
+    titles = ("job", "slot", "status", ">attempts", "next retry", "")
+    _page(report, titles, rows, "There are no receipts.")
+
+
+def _page(report: Report, titles: Any, rows: list[Any], none: str, option: str = "before") -> None:
+    table(titles, rows) if rows else say(none)
+    if report["next"] is not None:
+        say(f"For more: --{option} {report['next']}")
+
+
+def _title(run: Report) -> str:
+    return str(run["name"] if run["path"].startswith("<") else f"{run['path']}.{run['name']}")
+
+
+def _short(value: Any) -> str:
+    return "" if value is None else brief(value, 100)
+
+
+def _first_line(text: str | None) -> str:
+    return brief((text or "").partition("\n")[0], 200)

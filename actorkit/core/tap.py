@@ -1,0 +1,131 @@
+"""Where a system's turns and their effects can be recorded, or answered from a record."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+import attrs
+
+from supervisors.policy import check_count
+
+from .message import Message, current_journal, current_turn
+from .strand import current_runtime
+
+if TYPE_CHECKING:
+    from supervisors.node import Node
+
+    from .events import DeadLetter, Event
+    from .stream import Chunks
+    from .turns import Turns
+
+T = TypeVar("T")
+
+Redact = Callable[[str, str], str]
+Opening = Callable[[], AbstractAsyncContextManager["Chunks[Any]"]]
+
+
+@attrs.frozen(kw_only=True)
+class Tracing:
+    """How a system keeps its trace.
+
+    `redact(field, text)` returns what is stored in place of each text. A value of over `largest`
+    bytes is only summarised. Each of the `sinks` is an async function that is given lists of
+    finished spans.
+    """
+
+    redact: Redact | None = None
+    largest: int = 1_000_000
+    sinks: Sequence[Callable[[list[Any]], Awaitable[object]]] = ()
+
+    def __attrs_post_init__(self) -> None:
+        check_count("Tracing: largest", self.largest, least=0)
+        is_plain = callable(self.redact) and not inspect.iscoroutinefunction(self.redact)
+        if not (self.redact is None or is_plain):
+            raise TypeError("Tracing: redact is a plain function of a field's name and its text")
+        if not isinstance(self.sinks, list | tuple):
+            raise TypeError(f"Tracing: sinks takes a list, not {self.sinks!r}")
+
+
+class Effect(NamedTuple):
+    """Something by which a turn reaches beyond itself."""
+
+    kind: Literal["tool", "model", "tell", "ask", "stream", "signal", "wait"]
+    name: str
+    function: Callable[..., Any] | None
+    """The tool or the handler, which names the arguments and declares the result."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    to: str | None = None
+    """The path that it is sent to."""
+    returns: Any = None
+    """The type of the result, where the function does not say."""
+
+
+class Tap:
+    """`actorkit.trace` has one that records, and one that replays. None of its hooks raises."""
+
+    async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
+        return await work()
+
+    def stream(self, effect: Effect, opening: Opening) -> AbstractAsyncContextManager[Chunks[Any]]:
+        return opening()
+
+    def note(self, name: str, value: T) -> T:
+        """For JSON that would differ in another run, such as the time."""
+        return value
+
+    def turn_began(self, turns: Turns, message: Message, arguments: Any = None) -> None:
+        """`arguments` is their JSON, if a durable actor has made that already."""
+
+    def turn_ended(self, turns: Turns, message: Message, outcome: str, value: object) -> None:
+        """`value` is the reply, or the error."""
+
+    def retrying(self, error: Exception, seconds: float) -> None:
+        """An attempt of the caller's tool has failed after so long."""
+
+    def annotate(self, facts: dict[str, Any]) -> None:
+        """Add JSON to the caller's call, or else to its turn."""
+
+    def hide(self, secrets: Sequence[str]) -> None: ...
+    def event(self, event: Event) -> None: ...
+    def node_changed(self, what: str, node: Node, error: BaseException | None) -> None: ...
+    def buried(self, letter: DeadLetter, run: str, is_stored: bool) -> None: ...
+    def start(self) -> None: ...
+    def close(self, grace: float) -> None: ...
+
+
+wait_reason: ContextVar[str | None] = ContextVar("wait_reason", default=None)
+"""What whoever answers the caller's next signal should know."""
+
+
+def current_tap() -> Tap | None:
+    runtime = current_runtime.get()
+    return None if runtime is None else runtime.tap
+
+
+def is_recorded() -> bool:
+    """Whether the caller is in a turn whose sends must pass a tap or a journal."""
+    message = current_turn.get()
+    taker = None if message is None else message.taker
+    return taker is not None and not (taker.runtime.tap is None and taker.journal is None)
+
+
+def through_tap(effect: Effect, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    tap = current_tap()
+    return work() if tap is None else tap.effect(effect, work)
+
+
+def noted(name: str, value: T) -> T:
+    """The same JSON value when a durable turn runs again, and in a replay."""
+    if (journal := current_journal()) is not None:
+        value = journal.note(name, value)
+    return value if (tap := current_tap()) is None else tap.note(name, value)
+
+
+def annotate(**facts: Any) -> None:
+    if (tap := current_tap()) is not None:
+        tap.annotate(facts)

@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable, Collection
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..core.errors import StoreError
+from ..core.extras import needs_extra
+from ..core.system import System
+from ..trace import reports
+from ..trace.live import Live
+from ..trace.masks import Masks
+from ..trace.reader import NotFound, Shelf, Source, open_trace, store_at
+from ..trace.reports import Report
+
+with needs_extra("dashboard", "actorkit.dashboard"):
+    from starlette.datastructures import QueryParams
+    from starlette.requests import Request
+    from starlette.responses import FileResponse, Response
+    from starlette.routing import Mount, Route, Router
+    from starlette.staticfiles import StaticFiles
+    from starlette.types import ASGIApp
+
+    from .door import Door
+
+    if not ((_plotly := find_spec("plotly")) and _plotly.origin):
+        raise ModuleNotFoundError(name="plotly")
+
+_CHARTS = Path(_plotly.origin).parent / "package_data" / "plotly.min.js"
+_STATIC = Path(__file__).parent / "static"
+_PAGE = 50
+
+
+def _pair(query: QueryParams) -> tuple[int, int] | None:
+    return (int(query["from"]), int(query["to"])) if "from" in query and "to" in query else None
+
+
+_QUESTIONS: dict[str, Callable[[Shelf, QueryParams], Awaitable[Report]]] = {
+    "tree": lambda shelf, it: reports.tree(shelf),
+    "runs": lambda shelf, it: reports.runs(
+        shelf, _PAGE, it.get("before"), "failed" in it, it.get("actor")
+    ),
+    "run": lambda shelf, it: reports.timeline(shelf, it.get("id", ""), it.get("after")),
+    "span": lambda shelf, it: reports.one_span(
+        shelf, it.get("run", ""), it.get("after"), it.get("id", "")
+    ),
+    "stats": lambda shelf, it: reports.statistics(shelf),
+    "checkpoints": lambda shelf, it: reports.checkpoints(shelf, it.get("path", ""), _pair(it)),
+    "letters": lambda shelf, it: reports.dead_letters(shelf, _PAGE, it.get("before")),
+}
+
+
+def dashboard(source: Source, *, token: str | None = None, hosts: Collection[str] = ()) -> ASGIApp:
+    """An ASGI app that shows a store, or a live system of the same event loop. It only reads.
+
+    Without a `token` it serves only loopback. `hosts` are the names, other than localhost, by which
+    it may be reached.
+    """
+    origin = source if isinstance(source, System) else store_at(source)
+
+    async def page(request: Request) -> Response:
+        return FileResponse(_STATIC / "index.html")
+
+    async def charts(request: Request) -> Response:
+        return FileResponse(_CHARTS)
+
+    async def answer(request: Request) -> Response:
+        question = request.path_params["question"]
+        try:
+            if question not in _QUESTIONS:
+                raise NotFound("there is no such question")
+            return _json(await _ask(origin, question, request.query_params), 200)
+        except (NotFound, ValueError, StoreError) as error:
+            status = (
+                503
+                if isinstance(error, StoreError)
+                else 404
+                if isinstance(error, NotFound)
+                else 400
+            )
+            return _json({"error": str(error)}, status)
+
+    routes = [Route("/", page), Route("/plotly.js", charts), Route("/api/{question}", answer)]
+    return Door(Router([*routes, Mount("/static", StaticFiles(directory=_STATIC))]), token, hosts)
+
+
+async def _ask(source: Source, question: str, query: QueryParams) -> Report:
+    if isinstance(source, System) and source._runtime.tap is None and question == "tree":
+        return _without_a_trace(source)
+    async with open_trace(source) as trace:
+        report = await _QUESTIONS[question](trace._shelf, query)
+        return report | {"status": reports.status(trace._shelf)}
+
+
+def _without_a_trace(system: System) -> Report:
+    runtime = system._runtime
+    picture = Live(runtime, Masks(runtime.loop, None)).picture()
+    state, now = "closed" if runtime.closed else "running", runtime.now()
+    status = {"state": state, "now": now, "seen": now, "lost": 0}
+    return {"status": status, **reports.laid_out(picture), "waiting": []}
+
+
+def _json(report: Report, status: int) -> Response:
+    """In ASCII: stored text may hold what UTF-8 cannot."""
+    return Response(json.dumps(report), status, media_type="application/json")

@@ -1,0 +1,132 @@
+"""Finished spans on their way to the store. No actor ever waits for them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..core.data.codec import dumps
+from ..core.data.form import Json
+from ..core.durable.kinds import delete_one
+from ..core.durable.storage import Storage
+from ..core.errors import StoreError
+from ..core.events import logger
+from ..core.store import Change, Record
+from . import layout
+from .masks import Masks
+from .spans import Fields, fails_its_run
+from .values import LONGEST_INLINE, SUMMARY, Lost, brief
+
+SPANS_IN_A_RECORD = 250
+
+_SPANS_FOR_A_PAUSE = 8
+_MOST_SPANS = 500
+_MOST_BYTES = 4_000_000
+_MOST_BYTES_UNWRITTEN = 64_000_000
+_RUNS_REMEMBERED = 2000
+
+
+class Batches:
+    def __init__(self, storage: Storage, masks: Masks, on_batch: Callable[[list[Fields]], None]):
+        self._storage, self._masks, self._on_batch = storage, masks, on_batch
+        self._spans: list[Fields] = []
+        self._changes: list[Change] = []
+        self._bytes = self._unwritten = 0
+        self._totals: OrderedDict[str, tuple[str, list[int]]] = OrderedDict()
+        self.lost = 0
+        """How many spans the store could not take."""
+
+    def add(self, span: Fields) -> None:
+        self._spans.append(span)
+        if len(self._spans) % _SPANS_FOR_A_PAUSE == 0:
+            self._storage.writer.give_way()
+        if len(self._spans) >= _MOST_SPANS or self._bytes > _MOST_BYTES:
+            self.write()
+
+    def put(self, kind: str, key: str, data: Json, lasts: float | None = None) -> int:
+        return self.put_text(kind, key, dumps(data), lasts)
+
+    def put_text(self, kind: str, key: str, text: str, lasts: float | None = None) -> int:
+        until = self._storage.runtime.now() + (lasts or self._storage.retention.trace)
+        self._changes.append(Record(layout.OWNER, kind, key, text, None, until))
+        self._bytes += len(text)
+        return len(text)
+
+    def delete(self, kind: str, key: str) -> None:
+        self._changes.append(delete_one(layout.OWNER, kind, key))
+
+    def keep(self, span: Fields, field: str, value: Json | Lost, summary: Json = None) -> int:
+        """Mask the value, and put it into the span, or beside it. Returns its size."""
+        if isinstance(value, Lost):
+            text = brief(self._masks.json(field, value.glimpse if summary is None else summary))
+            span[field] = {SUMMARY: text, "lost": self._masks.text("", value.reason)}
+            return 0
+        try:
+            text = dumps(data := self._masks.json(field, value))
+        except (ValueError, RecursionError) as error:
+            return self.keep(span, field, Lost(None, str(error)))
+        if len(text) <= LONGEST_INLINE and summary is None:
+            span[field] = data
+            return len(text)
+        key = f"{layout.key_of(span['run'])}/{span['id']}/{field}"
+        shown = data if summary is None else self._masks.json(field, summary)
+        span[field] = {SUMMARY: brief(shown), "key": key}
+        return self.put_text(layout.VALUE, key, text)
+
+    def write(self) -> None:
+        spans, self._spans = self._spans, []
+        if spans:
+            self._sort_out(spans)
+            self._on_batch(spans)
+        changes, size, self._changes, self._bytes = self._changes, self._bytes, [], 0
+        if self._unwritten > _MOST_BYTES_UNWRITTEN:
+            self._lose(len(spans), "the store lags behind")
+            changes, size = [each for each in changes if not isinstance(each, Record)], 0
+        if changes:
+            self._unwritten += size
+            self._storage.writer.write(changes).then(partial(self._written, size, len(spans)))
+
+    def _sort_out(self, spans: list[Fields]) -> None:
+        groups: defaultdict[tuple[str, str], list[Fields]] = defaultdict(list)
+        for span in spans:
+            if (run := span.get("run")) is None:
+                groups[layout.EVENTS, ""].append(span)
+                continue
+            if "parent" in span:
+                groups[layout.SPANS, layout.key_of(run)].append(span)
+            else:
+                groups[layout.ROOTS, layout.bucket_of(run)].append(span)
+            if "error" in span and fails_its_run(span):
+                self.put(layout.FAILED, layout.key_of(run), run)
+        places = []
+        for (kind, key), group in groups.items():
+            for start in range(0, len(group), SPANS_IN_A_RECORD):
+                places.append(place := (kind, f"{key}/{self._storage.new_key()}"))
+                self.put(*place, group[start : start + SPANS_IN_A_RECORD])
+            if kind == layout.SPANS:
+                self._add_up(key, group)
+        time = layout.key_of_time(self._storage.runtime.now())
+        self.put(layout.BATCH, f"{time}/{self._storage.new_key()}", places)
+
+    def _add_up(self, run: str, spans: list[Fields]) -> None:
+        """The count of the spans, of their errors, and of their tokens."""
+        key, sums = self._totals.pop(run, (f"{run}/{self._storage.new_key()}", [0, 0, 0]))
+        sums[0] += len(spans)
+        sums[1] += sum("failure" in span for span in spans)
+        sums[2] += sum(sum(span["tokens"][:2]) for span in spans if "tokens" in span)
+        self.put(layout.TOTALS, key, sums)
+        self._totals[run] = key, sums
+        if len(self._totals) > _RUNS_REMEMBERED:
+            self._totals.popitem(last=False)
+
+    def _written(self, size: int, count: int, error: StoreError | None) -> None:
+        self._unwritten -= size
+        if error is not None:
+            self._lose(count, error)
+
+    def _lose(self, count: int, reason: Any) -> None:
+        if count and not self.lost and self._storage.runtime.loop.simulator is None:
+            logger.warning("the trace has lost spans: %s", reason)
+        self.lost += count

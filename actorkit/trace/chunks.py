@@ -1,0 +1,80 @@
+"""A stream that a turn reads: overheard for the record, or read back from it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, Self
+
+from anyio.lowlevel import checkpoint
+
+from ..core.copying import isolate
+from ..core.errors import StreamRestarted
+from ..core.stream import Chunks, Fleeting
+
+_MOST_CHUNKS = 1_000_001
+"""With more, they would be larger than the trace keeps by default."""
+
+
+class Overheard:
+    def __init__(self, live: Chunks[Any]) -> None:
+        self._live = live
+        self.chunks: list[Any] = []
+        self.error: Exception | None = None
+        self.has_ended = False
+
+    @property
+    def restarted(self) -> bool:
+        return self._live.restarted
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return _Loop(self, aiter(self._live))
+
+    def __anext__(self) -> Awaitable[Any]:
+        return self.hear(anext(self._live))
+
+    async def hear(self, coming: Awaitable[Any]) -> Any:
+        try:
+            chunk = await coming
+        except StopAsyncIteration:
+            self.has_ended = True
+            raise
+        except StreamRestarted:
+            self.chunks.clear()
+            raise
+        except Exception as error:
+            self.error = error
+            raise
+        if not isinstance(chunk, Fleeting) and len(self.chunks) < _MOST_CHUNKS:
+            self.chunks.append(isolate(chunk))
+        return chunk
+
+
+class _Loop:
+    """The wait graph knows a stream's reader for as long as its own iterator lives."""
+
+    def __init__(self, heard: Overheard, iterator: AsyncIterator[Any]) -> None:
+        self._heard, self._iterator = heard, iterator
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[Any]:
+        return self._heard.hear(anext(self._iterator))
+
+
+class Recited:
+    restarted = False
+
+    def __init__(self, chunks: Iterable[Any], at_the_end: Callable[[], Awaitable[object]]) -> None:
+        self._chunks, self._at_the_end = deque(chunks), at_the_end
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        await checkpoint()
+        if self._chunks:
+            return self._chunks.popleft()
+        await self._at_the_end()
+        raise StopAsyncIteration

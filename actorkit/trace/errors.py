@@ -1,0 +1,31 @@
+"""Errors as a trace shows them."""
+
+import re
+from pathlib import Path
+from traceback import StackSummary, TracebackException
+
+import anyio
+
+from ..core.events import summary
+
+_OUR_MODULES = re.compile(r"^(actorkit|supervisors|mailboxes)(\.[a-z_]+)+\.", re.MULTILINE)
+_PACKAGE = Path(__file__).parents[1]
+_MACHINERY = (
+    *(str(_PACKAGE / folder) for folder in ("core", "tools", "flow", "trace")),
+    str(Path(anyio.__file__).parent),
+)
+
+
+def error_text(error: BaseException | str) -> str:
+    """Ours go by their public names."""
+    return _OUR_MODULES.sub("", error if isinstance(error, str) else summary(error))
+
+
+def traceback_of(error: BaseException) -> str:
+    """Without the frames that every turn and call has."""
+    reports = [whole := TracebackException.from_exception(error, lookup_lines=False)]
+    for report in reports:
+        own = (frame for frame in report.stack if not frame.filename.startswith(_MACHINERY))
+        report.stack = StackSummary(own)
+        reports += filter(None, (report.__cause__, report.__context__, *(report.exceptions or ())))
+    return error_text("".join(whole.format()))

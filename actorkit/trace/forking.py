@@ -1,0 +1,55 @@
+"""A durable actor's stored checkpoints, without its code."""
+
+from __future__ import annotations
+
+import os
+
+from ..core.data.form import Json
+from ..core.durable import kinds
+from ..core.durable.state import plain_checkpoints
+from ..core.store import Reader, Record, Store
+from .reader import NotFound, store_at
+
+
+async def fork(
+    store: str | os.PathLike[str] | Store,
+    path: str,
+    into: str | os.PathLike[str] | Store,
+    *,
+    checkpoint: int | None = None,
+) -> int:
+    """Copy a durable actor's scratchpad, as of a checkpoint or else the latest, into another store.
+
+    Its messages and its children are left behind. Returns the id of the checkpoint.
+    """
+    async with store_at(store)._read() as reader:
+        records = await _records_of(reader, path)
+    heads = {kinds.parse(each)["id"]: each for each in records if each.kind == kinds.CHECKPOINT}
+    chosen = check_kept(path, max(heads) if checkpoint is None else checkpoint, sorted(heads))
+    revision = kinds.parse(heads[chosen])["revision"]
+    entries = (each for each in records if each.kind == kinds.ENTRY)
+    copied = [heads[chosen], *(it for it in entries if int(it.key.rpartition("/")[2]) <= revision)]
+    async with store_at(into)._own() as session:
+        if await session.read(path, kinds.OF_AN_ACTOR, limit=1):
+            raise ValueError(f"{into} already holds {path}: fork into a new store")
+        await session.commit(copied)
+    return chosen
+
+
+async def checkpoints_of(reader: Reader, path: str) -> list[Json]:
+    """Oldest first, each with its `id`, `handler`, `version` and `scratchpad`."""
+    records = await _records_of(reader, path)
+    with kinds.reading(path):
+        return plain_checkpoints(path, records)
+
+
+def check_kept(path: str, wanted: int, kept: list[int]) -> int:
+    if wanted not in kept:
+        raise NotFound(f"{path} has no checkpoint {wanted}: it keeps {kept}")
+    return wanted
+
+
+async def _records_of(reader: Reader, path: str) -> list[Record]:
+    if not (records := await reader.read(path, [kinds.CHECKPOINT, kinds.ENTRY])):
+        raise NotFound(f"the store has no checkpoint of {path}: only a durable actor's are stored")
+    return records

@@ -1,0 +1,183 @@
+"""The picture of a system: its tree, who waits for whom, and who holds what."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+from supervisors.branch import Branch
+from supervisors.node import Node
+
+from ..core import picture
+from ..core.cell import Cell
+from ..core.events import CYCLE_GAP
+from ..core.runtime import Runtime
+from ..core.strand import Strand
+from ..core.supervised import Supervised
+from ..core.tree import kind_of, state_of
+from ..core.waits import LIBRARIES, Wait
+from .masks import Masks
+from .opened import Open
+from .spans import CALLS, Fields
+
+Row = dict[str, Any]
+
+_MOST_NODES = 2000
+_MOST_IDLE_CHILDREN = 300
+_MOST_GONE = 300
+_MOST_WAITS = 500
+_MOST_LISTED = 20
+_SLOW = 0.2
+"""For a turn that has run this long, it is worth finding the line at which it stands."""
+
+
+class Live:
+    def __init__(self, runtime: Runtime, masks: Masks) -> None:
+        self._runtime, self._masks = runtime, masks
+        self.families: set[str] = set()
+        # Apart, so that members who fall asleep do not push out those that failed.
+        self._stopped: dict[str, Row] = {}
+        self._failed: dict[str, Row] = {}
+        self._deadlocks: deque[Row] = deque(maxlen=_MOST_LISTED)
+        self._omitted = 0
+
+    def remember(self, earlier: Row) -> None:
+        """What the last system left is still shown, until its path is used again."""
+        self._deadlocks.extend(earlier["deadlocks"])
+        for row in earlier["nodes"]:
+            kept = {
+                name: row[name]
+                for name in ("path", "kind", "restarts", "error", "budget", "durable")
+                if name in row
+            }
+            state = row["state"] if row["state"] in ("failed", "asleep") else "stopped"
+            self._keep(kept | {"state": state})
+
+    def node_changed(self, what: str, node: Node, error: str | None) -> None:
+        path, kind = node.path, kind_of(self._runtime, node)
+        if kind == "family":
+            self.families.add(path)
+        earlier = self._failed.get(path, {})
+        if what in ("start", "restart"):
+            earlier["state"] = "stopped"  # It has recovered, whenever it ends.
+            return
+        is_member = node.parent is not None and node.parent.path in self.families
+        has_failed = what != "stop" or earlier.get("state") == "failed"
+        state = "failed" if has_failed else "asleep" if is_member else "stopped"
+        row = {"path": path, "kind": kind, "state": state, "restarts": node.restarts}
+        if (
+            error := (earlier.get("error") if what == "give_up" else None)
+            or error
+            or earlier.get("error")
+        ):
+            row["error"] = error
+        self._keep(row | _of_an_actor(node))
+
+    def saw_deadlock(self, span: Fields) -> None:
+        cycle = span.get("text", "").split(CYCLE_GAP)
+        self._deadlocks.append(
+            {"time": span["start"], "run": span.get("run"), "cycle": cycle, "text": span["error"]}
+        )
+
+    def picture(self, opened: Iterable[Open] = ()) -> Row:
+        calls: dict[str, list[Row]] = {}
+        for each in opened:
+            own = calls.setdefault((span := each.span)["path"], [])
+            if span["kind"] in CALLS and len(own) < _MOST_LISTED:
+                own.append({"name": span["name"], "since": span["start"], "run": span["run"]})
+        self._omitted, loop = 0, self._runtime.loop
+        nodes = list(islice(self._below(self._runtime.root), _MOST_NODES))
+        rows = {node.path: self._row(node, calls) for node in nodes}
+        gone = (self._stopped | self._failed).items()
+        rosters = (node.strand.roster for node in nodes if isinstance(node, Supervised))
+        waits = (wait for roster in (loop.outside_waits, *rosters) for wait in roster)
+        semaphores = sorted(map(_semaphore, loop.semaphores), key=lambda it: -it["waiting"])
+        return {
+            "nodes": [*rows.values(), *(row for path, row in gone if path not in rows)],
+            "omitted": self._omitted,
+            "waits": [self._wait(wait) for wait in islice(waits, _MOST_WAITS)],
+            "semaphores": semaphores[:_MOST_WAITS],
+            "deadlocks": list(self._deadlocks),
+        }
+
+    def _keep(self, row: Row) -> None:
+        rows, others = self._stopped, self._failed
+        if "error" in row:
+            rows, others = others, rows
+        for each in (rows, others):
+            each.pop(row["path"], None)
+        rows[row["path"]] = row
+        if len(rows) > _MOST_GONE:
+            del rows[next(iter(rows))]
+
+    def _below(self, node: Node) -> Iterator[Node]:
+        """Of a crowd, only the first and those that are at work."""
+        branch = node.children if isinstance(node, Cell) else node
+        children = list(branch.children.values()) if isinstance(branch, Branch) else []
+        rest = children[_MOST_IDLE_CHILDREN:]
+        busy = [each for each in rest if isinstance(each, Cell) and each.turns.message is not None]
+        self._omitted += len(rest) - len(busy)
+        for child in (*children[:_MOST_IDLE_CHILDREN], *busy):
+            yield child
+            yield from self._below(child)
+
+    def _row(self, node: Node, calls: dict[str, list[Row]]) -> Row:
+        runtime, path = self._runtime, node.path
+        inbox, turns = runtime.inboxes.get(path), node.turns if isinstance(node, Cell) else None
+        row: Row = {"path": path, "kind": kind_of(runtime, node), "state": state_of(node)}
+        row |= {"restarts": node.restarts, "queued": 0 if inbox is None else len(inbox.mailbox)}
+        more = {"error": self._failed.get(path, {}).get("error"), "calls": calls.get(path)}
+        if node.restarts and node.parent is not None:
+            budget = node.parent.policy.budget
+            more["restart_budget"] = [budget.restarts, budget.within]
+        more |= _of_an_actor(node)
+        if turns is not None and turns.message is not None:
+            more["handling"] = turns.message.handler.name
+            if (opened := turns.traced and turns.traced.open) is not None:
+                more |= {"since": opened.span["start"], "run": opened.span["run"]}
+            if runtime.loop.time() - turns.began > _SLOW:
+                more["at"] = _line_of(turns.strand)
+        return row | {name: value for name, value in more.items() if value}
+
+    def _wait(self, wait: Wait) -> Row:
+        blockers = islice(wait.blockers(), _MOST_LISTED)
+        return {
+            "waiter": wait.strand.name,
+            "text": self._masks.text("wait", picture.doing(wait.strand))[:1000],
+            "at": picture.place(wait.strand),
+            "for": sorted({each.name for each in blockers} - {wait.strand.name}),
+        }
+
+
+def _of_an_actor(node: Node) -> Row:
+    if not isinstance(node, Cell):
+        return {}
+    turns = node.turns
+    facts = {"durable": turns.inbox.durable, "budget": turns.traced and turns.traced.budget}
+    return {name: value for name, value in facts.items() if value}
+
+
+def _semaphore(state: Any) -> Row:
+    facts = state.semaphore.statistics()
+    return {
+        "name": state.semaphore.name,
+        "size": facts.size,
+        "held": len(facts.holders),
+        "holders": facts.holders[:_MOST_LISTED],
+        "waiting": len(facts.waiters),
+    }
+
+
+def _line_of(strand: Strand) -> str | None:
+    """The innermost line of the user's code at which its task is suspended."""
+    task: Any = strand.task
+    step = getattr(task, "coro", None) or (task and task.get_coro())
+    line = None
+    while (frame := getattr(step, "cr_frame", None)) is not None:
+        if not frame.f_globals.get("__name__", "").startswith(LIBRARIES):
+            line = f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        step = step.cr_await
+    return line

@@ -1,0 +1,132 @@
+"""Spans for OpenTelemetry, by its conventions for generative AI."""
+
+from __future__ import annotations
+
+import json
+import threading
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+
+from ..core.extras import needs_extra
+from ..core.loop import current_loop
+from .spans import UNFINISHED, Span
+from .values import brief
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
+
+_IN_A_REQUEST = 512
+_KINDS = {"model": "CLIENT", "turn": "CONSUMER", "tell": "PRODUCER", "signal": "PRODUCER"}
+
+
+class OpenTelemetry:
+    """A sink for `Tracing` that exports spans: by default over OTLP, as `OTEL_*` variables say.
+
+    Inputs and outputs are left out, unless `content` asks for their summaries.
+    """
+
+    def __init__(self, exporter: SpanExporter | None = None, *, content: bool = False) -> None:
+        with needs_extra("otel", "OpenTelemetry"):
+            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+            from opentelemetry.sdk.trace import TracerProvider, export, sampling
+            from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+        self._exporter, self._content = exporter or OTLPSpanExporter(), content
+        self._made, self._ids, self._lock = InMemorySpanExporter(), _Ids(), threading.Lock()
+        ids: Any = self._ids
+        provider = TracerProvider(sampling.ALWAYS_ON, shutdown_on_exit=False, id_generator=ids)
+        provider.add_span_processor(export.SimpleSpanProcessor(self._made))
+        self._tracer = provider.get_tracer("actorkit")
+
+    async def __call__(self, spans: list[Span]) -> int:
+        """Returns how many it took. Raises `ConnectionError` if the exporter fails."""
+        ended = [it for it in spans if it.run is not None and it.outcome not in UNFINISHED]
+        await current_loop().run_in_thread(lambda: self._export(ended))
+        return len(ended)
+
+    def _export(self, spans: list[Span]) -> None:
+        with self._lock:
+            for start in range(0, len(spans), _IN_A_REQUEST):
+                self._made.clear()
+                for span in spans[start : start + _IN_A_REQUEST]:
+                    self._make(span)
+                if self._exporter.export(self._made.get_finished_spans()).name != "SUCCESS":
+                    raise ConnectionError("the OpenTelemetry exporter could not deliver the spans")
+
+    def _make(self, span: Span) -> None:
+        from opentelemetry import context, trace
+
+        ids, within = self._ids, context.Context()
+        ids.trace, ids.span = _number(span, span.run, 16), _number(span, span.id, 8)
+        if span.parent is not None:
+            sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
+            parent = trace.SpanContext(ids.trace, _number(span, span.parent, 8), False, sampled)
+            within = trace.set_span_in_context(trace.NonRecordingSpan(parent), within)
+        name, attributes = _described(span, self._content)
+        kind = "INTERNAL" if "budget" in span.detail else _KINDS.get(span.kind, "INTERNAL")
+        began = round(span.start * 1e9)
+        made = self._tracer.start_span(name, within, trace.SpanKind[kind], attributes, None, began)
+        if span.error is not None and span.outcome not in ("interrupted", "stopped"):
+            made.set_attribute("error.type", span.error.partition(":")[0][:100])
+            made.set_status(trace.StatusCode.ERROR, span.error if self._content else None)
+        made.end(began + round((span.duration or 0) * 1e9))
+
+
+class _Ids:
+    """Made from ours, because a child is exported before its parent, and perhaps twice."""
+
+    trace = span = 0
+
+    def generate_trace_id(self) -> int:
+        return self.trace
+
+    def generate_span_id(self) -> int:
+        return self.span
+
+    def is_trace_id_random(self) -> bool:
+        return False
+
+
+def _number(span: Span, id: str | None, size: int) -> int:
+    return int.from_bytes(blake2b(f"{span.store} {id}".encode(), digest_size=size).digest())
+
+
+def _described(span: Span, content: bool) -> tuple[str, dict[str, Any]]:
+    own = {"kind": span.kind, "path": span.path, "run": span.run, "outcome": span.outcome}
+    attributes = {f"actorkit.{name}": value for name, value in own.items()}
+    texts = {"input": span.input, "output": span.output} if content else {}
+    texts = {name: brief(value) for name, value in texts.items() if value is not None}
+    facts: dict[str, Any] = {}
+    if span.kind == "model" and "recorded" not in span.detail:
+        operation, subject = "chat", (span.name or "").removeprefix("chat ")
+        facts = {"request.model": subject, "provider.name": span.detail.get("provider")}
+        facts |= {
+            "usage.input_tokens": span.input_tokens,
+            "usage.output_tokens": span.output_tokens,
+        }
+        facts["usage.cache_read.input_tokens"] = span.cached_tokens
+        facts |= {f"{name}.messages": _messages(name, text) for name, text in texts.items()}
+    elif span.kind == "tool" and "recorded" not in span.detail:
+        operation, subject = "execute_tool", span.name or ""
+        facts = {"tool.name": subject, "tool.type": "function"}
+        facts |= {
+            "tool.call.arguments": texts.get("input"),
+            "tool.call.result": texts.get("output"),
+        }
+    elif "budget" in span.detail:
+        operation, subject = "invoke_agent", span.path
+        facts = {"agent.name": subject, "provider.name": "actorkit"}
+    else:
+        operation, subject = span.kind, ".".join(filter(None, (span.to or span.path, span.name)))
+    if facts:
+        facts |= {"operation.name": operation, "conversation.id": span.session}
+    if operation not in ("chat", "execute_tool"):
+        attributes |= {f"actorkit.{name}": text for name, text in texts.items()}
+    attributes |= {f"gen_ai.{name}": value for name, value in facts.items()}
+    return f"{operation} {subject}", {name: it for name, it in attributes.items() if it is not None}
+
+
+def _messages(direction: str, text: str) -> str:
+    role = (
+        {"role": "user"} if direction == "input" else {"role": "assistant", "finish_reason": "stop"}
+    )
+    return json.dumps([role | {"parts": [{"type": "text", "content": text}]}])

@@ -1,0 +1,259 @@
+"""Reading a trace, from any process and without the code that wrote it."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from supervisors.policy import check_count
+
+from ..core.data.form import Json
+from ..core.durable.kinds import reading
+from ..core.store import LAST_KEY, OPENING, Reader, Record, Store
+from ..core.strand import system_time
+from ..core.system import System
+from ..store.sqlite import SQLiteStore
+from . import layout
+from .recorder import Recorder
+from .scribe import SIGN_OF_LIFE
+from .spans import Fields, Run, Span, span_from
+from .timeline import in_order
+from .values import untagged
+
+if TYPE_CHECKING:
+    from .recording import Recording
+
+Source = str | os.PathLike[str] | Store | System
+
+MOST_SPANS = 200_000
+_SPANS_IN_A_PAGE = 500
+_RECORDS_AT_ONCE = 50
+_BUCKETS_SEARCHED = 300
+
+
+class NotFound(LookupError):
+    """Unlike another `LookupError`, it is no sign of a damaged store."""
+
+
+def store_at(place: str | os.PathLike[str] | Store) -> Store:
+    return place if isinstance(place, Store) else SQLiteStore(place)
+
+
+@asynccontextmanager
+async def open_trace(source: Source) -> AsyncIterator[Trace]:
+    """Read the trace of a store, whether or not a program has it open, or of a live system."""
+    if isinstance(source, System):
+        storage = source._runtime.storage_for("a trace")
+        if source._runtime.closed:
+            raise ValueError("this system has closed: pass its store instead")
+        if isinstance(tap := source._runtime.tap, Recorder):
+            tap.scribe.write_all()
+        await storage.writer.settled()
+        yield await Trace._of(storage.session)
+    else:
+        async with store_at(source)._read() as reader:
+            yield await Trace._of(reader)
+
+
+class Trace:
+    """What `open_trace` gives."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    @classmethod
+    async def _of(cls, reader: Reader) -> Trace:
+        await (shelf := Shelf(reader)).look()
+        return cls(shelf)
+
+    async def runs(
+        self,
+        limit: int = 50,
+        *,
+        before: str | None = None,
+        failed: bool = False,
+        actor: str | None = None,
+    ) -> list[Run]:
+        """The newest first. `before` is a run's id. `actor` is their path, or one above that."""
+        check_count("runs: limit", limit)
+        found: list[Run] = []
+        while True:
+            page, before = await self._shelf.runs(limit - len(found), before, failed, actor)
+            if len(found := found + page) == limit or before is None:
+                return found
+
+    async def spans(self, run: str) -> list[Span]:
+        """Each after its cause. Raises `LookupError` if there is no such run."""
+        shelf = self._shelf
+        return [shelf.public(each) for each, _ in in_order(await shelf.all_spans(run))]
+
+    async def recording(self, run: str) -> Recording:
+        """The run with its values whole, and all that a replay needs."""
+        from .recording import gather_recording
+
+        return await gather_recording(self._shelf, run)
+
+
+class Shelf:
+    """The queries, each of which reads about a page."""
+
+    opening: Json
+    picture: Json
+    state: str
+    """Of the store's program: running, silent, killed or closed."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.now = reader, system_time()
+
+    async def look(self) -> None:
+        found = await self.reader.read(OPENING[0], [OPENING[1]], OPENING[2], OPENING[2])
+        self.opening = layout.parse(found[0]) if found else {"closed": True, "generation": 0}
+        self.picture = await self.get(layout.PICTURE, "")
+        with reading("the system"):
+            self.state = self._state()
+
+    def public(self, span: Fields) -> Span:
+        return span_from(span, self.opening.get("id", ""))
+
+    async def read(self, kind: str, first: str, last: str, **options: Any) -> list[Record]:
+        return await self.reader.read(layout.OWNER, [kind], first, last, **options)
+
+    async def get(self, kind: str, key: str) -> Json:
+        return next(map(layout.parse, await self.read(kind, key, key)), None)
+
+    async def runs(
+        self, limit: int, before: str | None, failed: bool, actor: str | None
+    ) -> tuple[list[Run], str | None]:
+        """Some, and what to pass as `before` for more. A search for an actor may stop early."""
+        found: list[Run] = []
+        for _ in range(_BUCKETS_SEARCHED):
+            if not (runs := await self._roots_before(before, failed)):
+                return found, None
+            for before, roots in runs.items():
+                path = roots[-1].get("to", roots[-1]["path"]) if roots else None
+                if path is not None and (actor is None or f"{path}/".startswith(f"{actor}/")):
+                    found.append(await self._run_of(roots))
+                if len(found) == limit:
+                    return found, before if await self._roots_before(before, failed) else None
+        return found, before
+
+    async def run(self, id: str) -> Run:
+        return await self._run_of(await self._roots_of(id))
+
+    async def spans(self, run: str, after: str | None) -> tuple[list[Fields], str | None]:
+        """A page, in the order in which they ended. The first has those that have not."""
+        first, last = layout.below(layout.key_of(run))
+        spans: list[Fields] = []
+        if after is None:
+            spans += await self._roots_of(run)
+            spans += self.spans_in(
+                await self.read(layout.OPEN, first, last, limit=_SPANS_IN_A_PAGE)
+            )
+        start, count = first if after is None else f"{first}{after}\x01", 0
+        while records := await self.read(layout.SPANS, start, last, limit=_RECORDS_AT_ONCE):
+            for record in records:
+                if count >= _SPANS_IN_A_PAGE:
+                    return spans, start[len(first) : -1]
+                spans += (more := self.spans_in([record]))
+                start, count = f"{record.key}\x01", count + len(more)
+        return spans, None
+
+    async def all_spans(self, run: str) -> list[Fields]:
+        spans, after = await self.spans(run, None)
+        while after is not None:
+            if len(spans) > MOST_SPANS:
+                raise ValueError(f"the run {run} has over {MOST_SPANS:,} spans: export it instead")
+            more, after = await self.spans(run, after)
+            spans += more
+        return spans
+
+    def spans_in(self, records: list[Record]) -> list[Fields]:
+        spans = [span for record in records for span in layout.parse(record)]
+        for span in spans:
+            if span.get("outcome") == "running":
+                if self.is_alive(span["id"]):
+                    span["duration"] = max(self.now - span["start"], 0)
+                else:
+                    span["outcome"] = "killed"
+        return spans
+
+    def is_alive(self, id: str) -> bool:
+        """Whether the system that made the id may still be running."""
+        is_latest: bool = layout.generation_of(id) == self.opening["generation"]
+        return is_latest and self.state in ("running", "silent")
+
+    async def _roots_before(self, before: str | None, failed: bool) -> dict[str, list[Fields]]:
+        """The next few runs, the newest first, each with its first span of each attempt."""
+        bound = LAST_KEY if before is None else layout.key_of(before)
+        if failed:
+            records = await self.read(layout.FAILED, "", bound, limit=11, backwards=True)
+            ids = [layout.parse(each) for each in records if each.key != bound]
+            buckets = {key: await self._bucket(key) for key in {*map(layout.bucket_of, ids)}}
+            return {id: buckets[layout.bucket_of(id)].get(id, []) for id in ids}
+        last = bound if before is None else layout.below(layout.bucket_of(before))[1]
+        while newest := await self.read(layout.ROOTS, "", last, limit=1, backwards=True):
+            runs = await self._bucket(last := newest[0].key.partition("/")[0])
+            if ids := [id for id in runs if layout.key_of(id) < bound]:
+                return {id: runs[id] for id in sorted(ids, key=layout.key_of, reverse=True)}
+        return {}
+
+    async def _bucket(self, key: str) -> dict[str, list[Fields]]:
+        runs: dict[str, list[Fields]] = {}
+        spans = self.spans_in(await self.read(layout.ROOTS, *layout.below(key)))
+        for span in sorted(spans, key=lambda each: each["start"]):
+            runs.setdefault(span["run"], []).append(span)
+        return runs
+
+    async def _roots_of(self, run: str) -> list[Fields]:
+        is_an_id = isinstance(run, str) and run.isascii() and run.isprintable()
+        if not (roots := is_an_id and (await self._bucket(layout.bucket_of(run))).get(run)):
+            raise NotFound(f"the trace has no run {run!r:.100}: has it passed its retention?")
+        return roots
+
+    async def _run_of(self, roots: list[Fields]) -> Run:
+        last, key = roots[-1], layout.key_of(roots[0]["run"])
+        totals = map(layout.parse, await self.read(layout.TOTALS, *layout.below(key)))
+        own = [
+            len(roots),
+            sum("failure" in each for each in roots),
+            sum(last.get("tokens", [0])[:2]),
+        ]
+        spans, errors, tokens = map(sum, zip(own, *totals, strict=True))
+        unfinished = await self.read(layout.OPEN, *layout.below(key), limit=1, backwards=True)
+        goes_on = any(each["outcome"] == "running" for each in self.spans_in(unfinished))
+        return Run(
+            id=last["run"],
+            start=roots[0]["start"],
+            duration=last.get("duration"),
+            path=last.get("to") or last["path"],
+            name=last["name"],
+            input=untagged(last.get("input")),
+            outcome="running" if goes_on else last["outcome"],
+            error=last.get("error"),
+            failed=await self.get(layout.FAILED, key) is not None,
+            spans=spans,
+            errors=errors,
+            tokens=tokens,
+            session=last.get("session"),
+        )
+
+    def _state(self) -> str:
+        opening = self.opening
+        if opening["closed"]:
+            return "closed"
+        if opening["host"] == socket.gethostname() and _is_gone(opening["pid"]):
+            return "killed"
+        is_silent = self.picture and self.now - self.picture["time"] > 3 * SIGN_OF_LIFE
+        return "silent" if is_silent else "running"
+
+
+def _is_gone(pid: int) -> bool:
+    try:
+        if os.name == "posix":  # Elsewhere this would end the process.
+            os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False

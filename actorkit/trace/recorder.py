@@ -1,0 +1,345 @@
+"""The tap that records."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from functools import partial
+from types import GenericAlias
+from typing import Any, TypeVar
+
+from supervisors.node import Node
+
+from ..core.data.arguments import encode_arguments
+from ..core.data.failures import encode_error
+from ..core.data.form import Json
+from ..core.data.hints import chunk_type, result_type
+from ..core.durable.storage import Storage
+from ..core.durable.ticket import stored_name
+from ..core.events import DeadLetter, Event
+from ..core.message import Message, current_turn
+from ..core.runtime import Runtime
+from ..core.strand import current_strand
+from ..core.stream import Chunks
+from ..core.tap import Effect, Opening, Tap, Tracing, wait_reason
+from ..core.turns import Turns
+from ..tools.classifier import classify
+from . import layout
+from .chunks import Overheard
+from .errors import error_text, traceback_of
+from .lineage import Lineage
+from .masks import Masks
+from .opened import Open
+from .scribe import Scribe
+from .spans import CALLS, Fields
+from .values import CODEC, Lost, arguments_of, brief, exact, glimpse, shown
+
+T = TypeVar("T")
+
+_LONGEST_ERROR = 2000
+_LONGEST_TRACEBACK = 8000
+_MOST_NOTES = 100_000
+_NOT_IN_A_TURN = "it was made outside any turn"
+
+_current_call: ContextVar[Open | None] = ContextVar("current_call", default=None)
+
+
+async def start_recording(runtime: Runtime, tracing: Tracing) -> None:
+    recorder = Recorder(runtime.storage_for("a trace"), tracing)
+    await recorder.scribe.load()
+    runtime.attach(recorder)
+
+
+class Recorder(Tap):
+    def __init__(self, storage: Storage, tracing: Tracing) -> None:
+        self._runtime, self._largest = storage.runtime, tracing.largest
+        self._storage, self._clock = storage, storage.runtime.loop.time
+        self._masks = Masks(storage.runtime.loop, tracing.redact)
+        self.scribe = Scribe(storage, self._masks, tracing.sinks)
+        self._batches, self._open = self.scribe.batches, self.scribe.open
+
+    def start(self) -> None:
+        self.scribe.start()
+
+    def close(self, grace: float) -> None:
+        for each in list(self._open):
+            self._finish(each, "stopped")
+        self.scribe.close(grace)
+
+    def hide(self, secrets: Sequence[str]) -> None:
+        self._masks.hide(secrets)
+
+    def turn_began(self, turns: Turns, message: Message, arguments: Any = None) -> None:
+        lineage: Lineage | None = turns.traced
+        if lineage is not None and lineage.open is not None:  # The store held it back.
+            self._finish(lineage.open, "suspended")
+        if lineage is None or lineage.actor is not turns.actor:
+            lineage = turns.traced = Lineage(turns.actor)
+        call = message.args, message.kwargs
+        if not any(call):
+            arguments = None
+        elif arguments is None:
+            write = partial(encode_arguments, CODEC, "an argument", message.handler.function, call)
+            given = arguments_of(Effect("ask", "", message.handler.function, *call, to=""))
+            arguments = exact(given, write, self._largest)
+        else:
+            arguments = exact(arguments, lambda: arguments, self._largest)
+        span = self._span_of(turns, message)
+        lineage.open = opened = Open(span, self._clock(), arguments)
+        self._open[opened] = None
+        lineage.begin(turns, span, self._batches, self._largest)
+
+    def turn_ended(self, turns: Turns, message: Message, outcome: str, value: object) -> None:
+        lineage: Lineage | None = turns.traced
+        if lineage is None or (opened := lineage.open) is None:  # It failed without running.
+            opened = Open(self._span_of(turns, message), self._clock(), None)
+            return self._fail(opened, outcome, value)
+        lineage.open, span = None, opened.span
+        if opened.notes:
+            self._batches.keep(span, "notes", opened.notes)
+        if outcome == "returned":
+            if value is not None:
+                lineage.credit += self._batches.keep(span, "output", shown(value, self._largest))
+            self._finish(opened, outcome)
+        elif outcome == "stopped" and turns.inbox.durable:
+            self._finish(opened, "suspended")
+        else:
+            if outcome == "crashed" and span.pop("after", None):
+                before = turns.checkpoints.latest()
+                lineage.store_state(turns, before, span, self._batches, self._largest)
+            self._fail(opened, outcome, value)
+        lineage.end(span, outcome in message.handler.commits_if)
+
+    async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
+        call = self._begin(effect)
+        token = _current_call.set(call)
+        try:
+            value = await work()
+        except BaseException as error:
+            self._call_failed(call, error)
+            raise
+        finally:
+            _current_call.reset(token)
+        self._keep_output(call, value, partial(result_type_of, effect))
+        self._finish(call, "returned")
+        return value
+
+    @asynccontextmanager
+    async def stream(self, effect: Effect, opening: Opening) -> AsyncIterator[Chunks[Any]]:
+        call, heard = self._begin(effect), None
+        try:
+            async with opening() as live:
+                yield (heard := Overheard(live))
+        except BaseException as error:
+            if heard is None:
+                self._call_failed(call, error)
+            raise
+        finally:
+            if heard is not None:
+                self._keep_output(call, heard.chunks, partial(result_type_of, effect))
+                if heard.error is None:
+                    self._finish(call, "returned" if heard.has_ended else "cancelled")
+                else:
+                    self._call_failed(call, heard.error)
+
+    def note(self, name: str, value: T) -> T:
+        turn, call = self._place()
+        if turn is not None and call is None:
+            turn.notes = turn.notes or {}
+            if len(values := turn.notes.setdefault(name, [])) < _MOST_NOTES:
+                values.append(value)
+        return value
+
+    def annotate(self, facts: dict[str, Any]) -> None:
+        turn, call = self._place()
+        if (opened := turn if "budget" in facts else call) is None:
+            return
+        if "tokens" in facts and (earlier := opened.span.get("tokens")):  # Of a failed attempt.
+            facts = {"tokens": [sum(pair) for pair in zip(earlier, facts["tokens"], strict=True)]}
+        opened.span.update(facts)
+        if "budget" in facts and (turns := _current_turns()) is not None:
+            turns.traced.budget = facts["budget"]
+
+    def retrying(self, error: Exception, seconds: float) -> None:
+        if (call := self._place()[1]) is not None:
+            span = self._child_of(call, "attempt", call.span["name"])
+            span["start"] -= seconds
+            self._fail(Open(span, self._clock() - seconds, None), "raised", error)
+
+    def event(self, event: Event) -> None:
+        span = {"id": self._new_id(), "kind": event.kind, "path": event.path, "start": event.time}
+        fields = {"name": event.name, "outcome": event.outcome, "session": event.session}
+        texts = {
+            "error": event.error and error_text(event.error),
+            "text": event.detail,
+            "traceback": event.traceback,
+        }
+        fields |= {name: it and self._cut(name, it) for name, it in texts.items()}
+        span |= {name: value for name, value in fields.items() if value}
+        if event.trace is not None:
+            span |= {"run": event.trace, "parent": event.turn}
+        if event.kind == "deadlock":
+            self.scribe.live.saw_deadlock(span)
+        self._batches.add(span)
+
+    def node_changed(self, what: str, node: Node, error: BaseException | None) -> None:
+        text = None if error is None else self._cut("error", error_text(error))
+        self.scribe.live.node_changed(what, node, text)
+
+    def buried(self, letter: DeadLetter, run: str, is_stored: bool) -> None:
+        if not is_stored:
+            given = self._masks.json("input", glimpse([*letter.args, *letter.kwargs.items()]))
+            fields = {"id": letter.id, "time": letter.time, "path": letter.path, "run": run}
+            fields |= {"handler": letter.handler, "arguments": brief(given)}
+            fields["error"] = self._cut("error", error_text(letter.error))
+            self._batches.put(layout.LETTER, self._storage.new_key(), fields)
+
+    def _span_of(self, turns: Turns, message: Message) -> Fields:
+        runtime, origin = self._runtime, message.origin
+        id = run = f"{runtime.id}-{message.serial}"
+        name = stored_name(message.handler)
+        now = round(runtime.now(), 6)
+        span = {
+            "id": id,
+            "run": run,
+            "kind": "turn",
+            "path": turns.path,
+            "name": name,
+            "start": now,
+        }
+        session = message.options.session
+        if origin is not None:
+            span["run"], session = origin.trace, session or origin.session
+            # A turn of another system in this process is outside this one's actors.
+            if origin.turn and (not origin.first_serial or origin.turn.startswith(runtime.id)):
+                span["parent"] = origin.turn
+        if session is not None:
+            span["session"] = session
+        if getattr(message.reply, "has_run", False):
+            span["id"] = self._new_id()
+        if turns.inbox.path != turns.path:
+            span["to"] = turns.inbox.path
+        return span
+
+    def _place(self) -> tuple[Open | None, Open | None]:
+        """The caller's turn and call. A child inherits the context of the call that started it."""
+        turns, call = _current_turns(), _current_call.get()
+        is_ours = turns is not None and turns.runtime is self._runtime and turns.traced is not None
+        turn = turns.traced.open if turns is not None and is_ours else None
+        is_within = call in self._open and call is not None and turn in (None, call.turn)
+        return turn, call if is_within else None
+
+    def _begin(self, effect: Effect) -> Open:
+        turn, outer = self._place()
+        span = self._child_of(outer or turn, effect.kind, effect.name)
+        call, turns = Open(span, self._clock(), None), _current_turns()
+        call.turn, call.parent = turn or (outer and outer.turn), outer
+        if effect.to is not None:
+            span["to"] = effect.to
+        if effect.kind == "model":
+            [request] = effect.args
+            call.summary = glimpse([each.text for each in request.messages[-1:]])
+            call.summary = call.summary[0] if call.summary else ""
+            call.input = Lost(None, _NOT_IN_A_TURN)
+            if turn is not None and turns is not None:
+                call.input = turns.traced.request(request, span, self._largest)
+        elif turn is None:
+            call.input = Lost(glimpse(arguments_of(effect)), _NOT_IN_A_TURN)
+        else:
+            call.input = shown(arguments_of(effect), self._largest)
+        if effect.kind == "wait" and turns is not None:
+            span |= _about_a_wait(effect, turns, self._masks)
+        self._open[call] = None
+        return call
+
+    def _child_of(self, parent: Open | None, kind: str, name: str) -> Fields:
+        id, now = self._new_id(), round(self._runtime.now(), 6)
+        span = {"id": id, "run": id, "kind": kind, "name": name, "start": now}
+        if parent is None:
+            return span | {"path": current_strand().name}
+        span |= {name: it for name in ("run", "path", "session") if (it := parent.span.get(name))}
+        turn = parent.span["id"] if parent.span["kind"] == "turn" else parent.span.get("turn")
+        return span | {"parent": parent.span["id"]} | ({"turn": turn} if turn else {})
+
+    def _new_id(self) -> str:
+        self._runtime.sent += 1
+        return f"{self._runtime.id}-{self._runtime.sent}"
+
+    def _keep_output(self, call: Open, value: object, kind: Callable[[], Any]) -> None:
+        if value is None:
+            return
+        data: Json | Lost = Lost(glimpse(value), _NOT_IN_A_TURN) if call.turn is None else None
+        if data is None:
+            data = exact(value, lambda: CODEC.encode(value, kind(), "it"), self._largest)
+        size = self._batches.keep(call.span, "output", data, _gist_of(call, value))
+        if (turns := _current_turns()) is not None and turns.traced is not None:
+            turns.traced.credit += size
+
+    def _call_failed(self, call: Open, error: BaseException) -> None:
+        turns = _current_turns()
+        if not isinstance(error, Exception):
+            return self._finish(call, "cancelled", turns is not None and turns.will_run_again())
+        self._runtime.loop.scrub(error)
+        if call.turn is not None and call.parent is None:
+            raised = exact(None, partial(encode_error, CODEC, error), self._largest)
+            self._batches.keep(call.span, "raised", raised)
+        self._fail(call, "raised", error)
+
+    def _fail(self, opened: Open, outcome: str, error: object) -> None:
+        assert isinstance(error, BaseException)
+        span = opened.span
+        span["error"] = self._cut("error", error_text(error))
+        if outcome in ("raised", "crashed") and span["kind"] in (*CALLS, "turn", "attempt"):
+            span["failure"] = classify(error).kind
+            if span["kind"] != "attempt":
+                span["traceback"] = self._cut("traceback", traceback_of(error))
+        self._finish(opened, outcome)
+
+    def _finish(self, opened: Open, outcome: str, comes_again: bool = False) -> None:
+        self._open.pop(opened, None)
+        span, batches = opened.span, self._batches
+        if opened.input:
+            opened.keep_input(batches)
+        span["outcome"], span["duration"] = outcome, round(self._clock() - opened.began, 6)
+        if opened.is_written:
+            opened.take_back(batches)
+        if span["kind"] == "wait":
+            (opened.list_wait if comes_again else opened.unlist_wait)(batches)
+        batches.add(span)
+
+    def _cut(self, field: str, text: str) -> str:
+        """A traceback ends with what matters."""
+        if field == "traceback":
+            return self._masks.text(field, text)[-_LONGEST_TRACEBACK:]
+        return brief(self._masks.text(field, text), _LONGEST_ERROR)
+
+
+def result_type_of(effect: Effect) -> Any:
+    if effect.function is None or effect.returns is not None:
+        return effect.returns
+    if effect.kind == "stream":
+        return GenericAlias(list, (chunk_type(effect.function),))
+    return result_type(effect.function)
+
+
+def _current_turns() -> Turns | None:
+    message = current_turn.get()
+    return None if message is None else message.taker
+
+
+def _gist_of(call: Open, reply: Any) -> str | None:
+    if call.span["kind"] != "model":
+        return None
+    return " ".join([reply.text, *(f"{it.name}({it.arguments})" for it in reply.calls)]).strip()
+
+
+def _about_a_wait(effect: Effect, turns: Turns, masks: Masks) -> Fields:
+    """What another process needs in order to answer it."""
+    id = exact(None, partial(CODEC.encode, effect.kwargs["id"], Any, "the id"), 1000)
+    about = {"durable": turns.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
+    if not isinstance(id, Lost) and masks.json("id", id) == id:
+        about["signal_id"] = id
+    if (reason := wait_reason.get()) is not None:
+        about["reason"] = brief(masks.text("reason", reason), _LONGEST_ERROR)
+    return about

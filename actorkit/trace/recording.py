@@ -1,0 +1,112 @@
+"""One run with all that a replay needs, as a value that can be kept in a file."""
+
+from __future__ import annotations
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core.data.form import Json
+from . import layout
+from .spans import Fields, Span, span_from
+from .timeline import in_order
+from .values import SUMMARY
+
+if TYPE_CHECKING:
+    from .reader import Shelf
+
+_FORMAT = 1
+_VALUES = ("input", "output", "state", "notes", "raised")
+_LARGEST_FILE = 500_000_000
+
+
+class Recording:
+    """A run, and the earlier turns that its actors' scratchpads came from."""
+
+    def __init__(self, run: str, store: str, fields: list[Fields]) -> None:
+        self.run = run
+        self._store, self._by_id = store, {span["id"]: span for span in fields}
+        self._requests: dict[str, Json] = {}
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """To step through: each after its cause, with its input and output whole."""
+        own = [span for span in self._by_id.values() if span["run"] == self.run]
+        return [
+            span_from(span | {"input": self._input_of(span)}, self._store)
+            for span, _ in in_order(own)
+        ]
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        Path(file).write_text(self._as_text(), "utf-8")
+
+    @classmethod
+    def load(cls, file: str | os.PathLike[str]) -> Recording:
+        """From what `save` wrote, or `actorkit export --format recording`."""
+        if Path(file).stat().st_size > _LARGEST_FILE:
+            raise ValueError(f"{file} is larger than {_LARGEST_FILE:,} bytes")
+        try:
+            data = json.loads(Path(file).read_bytes())
+            if data["recording"] > _FORMAT:
+                raise ValueError("it is from a newer actorkit")
+            recording = cls(data["run"], data["store"], data["spans"])
+            if not recording.spans:
+                raise ValueError("it is empty")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{file} is not a recording that can be read: {error!r}") from None
+        return recording
+
+    def _as_text(self) -> str:
+        data = {"recording": _FORMAT, "run": self.run, "store": self._store}
+        return json.dumps(data | {"spans": list(self._by_id.values())}, indent=1) + "\n"
+
+    def _input_of(self, span: Fields) -> Json:
+        """A request to a model is stored as what it adds to another."""
+        chain = [span]
+        while "extends" in chain[-1] and chain[-1]["id"] not in self._requests:
+            base = self._by_id.get(chain[-1]["extends"][1])
+            if base is None or is_lost(base.get("input")) or len(chain) > len(self._by_id):
+                return {SUMMARY: "(a request)", "lost": "its beginning is no longer kept"}
+            chain.append(base)
+        whole: Json = self._requests.get(chain[-1]["id"], chain[-1].get("input"))
+        for each in reversed(chain[:-1]):
+            if is_lost(own := each["input"]):
+                return own
+            messages = whole["messages"][: each["extends"][2]] + own["messages"]
+            whole = self._requests[each["id"]] = whole | own | {"messages": messages}
+        return whole
+
+
+def is_lost(value: Json) -> bool:
+    return isinstance(value, dict) and SUMMARY in value
+
+
+async def gather_recording(shelf: Shelf, run: str) -> Recording:
+    runs = {run: await shelf.all_spans(run)}
+    wanted = {span["id"]: span for span in runs[run]}
+    turns = [span for span in runs[run] if "after" in span]
+    while turns:
+        other, id = turns.pop()["after"]
+        if id in wanted:
+            continue
+        try:
+            runs[other] = runs.get(other) or await shelf.all_spans(other)
+        except LookupError:
+            continue  # It has expired, which a replay will say.
+        found = [span for span in runs[other] if id in (span["id"], span.get("turn"))]
+        wanted |= {span["id"]: span for span in found}
+        turns += [span for span in found if "after" in span]
+    for span in wanted.values():
+        await fill_in(shelf, span)
+    return Recording(run, shelf.opening["id"], list(wanted.values()))
+
+
+async def fill_in(shelf: Shelf, span: Fields, fields: tuple[str, ...] = _VALUES) -> None:
+    for field in fields:
+        value: Json = span.get(field)
+        if is_lost(value) and "key" in value:
+            found = await shelf.read(layout.VALUE, value["key"], value["key"])
+            gone = {SUMMARY: value[SUMMARY], "lost": "it has passed its retention"}
+            span[field] = layout.parse(found[0]) if found else gone

@@ -1,0 +1,196 @@
+"""Running recorded turns again, each alone, against today's code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+import anyio
+import attrs
+
+from supervisors.policy import Policy, RestartBudget
+
+from ..core.cell import Cell, Factory
+from ..core.data.arguments import decode_arguments
+from ..core.data.hints import scratchpad_type_of
+from ..core.durable.ticket import stored_name
+from ..core.errors import DataError
+from ..core.family import key_for
+from ..core.inbox import Inbox
+from ..core.parent import check_factory, start_child
+from ..core.ref import Ref
+from ..core.runtime import Runtime
+from ..core.strand import current_runtime
+from ..core.tap import Redact
+from .recording import Recording, is_lost
+from .spans import Fields, Span, span_from
+from .timeline import beginning
+from .understudy import GRACE, Take, Understudy
+
+
+@attrs.frozen
+class Difference:
+    """Where today's code first leaves the record. `span` is the recorded turn or call."""
+
+    span: Span
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@attrs.frozen
+class Replay:
+    """`turns` counts those of the run that ran again, and `skipped` names the other actors."""
+
+    difference: Difference | None
+    turns: int
+    skipped: tuple[str, ...]
+    _takes: tuple[Take, ...] = attrs.field(repr=False)
+
+    def result(self) -> Any:
+        """Today's reply of the first turn that was replayed. It raises what that turn raises, any
+        turn's crash, or an `AssertionError` if the record did not reach to a turn's end.
+        """
+        for take in self._takes:
+            if take.outcome == "crashed" or (take.outcome == "raised" and take is self._takes[0]):
+                raise take.value
+        if not self._takes or any(take.is_stopped for take in self._takes):
+            reason = self.difference or "the recorded turn was cut off"
+            raise AssertionError(f"the replay did not reach its end: {reason}")
+        return self._takes[0].value
+
+
+async def replay(
+    recording: Recording, actors: Mapping[str, Factory], *, redact: Redact | None = None
+) -> Replay:
+    """Run the turns of these actors again. Tools, models, sends and signals come from the record.
+
+    `actors` maps paths to factories, and `*` stands for any one name. Pass the trace's `redact`, if
+    today's values must go through it to equal the recorded ones.
+    """
+    if not (isinstance(recording, Recording) and isinstance(actors, Mapping)):
+        raise TypeError('write replay(await trace.recording(run), {"orders/*": Order})')
+    turns = sorted(
+        (span for span in recording._by_id.values() if span["kind"] == "turn"),
+        key=beginning,
+    )
+    paths = {span["path"]: _factory_for(span["path"], actors) for span in turns}
+    if not any(paths.values()):
+        raise ValueError(f"none of {[*actors]} took a turn in this run, only {[*paths]}")
+    takes: list[Take] = []
+    for path, factory in paths.items():
+        if factory is not None:
+            check_factory(path, factory)
+            own = [span for span in turns if span["path"] == path]
+            takes += await _replay_actor(recording, own, factory, redact)
+    takes.sort(key=lambda take: beginning(take.turn))
+    found = [take.difference for take in takes if take.difference is not None]
+    first = min(found, key=lambda each: each[0], default=None)
+    difference = first and Difference(span_from(first[1], recording._store), first[2])
+    counted = tuple(it for it in takes if it.turn["run"] == recording.run or it.is_stopped)
+    skipped = tuple(path for path, factory in paths.items() if factory is None)
+    ran = sum(take.turn["run"] == recording.run for take in counted)
+    return Replay(difference, ran, skipped, counted)
+
+
+def _factory_for(path: str, actors: Mapping[str, Factory]) -> Factory | None:
+    def fits(pattern: str) -> bool:
+        return pattern.count("/") == path.count("/") and fnmatchcase(path, pattern)
+
+    return actors.get(path) or next((it for pattern, it in actors.items() if fits(pattern)), None)
+
+
+async def _replay_actor(
+    recording: Recording, turns: list[Fields], factory: Factory, redact: Redact | None
+) -> list[Take]:
+    """In a system of its own, with no store and no other actor."""
+    runtime = Runtime(Policy("one_for_one", RestartBudget(), None, "stop", 5, 30), ())
+    runtime.attach(understudy := Understudy(runtime, recording, redact))
+    token, takes = current_runtime.set(runtime), []
+    scratchpads: dict[str, Any] = {}
+    try:
+        async with runtime.open():
+            runtime.start_services()
+            for turn in turns:
+                takes.append(take := understudy.next_take(turn))
+                cell = await _actor_for(runtime, turn, factory)
+                try:
+                    await _run_again(cell, take, understudy, scratchpads)
+                except DataError as error:
+                    take.stop(turn, f"cannot begin as it did: {error}")
+                if take.is_stopped and take.difference is not None:
+                    break
+    finally:
+        current_runtime.reset(token)
+    return takes
+
+
+async def _actor_for(runtime: Runtime, turn: Fields, factory: Factory) -> Cell:
+    def make() -> Any:
+        actor = factory()
+        if "member" in turn:
+            actor.key = key_for(path.rpartition("/")[2])
+        return actor
+
+    path = turn["path"]
+    for cell in list(runtime.root.children.values()):
+        if isinstance(cell, Cell) and cell.path == path:
+            if not cell.turns.ending:
+                return cell
+            await cell.wait_gone()
+    cell = Cell(Inbox(runtime, path, 1024, "wait"), path, make, "temporary", 5, 30)
+    await start_child(runtime.root, cell)
+    return cell
+
+
+async def _run_again(
+    cell: Cell, take: Take, understudy: Understudy, scratchpads: dict[str, Any]
+) -> None:
+    turn, inbox, codec = take.turn, cell.turns.inbox, understudy.codec
+    handlers = (each for each in inbox.handlers.values() if stored_name(each) == turn["name"])
+    if (handler := next(handlers, None)) is None:
+        raise DataError(f"{inbox.actor_class.__name__} has no such handler")
+    given = _whole(turn, "input", "its arguments") or {}
+    args, kwargs = decode_arguments(codec, "the message", handler.function, given)
+    take.scratchpad = _scratchpad_for(turn, cell.turns.actor, understudy, scratchpads)
+    ref: Ref[Any] = Ref(inbox.runtime, cell.path)
+    # A turn that was cut off might never end by itself.
+    with anyio.move_on_after((turn.get("duration") or 0) + GRACE if take.was_cut else None):
+        with suppress(Exception):  # The understudy has heard how it ended.
+            if handler.kind == "stream":
+                async with ref.stream(handler.function, *args, **kwargs) as chunks:
+                    async for _ in chunks:
+                        pass
+            else:
+                await ref.ask(handler.function, *args, **kwargs)
+    if take.outcome is None:
+        take.stop()
+        await ref.interrupt()
+    if take.outcome == "returned":
+        scratchpads[turn["id"]] = cell.turns.checkpoints.latest()
+
+
+def _scratchpad_for(
+    turn: Fields, actor: Any, understudy: Understudy, scratchpads: dict[str, Any]
+) -> Any:
+    if "after" in turn:
+        if turn["after"][1] not in scratchpads:
+            raise DataError("the turn before it is no longer kept, or no longer returns")
+        return scratchpads[turn["after"][1]]
+    if "state" not in turn:
+        raise DataError("it never ran")
+    data, version = _whole(turn, "state", "its scratchpad"), turn.get("version", 1)
+    if is_old := version < actor._actorkit_blueprint.version:
+        data = actor.upgrade(data, version)
+    kind = scratchpad_type_of(actor)
+    return understudy.codec.decode(data, kind, "the scratchpad", by_hand=is_old)
+
+
+def _whole(turn: Fields, field: str, title: str) -> Any:
+    value: Any = turn.get(field)
+    if is_lost(value):
+        raise DataError(f"the record lacks {title}: {value['lost']}")
+    return value

@@ -1,0 +1,195 @@
+"""What the command line and the dashboard show, as JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+from itertools import islice
+from typing import Any
+
+import attrs
+
+from ..core.data.form import Json
+from ..core.durable import kinds
+from ..core.store import DAY, LAST_KEY, Record
+from . import layout
+from .differences import ABSENT, changes
+from .forking import check_kept, checkpoints_of
+from .reader import NotFound, Shelf
+from .recording import fill_in
+from .scribe import day_of
+from .statistics import Statistics
+from .timeline import in_order
+from .values import brief, untagged
+
+Report = dict[str, Any]
+
+EMPTY_PICTURE: Report = {"nodes": [], "omitted": 0, "waits": [], "semaphores": [], "deadlocks": []}
+
+_MOST_WAITING = 200
+_MOST_CHANGES = 1000
+_MOST_JOBS = 1000
+
+
+def status(shelf: Shelf) -> Report:
+    picture, facts = shelf.picture or {}, ("program", "pid", "host", "since")
+    return {name: shelf.opening.get(name) for name in facts} | {
+        "state": shelf.state,
+        "now": shelf.now,
+        "seen": picture.get("time"),
+        "lost": picture.get("lost", 0),
+    }
+
+
+async def tree(shelf: Shelf) -> Report:
+    picture = EMPTY_PICTURE | {
+        name: it for name, it in (shelf.picture or {}).items() if name in EMPTY_PICTURE
+    }
+    return {"status": status(shelf), **laid_out(picture), "waiting": await waiting(shelf)}
+
+
+def laid_out(picture: Report) -> Report:
+    """With each node after its parent, and with its depth."""
+    nodes = sorted(
+        picture["nodes"], key=lambda node: list(map(_naturally, node["path"].split("/")))
+    )
+    paths = {node["path"] for node in nodes}
+    for node in nodes:
+        names = node["path"].split("/")
+        above = [end for end in range(1, len(names)) if "/".join(names[:end]) in paths]
+        node["depth"], node["name"] = len(above), "/".join(names[max(above, default=0) :])
+    return picture | {"nodes": nodes}
+
+
+async def waiting(shelf: Shelf, path: str | None = None) -> list[Report]:
+    """The signals that are waited for, also by actors that sleep, or whose program has ended."""
+    start = "" if path is None else json.dumps([path])[:-1] + ","
+    found = []
+    for span in map(
+        layout.parse, await shelf.read(layout.WAITING, start, start + LAST_KEY, limit=_MOST_WAITING)
+    ):
+        is_stored = span["durable"] and await shelf.reader.read(
+            span["path"], [kinds.MESSAGE], limit=1
+        )
+        if is_stored or (not span["durable"] and shelf.is_alive(span["id"])):
+            own = {name: span.get(name) for name in ("path", "run", "reason", "type", "durable")}
+            own |= {"signal": span["name"], "since": span["start"]}
+            found.append(
+                own | {"id": untagged(span.get("signal_id")), "stored_id": span.get("signal_id")}
+            )
+    return sorted(found, key=lambda each: each["since"])
+
+
+async def runs(
+    shelf: Shelf, limit: int, before: str | None, failed: bool, actor: str | None
+) -> Report:
+    found, more = await shelf.runs(limit, before, failed, actor)
+    return {"status": status(shelf), "runs": list(map(attrs.asdict, found)), "next": more}
+
+
+async def timeline(shelf: Shelf, run: str, after: str | None) -> Report:
+    spans, more = await shelf.spans(run, after)
+    rows = [
+        attrs.asdict(shelf.public(span)) | {"depth": depth}
+        for span, depth in in_order(spans, with_sends=False)
+    ]
+    return {"run": attrs.asdict(await shelf.run(run)), "spans": rows, "next": more}
+
+
+async def one_span(shelf: Shelf, run: str, after: str | None, id: str) -> Report:
+    """With its values whole. Of a request to a model, only what it added."""
+    spans, _ = await shelf.spans(run, after)
+    if (span := next((each for each in spans if each["id"] == id), None)) is None:
+        raise NotFound(f"this page of the run {run} has no span {id!r:.100}")
+    await fill_in(shelf, span, ("input", "output"))
+    return attrs.asdict(shelf.public(span))
+
+
+async def statistics(shelf: Shelf, days: int | None = None) -> Report:
+    first, sums = "" if days is None else day_of(max(shelf.now - (days - 1) * DAY, 0)), Statistics()
+    for record in await shelf.read(layout.STATISTICS, first, LAST_KEY):
+        sums.merge(layout.parse(record))
+    return sums.report()
+
+
+async def checkpoints(shelf: Shelf, path: str, pair: tuple[int, int] | None) -> Report:
+    """With the changes between a pair of them, by default the last two."""
+    found = {each["id"]: each for each in await checkpoints_of(shelf.reader, path)}
+    was, now = pair or [*found][-2:][:1] + [*found][-1:]
+    states = (untagged(found[check_kept(path, id, [*found])]["scratchpad"]) for id in (was, now))
+    differences = [
+        {name: it for name, it in change._asdict().items() if it is not ABSENT}
+        for change in islice(
+            changes(next(states), next(states), place="scratchpad"), _MOST_CHANGES + 1
+        )
+    ]
+    return {
+        "path": path,
+        "checkpoints": [
+            each | {"scratchpad": untagged(each["scratchpad"])} for each in found.values()
+        ],
+        "diff": {
+            "from": was,
+            "to": now,
+            "changes": differences[:_MOST_CHANGES],
+            "is_cut": len(differences) > _MOST_CHANGES,
+        },
+    }
+
+
+async def dead_letters(shelf: Shelf, limit: int, before: str | None) -> Report:
+    """The newest first. Only a durable actor's can be sent again from outside."""
+    options: dict[str, Any] = {"limit": limit + 2, "backwards": True}
+    records = await shelf.reader.read("", [kinds.LETTER], "", before or LAST_KEY, **options)
+    records += await shelf.read(layout.LETTER, "", before or LAST_KEY, **options)
+    records = sorted(
+        (it for it in records if it.key != before), key=lambda it: it.key, reverse=True
+    )
+    more = records[limit - 1].key if len(records) > limit else None
+    return {"letters": list(map(_letter, records[:limit])), "next": more}
+
+
+async def receipts(shelf: Shelf, job: str | None, limit: int, before: str | None) -> Report:
+    """Of one job, the newest first; or else the latest of each."""
+    listed = await shelf.reader.read(
+        "", [kinds.LISTED_JOB], job or "", job or LAST_KEY, limit=_MOST_JOBS
+    )
+    if job is not None and not listed:
+        raise NotFound(f"the store has no job {job!r:.100}")
+    records: list[Record] = []
+    for each in listed:
+        most, last = limit + 2 if job else 1, before or LAST_KEY
+        records += await shelf.reader.read(
+            each.key, ["receipt"], "", last, limit=most, backwards=True
+        )
+    records = [each for each in records if each.key != before]
+    more = records[limit - 1].key if job and len(records) > limit else None
+    return {"receipts": list(map(_receipt, records[: limit if job else None])), "next": more}
+
+
+def _receipt(record: Record) -> Report:
+    slot = kinds.parse(record)
+    fields = {name: slot[name] for name in ("slot", "status", "reason", "attempts", "time", "kind")}
+    retry_at = slot["due"] if slot["status"] == "failed" else None
+    return {"job": record.owner, **fields, "next_retry_at": retry_at}
+
+
+def _letter(record: Record) -> Report:
+    letter: Json = kinds.parse(record)
+    if record.owner == layout.OWNER:
+        return {**letter, "durable": False}
+    message, error = letter["message"], letter["error"]
+    return {
+        "id": record.key,
+        "time": letter["time"],
+        "path": letter["path"],
+        "run": message.get("run") or message.get("origin", [None] * 3)[2],
+        "handler": message["handler"],
+        "arguments": brief(message["arguments"]),
+        "error": brief(f"{error['type']}: {error['text']}"),
+        "durable": True,
+    }
+
+
+def _naturally(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -1,0 +1,93 @@
+"""What a trace is made of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from .values import untagged
+
+Fields = dict[str, Any]
+"""A span as it is stored. Those that have no value are left out."""
+
+CALLS = ("tool", "model")
+SENDS = ("tell", "ask", "stream", "signal")
+UNFINISHED = ("running", "killed")
+_FAILURES_OF_A_RUN = ("dead_letter", "deadlock")
+
+
+@attrs.frozen(kw_only=True)
+class Span:
+    """A turn, a call, a send, a wait for a signal, a failed attempt, or any other `Event`.
+
+    Its `parent` is the span that caused it. `input` and `output` are JSON; outside a `Recording`,
+    a long one is its summary.
+    """
+
+    id: str
+    store: str
+    """The id of the store, within which the other ids are unique."""
+    run: str | None = None
+    parent: str | None = None
+    kind: str
+    path: str
+    name: str | None = None
+    to: str | None = None
+    start: float
+    duration: float | None = None
+    outcome: str | None = None
+    input: Any = None
+    output: Any = None
+    error: str | None = None
+    failure: str | None = None
+    traceback: str | None = attrs.field(default=None, repr=False)
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    session: str | None = None
+    detail: dict[str, Any] = attrs.Factory(dict)
+
+
+@attrs.frozen(kw_only=True)
+class Run:
+    """A message from outside the actors, or a tool call outside any turn, with all that it caused.
+
+    `outcome` and `duration` are those of its first span. It has `failed` if that did, or if it led
+    to a crash, a dead letter or a deadlock. `errors` also counts those that were dealt with.
+    """
+
+    id: str
+    start: float
+    duration: float | None
+    path: str
+    name: str
+    input: Any
+    outcome: str
+    error: str | None
+    failed: bool
+    spans: int
+    errors: int
+    tokens: int
+    session: str | None
+
+
+_OWN = frozenset(attrs.fields_dict(Span))
+_DETAILS = ("text", "budget", "provider", "recorded", "reason")
+
+
+def span_from(fields: Fields, store: str) -> Span:
+    given = {name: value for name, value in fields.items() if name in _OWN}
+    given |= {name: untagged(fields[name]) for name in ("input", "output") if name in fields}
+    given |= zip(
+        ("input_tokens", "output_tokens", "cached_tokens"), fields.get("tokens", ()), strict=False
+    )
+    return Span(
+        **given, store=store, detail={name: fields[name] for name in _DETAILS if name in fields}
+    )
+
+
+def fails_its_run(span: Fields) -> bool:
+    if span["kind"] in _FAILURES_OF_A_RUN or span.get("outcome") == "crashed":
+        return True
+    return "parent" not in span and span.get("outcome") == "raised"

@@ -1,0 +1,260 @@
+"""The tap of a replay: it answers a turn's effects from the record, and makes none of them."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from supervisors.life import current_life
+
+from ..core.copying import snapshot
+from ..core.data.codec import Codec
+from ..core.data.failures import decode_error
+from ..core.data.form import Json
+from ..core.errors import DataError
+from ..core.handlers import declaration_of
+from ..core.message import Message, current_turn
+from ..core.runtime import Runtime
+from ..core.stream import Chunks
+from ..core.tap import Effect, Opening, Redact, Tap
+from ..core.turns import Turns
+from ..tools.secrets import MASK
+from .chunks import Recited
+from .differences import ABSENT, changes
+from .errors import error_text
+from .lineage import whole_request
+from .masks import Masks
+from .recorder import result_type_of
+from .recording import Recording, is_lost
+from .spans import CALLS, SENDS, Fields
+from .statistics import group_of
+from .timeline import beginning
+from .values import Lost, arguments_of, brief, shown
+
+T = TypeVar("T")
+
+GRACE = 1.0
+_OTHER_BRANCHES = 0.05
+_LARGEST = 64_000_000
+_SHOWN = 200
+
+
+class Take:
+    """One recorded turn, and what becomes of it today."""
+
+    def __init__(self, turn: Fields, calls: list[Fields]) -> None:
+        self.turn, self.calls = turn, calls
+        """The calls that today's code has not made yet."""
+        notes = {} if is_lost(turn.get("notes")) else turn.get("notes", {})
+        self.notes = {name: deque(values) for name, values in notes.items()}
+        timed_out = turn.get("failure") == "timeout" and "passed its timeout" in turn["error"]
+        was_waiting = any(each["outcome"] == "cancelled" for each in calls)
+        self.was_cut = turn["outcome"] not in ("returned", "raised", "crashed") or (
+            timed_out and was_waiting
+        )
+        self.scratchpad: Any = ABSENT
+        self.turns: Turns | None = None
+        self.message: Message | None = None
+        self.outcome: str | None = None
+        self.value: Any = None
+        self.is_stopped = False
+        self.difference: tuple[float, Fields, str] | None = None
+
+    def differs(self, span: Fields, text: str) -> None:
+        turn = self.turn
+        # A turn's outcome comes after all that it has called.
+        time = span["start"] + ((span.get("duration") or 0) if span is turn and self.outcome else 0)
+        title = f"{turn['path']}.{turn['name']} (run {turn['run']})"
+        self.difference = self.difference or (time, span, f"{title} {text}")
+
+    def stop(self, span: Fields | None = None, text: str = "") -> None:
+        if span is not None and not self.is_stopped:
+            self.differs(span, text)
+        self.is_stopped = True
+        if self.turns is not None and self.outcome is None:
+            self.turns.interrupt()
+
+
+class Understudy(Tap):
+    def __init__(self, runtime: Runtime, recording: Recording, redact: Redact | None) -> None:
+        self.codec, self._masks = Codec(runtime), Masks(runtime.loop, redact)
+        self._recording = recording
+        self._calls: defaultdict[str, list[Fields]] = defaultdict(list)
+        for span in sorted(recording._by_id.values(), key=beginning):
+            if span["kind"] in (*CALLS, *SENDS, "wait") and "parent" in span:
+                self._calls[span["parent"]].append(span)
+        self._take: Take
+
+    def next_take(self, turn: Fields) -> Take:
+        self._take = Take(turn, self._calls[turn["id"]])
+        return self._take
+
+    def turn_began(self, turns: Turns, message: Message, arguments: Any = None) -> None:
+        take = self._take
+        is_asked_for = take.scratchpad is not ABSENT and message.reply is not None
+        if take.message is not None or not is_asked_for or turns.path != take.turn["path"]:
+            return turns.interrupt()  # A lifespan sent it, so it was another run.
+        take.turns, take.message = turns, message
+        turns.actor.scratchpad = snapshot(take.scratchpad)
+        turns.checkpoints.amend(take.scratchpad)
+
+    def turn_ended(self, turns: Turns, message: Message, outcome: str, value: object) -> None:
+        take, turn = self._take, self._take.turn
+        if message is not take.message:
+            return
+        take.outcome, take.value = outcome, value
+        if take.is_stopped:
+            return
+        today = (
+            f"fails with {error_text(value):.300}"
+            if isinstance(value, BaseException)
+            else "returns"
+        )
+        if skipped := next((it for it in take.calls if it["outcome"] != "cancelled"), None):
+            take.differs(skipped, f"{today} without its recorded {_title(skipped)}")
+        elif take.was_cut:
+            return
+        elif (outcome == "returned") != (turn["outcome"] == "returned"):
+            then = f"failed with {turn['error']:.300}" if "error" in turn else "returned"
+            take.differs(turn, f"{today}, where it {then}")
+        elif isinstance(value, BaseException):
+            if text := self._mismatch(
+                turn["error"].partition("\n")[0][:_SHOWN],
+                error_text(value).partition("\n")[0][:_SHOWN],
+            ):
+                take.differs(turn, f"fails otherwise: {text}")
+        elif text := self._mismatch(turn.get("output"), shown(value, _LARGEST)):
+            take.differs(turn, f"replies otherwise: {text}")
+
+    def note(self, name: str, value: T) -> T:
+        recorded = self._take.notes.get(name) if self._is_in_the_take() else None
+        return recorded.popleft() if recorded else value
+
+    async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
+        call = await self._claim(effect)
+        await self._end_as_recorded(call, effect)
+        value: T = await self._output_of(call, effect)
+        return value
+
+    @asynccontextmanager
+    async def stream(self, effect: Effect, opening: Opening) -> AsyncIterator[Chunks[Any]]:
+        call = await self._claim(effect)
+        chunks = await self._output_of(call, effect) if "output" in call else []
+        yield Recited(chunks, partial(self._end_as_recorded, call, effect))
+
+    def _is_in_the_take(self) -> bool:
+        message = current_turn.get()
+        return message is not None and message is self._take.message and message.taker is not None
+
+    async def _claim(self, effect: Effect) -> Fields:
+        await checkpoint()
+        take = self._take
+        if not self._is_in_the_take():
+            await _refuse(effect)
+        own = {"kind": effect.kind, "name": effect.name, "to": effect.to}
+        if effect.kind == "model":
+            today = whole_request(effect.args[0], _LARGEST)
+        else:
+            today = shown(arguments_of(effect), _LARGEST)
+        namesakes = [each for each in take.calls if _title(each, True) == _title(own, True)]
+        mismatches = []
+        for call in namesakes:
+            mismatches.append(self._mismatch(self._recording._input_of(call) or {}, today))
+            if mismatches[-1] is None:
+                take.calls.remove(call)
+                return call
+        if namesakes:
+            await self._stop(namesakes[0], f"makes its {_title(own)} otherwise: {mismatches[0]}")
+        if take.calls:
+            await self._stop(
+                take.calls[0], f"makes a {_title(own)}, not its {_title(take.calls[0])}"
+            )
+        await self._stop(None if take.was_cut else take.turn, f"makes a new {_title(own)}")
+
+    async def _end_as_recorded(self, call: Fields, effect: Effect) -> None:
+        if call["outcome"] == "raised":
+            if is_lost(call["raised"]):
+                await self._stop(call, f"lacks the error of its {_title(call)}")
+            handler, message = declaration_of(effect.function), self._take.message
+            declared = [each.raises for each in (handler, message and message.handler) if each]
+            raise decode_error(self.codec, call["raised"], sum(declared, ()))
+        if call["outcome"] != "returned":
+            # Whatever cancelled it may do so again: a race's winner, or the user's own deadline.
+            seconds = (call.get("duration") or 0) + GRACE
+            is_bounded = anyio.current_effective_deadline() <= anyio.current_time() + seconds
+            was_cut = self._take.was_cut
+            await anyio.sleep(_OTHER_BRANCHES if was_cut and not is_bounded else seconds)
+            await self._stop(None if was_cut else call, f"no longer cancels its {_title(call)}")
+
+    async def _output_of(self, call: Fields, effect: Effect) -> Any:
+        if (data := call.get("output")) is None:
+            return None
+        if is_lost(data):
+            await self._stop(call, f"lacks the result of its {_title(call)}: {data['lost']}")
+        try:
+            return self.codec.decode(data, result_type_of(effect), "it")
+        except DataError as error:
+            await self._stop(call, f"cannot take the result of its {_title(call)}: {error}")
+
+    async def _stop(self, span: Fields | None, text: str) -> NoReturn:
+        self._take.stop(span, text)
+        await _forever()
+
+    def _mismatch(self, recorded: Json, today: Json | Lost) -> str | None:
+        """What was too large to keep is taken on trust."""
+        if is_lost(recorded) or isinstance(today, Lost):
+            return None
+        change = next(changes(recorded, today, _fits), None)
+        change = change and next(changes(recorded, self._masks.json("input", today), _fits), None)
+        if change is None:
+            return None
+        was, now = _around_the_difference(change.was, change.now)
+        return f"{change.place.lstrip('.') or 'it'} was {was}, and is {now}"
+
+
+async def _refuse(effect: Effect) -> NoReturn:
+    life = current_life.get()
+    if current_turn.get() is None and life is not None and (life.stopping or not life.ready):
+        raise RuntimeError(
+            f"a replay has no record of {effect.name}, which a lifespan calls: pass a factory whose"
+            " lifespan calls no tool"
+        )
+    await _forever()
+
+
+async def _forever() -> NoReturn:
+    while True:
+        await anyio.sleep_forever()
+
+
+def _title(span: Fields, loosely: bool = False) -> str:
+    """Loosely, a name that was generated is like any other."""
+    if (to := span.get("to")) is not None:
+        return f"{span['kind']} {group_of(to) if loosely else to}.{span['name']}"
+    return f"{'wait for' if span['kind'] == 'wait' else 'call of'} {span['name']}"
+
+
+def _fits(recorded: Json, today: Json) -> bool:
+    if isinstance(recorded, str) and isinstance(today, str) and MASK in recorded:
+        first, *middle, last = recorded.split(MASK)
+        pattern = re.escape(first) + "".join(f"(?>.*?{re.escape(part)})" for part in middle)
+        return bool(re.fullmatch(f"{pattern}.*{re.escape(last)}", today, re.DOTALL))
+    return bool(recorded == today)
+
+
+def _around_the_difference(was: Json, now: Json) -> list[str]:
+    if isinstance(was, str) and isinstance(now, str):
+        pairs = enumerate(zip(was, now, strict=False))
+        first = next((at for at, (one, other) in pairs if one != other), min(len(was), len(now)))
+        if (start := first - _SHOWN // 2) > 0:
+            was, now = f"…{was[start:]}", f"…{now[start:]}"
+    return [
+        "absent" if it is ABSENT else brief([it], _SHOWN)[1:].removesuffix("]") for it in (was, now)
+    ]

@@ -1,0 +1,137 @@
+"""Values as a trace keeps them: exactly, where a replay must get them back, or else to be shown."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+import attrs
+
+from ..core.checkpoints import field_names
+from ..core.copying import is_record
+from ..core.data.codec import Codec
+from ..core.data.digests import named
+from ..core.data.form import TAG, TAGGED, Json
+from ..core.data.scalars import TEXTS
+from ..core.data.values import is_larger
+from ..core.log import Log
+from ..core.ref import Ref
+from ..core.table import Table
+from ..core.tap import Effect
+
+SUMMARY = "$summary"
+"""Marks what stands for a value. It has the `key` of the whole, or says why that was `lost`."""
+LONGEST_INLINE = 300
+
+# It has no system, so it refuses no secret: those are masked afterwards.
+CODEC = Codec(None)
+
+_GLIMPSE_ITEMS = 20
+_GLIMPSE_LEVELS = 3
+# Texts are masked before they are cut, and a secret must not be cut before it is masked.
+_GLIMPSE_TEXT = LONGEST_INLINE + 10_000
+
+
+@attrs.frozen
+class Lost:
+    glimpse: Json
+    reason: str
+
+
+def exact(value: object, write: Callable[[], Json], largest: int) -> Json | Lost:
+    try:
+        return too_large(value, largest) or write()
+    except Exception as error:
+        return Lost(glimpse(value), str(error))
+
+
+def shown(value: object, largest: int) -> Json | Lost:
+    return None if value is None else exact(value, lambda: _plain(value, None, -1), largest)
+
+
+def too_large(value: object, largest: int) -> Lost | None:
+    if not is_larger(value, largest):
+        return None
+    return Lost(glimpse(value), f"it is larger than Tracing(largest={largest:_})")
+
+
+def glimpse(value: object) -> Json:
+    try:
+        return _plain(value, _GLIMPSE_ITEMS, _GLIMPSE_LEVELS)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def arguments_of(effect: Effect) -> Any:
+    """By their names, where those can be told."""
+    function, args, kwargs = effect.function, effect.args, effect.kwargs
+    if function is None:
+        return kwargs
+    try:
+        if effect.to is None:
+            return dict(named(function, (args, kwargs)))
+        return dict(islice(named(function, ((None, *args), kwargs)).items(), 1, None))
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}
+
+
+def _plain(value: Any, most: int | None, levels: int) -> Json:
+    """Never by `repr`, which may show a client's key, or differ between runs."""
+    kind: type = type(value)
+    if kind is str:
+        return value if most is None else value[:_GLIMPSE_TEXT]
+    if value is None or kind is bool or (kind is int and value.bit_length() < 200):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, bytes | bytearray):
+        return f"<{len(value):,} bytes>"
+    if isinstance(value, Enum):
+        return _plain(value.value, most, levels)
+    if isinstance(value, PurePath | Ref):
+        return value.path if isinstance(value, Ref) else str(value)
+    if kind in TEXTS:
+        return TEXTS[kind][0](value)
+    if not levels:
+        return "…"
+    if isinstance(value, list | tuple | deque | Log | set | frozenset):
+        items = value._plain_items() if isinstance(value, Log) else value
+        parts = [_plain(item, most, levels - 1) for item in islice(items, most)]
+        return sorted(parts, key=repr) if isinstance(value, set | frozenset) else parts
+    pairs: Any
+    if isinstance(value, dict | Table):
+        pairs = value.items() if isinstance(value, dict) else value._plain_items()
+    elif is_record(kind):
+        pairs = ((name, getattr(value, name, None)) for name in field_names(kind))
+    else:
+        return f"<{kind.__name__}>"
+    return {_key(key): _plain(item, most, levels - 1) for key, item in islice(pairs, most)}
+
+
+def _key(key: object) -> str:
+    text = key if isinstance(key, str) else str(glimpse(key))
+    return f" {text}" if text.startswith("$") else text  # Those that begin so are ours.
+
+
+def untagged(data: Json) -> Json:
+    """Stored JSON, as people read it."""
+    if isinstance(data, list):
+        return [untagged(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if SUMMARY in data:
+        return data[SUMMARY]
+    if TAG in data and TAGGED in data:
+        return untagged(data[TAGGED])
+    return {key: untagged(item) for key, item in data.items() if key != TAG}
+
+
+def brief(data: Json, most: int = LONGEST_INLINE) -> str:
+    text = data if isinstance(data, str) else json.dumps(untagged(data), ensure_ascii=False)
+    return text if len(text) <= most else f"{text[: most - 1]}…"

@@ -1,0 +1,102 @@
+"""How long the commands and the dashboard's questions take on a large trace."""
+
+import json
+import logging
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import anyio
+import httpx
+
+from actorkit import Actor, SQLiteStore, handler, open_system, tool
+from actorkit.dashboard import dashboard
+from actorkit.schedule import Every, start_job
+
+SPANS_IN_A_RUN = 4
+
+
+@tool
+async def look_up(number: int) -> str:
+    if number % 50 == 7:
+        raise LookupError(number)
+    return f"entry {number}"
+
+
+class Worker(Actor[int]):
+    @handler(raises=LookupError)
+    async def one(self, number: int) -> None:
+        for _ in range(SPANS_IN_A_RUN - 1):
+            await look_up(0)
+        self.scratchpad += 1
+
+    @handler(raises=LookupError)
+    async def many(self, count: int) -> None:
+        for number in range(count):
+            try:
+                await look_up(number)
+            except LookupError:
+                pass
+        await look_up(7)
+
+    @handler
+    async def tick(self, firing: object) -> None:
+        pass
+
+
+async def fill(file: Path, spans: int) -> None:
+    """Four fifths are in short runs of a hundred actors, and the rest in one run that fails."""
+    async with open_system(store=SQLiteStore(file, synchronous="NORMAL")) as system:
+        first = await system.spawn(Worker, name="first", durable=True)
+        await first.ask(Worker.one, 0)
+        workers = [await system.spawn(Worker, name=f"worker-{it}") for it in range(100)]
+        await start_job(system, Every(1), workers[1], Worker.tick, name="job", verify=None)
+        await workers[0].tell(Worker.many, spans // 5)
+        for number in range(spans * 4 // 5 // SPANS_IN_A_RUN):
+            await workers[number % 100].ask(Worker.one, number)
+
+
+def answer_times(spans: int) -> dict[str, float]:
+    logging.getLogger("actorkit").disabled = True
+    with tempfile.TemporaryDirectory() as folder:
+        anyio.run(fill, file := Path(folder, "trace.db"), spans)
+
+        def command(verb: str, *words: str) -> bytes:
+            return subprocess.check_output([sys.executable, "-m", "actorkit", verb, file, *words])
+
+        def newest(*words: str) -> str:
+            return json.loads(command("runs", "--json", *words))["runs"][0]["id"]
+
+        def page(question: str) -> None:
+            async def ask() -> None:
+                transport = httpx.ASGITransport(dashboard(file))
+                async with httpx.AsyncClient(transport=transport) as client:
+                    (await client.get(f"http://127.0.0.1/api/{question}")).raise_for_status()
+
+            anyio.run(ask)
+
+        long, short = newest("--failed"), newest()
+        commands = ["tree", "runs", "runs --failed", "runs --actor worker-9", "runs --actor nobody"]
+        commands += [f"runs --before {long}", f"trace {short}", f"trace {long}", f"replay {short}"]
+        commands += ["stats", "checkpoints first", "dead-letters", "receipts job"]
+        commands += [f"export --run {short}", "export --since 0s"]
+        questions = ["tree", "runs", f"run?id={long}", "stats", "letters", "checkpoints?path=first"]
+        works = {f"actorkit {it}": partial(command, *it.split()) for it in commands}
+        works |= {f"page {it}": partial(page, it) for it in questions}
+        return {
+            name.replace(short, "SHORT").replace(long, "LONG"): _median_seconds(work)
+            for name, work in works.items()
+        }
+
+
+def _median_seconds(work) -> float:
+    times = []
+    for _ in range(3):
+        began = perf_counter()
+        work()
+        times.append(perf_counter() - began)
+    return statistics.median(times)

@@ -1,0 +1,157 @@
+"""The dashboard in headless Chromium."""
+
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import anyio
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import traced_agents
+from actorkit import open_system, tool
+from cast import outcome
+from stored import Clerk
+from traced import report
+
+ROOT = Path(__file__).parents[2]
+ACTORKIT = [sys.executable, "-m", "actorkit"]
+MARKUP = "a<img src=x onerror=alert(1)><a href=x>%{x}"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@contextmanager
+def visiting(file):
+    """It fails on a script's error, and on a request to any other place."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "chromium is missing: install it, as .ci/run does"
+    words = [*ACTORKIT, "dashboard", file, "--port", "0"]
+    with (
+        subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server,
+        sync_playwright() as driver,
+    ):
+        try:
+            url, problems = re.search(r"http\S+", server.stdout.readline())[0], []
+            page = driver.chromium.launch(executable_path=program, args=QUIET).new_page(
+                base_url=url
+            )
+            expect.set_options(timeout=20_000)
+            page.on("pageerror", lambda error: problems.append(error))
+            page.on("request", lambda it: it.url.startswith(url) or problems.append(it.url))
+            page.goto("")
+            yield page, server
+            assert problems == []
+        finally:
+            server.terminate()
+
+
+def shows(page, *texts):
+    for text in texts:
+        expect(page.locator("body")).to_contain_text(text)
+
+
+def test_the_demo_while_it_runs_and_after(tmp_path):
+    anyio.run(traced_agents.fill, file := tmp_path / "demo.db")
+    with visiting(file) as (page, _):
+        shows(page, 'publish {"title":"On tides"}', "6 of 30", "has ended")
+        with subprocess.Popen(
+            [*ACTORKIT, "demo", "--store", file, "--seconds", "4"], stdout=subprocess.DEVNULL
+        ):
+            shows(
+                page,
+                "is running",
+                "bank keys",
+                "office/clerk → scanner → office/auditor",
+                "5 allowed in 30 s",
+            )
+        shows(page, "has ended", "as last seen")
+
+        page.click("nav >> text=Runs")
+        page.check("text=Only failed")
+        page.click("text=Show")
+        expect(page.locator("tbody tr")).not_to_have_count(50)
+        page.locator("tr", has_text="orders/bob.place").locator("a").click()
+        shows(page, "return PRICES[item]")
+        page.locator(".bars .point").nth(2).click(force=True)
+        shows(page, "shelf 7")
+
+        page.click("nav >> text=Tools")
+        expect(page.locator(".sankey-node", has_text="lead/reader~*")).to_be_visible()
+        page.click("nav >> text=Failures")
+        shows(page, "KeyError", "unicorn")
+        page.click("nav >> text=Checkpoints")
+        page.click("main >> text=orders/ann")
+        shows(page, "scratchpad.steps[0]")
+
+
+def test_the_audit_under_chaos_has_pages(tmp_path):
+    words = [ROOT / "examples" / "code_audit.py", ROOT / "actorkit" / "core", "--chaos", "0.2"]
+    subprocess.run(
+        [sys.executable, *words, "--store", tmp_path / "a.db"], check=True, capture_output=True
+    )
+    hundredth = report("runs", tmp_path / "a.db", "--limit", 100)["runs"][-1]["id"]
+    with visiting(tmp_path / "a.db") as (page, _):
+        shows(page, "auditor", "read-6")
+        page.click("nav >> text=Runs")
+        page.click("text=More")
+        shows(page, hundredth)
+        page.click("nav >> text=Failures")
+        shows(page, "Chaos")
+
+
+def test_an_empty_store_and_errors(tmp_path):
+    async def touch():
+        async with open_system(store=tmp_path / "a.db"):
+            pass
+
+    anyio.run(touch)
+    pages = {
+        "tree": "No actor has been started",
+        "runs": "No runs yet",
+        "stats": "No tool has been called",
+        "failures": "Nothing has failed",
+        "checkpoints": "No durable actor",
+        "checkpoints?path=nobody": "no checkpoint of nobody",
+        "run?id=gone": "no run 'gone'",
+    }
+    with visiting(tmp_path / "a.db") as (page, server):
+        for place, text in pages.items():
+            page.goto(f"#{place}")
+            shows(page, text)
+        (tmp_path / "a.db").unlink()
+        shows(page, "there is no store at")
+        server.terminate()
+        shows(page, "does not answer")
+
+
+@pytest.mark.parametrize("place", ["tree", "runs", "run", "stats", "failures", "checkpoints"])
+def test_stored_markup_stays_text(marked_up, place):
+    page, run = marked_up
+    page.goto(f"#{place}?id={run}" if place == "run" else f"#{place}")
+    page.reload()
+    expect(page.locator(".chart" if place in ("run", "stats") else "main")).to_contain_text("<img")
+    assert page.locator("main img, main a[href=x], main svg a").count() == 0
+
+
+@pytest.fixture(scope="module")
+def marked_up(tmp_path_factory):
+    async def marked(text):
+        raise ValueError(text)
+
+    async def fill():
+        marked.__name__ = MARKUP
+        async with open_system(store=file) as system:
+            ref = await system.spawn(
+                lambda: Clerk(lambda _, text: tool(marked)(text)), name=MARKUP, durable=True
+            )
+            await ref.ask(Clerk.note, MARKUP)
+            await outcome(ref.ask(Clerk.work, MARKUP))
+
+    file = tmp_path_factory.mktemp("markup") / "a.db"
+    anyio.run(fill)
+    run = report("runs", file)["runs"][0]["id"]
+    with visiting(file) as (page, _):
+        yield page, run
