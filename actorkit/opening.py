@@ -67,6 +67,8 @@ async def _open(
     trace: Tracing | None,
 ) -> AsyncIterator[System]:
     outer = current_runtime.get()
+    if outer is not None and outer.tap is not None and outer.tap.is_a_replay:
+        raise RuntimeError("a replay cannot open another system: its tools would really run")
     runtime = Runtime(policy, sinks)
     runtime.classifiers = classifiers
     current_runtime.set(runtime)

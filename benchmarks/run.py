@@ -17,6 +17,7 @@ import agent_peers
 import agents
 import durable
 import durable_peers
+import memories
 import scaling
 import simulator
 import traces
@@ -203,10 +204,18 @@ def large_trace() -> None:
     verdict("all, against 100,000", sum(large.values()) / sum(small.values()), most=1.5)
 
 
+def memory() -> None:
+    figures = run(memories.measure)
+    times = {name: f"{it * 1e3:,.1f} ms" for name, it in figures.items()}
+    print(f"  the first search {times['loading']}, p99 of a 1 ms sleep {times['gap']}")
+    text = f"a search ({times['search']}) against a product ({times['product']})"
+    verdict(text, figures["search"] / figures["product"], most=3)
+
+
 def main() -> None:
     parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
     parts |= {"durable": commit, "history": history, "family": family}
-    parts |= {"context": context, "agents": crowd, "trace": large_trace}
+    parts |= {"context": context, "agents": crowd, "trace": large_trace, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     chosen = parser.parse_args().parts or list(parts)

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
 
 from ..core.data.hints import resolved, substitute
 from ..core.handlers import handler, query
+from ..core.message import current_origin
 from .approvals import Approval
 from .audience import in_public
 from .budget import Budget
 from .errors import BadRequest, ModelError
 from .loop import history, recovery
+from .loop.aid import Aid
 from .loop.context import Context, ContextPolicy
 from .loop.conversation import Conversation
 from .loop.run import Run
@@ -54,6 +56,8 @@ class Agent(Participant[Conversation], Generic[Output]):
     """Exchanges that come before the conversation, in every request."""
     context: ContextPolicy = ContextPolicy()
     summariser: Model | None = None
+    memory: Sequence[Aid] = ()
+    """Any of `Recall`, `SharedSession` and `Prefetch`, from `actorkit.memory`."""
 
     _actorkit_output: Any = str
     _actorkit_toolbox: Toolbox | None = None
@@ -68,9 +72,10 @@ class Agent(Participant[Conversation], Generic[Output]):
         budget: Budget | None = None,
         context: ContextPolicy | None = None,
         summariser: Model | None = None,
+        memory: Sequence[Aid] | None = None,
     ) -> None:
         take_options(self, model=model, instructions=instructions, tools=tools, examples=examples)
-        take_options(self, budget=budget, context=context, summariser=summariser)
+        take_options(self, budget=budget, context=context, summariser=summariser, memory=memory)
 
     def __init_subclass__(cls, **options: Any) -> None:
         for base in vars(cls).get("__orig_bases__", ()):
@@ -93,6 +98,9 @@ class Agent(Participant[Conversation], Generic[Output]):
         check_task(prompt, budget := self.budget if budget is None else budget)
         if not hasattr(self, "scratchpad"):  # It was not spawned.
             self.scratchpad = Conversation()
+        session = (origin := current_origin()) and origin.session
+        if self.memory and session != self.scratchpad.session:  # It holds the other's memories.
+            self.scratchpad = Conversation(session=session)
         return await Run(self, *checked_setup(self), budget).to_its_end(prompt)
 
     @_runs

@@ -52,7 +52,7 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, patien
     with _listed(turns, approval):
         _show(agent, approval)
         await request(approval.id)
-        reason = wait_reason.set(f"{name} {arguments}")
+        reason = wait_reason.set((name, arguments))
         try:
             return await agent.wait_for(agent.approval, id=approval.id, timeout=patience)
         finally:

@@ -16,7 +16,7 @@ class Result(Generic[T_co]):
     """How a run ended. `usage`, `steps` and `seconds` include the work of its team.
 
     `text` is the output as text, and `agent` the path of the one that gave it. After a handoff,
-    `handoff` names the peer that is to go on.
+    `handoff` names the peer that is to go on. `run` is its id in the trace, if there is one.
     """
 
     output: T_co
@@ -27,6 +27,7 @@ class Result(Generic[T_co]):
     seconds: float
     agent: str
     handoff: str | None = None
+    run: str | None = attrs.field(default=None, eq=False)
 
 
 class Ending(NamedTuple):

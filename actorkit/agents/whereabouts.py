@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..core.message import current_origin, current_turn
 from ..core.strand import current_runtime
+from ..core.tap import current_tap, noted
 from ..core.turns import Turns
 
 
@@ -35,3 +36,8 @@ def report(actor: object, name: str, outcome: str, detail: str | None = None) ->
     if (runtime := current_runtime.get()) is not None and (runtime.events.listeners or runtime.tap):
         path, within = title_of(actor), current_origin()
         runtime.events.emit("agent", path, name=name, outcome=outcome, detail=detail, within=within)
+
+
+def traced_run() -> str | None:
+    origin = current_origin()
+    return None if origin is None or current_tap() is None else noted("run", origin.trace)

@@ -23,6 +23,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "bool": ((bool,), "true or false"),
     "int": ((int,), "a whole number"),
     "float": ((int, float), "a number, with a point for decimals"),
+    "record": ((dict,), "a JSON object"),
 }
 
 
@@ -45,15 +46,17 @@ async def signal(
     file: Path, path: str, name: str, value: str, id: str | None, early: bool
 ) -> Report:
     """Answer a durable actor's wait for a signal. VALUE is JSON, or text where text is awaited."""
+    if not all(path.split("/")):
+        raise click.BadParameter("a path is names with a slash between them", param_hint="PATH")
     async with shelf_of(file) as shelf:
-        waits = await report.waiting(shelf, path)
-        wait = next((it for it in waits if it["signal"] == name and _is_named(it["id"], id)), None)
+        waits, _ = await report.waiting(shelf, path, None)
+        wait = next((it for it in waits if it["signal"] == name and _is_named(it, id)), None)
         if wait is None and not early:
             others = ", ".join(f"{it['signal']} with id {it['id']}" for it in waits) or "none"
             raise NotFound(f"{path} does not wait for that signal, but for: {others}. See --early")
         if not (wait["durable"] if wait else await _may_be_durable(shelf, path)):
             raise NotFound(f"{path} is no durable actor, so only its own program can signal it")
-    stored_id = wait["stored_id"] if wait else None if id is None else _json_or_text(id)
+    stored_id = (wait or {}).get("stored_id", None if id is None else _json_or_text(id))
     fields = {
         "signal": name,
         "id": stored_id,
@@ -102,7 +105,10 @@ async def _may_be_durable(shelf: Shelf, path: str) -> bool:
     return is_stored or path.rpartition("/")[0] in families
 
 
-def _is_named(awaited: Any, given: str | None) -> bool:
+def _is_named(wait: Report, given: str | None) -> bool:
+    awaited = wait["id"]
+    if "stored_id" not in wait:  # The trace has masked it.
+        return given is not None
     if given is None:
         return awaited is None
     return given == str(awaited) or _json_or_text(given) == awaited

@@ -36,11 +36,12 @@ def main() -> None:
 
 @main.command()
 @file_argument
+@click.option("--after", help="Where the last page of waits for signals said to go on.")
 @reports(views.tree)
-async def tree(file: Path) -> Report:
+async def tree(file: Path, after: str | None) -> Report:
     """The actors as last seen, and what they wait for."""
     async with shelf_of(file) as shelf:
-        return await report.tree(shelf)
+        return await report.tree(shelf, after)
 
 
 @main.command()
@@ -94,6 +95,29 @@ def replay(file: Path, run_id: str | None, as_json: bool) -> None:
 
 @main.command()
 @file_argument
+@run_argument
+@reports(views.why)
+async def why(file: Path, run_id: str | None) -> Report:
+    """The first cause of a run's failure, by default the newest that failed."""
+    from ..memory.failures import reports
+
+    async with shelf_of(file) as shelf:
+        return await reports.why(shelf, run_id or await _newest(shelf, failed=True))
+
+
+@main.command()
+@file_argument
+@reports(views.patterns)
+async def patterns(file: Path) -> Report:
+    """The failures that recur, their causes, and what has helped."""
+    from ..memory.failures import reports
+
+    async with shelf_of(file) as shelf:
+        return await reports.patterns(shelf)
+
+
+@main.command()
+@file_argument
 @click.option("--days", type=click.IntRange(1), help="Only so many, in UTC: 1 is today.")
 @reports(views.statistics)
 async def stats(file: Path, days: int | None) -> Report:
@@ -136,8 +160,8 @@ async def receipts(file: Path, job: str | None, limit: int, before: str | None) 
         return await report.receipts(shelf, job, limit, before)
 
 
-async def _newest(shelf: Shelf) -> str:
-    found, _ = await shelf.runs(1, None, False, None)
+async def _newest(shelf: Shelf, failed: bool = False) -> str:
+    found, _ = await shelf.runs(1, None, failed, None)
     if not found:
-        raise NotFound("the trace has no runs yet")
+        raise NotFound("no run has failed" if failed else "the trace has no runs yet")
     return found[0].id

@@ -10,7 +10,7 @@ from ..core.extras import needs_extra
 from ..trace.exporting import as_log_line, batches_of
 from ..trace.otel import OpenTelemetry
 from ..trace.reader import NotFound, Shelf, Trace
-from ..trace.trajectories import trajectories_of
+from ..trace.trajectories import Trajectories
 from .options import file_argument, run, shelf_of, since_when
 
 _FORMATS = click.Choice(["jsonl", "otlp", "chat", "recording"], case_sensitive=False)
@@ -30,6 +30,8 @@ def export(
     """Spans as JSON Lines or over OTLP, trajectories in chat format, or one run's recording."""
     if form == "recording" and run_id is None:
         raise click.UsageError("a recording is of one run: add --run")
+    if run_id is not None and since:
+        raise click.UsageError("choose by --run or by --since, not by both")
     if form != "otlp" and (endpoint or content):
         raise click.UsageError("--endpoint and --content are for --format otlp")
 
@@ -67,12 +69,12 @@ async def _log_lines(shelf: Shelf, run_id: str | None, since: float) -> AsyncIte
 
 
 async def _chats(shelf: Shelf, run_id: str | None, since: float) -> AsyncIterator[list[object]]:
-    seen = set()
+    seen, trajectories = set(), Trajectories(shelf)
     async for batch in batches_of(shelf, run_id, since):
         calls = (it for it in batch if it["kind"] == "model" and "turn" in it)
         for id in dict.fromkeys(it["run"] for it in calls if it["run"] not in seen):
             seen.add(id)
             try:
-                yield [*trajectories_of(await Trace(shelf).recording(id))]
+                yield [*await trajectories.of(id)]
             except NotFound:
                 continue  # Its beginning has passed its retention.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ipaddress
+import math
+import os
 import shlex
 import socket
 import tempfile
@@ -32,10 +34,13 @@ def dashboard(file: Path, host: str, port: int, token: str | None, names: tuple[
             import uvicorn
 
             from ..dashboard import dashboard
-        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+        try:
+            address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+            app = dashboard(file, token=token, hosts=names)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
         if not (address.is_loopback or token):
             raise click.UsageError(f"others can reach {host}: set ACTORKIT_TOKEN, or pass --token")
-        app = dashboard(file, token=token, hosts=names)
         async with shelf_of(file):
             pass
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
@@ -68,12 +73,14 @@ async def demo(store: Path | None, seconds: float) -> Report:
     """Run a small shop in which things go wrong, and leave its store to look at."""
     from .shop import run_shop
 
+    if not math.isfinite(seconds) or (store is not None and os.path.exists(store)):  # noqa: ASYNC240
+        raise click.UsageError("--seconds is a number, and --store a file that is not there yet")
     file = store or Path(tempfile.mkdtemp(prefix="actorkit-"), "demo.db")
     click.echo(f"Running a shop on {file!s} for {seconds:g} s ...", err=True)
     await run_shop(file, seconds)
     async with shelf_of(file) as shelf:
         tree, (failed, _) = await report.tree(shelf), await shelf.runs(1, None, True, "orders")
-    tips = [["runs", "--failed"], *(["trace", it.id] for it in failed), ["stats"]]
+    tips = [["runs", "--failed"], *(["trace", it.id] for it in failed), ["why"], ["stats"]]
     tips += [["checkpoints", "stock"], ["dead-letters"]]
     tips += [["signal", it["path"], it["signal"], "true"] for it in tree["waiting"][:1]]
     tips += [["dashboard"]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,8 @@ def status(facts: Report) -> None:
         who = f"{facts['program']} (process {facts['pid']} on {facts['host']})"
         is_well = facts["state"] in ("running", "closed")
         say(f"{who} {_STATES[facts['state']]}; {seen}", colour=None if is_well else "red")
+    if facts["state"] == "silent":
+        say("What follows is from before. The program's log names the line that blocks it.")
     if facts["lost"]:
         say(f"The trace has lost {facts['lost']:,} spans: the store could not take them.")
 
@@ -56,6 +59,8 @@ def tree(report: Report) -> None:
             for it in report["waiting"]
         )
         table(("actor", "signal", "id", "since", ""), rows)
+    if report["next"]:
+        say(f"For more, add: --after {shlex.quote(report['next'])}")
     for each in report["deadlocks"][-1:]:
         heading(f"The last deadlock, at {moment(each['time'])} in the run {each['run']}")
         say_lines(each["text"], 2)
@@ -111,12 +116,51 @@ def timeline(report: Report) -> None:
         for each in spans
     ]
     _page(report, (">at", ">took", "", "what", "outcome", ""), rows, "No more spans.", "after")
+    for each in report["feedback"]:
+        parts = (each["kind"], each["score"], each["text"] or None)
+        say(f"Feedback by {each['by']}: {', '.join(str(it) for it in parts if it is not None)}")
     crashes = [
         it for it in spans if it["outcome"] == "crashed" or (it["traceback"] and not it["parent"])
     ]
     for each in sorted(crashes, key=lambda it: it["start"] + it["duration"])[:_TRACEBACKS]:
         heading(f"{title_of_span(each)} {each['outcome']}")
         say_lines(each["traceback"], 2)
+
+
+def why(report: Report) -> None:
+    if not (chain := report["chain"]):
+        return say(f"Nothing went wrong in the run {report['run']}.")
+    cause = chain[-1]
+    heading(f"First cause ({report['kind']}): {title_of_span(cause)}, in {cause['path']}")
+    say_lines(cause["traceback"] or cause["error"] or "It did not end in time.", 2)
+    heading(f"From the failure of {report['run']} to its cause")
+    rows = [
+        (it["run"], title_of_span(it), it["how"], seconds(it["duration"]), _first_line(it["error"]))
+        for it in chain
+    ]
+    table(("run", "what", "how", ">took", "error"), rows)
+    if symptoms := report["symptoms"]:
+        heading("The run's errors")
+        roles = ("unrelated", "follows")
+        table(
+            (">times", "", ""),
+            [(it["times"], roles[it["follows"]], it["signature"]) for it in symptoms],
+        )
+    heading("What may help")
+    for remedy in report["remedies"]:
+        say(remedy, indent=2)
+
+
+def patterns(report: Report) -> None:
+    for each in report["patterns"]:
+        heading(f"{each['count']} x {each['signature']} ({each['kind']})")
+        for cause, count in each["causes"].items():
+            if cause != each["signature"]:
+                say(f"{count} x because of {cause}", indent=2)
+        for name, tally in each["remedies"].items():
+            say(f"{name} has helped {tally['worked']} of {tally['tried']} times", indent=2)
+    if not report["patterns"]:
+        say("Nothing has failed.")
 
 
 def title_of_span(span: Report) -> str:
@@ -230,7 +274,11 @@ def _page(report: Report, titles: Any, rows: list[Any], none: str, option: str =
 
 
 def _title(run: Report) -> str:
-    return str(run["name"] if run["path"].startswith("<") else f"{run['path']}.{run['name']}")
+    return str(
+        run["name"]
+        if run["path"][:1] + run["path"][-1:] == "<>"
+        else f"{run['path']}.{run['name']}"
+    )
 
 
 def _short(value: Any) -> str:

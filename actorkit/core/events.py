@@ -34,6 +34,7 @@ EventKind = Literal[
     "tool_call",
     "dead_letter",
     "deadlock",
+    "blocked",
     "rate_limit",
     "breaker",
     "anomaly",
@@ -41,6 +42,8 @@ EventKind = Literal[
     "finding",
     "lease",
     "agent",
+    "memory",
+    "adaptation",
 ]
 
 CYCLE_GAP = " -> "

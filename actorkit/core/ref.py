@@ -239,7 +239,9 @@ class Ref(Generic[A_co]):
         await self.ask(rollback, checkpoint_id)
 
     def _effect(self, verb: Any, method: Any, args: Any, kwargs: Any) -> Effect:
-        return Effect(verb, name_of(method), method, args, kwargs, self._path)
+        return Effect(
+            verb, name_of(method), method, args, kwargs, self._path, None, self._options.delay
+        )
 
     def _send_recorded(self, verb: str, method: Any, args: Any, kwargs: Any) -> Awaitable[Any]:
         async def send() -> Any:

@@ -189,7 +189,7 @@ class Runtime(Tree):
         self.dead_letters.append(letter)
         within = message.lineage(path, self.id)
         if self.tap is not None:
-            self.tap.buried(letter, within.trace, is_stored=bool(id))
+            self.tap.buried(letter, message, is_stored=bool(id))
         logger.warning(
             "dead letter for %s.%s%s: %s",
             path,

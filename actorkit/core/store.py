@@ -177,6 +177,8 @@ class Retention:
     history: float = 30 * DAY
     """Each message of a durable agent."""
     trace: float = 7 * DAY
+    sessions: float = 30 * DAY
+    """With their notes, from their last write."""
 
     def __attrs_post_init__(self) -> None:
         for name, seconds in attrs.asdict(self).items():

@@ -63,10 +63,17 @@ class Effect(NamedTuple):
     """The path that it is sent to."""
     returns: Any = None
     """The type of the result, where the function does not say."""
+    delay: float = 0
 
 
 class Tap:
     """`actorkit.trace` has one that records, and one that replays. None of its hooks raises."""
+
+    is_a_replay = False
+
+    def tools_on_record(self) -> list[dict[str, Any]]:
+        """In a replay, those that the models were offered."""
+        return []
 
     async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
         return await work()
@@ -93,13 +100,13 @@ class Tap:
     def hide(self, secrets: Sequence[str]) -> None: ...
     def event(self, event: Event) -> None: ...
     def node_changed(self, what: str, node: Node, error: BaseException | None) -> None: ...
-    def buried(self, letter: DeadLetter, run: str, is_stored: bool) -> None: ...
+    def buried(self, letter: DeadLetter, message: Message, is_stored: bool) -> None: ...
     def start(self) -> None: ...
     def close(self, grace: float) -> None: ...
 
 
-wait_reason: ContextVar[str | None] = ContextVar("wait_reason", default=None)
-"""What whoever answers the caller's next signal should know."""
+wait_reason: ContextVar[tuple[str, str] | None] = ContextVar("wait_reason", default=None)
+"""The tool and the arguments that the caller's next signal is to approve."""
 
 
 def current_tap() -> Tap | None:

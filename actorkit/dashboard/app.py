@@ -8,6 +8,7 @@ from pathlib import Path
 from ..core.errors import StoreError
 from ..core.extras import needs_extra
 from ..core.system import System
+from ..memory.failures import reports as failures
 from ..trace import reports
 from ..trace.live import Live
 from ..trace.masks import Masks
@@ -37,7 +38,7 @@ def _pair(query: QueryParams) -> tuple[int, int] | None:
 
 
 _QUESTIONS: dict[str, Callable[[Shelf, QueryParams], Awaitable[Report]]] = {
-    "tree": lambda shelf, it: reports.tree(shelf),
+    "tree": lambda shelf, it: reports.tree(shelf, it.get("after")),
     "runs": lambda shelf, it: reports.runs(
         shelf, _PAGE, it.get("before"), "failed" in it, it.get("actor")
     ),
@@ -45,6 +46,8 @@ _QUESTIONS: dict[str, Callable[[Shelf, QueryParams], Awaitable[Report]]] = {
     "span": lambda shelf, it: reports.one_span(
         shelf, it.get("run", ""), it.get("after"), it.get("id", "")
     ),
+    "why": lambda shelf, it: failures.why(shelf, it.get("id", "")),
+    "patterns": lambda shelf, it: failures.patterns(shelf),
     "stats": lambda shelf, it: reports.statistics(shelf),
     "checkpoints": lambda shelf, it: reports.checkpoints(shelf, it.get("path", ""), _pair(it)),
     "letters": lambda shelf, it: reports.dead_letters(shelf, _PAGE, it.get("before")),

@@ -15,7 +15,7 @@ from ..core.errors import ActorStopped, StoreError
 from ..core.events import logger, summary
 from ..core.inbox import Inbox
 from ..core.ref import Ref
-from .records import Records
+from ..store.records import Records
 from .routine import Finding, Memory, Routine
 from .times import moment_of
 

@@ -14,9 +14,9 @@ from anyio.abc import TaskStatus
 from ..core.errors import StoreError
 from ..core.events import logger, summary
 from ..flow.branches import gather
+from ..store.records import Records
 from ..tools.tool import Tool
 from .alerts import Alerts
-from .records import Records
 from .routine import HEARTBEAT, Finding, Memory, Routine
 from .times import moment_of, share_of
 

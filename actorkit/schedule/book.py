@@ -10,9 +10,9 @@ from supervisors.life import Watchable
 from ..core.durable.kinds import LISTED_JOB
 from ..core.events import logger
 from ..core.store import LAST_KEY, Change, Delete, Record
+from ..store.records import Records
 from .plan import Plan
 from .receipt import Slot, Status, key_of, slot_from
-from .records import Records
 from .times import moment_of
 
 JOB, RECEIPT, FAILURE = "job", "receipt", "failure"

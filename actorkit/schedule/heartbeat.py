@@ -15,10 +15,10 @@ from supervisors.policy import check_count, check_seconds
 from ..core.parent import Child, Parent
 from ..core.ref import Ref
 from ..core.supervised import runtime_of
+from ..store.records import records_of
 from .beating import Beats
 from .job import Job, path_under
 from .plan import as_check, check_target
-from .records import records_of
 from .routine import Check, Finding, Routine
 from .times import QuietHours, check_span, moment_of
 

@@ -16,12 +16,12 @@ from ..core.errors import ActorStopped
 from ..core.parent import Child, Parent
 from ..core.ref import Ref
 from ..core.supervised import runtime_of
+from ..store.records import records_of
 from ..tools.retry import Retry
 from .attempts import Worker
 from .book import Book
 from .plan import Missed, Overlap, Plan, as_check
 from .receipt import Firing, Receipt, as_json_line, key_of
-from .records import records_of
 from .ticking import tick
 from .times import Cron, Every
 

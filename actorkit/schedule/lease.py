@@ -23,7 +23,7 @@ from ..core.system import System
 from ..core.timers import Alarm
 from ..core.turns import Turns
 from ..core.waits import Watched
-from .records import records_of
+from ..store.records import records_of
 from .times import check_span
 
 LEASE, FENCE = "lease", "fence"

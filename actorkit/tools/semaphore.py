@@ -17,6 +17,7 @@ from supervisors.policy import check_count
 from ..core.loop import Loop
 from ..core.message import current_priority
 from ..core.strand import Strand, WaitList, current_strand
+from ..core.tap import annotate
 from ..core.waits import Parked
 from .gate import Gate
 from .keyed import Keys, guards_for
@@ -237,6 +238,7 @@ class _State:
             index = bisect_left(self.line, wait.rank, key=_rank)
             if self.line[index : index + 1] == [wait]:
                 del self.line[index]
+            annotate(held_by=sorted({slot.holder.name for slot in self.slots if slot.holder})[:10])
             if wait.value is not None:  # asyncio can cancel a task that has been woken.
                 self.release(wait.value)
             raise

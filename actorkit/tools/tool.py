@@ -58,6 +58,8 @@ class Tool(Generic[P, R]):
 
     __name__: str
     _effect_kind: Literal["tool", "model"] = "tool"
+    _wants_approval: Callable[[], Awaitable[bool]] | None = None
+    """An agent asks this before each call."""
 
     def __init__(self, function: Callable[..., Any], run_in: str | None) -> None:
         if not callable(function):

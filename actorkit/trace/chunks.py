@@ -9,16 +9,14 @@ from typing import Any, Self
 from anyio.lowlevel import checkpoint
 
 from ..core.copying import isolate
+from ..core.data.values import is_larger
 from ..core.errors import StreamRestarted
 from ..core.stream import Chunks, Fleeting
 
-_MOST_CHUNKS = 1_000_001
-"""With more, they would be larger than the trace keeps by default."""
-
 
 class Overheard:
-    def __init__(self, live: Chunks[Any]) -> None:
-        self._live = live
+    def __init__(self, live: Chunks[Any], largest: int) -> None:
+        self._live, self._largest, self._is_full = live, largest, False
         self.chunks: list[Any] = []
         self.error: Exception | None = None
         self.has_ended = False
@@ -40,13 +38,16 @@ class Overheard:
             self.has_ended = True
             raise
         except StreamRestarted:
-            self.chunks.clear()
+            self.chunks, self._is_full = [], False
             raise
         except Exception as error:
             self.error = error
             raise
-        if not isinstance(chunk, Fleeting) and len(self.chunks) < _MOST_CHUNKS:
+        if not (isinstance(chunk, Fleeting) or self._is_full):
             self.chunks.append(isolate(chunk))
+            # Measured ever more seldom. Once they are too large, only a summary will be stored.
+            if len(self.chunks) % (1 << max(len(self.chunks).bit_length() - 3, 0)) == 0:
+                self._is_full = is_larger(self.chunks, self._largest)
         return chunk
 
 

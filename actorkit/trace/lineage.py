@@ -12,6 +12,7 @@ from typing import Any
 from ..core.checkpoints import field_names
 from ..core.data.form import Json
 from ..core.data.hints import scratchpad_type_of
+from ..core.durable.ticket import BUILT_IN
 from ..core.turns import Turns
 from .batches import Batches
 from .spans import Fields
@@ -81,7 +82,8 @@ class Lineage:
 
     def end(self, span: Fields, has_committed: bool) -> None:
         if span["outcome"] == "returned":
-            self._last = (span["run"], span["id"])
+            is_a_rollback = span["name"].startswith(BUILT_IN)  # A replay lacks the checkpoints.
+            self._last = None if is_a_rollback else (span["run"], span["id"])
             return
         self._threads = None
         if has_committed or "state" in span:  # What an interruption keeps cannot be replayed.

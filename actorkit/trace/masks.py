@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+from base64 import b64decode, b64encode
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 from ..core.data.form import TAG, TAGGED, Json
@@ -24,6 +27,7 @@ _CREDENTIAL = re.compile(
     r"|AKIA[0-9A-Z]{16}|AIza[\w-]{35}|hf_[a-zA-Z]{30,}|Bearer [\w.~+/=-]{16,}"
     r"|:(?=//)//[^\s/:@]{1,200}:[^\s/@]{1,200}@"
 )
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}={0,2}")
 _SHORTEST = 8
 """A shorter key, or one in the environment of half as much again, is taken for an ordinary word."""
 _MOST_SECRETS = 1000
@@ -46,9 +50,15 @@ class Masks:
     def text(self, field: str, text: str) -> str:
         if _is_secret(field):
             return MASK
-        for scrubber in (self._scrubber, *self._loop.scrubbers):
-            text = scrubber.mask(text)
-        text = _CREDENTIAL.sub(_masked, text)
+        if field == "arguments" and text.lstrip().startswith("{"):  # Of a model's call.
+            with suppress(ValueError, RecursionError):
+                masked = self.json("", given := json.loads(text))
+                text = text if masked == given else json.dumps(masked, ensure_ascii=False)
+        text = _CREDENTIAL.sub(_masked, self._scrubbed(text))
+        if (self._secrets or self._loop.scrubbers) and _BASE64.fullmatch(text):  # Stored bytes.
+            with suppress(ValueError):
+                masked = self._scrubbed(raw := b64decode(text).decode("latin-1"))
+                text = text if masked == raw else b64encode(masked.encode("latin-1")).decode()
         return text if self._redact is None else self._redacted(self._redact, field, text)
 
     def json(self, field: str, data: Json) -> Json:
@@ -56,15 +66,26 @@ class Masks:
         if type(data) is str:
             return self.text(field, data)
         if type(data) is list:
+            if len(data) == 2 and type(data[0]) is type(data[1]) is str and _is_secret(data[0]):
+                return [self.text(field, data[0]), MASK]  # A name and its value, as in headers.
             return [self.json(field, item) for item in data]
         if type(data) is not dict:
             return data
+        is_secret = _is_secret(field)
         if TAG not in data:  # Its keys may be data too.
-            return {self.text("", key): self.json(key, item) for key, item in data.items()}
+            items = data.items()
+            return {
+                self.text("", key): self.json(field if is_secret else key, it) for key, it in items
+            }
         parts = ((key, it) for key, it in data.items() if key != TAG)
         return {TAG: data[TAG]} | {
-            key: self.json(field if key == TAGGED else key, it) for key, it in parts
+            key: self.json(field if is_secret or key == TAGGED else key, it) for key, it in parts
         }
+
+    def _scrubbed(self, text: str) -> str:
+        for scrubber in (self._scrubber, *self._loop.scrubbers):
+            text = scrubber.mask(text)
+        return text
 
     def _redacted(self, redact: Redact, field: str, text: str) -> str:
         try:

@@ -128,6 +128,8 @@ class Shelf:
         self, limit: int, before: str | None, failed: bool, actor: str | None
     ) -> tuple[list[Run], str | None]:
         """Some, and what to pass as `before` for more. A search for an actor may stop early."""
+        if before is not None and not layout.generation_of(before):
+            raise NotFound(f"{before!r:.100} is not the id of a run")
         found: list[Run] = []
         for _ in range(_BUCKETS_SEARCHED):
             if not (runs := await self._roots_before(before, failed)):
@@ -139,6 +141,10 @@ class Shelf:
                 if len(found) == limit:
                     return found, before if await self._roots_before(before, failed) else None
         return found, before
+
+    async def feedback(self, run: str) -> list[Json]:
+        found = await self.read(layout.FEEDBACK, *layout.below(layout.key_of(run)), limit=100)
+        return list(map(layout.parse, found))
 
     async def run(self, id: str) -> Run:
         return await self._run_of(await self._roots_of(id))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from supervisors.node import Node
 
+from ..core.copying import is_record
 from ..core.data.arguments import encode_arguments
 from ..core.data.failures import encode_error
 from ..core.data.form import Json
@@ -39,6 +41,7 @@ T = TypeVar("T")
 
 _LONGEST_ERROR = 2000
 _LONGEST_TRACEBACK = 8000
+_FAILURES_REMEMBERED = 1000
 _MOST_NOTES = 100_000
 _NOT_IN_A_TURN = "it was made outside any turn"
 
@@ -55,9 +58,11 @@ class Recorder(Tap):
     def __init__(self, storage: Storage, tracing: Tracing) -> None:
         self._runtime, self._largest = storage.runtime, tracing.largest
         self._storage, self._clock = storage, storage.runtime.loop.time
-        self._masks = Masks(storage.runtime.loop, tracing.redact)
-        self.scribe = Scribe(storage, self._masks, tracing.sinks)
+        self.masks = Masks(storage.runtime.loop, tracing.redact)
+        self.scribe = Scribe(storage, self.masks, tracing.sinks)
         self._batches, self._open = self.scribe.batches, self.scribe.open
+        self._failed: deque[int] = deque(maxlen=_FAILURES_REMEMBERED)
+        """The messages whose dead letters will need no span of their own."""
 
     def start(self) -> None:
         self.scribe.start()
@@ -68,7 +73,7 @@ class Recorder(Tap):
         self.scribe.close(grace)
 
     def hide(self, secrets: Sequence[str]) -> None:
-        self._masks.hide(secrets)
+        self.masks.hide(secrets)
 
     def turn_began(self, turns: Turns, message: Message, arguments: Any = None) -> None:
         lineage: Lineage | None = turns.traced
@@ -85,15 +90,17 @@ class Recorder(Tap):
             arguments = exact(given, write, self._largest)
         else:
             arguments = exact(arguments, lambda: arguments, self._largest)
-        span = self._span_of(turns, message)
+        span = self._span_of(turns.path, turns.inbox.path, message)
         lineage.open = opened = Open(span, self._clock(), arguments)
         self._open[opened] = None
         lineage.begin(turns, span, self._batches, self._largest)
 
     def turn_ended(self, turns: Turns, message: Message, outcome: str, value: object) -> None:
         lineage: Lineage | None = turns.traced
+        if outcome != "returned":
+            self._failed.append(message.serial)
         if lineage is None or (opened := lineage.open) is None:  # It failed without running.
-            opened = Open(self._span_of(turns, message), self._clock(), None)
+            opened = Open(self._span_of(turns.path, turns.inbox.path, message), self._clock(), None)
             return self._fail(opened, outcome, value)
         lineage.open, span = None, opened.span
         if opened.notes:
@@ -130,7 +137,7 @@ class Recorder(Tap):
         call, heard = self._begin(effect), None
         try:
             async with opening() as live:
-                yield (heard := Overheard(live))
+                yield (heard := Overheard(live, self._largest))
         except BaseException as error:
             if heard is None:
                 self._call_failed(call, error)
@@ -187,15 +194,21 @@ class Recorder(Tap):
         text = None if error is None else self._cut("error", error_text(error))
         self.scribe.live.node_changed(what, node, text)
 
-    def buried(self, letter: DeadLetter, run: str, is_stored: bool) -> None:
+    def buried(self, letter: DeadLetter, message: Message, is_stored: bool) -> None:
+        span, call = self._span_of(letter.path, letter.path, message), (letter.args, letter.kwargs)
+        given = glimpse(arguments_of(Effect("tell", "", message.handler.function, *call, to="")))
+        if message.taker is None and message.serial not in self._failed:
+            self._fail(Open(span, self._clock(), given), "undelivered", letter.error)
         if not is_stored:
-            given = self._masks.json("input", glimpse([*letter.args, *letter.kwargs.items()]))
-            fields = {"id": letter.id, "time": letter.time, "path": letter.path, "run": run}
-            fields |= {"handler": letter.handler, "arguments": brief(given)}
+            fields = {"id": letter.id, "time": letter.time, "path": letter.path, "run": span["run"]}
+            fields |= {
+                "handler": letter.handler,
+                "arguments": brief(self.masks.json("input", given)),
+            }
             fields["error"] = self._cut("error", error_text(letter.error))
             self._batches.put(layout.LETTER, self._storage.new_key(), fields)
 
-    def _span_of(self, turns: Turns, message: Message) -> Fields:
+    def _span_of(self, path: str, address: str, message: Message) -> Fields:
         runtime, origin = self._runtime, message.origin
         id = run = f"{runtime.id}-{message.serial}"
         name = stored_name(message.handler)
@@ -204,7 +217,7 @@ class Recorder(Tap):
             "id": id,
             "run": run,
             "kind": "turn",
-            "path": turns.path,
+            "path": path,
             "name": name,
             "start": now,
         }
@@ -218,8 +231,8 @@ class Recorder(Tap):
             span["session"] = session
         if getattr(message.reply, "has_run", False):
             span["id"] = self._new_id()
-        if turns.inbox.path != turns.path:
-            span["to"] = turns.inbox.path
+        if address != path:
+            span["to"] = address
         return span
 
     def _place(self) -> tuple[Open | None, Open | None]:
@@ -237,6 +250,10 @@ class Recorder(Tap):
         call.turn, call.parent = turn or (outer and outer.turn), outer
         if effect.to is not None:
             span["to"] = effect.to
+        if effect.delay:
+            span["delay"] = effect.delay
+        if turns is not None and current_strand() is not turns.strand:
+            span["beside"] = True
         if effect.kind == "model":
             [request] = effect.args
             call.summary = glimpse([each.text for each in request.messages[-1:]])
@@ -249,7 +266,7 @@ class Recorder(Tap):
         else:
             call.input = shown(arguments_of(effect), self._largest)
         if effect.kind == "wait" and turns is not None:
-            span |= _about_a_wait(effect, turns, self._masks)
+            span |= _about_a_wait(effect, turns, self.masks)
         self._open[call] = None
         return call
 
@@ -272,7 +289,7 @@ class Recorder(Tap):
         data: Json | Lost = Lost(glimpse(value), _NOT_IN_A_TURN) if call.turn is None else None
         if data is None:
             data = exact(value, lambda: CODEC.encode(value, kind(), "it"), self._largest)
-        size = self._batches.keep(call.span, "output", data, _gist_of(call, value))
+        size = self._batches.keep(call.span, "output", data, _gist_of(call, value, self.masks))
         if (turns := _current_turns()) is not None and turns.traced is not None:
             turns.traced.credit += size
 
@@ -294,6 +311,9 @@ class Recorder(Tap):
             span["failure"] = classify(error).kind
             if span["kind"] != "attempt":
                 span["traceback"] = self._cut("traceback", traceback_of(error))
+            if error.__suppress_context__ and not error.__cause__ and error.__context__:
+                self._runtime.loop.scrub(error.__context__)
+                span["context"] = self._cut("error", error_text(error.__context__))
         self._finish(opened, outcome)
 
     def _finish(self, opened: Open, outcome: str, comes_again: bool = False) -> None:
@@ -311,8 +331,8 @@ class Recorder(Tap):
     def _cut(self, field: str, text: str) -> str:
         """A traceback ends with what matters."""
         if field == "traceback":
-            return self._masks.text(field, text)[-_LONGEST_TRACEBACK:]
-        return brief(self._masks.text(field, text), _LONGEST_ERROR)
+            return self.masks.text(field, text)[-_LONGEST_TRACEBACK:]
+        return brief(self.masks.text(field, text), _LONGEST_ERROR)
 
 
 def result_type_of(effect: Effect) -> Any:
@@ -328,10 +348,11 @@ def _current_turns() -> Turns | None:
     return None if message is None else message.taker
 
 
-def _gist_of(call: Open, reply: Any) -> str | None:
+def _gist_of(call: Open, reply: Any, masks: Masks) -> str | None:
     if call.span["kind"] != "model":
         return None
-    return " ".join([reply.text, *(f"{it.name}({it.arguments})" for it in reply.calls)]).strip()
+    calls = (f"{it.name}({masks.text('arguments', it.arguments)})" for it in reply.calls)
+    return " ".join([reply.text, *calls]).strip()
 
 
 def _about_a_wait(effect: Effect, turns: Turns, masks: Masks) -> Fields:
@@ -340,6 +361,9 @@ def _about_a_wait(effect: Effect, turns: Turns, masks: Masks) -> Fields:
     about = {"durable": turns.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
     if not isinstance(id, Lost) and masks.json("id", id) == id:
         about["signal_id"] = id
+    if isinstance(effect.returns, type) and is_record(effect.returns):
+        about["type"] = "record"
     if (reason := wait_reason.get()) is not None:
-        about["reason"] = brief(masks.text("reason", reason), _LONGEST_ERROR)
+        tool, arguments = reason
+        about["reason"] = brief(f"{tool} {masks.text('arguments', arguments)}", _LONGEST_ERROR)
     return about

@@ -77,6 +77,7 @@ async def replay(
         (span for span in recording._by_id.values() if span["kind"] == "turn"),
         key=beginning,
     )
+    turns = _without_those_that_ran_again(turns)
     paths = {span["path"]: _factory_for(span["path"], actors) for span in turns}
     if not any(paths.values()):
         raise ValueError(f"none of {[*actors]} took a turn in this run, only {[*paths]}")
@@ -94,6 +95,18 @@ async def replay(
     skipped = tuple(path for path, factory in paths.items() if factory is None)
     ran = sum(take.turn["run"] == recording.run for take in counted)
     return Replay(difference, ran, skipped, counted)
+
+
+def _without_those_that_ran_again(turns: list[Fields]) -> list[Fields]:
+    def message_of(turn: Fields) -> str:
+        return repr([turn.get(name) for name in ("run", "parent", "path", "name", "input")])
+
+    last = {message_of(turn): turn for turn in turns}
+    return [
+        it
+        for it in turns
+        if it["outcome"] not in ("killed", "suspended") or last[message_of(it)] is it
+    ]
 
 
 def _factory_for(path: str, actors: Mapping[str, Factory]) -> Factory | None:
@@ -157,6 +170,7 @@ async def _run_again(
     args, kwargs = decode_arguments(codec, "the message", handler.function, given)
     take.scratchpad = _scratchpad_for(turn, cell.turns.actor, understudy, scratchpads)
     ref: Ref[Any] = Ref(inbox.runtime, cell.path)
+    ref = ref.options(session=turn.get("session"))
     # A turn that was cut off might never end by itself.
     with anyio.move_on_after((turn.get("duration") or 0) + GRACE if take.was_cut else None):
         with suppress(Exception):  # The understudy has heard how it ended.

@@ -12,6 +12,8 @@ import attrs
 from ..core.data.form import Json
 from ..core.durable import kinds
 from ..core.store import DAY, LAST_KEY, Record
+from ..store.pages import Pages
+from ..tools.secrets import MASK
 from . import layout
 from .differences import ABSENT, changes
 from .forking import check_kept, checkpoints_of
@@ -28,7 +30,6 @@ EMPTY_PICTURE: Report = {"nodes": [], "omitted": 0, "waits": [], "semaphores": [
 
 _MOST_WAITING = 200
 _MOST_CHANGES = 1000
-_MOST_JOBS = 1000
 
 
 def status(shelf: Shelf) -> Report:
@@ -41,11 +42,12 @@ def status(shelf: Shelf) -> Report:
     }
 
 
-async def tree(shelf: Shelf) -> Report:
+async def tree(shelf: Shelf, after: str | None = None) -> Report:
     picture = EMPTY_PICTURE | {
         name: it for name, it in (shelf.picture or {}).items() if name in EMPTY_PICTURE
     }
-    return {"status": status(shelf), **laid_out(picture), "waiting": await waiting(shelf)}
+    waits, more = await waiting(shelf, None, after)
+    return {"status": status(shelf), **laid_out(picture), "waiting": waits, "next": more}
 
 
 def laid_out(picture: Report) -> Report:
@@ -61,23 +63,35 @@ def laid_out(picture: Report) -> Report:
     return picture | {"nodes": nodes}
 
 
-async def waiting(shelf: Shelf, path: str | None = None) -> list[Report]:
+async def waiting(
+    shelf: Shelf, path: str | None, after: str | None
+) -> tuple[list[Report], str | None]:
     """The signals that are waited for, also by actors that sleep, or whose program has ended."""
     start = "" if path is None else json.dumps([path])[:-1] + ","
-    found = []
-    for span in map(
-        layout.parse, await shelf.read(layout.WAITING, start, start + LAST_KEY, limit=_MOST_WAITING)
-    ):
-        is_stored = span["durable"] and await shelf.reader.read(
-            span["path"], [kinds.MESSAGE], limit=1
-        )
-        if is_stored or (not span["durable"] and shelf.is_alive(span["id"])):
-            own = {name: span.get(name) for name in ("path", "run", "reason", "type", "durable")}
-            own |= {"signal": span["name"], "since": span["start"]}
-            found.append(
-                own | {"id": untagged(span.get("signal_id")), "stored_id": span.get("signal_id")}
-            )
-    return sorted(found, key=lambda each: each["since"])
+    found: list[Report] = []
+    async for page in Pages(shelf.reader, layout.OWNER, layout.WAITING, list, after or start):
+        for record in page:
+            if not record.key.startswith(start) or (path is None and len(found) == _MOST_WAITING):
+                return _by_age(found), after if path is None else None
+            after, span = record.key, layout.parse(record)
+            if await _still_waits(shelf, span):
+                own = {
+                    name: span.get(name) for name in ("path", "run", "reason", "type", "durable")
+                }
+                own |= {"signal": span["name"], "since": span["start"]}
+                stored = {"stored_id": span["signal_id"]} if "signal_id" in span else {}
+                found.append(own | stored | {"id": untagged(span.get("signal_id", MASK))})
+    return _by_age(found), None
+
+
+async def _still_waits(shelf: Shelf, span: Report) -> bool:
+    if not span["durable"]:
+        return shelf.is_alive(span["id"])
+    return bool(await shelf.reader.read(span["path"], [kinds.MESSAGE], limit=1))
+
+
+def _by_age(waits: list[Report]) -> list[Report]:
+    return sorted(waits, key=lambda each: each["since"])
 
 
 async def runs(
@@ -93,7 +107,8 @@ async def timeline(shelf: Shelf, run: str, after: str | None) -> Report:
         attrs.asdict(shelf.public(span)) | {"depth": depth}
         for span, depth in in_order(spans, with_sends=False)
     ]
-    return {"run": attrs.asdict(await shelf.run(run)), "spans": rows, "next": more}
+    head = attrs.asdict(await shelf.run(run))
+    return {"run": head, "spans": rows, "feedback": await shelf.feedback(run), "next": more}
 
 
 async def one_span(shelf: Shelf, run: str, after: str | None, id: str) -> Report:
@@ -152,18 +167,19 @@ async def dead_letters(shelf: Shelf, limit: int, before: str | None) -> Report:
 async def receipts(shelf: Shelf, job: str | None, limit: int, before: str | None) -> Report:
     """Of one job, the newest first; or else the latest of each."""
     listed = await shelf.reader.read(
-        "", [kinds.LISTED_JOB], job or "", job or LAST_KEY, limit=_MOST_JOBS
+        "", [kinds.LISTED_JOB], job or before or "", job or LAST_KEY, limit=limit + 1
     )
+    next_job, listed = listed[limit].key if len(listed) > limit else None, listed[:limit]
     if job is not None and not listed:
         raise NotFound(f"the store has no job {job!r:.100}")
     records: list[Record] = []
     for each in listed:
-        most, last = limit + 2 if job else 1, before or LAST_KEY
+        most, last = limit + 2 if job else 1, (job and before) or LAST_KEY
         records += await shelf.reader.read(
             each.key, ["receipt"], "", last, limit=most, backwards=True
         )
     records = [each for each in records if each.key != before]
-    more = records[limit - 1].key if job and len(records) > limit else None
+    more = records[limit - 1].key if job and len(records) > limit else next_job
     return {"receipts": list(map(_receipt, records[: limit if job else None])), "next": more}
 
 

@@ -14,6 +14,7 @@ from ..core.durable.storage import Storage
 from ..core.errors import StoreError
 from ..core.events import Feed
 from ..core.store import DAY
+from ..store.pages import Pages
 from . import layout
 from .batches import Batches
 from .live import Live
@@ -21,6 +22,7 @@ from .masks import Masks
 from .opened import Open
 from .spans import Fields, span_from
 from .statistics import Statistics
+from .watchdog import Watchdog
 
 SIGN_OF_LIFE = 5
 """The picture is written at least this often, changed or not."""
@@ -54,6 +56,9 @@ class Scribe:
                 self._statistics.merge(layout.parse(record))
             if record := await self._storage.get(layout.OWNER, layout.PICTURE, ""):
                 self.live.remember(layout.parse(record))
+            async for page in Pages(self._storage.session, layout.OWNER, layout.WAITING, list):
+                for dead in (it for it in page if not layout.parse(it)["durable"]):
+                    self.batches.delete(layout.WAITING, dead.key)
 
     def start(self) -> None:
         for feed in self._feeds:
@@ -80,9 +85,11 @@ class Scribe:
 
     async def _run(self) -> None:
         picture_at = 0.0
-        with self._scope:
+        with self._scope, Watchdog() as watchdog:
             while True:
                 await anyio.sleep(_BATCH_EVERY)
+                if (stack := watchdog.beat()) is not None:
+                    self._runtime.events.emit("blocked", "", detail=stack)
                 if (began := anyio.current_time()) < picture_at:
                     self._write_spans(_SHORT)
                     continue

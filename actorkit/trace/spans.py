@@ -88,6 +88,6 @@ def span_from(fields: Fields, store: str) -> Span:
 
 
 def fails_its_run(span: Fields) -> bool:
-    if span["kind"] in _FAILURES_OF_A_RUN or span.get("outcome") == "crashed":
+    if span["kind"] in _FAILURES_OF_A_RUN or span.get("outcome") in ("crashed", "undelivered"):
         return True
     return "parent" not in span and span.get("outcome") == "raised"

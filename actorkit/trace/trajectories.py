@@ -5,13 +5,43 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.data.form import Json
-from .recording import Recording, is_lost
+from .reader import Shelf
+from .recording import Recording, fill_in, gather_recording, is_lost
 from .spans import Fields
 from .timeline import beginning
-from .values import untagged
+from .values import unescaped, untagged
+
+_REQUESTS_KEPT = 1000
 
 
-def trajectories_of(recording: Recording) -> list[dict[str, Any]]:
+class Trajectories:
+    """It remembers the last requests, which those of later runs extend."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._requests: dict[str, Fields] = {}
+
+    async def of(self, run: str) -> list[dict[str, Any]]:
+        spans = [it for it in await self._shelf.all_spans(run) if it["kind"] in ("model", "turn")]
+        bases = {it["extends"][1] for it in spans if "extends" in it} - {it["id"] for it in spans}
+        if bases <= self._requests.keys():
+            for span in spans:
+                await fill_in(self._shelf, span, ("input", "output"))
+            recording = Recording(run, "", [*spans, *map(self._requests.pop, bases)])
+        else:
+            recording = await gather_recording(self._shelf, run)
+        for id in (it["id"] for it in spans if it["kind"] == "model"):
+            whole = recording._input_of(recording._by_id[id])
+            self._requests[id] = {"id": id, "kind": "request", "start": 0, "input": whole}
+            if len(self._requests) > _REQUESTS_KEPT:
+                del self._requests[next(iter(self._requests))]
+        found, feedback = _trajectories_of(recording), await self._shelf.feedback(run)
+        for each in found if feedback else ():
+            each["metadata"]["feedback"] = feedback
+        return found
+
+
+def _trajectories_of(recording: Recording) -> list[dict[str, Any]]:
     """One for each line of thought in each turn, with every result as it was first shown.
 
     So masking and summaries take nothing away. A return to a mark begins another.
@@ -58,16 +88,9 @@ def _begun(span: Fields, turn: Fields, request: Json, messages: list[Json]) -> d
     about = {"run": span["run"], "agent": span["path"], "model": span["name"].removeprefix("chat ")}
     return {
         "messages": system + messages,
-        "tools": [{"type": "function", "function": each} for each in _unescaped(request["tools"])],
+        "tools": [{"type": "function", "function": each} for each in unescaped(request["tools"])],
         "metadata": about | {"outcome": turn.get("outcome")},
     }
-
-
-def _unescaped(data: Json) -> Json:
-    """A schema has keys such as `$ref`, which the trace sets apart from its own."""
-    if isinstance(data, dict):
-        return {key.replace(" $", "$", 1): _unescaped(item) for key, item in data.items()}
-    return [_unescaped(item) for item in data] if isinstance(data, list) else data
 
 
 def _chat(message: Json) -> Json:

@@ -31,12 +31,13 @@ from .differences import ABSENT, changes
 from .errors import error_text
 from .lineage import whole_request
 from .masks import Masks
+from .order import Order
 from .recorder import result_type_of
 from .recording import Recording, is_lost
 from .spans import CALLS, SENDS, Fields
 from .statistics import group_of
 from .timeline import beginning
-from .values import Lost, arguments_of, brief, shown
+from .values import Lost, arguments_of, brief, shown, unescaped
 
 T = TypeVar("T")
 
@@ -52,6 +53,7 @@ class Take:
     def __init__(self, turn: Fields, calls: list[Fields]) -> None:
         self.turn, self.calls = turn, calls
         """The calls that today's code has not made yet."""
+        self.order = Order(calls)
         notes = {} if is_lost(turn.get("notes")) else turn.get("notes", {})
         self.notes = {name: deque(values) for name, values in notes.items()}
         timed_out = turn.get("failure") == "timeout" and "passed its timeout" in turn["error"]
@@ -83,6 +85,8 @@ class Take:
 
 
 class Understudy(Tap):
+    is_a_replay = True
+
     def __init__(self, runtime: Runtime, recording: Recording, redact: Redact | None) -> None:
         self.codec, self._masks = Codec(runtime), Masks(runtime.loop, redact)
         self._recording = recording
@@ -91,6 +95,11 @@ class Understudy(Tap):
             if span["kind"] in (*CALLS, *SENDS, "wait") and "parent" in span:
                 self._calls[span["parent"]].append(span)
         self._take: Take
+
+    def tools_on_record(self) -> list[dict[str, Any]]:
+        spans = (it for it in self._recording._by_id.values() if it["kind"] == "model")
+        offered = (tool for it in spans for tool in (it.get("input") or {}).get("tools", ()))
+        return list({tool["name"]: unescaped(tool) for tool in offered}.values())
 
     def next_take(self, turn: Fields) -> Take:
         self._take = Take(turn, self._calls[turn["id"]])
@@ -139,6 +148,7 @@ class Understudy(Tap):
 
     async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
         call = await self._claim(effect)
+        await self._take.order.wait_for_turn(call)
         await self._end_as_recorded(call, effect)
         value: T = await self._output_of(call, effect)
         return value
@@ -155,9 +165,9 @@ class Understudy(Tap):
 
     async def _claim(self, effect: Effect) -> Fields:
         await checkpoint()
-        take = self._take
         if not self._is_in_the_take():
-            await _refuse(effect)
+            await _refuse(effect, getattr(self, "_take", None))
+        take = self._take
         own = {"kind": effect.kind, "name": effect.name, "to": effect.to}
         if effect.kind == "model":
             today = whole_request(effect.args[0], _LARGEST)
@@ -169,6 +179,12 @@ class Understudy(Tap):
             mismatches.append(self._mismatch(self._recording._input_of(call) or {}, today))
             if mismatches[-1] is None:
                 take.calls.remove(call)
+                if later := take.order.overtaker_of(call):
+                    take.differs(call, f"makes its {_title(call)} only after its {_title(later)}")
+                if (was := call.get("delay", 0)) != effect.delay:
+                    take.differs(
+                        call, f"delays its {_title(call)} by {effect.delay:g} s, not {was:g}"
+                    )
                 return call
         if namesakes:
             await self._stop(namesakes[0], f"makes its {_title(own)} otherwise: {mismatches[0]}")
@@ -219,13 +235,17 @@ class Understudy(Tap):
         return f"{change.place.lstrip('.') or 'it'} was {was}, and is {now}"
 
 
-async def _refuse(effect: Effect) -> NoReturn:
+async def _refuse(effect: Effect, take: Take | None) -> NoReturn:
     life = current_life.get()
     if current_turn.get() is None and life is not None and (life.stopping or not life.ready):
         raise RuntimeError(
             f"a replay has no record of {effect.name}, which a lifespan calls: pass a factory whose"
             " lifespan calls no tool"
         )
+    if take is not None:
+        await anyio.sleep((take.turn.get("duration") or 0) + GRACE)
+        if take.outcome is None and not take.was_cut:
+            take.stop(take.turn, f"waits for a task that calls {effect.name}, outside the record")
     await _forever()
 
 

@@ -10,6 +10,7 @@ from enum import Enum
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
+from zlib import crc32
 
 import attrs
 
@@ -91,7 +92,7 @@ def _plain(value: Any, most: int | None, levels: int) -> Json:
     if kind is float:
         return value if math.isfinite(value) else str(value)
     if isinstance(value, bytes | bytearray):
-        return f"<{len(value):,} bytes>"
+        return f"<{len(value):,} bytes, {crc32(value) & 0xFFFF:04x}>"  # Too short to betray them.
     if isinstance(value, Enum):
         return _plain(value.value, most, levels)
     if isinstance(value, PurePath | Ref):
@@ -135,3 +136,10 @@ def untagged(data: Json) -> Json:
 def brief(data: Json, most: int = LONGEST_INLINE) -> str:
     text = data if isinstance(data, str) else json.dumps(untagged(data), ensure_ascii=False)
     return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def unescaped(data: Json) -> Json:
+    """A schema has keys such as `$ref`, which the trace sets apart from its own."""
+    if isinstance(data, dict):
+        return {key.replace(" $", "$", 1): unescaped(item) for key, item in data.items()}
+    return [unescaped(item) for item in data] if isinstance(data, list) else data

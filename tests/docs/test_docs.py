@@ -10,7 +10,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["actorkit", "mailboxes", "supervisors"]
-PACKAGES += [f"actorkit.{name}" for name in ("agents", "dashboard", "schedule", "testing", "trace")]
+PACKAGES += [
+    f"actorkit.{name}" for name in ("agents", "dashboard", "memory", "schedule", "testing", "trace")
+]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 PROGRAMS = [

@@ -136,3 +136,10 @@ def test_a_watched_server_that_asks_for_peace_gets_it_also_after_a_restart(tmp_p
     assert len(requests) == 2
     assert "look is held back until" in done.stderr
     assert "429" in (tmp_path / "failures.jsonl").read_text()
+
+
+def test_the_second_process_makes_at_most_half_the_failed_calls():
+    plain, first, second = (
+        int(line.split(": ")[1].split()[0]) for line in run("learning.py").stdout.splitlines()
+    )
+    assert second <= first / 2 < plain / 2

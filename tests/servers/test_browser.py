@@ -20,6 +20,8 @@ from traced import report
 ROOT = Path(__file__).parents[2]
 ACTORKIT = [sys.executable, "-m", "actorkit"]
 MARKUP = "a<img src=x onerror=alert(1)><a href=x>%{x}"
+# The command refuses a store that is already there.
+SHOP = "import sys, anyio, actorkit.cli.shop as it; anyio.run(it.run_shop, sys.argv[1], 4)"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -57,9 +59,7 @@ def test_the_demo_while_it_runs_and_after(tmp_path):
     anyio.run(traced_agents.fill, file := tmp_path / "demo.db")
     with visiting(file) as (page, _):
         shows(page, 'publish {"title":"On tides"}', "6 of 30", "has ended")
-        with subprocess.Popen(
-            [*ACTORKIT, "demo", "--store", file, "--seconds", "4"], stdout=subprocess.DEVNULL
-        ):
+        with subprocess.Popen([sys.executable, "-c", SHOP, file], stdout=subprocess.DEVNULL):
             shows(
                 page,
                 "is running",
@@ -74,14 +74,14 @@ def test_the_demo_while_it_runs_and_after(tmp_path):
         page.click("text=Show")
         expect(page.locator("tbody tr")).not_to_have_count(50)
         page.locator("tr", has_text="orders/bob.place").locator("a").click()
-        shows(page, "return PRICES[item]")
+        shows(page, "return PRICES[item]", "First cause: ", "Mend the code")
         page.locator(".bars .point").nth(2).click(force=True)
         shows(page, "shelf 7")
 
         page.click("nav >> text=Tools")
         expect(page.locator(".sankey-node", has_text="lead/reader~*")).to_be_visible()
         page.click("nav >> text=Failures")
-        shows(page, "KeyError", "unicorn")
+        shows(page, "KeyError", "unicorn", "Patterns")
         page.click("nav >> text=Checkpoints")
         page.click("main >> text=orders/ann")
         shows(page, "scratchpad.steps[0]")

@@ -24,6 +24,10 @@ class Refuses(NamedTuple):
     headers: tuple = ()
 
 
+class Embeds(NamedTuple):
+    vectors: list
+
+
 class Seen(NamedTuple):
     time: float
     headers: dict
@@ -90,13 +94,19 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.seen.append(Seen(time.monotonic(), headers, body))
         reply = self.server.script(body)
         with suppress(ConnectionError):
-            self._refuse(reply) if isinstance(reply, Refuses) else self._stream(reply)
+            {Refuses: self._refuse, Embeds: self._embed, Says: self._stream}[type(reply)](reply)
         if getattr(reply, "then", None) == "hang":
             self.server.hung_up.set()
 
     def _refuse(self, reply):
         data = json.dumps({"type": "error", "error": {"message": reply.message}}).encode()
         self._begin(reply.status, ("Content-Length", len(data)), *reply.headers)
+        self.wfile.write(data)
+
+    def _embed(self, reply):
+        rows = [{"index": index, "embedding": it} for index, it in enumerate(reply.vectors)]
+        data = json.dumps({"data": rows[::-1]}).encode()
+        self._begin(200, ("Content-Type", "application/json"), ("Content-Length", len(data)))
         self.wfile.write(data)
 
     def _stream(self, says):

@@ -17,7 +17,7 @@ from actorkit import (
     open_system,
     tool,
 )
-from actorkit.agents import Agent, OpenAIModel
+from actorkit.agents import Agent, Offer, OpenAIModel, ScriptedModel
 from actorkit.trace import Tracing, open_trace
 from agent_kit import call, endless, running, streamed
 from cast import outcome
@@ -237,3 +237,42 @@ async def test_what_is_not_data_passes_and_is_shown_by_its_type():
         for value in (loop, 10**5000, float("nan"), "\ud800", {1: {"$summary": 2}}, Opaque()):
             await echo.ask(Echo.echo, value)
     assert (await newest(store))[0].output == "<Opaque>"
+
+
+async def test_fields_are_masked_in_a_models_calls_a_dead_letter_and_nested_values():
+    @tool
+    async def login(to: str, password: str) -> list[object]:
+        async with Semaphore.of(["lent-key-0123456789"]) as key:
+            return [
+                {"credentials": {"key": "hidden-1"}},
+                ("Authorization", "hidden-2"),
+                key.encode(),
+            ]
+
+    class Door(Actor):
+        @handler
+        async def knock(self, password: str):
+            raise ValueError
+
+    def redact(field, text):
+        return "someone" if field == "to" else text
+
+    model = ScriptedModel([call("login", to="hidden-3", password="hidden-4"), "ok"])
+    async with open_system(store=(store := MemoryStore()), trace=Tracing(redact=redact)) as system:
+        agent = await system.spawn(partial(Agent, model, tools=[Offer(login, concise=len)]))
+        await agent.ask(Agent.run, "go")
+        await (await system.spawn(Door)).tell(Door.knock, "hidden-5")
+        await (await system.spawn(lambda: Clerk(lambda self: login("", "")))).ask(Clerk.work)
+    stored = "".join(each.data for each in store._tables._records.values())
+    assert ("someone" in stored, "hidden-" in stored, "bGVudC1rZXk" in stored) == (
+        True,
+        False,
+        False,
+    )
+
+
+async def test_a_message_that_never_began_has_a_run():
+    async with open_system(store=(store := MemoryStore())) as system:
+        await (await system.spawn(Clerk)).options(delay=100).tell(Clerk.add, 1)
+    run = await newest(store, "run")
+    assert (run.name, run.outcome, run.failed) == ("add", "undelivered", True)

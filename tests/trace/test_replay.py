@@ -6,9 +6,9 @@ from functools import partial
 import anyio
 import pytest
 
-from actorkit import Actor, Log, MemoryStore, handler, open_system, race, tool
+from actorkit import Actor, Log, MemoryStore, gather, handler, open_system, race, tool
 from actorkit.agents import Agent, Budget, Handoff, Offer, ScriptedModel, Team, Worker
-from actorkit.trace import Recording, Tracing, fork, replay
+from actorkit.trace import Recording, Tracing, fork, open_trace, replay
 from agent_kit import TOOLS, add, by_step, call, endless, nap, running, streamed
 from cast import outcome
 from stored import Clerk, deploy
@@ -27,7 +27,9 @@ async def recorded(script, **options):
     async with deploy(store := MemoryStore(), script, **options) as (_, ref):
         result = await outcome(ref.ask(Clerk.work))
     effects.clear()
-    return await newest(store, "recording"), result
+    async with open_trace(store) as trace:
+        run = next(each for each in await trace.runs() if each.name == "work")
+        return await trace.recording(run.id), result
 
 
 def again(recording, script):
@@ -77,7 +79,7 @@ async def both(self):
         (["a", "c"], 'call of price otherwise: item was "bb", and is "c"', False),
         (["a"], "returns without its recorded call of price", True),
         (["a", "bb", "c"], "makes a new call of price", False),
-        (["bb", "a"], "replies otherwise: [0] was 100, and is 200", True),
+        (["bb", "a"], "makes its call of price only after its call of price", True),
     ],
 )
 async def test_the_first_difference_is_named(items, text, ends):
@@ -266,3 +268,63 @@ async def test_a_fork_goes_its_own_way_from_a_checkpoint():
         await fork(store, "order", other)
     with pytest.raises(LookupError, match=r"keeps \[3, 4, 5\]"):
         await fork(store, "order", MemoryStore(), checkpoint=1)
+
+
+@tool
+async def echo(value: bytes, seconds: float = 0) -> bytes:
+    await anyio.sleep(seconds)
+    return value
+
+
+async def later(self, delay):
+    await self.system.lookup(Clerk, "clerk").options(delay=delay).tell(Clerk.add, 1)
+
+
+async def nested(self):
+    async with open_system():
+        return (await price("a")).cents
+
+
+async def in_a_task(self):
+    await (await self.start(partial(price, "a"))).join()
+
+
+async def doubled(self):
+    return [2 * each for each in await both(self)]
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "text"),
+    [
+        (both, doubled, "replies otherwise: [0] was 100, and is 200"),
+        (lambda self: echo(b"aaa"), lambda self: echo(b"zzz"), "value was"),
+        (partial(later, delay=50), partial(later, delay=60), "by 60 s, not 50"),
+        (nested, nested, "a replay cannot open another system"),
+        (in_a_task, in_a_task, "waits for a task that calls price"),
+    ],
+)
+async def test_differences_that_are_easy_to_miss(was, now, text):
+    assert text in str((await again((await recorded(was))[0], now)).difference)
+    assert effects == []
+
+
+async def test_branches_hear_their_results_in_the_recorded_order():
+    async def script(self):
+        async def branch(seconds):
+            await echo(b"", seconds)
+            order.append(seconds)
+
+        order = []
+        await gather(*(partial(branch, seconds) for seconds in (3, 1, 2)))
+        return order
+
+    assert (await again((await recorded(script))[0], script)).result() == [1, 2, 3]
+
+
+async def test_a_run_after_a_rollback_replays():
+    async with deploy(store := MemoryStore()) as (_, ref):
+        await ref.ask(Clerk.add, 1)
+        await ref.ask(Clerk.add, 10)
+        await ref.rollback((await ref.checkpoints())[-2].id)
+        await ref.ask(Clerk.add, 2)
+    assert (await again(await newest(store, "recording"), None)).result() == 3

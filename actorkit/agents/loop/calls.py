@@ -69,14 +69,18 @@ class Call:
 
     def prepare(self, allowed: Collection[str] | None) -> bool:
         """Whether the model has made no mistake."""
-        name, actions = self.asked.name, self.run.toolbox.actions
+        name, text, actions = self.asked.name, self.asked.arguments, self.run.toolbox.actions
         try:
+            if name in actions and actions[name].kind == "relay":
+                given = actions[name].parse(text)
+                name, text = str(given.get("name"))[:100], rendered(given.get("arguments", {}))
             if name not in actions:
-                raise ToolError(f"There is no tool {name}. There are: {', '.join(actions)}")
+                listed = ", ".join(each.name for each in self.run.toolbox.specs)
+                raise ToolError(f"There is no tool {name}. There are: {listed}")
             if allowed is not None and name not in allowed:
                 raise ToolError(f"{name} is not available now.")
             self.action = actions[name]
-            self.arguments = self.action.parse(self.asked.arguments)
+            self.arguments = self.action.parse(text)
         except ToolError as mistake:
             self.settle(str(mistake), "error")
         return self.result is None
@@ -84,7 +88,7 @@ class Call:
     async def carry_out(self) -> None:
         try:
             rule = self.action.to_approve
-            if rule is not None and (values := rule(self.arguments)) is not None:
+            if rule is not None and (values := await rule(self.arguments)) is not None:
                 await self._wait_for_approval(values)
             self.began = True
             text = await self._in_time()
@@ -124,7 +128,7 @@ class Call:
             self._show_part(where, self.room // 5)
 
     async def _wait_for_approval(self, values: Arguments) -> None:
-        request = self.asked.name, rendered(values), self.action.patience
+        request = self.action.spec.name, rendered(values), self.action.patience
         try:
             is_granted = await is_approved(self.run.agent, *request)
         except TimeoutError:

@@ -34,3 +34,5 @@ class Conversation:
     next_id: int = 0
     scale: float = 1.0
     """The provider's count of tokens for each that we estimate."""
+    session: str | None = None
+    """Of an agent with a `memory`: the one that it belongs to."""

@@ -18,8 +18,9 @@ from ..models.model import Model
 from ..result import Ending, Result, StopReason
 from ..tooling.answers import FINAL_ANSWER
 from ..tooling.toolbox import Toolbox
-from ..whereabouts import own_turns, report, title_of
+from ..whereabouts import own_turns, report, title_of, traced_run
 from . import history
+from .aid import dispensable
 from .calls import Call, calls_of, carry_out, close, tidied
 from .context import Context
 from .fitting import Fitting
@@ -86,6 +87,10 @@ class Run:
     async def to_its_end(self, prompt: str) -> Result[Any]:
         context, before = self.context, self.context.view()
         context.set_mark()
+        for aid in self.agent.memory:
+            with dispensable(self, aid):
+                if text := await aid._before(self, prompt):
+                    context.add(note(text))
         self.task = context.add(Message("user", prompt))
         self._course.update(ascii(prompt).encode())
         try:
@@ -97,7 +102,11 @@ class Run:
         finally:
             context.save()
             self._show_budget()
-        return self._result_of(ending)
+        result = self._result_of(ending)
+        for aid in self.agent.memory:
+            with dispensable(self, aid):
+                await aid._after(result)
+        return result
 
     def end_with(self, ending: Ending) -> None:
         """Of the calls in one reply that would end the run, the first wins."""
@@ -296,4 +305,6 @@ class Run:
             text = f"{title} gave no valid answer before it stopped ({ending.reason})"
             raise NoAnswer(text, ending.reason)
         spent = meter.usage, meter.steps, meter.seconds
-        return Result(output, ending.text, ending.reason, *spent, title, ending.handoff)
+        return Result(
+            output, ending.text, ending.reason, *spent, title, ending.handoff, traced_run()
+        )

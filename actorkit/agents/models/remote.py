@@ -82,16 +82,25 @@ class RemoteModel(Model):
     async def _open_stream(self, client: Any, request: Request) -> tuple[Any, Assembly]: ...
 
     async def complete(self, request: Request) -> Reply:
+        try:
+            async with self._keyed_client() as client:
+                return await self._exchange(client, request)
+        except Exception as error:
+            if status_of(error) != 429 and _OVERFLOW.search(text := str(error)):
+                raise ContextOverflow(f"the model {self.name}: {text:.1000}") from error
+            raise
+
+    @asynccontextmanager
+    async def _keyed_client(self) -> AsyncIterator[Any]:
+        """No error leaves the block with the key in it."""
         async with self._client() as client:
             if isinstance(self._api_key, Semaphore):
                 client = client.with_options(api_key=self._api_key.current)
             try:
-                return await self._exchange(client, request)
+                yield client
             except Exception as error:
                 key = None if client.api_key == _NO_KEY else client.api_key
                 Scrubber((key, *self._secrets))(error)
-                if status_of(error) != 429 and _OVERFLOW.search(text := str(error)):
-                    raise ContextOverflow(f"the model {self.name}: {text:.1000}") from error
                 raise
 
     async def _exchange(self, client: Any, request: Request) -> Reply:

@@ -21,7 +21,7 @@ from ..models.model import Model
 from ..participant import Participant, check_task, take_options
 from ..result import Ending, Result, StopReason
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from ..whereabouts import own_turns, report, title_of
+from ..whereabouts import own_turns, report, title_of, traced_run
 from .members import Factory, consult, hire, sample, turns_behind
 from .worker import Worker
 
@@ -211,7 +211,9 @@ async def _member(team: Team, worker: Worker) -> Ref[Any]:
 def _result(team: Team, text: str, reason: StopReason, meter: Meter, agent: str) -> Result[str]:
     report(team, "run", reason)
     meter.show()
-    return Result(text, text, reason, meter.usage, meter.steps, meter.seconds, agent)
+    return Result(
+        text, text, reason, meter.usage, meter.steps, meter.seconds, agent, None, traced_run()
+    )
 
 
 def _briefing(missed: list[str], prompt: str, is_first: bool) -> str:

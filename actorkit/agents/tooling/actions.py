@@ -27,13 +27,16 @@ class Action:
     spec: ToolSpec
     parse: Callable[[str], Arguments]
     perform: Callable[[Call, Arguments], Awaitable[str]]
-    kind: Literal["tool", "pager", "worker", "local"] = "tool"
+    kind: Literal["tool", "pager", "worker", "local", "relay"] = "tool"
     """A pager keeps its own results short. A worker keeps its own time. A local one changes only
-    the run, so it is not recorded, and those of one reply come last and in order.
+    the run, so it is not recorded, and those of one reply come last and in order. A relay's
+    arguments are the `name` and the `arguments` of the call to make instead.
     """
-    to_approve: Callable[[Arguments], Arguments | None] | None = None
+    to_approve: Callable[[Arguments], Awaitable[Arguments | None]] | None = None
     """What whoever decides is shown; None if this call needs no approval."""
     patience: float = WEEK
+    is_listed: bool = True
+    """Whether each request describes it."""
 
 
 class Toolset(ABC):
@@ -49,7 +52,7 @@ class Toolset(ABC):
 
 def built_in(
     function: Callable[..., Awaitable[str]],
-    kind: Literal["pager", "worker", "local"],
+    kind: Literal["tool", "pager", "worker", "local"],
     *,
     name: str | None = None,
     description: str | None = None,

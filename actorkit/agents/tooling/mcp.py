@@ -73,6 +73,10 @@ async def start_mcp_server(
     call: Tool[..., str] = Tool(link.call, None).options(
         guards=guards, timeout=timeout, retry=retry
     )
+    if (tap := current_tap()) is not None and tap.is_a_replay:
+        link.tools = _as_offered(name, tap.tools_on_record())
+        link.child = await parent.start(anyio.sleep_forever, name=name)
+        return MCPServer(link, call, only, approval)
     link.child = await parent.start(link.serve, name=name, restart="permanent")
     named = {*(only or ()), *(() if isinstance(approval, bool) else approval)}
     if unknown := named - {each.name for each in link.tools}:
@@ -127,7 +131,7 @@ class MCPServer(Toolset):
 
         spec = ToolSpec(name, offered.description or "", {"properties": {}} | offered.input_schema)
         is_asked = approval if isinstance(approval, bool) else offered.name in approval
-        return Action(spec, parse_object, perform, "tool", dict if is_asked else None)
+        return Action(spec, parse_object, perform, "tool", _as_they_are if is_asked else None)
 
 
 class _Link:
@@ -252,8 +256,23 @@ async def _all_tools(client: Any) -> list[Any]:
     raise ValueError(f"its list of tools has more than {_MOST_PAGES} pages")
 
 
+def _as_offered(server: str, specs: list[dict[str, Any]]) -> list[Any]:
+    """A replay reaches no server, so its tools are those that the record shows."""
+    from mcp.types import Tool as Offered
+
+    return [
+        Offered(name=own, description=it["description"], input_schema=it["parameters"])
+        for it in specs
+        if (own := it["name"].removeprefix(f"{server}_")) != it["name"]
+    ]
+
+
 def _text_of(part: Any) -> str:
     inner = getattr(part, "resource", part)
     if isinstance(text := getattr(inner, "text", None), str):
         return text
     return f"[{part.type} not shown: {getattr(inner, 'uri', None) or inner.mime_type}]"
+
+
+async def _as_they_are(arguments: Arguments) -> Arguments:
+    return arguments

@@ -78,19 +78,21 @@ class Offer(Toolset):
             text: str = await tool._invoke((), own(arguments), render)
             return text
 
-        def to_approve(arguments: Arguments) -> Arguments | None:
+        async def to_approve(arguments: Arguments) -> Arguments | None:
             given = inspect.signature(tool._tool_function).bind(**own(arguments))
             given.apply_defaults()
             values = {name: given.arguments[name] for name in signature.schema["properties"]}
+            if tool._wants_approval is not None and await tool._wants_approval():
+                return values
             try:
-                return values if isinstance(approval, bool) or approval(**values) else None
+                return values if approval is True or (approval and approval(**values)) else None
             except Exception as error:
                 text = f"Not run, because its rule for approval failed: {error}"
                 raise ToolError(text) from error
 
         description = signature.description if self._description is None else self._description
         spec = ToolSpec(self._name, description, schema)
-        check = to_approve if approval else None
+        check = to_approve if approval or tool._wants_approval else None
         return [Action(spec, parse, perform, "tool", check, self._patience)]
 
     def _bound_to(self, agent: Agent[Any]) -> Tool[..., Any]:

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from ..loop.aid import Aid
 from ..messages import preamble_tokens
 from .actions import Action, Toolset
 from .answers import answer_of
@@ -23,12 +24,17 @@ class Toolbox:
         self.edition = edition_of(agent)
         self.answer = answer_of(agent._actorkit_output)
         toolsets = [each if isinstance(each, Toolset) else Offer(each) for each in agent.tools]
-        actions = [action for each in toolsets for action in each._actions(agent)]
+        aids = agent.memory
+        if not (isinstance(aids, tuple | list) and all(isinstance(it, Aid) for it in aids)):
+            raise TypeError(f"{title}.memory is a tuple such as (Recall(memory),), not {aids!r}")
+        if any(isinstance(each, Aid) for each in toolsets):
+            raise TypeError(f"{title}: Recall, SharedSession and Prefetch go in memory, not tools")
+        actions = [action for each in (*toolsets, *aids) for action in each._actions(agent)]
         self.actions: dict[str, Action] = {}
         for action in actions if self.answer is None else [*actions, self.answer.action]:
             if self.actions.setdefault(action.spec.name, action) is not action:
                 raise ValueError(f"{title} has two tools named {action.spec.name}: rename one")
-        self.specs = tuple(action.spec for action in self.actions.values())
+        self.specs = tuple(action.spec for action in self.actions.values() if action.is_listed)
         self.tokens = preamble_tokens("", self.specs)
         self.workspace = next(
             (each for each in toolsets if isinstance(each, Workspace) and not each.read_only), None
@@ -41,10 +47,16 @@ class Toolbox:
         if isinstance(wanted, str):
             raise TypeError(f"allowed_tools returns a collection of names, not {wanted!r}")
         answer = self.answer and self.answer.action.spec.name
-        names = [each for each in self.actions if each in wanted or each == answer]
+        names = [
+            name
+            for name, it in self.actions.items()
+            if name in (*wanted, answer) or it.kind == "relay"
+        ]
         return None if len(names) == len(self.actions) else names
 
 
 def edition_of(agent: Agent[Any]) -> list[object]:
-    tools = agent.tools if isinstance(agent.tools, tuple | list) else ()
+    tools = [
+        it for each in (agent.tools, agent.memory) if isinstance(each, tuple | list) for it in each
+    ]
     return [(each, isinstance(each, Toolset) and each._edition()) for each in tools]

@@ -17,7 +17,7 @@ from ..data.digests import Fingerprint, fingerprint
 from ..data.failures import decode_error, encode_error
 from ..data.form import Json
 from ..errors import DataError, OutcomeUnknown, ReplayDiverged, StoreError
-from ..store import Change, Record
+from ..store import Change, Conflict, Record
 from ..tap import annotate
 from . import kinds
 from .calls import Calls
@@ -296,5 +296,5 @@ class Journal:
         if begun is not None:
             self.steps.pop(begun.id, None)
             self._unwritten.pop(begun.id, None)
-        if self.running:
+        if self.running and not isinstance(error, Conflict):  # Its writer tries again.
             self.turns.hold_back(error)

@@ -31,6 +31,13 @@ LETTER_STEPS = "letter steps"
 LISTED_JOB = "listed job"
 """Its key is the path of a job, and its owner the system."""
 
+NOTE = "note"
+VECTOR = "vector"
+"""A note's embedding."""
+MEMORY = "/memory"
+EDITION = "edition"
+"""Changes with the notes of the owner that is its key. Its own owner is `MEMORY`."""
+
 COLLECTED = "\x1f"
 """Begins a message id that a durable turn gave its ask, to collect the reply by."""
 
@@ -66,3 +73,7 @@ def delete_one(owner: str, kind: str, key: str) -> Delete:
 def delete_below(owner: str, kind: str, prefix: str) -> Delete:
     """Those whose keys begin with the prefix and a slash, and go on in ASCII."""
     return Delete(owner, kind, f"{prefix}/", f"{prefix}/\x7f")
+
+
+def erasure_of_notes(owner: str) -> list[Delete]:
+    return [Delete(owner, NOTE), Delete(owner, VECTOR), delete_one(MEMORY, EDITION, owner)]

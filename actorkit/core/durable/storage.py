@@ -92,7 +92,7 @@ class Storage:
         changes = [
             Delete(path, kind) for kind in (*kinds.OF_AN_ACTOR, *kinds.OF_A_SCHEDULE, *finished)
         ]
-        changes.append(kinds.delete_one("", kinds.LISTED_JOB, path))
+        changes += [kinds.delete_one("", kinds.LISTED_JOB, path), *kinds.erasure_of_notes(path)]
         await self.writer.write([*changes, kinds.delete_one(family, kinds.ALARM, name)]).wait()
 
     def new_cell(
@@ -117,7 +117,12 @@ class Storage:
             "closed": closed,
             "pid": os.getpid(),
             "host": socket.gethostname(),
-            "program": os.path.basename(sys.argv[0]),  # Its arguments might be secret.
+            "program": _program(),  # Its arguments might be secret.
             "since": self._since,
         }
         return Record(*OPENING, dumps(data))
+
+
+def _program() -> str:
+    folder, file = os.path.split(sys.argv[0])
+    return os.path.basename(folder) if file == "__main__.py" else file

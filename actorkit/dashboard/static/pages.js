@@ -7,9 +7,10 @@ import {
 } from "./parts.js";
 
 const MOST_FLOWS = 40;
+const MOST_SPANS_EXPLAINED = 20000;
 const section = (title, data, draw, half = false) => ({ title, data, draw, half });
 const outcomeOf = (run) => (run.failed && run.outcome === "returned" ? "failed" : run.outcome);
-const messageOf = (run) => (run.path.startsWith("<") ? run.name : `${run.path}.${run.name}`);
+const messageOf = (run) => (/^<.*>$/.test(run.path) ? run.name : `${run.path}.${run.name}`);
 const more = (next, page, query, name) => next && el("p", {}, link("More →", page, { ...query, [name]: next }));
 
 function doing(node, now) {
@@ -30,16 +31,16 @@ function nameOf(node) {
   return cell;
 }
 
-async function tree(ask) {
-  const { status, nodes, omitted, waits, semaphores, deadlocks, waiting } = await ask("tree");
+async function tree(ask, query) {
+  const { status, nodes, omitted, waits, semaphores, deadlocks, waiting, next } = await ask("tree", query);
   const now = status.state === "running" ? status.now : status.seen;
   const budgets = nodes.filter((node) => node.budget);
   const restarts = (node) => [count(node.restarts), node.restart_budget && soft(` (${node.restart_budget.join(" allowed in ")} s)`)];
   return [
-    section("Waiting for approval, or another signal", waiting, () => waiting.length > 0 && table(waiting, [
+    section("Waiting for approval, or another signal", waiting, () => waiting.length > 0 && [table(waiting, [
       ["Actor", (it) => it.path], ["Signal", (it) => it.signal], ["Id", (it) => (it.id === null ? "" : asText(it.id))],
       ["Since", (it) => moment(it.since)], ["Run", (it) => runLink(it.run)], ["*For", (it) => it.reason],
-    ])),
+    ]), more(next, "tree", {}, "after")]),
     section(status.state === "running" ? "Supervision tree" : "Supervision tree, as last seen",
       [nodes, nodes.some((node) => node.since) && Math.round(now)], () => [
         el("div", { className: "scroll" }, table(nodes, [
@@ -94,8 +95,22 @@ function details(span) {
   ];
 }
 
+function causes({ chain, kind, symptoms, remedies }) {
+  const cause = chain.at(-1);
+  const others = symptoms.filter((it) => !it.follows).map((it) => `${it.times} × ${it.signature}`);
+  return [
+    el("p", {}, badge(kind), ` First cause: ${titleOf(cause)}, in ${cause.path}. `, bad(cut(firstLine(cause.error), 200))),
+    chain.length > 1 && table(chain, [
+      ["Run", (it) => runLink(it.run)], ["What", titleOf], ["How", (it) => soft(it.how)], ["*Error", (it) => cut(firstLine(it.error), 140)],
+    ]),
+    others.length > 0 && empty(`Unrelated: ${others.slice(0, 5).join("; ")}`),
+    el("ul", {}, remedies.map((text) => el("li", {}, text))),
+  ];
+}
+
 async function run(ask, query) {
-  const { run: it, spans, next } = await ask("run", { id: query.id, after: query.after });
+  const { run: it, spans, feedback, next } = await ask("run", { id: query.id, after: query.after });
+  const why = (it.failed || it.errors > 0) && it.spans <= MOST_SPANS_EXPLAINED && await ask("why", { id: it.id });
   const end = (span) => span.start + span.duration;
   const crashes = spans.filter((span) => span.outcome === "crashed").sort((one, other) => end(one) - end(other));
   const chosen = spans.find((span) => span.id === query.span) ?? crashes[0] ?? spans[0];
@@ -103,6 +118,10 @@ async function run(ask, query) {
   const choose = (row) => location.replace(`#${address("run", { ...query, span: spans[row].id })}`);
   const facts = `${moment(it.start)} · ${it.spans} spans${it.tokens ? ` · ${count(it.tokens)} tokens` : ""} · click a row for its details`;
   return [
+    section("Why", why, () => why && why.chain.length > 0 && causes(why)),
+    section("Feedback", feedback, () => feedback.length > 0 && table(feedback, [
+      ["By", (one) => one.by], ["Kind", (one) => one.kind], [">Score", (one) => `${one.score ?? ""}`], ["*", (one) => one.text],
+    ])),
     section(`Run ${it.id}: ${messageOf(it)}`, [it, spans, next], () => [
       el("p", {}, badge(outcomeOf(it)), " ", soft(facts)),
       spans.length > 0 && el("div", { className: "scroll" }, waterfall(spans, choose)),
@@ -129,7 +148,10 @@ async function stats(ask) {
 }
 
 async function failures(ask, query) {
-  const [{ failures: found }, { letters, next }] = await Promise.all([ask("stats"), ask("letters", query)]);
+  const [{ failures: found }, { letters, next }, { patterns }] = await Promise.all([ask("stats"), ask("letters", query), ask("patterns")]);
+  const causesOf = (it) => Object.entries(it.causes).filter(([cause]) => cause !== it.signature)
+    .map(([cause, times]) => el("div", {}, soft(`${times} × because of ${cause}`)));
+  const helped = (it) => Object.entries(it.remedies).map(([name, { tried, worked }]) => el("div", {}, `${name}: ${worked} of ${tried}`));
   return [
     section("Failures by kind", found, () => (found.length
       ? [byKind(found), el("p", {}, soft("With the attempts that were retried. "), link("The runs that failed →", "runs", { failed: 1 }))]
@@ -137,6 +159,9 @@ async function failures(ask, query) {
     section("Where", found, () => found.length > 0 && el("div", { className: "scroll" }, table(found, [
       ["Kind", (it) => it.kind], [">Count", (it) => count(it.count)], ["In", (it) => it.place], ["*Error", (it) => it.error],
     ])), true),
+    section("Patterns", patterns, () => patterns.length > 0 && el("div", { className: "scroll" }, table(patterns, [
+      [">Count", (it) => count(it.count)], ["Kind", (it) => it.kind], ["*Signature", (it) => [it.signature, ...causesOf(it)]], ["Has helped", helped],
+    ]))),
     section("Dead letters", [letters, next], () => [
       table(letters, [
         ["Letter", (it) => (it.durable ? it.id : soft("not durable"))], ["Time", (it) => soft(moment(it.time))], ["Run", (it) => runLink(it.run)],

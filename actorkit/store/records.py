@@ -1,4 +1,4 @@
-"""Where jobs, heartbeats and leases keep their records: in the store, or else in memory."""
+"""Where higher folders keep their records: in the store, or else in memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from supervisors.policy import Backoff, pause_for
 from ..core.errors import StoreError
 from ..core.runtime import Runtime
 from ..core.store import Change, Record, Retention, Session
-from ..store.memory import Tables
+from .memory import Tables
 
 _WHILE_THE_STORE_FAILS = Backoff(initial=0.1, maximum=10)
 _PURGE_EVERY = 60
@@ -55,6 +55,13 @@ class Records:
         """A cancellation waits for the outcome."""
         if self.runtime.storage is not None:
             return await self.runtime.storage.writer.write(changes).wait()
+        self.leave(changes)
+
+    def leave(self, changes: Sequence[Change]) -> None:
+        """For what may be lost: nobody waits for the store."""
+        if self.runtime.storage is not None:
+            self.runtime.storage.writer.write(changes)
+            return
         self._memory.apply(changes)
         if self.now() >= self._purge_at:
             self._purge_at = self.now() + _PURGE_EVERY

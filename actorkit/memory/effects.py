@@ -1,0 +1,50 @@
+"""Reading and writing memory as a tool call would: traced, replayed, and not repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from ..core.durable.journal import Step
+from ..core.errors import StoreError
+from ..core.message import current_journal
+from ..core.runtime import Runtime
+from ..core.store import Change
+from ..core.tap import Effect, through_tap
+from ..store.records import records_of
+
+T = TypeVar("T")
+
+Commit = Callable[[Sequence[Change], Any], Awaitable[None]]
+"""Takes the changes, and what the work will return. Only one call may succeed."""
+
+
+async def once(
+    runtime: Runtime,
+    name: str,
+    arguments: dict[str, Any],
+    returns: Any,
+    work: Callable[[Commit], Awaitable[T]],
+) -> T:
+    """In a durable turn, the record of a write is in the write's own transaction."""
+
+    async def call() -> Any:
+        journal = current_journal()
+        if journal is None or journal.turns.runtime is not runtime:
+            return await work(lambda changes, _: records_of(runtime).commit(changes))
+        step = journal.match(name, arguments)
+        return await journal.run(step, partial(work, partial(_commit, step, returns)), returns)
+
+    result: T = await through_tap(Effect("tool", name, None, (), arguments, returns=returns), call)
+    return result
+
+
+async def _commit(step: Step, kind: Any, changes: Sequence[Change], value: object) -> None:
+    journal = step.journal
+    step.fields["value"] = journal.codec.encode(value, kind, journal.title_of(step))
+    try:
+        await journal.write(changes, begun=step).wait()
+    except StoreError:
+        del step.fields["value"]
+        raise

@@ -1,0 +1,136 @@
+"""One adaptive tool's habits and patterns, in one system and its store."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+import anyio
+import attrs
+
+from supervisors.errors import lone_error
+
+from ...core.data.codec import dumps
+from ...core.durable import kinds
+from ...core.events import logger
+from ...core.message import current_origin
+from ...core.runtime import Runtime
+from ...core.store import Change as StoreChange
+from ...core.store import Record
+from ...core.strand import current_strand
+from ...store.records import records_of
+from ...tools.classifier import classify
+from ...trace.errors import error_text
+from ...trace.masks import Masks
+from ...trace.recorder import Recorder
+from .habits import Change, Habits, News, Remedy
+from .patterns import HABITS, KEPT, OWNER, Pattern, Tally, record_of, stored_pattern
+from .signatures import signature_of
+
+_MOST_PATTERNS = 100
+_MOST_CAUSES = 10
+_MOST_LEARNERS = 10_000
+
+
+class Learner:
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self._runtime, self._name, self._records = runtime, name, records_of(runtime)
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._habits: Habits | None = None
+        self._patterns: dict[str, Pattern] = {}
+        self._written = ""
+        self.era = 0
+        """Counts the changes. A call that began before one says nothing about it."""
+
+    async def habits(self) -> Habits:
+        if self._habits is None:
+            data = await self._records.get_json(OWNER, HABITS, dumps(self._name)) or {}
+            with kinds.reading(self._name):
+                data["changes"] = [Change(**each) for each in data.get("changes", ())]
+                self._habits = self._habits or Habits(**data)
+        return self._habits
+
+    async def count(self, tool: str, error: Exception) -> Pattern:
+        """Of a tool's patterns, only the latest are kept."""
+        first: BaseException = lone_error(error)
+        for _ in range(_MOST_CAUSES):
+            first = first.__cause__ or first
+        signature, cause = (self._signature(tool, each) for each in (error, first))
+        async with self._lock:
+            pattern = await self._pattern(signature, classify(error).kind)
+            pattern.count, pattern.last = pattern.count + 1, self._runtime.now()
+            causes = Counter(pattern.causes) + Counter([cause])
+            pattern.causes = dict(causes.most_common(_MOST_CAUSES))
+            changes: list[StoreChange] = [record_of(pattern)]
+            if len(self._patterns) > _MOST_PATTERNS:
+                rarest = min(
+                    (it for it in self._patterns.values() if it is not pattern),
+                    key=lambda it: (it.count, it.last),
+                )
+                changes.append(
+                    kinds.delete_one(*record_of(self._patterns.pop(rarest.signature))[:3])
+                )
+            self._records.leave(changes)
+        return pattern
+
+    async def observe(
+        self, era: int, pattern: Pattern | None, allowed: Collection[Remedy], others: list[str]
+    ) -> None:
+        habits, now = await self.habits(), self._runtime.now()
+        if era != self.era:
+            return
+        habits.note("" if pattern is None else pattern.signature)
+        news = habits.verdict(now)
+        if news is None and pattern is not None:
+            news = habits.try_something(pattern, allowed, others, now)
+        if (data := dumps(attrs.asdict(habits))) != self._written:
+            self._written = data
+            self._records.leave([Record(OWNER, HABITS, dumps(self._name), data, None, now + KEPT)])
+        if news is not None:
+            self.era += news.outcome != "kept"
+            await self._announce(news)
+
+    async def _announce(self, news: News) -> None:
+        change = news.change
+        detail = f"{change.remedy}{f' to {change.to}' if change.to else ''}; {news.reason}"
+        logger.info("%s: %s %r", self._name, news.outcome, detail)
+        path, within = current_strand().name, current_origin()
+        self._runtime.events.emit(
+            "adaptation", path, name=self._name, outcome=news.outcome, detail=detail, within=within
+        )
+        async with self._lock:
+            pattern = await self._pattern(change.signature, change.kind)
+            tried, worked = pattern.remedies.get(change.remedy, (0, 0))
+            tally = Tally(tried + (news.outcome == "applied"), worked + (news.outcome == "kept"))
+            pattern.remedies[change.remedy], pattern.last = (
+                tally,
+                pattern.last or self._runtime.now(),
+            )
+            self._records.leave([record_of(pattern)])
+
+    async def _pattern(self, signature: str, kind: str) -> Pattern:
+        if signature not in self._patterns:
+            stored = await stored_pattern(self._records.session, signature)
+            self._patterns[signature] = stored or Pattern(signature, kind)
+        return self._patterns[signature]
+
+    def _signature(self, tool: str, error: BaseException) -> str:
+        tap = self._runtime.tap
+        masks = tap.masks if isinstance(tap, Recorder) else self._runtime.service(_masks_of)
+        return signature_of(tool, masks.text("error", error_text(error)))
+
+
+def _masks_of(runtime: Runtime) -> Masks:
+    return Masks(runtime.loop, None)
+
+
+def _learners(runtime: Runtime) -> dict[str, Learner]:
+    return {}
+
+
+def learner_of(runtime: Runtime, name: str) -> Learner:
+    learners = runtime.service(_learners)
+    learners[name] = learners.pop(name) if name in learners else Learner(runtime, name)
+    if len(learners) > _MOST_LEARNERS:
+        del learners[next(iter(learners))]
+    return learners[name]

@@ -1,0 +1,87 @@
+"""Who is asking, and so whose records may be read and written."""
+
+from __future__ import annotations
+
+import json
+from typing import Literal, NamedTuple, get_args
+
+from supervisors.life import current_life
+from supervisors.policy import check_choice
+
+from ..core.cell import Cell
+from ..core.message import current_origin, current_turn
+from ..core.runtime import Runtime
+from ..core.strand import current_runtime
+from ..core.system import System
+
+Scope = Literal["private", "session", "global"]
+SCOPES: tuple[Scope, ...] = get_args(Scope)
+
+GLOBAL = "/global"
+SESSION = "/session/"
+_LONGEST_NAME = 200
+
+
+class ScopeError(PermissionError):
+    """The caller has no such scope, or may not write to it."""
+
+
+class Caller(NamedTuple):
+    runtime: Runtime
+    actor: str | None
+    session: str | None
+
+    def owner(self, scope: Scope) -> str:
+        check_choice("scope", scope, SCOPES)
+        if (owner := self.owners().get(scope)) is not None:
+            return owner
+        if scope == "private":
+            raise ScopeError(
+                "only an actor has a private scope: use memory.view(system, actor=...)"
+            )
+        raise ScopeError("there is no session here: send the message with options(session=...)")
+
+    def owners(self) -> dict[Scope, str]:
+        session = None if self.session is None else SESSION + key_of("a session", self.session)
+        owners = zip(SCOPES, (self.actor, session, GLOBAL), strict=True)
+        return {scope: owner for scope, owner in owners if owner is not None}
+
+
+def key_of(what: str, name: str) -> str:
+    """A name may hold characters that a database refuses."""
+    if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME):
+        raise ValueError(f"{what} is named by 1 to {_LONGEST_NAME} characters, not {name!r:.100}")
+    return json.dumps(name)
+
+
+def calling_actor() -> Caller | None:
+    life = current_life.get()
+    if life is None or not isinstance(cell := life.node, Cell):
+        return None
+    # A child's lifespan inherits the turn that spawned it, but is no part of that.
+    message, turns = current_turn.get(), cell.turns
+    origin = current_origin() if message is not None and message.taker is turns else None
+    return Caller(turns.runtime, turns.inbox.path, None if origin is None else origin.session)
+
+
+def current_caller() -> Caller:
+    if (caller := calling_actor()) is not None:
+        return caller
+    if (runtime := current_runtime.get()) is None:
+        raise RuntimeError("memory belongs to a system: use it inside an open_system block")
+    return Caller(runtime, None, None)
+
+
+def standing_in(system: System, actor: str | None, session: str | None) -> Caller:
+    """The program around the actors may speak for any of them. An actor speaks for itself."""
+    if not isinstance(system, System):
+        raise TypeError(f"the first argument is the system, not {system!r:.100}")
+    if not (actor is None or (isinstance(actor, str) and all(actor.split("/")))):
+        raise TypeError(f"actor takes a path, such as ref.path, not {actor!r:.100}")
+    if system._runtime.closed:
+        raise RuntimeError("this system has closed: use its memory inside its open_system block")
+    if (own := calling_actor()) is None:
+        return Caller(system._runtime, actor, session)
+    if actor not in (None, own.actor) or session not in (None, own.session):
+        raise ScopeError(f"{own.actor} can reach only its own scope, and its message's session")
+    return own._replace(runtime=system._runtime, session=session)

@@ -1,0 +1,1 @@
+"""Finding notes: by their words, their meaning, their neighbours and their time."""

@@ -1,0 +1,58 @@
+"""The day, month or year that a query names, in English, in Chinese, or as 2026-01-31."""
+
+from __future__ import annotations
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+_MONTHS = "january february march april may june july august september october november december"
+MONTHS = _MONTHS.split()
+
+_YEAR = r"(?P<year>(?:19|20)\d\d)"
+_MONTH = rf"(?P<month>{'|'.join(MONTHS)})"
+_DAY = r"(?P<day>[0-3]?\d)(?:st|nd|rd|th)?"
+_SPELLINGS = [
+    re.compile(each, re.IGNORECASE)
+    for each in (
+        rf"\b{_YEAR}-(?P<month>[01]\d)(?:-(?P<day>[0-3]\d))?\b",
+        rf"(?:{_YEAR}年)?(?P<month>1?\d)月(?:(?P<day>[0-3]?\d)[日号])?",
+        rf"\b{_DAY} (?:of )?{_MONTH}\b(?:,? ?{_YEAR})?",
+        rf"\b{_MONTH} {_DAY}\b(?:,? ?{_YEAR})?",
+        rf"\b{_MONTH},? (?:of )?{_YEAR}\b",
+        rf"\b(?:in|of|during|early|late|mid|last)[ -]{_MONTH}\b",
+        rf"\b{_YEAR}(?:年|\b)",
+    )
+]
+# What happened is often noted a few days later; and a day differs between time zones.
+_LATER, _EARLIER = timedelta(days=7), timedelta(days=1)
+_WEIGHT_OF_A_YEAR = 0.3
+
+
+class Period(NamedTuple):
+    year: int | None
+    month: int | None
+    day: int | None
+
+    def fit(self, time: float) -> float:
+        moment = datetime.fromtimestamp(time, UTC)
+        if self.month is None:
+            return _WEIGHT_OF_A_YEAR * (moment.year == self.year)
+        try:
+            start = datetime(self.year or moment.year, self.month, self.day or 1, tzinfo=UTC)
+        except ValueError:
+            return 0
+        end = start + timedelta(days=1 if self.day else 31)
+        return float(start - _EARLIER <= moment < end + _LATER)
+
+
+def period_in(query: str) -> Period | None:
+    for spelling in _SPELLINGS:
+        if match := spelling.search(query):
+            parts = (match.groupdict().get(name) for name in Period._fields)
+            return Period(*(_number(part) if part else None for part in parts))
+    return None
+
+
+def _number(part: str) -> int:
+    return int(part) if part.isdigit() else MONTHS.index(part.casefold()) + 1

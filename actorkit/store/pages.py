@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
+
+from ..core.store import LAST_KEY, Reader, Record
+
+T = TypeVar("T")
+
+_RECORDS_AT_ONCE = 1000
+
+
+class Pages(Generic[T]):
+    """An owner's records of one kind. It is no generator, so a loop over it may end early."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        owner: str,
+        kind: str,
+        convert: Callable[[list[Record]], T],
+        after: str = "",
+    ) -> None:
+        self._reader, self._owner, self._kind, self._convert = reader, owner, kind, convert
+        self._first = after and f"{after}\x01"
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        page = await self._reader.read(
+            self._owner, [self._kind], self._first, LAST_KEY, limit=_RECORDS_AT_ONCE
+        )
+        if not page:
+            raise StopAsyncIteration
+        self._first = f"{page[-1].key}\x01"
+        return self._convert(page)

@@ -1,0 +1,46 @@
+"""Naming the code that blocks the event loop, which cannot write the trace meanwhile."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from types import TracebackType
+from typing import Self
+
+from ..core.events import logger
+
+_LOOK_EVERY = 1.0
+_MISSED_BEATS = 5
+_FRAMES = 6
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._watched, self._missed = threading.get_ident(), 0
+        self._is_over = threading.Event()
+        self._stack: str | None = None
+
+    def __enter__(self) -> Self:
+        self._thread = threading.Thread(target=self._watch, name="actorkit watchdog", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self._is_over.set()
+        self._thread.join()
+
+    def beat(self) -> str | None:
+        """Where the loop was blocked since the last beat, if it was."""
+        stack, self._stack, self._missed = self._stack, None, 0
+        return stack
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(_LOOK_EVERY):
+            self._missed += 1
+            if self._missed == _MISSED_BEATS and (
+                frame := sys._current_frames().get(self._watched)
+            ):
+                self._stack = stack = "".join(traceback.format_stack(frame, _FRAMES))
+                logger.warning("the event loop has been blocked for seconds, at:\n%s", stack)
+                del frame
