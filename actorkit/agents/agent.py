@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
 
 from ..core.data.hints import resolved, substitute
 from ..core.handlers import handler, query
-from ..core.message import current_origin
 from .approvals import Approval
 from .audience import in_public
 from .budget import Budget
@@ -24,7 +23,7 @@ from .result import Result
 from .tooling.actions import Toolset
 from .tooling.notes import Notes
 from .tooling.toolbox import Toolbox, edition_of
-from .whereabouts import own_turns, report
+from .whereabouts import current_session, own_turns, report
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -98,8 +97,7 @@ class Agent(Participant[Conversation], Generic[Output]):
         check_task(prompt, budget := self.budget if budget is None else budget)
         if not hasattr(self, "scratchpad"):  # It was not spawned.
             self.scratchpad = Conversation()
-        session = (origin := current_origin()) and origin.session
-        if self.memory and session != self.scratchpad.session:  # It holds the other's memories.
+        if (session := current_session()) != self.scratchpad.session:
             self.scratchpad = Conversation(session=session)
         return await Run(self, *checked_setup(self), budget).to_its_end(prompt)
 

@@ -41,3 +41,8 @@ def report(actor: object, name: str, outcome: str, detail: str | None = None) ->
 def traced_run() -> str | None:
     origin = current_origin()
     return None if origin is None or current_tap() is None else noted("run", origin.trace)
+
+
+def current_session() -> str | None:
+    origin = current_origin()
+    return None if origin is None else origin.session

@@ -20,7 +20,7 @@ from .embedders import Embedder
 from .keeping import keeping_of
 from .likeness import compare
 from .merging import merge_in, superseding
-from .notes import Note, is_live, note_from, scope_of, wording_of
+from .notes import Note, is_live, note_from, record_of, scope_of, wording_of
 from .search.catalogue import Catalogue, Edit, vector_in
 from .search.ranking import Entry, Pool, Probe
 
@@ -53,6 +53,11 @@ class Collection:
 
         return Pages(self._records.session, self.owner, kinds.NOTE, live, after)
 
+    def refuse_secrets(self, note: Note) -> None:
+        """Before a summariser or an embedder is sent one."""
+        if self._runtime.loop.scrubbers:
+            self._keeping.codec.encode(record_of(self.owner, note).data, str, "a note")
+
     async def gather(self, probe: Probe) -> tuple[Pool, int]:
         async with self._lock:
             return await self._catalogue.gather(self.owner, self._model, probe)
@@ -65,6 +70,7 @@ class Collection:
         changed: Sequence[Note] = (),
         removed: Sequence[str] = (),
         supersedes: Choice | None = None,
+        unless_changed: Note | None = None,
         result: Callable[[list[Note]], Any] = list,
     ) -> Any:
         """All in one transaction. `result` is given the changed notes, and then the new ones."""
@@ -73,7 +79,9 @@ class Collection:
             it if it.time is not None else attrs.evolve(it, time=now) for it in (*changed, *new)
         )
         scoped = (attrs.evolve(note, scope=scope) for note in dated)
-        size = 20 * (len(changed) + len(new))
+        size = sum(20 + len(it.text) // 20 for it in (*changed, *new))
+        for note in (*changed, *new):
+            self.refuse_secrets(note)
         entries = await catalogue.work(size, lambda: list(map(Entry.of, scoped)))
         vectors = await vectors_of(self._embedder, [wording_of(it.note) for it in entries])
         edit, edge = Edit(removed=set(removed)), len(changed)
@@ -82,6 +90,8 @@ class Collection:
             edit.vectors |= {} if vector is None else {entry.note.id: vector}
         kept, entries = [it.note for it in entries[:edge]], entries[edge:]
         async with self._lock:
+            if unless_changed is not None and await self.get(unless_changed.id) != unless_changed:
+                return result([])
             twins, count = await catalogue.twins_of(self.owner, self._model, entries)
             for place, entry in enumerate(entries if supersedes else ()):
                 if supersedes and (old := supersedes(entry.note, [it.note for it in twins[place]])):

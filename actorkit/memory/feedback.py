@@ -95,13 +95,22 @@ async def _attach(
         named = [it for it in reversed(turns) if it["path"] == agent]
         if not (choices := named or [it for it in turns if it["id"] in thinking] or turns):
             raise ValueError(f"the run {run} is a call outside the actors: nobody could learn")
-        await fill_in(trace._shelf, turn := choices[0], ("input", "output"))
+        turn = choices[0]
+        above = [it for it in turns if turn["path"].startswith(f"{it['path']}/")][:1]
+        for each in (turn, *above):
+            await fill_in(trace._shelf, each, ("input", "output"))
     session = turn.get("session")
     if (calling_actor() or caller.session) and caller.session != session:
         raise ScopeError(f"the run {run} belongs to another session")
+    if caller.actor and session is None and not f"{turn['path']}/".startswith(f"{caller.actor}/"):
+        raise ScopeError(
+            f"{caller.actor} may judge only its own runs, its children's and its session's"
+        )
     tools = (it["name"] for it in spans if it["kind"] == "tool" and it.get("parent") == turn["id"])
     own = tuple(dict.fromkeys(it for it in tools if not it.startswith(("memory.", "session."))))
     task = _text_in(turn.get("input"), "prompt", _LONGEST_TASK) or turn["name"]
+    for prompt in (_text_in(it.get("input"), "prompt", _LONGEST_TASK) for it in above):
+        task = prompt if prompt and prompt in task else task  # Without its team's briefing.
     answer = _text_in(turn.get("output"), "text", _LONGEST_TEXT)
     case = Case(run, turn.get("to") or turn["path"], session, task, answer, own)
     fields = attrs.asdict(feedback) | {"agent": turn["path"], "time": runtime.now()}

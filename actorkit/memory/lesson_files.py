@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from datetime import UTC, datetime
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ _TIGHT_HEADING = re.compile(r"##[^#\s]")
 _FIELD = re.compile(r"\s*[-*+]\s+\**(\w+)\**\s*[:\uff1a]\**\s*(.*)")
 _FENCE = re.compile(r"\s*(```|~~~)")
 # At the start of a line of text, these would mean something else.
-_SPECIAL = re.compile(r"^(?=\\*(?: {0,3}##(?!#)|\s*(?:```|~~~)))|\A(?=\\*\s*[-*+]\s)", re.MULTILINE)
+_SPECIAL = re.compile(r"^(?=\\*(?: {0,3}#|\s*(?:```|~~~|[-*+]\s)))", re.MULTILINE)
+_ESCAPE = re.compile(rf"^\\{_SPECIAL.pattern[1:]}", re.MULTILINE)
+_SECTION = re.compile(r" {0,3}#[ \t].*")
 _DAY_FIRST = re.compile(
     r"(?P<day>\d\d?)(?:st|nd|rd|th)?\.?[ -](?P<month>[a-z]{3,})\.?,?[ -](?P<year>\d{4})"
 )
@@ -48,8 +51,11 @@ async def take_over(collection: Collection, file: File, prune: bool, commit: Com
     changed = [edited for it in found if it.id in known and (edited := _edited(known[it.id], it))]
     # So that a file without ids can be imported twice, and counts once.
     unnamed = {(_one_line(it.title), _tidy(it.text)): it for it in known.values()}
+    superseded = {_tidy(text) for it in known.values() for text in it.supersedes}
     new, kept = [], {it.id for it in found}
     for lesson in (it for it in found if it.id not in known):
+        if lesson.text in superseded:
+            continue
         if (old := unnamed.get((lesson.title, lesson.text))) is None:
             new.append(lesson)
         elif old.id not in kept:
@@ -75,6 +81,8 @@ def _edited(old: Note, read: Note) -> Note | None:
     }
     if read.time is None:
         changes.pop("time", None)
+    if "text" in changes:
+        changes.setdefault("summary", "")
     return attrs.evolve(old, **changes) if changes else None
 
 
@@ -91,8 +99,13 @@ def _entry_of(lesson: Note) -> str:
         if fields[name] is not None:
             fields[name] = datetime.fromtimestamp(fields[name], UTC).isoformat(" ", "seconds")
     lines = [f"- {name}: {_one_line(value)}\n" for name, value in fields.items() if value]
-    text = _SPECIAL.sub(r"\\", _tidy(lesson.text))
-    return f"## {_one_line(lesson.title) or _UNTITLED}\n\n{''.join(lines)}\n{text}\n"
+    head, text = (
+        f"## {_one_line(lesson.title) or _UNTITLED}\n\n{''.join(lines)}\n",
+        _tidy(lesson.text),
+    )
+    problems: list[tuple[int, str]] = []
+    is_plain = [it.text for it in _parse((head + text).split("\n"), problems)] == [text]
+    return head + (text if is_plain and not problems else _SPECIAL.sub(r"\\", text)) + "\n"
 
 
 def _one_line(text: str) -> str:
@@ -128,6 +141,8 @@ def _parse(lines: list[str], problems: list[tuple[int, str]]) -> list[Note]:
             fence = (place, mark[1]) if fence is None else None
         elif fence is None and _HEADING.fullmatch(line):
             starts.append(place)
+        elif fence is None and _SECTION.fullmatch(line):
+            lines[place] = ""  # People group their lessons under such headings.
         elif fence is None and _TIGHT_HEADING.match(line):
             problems.append((place + 1, "a heading needs a space after ##"))
     if fence is not None:
@@ -155,18 +170,19 @@ def _lesson_in(
             field = _FIELD.fullmatch(lines[place])
             if field and (name := field[1].lower()) in _FIELDS and name not in fields:
                 fields[name] = _value_of(name, _one_line(field[2]))
-            elif field and (name in fields or _FIELD.fullmatch(lines[place - 1]) or name == "tag"):
+            elif field and (get_close_matches(name, _FIELDS) or _FIELD.fullmatch(lines[place - 1])):
                 raise ValueError(
                     f"{field[1]!r} is not one of {', '.join(_FIELDS)}, each given once"
                 )
             elif lines[place].strip():
                 break
             place += 1
-        text = _tidy("\n".join(lines[place:end]))
-        text = re.sub(
-            r"(?m)^\\(?=\\*(?: {0,3}##(?!#)|\s*(?:```|~~~)))|\A\\(?=\\*\s*[-*+]\s)", "", text
-        )
-        place = start
+        body = _tidy("\n".join(lines[place:end]))
+        last = _FIELD.fullmatch(body.rpartition("\n")[2])
+        if last and last[1].lower() in _FIELDS:
+            place = max(at for at in range(place, end) if lines[at].strip())
+            raise ValueError(f"{last[1]} belongs between the heading and the text")
+        text, place = _ESCAPE.sub("", body), start
         return Note(text, title="" if title == _UNTITLED else title, **fields)
     except ValueError as error:
         problems.append((place + 1, str(error)))

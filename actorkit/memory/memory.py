@@ -99,13 +99,14 @@ class Memory:
             raise TypeError(f"update changes {', '.join(_EDITABLE)}; not {unknown[0]}")
         old = await self.get(id)
         stale: dict[str, Any] = {"summary": ""} if changes.get("text", old.text) != old.text else {}
-        note = await summarised(attrs.evolve(old, **stale | changes), self._summariser)
-        caller = self._caller()
-        write = partial(self._to_write(caller, old.scope).write, changed=[note])
+        caller, note = self._caller(), attrs.evolve(old, **stale | changes)
+        (collection := self._to_write(caller, old.scope)).refuse_secrets(note)
+        note = await summarised(note, self._summariser)
+        write = partial(collection.write, changed=[note], unless_changed=old)
         kept: list[Note] = await once(
             caller.runtime, "memory.update", {"note": note}, list[Note], write
         )
-        return kept[0]
+        return kept[0] if kept else await self.update(id, **changes)
 
     async def forget(self, id: str) -> None:
         caller, note = self._caller(), await self.get(id)
@@ -137,7 +138,9 @@ class Memory:
         """The best first, with all the `tags` and of one of the `kinds`."""
         if not isinstance(query, str):
             raise TypeError(f"a query is text, not {query!r:.100}")
-        probe = _probe(query[:_LONGEST_QUERY], limit, kinds, tags)
+        if len(query) > _LONGEST_QUERY:
+            query = f"{query[: _LONGEST_QUERY // 2]} {query[-_LONGEST_QUERY // 2 :]}"
+        probe = _probe(query, limit, kinds, tags)
         given = {"query": probe.query, "limit": limit, "tags": probe.tags, "kinds": probe.kinds}
         found: list[Note] = await self._read(
             "search", given, scope, list[Note], partial(self._search, probe)
@@ -244,6 +247,8 @@ class Memory:
         new = [it if isinstance(it, Note) else Note(it) for it in islice(notes, _MOST_AT_ONCE + 1)]
         if len(new) > _MOST_AT_ONCE:
             raise ValueError(f"remember_all takes at most {_MOST_AT_ONCE:,} notes at once")
+        for note in new:
+            collection.refuse_secrets(note)
         new = [await summarised(note, self._summariser) for note in new]
         write = partial(collection.write, new=new, supersedes=supersedes)
         given = {"notes": new, "scope": scope}

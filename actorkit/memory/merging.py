@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from .likeness import compare
-from .notes import Note
+from .notes import MOST_TAGS, Note, tags_from
 from .search.catalogue import Edit
 from .search.index import Index
 from .search.ranking import Entry
@@ -57,7 +57,7 @@ def _merged(old: Note, new: Note) -> Note:
         title=old.title or new.title,
         summary=old.summary or new.summary,
         source=old.source or new.source,
-        tags=(*old.tags, *new.tags),
+        tags=tags_from((*old.tags, *new.tags))[:MOST_TAGS],
         time=max(old.time or 0, new.time or 0),
         expires=old.expires and new.expires and max(old.expires, new.expires),
         count=old.count + new.count,

@@ -19,7 +19,7 @@ Kind = Literal["lesson", "note", "example"]
 NOTE_KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _LONGEST = {"text": 100_000, "title": 2000, "summary": 2000, "source": 500}
-_MOST_TAGS = 32
+MOST_TAGS = 32
 _LONGEST_TAG = 100
 _LAST_SECOND = 253_402_000_000
 
@@ -73,8 +73,8 @@ class Note(Immutable):
                 raise ValueError(f"a note's {name} has at most {most:,} characters: split it")
         if not self.text.strip():
             raise ValueError("a note's text must not be blank")
-        if len(self.tags) > _MOST_TAGS:
-            raise ValueError(f"a note has at most {_MOST_TAGS} tags")
+        if len(self.tags) > MOST_TAGS:
+            raise ValueError(f"a note has at most {MOST_TAGS} tags")
         if self.kind == "example" and not self.title.strip():
             raise ValueError("an example's title is its task: it must not be blank")
 

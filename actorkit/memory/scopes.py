@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Literal, NamedTuple, get_args
 
 from supervisors.life import current_life
@@ -20,6 +21,7 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)
 GLOBAL = "/global"
 SESSION = "/session/"
 _LONGEST_NAME = 200
+_FOR_ONE_TASK = re.compile(r"(~\d+|-[0-9a-f]{12})$")
 
 
 class ScopeError(PermissionError):
@@ -61,7 +63,14 @@ def calling_actor() -> Caller | None:
     # A child's lifespan inherits the turn that spawned it, but is no part of that.
     message, turns = current_turn.get(), cell.turns
     origin = current_origin() if message is not None and message.taker is turns else None
-    return Caller(turns.runtime, turns.inbox.path, None if origin is None else origin.session)
+    return Caller(turns.runtime, _lasting_path(cell), None if origin is None else origin.session)
+
+
+def _lasting_path(cell: Cell) -> str:
+    """An agent's worker has a new name for each task, and should remember the last."""
+    if (boss := getattr(cell.turns.actor, "_actorkit_boss", None)) is None:
+        return cell.turns.inbox.path
+    return f"{_lasting_path(boss._actorkit_cell)}/{_FOR_ONE_TASK.sub('', cell.name)}"
 
 
 def current_caller() -> Caller:

@@ -100,6 +100,7 @@ class Session:
 
     async def set(self, name: str, value: object) -> None:
         """The last write wins. None removes the name."""
+        self._text(name, str, "a value's name")
         kind = type(value) if is_record(type(value)) else Any
         record = Record(self._owner, VALUE, key_of("a value", name), self._text(value, kind, name))
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from actorkit import MemoryStore, open_system, tool
+from actorkit import MemoryStore, Retry, open_system, tool
 from actorkit.agents import Agent
 from actorkit.memory import Adaptive, failure_patterns, why
 from actorkit.trace import replay
@@ -173,3 +173,25 @@ async def test_a_turn_that_runs_again_makes_the_same_calls_and_counts_them_once(
     assert made["down"] == (await failure_patterns(store))[0].count == 3
     replayed = await replay(await newest(store, "recording"), {"clerk": lambda: Clerk(script)})
     assert (replayed.difference, replayed.result()) == (None, ["up"] * 5)
+
+
+async def test_a_validator_that_refuses_good_calls_is_undone():
+    def validate(number):
+        raise ValueError("refused")
+
+    async with watching() as news:
+        assert await failures(Adaptive(picky, validate=validate), [1] * 3 + [2] * 40) == 3 + 20
+    assert news == ["applied validate", "undone validate"]
+
+
+async def test_a_write_that_timed_out_is_not_made_again_elsewhere():
+    with pytest.raises(TimeoutError):
+        await Adaptive(slow.options(writes=True), up)(5)
+
+
+async def test_a_tools_own_attempts_are_not_lent_to_another_failure():
+    async with watching():
+        await failures(
+            Adaptive(down.options(retry=Retry(on="rate_limit", attempts=8)), attempts=2), range(6)
+        )
+    assert made["down"] == 6

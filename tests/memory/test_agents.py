@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from actorkit import MemoryStore, open_system
-from actorkit.agents import Agent, Offer, ScriptedModel
+from actorkit.agents import Agent, Offer, ScriptedModel, Team, Worker
 from actorkit.memory import (
     Document,
     Feedback,
@@ -241,3 +241,35 @@ def test_feedback_goes_out_with_the_trajectory(tmp_path):
     assert (
         "Feedback by user: 0.3, Ruder" in command("trace", file, second["metadata"]["run"]).stdout
     )
+
+
+async def test_a_team_keeps_its_sessions_apart():
+    model = ScriptedModel(ok)
+    async with open_system() as system:
+        team = await system.spawn(
+            partial(Team, model, members=[Worker(Agent, name="one"), Worker(Agent, name="two")])
+        )
+        await team.options(session="a").ask(Team.run, "my PIN")
+        await team.options(session="b").ask(Team.run, "hello")
+    assert shown(model) == "hello"
+
+
+async def test_a_worker_remembers_from_one_task_to_the_next():
+    model = ScriptedModel(by_step(call("remember", lesson="Odes must rhyme"), "done"))
+    poet = Worker(partial(Agent, model, memory=[Recall(memory, remember="private")]), name="poet")
+    async with open_system() as system:
+        ann, _ = await spawn(system, by_step(call("poet", task="an ode"), "ok"), tools=[poet])
+        for _ in range(2):
+            await ann.ask(Agent.run, "go")
+    assert "must rhyme" in model.requests[-2].messages[0].text
+
+
+async def test_without_a_session_an_actor_cannot_judge_a_stranger():
+    async def check(self, run):
+        with pytest.raises(ScopeError):
+            await memory.feedback(run, Feedback(score=1))
+        return "refused"
+
+    async with open_system(store=MemoryStore()) as system:
+        result = await (await spawn(system))[0].ask(Agent.run, "my salary")
+        assert await (await clerk(system, check)).ask(Clerk.work, result.run) == "refused"

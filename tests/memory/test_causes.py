@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from actorkit import MemoryStore, tool
-from actorkit.memory import failure_patterns, why
+from actorkit.memory import Adaptive, failure_patterns, why
 from cast import outcome
 from chains import SHAPES, blame, bystander, culprit, swallowed_and_a_default_is_used
 from stored import Clerk, approval, deploy
@@ -74,15 +74,21 @@ def test_the_commands(tmp_path):
         async with deploy(file, noisy) as (_, ref):
             await outcome(ref.ask(Clerk.work, 2))
             await ref.ask(Clerk.add, 1)
+            for _ in range(3):
+                await outcome(Adaptive(bystander, validate=print)(1, 0))
 
     file = tmp_path / "agents.db"
     anyio.run(fill)
-    text = command("why", file).stdout
+    text = command(
+        "why", file, run := report("runs", file, "--actor", "clerk", "--failed")["runs"][0]["id"]
+    ).stdout
     assert "First cause (permission): culprit, in clerk" in text
     assert "3  unrelated  bystander" in text
-    assert report("why", file)["chain"][-1]["error"] == "PermissionError: record 2 failed"
+    assert report("why", file, run)["chain"][-1]["error"] == "PermissionError: record 2 failed"
     assert (
-        "Nothing went wrong" in command("why", file, report("runs", file)["runs"][0]["id"]).stdout
+        "has not failed"
+        in command("why", file, report("runs", file, "--actor", "clerk")["runs"][0]["id"]).stdout
     )
     assert command("why", file, "1abc-99").exit_code == 1
     assert "1 x because of culprit" in command("patterns", file).stdout
+    assert "validate has helped 0 of 1" in command("patterns", file).stdout

@@ -47,6 +47,7 @@ async def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
         1778198400,
     )
     variants = [("\n", end) for end in ("\r\n", "\r", "  \n")]
+    variants += [("## 备份", "# More\n## 备份")]
     variants += [("# Lessons", "\ufeff# Lessons"), ("- tags: ops, db", "* Tags :  OPS ,db,\n\n")]
     dates = (
         "2026/5/8",
@@ -63,6 +64,8 @@ async def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
     ("old", "new", "message"),
     [
         (b"2026-05-08", b"05/08/2026", "line 6: '05/08/2026' is no date"),
+        (b"- tags", b"- tag", "line 5: 'tag' is not one of"),
+        ("要备份".encode(), b"\n- tags: late", "line 17: tags belongs between"),
         (b"- time", b"- tiem", "line 6: 'tiem' is not one of"),
         ("每天都要备份".encode(), b"", "line 14: a note's text must not be blank"),
         (b"heading\n```", b"heading", "line 10: this block of code is never closed"),

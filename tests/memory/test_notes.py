@@ -1,11 +1,12 @@
 """Long-term memory: keeping, finding, merging and forgetting."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 import anyio
 import pytest
 
-from actorkit import DataError, MemoryStore, Semaphore, open_system
+from actorkit import DataError, MemoryStore, Semaphore, gather, open_system
 from actorkit.agents import ScriptedModel
 from actorkit.memory import Memory, Note, OpenAIEmbedder, ScopeError
 from model_server import Embeds, Refuses, model_server
@@ -258,3 +259,40 @@ async def test_an_openai_compatible_server(caplog):
         "encoding_format": "float",
     }
     assert (caplog.text.count("only words"), "key-0123456789" in caplog.text) == (2, False)
+
+
+async def test_a_sign_a_pronoun_or_the_place_of_a_negation_keeps_two_apart():
+    lessons = [
+        "status != 200",
+        "status = 200",
+        "We pay",
+        "You pay",
+        "git branch -d",
+        "git branch -D",
+    ]
+    lessons += ["./build", "/build", "¥500", "₹500", "周一不发货 周二发货", "周一发货 周二不发货"]
+    async with anns() as memory:
+        assert texts(await memory.remember_all(lessons)) == lessons
+
+
+async def test_a_correction_that_fits_several_alike_supersedes_none():
+    async with anns() as memory:
+        await memory.remember_all(
+            f"The timeout for {it} requests is 5 s" for it in ("mail", "search")
+        )
+        assert (await memory.correct("The timeout for upload requests is 60 s")).supersedes == ()
+
+
+async def test_the_question_at_the_end_of_a_long_prompt_counts():
+    async with anns() as memory:
+        await memory.remember("A refund needs a receipt")
+        assert await memory.search(" ".join(f"word{it}" for it in range(2000)) + " refund?")
+
+
+async def test_concurrent_updates_both_hold():
+    async with anns(MemoryStore()) as memory:
+        id = (await memory.remember("old")).id
+        await gather(
+            partial(memory.update, id, text="new"), partial(memory.update, id, title="title")
+        )
+        assert [(it.text, it.title) for it in await memory.notes()] == [("new", "title")]

@@ -35,4 +35,4 @@ class Conversation:
     scale: float = 1.0
     """The provider's count of tokens for each that we estimate."""
     session: str | None = None
-    """Of an agent with a `memory`: the one that it belongs to."""
+    """A prompt from another begins a new conversation."""

@@ -21,7 +21,7 @@ from ..models.model import Model
 from ..participant import Participant, check_task, take_options
 from ..result import Ending, Result, StopReason
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from ..whereabouts import own_turns, report, title_of, traced_run
+from ..whereabouts import current_session, own_turns, report, title_of, traced_run
 from .members import Factory, consult, hire, sample, turns_behind
 from .worker import Worker
 
@@ -72,6 +72,7 @@ class Dialogue:
     said: int = 0
     heard: dict[str, int] = attrs.Factory(dict)
     speaker: str | None = None
+    session: str | None = None
 
     def say(self, line: str) -> None:
         self.lines.append(shortened(line, _LONGEST_LINE))
@@ -122,6 +123,8 @@ class Team(Participant[Dialogue]):
         check_task(prompt, budget := self.budget if budget is None else budget)
         if own_turns(self) is None:
             raise RuntimeError("a Team has children, so it must be spawned")
+        if (session := current_session()) != self.scratchpad.session:
+            self.scratchpad = Dialogue(session=session)
         meter, dialogue, roster = Meter(budget), self.scratchpad, _roster_of(self)
         name, text, is_first = await _choose(self, prompt, roster, meter), "", True
         while isinstance(share := meter.share(), Budget):

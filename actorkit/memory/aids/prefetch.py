@@ -128,6 +128,7 @@ class Prefetch(Aid):
             return [offerings[place].name for place in await self._predict(wordings, clues)]
 
         by_name = {each.name: each for each in offerings}
+        predict.__name__ = "memory.predict"
         names = await tool(predict)(clues)
         shown = {
             line for it in context.shown if it.status == "note" for line in it.text.split("\n")
@@ -218,6 +219,7 @@ async def _text_of(run: Run, name: str, item: Skill | Document | None) -> str | 
         async with await anyio.open_file(source, encoding="utf-8-sig") as file:
             return await file.read(most)
 
+    load_document.__name__ = "memory.load_document"
     try:
         return await tool(load_document).options(timeout=_PATIENCE)(name)
     except Exception as error:

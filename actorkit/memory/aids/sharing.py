@@ -39,8 +39,13 @@ class SharedSession(Aid):
         if (session := _session()) is None:
             return None
         turns = await session.turns()
-        await session.add_turn("user", shortened(prompt, _LONGEST_TURN))
-        await session.advance()
+        turn = (
+            "user" if run.agent._actorkit_boss is None else "task",
+            shortened(prompt, _LONGEST_TURN),
+        )
+        if not (turns and (turns[-1].role, turns[-1].text) == turn):  # Or it is being tried again.
+            await session.add_turn(*turn)
+            await session.advance()
         seen = {shortened(each.text, _LONGEST_TURN) for each in run.context.shown} | {prompt}
         choices = (
             [

@@ -85,15 +85,12 @@ class Adaptive(Tool[P, R]):
         learner = None if runtime is None or runtime.closed else learner_of(runtime, self._name)
         changes = await self._changes(learner)
         era, remedies = learner.era if learner else 0, {remedy for remedy, _, _ in changes}
-        validate = self._validate if "validate" in remedies else None
-        if validate is not None and inspect.isawaitable(checking := validate(*args, **kwargs)):
-            await checking
-        if (
-            "approve" in remedies
-            and callable(self._approve)
-            and not await self._approve(*args, **kwargs)
-        ):
-            raise PermissionError(f"the call of {self.__name__} was not approved")
+        try:
+            await self._screen(remedies, args, kwargs)
+        except Exception:
+            if learner is not None and _is_news("a refusal"):
+                await learner.observe(era, None, (), [], is_refused=True)
+            raise
         leaders = [to for _, _, to in reversed(changes) if to in self._tools]
         order = list(dict.fromkeys([*leaders, *self._tools]))
         for name in order:
@@ -104,15 +101,24 @@ class Adaptive(Tool[P, R]):
                 raise
             except Exception as failure:
                 error = failure
-            journal = current_journal()
-            if learner is not None and not (journal and journal.did_before(f"learning of {name}")):
+            if learner is not None and _is_news(name):
                 pattern = None if error is None else await learner.count(name, error)
                 if name == order[0]:
                     await learner.observe(era, pattern, self._allowed(name, render), order[1:])
             if error is None:
                 return result
-            if name == order[-1] or classify(error).kind == "invalid_input":
+            tool, kind = self._tools[name], classify(error).kind
+            may_have_acted = kind == "timeout" and (tool._writes or tool._on_unknown == "fail")
+            if name == order[-1] or kind == "invalid_input" or may_have_acted:
                 raise error
+
+    async def _screen(self, remedies: set[str], args: Any, kwargs: Any) -> None:
+        validate = self._validate if "validate" in remedies else None
+        if validate is not None and inspect.isawaitable(checking := validate(*args, **kwargs)):
+            await checking
+        approve = self._approve if "approve" in remedies else None
+        if callable(approve) and not await approve(*args, **kwargs):
+            raise PermissionError(f"the call of {self.__name__} was not approved")
 
     async def _changes(self, learner: Learner | None) -> list[list[str]]:
         """A turn that runs again, or is replayed, must make the same calls."""
@@ -130,19 +136,28 @@ class Adaptive(Tool[P, R]):
         if any(remedy == "timeout" for remedy, _, _ in changes) and self._longest > tool._timeout:
             tool = tool.options(timeout=self._longest)
         kinds: Any = [kind for remedy, kind, _ in changes if remedy == "retry"]
-        if kinds and self._attempts:
-            own = tool._retry or Retry(on=(), attempts=1)
-            attempts = max(own.attempts, self._attempts)
-            tool = tool.options(retry=attrs.evolve(own, on=(*own.on, *kinds), attempts=attempts))
+        if kinds and self._may_retry(tool):
+            own = tool._retry or Retry(on=())
+            retry = attrs.evolve(own, on=(*own.on, *kinds), attempts=self._attempts)
+            tool = tool.options(retry=retry)
         return tool
+
+    def _may_retry(self, tool: Tool[..., Any]) -> bool:
+        """A tool has one count of attempts, and its own must not be cut."""
+        return self._attempts >= (2 if tool._retry is None else tool._retry.attempts)
 
     def _allowed(self, name: str, render: Render | None) -> list[Remedy]:
         is_by_an_agent = render is not None
         bounds: dict[Remedy, object] = {
             "timeout": self._tools[name]._timeout < self._longest,
-            "retry": self._attempts,
+            "retry": self._may_retry(self._tools[name]),
             "reorder": len(self._tools) > 1,
             "validate": self._validate,
             "approve": callable(self._approve) or (self._approve and is_by_an_agent),
         }
         return [remedy for remedy, is_allowed in bounds.items() if is_allowed]
+
+
+def _is_news(what: str) -> bool:
+    journal = current_journal()
+    return journal is None or not journal.did_before(f"learning of {what}")

@@ -20,6 +20,7 @@ _MOST_NEARBY = 10_000
 _BATCHES_ON_A_SIDE = 200
 _SAME_MOMENT = 0.1
 _LAST_CALLS = 3
+_TELLING = 10
 _READ_AGAIN_AFTER = 60
 _SHARE_OF_THE_TIME = 0.4
 _CUT_OFF = ("cancelled", "interrupted", "stopped", *UNFINISHED)
@@ -94,12 +95,19 @@ class Chains:
 
         below = [it for it in self._children[span["id"]] if it["start"] <= until]
         if attempts := [it for it in below if it["kind"] == "attempt"]:
-            return Link(attempts[0], "made it try again")
+            is_the_last_slow = until - max(map(end_of, attempts)) > (1 - _SHARE_OF_THE_TIME) * took(
+                span
+            )
+            return None if is_the_last_slow else Link(attempts[0], "made it try again")
         # Of branches that ran together, the one that was left unfinished is to blame.
         left = [it for it in below if it.get("outcome") in _CUT_OFF or end_of(it) > until]
-        for choices in (left, below):
+        # The turn's own timeout counts all its calls; a deadline in its code, only the last.
+        is_whole = span["kind"] != "turn" or "passed its timeout" in span.get(
+            "error", "passed its timeout"
+        )
+        for choices, share in ((left, is_whole * _SHARE_OF_THE_TIME), (below, _SHARE_OF_THE_TIME)):
             longest = max((it for it in choices if "duration" in it), key=took, default=None)
-            if longest is not None and took(longest) >= _SHARE_OF_THE_TIME * took(span):
+            if longest is not None and took(longest) >= share * took(span):
                 return Link(longest, "took up its time", until)
         if holders := span.get("held_by"):
             calls = (
@@ -136,8 +144,11 @@ class Chains:
         own = (it for it in crashes if f"{path}/".startswith(f"{it['path']}/"))
         beside = (it for it in crashes if it["path"].rpartition("/")[0] == path.rpartition("/")[0])
         then = [it for it in (*own, *beside) if end_of(it) >= time - 2 * _SAME_MOMENT]
-        earlier = (it for it in crashes if it["path"] == path and span["kind"] in SENDS)
-        crash = _last_before(time, earlier) or (_last_before(time, then) if then else None)
+        turns = (
+            it for it in await self._nearby(time) if (it["kind"], it["path"]) == ("turn", path)
+        )
+        last = _last_before(time, turns) if span["kind"] in SENDS else None
+        crash = last if last in crashes else _last_before(time, then)
         return Link(crash, "stopped the actor") if crash else None
 
     def _swallowed(self, span: Fields, depth: int = 0) -> Link | None:
@@ -199,7 +210,9 @@ def _passed_on(span: Fields, below: list[Fields]) -> Link | None:
     named = [
         it
         for line, it in latest.items()
-        if f"{line}\n" in text or (line.endswith("…") and line[:-1] in text)
+        if f"{line}\n" in text
+        or (line.endswith("…") and line[:-1] in text)
+        or (len(words := line.partition(": ")[2]) >= _TELLING and words in span.get("error", ""))
     ]
     # One that another quotes is only a namesake of what lies behind that other.
     own = [

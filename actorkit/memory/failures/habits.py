@@ -15,6 +15,9 @@ Remedy = Literal["timeout", "retry", "reorder", "validate", "approve"]
 WINDOW = 20
 """How many calls a pattern's rate is taken over, before a change and after it."""
 RECURS = 3
+REFUSED = "refused"
+_REMEMBERED = 100
+_MORE_REFUSALS = 0.25
 _REST = DAY
 _BY_KIND: dict[str, tuple[Remedy, ...]] = {
     "timeout": ("timeout", "reorder", "retry"),
@@ -55,19 +58,26 @@ class Habits:
     """Until when a remedy that has not helped is not tried again for the same kind of failure."""
 
     def note(self, signature: str) -> None:
-        self.recent = [*self.recent, signature][-WINDOW:]
+        self.recent = [*self.recent, signature][-_REMEMBERED:]
 
     def verdict(self, now: float) -> News | None:
         """A change helps if it halves its pattern's rate, and others do not make up for that."""
-        failures = sum(map(bool, self.recent))
+        recent = self.recent[-WINDOW:]
+        refusals = recent.count(REFUSED)
+        failures = sum(map(bool, recent)) - refusals
         for change in reversed(self.changes):
-            count = self.recent.count(change.signature)
-            facts = f"{count} of {len(self.recent)} calls, against {change.rate:.0%} before"
+            count = recent.count(change.signature)
+            facts = f"{count} of {len(recent)} calls, against {change.rate:.0%} before"
             facts += f", and {failures} failed in all: {change.signature}"
             if change.is_kept:
                 is_bad = count >= max(min(change.rate, 0.5) * WINDOW, RECURS)
             else:
                 is_bad = count > change.rate * WINDOW / 2 or failures >= change.rate_of_all * WINDOW
+            if change.remedy in ("validate", "approve"):
+                # Refusing the good calls too is no help.
+                too_many = min(change.rate + _MORE_REFUSALS, 0.9) * WINDOW < refusals
+                is_bad = is_bad or (too_many and change.rate < 1) or refusals == WINDOW
+                facts += f"; {refusals} were refused"
             if is_bad:
                 self.changes.remove(change)
                 self.resting = {name: until for name, until in self.resting.items() if until > now}
@@ -84,7 +94,9 @@ class Habits:
     ) -> News | None:
         """`others` are the alternatives that do not go first."""
         count, calls = self.recent.count(pattern.signature), len(self.recent)
-        if count < RECURS or not all(each.is_kept for each in self.changes):
+        if self.recent[-WINDOW:].count(pattern.signature) < RECURS or not all(
+            each.is_kept for each in self.changes
+        ):
             return None
         in_use = {
             (each.remedy, each.kind if each.remedy == "retry" else "") for each in self.changes
@@ -97,12 +109,13 @@ class Habits:
             and (to or (remedy, pattern.kind if remedy == "retry" else "") not in in_use)
             and self.resting.get(f"{remedy} {pattern.kind} {to}", 0) <= now
         ]
-        if not choices:
+        # Of a rare failure, a trial would see too few to tell a remedy from luck.
+        if not choices or count * WINDOW < RECURS * calls:
             return None
         remedy, to = max(
             choices, key=lambda it: _promise_of(pattern.remedies.get(it[0], Tally(0, 0)))
         )
-        rates = count / calls, sum(map(bool, self.recent)) / calls
+        rates = count / calls, sum(each not in ("", REFUSED) for each in self.recent) / calls
         earlier = [it for it in self.changes if not to or it.to != to]
         self.changes = [
             *earlier,

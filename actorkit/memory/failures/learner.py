@@ -23,7 +23,7 @@ from ...tools.classifier import classify
 from ...trace.errors import error_text
 from ...trace.masks import Masks
 from ...trace.recorder import Recorder
-from .habits import Change, Habits, News, Remedy
+from .habits import REFUSED, Change, Habits, News, Remedy
 from .patterns import HABITS, KEPT, OWNER, Pattern, Tally, record_of, stored_pattern
 from .signatures import signature_of
 
@@ -74,12 +74,18 @@ class Learner:
         return pattern
 
     async def observe(
-        self, era: int, pattern: Pattern | None, allowed: Collection[Remedy], others: list[str]
+        self,
+        era: int,
+        pattern: Pattern | None,
+        allowed: Collection[Remedy],
+        others: list[str],
+        *,
+        is_refused: bool = False,
     ) -> None:
         habits, now = await self.habits(), self._runtime.now()
         if era != self.era:
             return
-        habits.note("" if pattern is None else pattern.signature)
+        habits.note(REFUSED if is_refused else "" if pattern is None else pattern.signature)
         news = habits.verdict(now)
         if news is None and pattern is not None:
             news = habits.try_something(pattern, allowed, others, now)

@@ -19,7 +19,7 @@ async def why(shelf: Shelf, run: str) -> Report:
 
 async def patterns(shelf: Shelf) -> Report:
     rows = [
-        attrs.asdict(each)
+        attrs.asdict(each, recurse=False)
         | {"remedies": {name: it._asdict() for name, it in each.remedies.items()}}
         for each in await patterns_on(shelf)
     ]

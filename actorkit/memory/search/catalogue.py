@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -59,12 +59,12 @@ class Catalogue:
         """With the number of notes."""
         index = await self._index(owner, model)
         lookups = (index.twins_of(telling(it.terms) or it.terms) for it in entries)
-        return await self.work(20 * len(entries), lambda: list(lookups)), len(index.rows)
+        return await self.work(_size_of(entries), lambda: list(lookups)), len(index.rows)
 
     async def write(
         self, owner: str, model: str, edit: Edit, commit: Callable[[list[Change]], Awaitable[None]]
     ) -> None:
-        size = 20 * (len(edit.put) + len(edit.vectors) + len(edit.removed))
+        size = 20 * len(edit.removed) + _size_of(edit.put.values())
         changes = await self.work(size, partial(self._changes_of, owner, model, edit))
         before, edition = await self._edition(owner), self._keeping.new_id()
         changes.append(Record(kinds.MEMORY, kinds.EDITION, owner, edition))
@@ -90,7 +90,6 @@ class Catalogue:
             changes.append(kinds.delete_one(owner, kinds.VECTOR, id))
         for id, entry in edit.put.items():
             changes.append(record := record_of(owner, entry.note))
-            self._keeping.codec.encode(record.data, str, "a note")  # It refuses a lent value.
             if id in edit.vectors:
                 data = dumps([model, b64encode(edit.vectors[id]).decode()])
                 changes.append(record._replace(kind=kinds.VECTOR, data=data))
@@ -107,7 +106,8 @@ class Catalogue:
             index = Index()
             for kind in (kinds.NOTE, kinds.VECTOR)[: 2 if model else 1] if edition else ():
                 async for page in Pages(self._records.session, owner, kind, list):
-                    await self.work(20 * len(page), partial(_load, index, model, page))
+                    size = sum(20 + len(each.data) // 20 for each in page)
+                    await self.work(size, partial(_load, index, model, page))
         index.drop_expired(self._runtime.now())
         self._keep(owner, model, edition, index)
         return index
@@ -118,6 +118,10 @@ class Catalogue:
         rows = sum(len(each.entries) for _, each in indexes.values())
         while len(indexes) > _MOST_INDEXES or (rows > _MOST_ROWS and len(indexes) > 1):
             rows -= len(indexes.pop(next(iter(indexes)))[1].entries)
+
+
+def _size_of(entries: Iterable[Entry]) -> int:
+    return sum(20 + len(each.terms) // 4 for each in entries)
 
 
 def vector_in(record: Record, model: str) -> bytes | None:

@@ -17,7 +17,7 @@ REACH = 2
 """How many notes on each side are neighbours."""
 
 _LEAST_CANDIDATES = 50
-_MOST_TERMS = 64
+_MOST_TERMS = 256
 _SATURATION, _LENGTH_MATTERS = 1.2, 0.5
 _OWN_WORDS, _NEARBY_WORDS, _OWN_MEANING, _NEARBY_MEANING = 2, 3, 3, 0.7
 _TIME, _SUBSTANCE = 3.5, 1.5
@@ -34,6 +34,12 @@ class Entry(NamedTuple):
         return cls(note, terms := terms_of(wording_of(note)), len(telling(terms)))
 
 
+def _ends_of(terms: list[str]) -> list[str]:
+    """A long prompt has its question at its start, or at its end."""
+    half = _MOST_TERMS // 2
+    return terms if len(terms) <= _MOST_TERMS else terms[:half] + terms[-half:]
+
+
 @attrs.frozen
 class Probe:
     query: str
@@ -43,7 +49,7 @@ class Probe:
     vector: bytes | None = None
     floor: float = 0
     """A lower similarity is no sign of a match."""
-    terms: list[str] = attrs.Factory(lambda it: asked_for(it.query)[:_MOST_TERMS], takes_self=True)
+    terms: list[str] = attrs.Factory(lambda it: _ends_of(asked_for(it.query)), takes_self=True)
 
     @property
     def candidates(self) -> int:
