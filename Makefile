@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+SERVERS = PATH="$(CURDIR)/.servers/llama/bin:$(CURDIR)/.servers/postgres/bin:$$PATH:/usr/sbin"
 SOAK = $(BIN)/pytest -o faulthandler_timeout=0 -rP $(ARGS)
 
 .PHONY: demo test test-all servers lint format soak bench clean
@@ -12,9 +13,9 @@ test: .venv/ready
 	$(TEST) --ignore=tests/servers
 
 test-all: test
-	PATH="$(CURDIR)/.servers/llama/bin:$$PATH" $(BIN)/pytest tests/servers
+	$(SERVERS) $(BIN)/pytest tests/servers
 
-servers: .servers/llama/bin/llama-server .servers/smol.gguf
+servers: .servers/llama/bin/llama-server .servers/smol.gguf .servers/postgres/bin/postgres
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -29,9 +30,10 @@ format: .venv/ready
 soak: .venv/ready
 	$(SOAK) --actorkit-runs=25000 tests/soak/test_simulated.py tests/soak/test_asyncio_stress.py
 	KILLS=200 $(SOAK) --actorkit-runs=3000 tests/soak/test_kills.py
+	FAULTS=100 NATS_SERVERS=3 $(SERVERS) $(SOAK) tests/servers/test_cluster_faults.py -k bank
 
 bench: .venv-bench/ready
-	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+	$(SERVERS) .venv-bench/bin/python benchmarks/run.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-bench .servers
@@ -45,6 +47,9 @@ clean:
 .servers/llama/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/llama --channel conda-forge 'llama.cpp=*=cpu*'
 
+.servers/postgres/bin/postgres:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/postgres --channel conda-forge postgresql pgvector
+
 .servers/smol.gguf: | .venv/ready
 	mkdir -p .servers
 	$(BIN)/pip install --quiet gguf huggingface_hub
@@ -54,5 +59,5 @@ clean:
 # The peers get an environment of their own, so that their pins never touch ours.
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable '.[agents,dashboard,testing]' --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --editable '.[agents,cluster,dashboard,testing]' --requirement benchmarks/requirements.txt
 	touch $@

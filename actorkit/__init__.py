@@ -35,6 +35,7 @@ from .flow.results import Done, Failed
 from .flow.topic import Topic
 from .opening import open_system
 from .store.memory import MemoryStore
+from .store.postgres import PostgresStore
 from .store.sqlite import SQLiteStore
 from .tools.baseline import Baseline
 from .tools.breaker import Breaker, BreakerOpen
@@ -75,6 +76,7 @@ __all__ = [
     "Parent",
     "Pipeline",
     "Pool",
+    "PostgresStore",
     "RateLimit",
     "ReadOnly",
     "Ref",

@@ -6,13 +6,15 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 
 from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
 
+from .cluster.settings import Cluster
 from .core.events import Sink
+from .core.extras import needs_extra
 from .core.runtime import Runtime
 from .core.store import Retention, Store
 from .core.strand import current_runtime
 from .core.system import System
 from .core.tap import Tracing
-from .store.sqlite import SQLiteStore
+from .store.places import store_at
 from .tools.classifier import Classifier
 
 
@@ -27,6 +29,7 @@ def open_system(
     drain: float = 30,
     sinks: Iterable[Sink] = (),
     store: str | os.PathLike[str] | Store | None = None,
+    cluster: str | Cluster | None = None,
     retention: Retention = Retention(),
     classifiers: Sequence[Classifier] = (),
     trace: Tracing | None = Tracing(),
@@ -36,14 +39,15 @@ def open_system(
     Leaving the block normally handles the messages already accepted, for at most `drain` seconds,
     and then stops the children in reverse order. An error or a cancellation skips the draining.
     Each of the `sinks` is an async function that is given every `Event`. Durable actors live in
-    the `store`, for which the path of a SQLite file will do. `classifiers` are asked first what
-    kind of failure an error is. A store keeps a trace, unless `trace` is None.
+    the `store`, for which the path of a SQLite file or a PostgreSQL URL will do. With a `cluster`,
+    the URL of a NATS server, it is one node of several. `classifiers` are asked first what kind of
+    failure an error is. A store keeps a trace, unless `trace` is None.
     """
     check_seconds("drain", drain, zero=True)
-    if isinstance(store, str | os.PathLike):
-        store = SQLiteStore(store)
-    if not isinstance(store, Store | None):
-        raise TypeError(f"store takes a path, a SQLiteStore(...) or a MemoryStore(), not {store!r}")
+    store = None if store is None else store_at(store)
+    cluster = cluster if isinstance(cluster, Cluster | None) else Cluster(cluster)
+    if cluster is not None and store is None:
+        raise ValueError('a cluster keeps its truth in PostgreSQL: pass store="postgresql://..."')
     if not isinstance(retention, Retention):
         raise TypeError(f"retention must be a Retention, not {retention!r}")
     if not isinstance(trace, Tracing | None):
@@ -53,7 +57,7 @@ def open_system(
     policy = Policy(strategy, budget, backoff, exhausted, shutdown, startup)
     if not (isinstance(classifiers, list | tuple) and all(map(callable, classifiers))):
         raise TypeError(f"classifiers takes a list of functions, not {classifiers!r}")
-    return _open(policy, drain, sinks, store, retention, tuple(classifiers), trace)
+    return _open(policy, drain, sinks, store, cluster, retention, tuple(classifiers), trace)
 
 
 @asynccontextmanager
@@ -62,6 +66,7 @@ async def _open(
     drain: float,
     sinks: Iterable[Sink],
     store: Store | None,
+    cluster: Cluster | None,
     retention: Retention,
     classifiers: tuple[Classifier, ...],
     trace: Tracing | None,
@@ -69,7 +74,7 @@ async def _open(
     outer = current_runtime.get()
     if outer is not None and outer.tap is not None and outer.tap.is_a_replay:
         raise RuntimeError("a replay cannot open another system: its tools would really run")
-    runtime = Runtime(policy, sinks)
+    runtime, node = Runtime(policy, sinks), None
     runtime.classifiers = classifiers
     current_runtime.set(runtime)
     try:
@@ -77,15 +82,32 @@ async def _open(
             if store is not None:
                 from .core.durable.storage import Storage  # cattrs is slow to import.
 
-                session = await stack.enter_async_context(store._own())
-                await Storage(runtime, session, retention).open()
+                session = await stack.enter_async_context(
+                    store._share() if cluster else store._own()
+                )
+                await (storage := Storage(runtime, session, retention)).open(
+                    is_shared=bool(cluster)
+                )
+                if cluster is not None:
+                    with needs_extra("cluster", "A cluster"):
+                        from .cluster.node import join
+
+                    await (node := await stack.enter_async_context(join(storage, cluster))).open()
                 if trace is not None:
                     from .trace.recorder import start_recording
 
                     await start_recording(runtime, trace)
             async with runtime.open():
                 runtime.start_services()
-                yield System(runtime)
-                await runtime.drain(drain)
+                if node is not None:
+                    node.start()
+                try:
+                    yield System(runtime)
+                    if node is not None:
+                        await node.leave(max(drain, policy.shutdown))
+                    await runtime.drain(drain)
+                finally:
+                    if runtime.storage is not None:
+                        runtime.storage.session.hurry(policy.shutdown)
     finally:
         current_runtime.set(outer)

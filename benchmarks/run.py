@@ -15,6 +15,7 @@ import anyio
 
 import agent_peers
 import agents
+import clustered
 import durable
 import durable_peers
 import memories
@@ -212,10 +213,28 @@ def memory() -> None:
     verdict(text, figures["search"] / figures["product"], most=3)
 
 
+def cluster() -> None:
+    asks, turns = clustered.measure()
+    text = f"a pool's asks ({asks['ours']:,.0f} /s) against bare requests ({asks['bare']:,.0f} /s)"
+    verdict(text, asks["ours"] / asks["bare"], least=0.5)
+    verdict("seconds of a takeover beyond the lease", asks["takeover"] - clustered.LEASE, most=2)
+    for count, it in turns.items():
+        costs = (
+            f"{it['nodes'] * 1e6:5,.0f} µs in the nodes, {it['servers'] * 1e6:5,.0f} in the servers"
+        )
+        print(f"  {count} nodes {it['rate']:8,.0f} turns /s, each {costs}")
+
+
 def main() -> None:
     parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
     parts |= {"durable": commit, "history": history, "family": family}
-    parts |= {"context": context, "agents": crowd, "trace": large_trace, "memory": memory}
+    parts |= {
+        "context": context,
+        "agents": crowd,
+        "trace": large_trace,
+        "memory": memory,
+        "cluster": cluster,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     chosen = parser.parse_args().parts or list(parts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +10,9 @@ import click
 from ..core.data.codec import dumps
 from ..core.durable import kinds
 from ..core.durable.requests import retry_request
+from ..store import migrating
+from ..store.places import store_at
+from ..store.postgres import PostgresStore, address_of
 from ..store.sqlite import SQLiteStore
 from ..trace import forking
 from ..trace import reports as report
@@ -43,7 +45,7 @@ def _left(outcome: Report) -> None:
 @click.option("--early", is_flag=True, help="Leave it though nothing waits for it yet.")
 @reports(_left)
 async def signal(
-    file: Path, path: str, name: str, value: str, id: str | None, early: bool
+    file: str, path: str, name: str, value: str, id: str | None, early: bool
 ) -> Report:
     """Answer a durable actor's wait for a signal. VALUE is JSON, or text where text is awaited."""
     if not all(path.split("/")):
@@ -69,7 +71,7 @@ async def signal(
 @file_argument
 @click.argument("letter")
 @reports(_left)
-async def retry(file: Path, letter: str) -> Report:
+async def retry(file: str, letter: str) -> Report:
     """Have a durable actor's dead letter sent again."""
     async with shelf_of(file) as shelf:
         try:
@@ -82,17 +84,26 @@ async def retry(file: Path, letter: str) -> Report:
 @click.command()
 @file_argument
 @click.argument("path")
-@click.argument("into", type=click.Path(path_type=Path))
+@click.argument("into")
 @click.option("--checkpoint", type=int, metavar="ID", help="By default the latest.")
 @reports(lambda it: say(f"{it['into']} holds {it['path']} as of checkpoint {it['checkpoint']}."))
-async def fork(file: Path, path: str, into: Path, checkpoint: int | None) -> Report:
+async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Report:
     """Copy a durable actor, as of a checkpoint, into a new store."""
     chosen = await forking.fork(file, path, into, checkpoint=checkpoint)
-    return {"path": path, "checkpoint": chosen, "into": str(into)}
+    return {"path": path, "checkpoint": chosen, "into": address_of(into) if "://" in into else into}
 
 
-async def _leave(file: Path, shelf: Shelf, request: str) -> Report:
-    async with SQLiteStore(file)._visit() as visit:
+@click.command()
+@file_argument
+@click.argument("url", envvar="ACTORKIT_STORE")
+@reports(lambda it: say(f"{it['records']:,} records were copied. The file is as it was."))
+async def migrate(file: str, url: str) -> Report:
+    """Copy a SQLite store, whole, into an empty PostgreSQL store. Neither may be in use."""
+    return {"records": await migrating.migrate(SQLiteStore(file), PostgresStore(url))}
+
+
+async def _leave(file: str, shelf: Shelf, request: str) -> Report:
+    async with store_at(file)._visit() as visit:
         await visit.leave(request, shelf.now)
     return {"request": json.loads(request), "program": shelf.state}
 

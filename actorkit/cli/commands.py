@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import sys
-from pathlib import Path
 
 import attrs
 import click
@@ -14,7 +13,7 @@ from ..trace import reports as report
 from ..trace.reader import NotFound, Shelf, Trace
 from ..trace.reports import Report
 from . import views
-from .changing import fork, retry, signal
+from .changing import fork, migrate, retry, signal
 from .exporting import export
 from .options import before_option, file_argument, json_option, limit_option, reports, run, shelf_of
 from .serving import dashboard, demo
@@ -22,10 +21,11 @@ from .serving import dashboard, demo
 run_argument = click.argument("run_id", metavar="[RUN]", required=False)
 
 
-@click.group(commands=[dashboard, demo, export, fork, retry, signal])
+@click.group(commands=[dashboard, demo, export, fork, migrate, retry, signal])
 @click.version_option(package_name="actorkit")
 def main() -> None:
     """See what the actors of a store did, and are doing. FILE may be in use by a program.
+    It may also be a PostgreSQL URL, whose password can come from PGPASSWORD.
 
     The exit code is 0 if the command did what was asked, 1 if it could not, and 2 for a mistake in
     the command line.
@@ -38,7 +38,7 @@ def main() -> None:
 @file_argument
 @click.option("--after", help="Where the last page of waits for signals said to go on.")
 @reports(views.tree)
-async def tree(file: Path, after: str | None) -> Report:
+async def tree(file: str, after: str | None) -> Report:
     """The actors as last seen, and what they wait for."""
     async with shelf_of(file) as shelf:
         return await report.tree(shelf, after)
@@ -52,7 +52,7 @@ async def tree(file: Path, after: str | None) -> Report:
 @before_option
 @reports(views.runs)
 async def runs(
-    file: Path, failed: bool, actor: str | None, limit: int, before: str | None
+    file: str, failed: bool, actor: str | None, limit: int, before: str | None
 ) -> Report:
     """The messages from outside, the newest first."""
     async with shelf_of(file) as shelf:
@@ -64,7 +64,7 @@ async def runs(
 @run_argument
 @click.option("--after", help="Where the last page said to go on.")
 @reports(views.timeline)
-async def trace(file: Path, run_id: str | None, after: str | None) -> Report:
+async def trace(file: str, run_id: str | None, after: str | None) -> Report:
     """The timeline of a run, by default the newest."""
     async with shelf_of(file) as shelf:
         return await report.timeline(shelf, run_id or await _newest(shelf), after)
@@ -74,7 +74,7 @@ async def trace(file: Path, run_id: str | None, after: str | None) -> Report:
 @file_argument
 @run_argument
 @json_option
-def replay(file: Path, run_id: str | None, as_json: bool) -> None:
+def replay(file: str, run_id: str | None, as_json: bool) -> None:
     """Step through a run, with each input and output whole."""
 
     async def read() -> list[Report]:
@@ -97,7 +97,7 @@ def replay(file: Path, run_id: str | None, as_json: bool) -> None:
 @file_argument
 @run_argument
 @reports(views.why)
-async def why(file: Path, run_id: str | None) -> Report:
+async def why(file: str, run_id: str | None) -> Report:
     """The first cause of a run's failure, by default the newest that failed."""
     from ..memory.failures import reports
 
@@ -108,7 +108,7 @@ async def why(file: Path, run_id: str | None) -> Report:
 @main.command()
 @file_argument
 @reports(views.patterns)
-async def patterns(file: Path) -> Report:
+async def patterns(file: str) -> Report:
     """The failures that recur, their causes, and what has helped."""
     from ..memory.failures import reports
 
@@ -120,7 +120,7 @@ async def patterns(file: Path) -> Report:
 @file_argument
 @click.option("--days", type=click.IntRange(1), help="Only so many, in UTC: 1 is today.")
 @reports(views.statistics)
-async def stats(file: Path, days: int | None) -> Report:
+async def stats(file: str, days: int | None) -> Report:
     """Times, errors and tokens, by actor and by tool."""
     async with shelf_of(file) as shelf:
         return await report.statistics(shelf, days)
@@ -131,7 +131,7 @@ async def stats(file: Path, days: int | None) -> Report:
 @click.argument("path")
 @click.option("--diff", nargs=2, type=int, metavar="ID ID", help="By default the last two.")
 @reports(views.checkpoints)
-async def checkpoints(file: Path, path: str, diff: tuple[int, int] | None) -> Report:
+async def checkpoints(file: str, path: str, diff: tuple[int, int] | None) -> Report:
     """A durable actor's checkpoints, and what changed between two."""
     async with shelf_of(file) as shelf:
         return await report.checkpoints(shelf, path, diff)
@@ -142,7 +142,7 @@ async def checkpoints(file: Path, path: str, diff: tuple[int, int] | None) -> Re
 @limit_option
 @before_option
 @reports(views.dead_letters)
-async def dead_letters(file: Path, limit: int, before: str | None) -> Report:
+async def dead_letters(file: str, limit: int, before: str | None) -> Report:
     """The told messages that failed, the newest first."""
     async with shelf_of(file) as shelf:
         return await report.dead_letters(shelf, limit, before)
@@ -154,7 +154,7 @@ async def dead_letters(file: Path, limit: int, before: str | None) -> Report:
 @limit_option
 @before_option
 @reports(views.receipts)
-async def receipts(file: Path, job: str | None, limit: int, before: str | None) -> Report:
+async def receipts(file: str, job: str | None, limit: int, before: str | None) -> Report:
     """The receipts of a job, or the latest of each."""
     async with shelf_of(file) as shelf:
         return await report.receipts(shelf, job, limit, before)

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 import click
 
@@ -25,7 +24,7 @@ _FORMATS = click.Choice(["jsonl", "otlp", "chat", "recording"], case_sensitive=F
 @click.option("--content", is_flag=True, help="For otlp: with inputs, outputs and errors' texts.")
 @click.option("--json", is_flag=True, expose_value=False, help="All that it prints is JSON anyway.")
 def export(
-    file: Path, form: str, run_id: str | None, since: float, endpoint: str | None, content: bool
+    file: str, form: str, run_id: str | None, since: float, endpoint: str | None, content: bool
 ) -> None:
     """Spans as JSON Lines or over OTLP, trajectories in chat format, or one run's recording."""
     if form == "recording" and run_id is None:

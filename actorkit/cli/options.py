@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import datetime
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any
 
 import anyio
@@ -24,7 +23,7 @@ from .terminal import harmless
 MOST_IN_A_PAGE = 1000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
-file_argument = click.argument("file", type=click.Path(path_type=Path))
+file_argument = click.argument("file")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 limit_option = click.option(
     "--limit", type=click.IntRange(1, MOST_IN_A_PAGE), default=30, help="Rows in a page."
@@ -58,14 +57,14 @@ def reports(view: Callable[[Report], None]) -> Callable[[Callable[..., Awaitable
 
 
 @asynccontextmanager
-async def shelf_of(file: Path) -> AsyncIterator[Shelf]:
+async def shelf_of(file: str) -> AsyncIterator[Shelf]:
     async with open_trace(file) as trace:
         try:
             yield trace._shelf
         except NotFound:
             raise
         except Exception:
-            with reading(str(file)):
+            with reading("the store"):
                 raise
 
 

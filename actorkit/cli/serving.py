@@ -26,7 +26,7 @@ from .terminal import heading, say
 @click.option("--port", type=click.IntRange(0, 65_535), default=8750, show_default=True)
 @click.option("--token", envvar="ACTORKIT_TOKEN", show_envvar=True, help="That visitors must have.")
 @click.option("--name", "names", multiple=True, help="A host name by which it may be reached.")
-def dashboard(file: Path, host: str, port: int, token: str | None, names: tuple[str, ...]) -> None:
+def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[str, ...]) -> None:
     """Serve the dashboard of a store."""
 
     async def serve() -> None:
@@ -78,7 +78,7 @@ async def demo(store: Path | None, seconds: float) -> Report:
     file = store or Path(tempfile.mkdtemp(prefix="actorkit-"), "demo.db")
     click.echo(f"Running a shop on {file!s} for {seconds:g} s ...", err=True)
     await run_shop(file, seconds)
-    async with shelf_of(file) as shelf:
+    async with shelf_of(str(file)) as shelf:
         tree, (failed, _) = await report.tree(shelf), await shelf.runs(1, None, True, "orders")
     tips = [["runs", "--failed"], *(["trace", it.id] for it in failed), ["why"], ["stats"]]
     tips += [["checkpoints", "stock"], ["dead-letters"]]

@@ -23,7 +23,9 @@ _STATES = {
 
 
 def status(facts: Report) -> None:
-    if facts["pid"] is not None:
+    for name, node in facts["nodes"].items():
+        say(f"The node {name} (process {node['pid']} on {node['host']}) is {node['state']}")
+    if facts["pid"] is not None and not facts["nodes"]:
         seen = f"last seen {moment(facts['seen'])}" if facts["seen"] else "it keeps no trace"
         who = f"{facts['program']} (process {facts['pid']} on {facts['host']})"
         is_well = facts["state"] in ("running", "closed")
@@ -67,7 +69,7 @@ def tree(report: Report) -> None:
 
 
 def _node(node: Report, now: float) -> tuple[Any, ...]:
-    doing = []
+    doing = [f"on {node['node']}"] if "node" in node else []
     if "handling" in node:
         since = f" for {seconds(max(now - node['since'], 0))}" if "since" in node else ""
         where = [node[name] for name in ("at", "run") if name in node]

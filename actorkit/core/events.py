@@ -41,6 +41,7 @@ EventKind = Literal[
     "job",
     "finding",
     "lease",
+    "node",
     "agent",
     "memory",
     "adaptation",

@@ -229,6 +229,11 @@ class Inbox(Watchable):
     async def caught_up(self) -> None:
         """Wait until a turn that runs again can be interrupted without loss."""
 
+    async def query(self, message: Message) -> Any:
+        await self.entered()
+        taker = next((taker for taker in self.takers if taker.message is None), self.takers[0])
+        return taker.answer(message.handler, message.args, message.kwargs)
+
     def asker_left(self, message: Message, error: BaseException | None) -> None:
         """`error` is what its wait was broken with, if it was not cancelled."""
         if message.reply is not None and message.reply.abandoned():
@@ -241,6 +246,22 @@ class Inbox(Watchable):
             message.taker.interrupt()
         else:
             self._take_out(message)
+
+    async def interrupt(self, message_id: str | None) -> bool:
+        await self.entered()
+        await self.caught_up()
+        running = [
+            (taker, message)
+            for taker in self.takers
+            if (message := taker.message) and message_id in (None, message.options.message_id)
+        ]
+        for taker, _ in running:
+            taker.interrupt()
+        for taker, message in running:
+            await taker.wait_for_end_of(message)
+        if running or message_id is None:
+            return bool(running)
+        return await self.interrupt_waiting(message_id)
 
     async def interrupt_waiting(self, message_id: str) -> bool:
         message = self.receipts.unfinished(message_id)

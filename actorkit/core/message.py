@@ -11,6 +11,7 @@ from .handlers import Handler
 
 if TYPE_CHECKING:
     from .durable.journal import Journal, Step
+    from .store import Change
     from .turns import Turns
 
 
@@ -22,6 +23,8 @@ class Options:
     session: str | None = None
     step: Step | None = None
     """The record of this send in a durable turn, to be stored together with the message."""
+    along: tuple[Change, ...] = ()
+    """Other changes that are."""
 
     def check(self, path: str) -> None:
         if not isinstance(self.priority, int | float) or self.priority != self.priority:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from anyio.abc import TaskStatus
 
 import supervisors
 from mailboxes.mailbox import Overflow
@@ -60,7 +63,11 @@ class Parent:
             raise ValueError(f"a durable {name_of(factory)} needs a name, to find its state by")
         else:
             storage = runtime.storage_for(f"{path}: durable=True")
-            cell = storage.new_cell(path, factory, capacity, overflow, rules)
+            make = partial(storage.new_cell, path, factory, capacity, overflow, rules)
+            cell, cluster = make(), runtime.cluster
+            if cluster is not None and not cluster.is_durable(parent.path):
+                await cluster.place_actor(parent, path, make)
+                return Ref(runtime, path)
         await start_or_adopt(parent, cell)
         return Ref(runtime, path)
 
@@ -154,3 +161,18 @@ class Supervisor(Child, Parent):
 
     def _children_branch(self) -> Branch:
         return self._node
+
+
+async def start_alone(parent: Parent, name: str, work: Callable[..., Awaitable[None]]) -> Child:
+    """A permanent task. In a cluster it runs on one of the nodes that start it."""
+    branch = parent._children_branch()
+    path, cluster = place(branch, name, ""), runtime_of(branch).cluster
+
+    async def run(*, task_status: TaskStatus[None]) -> None:
+        await (
+            work(task_status=task_status)
+            if cluster is None
+            else cluster.alone(path, work, task_status)
+        )
+
+    return await parent.start(run, name=name, restart="permanent")

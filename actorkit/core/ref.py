@@ -24,6 +24,7 @@ from .signals import Key, Signal, key_of
 from .strand import current_strand
 from .stream import Chunks, Stream
 from .tap import Effect, current_tap, is_recorded, through_tap
+from .transport import Transport
 
 A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
@@ -104,6 +105,8 @@ class Ref(Generic[A_co]):
             if is_recorded():
                 await self._send_recorded("tell", method, args, kwargs)
                 return
+            if (cluster := self._runtime.far(self._path)) is not None:
+                return await cluster.tell(self._path, method, (args, kwargs), self._options)
             inbox = await self._reach()
         message = inbox.compose("handler", method, args, kwargs, self._options)
         if not inbox.offer(message):
@@ -131,6 +134,8 @@ class Ref(Generic[A_co]):
         if inbox is None or inbox.closed:
             if is_recorded():
                 return await self._send_recorded("ask", method, args, kwargs)
+            if (cluster := self._runtime.far(self._path)) is not None:
+                return await cluster.ask(self._path, method, (args, kwargs), self._options)
             inbox = await self._reach()
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
@@ -178,6 +183,8 @@ class Ref(Generic[A_co]):
     async def _signal(self, key: Key, signal: Signal[T], value: T) -> None:
         if (journal := current_journal()) is not None:
             return await journal.sends.signal(self, key, signal, value)
+        if (cluster := self._runtime.far(self._path)) is not None:
+            return await cluster.signal(self._path, signal, value, key[1], PLAIN)
         await (await self._reach(patience=0)).signal(key, signal, value, None)
 
     async def interrupt(self, message_id: str | None = None) -> bool:
@@ -186,21 +193,9 @@ class Ref(Generic[A_co]):
         Returns once the turn and its async tools have ended, with whether there was any.
         """
         await checkpoint()
-        inbox = await self._reach(patience=0)
-        await inbox.entered()
-        await inbox.caught_up()
-        running = [
-            (taker, message)
-            for taker in inbox.takers
-            if (message := taker.message) and message_id in (None, message.options.message_id)
-        ]
-        for taker, _ in running:
-            taker.interrupt()
-        for taker, message in running:
-            await taker.wait_for_end_of(message)
-        if running or message_id is None:
-            return bool(running)
-        return await inbox.interrupt_waiting(message_id)
+        if (cluster := self._placed()) is not None:
+            return bool(await cluster.order(self._path, "interrupt", message_id))
+        return await (await self._reach(patience=0)).interrupt(message_id)
 
     async def stop(self) -> None:
         """Stop the actor for good, cutting off its turn, and wait for its clean-up.
@@ -209,7 +204,9 @@ class Ref(Generic[A_co]):
         Stopping a stopped actor does nothing, and a cancellation ends only the wait.
         """
         inbox, life = self._find_if_there(), current_life.get()
-        if inbox is None:
+        if (cluster := self._placed()) is not None:
+            await cluster.order(self._path, "stop")
+        elif inbox is None:
             await checkpoint()
         elif life and life.node is inbox.node and isinstance(inbox.node, Cell):
             inbox.node.stop_after_this_turn()
@@ -219,11 +216,16 @@ class Ref(Generic[A_co]):
     async def join(self) -> None:
         """Wait until the actor has stopped for good. A restart does not count."""
         inbox = self._find_if_there()
+        if (cluster := self._placed()) is not None:
+            await cluster.order(self._path, "join")
+            return
         await (checkpoint() if inbox is None else supervised.join(inbox.node))
 
     async def checkpoints(self) -> list[Checkpoint]:
         """Copies of the last three committed scratchpads, oldest first."""
         await checkpoint()
+        if self._placed() is not None and not self._runtime.can_reach(self._path):
+            raise TypeError(f"{self._path} is on another node: run `actorkit checkpoints`")
         return await (await self._reach_single("checkpoints")).takers[0].list_checkpoints()
 
     async def rollback(self, checkpoint_id: int) -> None:
@@ -235,7 +237,8 @@ class Ref(Generic[A_co]):
             raise TypeError(
                 f"{self._path}: rollback takes a checkpoint's id, not {checkpoint_id!r}"
             )
-        await self._reach_single("rollback")
+        if self._placed() is None:
+            await self._reach_single("rollback")
         await self.ask(rollback, checkpoint_id)
 
     def _effect(self, verb: Any, method: Any, args: Any, kwargs: Any) -> Effect:
@@ -247,6 +250,10 @@ class Ref(Generic[A_co]):
         async def send() -> Any:
             if (journal := current_journal()) is not None:
                 return await getattr(journal.sends, verb)(self, method, (args, kwargs))
+            if (cluster := self._runtime.far(self._path)) is not None:
+                return await getattr(cluster, verb)(
+                    self._path, method, (args, kwargs), self._options
+                )
             direct: Ref[Any] = Ref(self._runtime, self._path, self._options)
             direct._inbox = await self._reach()
             return await getattr(direct, verb)(method, *args, **kwargs)
@@ -258,9 +265,21 @@ class Ref(Generic[A_co]):
     ) -> AbstractAsyncContextManager[Chunks[Any]]:
         if (journal := current_journal()) is not None:
             return journal.sends.stream(self, method, (args, kwargs))
+        if (cluster := self._runtime.far(self._path)) is not None:
+            return cluster.stream(self._path, method, (args, kwargs), self._options)
         if self._runtime.family_of(self._path) is not None:
             return self._stream_once_awake(method, args, kwargs)
         return self._stream(self._find(), method, args, kwargs)
+
+    def _placed(self) -> Transport | None:
+        """The cluster, if that has placed the actor on one node."""
+        cluster = self._runtime.far(self._path)
+        return cluster if cluster is not None and cluster.is_durable(self._path) else None
+
+    async def _is_durable(self) -> bool:
+        if self._runtime.far(self._path) is not None:
+            return self._placed() is not None
+        return (await self._reach()).durable
 
     def _find(self) -> Inbox:
         self._inbox = None
@@ -304,7 +323,4 @@ class Ref(Generic[A_co]):
 
     async def _query(self, message: Message) -> Any:
         await checkpoint()  # Or a loop that polls a query would starve the actor that it awaits.
-        inbox = await self._reach()
-        await inbox.entered()
-        taker = next((taker for taker in inbox.takers if taker.message is None), inbox.takers[0])
-        return taker.answer(message.handler, message.args, message.kwargs)
+        return await (await self._reach()).query(message)

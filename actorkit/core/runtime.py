@@ -22,6 +22,7 @@ from .message import Message
 from .strand import Strand
 from .tap import Tap, noted
 from .timers import Timers
+from .transport import Transport
 
 if TYPE_CHECKING:
     from .durable.family import Members
@@ -58,6 +59,7 @@ class Runtime(Tree):
         self.inboxes: dict[str, Inbox] = {}
         self.storage: Storage | None = None
         self.tap: Tap | None = None
+        self.cluster: Transport | None = None
         self.families: dict[str, Members] = {}
         self.arrivals = Watchable()
         """Changes when an actor or a family appears."""
@@ -127,6 +129,8 @@ class Runtime(Tree):
         grace = min(self.root.policy.shutdown, math.inf if self.drained else _HASTY_GRACE)
         if self.tap is not None:
             self.tap.close(grace)
+        if self.cluster is not None:
+            self.cluster.close()
         if self.storage is not None:
             self.storage.close()
         self.events.close(grace)
@@ -155,12 +159,22 @@ class Runtime(Tree):
     def arrived(self) -> None:
         self.arrivals.notify()
         for wait, path in self.expected.items():
-            if self.can_reach(path):
+            if self.is_known(path):
                 wait.wake()
 
     def can_reach(self, path: str) -> bool:
         inbox, family = self.inboxes.get(path), self.family_of(path)
-        return (inbox is not None and not inbox.closed) or not (family is None or family.leaving)
+        if inbox is not None and not inbox.closed:
+            return True
+        return family is not None and not family.leaving and family.is_ours(path.rpartition("/")[2])
+
+    def is_known(self, path: str) -> bool:
+        return self.can_reach(path) or self.far(path) is not None
+
+    def far(self, path: str) -> Transport | None:
+        """The cluster, if the actor may be on another node."""
+        cluster = self.cluster
+        return cluster if cluster is not None and not self.closed and cluster.routes(path) else None
 
     def absent(self, path: str) -> ActorStopped:
         if self.closed:

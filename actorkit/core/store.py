@@ -71,7 +71,7 @@ class Expect(NamedTuple):
 
 
 class Dismiss(NamedTuple):
-    """Removes a request from the inbox."""
+    """Removes a request from the inbox. In a shared store, one that is gone is a `Conflict`."""
 
     id: int
 
@@ -132,15 +132,22 @@ class Session(Reader, Protocol):
     async def wait_for_requests(self, after: int) -> None:
         """Return when there may be a request with a higher id."""
 
+    def hurry(self, seconds: float) -> None:
+        """The system is closing, so a server that is away is waited for only so much longer."""
+
 
 class Store(ABC):
-    """Where a system keeps its durable actors: a `SQLiteStore` or a `MemoryStore`."""
+    """Where durable actors are kept: a `SQLiteStore`, `PostgresStore` or `MemoryStore`."""
 
     @abstractmethod
     def _own(self) -> AbstractAsyncContextManager[Session]: ...
 
     @abstractmethod
     def _visit(self) -> AbstractAsyncContextManager[Visit]: ...
+
+    def _share(self) -> AbstractAsyncContextManager[Session]:
+        """For one node of a cluster."""
+        raise ValueError('a cluster keeps its truth in PostgreSQL: pass store="postgresql://..."')
 
     def _read(self) -> AbstractAsyncContextManager[Reader]:
         """For a process that must change nothing."""

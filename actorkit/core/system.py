@@ -86,11 +86,15 @@ class System(Parent):
         check_count(f"{path}: capacity", capacity)
         check_seconds(f"{path}: idle", idle, zero=True)
         await start_or_adopt(parent, storage.new_family(path, factory, awake, idle, capacity))
+        if self._runtime.cluster is not None:
+            await self._runtime.cluster.settle()
         return Family(self._runtime, path)
 
     async def erase(self, path: str) -> None:
         """Delete what the store holds for one stopped actor, sleeping member or pipeline."""
-        await self._runtime.storage_for("erase").erase(path)
+        storage, cluster = self._runtime.storage_for("erase"), self._runtime.cluster
+        is_placed = cluster is not None and isinstance(path, str) and cluster.is_durable(path)
+        await (cluster.order(path, "erase") if cluster and is_placed else storage.erase(path))
 
     def now(self) -> float:
         """Seconds since the epoch. A durable turn that runs again is told the same time."""

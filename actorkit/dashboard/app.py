@@ -9,10 +9,11 @@ from ..core.errors import StoreError
 from ..core.extras import needs_extra
 from ..core.system import System
 from ..memory.failures import reports as failures
+from ..store.places import store_at
 from ..trace import reports
 from ..trace.live import Live
 from ..trace.masks import Masks
-from ..trace.reader import NotFound, Shelf, Source, open_trace, store_at
+from ..trace.reader import NotFound, Shelf, Source, open_trace
 from ..trace.reports import Report
 
 with needs_extra("dashboard", "actorkit.dashboard"):

@@ -70,7 +70,17 @@ class Pool(Generic[A]):
             with anyio.CancelScope(shield=True):
                 await supervised.stop(pool)
             raise
+        cluster, is_an_actors = inbox.runtime.cluster, _is_below_an_actor(above)
+        if cluster is not None and name is not None and not is_an_actors:
+            cluster.place_pool(inbox)
+            await cluster.settle()
         return Ref(inbox.runtime, inbox.path)
+
+
+def _is_below_an_actor(branch: Branch) -> bool:
+    while branch.parent is not None:
+        branch = branch.parent
+    return branch is not branch.tree.root
 
 
 class _PoolBranch(Branch):

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -8,12 +8,14 @@ from anyio.lowlevel import checkpoint
 
 from mailboxes import MailboxFull
 
+from ..core.durable import kinds
 from ..core.errors import ActorStopped, Deadlock
 from ..core.inbox import Inbox
-from ..core.message import Message
+from ..core.message import Message, current_journal
 from ..core.ref import Ref
 from ..core.signals import fits
-from ..core.tap import is_recorded
+from ..core.strand import current_runtime
+from ..core.tap import is_recorded, noted
 from .branches import gather
 
 A = TypeVar("A")
@@ -30,7 +32,7 @@ class Topic(Generic[E]):
 
     def __init__(self, type: type[E], *, name: str | None = None) -> None:
         self.name = name or getattr(type, "__name__", str(type))
-        self._type = type
+        self._type, self._is_named = type, name is not None
         self._subscriptions: dict[_Subscription, Inbox | None] = {}
         """None for a family's member, whose subscription lasts while it sleeps."""
         self._prune_at = 64
@@ -41,7 +43,9 @@ class Topic(Generic[E]):
     def subscribe(self, ref: Ref[A], method: Callable[[A, E], Awaitable[object]]) -> None:
         """Tell `method` of `ref` each event, until its actor stops. Twice is the same as once."""
         inbox = None
-        if ref._runtime.family_of(ref.path) is None:
+        if ref._runtime.cluster is not None and self._is_named:
+            ref._runtime.cluster.listen(self.name, self._take_from_afar)
+        if ref._runtime.family_of(ref.path) is None and ref._runtime.far(ref.path) is None:
             inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
         if len(self._subscriptions) >= self._prune_at:
             self._prune()
@@ -62,8 +66,42 @@ class Topic(Generic[E]):
             raise TypeError(f"the topic {self.name} cannot carry a {type(event).__name__}")
         await checkpoint()
         self._prune()
+        runtime = current_runtime.get()
+        if runtime is None or runtime.cluster is None or not self._is_named:
+            return await self._tell_all(event, None, ())
+        id = noted("an event's id", f"{kinds.PASSING}{runtime.random.getrandbits(96):024x}")
+        told = [
+            [ref.path, method.__name__]
+            for ref, method in self._subscriptions
+            if runtime.far(ref.path)
+        ]
+        data = {
+            "id": id,
+            "told": told,
+            "event": runtime.storage_for("").codec.encode(event, self._type, self.name),
+        }
+        if (journal := current_journal()) is None or not journal.did_before(f"publish {self.name}"):
+            if journal is not None:
+                await journal.flush()
+            runtime.cluster.broadcast(self.name, data)
+        await self._tell_all(event, id, ())
+
+    async def _take_from_afar(self, data: Any) -> None:
+        runtime = current_runtime.get()
+        assert runtime is not None
+        self._prune()
+        event = runtime.storage_for("").codec.decode(data["event"], self._type, self.name)
+        await self._tell_all(event, str(data["id"]), data["told"])
+
+    async def _tell_all(self, event: E, id: str | None, told: Sequence[list[str]]) -> None:
+        """Every node may have subscribed the same durable actor, which the `id` makes one."""
         waiting: list[Callable[[], Awaitable[Exception | None]]] = []
         for (ref, method), known in self._subscriptions.items():
+            if id is not None:
+                if ref._runtime is not current_runtime.get() or [ref.path, method.__name__] in told:
+                    continue
+                if ref._placed() is not None:
+                    ref = ref.options(message_id=f"{id} {method.__name__}")
             if known is None or known.durable or is_recorded():
                 waiting.append(partial(_tell_in_its_own_time, ref, method, event))
                 continue
@@ -82,7 +120,7 @@ class Topic(Generic[E]):
         self._subscriptions = {
             (ref, method): inbox
             for (ref, method), inbox in self._subscriptions.items()
-            if (ref._runtime.can_reach(ref.path) if inbox is None else not inbox.closed)
+            if (ref._runtime.is_known(ref.path) if inbox is None else not inbox.closed)
         }
 
 

@@ -21,7 +21,7 @@ from .keeping import keeping_of
 from .likeness import compare
 from .merging import merge_in, superseding
 from .notes import Note, is_live, note_from, record_of, scope_of, wording_of
-from .search.catalogue import Catalogue, Edit, vector_in
+from .search.catalogue import Edit, catalogue_for, vector_in
 from .search.ranking import Entry, Pool, Probe
 
 Choice = Callable[[Note, list[Note]], list[Note]]
@@ -38,7 +38,7 @@ class Collection:
             embedder,
             capacity,
         )
-        self._keeping, self._catalogue = keeping_of(runtime), runtime.service(Catalogue)
+        self._keeping, self._catalogue = keeping_of(runtime), runtime.service(catalogue_for)
         self._records, self._lock = self._keeping.records, self._keeping.lock_of(owner)
         self._model = "" if embedder is None else embedder.name
 

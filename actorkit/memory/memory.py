@@ -23,7 +23,7 @@ from .feedback import Feedback, attach, lesson_from
 from .likeness import contradicted
 from .notes import NOTE_KINDS, Kind, Note, tags_from
 from .scopes import Caller, Scope, ScopeError, current_caller, standing_in
-from .search.catalogue import Catalogue
+from .search.catalogue import catalogue_for
 from .search.ranking import Pool, Probe, best_of
 from .summaries import summarised
 
@@ -283,7 +283,7 @@ class Memory:
             self._has_warned.add(runtime.id)
             advice = "so only their words find them: await memory.reembed()"
             warn("stale", f"{stale:,} notes have no vector of {embedder.name}, {advice}")
-        return await runtime.service(Catalogue).work(
+        return await runtime.service(catalogue_for).work(
             len(pool.entries), partial(best_of, pool, probe)
         )
 

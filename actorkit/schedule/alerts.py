@@ -76,6 +76,12 @@ class Alerts(Watchable):
 
 async def _interrupt_with(ref: Ref[Any], method: Callable[..., Any], finding: Finding) -> None:
     """The alert is queued first, so that no other message gets in between."""
+    if (
+        ref._runtime.far(ref.path) is not None
+    ):  # Its mailbox is out of sight, so the order is turned.
+        if ref._placed() is not None:
+            await ref.interrupt()
+        return await ref.tell(method, finding)
     inbox = await ref._reach(patience=0)
     if len(inbox.mailbox) >= inbox.mailbox.capacity:
         _make_way(inbox, method)

@@ -123,7 +123,7 @@ class Worker:
     async def _send(self, slot: Slot) -> None:
         ref, self._stage = self._plan.ref, f"{self._plan.ref.path}.{name_of(self._plan.method)}"
         if slot.sent_to is None:
-            slot.sent_to = "durable" if (await ref._reach()).durable else "plain"
+            slot.sent_to = "durable" if await ref._is_durable() else "plain"
             slot.sends += 1
         slot.status, slot.reason = "pending", "running"
         await self._book.save(slot)  # Before it leaves, so that a restart knows that it may have.

@@ -12,7 +12,7 @@ import attrs
 
 from supervisors.policy import check_count, check_seconds
 
-from ..core.parent import Child, Parent
+from ..core.parent import Child, Parent, start_alone
 from ..core.ref import Ref
 from ..core.supervised import runtime_of
 from ..store.records import records_of
@@ -85,7 +85,7 @@ async def start_heartbeat(
         timeout,
     )
     beats = Beats(records_of(runtime_of(branch)), routine)
-    return Heartbeat(await parent.start(beats.run, name=name, restart="permanent"), beats)
+    return Heartbeat(await start_alone(parent, name, beats.run), beats)
 
 
 def _check_types(path: str, **lists: tuple[Any, type]) -> None:

@@ -13,7 +13,7 @@ from supervisors.node import name_of, place
 from supervisors.policy import Backoff, check_count, check_name, check_seconds
 
 from ..core.errors import ActorStopped
-from ..core.parent import Child, Parent
+from ..core.parent import Child, Parent, start_alone
 from ..core.ref import Ref
 from ..core.supervised import runtime_of
 from ..store.records import records_of
@@ -71,7 +71,7 @@ async def start_job(
         jitter,
     )
     book = Book(records_of(runtime_of(branch)), plan)
-    child = await parent.start(partial(_run, plan, book), name=name, restart="permanent")
+    child = await start_alone(parent, name, partial(_run, plan, book))
     return Job(child, book)
 
 
@@ -121,7 +121,7 @@ class Job:
         if found is None or found.status not in ("failed", "skipped"):
             raise LookupError(f"{self.path} has no failed or skipped slot at {slot.isoformat()}")
         if not self._book.is_followed:
-            raise ActorStopped(f"{self.path} has stopped: start it again to replay", self.path)
+            raise ActorStopped(f"{self.path} has stopped, or runs on another node", self.path)
         await self._book.replay(found)
 
     async def export_failures(self, file: str | os.PathLike[str]) -> int:

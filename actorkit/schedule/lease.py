@@ -30,6 +30,7 @@ LEASE, FENCE = "lease", "fence"
 
 _OWNER = "/leases"
 _RENEWALS = 3
+_LOOK_AGAIN = 0.25
 
 
 class LeaseLost(Exception):
@@ -107,6 +108,8 @@ class _Office(Watchable):
 
     async def _wait(self, name: str, until: float) -> None:
         with Watched(current_strand(), {}, f"waits for the lease {name}", tuple, breakable=False):
+            if self.runtime.cluster is not None:  # Another node's release gives no notice.
+                until = min(until, self.records.now() + _LOOK_AGAIN)
             await self.records.sleep_until(until, self)
 
 

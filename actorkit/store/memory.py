@@ -142,6 +142,9 @@ class Tables:
         self.new_request = anyio.Event()
         await (checkpoint() if await self.requests(after) else self.new_request.wait())
 
+    def hurry(self, seconds: float) -> None:
+        pass
+
     def _range(self, owner: str, kind: str, first: str = "", last: str = LAST_KEY) -> list[Address]:
         keys = self._keys.get((owner, kind), [])
         found = keys[bisect_left(keys, first) : bisect_right(keys, last)]

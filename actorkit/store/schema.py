@@ -1,6 +1,7 @@
 """The tables of a SQLite store, and the way from each format to the next."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from ..core.store import Change, Delete, Expect, Expire, Record
 
@@ -53,17 +54,16 @@ END;
 """
 
 
+def row_of(change: Change) -> tuple[object, ...]:
+    if isinstance(change, Record):
+        return "put", *change
+    if isinstance(change, Delete | Expect):
+        return "delete" if isinstance(change, Delete) else "expect", *change, None, None
+    if isinstance(change, Expire):
+        return "expire", change.owner, change.kind, None, None, None, change.when
+    return "dismiss", None, None, change.id, None, None, None
+
+
 def statement_for(changes: Sequence[Change]) -> tuple[str, list[object]]:
-    values: list[object] = []
-    for change in changes:
-        if isinstance(change, Record):
-            values += ("put", *change)
-        elif isinstance(change, Delete):
-            values += ("delete", *change, None, None)
-        elif isinstance(change, Expect):
-            values += ("expect", *change, None, None)
-        elif isinstance(change, Expire):
-            values += ("expire", change.owner, change.kind, None, None, None, change.when)
-        else:
-            values += ("dismiss", None, None, change.id, None, None, None)
+    values = list(chain.from_iterable(map(row_of, changes)))
     return "INSERT INTO changes VALUES " + ",".join(["(?,?,?,?,?,?,?)"] * len(changes)), values

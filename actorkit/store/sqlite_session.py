@@ -95,6 +95,9 @@ class SQLiteSession:
     async def wait_for_requests(self, after: int) -> None:
         await anyio.sleep(_POLL)  # SQLite cannot notify another process.
 
+    def hurry(self, seconds: float) -> None:
+        pass
+
     async def commit(self, changes: Sequence[Change]) -> None:
         if changes:
             await self.run(self._commit(changes))

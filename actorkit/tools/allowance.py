@@ -54,6 +54,8 @@ class Allowance(GuardState):
         self._uses: OrderedDict[Use, None] = OrderedDict()
         self._used = 0
         self._full_at = -math.inf
+        self.shared: Any = None
+        """Its `SharedAllowance`, in a cluster."""
 
     def ready_at(self, weight: int) -> float:
         (amount, per, burst), now = self.terms, self.loop.time()

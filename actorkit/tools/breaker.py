@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal, Self
@@ -14,6 +15,7 @@ from .classifier import KINDS, Diagnosed, Diagnosis, FailureKind, classify
 from .gate import Entrance, Gate, Outlook, Pass, passes_held
 from .lasting import Lasting, check_guard_name
 
+_LOOK_AGAIN = 0.5
 _NOT_THE_CALLERS_FAULT = tuple(kind for kind in KINDS if kind != "invalid_input")
 
 
@@ -129,14 +131,22 @@ class _Passage(Pass):
         self._has_changed = False
 
     def is_good(self) -> bool:
-        return lets_in(self._circuit)
+        circuit = self._circuit
+        is_unclaimed = (
+            circuit.open_until is not None and circuit.trial is None and not circuit.may_try
+        )
+        return lets_in(circuit) and not (is_unclaimed and circuit.cluster is not None)
 
     async def renew(self) -> None:
-        circuit = self._circuit
+        circuit, cluster = self._circuit, self._circuit.cluster
+        if cluster is not None and lets_in(circuit):
+            return await circuit.claim_the_trial(cluster)
         # Retries that were told the same time would otherwise all but one fail at their trial.
         if not (self._waits or (self._is_retry and circuit.trial is not None)):
             raise refusal(circuit)
-        await circuit.wait(circuit.ready_at())
+        look_again = math.inf if cluster is None else circuit.loop.time() + _LOOK_AGAIN
+        await circuit.wait(min(circuit.ready_at(), look_again))
+        await circuit.refresh()
 
     def begin(self) -> None:
         super().begin()

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
+
+import anyio
 
 from supervisors.policy import Backoff, pause_for
 
+from ..core.errors import StoreError
 from ..core.events import logger
 from ..core.loop import Loop
 from ..core.store import Record
 from ..core.strand import current_runtime, system_random
+from ..core.transport import Transport
 from .classifier import Diagnosis
 from .lasting import GuardState
 
@@ -35,6 +41,11 @@ class Circuit(GuardState):
         self._rules = rules
         self._openings = 0
         self._was_limited = False
+        self.may_try = False
+        """In a cluster: the next trial is this node's."""
+        self._known: dict[str, Any] = {}
+        """The shared head, as this node last saw it."""
+        self._sharing = anyio.Lock(fast_acquire=True)
 
     def ready_at(self) -> float:
         if self.open_until is None:
@@ -86,10 +97,64 @@ class Circuit(GuardState):
 
     async def save(self) -> None:
         """If the store fails, the caller should still get the tool's own outcome."""
-        head, until = self.head(), self.open_until
-        head["open_until"] = None if until is None else self.to_epoch(until)
-        if (write := self.write(head, -math.inf if until is None else until)) is not None:
+        until = self.open_until
+        if (
+            write := self.write(self._dated_head(), -math.inf if until is None else until)
+        ) is not None:
             await write.ended()
+        if (cluster := self.cluster) is not None:
+            with suppress(StoreError):
+                async with self._sharing:
+                    own = self._dated_head()
+                    self._adopt(await cluster.update(self.owner, partial(self._merged, own)))
+
+    async def refresh(self) -> None:
+        if (cluster := self.cluster) is not None:
+            async with self._sharing:
+                shared = await cluster.update(self.owner, lambda _: None)
+                if shared != self._known and self.trial is None:
+                    self._adopt(shared)
+
+    async def claim_the_trial(self, cluster: Transport) -> None:
+        """For the other nodes it stays open for one more cooldown."""
+        mark = f"{system_random().getrandbits(64):x}"
+
+        def claim(shared: dict[str, Any]) -> dict[str, Any] | None:
+            until = self.loop.now() + self._rules.cooldown.initial
+            return shared | {"open_until": until, "claim": mark} if shared == self._known else None
+
+        async with self._sharing:
+            shared = await cluster.update(self.owner, claim)
+            if shared.get("claim") == mark:
+                self._known, self.may_try = shared, True
+            else:
+                self._adopt(shared)
+
+    def _dated_head(self) -> dict[str, Any]:
+        return self.head() | {"open_until": self.open_until and self.to_epoch(self.open_until)}
+
+    def _merged(self, own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+        """If another node has written meanwhile, its failures count too, and its opening holds."""
+        if shared == self._known or not shared:
+            return own
+        if (shared["open_until"] or 0) > (own["open_until"] or 0):
+            return shared
+        more = own["failures"] and max(shared["failures"] - self._known.get("failures", 0), 0)
+        merged = own | {"failures": own["failures"] + more}
+        if merged["failures"] >= self._rules.failures and own["open_until"] is None:
+            until = self.loop.now() + self._rules.cooldown.initial
+            merged |= {"open_until": until, "reason": f"{merged['failures']} failures in a row"}
+        return merged
+
+    def _adopt(self, shared: dict[str, Any]) -> None:
+        self._known, self.may_try = shared, False
+        if shared:
+            self.failures, self._openings = shared["failures"], shared["openings"]
+            self._was_limited, self.reason = shared["was_limited"], shared["reason"]
+            until = shared["open_until"] and self.from_epoch(shared["open_until"])
+            if (until is None) != (self.open_until is None):
+                self._new_era()
+            self.open_until = until
 
     def absorb(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
         self.failures = max(self.failures, head["failures"])

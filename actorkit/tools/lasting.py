@@ -17,6 +17,7 @@ from ..core.loop import Loop
 from ..core.message import current_origin
 from ..core.store import DAY, Change, Record
 from ..core.strand import current_runtime, current_strand
+from ..core.transport import Transport
 from ..core.waits import Watched
 
 if TYPE_CHECKING:
@@ -45,6 +46,14 @@ class GuardState(Watchable):
         """Add what the store knows. Where memory is stricter, memory holds."""
         raise NotImplementedError
 
+    @property
+    def cluster(self) -> Transport | None:
+        """If it is shared with other nodes."""
+        return self.storage.runtime.cluster if self.storage and self.is_stored() else None
+
+    async def refresh(self) -> None:
+        """Hear what other nodes have found."""
+
     def has_waiters(self) -> bool:
         return self.watched is not None
 
@@ -53,7 +62,7 @@ class GuardState(Watchable):
 
     def write(self, head: dict[str, Any], until: float, *more: Change) -> Write | None:
         """`until` is the last moment that the head speaks of."""
-        if self.storage is None or not self.is_stored():
+        if self.storage is None or not self.is_stored() or self.cluster is not None:
             return None
         expires = self.to_epoch(max(until, self.loop.time())) + _KEPT_UNUSED
         record = Record(self.owner, GUARD, "", json.dumps(head), None, expires)
@@ -98,6 +107,8 @@ class Lasting(Generic[State]):
             state = self._state = self._bound(self._owner, state)
         if not state.is_loaded:
             await _load(state)
+        if state.storage is not None and state.cluster is not None:
+            await state.refresh()
         return state
 
     def _bound(self, owner: str, state: State) -> State:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -10,6 +11,8 @@ import attrs
 
 from supervisors.policy import check_count, check_seconds
 
+from ..core.errors import StoreError
+from .across_nodes import SharedAllowance
 from .allowance import SLACK, Allowance, Terms, Use
 from .breaker import BreakerOpen
 from .classifier import classify
@@ -96,6 +99,8 @@ class RateLimit(Gate):
         state = await self._lasting.state()
         state.held_until = -math.inf
         state.wake_first()
+        if (shared := _shared_part_of(state)) is not None:
+            await shared.release()
         if (write := state.save()) is not None:
             await write.wait()
 
@@ -146,6 +151,15 @@ def limits_held() -> list[RateLimit]:
     return [each.gate for each in own if isinstance(each.gate, RateLimit)]
 
 
+def _shared_part_of(state: Allowance) -> SharedAllowance | None:
+    if (cluster := state.cluster) is None:
+        return None
+    if state.shared is None or state.shared.cluster is not cluster:
+        state.shared = SharedAllowance(cluster, state.owner, state.terms, state.loop.now)
+    shared: SharedAllowance = state.shared
+    return shared
+
+
 class _Admission(Pass):
     """A thread may correct it, so that only takes effect at its end, in the event loop."""
 
@@ -171,6 +185,9 @@ class _Admission(Pass):
     async def renew(self) -> None:
         had_a_turn = self._give_back()
         self._use = await self.state.take(self._weight, first=had_a_turn)
+        if (shared := _shared_part_of(self.state)) is not None:
+            await shared.take(self._weight)
+            self.state.move_to_now(self._use)
         # On disk before the request leaves, or a crash loop would be free.
         if (write := self.state.save(self._use)) is not None:
             await write.wait()
@@ -201,6 +218,10 @@ class _Admission(Pass):
         self._give_back()
         if self._news is not None:
             await self._news.ended()
+        more = 0 if self.true_weight is None else self.true_weight - self._weight
+        if (more or self.asked) and (shared := _shared_part_of(self.state)) is not None:
+            with suppress(StoreError):  # The caller should still get the tool's own outcome.
+                await shared.amend(more, self.asked)
 
     def _give_back(self) -> bool:
         use, self._use = self._use, None

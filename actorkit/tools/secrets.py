@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 from ..core.checkpoints import field_names
 from ..core.copying import is_record
@@ -99,3 +99,12 @@ def _fix_text(error: BaseException, text: str) -> None:
         object.__setattr__(error, "__class__", type(kind.__name__, (kind,), members | texts))
     except TypeError:
         pass  # A built-in error, whose text comes from the arguments that were just replaced.
+
+
+def secrets_of(url: str, options: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those in a server's URL and in its client's options. A user without a password is a token."""
+    user, colon, password = url.partition("://")[2].rpartition("@")[0].partition(":")
+    found: list[Any] = [password if colon or url.startswith("postgres") else user]
+    found += re.findall(r"password=([^&]*)", url)
+    found += (options.get(name) for name in ("password", "token", "nkeys_seed_str"))
+    return tuple(each for it in found if it and isinstance(it, str) for each in (it, unquote(it)))

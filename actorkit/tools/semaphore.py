@@ -16,7 +16,7 @@ from supervisors.policy import check_count
 
 from ..core.loop import Loop
 from ..core.message import current_priority
-from ..core.strand import Strand, WaitList, current_strand
+from ..core.strand import Strand, WaitList, current_runtime, current_strand
 from ..core.tap import annotate
 from ..core.waits import Parked
 from .gate import Gate
@@ -25,6 +25,8 @@ from .secrets import Scrubber
 
 T = TypeVar("T")
 V = TypeVar("V")
+
+_UNNAMED = "semaphore"
 
 # Tasks and threads that are started inside a block inherit its slot, for `current`.
 _held: ContextVar[tuple[_Slot, ...]] = ContextVar("held_slots", default=())
@@ -50,7 +52,7 @@ class Semaphore(Generic[T]):
     one. A cancelled wait has taken nothing.
     """
 
-    def __init__(self: Semaphore[None], size: int, *, name: str = "semaphore") -> None:
+    def __init__(self: Semaphore[None], size: int, *, name: str = _UNNAMED) -> None:
         check_count(f"the size of the semaphore {name}", size)
         self.name = name
         self._size = size
@@ -61,7 +63,7 @@ class Semaphore(Generic[T]):
 
     @staticmethod
     def of(
-        values: Iterable[V], *, each: Gate | Sequence[Gate] = (), name: str = "semaphore"
+        values: Iterable[V], *, each: Gate | Sequence[Gate] = (), name: str = _UNNAMED
     ) -> Semaphore[V]:
         """A semaphore that lends each holder one of `values`, which are treated as secrets.
 
@@ -105,10 +107,17 @@ class Semaphore(Generic[T]):
         state, block = self._state_in(strand.loop), sys._getframe(1)
         slot = await state.acquire(strand)
         slot.block = block
-        if state.keys is not None:
+        runtime = current_runtime.get() if self.name != _UNNAMED else None
+        cluster = None if runtime is None or runtime.closed else runtime.cluster
+        if state.keys is not None or cluster is not None:
             try:
                 async with AsyncExitStack() as guards:
-                    await state.keys.enter(slot, state.spare, guards)
+                    if state.keys is not None:
+                        await state.keys.enter(slot, state.spare, guards)
+                    if cluster is not None:
+                        choices = [slot.index] if state.keys else list(range(self._size))
+                        slot.lent, give_back = await cluster.claim(self.name, choices)
+                        guards.callback(give_back)
                     slot.guards = guards.pop_all()
             except BaseException:
                 state.release(slot)
@@ -173,18 +182,21 @@ def lent_values() -> dict[str, Any]:
 
 
 class _Slot:
-    __slots__ = ("state", "index", "holder", "block", "guards")
+    __slots__ = ("state", "index", "lent", "holder", "block", "guards")
 
     def __init__(self, state: _State, index: int, holder: Strand) -> None:
         self.state = state
         self.index = index
+        self.lent: int | None = None
+        """In a cluster: the index of the value that no other node has."""
         self.guards: AsyncExitStack | None = None
         self.holder: Strand | None = holder
         self.block: FrameType | None = None
 
     @property
     def value(self) -> Any:
-        return self.state.semaphore._values[self.index] if self.state.lends else None
+        index = self.index if self.lent is None else self.lent
+        return self.state.semaphore._values[index] if self.state.lends else None
 
     @property
     def name(self) -> str:

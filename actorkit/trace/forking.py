@@ -8,7 +8,8 @@ from ..core.data.form import Json
 from ..core.durable import kinds
 from ..core.durable.state import plain_checkpoints
 from ..core.store import Reader, Record, Store
-from .reader import NotFound, store_at
+from ..store.places import store_at
+from .reader import NotFound
 
 
 async def fork(
@@ -31,7 +32,7 @@ async def fork(
     copied = [heads[chosen], *(it for it in entries if int(it.key.rpartition("/")[2]) <= revision)]
     async with store_at(into)._own() as session:
         if await session.read(path, kinds.OF_AN_ACTOR, limit=1):
-            raise ValueError(f"{into} already holds {path}: fork into a new store")
+            raise ValueError(f"{store_at(into)!r} already holds {path}: fork into a new store")
         await session.commit(copied)
     return chosen
 

@@ -181,3 +181,22 @@ def _line_of(strand: Strand) -> str | None:
             line = f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
         step = step.cr_await
     return line
+
+
+def together(pictures: dict[str, Row]) -> Row | None:
+    """By the names of their nodes. Of an actor that has moved, the row of the node that runs it."""
+    if not pictures:
+        return None
+    rows: dict[str, Row] = {}
+    for name, own in pictures.items():
+        for row in own["nodes"]:
+            is_at_rest = row["state"] in ("stopped", "asleep", "failed")
+            if not (row["path"] in rows and is_at_rest and "handling" not in row):
+                rows[row["path"]] = row | ({"node": name} if row.get("durable") else {})
+    lists = ("waits", "semaphores", "deadlocks")
+    whole: Row = {name: [it for own in pictures.values() for it in own[name]] for name in lists}
+    whole |= {name: sum(own[name] for own in pictures.values()) for name in ("omitted", "lost")}
+    return whole | {
+        "nodes": list(rows.values()),
+        "time": max(it["time"] for it in pictures.values()),
+    }

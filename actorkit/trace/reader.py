@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from supervisors.policy import check_count
 
 from ..core.data.form import Json
+from ..core.durable import kinds
 from ..core.durable.kinds import reading
 from ..core.store import LAST_KEY, OPENING, Reader, Record, Store
 from ..core.strand import system_time
 from ..core.system import System
-from ..store.sqlite import SQLiteStore
+from ..store.places import store_at
 from . import layout
+from .live import together
 from .recorder import Recorder
 from .scribe import SIGN_OF_LIFE
 from .spans import Fields, Run, Span, span_from
@@ -36,10 +38,6 @@ _BUCKETS_SEARCHED = 300
 
 class NotFound(LookupError):
     """Unlike another `LookupError`, it is no sign of a damaged store."""
-
-
-def store_at(place: str | os.PathLike[str] | Store) -> Store:
-    return place if isinstance(place, Store) else SQLiteStore(place)
 
 
 @asynccontextmanager
@@ -107,6 +105,8 @@ class Shelf:
 
     def __init__(self, reader: Reader) -> None:
         self.reader, self.now = reader, system_time()
+        self.nodes: dict[str, Json] = {}
+        """Of a cluster, by name."""
 
     async def look(self) -> None:
         found = await self.reader.read(OPENING[0], [OPENING[1]], OPENING[2], OPENING[2])
@@ -114,6 +114,8 @@ class Shelf:
         self.picture = await self.get(layout.PICTURE, "")
         with reading("the system"):
             self.state = self._state()
+            if self.opening.get("cluster"):
+                await self._look_at_the_cluster()
 
     def public(self, span: Fields) -> Span:
         return span_from(span, self.opening.get("id", ""))
@@ -188,6 +190,8 @@ class Shelf:
 
     def is_alive(self, id: str) -> bool:
         """Whether the system that made the id may still be running."""
+        if self.opening.get("cluster"):
+            return id.partition("-")[0] in self.nodes
         is_latest: bool = layout.generation_of(id) == self.opening["generation"]
         return is_latest and self.state in ("running", "silent")
 
@@ -245,6 +249,24 @@ class Shelf:
             tokens=tokens,
             session=last.get("session"),
         )
+
+    async def _look_at_the_cluster(self) -> None:
+        """The picture is those of all the nodes together, or else of the last one."""
+        for record in await self.reader.read(kinds.CLUSTER, [kinds.BEAT]):
+            beat = layout.parse(record)
+            state = "unknown" if self.now - beat["time"] > beat["lease"] / 2 + 1 else "alive"
+            self.nodes[record.key] = {"host": beat["host"], "pid": beat["pid"], "state": state}
+        states = {node["state"] for node in self.nodes.values()}
+        self.state = "running" if "alive" in states else "silent" if states else "closed"
+        pictures = {
+            name: it for name in self.nodes if (it := await self.get(layout.PICTURE, f"/{name}"))
+        }
+        if not pictures and (
+            old := await self.read(layout.PICTURE, "/", "0", limit=100, backwards=True)
+        ):
+            last = max(old, key=lambda record: record.expires or 0)
+            pictures = {last.key[1:]: layout.parse(last)}
+        self.picture = together(pictures)
 
     def _state(self) -> str:
         opening = self.opening

@@ -36,6 +36,7 @@ def status(shelf: Shelf) -> Report:
     picture, facts = shelf.picture or {}, ("program", "pid", "host", "since")
     return {name: shelf.opening.get(name) for name in facts} | {
         "state": shelf.state,
+        "nodes": shelf.nodes,
         "now": shelf.now,
         "seen": picture.get("time"),
         "lost": picture.get("lost", 0),

@@ -48,10 +48,14 @@ class Scribe:
         self._statistics, self._day, self._has_counted = Statistics(), self._today(), False
         self._picture_hash, self._pictured_at = 0, -math.inf
         self._scope = anyio.CancelScope()
+        self._node = "" if self._runtime.cluster is None else f"/{self._runtime.id}"
+        """Each node of a cluster has a picture and sums of its own."""
 
     async def load(self) -> None:
         """A trace that is damaged must not keep the actors from running."""
         with suppress(StoreError, LookupError, TypeError, ValueError):
+            if self._node:
+                return
             if record := await self._storage.get(layout.OWNER, layout.STATISTICS, self._day):
                 self._statistics.merge(layout.parse(record))
             if record := await self._storage.get(layout.OWNER, layout.PICTURE, ""):
@@ -80,7 +84,8 @@ class Scribe:
         now, digest = self._runtime.now(), hash(dumps(picture))
         if digest != self._picture_hash or now >= self._pictured_at + SIGN_OF_LIFE:
             self._picture_hash, self._pictured_at = digest, now
-            self.batches.put(layout.PICTURE, "", picture | {"time": now}, _PICTURE_LASTS)
+            lasts = None if self._node else _PICTURE_LASTS
+            self.batches.put(layout.PICTURE, self._node, picture | {"time": now}, lasts)
         self.batches.write()
 
     async def _run(self) -> None:
@@ -118,7 +123,7 @@ class Scribe:
 
     def _write_sums(self) -> None:
         if self._has_counted:
-            self.batches.put(layout.STATISTICS, self._day, self._statistics.as_json())
+            self.batches.put(layout.STATISTICS, self._day + self._node, self._statistics.as_json())
         self._has_counted = False
 
     def _today(self) -> str:

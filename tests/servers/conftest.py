@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from daemons import Nats, Postgres
 from ports import free_port, wait_until_served
 
 HERE = Path(__file__).parent
@@ -28,3 +29,21 @@ def llama(tmp_path_factory):
             yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def nats():
+    with Nats() as server:
+        yield server
+
+
+@pytest.fixture
+def url(postgres):
+    """Of a new database."""
+    return postgres.new_database()

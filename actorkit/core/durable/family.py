@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -74,10 +75,21 @@ class Members(Branch):
         self._ringing = True
         self._alarms = anyio.CancelScope()
         self._nap = anyio.CancelScope()
+        self.is_ours: Callable[[str], bool] = lambda name: True
+        """In a cluster, the other members are other nodes'."""
+
+    def cells(self) -> list[tuple[str, DurableCell]]:
+        return [(name, member.cell) for name, member in self._members.items()]
+
+    def ring_again(self) -> None:
+        self._next_alarm = -math.inf
+        self._nap.cancel()
 
     def prepare(self, life: Life) -> None:
         if not self.established:
             self._runtime.families[self.path] = self
+            if self._runtime.cluster is not None:
+                self._runtime.cluster.place_family(self)
             self._runtime.start_soon(self._ring_alarms)
             self._runtime.arrived()
         super().prepare(life)
@@ -104,7 +116,7 @@ class Members(Branch):
         name = path.rpartition("/")[2]
         if name_for(key_for(name)) != name:
             return
-        while not self.leaving:
+        while not self.leaving and self.is_ours(name):
             member = self._members.get(name)
             if member is None:
                 member = await self._admit(name, self._patience() if patience is None else patience)
@@ -142,7 +154,7 @@ class Members(Branch):
                         await self._room.changed()
         elif not patience:
             self._make_room()
-        if self.leaving or name in self._members:
+        if self.leaving or name in self._members or not self.is_ours(name):
             return None
         path, policy = f"{self.path}/{name}", self.policy
         inbox = DurableInbox(self._storage, path, self._capacity, "wait", self)
@@ -219,20 +231,26 @@ class Members(Branch):
     async def _wake_those_due(self) -> bool:
         await self._storage.writer.settled()
         limit = len(self._members) + _ALARMS_AT_ONCE
-        alarms = await self._storage.session.soonest(self.path, limit)
-        woken = []
+        alarms, woken = await self._storage.session.soonest(self.path, limit), []
+        while len(alarms) == limit and self._are_all_for_others(alarms):
+            alarms = await self._storage.session.soonest(self.path, limit := 2 * limit)
         for alarm in alarms:
             if alarm.key in self._members or alarm.due is None:
                 continue  # It sets its alarm anew when it leaves.
             if alarm.due > self._runtime.now():
                 self._next_alarm = min(self._next_alarm, alarm.due)
                 break
-            woken.append(await self._admit(alarm.key, math.inf, has_alarm=True))
+            if self.is_ours(alarm.key):
+                woken.append(await self._admit(alarm.key, math.inf, has_alarm=True))
         for member in filter(None, woken):
             await member.opened.wait()
         if any(member and member.error for member in woken):
             await anyio.sleep(_AFTER_A_FAILED_START)  # Its new alarm may not have been written.
         return bool(woken)
+
+    def _are_all_for_others(self, alarms: list[Record]) -> bool:
+        is_due = (alarms[-1].due or 0) <= self._runtime.now()
+        return is_due and all(it.key in self._members or not self.is_ours(it.key) for it in alarms)
 
     # Sleeping.
 
@@ -267,9 +285,10 @@ class Members(Branch):
         if member.wake_at is not None:
             return member.wake_at
         now = self._runtime.now()
+        is_handed_on = self.leaving or not self.is_ours(inbox.path.rpartition("/")[2])
         is_unread = member.has_alarm and not member.cell.established
         due = now if is_unread else min(next_work(inbox), member.children_due)
-        return due if due > now else now + (0 if self.leaving else _SECOND_CHANCE)
+        return due if due > now else now + (0 if is_handed_on else _SECOND_CHANCE)
 
     def _make_room(self) -> bool:
         """Those that wait for a signal and cannot sleep do not count: they may wait for days."""

@@ -118,7 +118,7 @@ class DurableInbox(Inbox):
         self.check_thread()
         options, title = message.options, f"{self.path}.{message.handler.name}"
         if options is not PLAIN:
-            _check_options(title, options)
+            check_options(title, options)
         call = (message.args, message.kwargs)
         arguments = encode_arguments(self.storage.codec, title, message.handler.function, call)
         with self.visited():
@@ -176,7 +176,7 @@ class DurableInbox(Inbox):
         fields = fields_of(message, arguments, self.runtime)
         ticket = self.open_ticket(message, self.storage.new_key(), fields)
         if isinstance(asker, Asking | Stream):
-            ticket.join(asker, step is not None)
+            ticket.join(asker, step is not None or self._is_for_a_far_turn(ticket))
             life = current_life.get()
             ticket.for_clean_up = life is not None and life.ran_until < math.inf
         if step is not None:  # Or a chain of sends would keep all its turns in memory.
@@ -185,10 +185,13 @@ class DurableInbox(Inbox):
             step.fields |= {"value": None} if asker is None else {"sent": True}
             ticket.rides_on(step.journal.write(ticket.record(), begun=step))
         elif asker is None or message.options.delay:
-            ticket.write([])
+            ticket.write(message.options.along)
         else:
             return
         await self.stored_or_void(ticket, ticket.last_write)
+
+    def _is_for_a_far_turn(self, ticket: Ticket) -> bool:
+        return self.runtime.cluster is not None and ticket.is_collected()
 
     async def stored_or_void(self, ticket: Ticket, write: Write) -> None:
         def void_if_failed(error: StoreError | None) -> None:
@@ -212,7 +215,7 @@ class DurableInbox(Inbox):
             asker.restarted = "cut" in ticket.fields
             asker.catch_up(self._decode_chunks(message, ticket.chunks))
         if isinstance(asker, Asking | Stream):
-            ticket.join(asker, step is not None)
+            ticket.join(asker, step is not None or self._is_for_a_far_turn(ticket))
             if step is not None:
                 deaths.excuse(step.journal.ticket)  # The turn that it waits for has its own count.
         elif not ticket.ending:  # A tell promises that the message is on disk.
@@ -374,7 +377,7 @@ class DurableInbox(Inbox):
         return not (self.takers and self.turns.is_stalled()) and super().owes(last_serial)
 
 
-def _check_options(title: str, options: Options) -> None:
+def check_options(title: str, options: Options) -> None:
     if not (math.isfinite(options.priority) and math.isfinite(options.delay)):
         raise ValueError(f"{title}: a durable message needs a finite priority and delay")
     if len(options.message_id or "") > _LONGEST_ID:

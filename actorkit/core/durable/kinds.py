@@ -38,6 +38,14 @@ MEMORY = "/memory"
 EDITION = "edition"
 """Changes with the notes of the owner that is its key. Its own owner is `MEMORY`."""
 
+CLUSTER = "/cluster"
+NODE = "node"
+"""The fencing number of a node's lease. Its owner is `CLUSTER`, as is a beat's."""
+BEAT = "beat"
+
+PASSING = "\x1e"
+"""Begins a message id that is only for asking again, should the actor move to another node."""
+PASSING_REPLIES_LAST = 3600
 COLLECTED = "\x1f"
 """Begins a message id that a durable turn gave its ask, to collect the reply by."""
 

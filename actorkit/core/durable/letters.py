@@ -70,6 +70,12 @@ class Letters:
         if (record := await self._storage.get("", kinds.LETTER, id)) is None:
             return False
         ref: Ref[Any] = Ref(self._storage.runtime, kinds.parse(record)["path"])
+        if ref._placed() is not None and not ref._runtime.can_reach(ref.path):
+            session: Any = self._storage.session  # Its node picks this up.
+            await session.leave(dumps({"path": ref.path, "retry": id}), ref._runtime.now())
+            self._earlier.pop(id, None)
+            ref._runtime.forget_letter(id)
+            return True
         if not isinstance(inbox := await ref._reach(), DurableInbox):
             raise TypeError(f"{ref.path} is no longer durable: spawn it with durable=True")
         return await self.send_to(inbox, record, [])

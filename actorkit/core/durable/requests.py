@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Hashable
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from ..errors import ActorStopped, DataError, StoreError
 from ..events import logger, summary
 from ..ref import Ref
 from ..signals import Signal, key_of
-from ..store import Dismiss, Reader, Request
+from ..store import Conflict, Dismiss, Reader, Request
 from . import kinds
 from .inbox import DurableInbox
 from .signals import signal_fields, signal_key
@@ -66,7 +67,13 @@ class Requests(Watchable):
         self._scope.cancel()
 
     async def read_new(self) -> None:
-        for request in await self._storage.session.requests(self._last_id):
+        is_shared = self._runtime.cluster is not None  # Other nodes take some of those that wait.
+        requests = await self._storage.session.requests(0 if is_shared else self._last_id)
+        if is_shared:
+            ids, waiting = {request.id for request in requests}, self._waiting.items()
+            left = ((path, [it for it in own if it[0] in ids]) for path, own in waiting)
+            self._waiting = {path: own for path, own in left if own}
+        for request in [each for each in requests if each.id > self._last_id]:
             self._last_id, fields = request.id, self._parse(request)
             expires = request.time + self._storage.retention.dead_letters
             self._next_expiry = min(self._next_expiry, expires)
@@ -103,7 +110,8 @@ class Requests(Watchable):
         try:
             with inbox.visited():
                 while requests and not inbox.closed:
-                    await self._carry_out(inbox, *requests[0][:2])
+                    with suppress(Conflict):  # The actor's last node has carried it out.
+                        await self._carry_out(inbox, *requests[0][:2])
                     del requests[0]
         except (StoreError, MailboxFull, ActorStopped):
             self._failed = True

@@ -14,9 +14,11 @@ from ..data.hints import result_type
 from ..errors import ActorStopped
 from ..handlers import Handler, declaration_of
 from ..inbox import Inbox
+from ..message import Options
 from ..ref import Ref
 from ..signals import Key, Signal
 from ..stream import Chunks
+from ..transport import Transport
 from . import kinds
 from .streams import Replayed, recording
 
@@ -32,6 +34,10 @@ class Sends:
         step, _ = await self._match("tell", ref, method, arguments)
 
         async def send() -> None:
+            if (cluster := await self._cluster_of(ref)) is not None:
+                return await cluster.tell(
+                    ref.path, method, arguments, self._options(ref, step, False)
+                )
             direct = await self._direct(ref, step, collects=False)
             await direct.tell(method, *arguments[0], **arguments[1])
 
@@ -41,7 +47,11 @@ class Sends:
         step, handler = await self._match("ask", ref, method, arguments)
 
         async def send() -> Any:
-            direct = await self._direct(ref, step, collects=handler.kind != "query")
+            collects = handler.kind != "query"
+            if (cluster := await self._cluster_of(ref)) is not None:
+                options = self._options(ref, step, collects and cluster.is_durable(ref.path))
+                return await cluster.ask(ref.path, method, arguments, options)
+            direct = await self._direct(ref, step, collects)
             return await direct.ask(method, *arguments[0], **arguments[1])
 
         try:
@@ -53,6 +63,10 @@ class Sends:
         step = self._journal.match(f"signal {ref.path}.{signal.name}", key[1], value)
 
         async def send() -> None:
+            if (cluster := await self._cluster_of(ref)) is not None:
+                return await cluster.signal(
+                    ref.path, signal, value, key[1], self._options(ref, step, False)
+                )
             inbox = await self._reach(ref, patience=0)
             await inbox.signal(key, signal, value, step if self._shares_store(inbox) else None)
 
@@ -66,10 +80,15 @@ class Sends:
         if step.finished:
             yield Replayed(step, handler)
             return
-        direct = await self._direct(ref, step, collects=True)
-        assert direct._inbox is not None
+        if (cluster := await self._cluster_of(ref)) is not None:
+            options = self._options(ref, step, cluster.is_durable(ref.path))
+            opening = cluster.stream(ref.path, method, arguments, options)
+        else:
+            direct = await self._direct(ref, step, collects=True)
+            assert direct._inbox is not None
+            opening = direct._stream(direct._inbox, method, *arguments)
         try:
-            async with direct._stream(direct._inbox, method, *arguments) as live:
+            async with opening as live:
                 async with recording(step, handler, live) as chunks:
                     yield chunks
         finally:
@@ -87,14 +106,24 @@ class Sends:
 
     async def _direct(self, ref: Ref[Any], step: Step, collects: bool) -> Ref[Any]:
         """A ref that leads straight to the inbox, past the record. Use it at once."""
-        inbox, options = await self._reach(ref), ref._options
-        if self._shares_store(inbox):
-            options = attrs.evolve(options, step=step)
-            if collects and options.message_id is None:
-                options = attrs.evolve(options, message_id=self._id_of(step))
+        inbox = await self._reach(ref)
+        options = self._options(ref, step, collects) if self._shares_store(inbox) else ref._options
         direct: Ref[Any] = Ref(ref._runtime, ref.path, options)
         direct._inbox = inbox
         return direct
+
+    def _options(self, ref: Ref[Any], step: Step, collects: bool) -> Options:
+        id = ref._options.message_id
+        return attrs.evolve(
+            ref._options, step=step, message_id=self._id_of(step) if collects and id is None else id
+        )
+
+    async def _cluster_of(self, ref: Ref[Any]) -> Transport | None:
+        if (runtime := ref._runtime).cluster is not None and not runtime.is_known(ref.path):
+            await self._journal.turns.wait_for_arrival(ref.path)
+            if not runtime.is_known(ref.path):
+                raise runtime.absent(ref.path)
+        return runtime.far(ref.path)
 
     async def _reach(self, ref: Ref[Any], patience: float | None = None) -> Inbox:
         try:

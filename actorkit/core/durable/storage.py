@@ -7,6 +7,7 @@ import os
 import socket
 import string
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,7 +18,7 @@ from supervisors.policy import Restart
 from ..cell import Cell, Factory
 from ..data.codec import Codec, dumps
 from ..runtime import Runtime
-from ..store import OPENING, Delete, Expect, Record, Retention, Session
+from ..store import OPENING, Change, Conflict, Delete, Expect, Record, Retention, Session
 from . import kinds
 from .cell import DurableCell
 from .family import Members
@@ -31,8 +32,8 @@ class Storage:
     id: str
     """Random, and the same for the whole life of the store."""
     generation: int
-    """How many systems have opened the store, this one included."""
-    follows_a_kill: bool
+    """Higher than that of any system that has opened the store before."""
+    follows_a_kill = False
 
     def __init__(self, runtime: Runtime, session: Session, retention: Retention) -> None:
         self.runtime, self.session, self.retention = runtime, session, retention
@@ -47,21 +48,39 @@ class Storage:
         self._serials = itertools.count(1)
         self._since = datetime.fromtimestamp(runtime.now(), UTC).isoformat(timespec="seconds")
 
-    async def open(self) -> None:
-        record = await self.get(*OPENING)
-        before = {} if record is None else kinds.parse(record)
-        with kinds.reading("the system"):
-            self.id = before.get("id") or f"{self.runtime.random.getrandbits(128):032x}"
-            self.generation = before.get("generation", 0) + 1
-            self.follows_a_kill = not before.get("closed", True)
+    async def open(self, *, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        self.generation = await self.next_generation()
         # Short, since people type the ids of runs, and in order, since they are listed by it.
         letters = self.runtime.random.choices(string.ascii_lowercase, k=3)
         self.runtime.id = f"{self.generation}{''.join(letters)}"
         await self.letters.load()
         await self.requests.read_new()
-        await self.session.commit([opening := self._opening(closed=False)])
-        self.writer.fence = Expect(*OPENING, opening.data)
         self.runtime.storage, self.runtime.direct_refs = self, False
+
+    async def next_generation(self) -> int:
+        """A system that is alone ends a cluster's leases, and a node ends its fence."""
+        while True:
+            record = await self.get(*OPENING)
+            before = {} if record is None else kinds.parse(record)
+            with kinds.reading("the system"):
+                self.id = before.get("id") or f"{self.runtime.random.getrandbits(128):032x}"
+                epoch: int = before.get("generation", 0) + 1
+                if not before.get("cluster"):
+                    self.follows_a_kill = not before.get("closed", True)
+            opening = self._opening(epoch, closed=False)
+            changes: list[Change] = [Expect(*OPENING, record.data if record else None), opening]
+            leases = [
+                Delete(kinds.CLUSTER, kind)
+                for kind in (kinds.NODE, kinds.BEAT)
+                if not self._is_shared
+            ]
+            with suppress(Conflict):
+                await self.session.commit([*changes, *leases])
+                self._epoch = epoch
+                if not self._is_shared:
+                    self.writer.fence = Expect(*opening[:4])
+                return epoch
 
     def start_services(self) -> None:
         self.runtime.start_soon(self.writer.run)
@@ -69,15 +88,16 @@ class Storage:
 
     def close(self) -> None:
         self.requests.close()
-        self.writer.write([self._opening(closed=True)])
+        if not self._is_shared:
+            self.writer.write([self._opening(self.generation, closed=True)])
         self.writer.close()
 
     def new_key(self) -> str:
         """Later keys sort after earlier ones, also across systems."""
-        return f"{self.generation:08x}-{next(self._serials):010x}"
+        return f"{self._epoch:08x}-{next(self._serials):010x}"
 
     def is_from_this_system(self, key: str) -> bool:
-        return key.startswith(f"{self.generation:08x}-")
+        return key.startswith(f"{self._epoch:08x}-")
 
     async def get(self, owner: str, kind: str, key: str) -> Record | None:
         return next(iter(await self.session.read(owner, [kind], key, key)), None)
@@ -110,17 +130,17 @@ class Storage:
     ) -> Members:
         return Members(self, path, factory, awake, idle, capacity)
 
-    def _opening(self, closed: bool) -> Record:
+    def _opening(self, generation: int, closed: bool) -> Record:
         data = {
             "id": self.id,
-            "generation": self.generation,
+            "generation": generation,
             "closed": closed,
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "program": _program(),  # Its arguments might be secret.
             "since": self._since,
         }
-        return Record(*OPENING, dumps(data))
+        return Record(*OPENING, dumps(data | ({"cluster": True} if self._is_shared else {})))
 
 
 def _program() -> str:

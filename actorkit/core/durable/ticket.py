@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -15,6 +15,7 @@ from ..data.form import Json
 from ..data.values import MOST_BYTES, too_large
 from ..errors import DataError, StoreError
 from ..handlers import Handler
+from ..inbox import Inbox
 from ..message import PLAIN, Message, Options, Origin
 from ..store import Change, Record
 from ..stream import Stream
@@ -212,6 +213,7 @@ class Ticket:
         if self.id is not None and reply is not None:
             retention = inbox.storage.retention
             seconds = retention.dead_letters if self.is_collected() else retention.message_ids
+            seconds = kinds.PASSING_REPLIES_LAST if self.id.startswith(kinds.PASSING) else seconds
             text, until = dumps(reply), inbox.runtime.now() + seconds
             key = kinds.reply_key(self.id)
             changes.append(Record(inbox.path, kinds.REPLY, key, text, None, until))
@@ -251,11 +253,13 @@ def fields_of(message: Message, arguments: Json, runtime: Runtime) -> Json:
     return fields
 
 
-def message_from(inbox: DurableInbox, fields: Json) -> Message:
+def message_from(
+    inbox: Inbox, fields: Json, wanted: Collection[str] = ("handler", "stream")
+) -> Message:
     """Raises `DataError` if today's code has no place for it."""
     name, runtime = fields["handler"], inbox.runtime
     title = f"{inbox.path}: the stored message {name}"
-    handlers = (each for each in inbox.handlers.values() if each.kind != "query")
+    handlers = (each for each in inbox.handlers.values() if each.kind in wanted)
     handler = next((each for each in handlers if stored_name(each) == name), None)
     if handler is None:
         raise DataError(
@@ -265,7 +269,7 @@ def message_from(inbox: DurableInbox, fields: Json) -> Message:
     message = Message()
     message.serial = runtime.sent = runtime.sent + 1
     message.handler = handler
-    codec, function = inbox.storage.codec, handler.function
+    codec, function = runtime.storage_for(title).codec, handler.function
     message.args, message.kwargs = decode_arguments(codec, title, function, fields["arguments"])
     delay = max(fields.get("due", 0) - runtime.now(), 0)
     priority, session = fields.get("priority", 0), fields.get("session")

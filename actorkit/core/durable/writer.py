@@ -86,6 +86,7 @@ class Writer:
         self._busy_since = math.inf
         self.fence: Expect
         """Begins each commit. Should the lock fail, only the system that opened last can write."""
+        self.on_fenced: Callable[[], object] = lambda: None
         self.nothing = Write(loop, (), None)
         """A write that has succeeded."""
         self.nothing.finish(None)
@@ -138,13 +139,15 @@ class Writer:
                 write.finish(write.after.error)
         batch = [write for write in batch if not write.done]
         error: StoreError | None = None
+        fence = self.fence
         try:
             if changes := [change for write in batch for change in write.changes]:
-                await self._session.commit([self.fence, *changes])
+                await self._session.commit([fence, *changes])
         except Exception as failure:
             error = _as_store_error(failure)
-        if isinstance(error, Conflict) and not any(isinstance(one, Expect) for one in changes):
-            error = Busy("another system has taken over the store: was its lock file deleted?")
+        if isinstance(error, Conflict) and await self._is_fenced_out(fence):
+            error = Busy("another system has taken over the store, or this node's actors")
+            self.on_fenced()
         if error is not None and len(batch) > 1 and not isinstance(error, Busy):
             await self._commit(batch[: len(batch) // 2])
             await self._commit(batch[len(batch) // 2 :])
@@ -155,6 +158,13 @@ class Writer:
             self._failing = error is not None
         for write in batch:
             write.finish(error)
+
+    async def _is_fenced_out(self, fence: Expect) -> bool:
+        try:
+            found = await self._session.read(fence.owner, [fence.kind], fence.key, fence.key)
+        except StoreError:
+            return False
+        return [record.data for record in found] != [fence.data]
 
     async def _purge(self) -> None:
         try:

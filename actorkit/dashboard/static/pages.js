@@ -17,6 +17,7 @@ function doing(node, now) {
   const since = node.since ? ` for ${seconds(now - node.since)}` : "";
   const calls = (node.calls ?? []).map((call) => call.name).join(", ");
   const parts = [
+    node.node && soft(`on the node ${node.node}`),
     node.handling && [`in ${node.handling}${since}`, node.at && soft(` at ${node.at}`), " ", runLink(node.run)],
     calls && `calling ${cut(calls, 80)}`,
     node.error && bad(`last error: ${cut(firstLine(node.error), 160)}`),

@@ -120,6 +120,14 @@ class Catalogue:
             rows -= len(indexes.pop(next(iter(indexes)))[1].entries)
 
 
+def catalogue_for(runtime: Runtime) -> Catalogue:
+    if (link := getattr(runtime.storage and runtime.storage.session, "link", None)) is None:
+        return Catalogue(runtime)
+    from .postgres import PostgresCatalogue
+
+    return PostgresCatalogue(runtime, link)
+
+
 def _size_of(entries: Iterable[Entry]) -> int:
     return sum(20 + len(each.terms) // 4 for each in entries)
 

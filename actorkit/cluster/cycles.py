@@ -1,0 +1,74 @@
+"""Deadlocks across nodes. A wait that has lasted sends a probe along what it waits for, and is in
+a cycle if that comes back. Only the highest call of a cycle gets its probe through.
+"""
+
+from __future__ import annotations
+
+from ..core import picture
+from ..core.data.form import Json
+from ..core.deadlock import blockers_of
+from ..core.errors import Deadlock
+from ..core.runtime import Runtime
+from ..core.strand import Strand
+from .calls import Call, Calls, Far
+from .mail import Mail
+from .placement import TICK
+from .serving import Desk
+
+_LONGEST = 100
+
+
+class Cycles:
+    def __init__(self, runtime: Runtime, calls: Calls, desk: Desk, mail: Mail) -> None:
+        self._runtime, self._calls, self._desk, self._mail = runtime, calls, desk, mail
+
+    def send_probes(self) -> None:
+        old = self._runtime.loop.time() - TICK
+        for call in list(self._calls.open.values()):
+            if call.wait and call.began < old and _is_waited_for(call.wait.strand):
+                self._pass_on(call, call.id, [])
+
+    def take(self, probe: Json) -> None:
+        served = self._desk.served.get(probe["call"])
+        if served is None or served.strand is None or len(probe["rows"]) > _LONGEST:
+            return
+        for far, way in _behind(served.strand):
+            rows = [
+                *probe["rows"],
+                *([it.name, picture.doing(it), picture.place(it)] for it in way),
+            ]
+            if far.call.id == probe["origin"]:
+                self._break(far, rows)
+            elif far.call.id < probe["origin"]:
+                self._pass_on(far.call, probe["origin"], rows)
+
+    def _pass_on(self, call: Call, origin: str, rows: list[list[str]]) -> None:
+        if call.node is not None:
+            self._mail.to_node(
+                call.node, {"verb": "probe", "call": call.id, "origin": origin, "rows": rows}
+            )
+
+    def _break(self, far: Far, rows: list[list[str]]) -> None:
+        names = list(dict.fromkeys(name for name, _, _ in rows))
+        lines = dict.fromkeys(f"  {name}  {doing}  {place}".rstrip() for name, doing, place in rows)
+        title = f"{', '.join(names)} wait for each other, across nodes"
+        advice = "Let one of them go on without waiting: use tell or a @query."
+        far.break_with(error := Deadlock("\n".join([title, *lines, advice]), names))
+        self._runtime.events.deadlock(far.strand.name, error)
+
+
+def _is_waited_for(strand: Strand) -> bool:
+    return bool(strand.serves) and not strand.paused
+
+
+def _behind(start: Strand) -> list[tuple[Far, list[Strand]]]:
+    """The waits for other nodes without which it cannot go on, each with the way there."""
+    found, seen, ways = [], {start}, [(start, list[Strand]())]
+    for strand, way in ways:
+        wait, blockers = strand.wait, blockers_of(strand)
+        if isinstance(wait, Far) and not (wait.is_over() or strand.is_cancelled()):
+            found.append((wait, way))
+        elif wait is not None and (wait.needs_all or len(blockers) == 1):
+            ways += [(each, [*way, each]) for each in blockers if each not in seen]
+            seen.update(blockers)
+    return found

@@ -1,0 +1,87 @@
+"""Reaching an actor that this node has, whoever is asking."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from ..core import supervised
+from ..core.asking import Asking
+from ..core.data.form import Json
+from ..core.durable.storage import Storage
+from ..core.errors import ActorCrashed, ActorStopped, DataError, StoreError
+from ..core.inbox import Inbox
+from ..core.message import Message
+from ..core.strand import current_strand
+from .placement import Placement
+from .post import Post, reach
+
+T = TypeVar("T")
+
+
+class Moved(Exception):
+    """This node does not have the actor, or not any more."""
+
+
+class Home:
+    def __init__(self, storage: Storage, placement: Placement, post: Post) -> None:
+        self._storage, self._runtime = storage, storage.runtime
+        self._placement, self._post = placement, post
+
+    def has(self, unit: str) -> bool:
+        return self._placement.owner_of(unit) == self._placement.membership.name
+
+    async def visit(
+        self,
+        unit: str | None,
+        path: str,
+        work: Callable[[Inbox], Awaitable[T]],
+        *,
+        post: bool = True,
+    ) -> T:
+        """First what is in the post, which the same sender may have told before."""
+        if unit is None:
+            return await work(self._runtime.find(path))
+        if not self.has(unit):
+            raise Moved
+        fence = self._placement.held[unit]
+        try:
+            if post:
+                await self._post.deliver(unit, path)
+            if (inbox := await reach(self._placement, self._runtime, unit, path)) is None:
+                raise self._runtime.absent(path)
+            return await work(inbox)
+        except (ActorStopped, ActorCrashed, StoreError):
+            if self._placement.held.get(unit) != fence or self._runtime.root.leaving:
+                raise Moved from None
+            raise
+
+    async def ask(self, inbox: Inbox, message: Message) -> Any:
+        if message.handler.kind == "query":
+            return await inbox.query(message)
+        message.reply = asking = Asking(current_strand(), inbox, message)
+        await inbox.send(message)
+        try:
+            return await asking.park()
+        except BaseException:
+            asking.wake()
+            inbox.asker_left(asking.message, asking.error)
+            raise
+
+    async def order(self, unit: str | None, path: str, verb: str, argument: Json) -> Json:
+        if unit is None or not isinstance(argument, str | None):
+            raise DataError(f"{path} takes no such order")
+        if verb == "interrupt":
+            return await self.visit(unit, path, lambda inbox: inbox.interrupt(argument))
+        if not self.has(unit):
+            raise Moved
+        inbox = self._runtime.inboxes.get(path)
+        if verb == "erase":
+            await self._storage.erase(path)
+        elif verb not in ("stop", "join"):
+            raise DataError(f"{path} takes no such order")
+        elif inbox is not None:
+            await (supervised.stop if verb == "stop" else supervised.join)(inbox.node)
+            if verb == "join" and unit not in self._placement.held and self._placement.is_leaving:
+                raise Moved
+        return None

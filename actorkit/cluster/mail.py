@@ -1,0 +1,116 @@
+"""Envelopes between nodes: JSON, in NATS if it is small and else in the store."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from functools import partial
+
+from ..core.data.codec import dumps
+from ..core.data.failures import encode_error
+from ..core.data.form import Json
+from ..core.durable import kinds
+from ..core.durable.storage import Storage
+from ..core.errors import DataError, StoreError
+from ..core.events import DeadLetter, logger, summary
+from ..core.store import Change, Record
+from .layout import LARGE, OWNER, number_of
+from .wire import Wire
+
+LARGEST = 256 * 1024
+_LARGE_IS_KEPT = 3600
+_LETTERS_A_MINUTE = 100
+
+
+class Mail:
+    def __init__(self, storage: Storage, wire: Wire, take: Callable[[Json], None]) -> None:
+        self._storage, self._runtime, self.wire, self._take = storage, storage.runtime, wire, take
+        self._prefix, self.name = f"actorkit.{storage.id}", storage.runtime.id
+        self._minute = self._letters = 0
+
+    def start(self) -> None:
+        for subject in (self.of_node(self.name), self.of_all()):
+            self.wire.subscribe(subject, self.arrived)
+
+    def of_node(self, name: str) -> str:
+        return f"{self._prefix}.node.{name}"
+
+    def of_pool(self, path: str) -> str:
+        return f"{self._prefix}.pool.{number_of(path):x}"
+
+    def of_all(self) -> str:
+        return f"{self._prefix}.all"
+
+    def to_node(self, name: str, envelope: Json) -> None:
+        if name == self.name:
+            self._take(json.loads(dumps(envelope | {"from": name})))
+        else:
+            self.send(self.of_node(name), envelope)
+
+    def to_all(self, envelope: Json) -> None:
+        self.send(self.of_all(), envelope)
+
+    def send(self, subject: str, envelope: Json) -> None:
+        envelope["from"] = self.name
+        if len(text := dumps(envelope)) <= min(LARGEST, self.wire.largest):
+            return self.wire.send(subject, text.encode())
+        key, until = self._storage.new_key(), self._runtime.now() + _LARGE_IS_KEPT
+        pointer = {"verb": "large", "key": key}
+        write = self._storage.writer.write([Record(OWNER, LARGE, key, text, None, until)])
+        write.then(lambda error: None if error else self.send(subject, pointer))
+
+    def arrived(self, data: bytes) -> None:
+        if self._runtime.closed:
+            return
+        try:
+            if len(data) > LARGEST:
+                raise DataError(f"it has {len(data):,} bytes, and the most is {LARGEST:,}")
+            self._open(json.loads(data))
+        except Exception as error:
+            self.refuse(error)
+
+    def refuse(self, error: Exception, path: str = "", message: Json = None, *more: Change) -> None:
+        """Make a dead letter of what cannot be read. With its `message`, it can be sent again."""
+        runtime, storage = self._runtime, self._storage
+        minute, count = int(runtime.now() // 60), self._letters
+        self._minute, self._letters = minute, (count if minute == self._minute else 0) + 1
+        if message is None and self._letters > _LETTERS_A_MINUTE:
+            return
+        failure = DataError(f"a message from the cluster is refused: {summary(error):.500}")
+        id, now, message = (
+            storage.new_key(),
+            runtime.now(),
+            message or {"handler": "", "arguments": {}},
+        )
+        letter = {
+            "path": path,
+            "time": now,
+            "message": message,
+            "error": encode_error(storage.codec, failure),
+        }
+        until = now + storage.retention.dead_letters
+        storage.writer.write([Record("", kinds.LETTER, id, dumps(letter), None, until), *more])
+        runtime.dead_letters.append(
+            DeadLetter(path, message["handler"], (), {}, failure, None, None, now, id)
+        )
+        logger.warning("dead letter for %r: %r", path, str(failure))
+        runtime.events.emit("dead_letter", path, name=message["handler"], error=failure)
+
+    def _open(self, envelope: Json) -> None:
+        sender = envelope["from"]
+        if not (isinstance(sender, str) and sender.isascii() and sender.isalnum()):
+            raise DataError("its sender is no node")
+        if envelope["verb"] == "large":
+            self._runtime.start_soon(partial(self._fetch, envelope["key"]))
+        else:
+            self._take(envelope)
+
+    async def _fetch(self, key: str) -> None:
+        try:
+            if (record := await self._storage.get(OWNER, LARGE, key)) is None:
+                raise DataError("its content is no longer kept")
+            self._take(json.loads(record.data))
+        except StoreError:
+            pass  # As if NATS had lost it.
+        except Exception as error:
+            self.refuse(error)

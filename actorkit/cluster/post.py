@@ -1,0 +1,193 @@
+"""Tells and signals for another node. They are stored by their sender, and taken by their owner."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import anyio
+import attrs
+
+from mailboxes import MailboxFull
+
+from ..core.data.codec import dumps
+from ..core.data.form import Json
+from ..core.durable import kinds
+from ..core.durable.inbox import DurableInbox
+from ..core.durable.journal import Step
+from ..core.durable.signals import signal_key
+from ..core.durable.storage import Storage
+from ..core.errors import ActorStopped, DataError, StoreError
+from ..core.events import logger
+from ..core.inbox import Inbox
+from ..core.ref import Ref
+from ..core.runtime import Runtime
+from ..core.signals import Signal
+from ..core.store import LAST_KEY, Record
+from ..core.strand import current_strand
+from ..core.waits import Watched
+from . import letters
+from .layout import POST, group_of, head_of
+from .mail import Mail
+from .placement import TICK, Placement
+
+_MOST_WAITING = 10_000
+_COUNT_EVERY = 500
+_AT_ONCE = 200
+_PATHS_REMEMBERED = 10_000
+_AFTER_A_FAILED_START = 5
+
+
+class _Round:
+    """One path's deliveries are made in turn."""
+
+    def __init__(self) -> None:
+        self.lock = anyio.Lock(fast_acquire=True)
+        self.is_due = False
+
+
+class Post:
+    def __init__(self, storage: Storage, placement: Placement, mail: Mail) -> None:
+        self._storage, self._runtime = storage, storage.runtime
+        self._placement, self._mail = placement, mail
+        self._rounds: WeakValueDictionary[str, _Round] = WeakValueDictionary()
+        self._counts = Counter[str]()
+        self._microsecond = 0
+        self.has_left_some: set[str] = set()
+        """The units for which this node's own post may still be waiting."""
+
+    def is_busy(self) -> bool:
+        return any(each.is_due or each.lock.locked() for each in self._rounds.values())
+
+    async def leave(self, unit: str, path: str, fields: Json, step: Step | None) -> None:
+        await self._wait_for_room(unit, path)
+        self._microsecond = max(self._microsecond + 1, int(self._runtime.now() * 1e6))
+        key = f"{path}\x01{self._microsecond:014x}{self._mail.name}"
+        changes = [Record(POST, unit, key, dumps(fields))]
+        if step is not None and step.journal.running:
+            step.fields["value"] = None
+            await step.journal.write(changes, begun=step).wait()
+        else:
+            with anyio.CancelScope(shield=True):  # It takes no lease to send.
+                await self._storage.session.commit(changes)
+        self.has_left_some.add(unit)
+        if (owner := self._placement.owner_of(unit)) is not None:
+            self._mail.to_node(owner, {"verb": "post", "path": path})
+
+    def deliver_soon(self, unit: str, path: str) -> None:
+        round = self._rounds.setdefault(path, _Round())
+        if not round.is_due and unit in self._placement.held:
+            round.is_due = True
+            self._runtime.start_soon(partial(self._deliver_by_itself, unit, path, round))
+
+    async def deliver(self, unit: str, path: str) -> None:
+        """All that was left before this call. Raises if the actor cannot take it now."""
+        round = self._rounds.setdefault(path, _Round())
+        async with round.lock:
+            round.is_due = False
+            while page := await self._read(unit, path, _AT_ONCE):
+                for record in page:
+                    await self._deliver(unit, path, record)
+                if len(page) < _AT_ONCE:
+                    break
+
+    async def look(self) -> None:
+        """For what a lost notification, or the last owner, has left."""
+        session, units = self._storage.session, list(self._placement.held)
+        found = await session.read(POST, units, limit=_AT_ONCE) if units else []
+        if len(found) == _AT_ONCE:  # One long queue must not hide the others.
+            found = []
+            for unit in units:
+                first = ""
+                while page := await session.read(POST, [unit], first, limit=_AT_ONCE):
+                    found += page
+                    first = _ends_of(_path_of(page[-1]))[1]
+        for unit, path in dict.fromkeys((it.kind, _path_of(it)) for it in found):
+            self.deliver_soon(unit, path)
+
+    async def _read(self, unit: str, path: str, limit: int) -> list[Record]:
+        return await self._storage.session.read(POST, [unit], *_ends_of(path), limit=limit)
+
+    async def _wait_for_room(self, unit: str, path: str) -> None:
+        if len(self._counts) > _PATHS_REMEMBERED:
+            self._counts.clear()
+        while self._counts[path] >= _COUNT_EVERY:
+            if len(await self._read(unit, path, _MOST_WAITING)) < _MOST_WAITING:
+                del self._counts[path]
+                break
+            text = f"waits for room in the mailbox of {path}"
+            with Watched(current_strand(), {}, text, tuple, breakable=False):
+                await anyio.sleep(4 * TICK)
+        self._counts[path] += 1
+
+    async def _deliver_by_itself(self, unit: str, path: str, round: _Round) -> None:
+        try:
+            await self.deliver(unit, path)
+        except Exception as error:
+            if not isinstance(error, ActorStopped | StoreError | MailboxFull):
+                logger.debug("%s cannot take its post: %r", path, error)
+                round.is_due = True  # Its failure to start is logged, and not at every tick.
+                with anyio.move_on_after(_AFTER_A_FAILED_START):
+                    await self._runtime.ending.changed()
+        round.is_due = False
+
+    async def _deliver(self, unit: str, path: str, record: Record) -> None:
+        taken = kinds.delete_one(*record[:3])
+        inbox, fields = await reach(self._placement, self._runtime, unit, path), None
+        try:
+            fields = json.loads(record.data)
+            if inbox is None:
+                raise DataError(f"{path} has stopped, or was never started")
+            if "signal" in fields:
+                signal = {name: fields[name] for name in ("signal", "id", "value")}
+                hash(key := signal_key(self._storage.codec, path, signal))
+            else:
+                message = letters.read(inbox, fields, "handler")
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            self._mail.refuse(error, path, _if_sound(fields), taken)
+            return await self._storage.writer.settled()
+        if "signal" in fields and isinstance(inbox, DurableInbox):
+            return await inbox.store_signal(signal, [taken])
+        if "signal" in fields:
+            value = self._storage.codec.decode(signal["value"], Any, path)
+            await inbox.signal(key, Signal(key[0], object), value, None)
+        elif inbox.durable and message.options.message_id is None:
+            message.options = attrs.evolve(message.options, along=(taken,))
+            return await inbox.send(message)
+        else:
+            await inbox.send(message)
+        await self._storage.writer.write([taken]).wait()
+
+
+async def reach(placement: Placement, runtime: Runtime, unit: str, path: str) -> Inbox | None:
+    """None for a child that its parent has not got. Use it before the next await."""
+    if (group := placement.groups.get(group_of(unit))) is not None:
+        await group.ready()
+    top = head_of(path, unit)
+    inbox: Inbox | None = await Ref(runtime, top)._reach(patience=0)
+    if inbox is not None and top != path:
+        await inbox.entered()
+        await inbox.caught_up()
+        inbox = runtime.inboxes.get(path)
+    if unit not in placement.held:
+        raise ActorStopped(f"{path} is moving to another node", path)
+    return inbox
+
+
+def _if_sound(fields: Json) -> Json:
+    try:
+        letters.check(fields)
+    except (DataError, TypeError, AttributeError):
+        return {"handler": "", "arguments": {}}
+    return fields
+
+
+def _ends_of(path: str) -> tuple[str, str]:
+    return f"{path}\x01", f"{path}\x01{LAST_KEY}"
+
+
+def _path_of(record: Record) -> str:
+    return record.key.partition("\x01")[0]

@@ -1,0 +1,158 @@
+"""The connections to PostgreSQL. A server that goes away is waited for."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from random import Random
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+import asyncpg
+
+from supervisors.policy import Backoff, pause_for
+
+from ..core.errors import StoreError
+from ..core.events import logger
+from ..core.store import Busy, Conflict
+from ..tools.secrets import Scrubber, secrets_of
+from . import postgres_schema as schema
+from .bridge import Bridge
+
+if TYPE_CHECKING:
+    from .postgres import PostgresStore
+
+T = TypeVar("T")
+Work = Callable[[Any], Awaitable[T]]
+
+_CONNECTIONS = 6
+_PATIENCE = 30
+_WHILE_IT_IS_AWAY = Backoff(0.05, maximum=1)
+_AWAY = (
+    OSError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.TooManyConnectionsError,
+    asyncpg.ReadOnlySQLTransactionError,
+)
+
+
+class Link:
+    def __init__(self, store: PostgresStore, bridge: Bridge, *, waits: bool) -> None:
+        self.title, self._store, self._bridge = store._title, store, bridge
+        self.gives_up_at = math.inf if waits else -math.inf
+        self._scrubber = Scrubber(secrets_of(store._url, store._options))
+        settings = {"search_path": f'"{store._schema}", public', "application_name": "actorkit"}
+        self._options: dict[str, Any] = {
+            "timeout": 10,
+            "command_timeout": _PATIENCE,
+        } | store._options
+        self._options["server_settings"] = store._options.get("server_settings", {}) | settings
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._pool: Any = None
+        self._holder: Any = None
+        """The connection that holds the store's lock."""
+        self._lock = ""
+        self._is_away = False
+
+    async def open(self) -> None:
+        async def keep(connection: object) -> None:
+            """Nothing of a connection's state is changed, so a reset would only cost a trip."""
+
+        async def connect() -> None:
+            sizes: dict[str, Any] = {"min_size": 1, "max_size": _CONNECTIONS, "reset": keep}
+            self._pool = await asyncpg.create_pool(self._store._url, **sizes | self._options)
+
+        try:
+            await self._bridge(connect())
+        except Exception as error:
+            is_the_url = isinstance(error, ValueError) and not isinstance(error, OSError)
+            # What cannot be parsed is quoted in the error, and may be a part of the password.
+            reason = "its URL or its options are malformed" if is_the_url else self._words(error)
+            raise StoreError(f"{self.title} cannot be opened: {reason}") from None
+
+    async def close(self) -> None:
+        async def close() -> None:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            for each in filter(None, (self._holder, self._pool)):
+                with suppress(*_AWAY):
+                    await asyncio.wait_for(each.close(), 1)
+                each.terminate()
+
+        await self._bridge(close())
+
+    async def lock(self, *, shared: bool) -> bool:
+        self._lock = f"SELECT pg_try_advisory_lock{'_shared' * shared}(hashtext($1))"
+        return await self.run(lambda _: self._take_the_lock())
+
+    async def fetch(self, sql: str, *values: object) -> list[Any]:
+        rows: list[Any] = await self.run(lambda connection: connection.fetch(sql, *values))
+        return rows
+
+    async def run(self, work: Work[T]) -> T:
+        """`work` may be run again, at any point."""
+        for failures in itertools.count():
+            try:
+                result = await self._bridge(self._apart(work))
+            except asyncpg.DeadlockDetectedError:
+                continue
+            except _AWAY as error:
+                if isinstance(error, ValueError):  # Its arguments, not its connection.
+                    raise StoreError(f"{self.title}: {self._words(error)}") from None
+                await self._wait(error, failures)
+            except asyncpg.PostgresError as error:
+                if error.sqlstate == schema.CONFLICT:
+                    raise Conflict(f"{self.title} has changed since it was read") from None
+                raise StoreError(f"{self.title}: {self._words(error)}") from None
+            else:
+                break
+        if self._is_away:
+            self._is_away = False
+            logger.warning("%s is back", self.title)
+            if self._lock and self._holder is not None and self._holder.is_closed():
+                await self.run(lambda _: self._take_the_lock())  # If not, the fence still holds.
+        return result
+
+    async def _wait(self, error: Exception, failures: int) -> None:
+        if anyio.current_time() >= self.gives_up_at:
+            text = f"{self.title} is away, and a write may or may not have been made"
+            raise Busy(f"{text}: {self._words(error)}") from None
+        if not self._is_away:
+            self._is_away = True
+            logger.warning("%s is away, and is waited for: %s", self.title, self._words(error))
+        await anyio.sleep(pause_for(_WHILE_IT_IS_AWAY, failures, Random()))
+
+    async def _apart(self, work: Work[T]) -> T:
+        """In a task of its own: anyio would cancel each await of the pool's clean-up."""
+
+        async def run() -> T:
+            async with self._pool.acquire() as connection:
+                try:
+                    return await work(connection)
+                except TimeoutError:
+                    connection.terminate()  # Or the pool would wait for it to answer.
+                    raise
+
+        self._tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._forget)
+        return await asyncio.shield(task)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # Its caller may have left.
+
+    async def _take_the_lock(self) -> bool:
+        if self._holder is None or self._holder.is_closed():
+            self._holder = await asyncpg.connect(self._store._url, **self._options)
+        return bool(await self._holder.fetchval(self._lock, f"actorkit {self._store._schema}"))
+
+    def _words(self, error: Exception) -> str:
+        return self._scrubber.mask(f"{type(error).__name__}: {error}".partition("\n")[0])

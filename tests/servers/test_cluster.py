@@ -1,0 +1,360 @@
+"""Several nodes in one process, on real servers."""
+
+import json
+import socket
+from collections import Counter
+from functools import partial
+from itertools import pairwise
+
+import anyio
+import pytest
+
+from actorkit import (
+    Actor,
+    ActorCrashed,
+    ActorStopped,
+    Breaker,
+    BreakerOpen,
+    DataError,
+    Deadlock,
+    Interrupted,
+    MemoryStore,
+    Pool,
+    RateLimit,
+    Semaphore,
+    Topic,
+    gather,
+    handler,
+    open_system,
+    tool,
+)
+from actorkit.agents import Agent, Delta, ScriptedModel
+from actorkit.cluster import ClusterError, nodes, owner_of
+from actorkit.schedule import Every, Firing, start_job
+from cast import outcome
+from daemons import PASSWORD, Nats
+from nodes import Declined, Member, cluster_of, go
+from ports import free_port
+from stored import until
+from traced import beside, report
+
+pytestmark = [pytest.mark.anyio, pytest.mark.real_time]
+
+
+async def total_is(ref, total):
+    async def is_so():
+        return await ref.ask(Member.total) == total
+
+    await until(is_so)
+
+
+async def test_any_node_reaches_any_member(url, nats):
+    async with cluster_of("ab", url, nats) as cluster:
+        a, b = cluster.systems.values()
+        ref = a.lookup(Member, await cluster.member_on("b"))
+        assert await owner_of(ref) == next(it.name for it in nodes(b) if it.is_self)
+        assert [it.state for it in nodes(a)] == ["alive"] * 2
+        for _ in range(5):
+            await ref.tell(Member.add, 1)
+        await ref.options(message_id="once").tell(Member.add, 10)
+        assert await ref.options(message_id="once").ask(Member.add, 10) == 15
+        assert await ref.ask(Member.total) == 15
+        assert await ref.ask(Member.where, "x" * 2_000_000) == ("b", "x" * 2_000_000)
+        async with ref.stream(Member.count, 3) as chunks:
+            assert [each async for each in chunks] == [0, 1, 2]
+        with pytest.raises(Declined, match="not -1"):
+            await ref.ask(Member.add, -1)
+        with pytest.raises(ActorCrashed, match="no such thing") as caught:
+            await ref.ask(Member.crash)
+        assert isinstance(caught.value.__cause__, LookupError)
+        with pytest.raises(DataError):
+            await ref.ask(Member.add, "one")
+        await ref.signal(go, "early")
+        assert await ref.ask(Member.wait) == "early"
+        waited, _ = await gather(
+            lambda: outcome(ref.ask(Member.wait)), partial(until, ref.interrupt)
+        )
+        assert isinstance(waited, Interrupted)
+        await ref.options(delay=0.2).tell(Member.add, 1)
+        await total_is(ref, 16)
+        await ref.stop()
+        await a.erase(ref.path)
+        assert await ref.ask(Member.total) == 0
+
+
+async def test_an_agent_streams_from_another_node(url, nats):
+    async def setup(system, name):
+        await system.spawn(
+            partial(Agent, ScriptedModel([f"from {name}"])), name="ann", durable=True
+        )
+
+    async with cluster_of("ab", url, nats, setup) as cluster:
+        async with (
+            cluster.systems["b"].lookup(Agent, "ann").stream(Agent.run_stream, "hi") as updates
+        ):
+            *others, result = [each async for each in updates]
+        assert (
+            "".join(it.text for it in others if isinstance(it, Delta)) == result.output == "from a"
+        )
+        await cluster.leave("a")
+    spans = (await beside(report, "trace", url, result.run))["spans"]
+    assert [it["kind"] for it in spans[:2]] == ["turn", "model"]
+
+
+async def test_nodes_join_and_leave_under_load_and_nothing_is_lost_or_repeated(url, nats):
+    async def client(key):
+        ref = first.lookup(Member, f"members/{key}")
+        while not is_over:
+            await ref.tell(Member.add, 1)
+            counts[key] += 2
+            assert await ref.ask(Member.add, 1, 0.01) == counts[key]
+
+    counts, is_over = Counter(), False
+    async with cluster_of("a", url, nats) as cluster, anyio.create_task_group() as tasks:
+        first = cluster.systems["a"]
+        for key in range(12):
+            tasks.start_soon(client, key)
+        for step, name in ((cluster.join, "b"), (cluster.join, "c"), (cluster.leave, "b")):
+            await step(name)
+            await cluster.come_to_rest()
+        is_over = True
+        assert first.dead_letters == []
+
+
+async def test_a_durable_actor_runs_on_one_node_moves_and_stops_for_all(url, nats):
+    async def setup(system, name):
+        await system.spawn(partial(Member, name), name="one", durable=True)
+
+    async with cluster_of("abc", url, nats, setup) as cluster:
+        ref = cluster.systems["c"].lookup(Member, "one")
+        assert (await ref.ask(Member.add, 1), await ref.ask(Member.where)) == (1, ("a", ""))
+        slow, _ = await gather(partial(ref.ask, Member.add, 1, 1.5), partial(cluster.leave, "a"))
+        assert (slow, await ref.ask(Member.total)) == (2, 2)
+        await ref.stop()
+        with pytest.raises(ActorStopped):
+            await ref.tell(Member.add, 1)
+        await setup(cluster.systems["b"], "b")
+        assert await cluster.systems["b"].lookup(Member, "one").ask(Member.total) == 2
+
+
+async def test_a_tell_arrives_while_nats_is_down_and_an_ask_when_it_is_back(url, caplog):
+    with Nats() as nats:
+        async with cluster_of("ab", url, nats) as cluster:
+            path = await cluster.member_on("b")
+            far, near = (each.lookup(Member, path) for each in cluster.systems.values())
+            nats.stop()
+            await far.tell(Member.add, 1)
+            await total_is(near, 1)
+            assert (await gather(partial(far.ask, Member.add, 1), partial(beside, nats.start)))[
+                0
+            ] == 2
+    assert ("is away" in caplog.text, PASSWORD in caplog.text) == (True, False)
+
+
+async def test_a_cycle_across_nodes_is_a_deadlock_and_a_long_wait_is_not(url, nats):
+    async with cluster_of("ab", url, nats) as cluster:
+        paths = await cluster.member_on("a"), await cluster.member_on("b")
+        one, other = (cluster.systems["a"].lookup(Member, path) for path in paths)
+        with pytest.raises(Deadlock) as caught:
+            await one.ask(Member.pass_on, [other.path, one.path])
+        assert (set(caught.value.cycle), "nodes.py:" in str(caught.value)) == (set(paths), True)
+        asks = [
+            partial(it.ask, Member.pass_on, [to.path], 0.1)
+            for it, to in ((one, other), (other, one))
+        ]
+        ends = await gather(*(lambda ask=ask: outcome(ask()) for ask in asks))
+        assert sorted(type(each).__name__ for each in ends) == ["Deadlock", "int"]
+        assert await one.ask(Member.total) + await other.ask(Member.total) == 1
+
+        async def approve_late():
+            await anyio.sleep(2.5)
+            await other.signal(go, "yes")
+
+        assert (await gather(partial(one.ask, Member.wait_with, other.path), approve_late))[
+            0
+        ] == "yes"
+
+
+async def test_a_pool_spans_the_nodes(url, nats):
+    async def setup(system, name):
+        if name != "c":
+            await Pool(partial(Member, name), workers=2).start(system, name="pool")
+
+    async with cluster_of("abc", url, nats, setup) as cluster:
+        pool = cluster.systems["c"].lookup(Member, "pool")
+        assert {(await pool.ask(Member.where))[0] for _ in range(40)} == {"a", "b"}
+        await pool.tell(Member.add, 1)
+        with pytest.raises(Declined):
+            await pool.ask(Member.add, -1)
+        async with pool.stream(Member.count, 3) as chunks:
+            assert [each async for each in chunks] == [0, 1, 2]
+        for _ in range(8):  # Each would keep a worker, if it were not withdrawn.
+            with anyio.move_on_after(0.05):
+                await pool.ask(Member.add, 1, 1000)
+        await cluster.leave("a")
+        assert {(await pool.ask(Member.where))[0] for _ in range(10)} == {"b"}
+
+
+async def test_a_topic_reaches_each_subscriber_once(url, nats):
+    topics, plain = {}, {}
+
+    async def setup(system, name):
+        topics[name], plain[name] = (
+            Topic(int, name="amounts"),
+            await system.spawn(partial(Member, name)),
+        )
+        topics[name].subscribe(plain[name], Member.add)
+        topics[name].subscribe(system.lookup(Member, "members/by all"), Member.add)
+        if name != "a":
+            topics[name].subscribe(system.lookup(Member, "members/by some"), Member.add)
+        if name == "a":
+            topics["publisher"] = await system.spawn(Publisher)
+
+    class Publisher(Actor):
+        @handler
+        async def publish(self, amount: int) -> None:
+            await topics["a"].publish(amount)
+
+    async with cluster_of("abc", url, nats, setup) as cluster:
+        for amount in (1, 10, 100):
+            await topics["publisher"].ask(Publisher.publish, amount)
+        members = [
+            cluster.systems["a"].lookup(Member, f"members/by {it}") for it in ("all", "some")
+        ]
+        for ref in (*plain.values(), *members):
+            await total_is(ref, 111)
+        assert [await ref.ask(Member.add, 0) for ref in members] == [111, 111]
+
+
+class Caller(Actor):
+    def __init__(self, work):
+        self.work = work
+
+    @handler(raises=Exception)
+    async def call(self):
+        return await self.work()
+
+
+async def callers(cluster, make):
+    """Each node has guards of its own, as a process would."""
+    return [await system.spawn(partial(Caller, make())) for system in cluster.systems.values()]
+
+
+async def test_a_semaphore_and_a_rate_limit_hold_for_the_cluster(url, nats):
+    lent, most, starts = set(), [0], []
+
+    def make():
+        keys = Semaphore.of(["key-1", "key-2"], name="keys")
+
+        @tool(guards=[RateLimit(10, per=0.5, name="api"), keys])
+        async def use():
+            assert keys.current not in lent
+            lent.add(keys.current)
+            starts.append(anyio.current_time())
+            most[0] = max(most[0], len(lent))
+            await anyio.sleep(0.03)
+            lent.remove(keys.current)
+
+        return partial(gather, *[use] * 8)
+
+    async with cluster_of("abc", url, nats) as cluster:
+        await gather(*(partial(ref.ask, Caller.call) for ref in await callers(cluster, make)))
+    assert (len(starts), most) == (24, [2])
+    assert min(late - early for early, late in zip(starts, starts[10:], strict=False)) >= 0.5
+
+
+async def test_a_breaker_counts_opens_and_closes_for_the_cluster(url, nats):
+    calls, is_down = [], True
+
+    def make():
+        @tool(guards=[Breaker(failures=2, cooldown=0.5, name="api")])
+        async def use():
+            calls.append(anyio.current_time())
+            await anyio.sleep(0.1)
+            if is_down:
+                raise ConnectionError
+
+        return use
+
+    async with cluster_of("abc", url, nats) as cluster:
+        refs = await callers(cluster, make)
+        ends = [type(await outcome(ref.ask(Caller.call))) for ref in refs]
+        assert ends == [ConnectionError, ConnectionError, BreakerOpen]
+        is_down = False
+        await anyio.sleep(0.6)
+        await gather(*(lambda ref=ref: outcome(ref.ask(Caller.call)) for ref in refs))
+        assert len(calls) == 3
+        assert [await ref.ask(Caller.call) for ref in refs] == [None] * 3
+
+
+async def test_a_job_fires_each_slot_once_and_moves_with_its_node(url, nats):
+    fired = []
+
+    class Poster(Actor):
+        def __init__(self, node):
+            self.node = node
+
+        @handler
+        async def post(self, firing: Firing) -> None:
+            fired.append((self.node, firing.slot))
+
+    async def setup(system, name):
+        poster = await system.spawn(partial(Poster, name), name="poster")
+        await start_job(system, Every(0.2), poster, Poster.post, name="job", verify=None)
+
+    async def has_fired(name):
+        return sum(node == name for node, _ in fired) >= 3
+
+    async with cluster_of("ab", url, nats, setup) as cluster:
+        await until(partial(has_fired, "a"))
+        assert {node for node, _ in fired} == {"a"}
+        await cluster.leave("a")
+        await until(partial(has_fired, "b"))
+    assert all(earlier < later for (_, earlier), (_, later) in pairwise(fired))
+
+
+async def test_what_is_malformed_oversized_or_undeclared_becomes_a_dead_letter(postgres, url, nats):
+    async with cluster_of("a", url, nats) as cluster:
+        system = cluster.systems["a"]
+        await system.spawn(partial(Member, "a"), name="plain")
+        [opening] = postgres.sql(url, "SELECT data FROM actorkit.records WHERE key = 'opening'")
+        subject = f"actorkit.{json.loads(opening)['id']}.node.{nodes(system)[0].name}"
+
+        def ask(number, path, name, **arguments):
+            message = {"handler": name, "arguments": arguments}
+            return json.dumps(
+                {"verb": "ask", "from": "x", "call": f"{number}", "path": path, "message": message}
+            )
+
+        bad = ["{not json", "[]", json.dumps("x" * 300_000), ask(1, "members/m", "undeclared")]
+        bad += [ask(2, "members/m", "add", amount="1"), ask(3, "plain", "add", amount=1)]
+        with socket.create_connection(("127.0.0.1", nats.port)) as server:
+            lines = [f"CONNECT {json.dumps({'user': 'node', 'pass': PASSWORD, 'verbose': False})}"]
+            lines += [f"PUB {subject} {len(each)}\r\n{each}" for each in bad]
+            server.sendall("".join(f"{line}\r\n" for line in lines).encode())
+
+            async def are_all_there():
+                return len(system.dead_letters) == len(bad)
+
+            await until(are_all_there)
+        assert [
+            await system.lookup(Member, it).ask(Member.total) for it in ("members/m", "plain")
+        ] == [0, 0]
+    assert len((await beside(report, "dead-letters", url))["letters"]) == len(bad)
+
+
+async def test_clear_errors_at_the_start(url, nats, caplog):
+    down = f"nats://node:{PASSWORD}@127.0.0.1:{free_port()}"
+    for servers, words in (
+        (down, "ConnectionRefused"),
+        (nats.url.replace("node:", "node:x"), "Authorization"),
+    ):
+        with pytest.raises(
+            ClusterError, match=f"NATS at 127.0.0.1:.* cannot be reached.*{words}"
+        ) as caught:
+            async with open_system(store=url, cluster=servers):
+                pass
+        assert PASSWORD not in f"{caught.value} {caplog.text}"
+    with pytest.raises(ValueError, match="PostgreSQL"):
+        async with open_system(store=MemoryStore(), cluster=nats.url):
+            pass

@@ -1,0 +1,142 @@
+"""The PostgreSQL store: the contract of every store, and what is its own."""
+
+import shutil
+from pathlib import Path
+
+import anyio
+import pytest
+
+from actorkit import PostgresStore, StoreError, open_system
+from actorkit.memory import Note, Session
+from daemons import PASSWORD
+from ports import free_port
+from remembering import Topics, anns, texts
+from store_contract import *  # noqa: F403
+from stored import Clerk, approval, clerk, deploy, sql, until
+from traced import beside, command, report
+
+FIXTURE = Path(__file__).parents[1] / "store" / "fixtures" / "format-1.db"
+
+
+@pytest.fixture
+def store(url):
+    return PostgresStore(url)
+
+
+async def test_a_server_that_is_down_or_refuses_gives_a_clear_error(url, caplog):
+    down = f"postgresql://app:{PASSWORD}@127.0.0.1:{free_port()}/x"
+    for bad, words in (
+        (down, "ConnectionRefused"),
+        (url.replace("app:", "app:x"), "InvalidPassword"),
+        (f"postgresql://app:{PASSWORD}/x@127.0.0.1/y", "malformed"),
+    ):
+        with pytest.raises(
+            StoreError, match=f"PostgreSQL at .* cannot be opened.*{words}"
+        ) as caught:
+            async with open_system(store=bad):
+                pass
+        assert (
+            PASSWORD
+            not in f"{caught.value} {caught.value.__cause__} {caplog.text} {PostgresStore(bad)!r}"
+        )
+
+
+async def test_a_foreign_or_newer_schema_is_refused(postgres, url):
+    postgres.sql(
+        url,
+        "CREATE SCHEMA theirs CREATE TABLE t (); CREATE SCHEMA newer;"
+        " COMMENT ON SCHEMA newer IS 'actorkit format 99'",
+    )
+    for schema, words in (("theirs", "not an actorkit store"), ("newer", "newer actorkit")):
+        with pytest.raises(StoreError, match=words):
+            async with open_system(store=PostgresStore(url, schema=schema)):
+                pass
+
+
+async def test_a_restart_of_the_server_only_delays_and_repeats_nothing(postgres, url):
+    async def add():
+        while not is_back:
+            totals.append(await ref.ask(Clerk.add, 1))
+
+    totals, is_back = [], False
+    async with deploy(url) as (_, ref), anyio.create_task_group() as tasks:
+        tasks.start_soon(add)
+        await beside(postgres.restart, 0.3)
+        is_back = True
+    assert totals == list(range(1, len(totals) + 1))
+    async with deploy(url) as (_, ref):
+        assert await ref.ask(Clerk.total) == len(totals)
+
+
+async def test_a_system_closes_though_the_server_stays_away(postgres, url):
+    try:
+        async with open_system(store=url, drain=0, shutdown=0.2) as system:
+            ref = await clerk(system)
+            postgres.stop()
+            with pytest.raises(TimeoutError), anyio.fail_after(0.3):
+                await ref.ask(Clerk.add, 1)
+    finally:
+        postgres.start()
+
+
+async def test_the_commands_read_it_and_leave_signals(url):
+    async with deploy(url, lambda self: self.wait_for(approval)) as (_, ref):
+        await ref.tell(Clerk.work)
+
+        async def is_waiting():
+            return (await beside(report, "tree", url))["waiting"]
+
+        await until(is_waiting)
+        await beside(report, "signal", url, "clerk", "approval", "true")
+        await until(lambda: ref.ask(Clerk.seen))
+    assert (await beside(report, "runs", url))["runs"][0]["outcome"] == "returned"
+
+
+async def test_migrate_copies_every_record_and_the_actors_go_on(postgres, url, tmp_path):
+    shutil.copy(FIXTURE, file := tmp_path / "old.db")
+    async with deploy(file) as (system, ref):
+        await ref.ask(Clerk.add, 5)
+        await Session(system, "s").set("a", 1)
+        assert "already open" in (await beside(command, "migrate", file, url)).output
+    async with anns(file, embedder=Topics()) as memory:
+        await memory.remember("my cat")
+    count = (await beside(report, "migrate", file, url))["records"]
+    async with PostgresStore(url)._read() as reader:
+        rows = [
+            await reader.read(owner, [kind], key, key)
+            for owner, kind, key in sql(file, "SELECT owner, kind, key FROM records ORDER BY rowid")
+        ]
+    assert [tuple(row) for [row] in rows] == sql(file, "SELECT * FROM records ORDER BY rowid")
+    assert (count, postgres.sql(url, "SELECT data FROM actorkit.inbox ORDER BY id")) == (
+        len(rows),
+        [it for (it,) in sql(file, "SELECT data FROM inbox")],
+    )
+    assert "not empty" in (await beside(command, "migrate", file, url)).output
+    async with deploy(url) as (system, ref):
+        assert (await ref.ask(Clerk.add, 1), await Session(system, "s").get("a")) == (6, 1)
+    async with anns(url, embedder=Topics()) as memory:
+        assert texts(await memory.search("kitten")) == ["my cat"]
+
+
+async def test_memory_is_searched_by_words_and_by_meaning(url, caplog):
+    def said(text):
+        return Note(text, kind="note", source="talk", tags="a'b")
+
+    async with anns(url, embedder=Topics()) as memory:
+        cat, car, _ = await memory.remember_all(["my cat", "my car", "每天都要备份"])
+        await memory.remember_all(map(said, ["Which harbour?", "Leith, I believe"]))
+        assert (await memory.remember("My cats!")).id == cat.id
+        assert texts(await memory.search("engine") + await memory.search("备份")) == [
+            "my car",
+            "每天都要备份",
+        ]
+        assert len(await memory.search("' harbours & !", tags="a'b")) == 2
+        assert await memory.search("harbour", kinds=["lesson"]) == []
+        await memory.update(car.id, text="an umbrella")
+        await memory.forget(cat.id)
+        assert texts(await memory.search("engine kitten rain")) == ["an umbrella"]
+        assert (await memory.correct("never an umbrella")).supersedes == ("an umbrella",)
+    async with anns(url, embedder=Topics(extra=2)) as memory:
+        assert (await memory.search("rain"), "4 notes have no vector" in caplog.text) == ([], True)
+        assert await memory.reembed() == 4
+        assert texts(await memory.search("rain")) == ["never an umbrella"]
