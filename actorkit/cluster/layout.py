@@ -4,12 +4,10 @@ from hashlib import blake2b
 
 from ..core.durable import kinds
 
-OWNER, NODE, BEAT = kinds.CLUSTER, kinds.NODE, kinds.BEAT
+OWNER, NODE, BEAT, POST = kinds.CLUSTER, kinds.NODE, kinds.BEAT, kinds.POST
 
 UNIT = "unit"
 """Who has it: the `node`, the `life` of that node, and the `fence` of this tenure."""
-POST = "/post"
-"""Owns the messages on their way to a unit, which is their kind."""
 LARGE = "large"
 """What NATS would not carry."""
 SLOT = "slot"

@@ -66,7 +66,7 @@ class Post:
         await self._wait_for_room(unit, path)
         self._microsecond = max(self._microsecond + 1, int(self._runtime.now() * 1e6))
         key = f"{path}\x01{self._microsecond:014x}{self._mail.name}"
-        changes = [Record(POST, unit, key, dumps(fields))]
+        changes = [Record(POST, unit, key, dumps(fields), due=0)]
         if step is not None and step.journal.running:
             step.fields["value"] = None
             await step.journal.write(changes, begun=step).wait()

@@ -65,7 +65,7 @@ class Event:
     traceback: str | None = attrs.field(default=None, repr=False)
     turn: str | None = None
     cause: str | None = None
-    trace: str | None = None
+    run: str | None = None
     session: str | None = None
     detail: str | None = None
 

@@ -133,3 +133,13 @@ async def join(node: Node) -> None:
     with _awaiting(node, "joins", blockers):
         await checkpoint()
         await (node.join() if isinstance(node, Branch) and not node.leaving else node.wait_gone())
+
+
+def is_doomed(node: Node) -> bool:
+    """Whether a shutdown or a group's restart is about to stop it."""
+    while (parent := node.parent) is not None:
+        if parent.is_about_to_stop(node):
+            return True
+        owner = runtime_of(node).inboxes.get(parent.path) if parent.parent is None else None
+        node = parent if owner is None else owner.node  # An actor's children go when it does.
+    return False

@@ -16,8 +16,9 @@ from ..tools.semaphore import Semaphore
 from ..tools.tool import Tool
 
 _SMALL_MODEL = "Xenova/all-MiniLM-L6-v2"
-_TEXTS_AT_ONCE = 64
-_LONGEST_TEXT = 4000
+# OpenAI takes 8,192 tokens in a text and 300,000 in a request, and a token is at least a byte.
+_TEXTS_AT_ONCE = 32
+_MOST_BYTES = 8000
 _RETRY = Retry(on=("timeout", "rate_limit", "service"), backoff=Backoff(0.5), deadline=60)
 _loading = threading.Lock()
 
@@ -56,7 +57,9 @@ class Embedder(ABC):
         vectors: list[bytes] = []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             some = texts[start : start + _TEXTS_AT_ONCE]
-            some = [text[:_LONGEST_TEXT].encode(errors="replace").decode() for text in some]
+            some = [
+                text.encode(errors="replace")[:_MOST_BYTES].decode(errors="ignore") for text in some
+            ]
             # Past the journal and the trace: the search that wants them is recorded itself.
             found = await self._tool._call((some,), {"is_query": is_query}, None, None)
             if len(found) != len(some):

@@ -77,7 +77,7 @@ class Book(Watchable):
     async def replay(self, slot: Slot) -> None:
         """A failure stays one, with its reason, until the new attempt begins."""
         if slot.status == "skipped":
-            slot.status, slot.reason = "pending", "waiting to be replayed"
+            slot.status, slot.reason = "pending", "waiting for another attempt"
         slot.replayed, slot.is_unknown = True, False
         slot.due = max(self.records.now(), self.not_before)
         await self.save(slot)

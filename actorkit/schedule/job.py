@@ -109,13 +109,13 @@ class Job:
     def path(self) -> str:
         return self._child.path
 
-    async def receipts(self, *, limit: int = 100, before: datetime | None = None) -> list[Receipt]:
+    async def receipts(self, limit: int = 100, *, before: datetime | None = None) -> list[Receipt]:
         """The receipts of the last slots, or of those `before` a slot, oldest first."""
         check_count(f"{self.path}: limit", limit)
         slots = await self._book.newest(limit, None if before is None else before.timestamp())
         return [slot.receipt(self.path) for slot in slots]
 
-    async def replay(self, slot: datetime) -> None:
+    async def retry(self, slot: datetime) -> None:
         """Give a failed or skipped slot another attempt, as soon as the server allows."""
         found = await self._book.find(key_of(slot.timestamp()))
         if found is None or found.status not in ("failed", "skipped"):

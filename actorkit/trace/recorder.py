@@ -184,8 +184,8 @@ class Recorder(Tap):
         }
         fields |= {name: it and self._cut(name, it) for name, it in texts.items()}
         span |= {name: value for name, value in fields.items() if value}
-        if event.trace is not None:
-            span |= {"run": event.trace, "parent": event.turn}
+        if event.run is not None:
+            span |= {"run": event.run, "parent": event.turn}
         if event.kind == "deadlock":
             self.scribe.live.saw_deadlock(span)
         self._batches.add(span)

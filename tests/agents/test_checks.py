@@ -63,7 +63,7 @@ async def test_without_any_result_it_raises_why():
         await best_of(strategy(1, 0), {"path": []}, float)
     assert [type(each) for each in caught.value.exceptions] == [ZeroDivisionError] * 3
     with pytest.raises(TimeoutError):
-        await best_of(strategy(9, 1), {"path": []}, float, seconds=1)
+        await best_of(strategy(9, 1), {"path": []}, float, timeout=1)
     with pytest.raises(TypeError, match="a score is a number"):
         await best_of([strategy(1, 1)], {"path": []}, lambda value: float("nan"))
 

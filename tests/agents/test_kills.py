@@ -146,7 +146,7 @@ def test_a_killed_best_of_keeps_to_its_choice():
         class Chooser(Actor):
             @handler
             async def choose(self) -> None:
-                best = await best_of([partial(naps, 1), partial(naps, 2)], {}, float, seconds=3)
+                best = await best_of([partial(naps, 1), partial(naps, 2)], {}, float, timeout=3)
                 await publish(best.index)
 
         async def work():

@@ -62,7 +62,7 @@ async def test_trace_and_session_travel_with_messages():
         await second.ask(Counter.add, 1)
     sender, receiver, unrelated = events.of("turn")
     (call,) = events.of("tool_call")
-    assert sender.trace == receiver.trace == call.trace != unrelated.trace
+    assert sender.run == receiver.run == call.run != unrelated.run
     assert (sender.cause, receiver.cause) == (None, sender.turn)
     assert [each.session for each in (receiver, call, unrelated)] == ["ann", "ann", None]
 

@@ -8,12 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from surface import PACKAGES
+
 ROOT = Path(__file__).parents[2]
-PACKAGES = ["actorkit", "mailboxes", "supervisors"]
-PACKAGES += [
-    f"actorkit.{name}"
-    for name in ("agents", "cluster", "dashboard", "memory", "schedule", "testing", "trace")
-]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 PROGRAMS = [

@@ -269,7 +269,7 @@ async def test_the_trace_and_session_go_on_after_a_restart(store):
     async with deploy(store, sinks=[after]):
         await anyio.sleep(20)
     (first,), (second,) = before.of("turn"), after.of("turn")
-    assert (second.trace, second.session, second.cause) == (first.trace, "s1", first.turn)
+    assert (second.run, second.session, second.cause) == (first.run, "s1", first.turn)
 
 
 async def test_what_the_lifespan_and_the_first_scratchpad_hold_is_stored(store):

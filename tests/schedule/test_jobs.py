@@ -112,14 +112,14 @@ async def test_failures_are_stored_and_replayed_but_never_before_the_servers_tim
             ("service", 3, True),
             ("rate_limit", 1, True),
         ]
-        await job.replay(first.slot)
+        await job.retry(first.slot)
         (waiting, *_) = await job.receipts()
         assert (waiting.status, waiting.reason) == (first.status, first.reason)
         assert (waiting.next_retry_at - third.time).total_seconds() == pytest.approx(9e5)
         await anyio.sleep(250 * HOUR)
         assert (await job.receipts(limit=1000))[0].status == "done"
         with pytest.raises(LookupError, match="no failed or skipped slot"):
-            await job.replay(first.slot)
+            await job.retry(first.slot)
 
 
 @pytest.mark.real_time
@@ -337,7 +337,7 @@ async def test_an_unknown_outcome_is_never_sent_again_without_verify(store):
         (receipt,) = await job.receipts()
         await job.stop()
         with pytest.raises(ActorStopped):
-            await job.replay(receipt.slot)
+            await job.retry(receipt.slot)
     assert (receipt.status, len(site.requests)) == ("failed", 1)
 
 
@@ -352,6 +352,6 @@ async def test_an_interrupted_run_is_verified_and_made_again(store):
 async def test_a_run_that_was_replaced_can_be_replayed(store):
     async with hourly(Site(1.2 * HOUR), overlap="replace", verify=None) as (_, job):
         await anyio.sleep(2 * HOUR)
-        await job.replay((await job.receipts())[0].slot)
+        await job.retry((await job.receipts())[0].slot)
         await anyio.sleep(1)
         assert await statuses(job) == ["done", "done"]

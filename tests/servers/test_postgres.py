@@ -1,11 +1,12 @@
 """The PostgreSQL store: the contract of every store, and what is its own."""
 
 import shutil
-from pathlib import Path
 
 import anyio
 import pytest
 
+import format_1_checks
+import format_1_cluster
 from actorkit import PostgresStore, StoreError, open_system
 from actorkit.memory import Note, Session
 from daemons import PASSWORD
@@ -14,8 +15,6 @@ from remembering import Topics, anns, texts
 from store_contract import *  # noqa: F403
 from stored import Clerk, approval, clerk, deploy, sql, until
 from traced import beside, command, report
-
-FIXTURE = Path(__file__).parents[1] / "store" / "fixtures" / "format-1.db"
 
 
 @pytest.fixture
@@ -93,7 +92,7 @@ async def test_the_commands_read_it_and_leave_signals(url):
 
 
 async def test_migrate_copies_every_record_and_the_actors_go_on(postgres, url, tmp_path):
-    shutil.copy(FIXTURE, file := tmp_path / "old.db")
+    shutil.copy(format_1_checks.FILE, file := tmp_path / "old.db")
     async with deploy(file) as (system, ref):
         await ref.ask(Clerk.add, 5)
         await Session(system, "s").set("a", 1)
@@ -140,3 +139,13 @@ async def test_memory_is_searched_by_words_and_by_meaning(url, caplog):
         assert (await memory.search("rain"), "4 notes have no vector" in caplog.text) == ([], True)
         assert await memory.reembed() == 4
         assert texts(await memory.search("rain")) == ["never an umbrella"]
+
+
+async def test_format_1_opens_whole_after_a_migration(url, tmp_path):
+    await beside(report, "migrate", shutil.copy(format_1_checks.FILE, tmp_path), url)
+    await format_1_checks.check(url)
+
+
+async def test_format_1_of_a_cluster_opens_whole(postgres, url, nats):
+    postgres.sql(url, format_1_cluster.FILE.read_text())
+    await format_1_cluster.check(url, nats.url)

@@ -23,8 +23,10 @@ import attrs
 
 from actorkit import (
     Actor,
+    Breaker,
     Log,
     Pipeline,
+    RateLimit,
     Ref,
     Retention,
     Signal,
@@ -37,6 +39,11 @@ from actorkit import (
     race,
     tool,
 )
+from actorkit.agents import Agent, Offer, ScriptedModel
+from actorkit.memory import Adaptive, Embedder, Feedback, Memory, Note, Session
+from actorkit.schedule import Check, Every, Finding, Firing, hold_lease, start_heartbeat, start_job
+from actorkit.trace import Tracing
+from agent_kit import by_step, call
 
 CENTURY = 100 * 365 * 86400
 approval = Signal("approval", bool)
@@ -125,9 +132,75 @@ async def start(system):
     )
 
 
+async def publish(title: str) -> None:
+    effects.append(f"publish {title}")
+
+
+class Helper(Agent):
+    model = ScriptedModel(by_step(call("publish", title="Tides"), "published"))
+    tools = (Offer(publish, approval=True, patience=CENTURY),)
+
+
+class Poster(Actor):
+    @handler(raises=ValueError)
+    async def post(self, firing: Firing) -> None:
+        raise ValueError("refused")
+
+
+class Constant(Embedder):
+    async def embed(self, texts, *, is_query):
+        return [[1, 0]] * len(texts)
+
+
+def guards():
+    return RateLimit(2, per=CENTURY, name="api"), Breaker(failures=1, cooldown=CENTURY, name="api")
+
+
+@tool
+async def north() -> str:
+    effects.append("north")
+    raise ConnectionError("down")
+
+
+@tool
+async def south() -> str:
+    return "south"
+
+
+async def write_the_rest(system):
+    async with guards()[0], hold_lease(system, "lease"):
+        await guards()[1].trip("by hand")
+    for _ in range(3):
+        await Adaptive(north, south)()
+    poster = await system.spawn(Poster, name="poster")
+    job = await start_job(
+        system, Every(1), poster, Poster.post, name="job", verify=None, retry=None
+    )
+    await start_heartbeat(
+        system, [Check(lambda: Finding("low"), name="disk")], name="heart", every=CENTURY
+    )
+    await poster.tell(Poster.post, None)
+    memory, session = Memory(embedder=Constant("constant")), Session(system, "task")
+    await memory.view(system, session="task").remember(
+        Note("a fact", kind="note", tags="t"), scope="session"
+    )
+    await session.set("plan", {1: (2, 3)})
+    await session.add_turn("user", "hello")
+    await session.advance("helper")
+    greeter = await system.spawn(
+        partial(Agent, ScriptedModel(["hi " * 200])), name="greeter", durable=True
+    )
+    await memory.feedback(await greeter.ask(Agent.run, "Greet me"), Feedback("Be brief"))
+    helper = await system.spawn(Helper, name="helper", durable=True)
+    await helper.options(message_id="run").tell(Helper.run, "Publish it")
+    await anyio.sleep(1.5)
+    await job.stop()
+
+
 async def write(path):
-    retention = Retention(message_ids=CENTURY, dead_letters=CENTURY, pipelines=CENTURY)
-    async with open_system(store=path, retention=retention) as system:
+    retention = Retention(**dict.fromkeys(attrs.fields_dict(Retention), CENTURY))
+    async with open_system(store=path, retention=retention, trace=Tracing(largest=5000)) as system:
+        await write_the_rest(system)
         order, users = await start(system)
         await order.options(message_id="first").ask(Order.add, TEA)
         async with order.options(message_id="stream").stream(Order.count) as chunks:
@@ -136,12 +209,15 @@ async def write(path):
         await order.signal(approval, True)
         await order.tell(Order.check_out)
         await order.options(priority=-1, session="s").tell(Order.add, "queued")
-        await users["bob/1"].options(delay=2).tell(Order.add, "delayed")
+        await users["bob/1"].options(delay=3).tell(Order.add, "delayed")
         async with Pipeline(weigh).run(system, [TEA], name="run", durable=True) as results:
             assert [result.value async for result in results] == [5]
-        await anyio.sleep(1)
+        await anyio.sleep(1.5)
         await SQLiteStore(path).signal("later", approval, True)
         with closing(sqlite3.connect(path)) as connection:
+            # Guards and patterns expire by fixed times, which would change the file as it ages.
+            connection.execute("UPDATE records SET expires = 5e9 WHERE expires < 5e9")
+            connection.commit()
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         os._exit(0)
 

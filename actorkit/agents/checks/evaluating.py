@@ -71,18 +71,18 @@ async def evaluate(
     cases: str | os.PathLike[str],
     *,
     judge_model: Model | None = None,
-    at_once: int = 4,
+    limit: int = 4,
 ) -> Evaluation:
     """Give each case in a JSON Lines file to a new agent or team, and score its answer.
 
     A case has a `prompt`, and `expected` words or a `rubric` for the `judge_model`, or both.
     """
-    check_count("evaluate: at_once", at_once)
+    check_count("evaluate: limit", limit)
     listed = await anyio.to_thread.run_sync(read_cases, cases)
     if judge_model is None and (case := next((each for each in listed if each.rubric), None)):
         raise ValueError(f"the case {case.name!r} has a rubric: pass judge_model=")
     runs = (partial(_try, parent, factory, judge_model, each) for each in listed)
-    results, judging = zip(*await gather(*runs, limit=at_once), strict=True)
+    results, judging = zip(*await gather(*runs, limit=limit), strict=True)
     times = sorted(each.seconds for each in results)
     p50, p95 = (times[math.ceil(share * len(times)) - 1] for share in (0.5, 0.95))
     score, usage = (

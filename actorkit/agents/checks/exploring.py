@@ -43,24 +43,24 @@ async def best_of(
     state: S,
     score: Scorer[T],
     *,
-    at_once: int = 3,
+    limit: int = 3,
     enough: float | None = None,
-    seconds: float | None = None,
+    timeout: float | None = None,
 ) -> Candidate[S, T]:
     """Run each strategy on a deep copy of the state, and return the one whose value scores best.
 
-    A single strategy is tried `at_once` times. The rest are cancelled as soon as one scores
-    `enough`, or after `seconds`. One that fails is left out, unless all do.
+    A single strategy is tried `limit` times. The rest are cancelled as soon as one scores
+    `enough`, or after `timeout` seconds. One that fails is left out, unless all do.
     """
-    check_count("best_of: at_once", at_once)
-    if seconds is not None:
-        check_seconds("best_of: seconds", seconds)
-    ways = [strategies] * at_once if callable(strategies) else list(strategies)
+    check_count("best_of: limit", limit)
+    if timeout is not None:
+        check_seconds("best_of: timeout", timeout)
+    ways = [strategies] * limit if callable(strategies) else list(strategies)
     if not ways:
         raise ValueError("best_of needs at least one strategy")
     finished: list[Candidate[S, T]] = []
     errors: list[BaseException] = []
-    places, journal = anyio.Semaphore(at_once), current_journal()
+    places, journal = anyio.Semaphore(limit), current_journal()
     # A re-run is quicker, so more would finish in time: it keeps to the first run's choice.
     choice = None if journal is None else journal.match("best_of")
     chosen = None if choice is None else choice.fields.get("value")
@@ -80,7 +80,7 @@ async def best_of(
                 raise _NotEnough
             return candidate
 
-    with anyio.move_on_after(seconds if chosen is None else None) as scope:
+    with anyio.move_on_after(timeout if chosen is None else None) as scope:
         with suppress(Exception):  # None was enough. Their own errors are listed apart.
             return await race(*(partial(attempt, index) for index in range(len(ways))))
     if finished:
@@ -89,7 +89,7 @@ async def best_of(
             choice.journal.record(choice, value=best.index, note=True)
         return best
     if scope.cancelled_caught:
-        raise TimeoutError(f"no strategy finished within {seconds:g} s")
+        raise TimeoutError(f"no strategy finished within {timeout:g} s")
     raise as_one_error(errors, "every strategy failed")
 
 

@@ -66,14 +66,14 @@ async def verify(
     *,
     sources: Mapping[str, str] | None = None,
     tools: Tools = (),
-    at_once: int = 4,
+    limit: int = 4,
     budget: Budget = Budget(steps=8),
 ) -> Verification:
     """Split the text into claims, and check each in a context of its own, with its own `budget`.
 
     A verdict counts only if its quotation is found in the `sources` or in a result of the `tools`.
     """
-    check_count("verify: at_once", at_once)
+    check_count("verify: limit", limit)
     if not (sources or tools) or not isinstance(sources, Mapping | None):
         raise ValueError("verify needs tools, or sources as {name: text}, to check against")
     given, meter = dict(sources or {}), Meter(budget)
@@ -96,7 +96,7 @@ async def verify(
             return Claim(claim, found.verdict, found.evidence)
         return Claim(claim, "unverified", "")
 
-    checked = await gather(*(partial(check, *each) for each in enumerate(claims)), limit=at_once)
+    checked = await gather(*(partial(check, *each) for each in enumerate(claims)), limit=limit)
     return Verification(tuple(checked), meter.usage)
 
 

@@ -26,7 +26,9 @@ _FIELDS = {
 _FINISHES: dict[str, Literal["length", "refused"]] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
+    "pause_turn": "length",
     "refusal": "refused",
+    "schema_enforcement_failed": "refused",
 }
 
 

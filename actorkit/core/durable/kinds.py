@@ -42,6 +42,8 @@ CLUSTER = "/cluster"
 NODE = "node"
 """The fencing number of a node's lease. Its owner is `CLUSTER`, as is a beat's."""
 BEAT = "beat"
+POST = "/post"
+"""Owns the messages on their way to another node. Their kind is the unit that they are for."""
 
 PASSING = "\x1e"
 """Begins a message id that is only for asking again, should the actor move to another node."""

@@ -17,6 +17,7 @@ from supervisors.policy import Restart
 
 from ..cell import Cell, Factory
 from ..data.codec import Codec, dumps
+from ..events import logger
 from ..runtime import Runtime
 from ..store import OPENING, Change, Conflict, Delete, Expect, Record, Retention, Session
 from . import kinds
@@ -54,6 +55,8 @@ class Storage:
         # Short, since people type the ids of runs, and in order, since they are listed by it.
         letters = self.runtime.random.choices(string.ascii_lowercase, k=3)
         self.runtime.id = f"{self.generation}{''.join(letters)}"
+        if not is_shared and await self.session.soonest(kinds.POST, 1):
+            logger.warning("the store holds messages that only a node delivers: pass cluster=...")
         await self.letters.load()
         await self.requests.read_new()
         self.runtime.storage, self.runtime.direct_refs = self, False

@@ -8,7 +8,6 @@ from typing import Any
 
 import anyio
 
-from supervisors.node import Node
 from supervisors.policy import Backoff, pause_for
 
 from ..cell import Cell
@@ -24,6 +23,7 @@ from ..message import Message, current_turn
 from ..signals import Key, Pausing, Signal
 from ..store import Change, Conflict, Record
 from ..stream import Fleeting, Stream, pump
+from ..supervised import is_doomed
 from ..turns import Fence, Turns
 from . import deaths, kinds, signals
 from .inbox import DurableInbox
@@ -104,7 +104,12 @@ class DurableTurns(Turns):
     async def wait_for_arrival(self, path: str) -> None:
         """Stored work begins as soon as its actor is spawned, which may be before its peers are."""
         runtime, message = self.runtime, self.message
-        if message is None or message.first_serial or self._is_doomed() or runtime.can_reach(path):
+        if (
+            message is None
+            or message.first_serial
+            or is_doomed(self.cell)
+            or runtime.can_reach(path)
+        ):
             return
         runtime.expected[wait := Pausing(f"waits for {path} to be spawned", self.strand)] = path
         try:
@@ -120,17 +125,8 @@ class DurableTurns(Turns):
         """
         if self.running is not None and self.running.for_clean_up:
             return  # The stop is waiting for this very turn.
-        while self._is_doomed():  # noqa: ASYNC110 (a restart that is called off gives no notice)
+        while is_doomed(self.cell):  # noqa: ASYNC110 (a restart that is called off gives no notice)
             await anyio.sleep(_DOOM_CHECK)
-
-    def _is_doomed(self) -> bool:
-        node: Node = self.cell
-        while (parent := node.parent) is not None:
-            if parent.is_about_to_stop(node):
-                return True
-            owner = self.runtime.inboxes.get(parent.path) if parent.parent is None else None
-            node = parent if owner is None else owner.node  # An actor's children go when it does.
-        return False
 
     async def list_checkpoints(self) -> list[Checkpoint]:
         stored = await self._stored_checkpoints()
