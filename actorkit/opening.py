@@ -103,11 +103,11 @@ async def _open(
                     node.start()
                 try:
                     yield System(runtime)
-                    if node is not None:
-                        await node.leave(max(drain, policy.shutdown))
-                    await runtime.drain(drain)
                 finally:
                     if runtime.storage is not None:
                         runtime.storage.session.hurry(policy.shutdown)
+                if node is not None:
+                    await node.leave(drain, policy.shutdown)
+                await runtime.drain(drain)
     finally:
         current_runtime.set(outer)

@@ -8,6 +8,8 @@ from .messages import Usage
 
 T_co = TypeVar("T_co", covariant=True)
 
+PROMPT_KEPT = 2000
+
 StopReason = Literal["answered", "steps", "tokens", "time", "stuck", "length", "refused", "handoff"]
 
 
@@ -17,6 +19,7 @@ class Result(Generic[T_co]):
 
     `text` is the output as text, and `agent` the path of the one that gave it. After a handoff,
     `handoff` names the peer that is to go on. `run` is its id in the trace, if there is one.
+    `prompt` is the start of what was asked.
     """
 
     output: T_co
@@ -28,6 +31,8 @@ class Result(Generic[T_co]):
     agent: str
     handoff: str | None = None
     run: str | None = attrs.field(default=None, eq=False)
+    session: str | None = attrs.field(default=None, eq=False)
+    prompt: str = attrs.field(default="", eq=False, repr=False)
 
 
 class Ending(NamedTuple):

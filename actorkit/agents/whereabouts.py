@@ -6,6 +6,7 @@ from ..core.message import current_origin, current_turn
 from ..core.strand import current_runtime
 from ..core.tap import current_tap, noted
 from ..core.turns import Turns
+from .result import PROMPT_KEPT
 
 
 def current_turns() -> Turns | None:
@@ -38,11 +39,13 @@ def report(actor: object, name: str, outcome: str, detail: str | None = None) ->
         runtime.events.emit("agent", path, name=name, outcome=outcome, detail=detail, within=within)
 
 
-def traced_run() -> str | None:
-    origin = current_origin()
-    return None if origin is None or current_tap() is None else noted("run", origin.trace)
-
-
 def current_session() -> str | None:
     origin = current_origin()
     return None if origin is None else origin.session
+
+
+def about(prompt: str) -> tuple[str | None, str | None, str]:
+    """The last fields of a `Result`. Feedback needs them, and a kill may cost the trace its own."""
+    origin = current_origin()
+    run = None if origin is None or current_tap() is None else noted("run", origin.trace)
+    return run, current_session(), prompt[:PROMPT_KEPT]

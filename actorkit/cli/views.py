@@ -131,7 +131,7 @@ def timeline(report: Report) -> None:
 
 def why(report: Report) -> None:
     if not (chain := report["chain"]):
-        return say(f"The run {report['run']} has not failed. Its trace shows handled errors.")
+        return say(f"The run {report['run']} has not failed.")
     cause = chain[-1]
     heading(f"First cause ({report['kind']}): {title_of_span(cause)}, in {cause['path']}")
     say_lines(cause["traceback"] or cause["error"] or "It did not end in time.", 2)

@@ -14,10 +14,13 @@ from ..core import supervised
 from ..core.cell import Cell
 from ..core.durable.family import Members
 from ..core.parent import start_child
+from .calls import Far
 from .layout import SHARDS, shard_of
-from .placement import Placement
+from .placement import TICK, Placement
 
-_TO_END_A_TURN = 1.0
+_BRIEFLY = 0.01
+# The turn may be waiting for a member of the very shard that it holds up.
+_LONGEST_GRACE = 30
 
 
 class Shards:
@@ -34,21 +37,37 @@ class Shards:
     async def ready(self) -> None:
         pass
 
-    async def vacate(self, unit: str, *, at_once: bool) -> None:
-        family = self._family
-        cells = [cell for name, cell in family.cells() if shard_of(family.path, name) == unit]
+    def saw_its_retirement(self, mark: str | None) -> None:
+        pass
+
+    def is_busy(self, unit: str) -> bool:
+        old = anyio.current_time() - TICK
+        return any(_is_at_work(cell) and cell.turns.began < old for cell in self._cells_of(unit))
+
+    async def vacate(self, unit: str) -> None:
         async with anyio.create_task_group() as tasks:
-            for cell in cells:
-                tasks.start_soon(_stop, cell, 0 if at_once else _TO_END_A_TURN)
+            for cell in self._cells_of(unit):
+                tasks.start_soon(_stop, cell, self._placement)
+
+    def _cells_of(self, unit: str) -> list[Cell]:
+        family = self._family
+        return [cell for name, cell in family.cells() if shard_of(family.path, name) == unit]
 
 
-async def _stop(cell: Cell, grace: float) -> None:
-    """A turn that is cut off runs again elsewhere, so it is better that it ends here."""
+def _is_at_work(cell: Cell) -> bool:
+    """What only waits for a signal, or for another node, loses nothing by running again."""
     turns = cell.turns
-    with anyio.move_on_after(grace):
-        if turns.message is not None and not turns.strand.paused:
-            cell.stop_after_this_turn()
-            await cell.wait_gone()
+    return turns.message is not None and not (
+        turns.strand.paused or isinstance(turns.strand.wait, Far)
+    )
+
+
+async def _stop(cell: Cell, placement: Placement) -> None:
+    """A turn that is cut off runs again elsewhere, so it is better that it ends here."""
+    with anyio.move_on_after(_LONGEST_GRACE):
+        while _is_at_work(cell) and placement.may_wait():
+            cell.turns.ending = True
+            await anyio.sleep(_BRIEFLY)
     cell.begin_stop()
     await cell.wait_gone()
 
@@ -59,6 +78,7 @@ class Single(Watchable):
         self.kind, self.units, self._path, self._placement = kind, [path], path, placement
         self.is_retired = self._is_up = False
         self._task_status: Any = None
+        self._marks: tuple[str | None, ...] = ()
         self._scope: anyio.CancelScope | None = None
 
     def gained(self, unit: str) -> None:
@@ -79,17 +99,23 @@ class Single(Watchable):
         if task_status is not None:
             task_status.started()
 
-    async def vacate(self, unit: str, *, at_once: bool) -> None:
+    def is_busy(self, unit: str) -> bool:
+        return False
+
+    async def vacate(self, unit: str) -> None:
         while self._scope is not None:
             self._scope.cancel()
             await self.changed()
         self.notify()
 
-    def retire(self) -> None:
-        self.is_retired = True
-        if self._scope is not None:
-            self._scope.cancel()
-        self.notify()
+    def saw_its_retirement(self, mark: str | None) -> None:
+        """One from before it was started is not its own."""
+        self._marks = (*self._marks[:1], mark)
+        if mark not in (None, self._marks[0]):
+            self.is_retired = True
+            self.units.clear()
+            self._placement.give_up(self._path)
+            self.notify()
 
     async def run(self, work: Callable[..., Awaitable[None]], task_status: Any) -> None:
         """Until the work ends by itself. If it is this node's from the start, its failure to start
@@ -118,7 +144,9 @@ class Single(Watchable):
             self.notify()
 
 
-async def keep_running(parent: Branch, make: Callable[[], Cell], *, task_status: Any) -> None:
+async def keep_running(
+    parent: Branch, make: Callable[[], Cell], placement: Placement, *, task_status: Any
+) -> None:
     """The actor is its parent's own child, beside the task that runs this."""
     cell = make()
     await start_child(parent, cell)
@@ -128,5 +156,5 @@ async def keep_running(parent: Branch, make: Callable[[], Cell], *, task_status:
     finally:
         with anyio.CancelScope(shield=True):
             if not (cell.gone or parent.is_about_to_stop(cell)):
-                await _stop(cell, _TO_END_A_TURN)
+                await _stop(cell, placement)
             await supervised.stop(cell)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
+
+import anyio
+
+from mailboxes import MailboxFull
 
 from ..core import supervised
 from ..core.asking import Asking
@@ -13,7 +18,8 @@ from ..core.errors import ActorCrashed, ActorStopped, DataError, StoreError
 from ..core.inbox import Inbox
 from ..core.message import Message
 from ..core.strand import current_strand
-from .placement import Placement
+from .layout import group_of
+from .placement import TICK, Placement
 from .post import Post, reach
 
 T = TypeVar("T")
@@ -72,16 +78,23 @@ class Home:
         if unit is None or not isinstance(argument, str | None):
             raise DataError(f"{path} takes no such order")
         if verb == "interrupt":
-            return await self.visit(unit, path, lambda inbox: inbox.interrupt(argument))
+            if argument is not None and self.has(unit):  # That message may be in the post.
+                with anyio.move_on_after(4 * TICK), suppress(MailboxFull, ActorStopped):
+                    await self._post.deliver(unit, path)
+            return await self.visit(unit, path, lambda inbox: inbox.interrupt(argument), post=False)
         if not self.has(unit):
             raise Moved
-        inbox = self._runtime.inboxes.get(path)
+        inbox, fence = self._runtime.inboxes.get(path), self._placement.held[unit]
         if verb == "erase":
             await self._storage.erase(path)
         elif verb not in ("stop", "join"):
             raise DataError(f"{path} takes no such order")
         elif inbox is not None:
             await (supervised.stop if verb == "stop" else supervised.join)(inbox.node)
-            if verb == "join" and unit not in self._placement.held and self._placement.is_leaving:
+            if verb == "join" and self._has_moved(unit, fence):
                 raise Moved
         return None
+
+    def _has_moved(self, unit: str, fence: int) -> bool:
+        """A single actor that has stopped for good gives up its unit, too."""
+        return self._placement.held.get(unit) != fence and group_of(unit) in self._placement.groups

@@ -1,5 +1,6 @@
 """The cluster's records."""
 
+from functools import lru_cache
 from hashlib import blake2b
 
 from ..core.durable import kinds
@@ -8,6 +9,8 @@ OWNER, NODE, BEAT, POST = kinds.CLUSTER, kinds.NODE, kinds.BEAT, kinds.POST
 
 UNIT = "unit"
 """Who has it: the `node`, the `life` of that node, and the `fence` of this tenure."""
+RETIRED = "retired"
+"""Changes when a single actor has stopped for good, which holds for every node."""
 LARGE = "large"
 """What NATS would not carry."""
 SLOT = "slot"
@@ -19,6 +22,7 @@ def number_of(text: str) -> int:
     return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest())
 
 
+@lru_cache(maxsize=16_384)
 def shard_of(family: str, name: str) -> str:
     """A unit that has a slash after its group."""
     return f"{family}//{number_of(name) % SHARDS:02}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -18,6 +19,7 @@ from .layout import LARGE, OWNER, number_of
 from .wire import Wire
 
 LARGEST = 256 * 1024
+_NAME = re.compile("[0-9a-z]{1,32}")
 _LARGE_IS_KEPT = 3600
 _LETTERS_A_MINUTE = 100
 
@@ -98,7 +100,7 @@ class Mail:
 
     def _open(self, envelope: Json) -> None:
         sender = envelope["from"]
-        if not (isinstance(sender, str) and sender.isascii() and sender.isalnum()):
+        if not (isinstance(sender, str) and _NAME.fullmatch(sender)):
             raise DataError("its sender is no node")
         if envelope["verb"] == "large":
             self._runtime.start_soon(partial(self._fetch, envelope["key"]))

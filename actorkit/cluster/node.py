@@ -20,8 +20,9 @@ from ..core.errors import DataError, StoreError
 from ..core.events import Feed
 from ..core.inbox import Inbox
 from ..core.message import Options
-from ..core.parent import start_child
+from ..core.parent import start_or_adopt
 from ..core.signals import Signal
+from ..core.store import DAY, Record
 from ..core.strand import current_runtime
 from ..core.stream import Chunks
 from ..core.supervised import Task
@@ -29,7 +30,7 @@ from .calls import Calls
 from .cycles import Cycles
 from .groups import Shards, Single, keep_running
 from .home import Home
-from .layout import head_of, shard_of
+from .layout import OWNER, RETIRED, head_of, shard_of
 from .mail import Mail
 from .placement import TICK, Placement
 from .post import Post
@@ -84,19 +85,21 @@ class OwnNode:
     def start(self) -> None:
         self._runtime.start_soon(self._do_chores)
 
-    async def leave(self, seconds: float) -> None:
+    async def leave(self, drain: float, shutdown: float) -> None:
         """Hand over what another node can take. The rest is this node's until it has drained."""
         placement = self.placement
         for path in placement.pools:
             if self._others_offer(path):
                 self._mail.wire.unsubscribe(self._mail.of_pool(path))
-        placement.is_leaving = True
-        with anyio.move_on_after(seconds):
+        placement.is_leaving, placement.must_be_gone_by = True, anyio.current_time() + drain
+        with anyio.move_on_after(drain + shutdown):
             await placement.settle()
             with suppress(StoreError):
                 await self._post.look()
-            while placement.is_handing_over() or self._post.is_busy():  # noqa: ASYNC110
+            while placement.is_handing_over() or (self._post.is_busy() and placement.may_wait()):
                 await anyio.sleep(_BRIEFLY)
+                if not placement.membership.is_sure():
+                    break  # The store is away, so nothing can be handed over.
 
     def close(self) -> None:
         self._chores.cancel()
@@ -195,10 +198,9 @@ class OwnNode:
 
     async def order(self, path: str, verb: str, argument: Json = None) -> Any:
         result = await self._sending.order(self._unit_for(path), path, verb, argument)
-        while verb == "stop" and self.placement.kinds.get(path) == "actor":
-            self._mail.to_all({"verb": "retire", "path": path})
-            self._retire(path)
-            await self.placement.changed()
+        with anyio.move_on_after(self.placement.membership.lease):
+            while verb == "stop" and self.placement.kinds.get(path) == "actor":
+                await self.placement.changed()
         return result
 
     def _unit_for(self, path: str) -> str:
@@ -222,12 +224,16 @@ class OwnNode:
             await Single(path, "actor", self.placement).run(run, task_status)
 
         async def run(*, task_status: Any) -> None:
-            await keep_running(parent, make, task_status=task_status)
+            await keep_running(parent, make, self.placement, task_status=task_status)
             if not parent.leaving:  # It was stopped, or given up on: that holds for every node.
-                self._mail.to_all({"verb": "retire", "path": path})
+                mark, until = self._storage.new_key(), self._runtime.now() + DAY
+                with suppress(StoreError):
+                    await self.placement.membership.commit(
+                        [Record(OWNER, RETIRED, path, mark, None, until)]
+                    )
 
         name = f"{path.rpartition('/')[2]} (placement)"
-        await start_child(parent, Task(parent, wait_for_its_turn, name, "transient", None, None))
+        await start_or_adopt(parent, Task(parent, wait_for_its_turn, name, "transient", None, None))
 
     async def alone(
         self, path: str, work: Callable[..., Awaitable[None]], task_status: Any
@@ -235,10 +241,6 @@ class OwnNode:
         if self.unit_of(path) is not None:  # Its parent runs on one node already.
             return await work(task_status=task_status)
         await Single(path, "task", self.placement).run(work, task_status)
-
-    def _retire(self, path: str) -> None:
-        if isinstance(single := self.placement.groups.get(path), Single):
-            single.retire()
 
     # Topics, and all else that arrives.
 
@@ -277,7 +279,7 @@ class OwnNode:
             self._desk.cancel(envelope)
         elif verb == "probe":
             self._cycles.take(envelope)
-        elif verb not in ("look", "slot", "event", "retire"):
+        elif verb not in ("look", "slot", "event"):
             raise DataError(f"there is no verb {verb!r:.100}")
         elif not is_own:
             self._take_news(verb, envelope)
@@ -289,5 +291,3 @@ class OwnNode:
             self._sharing.heard(envelope)
         elif verb == "event" and envelope["topic"] in self._topics:
             self._events.take(envelope)
-        elif verb == "retire":
-            self._retire(envelope["path"])

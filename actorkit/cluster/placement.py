@@ -20,7 +20,7 @@ from ..core.durable.storage import Storage
 from ..core.errors import StoreError
 from ..core.events import logger
 from ..core.store import Change, Conflict, Expect, Record
-from .layout import BEAT, OWNER, UNIT, group_of, number_of
+from .layout import BEAT, OWNER, RETIRED, UNIT, group_of, number_of
 from .membership import Membership
 
 TICK = 0.25
@@ -37,7 +37,11 @@ class Group(Protocol):
     async def ready(self) -> None:
         """Wait until what it has gained can be reached."""
 
-    async def vacate(self, unit: str, *, at_once: bool) -> None:
+    def saw_its_retirement(self, mark: str | None) -> None: ...
+    def is_busy(self, unit: str) -> bool:
+        """Whether a long turn is running in it."""
+
+    async def vacate(self, unit: str) -> None:
         """Stop all of it."""
 
 
@@ -54,6 +58,8 @@ class Placement(Watchable):
         self.held: dict[str, int] = {}
         """With its fencing number."""
         self.is_leaving = False
+        self.must_be_gone_by = math.inf
+        self.on_gain: Callable[[], object] = lambda: None
         self.pools: set[str] = set()
         self._tell_the_others = tell_the_others
         self._records: dict[str, Record] = {}
@@ -74,6 +80,9 @@ class Placement(Watchable):
     def look_again(self) -> None:
         self._has_news = True
         self._news.notify()
+
+    def may_wait(self) -> bool:
+        return bool(self.membership.life) and self._runtime.loop.time() < self.must_be_gone_by
 
     def is_handing_over(self) -> bool:
         return bool(self._going) or any(self._is_anothers(unit) for unit in self.held)
@@ -156,18 +165,26 @@ class Placement(Watchable):
         self._announced, self._renew_at = facts, now + min(membership.lease / _RENEWALS, 1)
 
     async def _look(self) -> None:
-        membership, records = self.membership, await self._storage.session.read(OWNER, [BEAT, UNIT])
+        groups = list(self.groups.items())
+        membership, records = (
+            self.membership,
+            await self._storage.session.read(OWNER, [BEAT, RETIRED, UNIT]),
+        )
         if await membership.take_note([it for it in records if it.kind == BEAT]):
             self._tell_the_others()
         self._records = {it.key: it for it in records if it.kind == UNIT}
         tenures = {unit: _tenure_in(it.data) for unit, it in self._records.items()}
         self._owners = {unit: it[0] for unit, it in tenures.items() if membership.is_alive(*it)}
+        marks = {it.key: it.data for it in records if it.kind == RETIRED}
+        for name, group in groups:
+            group.saw_its_retirement(marks.get(name))
         self.sum_up()
 
     async def _take_and_give(self) -> None:
         membership = self.membership
         for unit in [unit for unit in self.held if self._is_anothers(unit)]:
-            self.give_up(unit)
+            if not (self.may_wait() and self.groups[group_of(unit)].is_busy(unit)):
+                self.give_up(unit)
         wanted = [
             unit
             for group in self.groups.values()
@@ -201,6 +218,7 @@ class Placement(Watchable):
             else:
                 self.held[unit] = fence
                 group.gained(unit)
+        self.on_gain()
         self._runtime.arrived()
         self._tell_the_others()
 
@@ -216,7 +234,7 @@ class Placement(Watchable):
         return _best_for(unit, (own, *others)) != own
 
     async def _release(self, unit: str, group: Group) -> None:
-        await group.vacate(unit, at_once=not self.membership.life)
+        await group.vacate(unit)
         await self._let_go(unit)
         self._going.discard(unit)
         self._tell_the_others()

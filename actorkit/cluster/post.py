@@ -26,13 +26,16 @@ from ..core.inbox import Inbox
 from ..core.ref import Ref
 from ..core.runtime import Runtime
 from ..core.signals import Signal
-from ..core.store import LAST_KEY, Record
+from ..core.store import LAST_KEY, Change, Record
 from ..core.strand import current_strand
 from ..core.waits import Watched
 from . import letters
 from .layout import POST, group_of, head_of
 from .mail import Mail
 from .placement import TICK, Placement
+
+SIGNALS = "\x02"
+"""After a path, it names the post of its signals, which no full mailbox holds up."""
 
 _MOST_WAITING = 10_000
 _COUNT_EVERY = 500
@@ -56,13 +59,15 @@ class Post:
         self._rounds: WeakValueDictionary[str, _Round] = WeakValueDictionary()
         self._counts = Counter[str]()
         self._microsecond = 0
-        self.has_left_some: set[str] = set()
-        """The units for which this node's own post may still be waiting."""
+        self.may_have_some: dict[str, object] = {}
+        """The units whose post a sender on this node must not overtake: it may be its own."""
+        placement.on_gain = self._senders_have_come
 
     def is_busy(self) -> bool:
         return any(each.is_due or each.lock.locked() for each in self._rounds.values())
 
     async def leave(self, unit: str, path: str, fields: Json, step: Step | None) -> None:
+        path += SIGNALS * ("signal" in fields)
         await self._wait_for_room(unit, path)
         self._microsecond = max(self._microsecond + 1, int(self._runtime.now() * 1e6))
         key = f"{path}\x01{self._microsecond:014x}{self._mail.name}"
@@ -73,7 +78,7 @@ class Post:
         else:
             with anyio.CancelScope(shield=True):  # It takes no lease to send.
                 await self._storage.session.commit(changes)
-        self.has_left_some.add(unit)
+        self.may_have_some[unit] = self._microsecond
         if (owner := self._placement.owner_of(unit)) is not None:
             self._mail.to_node(owner, {"verb": "post", "path": path})
 
@@ -90,14 +95,19 @@ class Post:
             round.is_due = False
             while page := await self._read(unit, path, _AT_ONCE):
                 for record in page:
-                    await self._deliver(unit, path, record)
+                    await self._deliver(unit, path.removesuffix(SIGNALS), record)
                 if len(page) < _AT_ONCE:
                     break
 
     async def look(self) -> None:
         """For what a lost notification, or the last owner, has left."""
         session, units = self._storage.session, list(self._placement.held)
+        before = dict(self.may_have_some)
         found = await session.read(POST, units, limit=_AT_ONCE) if units else []
+        if not found:
+            self.may_have_some = {
+                unit: it for unit, it in self.may_have_some.items() if before.get(unit) != it
+            }
         if len(found) == _AT_ONCE:  # One long queue must not hide the others.
             found = []
             for unit in units:
@@ -107,6 +117,9 @@ class Post:
                     first = _ends_of(_path_of(page[-1]))[1]
         for unit, path in dict.fromkeys((it.kind, _path_of(it)) for it in found):
             self.deliver_soon(unit, path)
+
+    def _senders_have_come(self) -> None:
+        self.may_have_some = dict.fromkeys(self._placement.held, object())
 
     async def _read(self, unit: str, path: str, limit: int) -> list[Record]:
         return await self._storage.session.read(POST, [unit], *_ends_of(path), limit=limit)
@@ -141,23 +154,29 @@ class Post:
             fields = json.loads(record.data)
             if inbox is None:
                 raise DataError(f"{path} has stopped, or was never started")
-            if "signal" in fields:
-                signal = {name: fields[name] for name in ("signal", "id", "value")}
-                hash(key := signal_key(self._storage.codec, path, signal))
-            else:
-                message = letters.read(inbox, fields, "handler")
+            await self._hand_to(inbox, fields, taken)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             self._mail.refuse(error, path, _if_sound(fields), taken)
-            return await self._storage.writer.settled()
-        if "signal" in fields and isinstance(inbox, DurableInbox):
-            return await inbox.store_signal(signal, [taken])
+            await self._storage.writer.settled()
+
+    async def _hand_to(self, inbox: Inbox, fields: Json, taken: Change) -> None:
         if "signal" in fields:
-            value = self._storage.codec.decode(signal["value"], Any, path)
+            codec, signal = (
+                self._storage.codec,
+                {it: fields[it] for it in ("signal", "id", "value")},
+            )
+            if isinstance(inbox, DurableInbox):
+                return await inbox.store_signal(signal, [taken])
+            key, value = (
+                signal_key(codec, inbox.path, signal),
+                codec.decode(signal["value"], Any, inbox.path),
+            )
             await inbox.signal(key, Signal(key[0], object), value, None)
-        elif inbox.durable and message.options.message_id is None:
-            message.options = attrs.evolve(message.options, along=(taken,))
-            return await inbox.send(message)
         else:
+            message = letters.read(inbox, fields, "handler")
+            if inbox.durable and message.options.message_id is None:
+                message.options = attrs.evolve(message.options, along=(taken,))
+                return await inbox.send(message)
             await inbox.send(message)
         await self._storage.writer.write([taken]).wait()
 

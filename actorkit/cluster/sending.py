@@ -26,7 +26,7 @@ from . import letters
 from .calls import Calls
 from .home import Home, Moved
 from .mail import Mail
-from .post import Post
+from .post import SIGNALS, Post
 from .reading import open_stream
 
 
@@ -66,7 +66,7 @@ class Sending:
         await self._post.leave(unit, path, fields, options.step)
         if self._home.has(unit):
             with suppress(Exception):  # It is stored, and is delivered when that can be.
-                await self._post.deliver(unit, path)
+                await self._post.deliver(unit, path + SIGNALS)
 
     async def ask(
         self, unit: str | None, path: str, method: Any, given: Arguments, options: Options
@@ -81,9 +81,10 @@ class Sending:
             options = await self._repeatable(unit, handler, options)
         if self._is_here(unit, path):
             with suppress(Moved):
-                return await self._visit(unit, path, here)
+                return await self._visit(unit, path, here, is_a_query=handler.kind == "query")
         fields = letters.written(self._runtime, path, handler, given, options)
-        envelope = {"verb": "ask", "path": path, "message": fields}
+        envelope: Json = {"verb": "ask", "path": path, "message": fields}
+        envelope |= {"query": True} if handler.kind == "query" else {}
         return await self._call(unit, envelope, f"asks {path}.{handler.name}", handler)
 
     @asynccontextmanager
@@ -115,8 +116,10 @@ class Sending:
             return not self._mail.wire.is_connected and self._runtime.can_reach(path)
         return self._home.has(unit)
 
-    async def _visit(self, unit: str | None, path: str, work: Any) -> Any:
-        return await self._home.visit(unit, path, work, post=unit in self._post.has_left_some)
+    async def _visit(self, unit: str | None, path: str, work: Any, is_a_query: bool = False) -> Any:
+        return await self._home.visit(
+            unit, path, work, post=not is_a_query and unit in self._post.may_have_some
+        )
 
     async def _repeatable(self, unit: str | None, handler: Handler, options: Options) -> Options:
         """With an id, by which the next owner knows it, and its reply."""

@@ -141,7 +141,10 @@ class Desk:
                     order = envelope["path"], envelope["order"], envelope["argument"]
                     served.finish(value=await self._home.order(unit, *order))
                 else:
-                    await self._home.visit(unit, envelope["path"], partial(self._carry_out, served))
+                    work = partial(self._carry_out, served)
+                    await self._home.visit(
+                        unit, envelope["path"], work, post="query" not in envelope
+                    )
             except Moved:
                 served.finish(moved=True)
             except Exception as error:

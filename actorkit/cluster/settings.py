@@ -10,6 +10,7 @@ from ..store.postgres import address_of
 
 _SCHEMES = ("nats://", "tls://", "ws://", "wss://")
 _SHORTEST_LEASE = 1
+_OURS = {"error_cb", "disconnected_cb", "reconnected_cb", "closed_cb", "max_reconnect_attempts"}
 
 
 class ClusterError(ConnectionError):
@@ -33,6 +34,8 @@ class Cluster:
         check_seconds("Cluster: lease", lease)
         if not _SHORTEST_LEASE <= lease < math.inf:
             raise ValueError(f"Cluster: lease is at least {_SHORTEST_LEASE} second, and finite")
+        if ours := sorted(options.keys() & _OURS):
+            raise TypeError(f"Cluster: {ours[0]} is set by actorkit, which reconnects and logs")
         self._servers = [url.strip() for url in urls]
         self._lease, self._options = lease, options
         self._title = f"NATS at {', '.join(map(address_of, self._servers))}"

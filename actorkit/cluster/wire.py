@@ -36,7 +36,7 @@ async def open_wire(cluster: Cluster) -> AsyncIterator[Wire]:
         wire = Wire(cluster, bridge)
         try:
             with anyio.CancelScope(shield=True):
-                await bridge(wire.connect())
+                await bridge(wire.open())
             yield wire
         finally:
             with anyio.CancelScope(shield=True):
@@ -53,7 +53,7 @@ class Wire:
         self._native: Any = current_token().native_token
         self._context = copy_context()
         self._errands: deque[Callable[[], Any]] = deque()
-        self._subscriptions: dict[str, Any] = {}
+        self._subscriptions: dict[str, tuple[Any, Take, str]] = {}
         self._trouble = "no answer"
         self._has_connected = self._is_closing = False
 
@@ -75,38 +75,58 @@ class Wire:
     def unsubscribe(self, subject: str) -> None:
         self._leave(partial(self._unsubscribe, subject))
 
-    async def connect(self) -> None:
-        async def note(error: Exception) -> None:
-            words = self._scrubber.mask(f"{type(error).__name__}: {error}")
-            if self.is_connected and words != self._trouble:
-                logger.warning("%s: %s", title, words)
-            if self._has_connected or "Authorization" not in self._trouble:
-                self._trouble = words  # A server that has refused may then reset the connection.
-
-        async def gone() -> None:
-            if self._has_connected and not self._is_closing:
-                logger.warning("%s is away, and is waited for", title)
-
-        async def back() -> None:
-            logger.warning("%s is back", title)
-
-        title, self._loop, self._more = (
-            self._cluster._title,
-            asyncio.get_running_loop(),
-            asyncio.Event(),
-        )
+    async def open(self) -> None:
+        self._loop, self._more = asyncio.get_running_loop(), asyncio.Event()
         self._sender = asyncio.create_task(self._send_all())
+        await self._connect()
+
+    async def _connect(self) -> None:
         options: dict[str, Any] = _DEFAULTS | {"reconnect_to_server_handler": _next_server}
-        options |= self._cluster._options | {"max_reconnect_attempts": 1}
-        options |= {"error_cb": note, "disconnected_cb": gone, "reconnected_cb": back}
+        options |= self._cluster._options | {"max_reconnect_attempts": 1, "error_cb": self._note}
+        options |= {"disconnected_cb": self._gone, "reconnected_cb": self._back}
         try:
-            await self._client.connect(self._cluster._servers, **options)
+            await (client := Client()).connect(
+                self._cluster._servers, closed_cb=self._closed, **options
+            )
         except Exception as error:
             if not isinstance(error, nats.errors.NoServersError):
-                await note(error)
-            raise ClusterError(f"{title} cannot be reached: {self._trouble}") from None
-        # The client has one limit for its first connection and for later ones.
-        self._client.options["max_reconnect_attempts"], self._has_connected = -1, True
+                await self._note(error)
+            raise ClusterError(
+                f"{self._cluster._title} cannot be reached: {self._trouble}"
+            ) from None
+        client.options["max_reconnect_attempts"] = -1  # It has one limit for first and later tries.
+        self._client, self._has_connected = client, True
+
+    async def _note(self, error: Exception) -> None:
+        words = self._scrubber.mask(f"{type(error).__name__}: {error}")
+        if self.is_connected and words != self._trouble:
+            logger.warning("%s: %s", self._cluster._title, words)
+        if self._has_connected or "Authorization" not in self._trouble:
+            self._trouble = words  # A server that has refused may then reset the connection.
+
+    async def _gone(self) -> None:
+        if self._has_connected and not self._is_closing:
+            logger.warning("%s is away, and is waited for", self._cluster._title)
+
+    async def _back(self) -> None:
+        logger.warning("%s is back", self._cluster._title)
+
+    async def _closed(self) -> None:
+        """The client gives up for good after some errors of the server's."""
+        if self._has_connected and not self._is_closing:
+            self._has_connected = False
+            self._errands.appendleft(self._start_afresh)
+            self._more.set()
+
+    async def _start_afresh(self) -> None:
+        while not (self._has_connected or self._is_closing):
+            await asyncio.sleep(_WHILE_IT_IS_AWAY.maximum)
+            with suppress(ClusterError):
+                await self._connect()
+        wanted, self._subscriptions = self._subscriptions, {}
+        for subject, (_, take, queue) in wanted.items():
+            await self._subscribe(subject, take, queue)
+        await self._back()
 
     async def close(self) -> None:
         self._is_closing = True
@@ -140,11 +160,15 @@ class Wire:
                 self._native.run_sync_soon(self._context.run, take, message.data)
 
         await self._unsubscribe(subject)
-        self._subscriptions[subject] = await self._client.subscribe(subject, queue, arrived)
+        self._subscriptions[subject] = (
+            await self._client.subscribe(subject, queue, arrived),
+            take,
+            queue,
+        )
 
     async def _unsubscribe(self, subject: str) -> None:
         if (subscription := self._subscriptions.pop(subject, None)) is not None:
-            await subscription.unsubscribe()
+            await subscription[0].unsubscribe()
 
 
 def _next_server(servers: list[Any], info: object) -> tuple[Any, float]:

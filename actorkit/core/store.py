@@ -133,7 +133,7 @@ class Session(Reader, Protocol):
         """Return when there may be a request with a higher id."""
 
     def hurry(self, seconds: float) -> None:
-        """The system is closing, so a server that is away is waited for only so much longer."""
+        """The system is closing, so a server that is away is waited for only so long."""
 
 
 class Store(ABC):

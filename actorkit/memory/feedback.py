@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -11,9 +12,10 @@ from ..core.data.codec import dumps
 from ..core.store import Record
 from ..core.system import System
 from ..trace import layout
-from ..trace.reader import open_trace
+from ..trace.reader import NotFound, Shelf, open_trace
 from ..trace.recorder import Recorder
 from ..trace.recording import fill_in
+from ..trace.spans import Fields
 from ..trace.timeline import beginning
 from ..trace.values import brief, untagged
 from .effects import Commit, once
@@ -67,58 +69,84 @@ class Case:
 
 
 async def attach(caller: Caller, run: Any, feedback: Feedback) -> Case:
-    id, agent = (
-        (run, None)
-        if isinstance(run, str)
-        else (getattr(run, "run", None), getattr(run, "agent", None))
-    )
-    if not isinstance(id, str):
-        raise TypeError(f"feedback is for a spawned agent's Result or a run's id, not {run!r:.100}")
+    """Whoever has a `Result` knows all that it holds, and may judge it."""
     if not isinstance(feedback, Feedback):
         raise TypeError(f"write Feedback(text, kind=..., score=...), not {feedback!r:.100}")
-    work = partial(_attach, caller, id, agent, feedback)
+    if not (isinstance(run, str) or hasattr(run, "stop_reason")):
+        raise TypeError(f"feedback is for an agent's Result or a run's id, not {run!r:.100}")
+    id = run if isinstance(run, str) else run.run
+    work = partial(_attach, caller, run, id, feedback)
     return await once(
         caller.runtime, "memory.feedback", {"run": id, "feedback": feedback}, Case, work
     )
 
 
 async def _attach(
-    caller: Caller, run: str, agent: str | None, feedback: Feedback, commit: Commit
+    caller: Caller, run: Any, id: str | None, feedback: Feedback, commit: Commit
 ) -> Case:
-    runtime = caller.runtime
-    if not isinstance(recorder := runtime.tap, Recorder):
-        raise ValueError('feedback attaches to the trace: write open_system(store="agents.db")')
+    runtime, keeping = caller.runtime, keeping_of(caller.runtime)
+    if not isinstance(recorder := runtime.tap, Recorder) or id is None:
+        if isinstance(run, str):
+            raise ValueError('a run\'s id needs the trace: write open_system(store="agents.db")')
+        return _case_of(run, [])
     async with open_trace(System(runtime)) as trace:
-        spans = sorted(await trace._shelf.all_spans(run), key=beginning)
-        turns = [it for it in spans if it["kind"] == "turn"]
-        thinking = {it.get("turn") for it in spans if it["kind"] == "model"}
-        named = [it for it in reversed(turns) if it["path"] == agent]
-        if not (choices := named or [it for it in turns if it["id"] in thinking] or turns):
-            raise ValueError(f"the run {run} is a call outside the actors: nobody could learn")
-        turn = choices[0]
-        above = [it for it in turns if turn["path"].startswith(f"{it['path']}/")][:1]
-        for each in (turn, *above):
-            await fill_in(trace._shelf, each, ("input", "output"))
-    session = turn.get("session")
-    if (calling_actor() or caller.session) and caller.session != session:
-        raise ScopeError(f"the run {run} belongs to another session")
-    if caller.actor and session is None and not f"{turn['path']}/".startswith(f"{caller.actor}/"):
-        raise ScopeError(
-            f"{caller.actor} may judge only its own runs, its children's and its session's"
+        spans: list[Fields] = []
+        with suppress(*() if isinstance(run, str) else (NotFound,)):
+            spans = sorted(await trace._shelf.all_spans(id), key=beginning)
+        case = (
+            await _case_in(trace._shelf, spans, caller)
+            if isinstance(run, str)
+            else _case_of(run, spans)
         )
-    tools = (it["name"] for it in spans if it["kind"] == "tool" and it.get("parent") == turn["id"])
-    own = tuple(dict.fromkeys(it for it in tools if not it.startswith(("memory.", "session."))))
-    task = _text_in(turn.get("input"), "prompt", _LONGEST_TASK) or turn["name"]
-    for prompt in (_text_in(it.get("input"), "prompt", _LONGEST_TASK) for it in above):
-        task = prompt if prompt and prompt in task else task  # Without its team's briefing.
-    answer = _text_in(turn.get("output"), "text", _LONGEST_TEXT)
-    case = Case(run, turn.get("to") or turn["path"], session, task, answer, own)
-    fields = attrs.asdict(feedback) | {"agent": turn["path"], "time": runtime.now()}
-    key = f"{layout.key_of(run)}/{keeping_of(runtime).new_id()}"
-    until = runtime.now() + keeping_of(runtime).records.retention.trace
+    fields = attrs.asdict(feedback) | {"agent": case.actor, "time": runtime.now()}
+    key, until = (
+        f"{layout.key_of(id)}/{keeping.new_id()}",
+        runtime.now() + keeping.records.retention.trace,
+    )
     data = dumps(recorder.masks.json("feedback", fields))
     await commit([Record(layout.OWNER, layout.FEEDBACK, key, data, None, until)], case)
     return case
+
+
+def _case_of(result: Any, spans: list[Fields]) -> Case:
+    turns = [it["id"] for it in spans if (it["kind"], it["path"]) == ("turn", result.agent)]
+    tools = _tools_of(turns[-1], spans) if turns else ()
+    task, answer = result.prompt.strip() or "run", brief(result.text, _LONGEST_TEXT).strip()
+    return Case(result.run or "", result.agent, result.session, task, answer, tools)
+
+
+async def _case_in(shelf: Shelf, spans: list[Fields], caller: Caller) -> Case:
+    """That of the first turn which called a model, or else of the first."""
+    turns = [it for it in spans if it["kind"] == "turn"]
+    thinking = {it.get("turn") for it in spans if it["kind"] == "model"}
+    if (
+        turn := next((it for it in turns if it["id"] in thinking), turns[0] if turns else None)
+    ) is None:
+        raise ValueError("that run is a call outside the actors: nobody could learn from it")
+    session, is_own = turn.get("session"), f"{turn['path']}/".startswith(f"{caller.actor}/")
+    if (calling_actor() or caller.session) and (
+        caller.session != session or not (session or is_own)
+    ):
+        raise ScopeError(
+            "by its id, an actor judges only a run of its session, or else its own or a child's:"
+            " pass the agent's Result instead"
+        )
+    await fill_in(shelf, turn, ("input", "output"))
+    task = _text_in(turn.get("input"), "prompt", _LONGEST_TASK) or turn["name"]
+    answer = _text_in(turn.get("output"), "text", _LONGEST_TEXT)
+    return Case(
+        turn["run"],
+        turn.get("to") or turn["path"],
+        session,
+        task,
+        answer,
+        _tools_of(turn["id"], spans),
+    )
+
+
+def _tools_of(turn: str, spans: list[Fields]) -> tuple[str, ...]:
+    names = (it["name"] for it in spans if it["kind"] == "tool" and it.get("parent") == turn)
+    return tuple(dict.fromkeys(it for it in names if not it.startswith(("memory.", "session."))))
 
 
 def _text_in(data: Any, field: str, most: int) -> str:
@@ -130,7 +158,7 @@ def _text_in(data: Any, field: str, most: int) -> str:
 
 def lesson_from(case: Case, feedback: Feedback) -> Note | None:
     """Its title is the task, which is how a similar one finds it."""
-    about: dict[str, Any] = {"title": case.task, "source": f"run {case.run}"}
+    about: dict[str, Any] = {"title": case.task, "source": f"feedback {case.run}".strip()}
     about["tags"] = filter(None, ("feedback", feedback.kind))
     score = feedback.score
     if score is not None and score >= _GOOD and feedback.kind is None and case.answer:

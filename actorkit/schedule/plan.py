@@ -68,6 +68,9 @@ def check_target(path: str, ref: object, method: object, argument: str) -> None:
         inspect.signature(handler.function).bind(None, None)
     except TypeError:
         raise TypeError(f"{path}: {handler.name} must take one argument, the {argument}") from None
+    if list(inspect.signature(handler.function).parameters.values())[1].annotation in (str, "str"):
+        advice = "write a handler that takes it, and asks the agent"
+        raise TypeError(f"{path}: {handler.name} takes text, and would get a {argument}: {advice}")
 
 
 def as_check(path: str, function: Any, arguments: int, timeout: float) -> Tool[..., Any]:

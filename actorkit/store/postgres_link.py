@@ -43,9 +43,9 @@ _AWAY = (
 
 
 class Link:
-    def __init__(self, store: PostgresStore, bridge: Bridge, *, waits: bool) -> None:
+    def __init__(self, store: PostgresStore, bridge: Bridge) -> None:
         self.title, self._store, self._bridge = store._title, store, bridge
-        self.gives_up_at = math.inf if waits else -math.inf
+        self._patience, self._patient_since = 0.0, -math.inf
         self._scrubber = Scrubber(secrets_of(store._url, store._options))
         settings = {"search_path": f'"{store._schema}", public', "application_name": "actorkit"}
         self._options: dict[str, Any] = {
@@ -65,7 +65,12 @@ class Link:
             """Nothing of a connection's state is changed, so a reset would only cost a trip."""
 
         async def connect() -> None:
-            sizes: dict[str, Any] = {"min_size": 1, "max_size": _CONNECTIONS, "reset": keep}
+            sizes: dict[str, Any] = {
+                "init_size": 1,
+                "min_size": 0,
+                "max_size": _CONNECTIONS,
+                "reset": keep,
+            }
             self._pool = await asyncpg.create_pool(self._store._url, **sizes | self._options)
 
         try:
@@ -87,6 +92,10 @@ class Link:
                 each.terminate()
 
         await self._bridge(close())
+
+    def wait_for(self, seconds: float) -> None:
+        """How long it waits for a server that is away."""
+        self._patience, self._patient_since = seconds, anyio.current_time()
 
     async def lock(self, *, shared: bool) -> bool:
         self._lock = f"SELECT pg_try_advisory_lock{'_shared' * shared}(hashtext($1))"
@@ -121,7 +130,9 @@ class Link:
         return result
 
     async def _wait(self, error: Exception, failures: int) -> None:
-        if anyio.current_time() >= self.gives_up_at:
+        if not self._is_away:
+            self._patient_since = anyio.current_time()
+        if anyio.current_time() >= self._patient_since + self._patience:
             text = f"{self.title} is away, and a write may or may not have been made"
             raise Busy(f"{text}: {self._words(error)}") from None
         if not self._is_away:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -35,13 +36,14 @@ _MARK = "actorkit format "
 @asynccontextmanager
 async def open_session(store: PostgresStore, purpose: str) -> AsyncIterator[PostgresSession]:
     async with open_bridge() as bridge:
-        session = PostgresSession(link := Link(store, bridge, waits=purpose != "visit"))
+        session = PostgresSession(link := Link(store, bridge))
         try:
             with anyio.CancelScope(shield=True):
                 await link.open()
             await link.run(partial(_prepare, store, purpose != "visit"))
             if purpose != "visit" and not await link.lock(shared=purpose == "share"):
                 raise await already_open(store._title, session)
+            link.wait_for(0 if purpose == "visit" else math.inf)
             yield session
         finally:
             with anyio.CancelScope(shield=True):
@@ -149,4 +151,4 @@ class PostgresSession:
             raise inbox_is_full(self.link.title)
 
     def hurry(self, seconds: float) -> None:
-        self.link.gives_up_at = anyio.current_time() + seconds
+        self.link.wait_for(seconds)

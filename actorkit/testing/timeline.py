@@ -103,7 +103,11 @@ class Timeline:
     def add_event(self, time: float, event: Event) -> None:
         if event.kind in ("start", "stop"):
             return
-        text = f"{event.name} {event.outcome}" if event.outcome else event.kind.replace("_", " ")
+        text = (
+            f"{event.name or event.kind} {event.outcome}"
+            if event.outcome
+            else event.kind.replace("_", " ")
+        )
         if event.error is not None and event.outcome in ("raised", "crashed"):
             text += f": {_short(event.error)}"
         self.add(time, (event.path, f"[{text}]", ""))

@@ -18,7 +18,9 @@ _LOOK_AGAIN = 1.0
 
 
 class SharedAllowance:
-    """Uses are counted by slices of the window, each as if it came at the end of its slice."""
+    """Uses are counted by slices of the window, each as if it came at the end of its slice,
+    and after the commit that counts it.
+    """
 
     def __init__(self, cluster: Transport, owner: str, terms: Terms, now: Callable[[], float]):
         self.cluster, self._owner, self._terms, self._now = cluster, owner, terms, now
@@ -68,7 +70,7 @@ class SharedAllowance:
             return shared | {"full_at": max(shared.get("full_at", 0), now) + weight * per / amount}
         uses, time = (
             dict(self._uses_in(shared)),
-            math.ceil((now + SLACK) * _SLICES / per) * per / _SLICES,
+            math.ceil((now + 2 * SLACK) * _SLICES / per) * per / _SLICES,
         )
         # What is given back comes off the oldest slices, so that no window is undercounted later.
         for old in list(uses) if weight < 0 else ():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
 from functools import partial
 from hashlib import blake2b
 from typing import Any
@@ -57,7 +56,8 @@ class Keys:
             news.notify()
         return index
 
-    async def enter(self, slot: Any, spare: list[int], stack: AsyncExitStack) -> None:
+    async def choose(self, slot: Any, spare: list[int]) -> list[int]:
+        """Gives the slot the best. Returns that, and those that are as good, for a cluster."""
         outlooks = [[await guard._outlook() for guard in own] for own in self._guards]
         self._waiting[slot] = outlooks, (news := Watchable())
         try:
@@ -65,12 +65,14 @@ class Keys:
                 if all(map(self._fails, outlooks)):
                     break
                 await wait_for(
-                    f"a value of {slot.name}", news, min(ready, self._time() + _LOOK_AGAIN)
+                    f"the limits of a value of {slot.name}",
+                    news,
+                    min(ready, self._time() + _LOOK_AGAIN),
                 )
         finally:
             del self._waiting[slot]
-        for guard in self._guards[slot.index]:
-            await stack.enter_async_context(guard)
+        others = (index for index in range(len(outlooks)) if index != slot.index)
+        return [slot.index, *(it for it in others if self._ready_at(outlooks, it) == -math.inf)]
 
     def _ready_at(self, outlooks: Outlooks, index: int) -> float:
         ready = max(outlook().ready_at for outlook in outlooks[index])

@@ -120,7 +120,7 @@ class RateLimit(Gate):
         return lambda: Outlook(state.ready_at(weight), False)
 
     async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        return _Admission(self, await self._lasting.state(), self._weigh(entrance))
+        return _Admission(self, await self._lasting.state(), self._weigh(entrance), entrance)
 
     def _weigh(self, entrance: Entrance | None) -> int:
         if not callable(self._weight):
@@ -163,7 +163,9 @@ def _shared_part_of(state: Allowance) -> SharedAllowance | None:
 class _Admission(Pass):
     """A thread may correct it, so that only takes effect at its end, in the event loop."""
 
-    def __init__(self, limit: RateLimit, state: Allowance, weight: int) -> None:
+    def __init__(
+        self, limit: RateLimit, state: Allowance, weight: int, entrance: Entrance | None
+    ) -> None:
         super().__init__(limit)
         self.state = state
         self.true_weight: int | None = None
@@ -171,8 +173,19 @@ class _Admission(Pass):
         self._news: Write | None = None
         self._weight = weight
         self._use: Use | None = None
+        self._entrance, self._shared_at = entrance, -math.inf
 
     def is_good(self) -> bool:
+        return self._is_good_here() and not self._needs_the_cluster()
+
+    def _needs_the_cluster(self) -> bool:
+        """Only at the last moment, since other nodes cannot know how long later guards take."""
+        if self.state.cluster is None:
+            return False
+        is_last = self._entrance is None or self in self._entrance.passes
+        return is_last and self.state.loop.time() > self._shared_at + SLACK
+
+    def _is_good_here(self) -> bool:
         use, state = self._use, self.state
         if use is not None and not use.weight:
             return state.held_until <= state.loop.time()
@@ -183,11 +196,12 @@ class _Admission(Pass):
         return self.state.held_until <= self.state.loop.time()
 
     async def renew(self) -> None:
+        if self._use and self._is_good_here() and (shared := _shared_part_of(self.state)):
+            await shared.take(self._weight)
+            self._shared_at = self.state.loop.time()
+            return self.state.move_to_now(self._use)
         had_a_turn = self._give_back()
         self._use = await self.state.take(self._weight, first=had_a_turn)
-        if (shared := _shared_part_of(self.state)) is not None:
-            await shared.take(self._weight)
-            self.state.move_to_now(self._use)
         # On disk before the request leaves, or a crash loop would be free.
         if (write := self.state.save(self._use)) is not None:
             await write.wait()

@@ -112,12 +112,16 @@ class Semaphore(Generic[T]):
         if state.keys is not None or cluster is not None:
             try:
                 async with AsyncExitStack() as guards:
-                    if state.keys is not None:
-                        await state.keys.enter(slot, state.spare, guards)
+                    keys, choices = state.keys, list(range(self._size))
+                    if keys is not None:
+                        choices = await keys.choose(slot, state.spare)
                     if cluster is not None:
-                        choices = [slot.index] if state.keys else list(range(self._size))
                         slot.lent, give_back = await cluster.claim(self.name, choices)
                         guards.callback(give_back)
+                    for guard in (
+                        self.each[slot.index if slot.lent is None else slot.lent] if keys else ()
+                    ):
+                        await guards.enter_async_context(guard)
                     slot.guards = guards.pop_all()
             except BaseException:
                 state.release(slot)

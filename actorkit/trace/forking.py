@@ -52,5 +52,7 @@ def check_kept(path: str, wanted: int, kept: list[int]) -> int:
 
 async def _records_of(reader: Reader, path: str) -> list[Record]:
     if not (records := await reader.read(path, [kinds.CHECKPOINT, kinds.ENTRY])):
-        raise NotFound(f"the store has no checkpoint of {path}: only a durable actor's are stored")
+        raise NotFound(
+            f"the store has no checkpoint of {path}: is it durable, and is that its path?"
+        )
     return records

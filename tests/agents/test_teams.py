@@ -65,7 +65,7 @@ async def test_a_worker_has_its_classes_name_and_text_and_its_bosses_model():
 
 
 async def test_a_worker_may_see_the_full_context_and_be_forwarded_word_for_word(store):
-    scout = member("scout", lambda it: f"  «{prompt_of(it)}»\n", context="full")
+    scout = member("scout", lambda it: f"  «{prompt_of(it)}»\n", sees="all")
     forward = call("forward_answer", worker="scout")
     script = by_step(forward, call("scout", task="look"), forward)
     async with running(script, tools=[scout], store=store) as (ann, model):

@@ -129,7 +129,7 @@ async def test_approval_is_asked_once_calls_keep_failing():
         return number % 2 == 0
 
     async with watching():
-        await failures(adaptive := Adaptive(picky, approve=approve), range(6))
+        await failures(adaptive := Adaptive(picky, approval=approve), range(6))
         with pytest.raises(PermissionError, match="not approved"):
             await adaptive(7)
         assert await adaptive(8) == "done"
@@ -137,7 +137,7 @@ async def test_approval_is_asked_once_calls_keep_failing():
 
 async def test_an_agent_learns_to_ask_for_approval():
     script = by_step(call("picky", number=1), "ok")
-    async with running(script, tools=[Adaptive(picky, approve=True)]) as (ann, model):
+    async with running(script, tools=[Adaptive(picky, approval=True)]) as (ann, model):
         for _ in range(3):
             await ann.ask(Agent.run, "go")
         await ann.tell(Agent.run, "go")

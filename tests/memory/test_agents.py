@@ -21,6 +21,7 @@ from actorkit.memory import (
     SharedSession,
     Skill,
 )
+from actorkit.testing import explore
 from actorkit.trace import replay
 from agent_kit import add, by_step, call, nap, results, running
 from remembering import Topics, texts
@@ -273,3 +274,25 @@ async def test_without_a_session_an_actor_cannot_judge_a_stranger():
     async with open_system(store=MemoryStore()) as system:
         result = await (await spawn(system))[0].ask(Agent.run, "my salary")
         assert await (await clerk(system, check)).ask(Clerk.work, result.run) == "refused"
+
+
+def test_feedback_on_a_result_reaches_its_agent_wherever_the_process_is_killed():
+    async def judge(self):
+        result = await self.system.lookup(Agent, "ann").ask(Agent.run, "The price?")
+        return (await memory.feedback(result, Feedback("In euros"))).title
+
+    async def work(store):
+        async with open_system(store=store) as system:
+            await system.spawn(partial(Agent, ScriptedModel(ok)), name="ann", durable=True)
+            assert (
+                await (await clerk(system, judge)).options(message_id="m").ask(Clerk.work)
+                == "The price?"
+            )
+            return await memory.view(system, actor="ann").notes()
+
+    async def scenario(sim):
+        with sim.kill_anywhere():
+            await work(sim.store)
+        assert [(it.text, it.count) for it in await work(sim.store)] == [("In euros", 1)]
+
+    explore(scenario, runs=100)

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import ssl
 from collections import Counter
 from functools import partial
 from itertools import pairwise
@@ -20,8 +21,10 @@ from actorkit import (
     Interrupted,
     MemoryStore,
     Pool,
+    PostgresStore,
     RateLimit,
     Semaphore,
+    StoreError,
     Topic,
     gather,
     handler,
@@ -29,10 +32,10 @@ from actorkit import (
     tool,
 )
 from actorkit.agents import Agent, Delta, ScriptedModel
-from actorkit.cluster import ClusterError, nodes, owner_of
+from actorkit.cluster import Cluster, ClusterError, nodes, owner_of
 from actorkit.schedule import Every, Firing, start_job
 from cast import outcome
-from daemons import PASSWORD, Nats
+from daemons import PASSWORD, Nats, Postgres
 from nodes import Declined, Member, cluster_of, go
 from ports import free_port
 from stored import until
@@ -327,6 +330,7 @@ async def test_what_is_malformed_oversized_or_undeclared_becomes_a_dead_letter(p
             )
 
         bad = ["{not json", "[]", json.dumps("x" * 300_000), ask(1, "members/m", "undeclared")]
+        bad += [ask(4, "members/m", "total").replace('"x"', f'"{"x" * 5000}"')]
         bad += [ask(2, "members/m", "add", amount="1"), ask(3, "plain", "add", amount=1)]
         with socket.create_connection(("127.0.0.1", nats.port)) as server:
             lines = [f"CONNECT {json.dumps({'user': 'node', 'pass': PASSWORD, 'verbose': False})}"]
@@ -358,3 +362,102 @@ async def test_clear_errors_at_the_start(url, nats, caplog):
     with pytest.raises(ValueError, match="PostgreSQL"):
         async with open_system(store=MemoryStore(), cluster=nats.url):
             pass
+
+
+async def test_a_full_mailbox_or_a_bad_tell_holds_up_no_signal_or_query(url, nats):
+    async def setup(system, name):
+        await system.spawn(partial(Member, name), name="one", durable=True, capacity=2)
+
+    async with cluster_of("ab", url, nats, setup) as cluster:
+        ref = cluster.systems["b"].lookup(Member, "one")
+        await ref.options(message_id="used").ask(Member.add, 0)
+        await ref.options(message_id="used").tell(Member.where)
+        await ref.tell(Member.wait)
+        for _ in range(5):
+            await ref.tell(Member.add, 1)
+        assert await ref.ask(Member.total) == 0
+        await ref.signal(go, "now")
+        assert await ref.ask(Member.add, 0) == 5
+        assert [it.handler for it in cluster.systems["a"].dead_letters] == ["where"]
+
+
+async def test_a_node_that_joins_or_leaves_cuts_off_no_turn(url, nats):
+    @tool(on_unknown="fail")
+    async def charge() -> None:
+        await anyio.sleep(1.5)
+
+    class Payer(Actor):
+        @handler
+        async def pay(self) -> None:
+            await charge()
+            await self.ref.tell(Payer.note)
+
+        @handler
+        async def note(self) -> None:
+            pass
+
+    async def setup(system, name):
+        await system.family(Payer, name="payers")
+
+    async def soon(step, name):
+        await anyio.sleep(0.3)
+        await step(name)
+
+    async with cluster_of("a", url, nats, setup) as cluster:
+        refs = [cluster.systems["a"].lookup(Payer, f"payers/{key}") for key in range(10)]
+        for step in (cluster.join, cluster.leave):
+            await gather(partial(soon, step, "b"), *(partial(it.ask, Payer.pay) for it in refs))
+            await anyio.sleep(0.5)
+        assert cluster.systems["a"].dead_letters == []
+
+
+async def test_a_key_that_is_free_is_lent_though_another_node_has_the_first(url, nats):
+    lent = set()
+
+    def make():
+        keys = Semaphore.of(["key-1", "key-2"], each=RateLimit(9, per=1, name="each"), name="keys")
+
+        async def use():
+            async with keys as key:
+                lent.add(key)
+                await until(have_both)
+
+        return use
+
+    async def have_both():
+        return len(lent) == 2
+
+    async with cluster_of("ab", url, nats) as cluster:
+        await gather(*(partial(ref.ask, Caller.call) for ref in await callers(cluster, make)))
+    assert lent == {"key-1", "key-2"}
+
+
+async def test_credentials_and_tls_reach_both_clients(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    words = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    words += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    await anyio.run_process(words)
+    trusting, doubting = (
+        ssl.create_default_context(cafile=certificate),
+        ssl.create_default_context(),
+    )
+    postgres = Postgres("-c", "ssl=on")
+    postgres.give({"server.key": key, "server.crt": certificate})
+    with postgres, Nats("--tls", "--tlscert", certificate, "--tlskey", key) as nats:
+        url, servers = (
+            f"postgresql://app@127.0.0.1:{postgres.port}/postgres",
+            f"tls://127.0.0.1:{nats.port}",
+        )
+
+        def system_with(for_postgres, for_nats):
+            cluster = Cluster(servers, tls=for_nats, user="node", password=PASSWORD)
+            return open_system(
+                store=PostgresStore(url, ssl=for_postgres, password=PASSWORD), cluster=cluster
+            )
+
+        async with system_with(trusting, trusting) as system:
+            assert len(nodes(system)) == 1
+        for contexts in ((doubting, trusting), (trusting, doubting)):
+            with pytest.raises((StoreError, ClusterError), match="CERTIFICATE_VERIFY_FAILED"):
+                async with system_with(*contexts):
+                    pass

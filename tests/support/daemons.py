@@ -103,6 +103,11 @@ class Postgres(Daemon):
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
 
+    def give(self, files):
+        for name, source in files.items():
+            copy = shutil.copy(source, self.folder / "data" / name)
+            shutil.chown(copy, self._user.get("user", os.geteuid()))
+
     def url_of(self, database):
         return f"postgresql://app:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 

@@ -217,7 +217,10 @@ async def write(path):
         with closing(sqlite3.connect(path)) as connection:
             # Guards and patterns expire by fixed times, which would change the file as it ages.
             connection.execute("UPDATE records SET expires = 5e9 WHERE expires < 5e9")
+            for folder in (Path(__file__).parents[2], sys.base_prefix):  # In tracebacks.
+                connection.execute("UPDATE records SET data = replace(data, ?, '')", [f"{folder}/"])
             connection.commit()
+            connection.execute("VACUUM")
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         os._exit(0)
 

@@ -24,9 +24,9 @@ async def check_the_rest(system):
     async with hold_lease(system, "lease") as lease:
         assert lease.fence == 2
     assert await Adaptive(format_1.north, format_1.south)() == "south"
-    assert (await failure_patterns(system))[0].remedies == {"reorder": (1, 0)}
+    assert {"reorder": (1, 0)} in [each.remedies for each in await failure_patterns(system)]
     poster = await system.spawn(Poster, name="poster")
-    job = await start_job(system, Every(CENTURY), poster, Poster.post, name="job", verify=None)
+    job = await start_job(system, Every(1e9), poster, Poster.post, name="job", verify=None)
     assert "refused" in (await job.receipts())[0].reason
     heart = await start_heartbeat(
         system, [Check(lambda: None, name="disk")], name="heart", every=CENTURY

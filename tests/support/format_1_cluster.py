@@ -49,7 +49,7 @@ async def post(url, servers):
 async def check(url, servers):
     async with node(url, servers) as system, Semaphore(1, name="only"):
         ref = await system.spawn(partial(Member, ""), name="one", durable=True)
-        assert (await ref.ask(Member.wait), await ref.ask(Member.total)) == ("posted", 11)
+        assert (await ref.ask(Member.wait), await ref.ask(Member.add, 0)) == ("posted", 11)
         breaker, limit = guards()
         assert (await breaker.status()).reason == "by hand"
         with anyio.move_on_after(0.2) as waiting:

@@ -18,7 +18,7 @@ from ..models.model import Model
 from ..result import Ending, Result, StopReason
 from ..tooling.answers import FINAL_ANSWER
 from ..tooling.toolbox import Toolbox
-from ..whereabouts import own_turns, report, title_of, traced_run
+from ..whereabouts import about, own_turns, report, title_of
 from . import history
 from .aid import dispensable
 from .calls import Call, calls_of, carry_out, close, tidied
@@ -102,7 +102,7 @@ class Run:
         finally:
             context.save()
             self._show_budget()
-        result = self._result_of(ending)
+        result = self._result_of(ending, prompt)
         for aid in self.agent.memory:
             with dispensable(self, aid):
                 await aid._after(result)
@@ -295,7 +295,7 @@ class Run:
         if self.agent._actorkit_audience is not None and message.role != "user":
             self.agent._actorkit_audience.tell(message)
 
-    def _result_of(self, ending: Ending) -> Result[Any]:
+    def _result_of(self, ending: Ending, prompt: str) -> Result[Any]:
         title, meter = title_of(self.agent), self.meter
         report(self.agent, "run", ending.reason)
         output = ending.text if self.toolbox.answer is None else None
@@ -306,5 +306,5 @@ class Run:
             raise NoAnswer(text, ending.reason)
         spent = meter.usage, meter.steps, meter.seconds
         return Result(
-            output, ending.text, ending.reason, *spent, title, ending.handoff, traced_run()
+            output, ending.text, ending.reason, *spent, title, ending.handoff, *about(prompt)
         )

@@ -21,7 +21,7 @@ from ..models.model import Model
 from ..participant import Participant, check_task, take_options
 from ..result import Ending, Result, StopReason
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from ..whereabouts import current_session, own_turns, report, title_of, traced_run
+from ..whereabouts import about, current_session, own_turns, report, title_of
 from .members import Factory, consult, hire, sample, turns_behind
 from .worker import Worker
 
@@ -147,10 +147,10 @@ class Team(Participant[Dialogue]):
                 # The member cannot tell that its only step was the team's last.
                 ran_out = result.stop_reason == "answered" and meter.steps_left() < 1 < meter.steps
                 return _result(
-                    self, text, "steps" if ran_out else result.stop_reason, meter, ref.path
+                    self, prompt, text, "steps" if ran_out else result.stop_reason, meter, ref.path
                 )
             name = result.handoff
-        return _result(self, "", share, meter, title_of(self))
+        return _result(self, prompt, "", share, meter, title_of(self))
 
     @_runs
     async def run_stream(
@@ -211,11 +211,13 @@ async def _member(team: Team, worker: Worker) -> Ref[Any]:
     return await hire(team, worker._factory, worker.name, "transient")
 
 
-def _result(team: Team, text: str, reason: StopReason, meter: Meter, agent: str) -> Result[str]:
+def _result(
+    team: Team, prompt: str, text: str, reason: StopReason, meter: Meter, agent: str
+) -> Result[str]:
     report(team, "run", reason)
     meter.show()
     return Result(
-        text, text, reason, meter.usage, meter.steps, meter.seconds, agent, None, traced_run()
+        text, text, reason, meter.usage, meter.steps, meter.seconds, agent, None, *about(prompt)
     )
 
 

@@ -39,7 +39,7 @@ class _Report:
 class Worker(Toolset):
     """An agent or a team, as a tool of another agent or as a member of a `Team`.
 
-    Each call of the tool spawns a new child, which sees only its task, or with `context="full"`
+    Each call of the tool spawns a new child, which sees only its task, or with `sees="all"`
     the caller's conversation too. `name` and `description` are by default those of the class.
     """
 
@@ -49,16 +49,16 @@ class Worker(Toolset):
         *,
         name: str | None = None,
         description: str | None = None,
-        context: Literal["instructions", "full"] = "instructions",
+        sees: Literal["task", "all"] = "task",
     ) -> None:
         self.name = name_of(factory).lower() if name is None else name
         check_tool_name(self.name)
         check_factory(self.name, factory)
-        check_choice(f"{self.name}: context", context, ("instructions", "full"))
+        check_choice(f"{self.name}: sees", sees, ("task", "all"))
         source = plain_function(factory)
         own = "" if getattr(source, "__module__", "").startswith("actorkit.") else source.__doc__
         self.description = inspect.cleandoc(own or "") if description is None else description
-        self._factory, self._context = factory, context
+        self._factory, self._sees = factory, sees
 
     def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
         text = f"Give a task to a worker. {self.description}".strip()
@@ -75,7 +75,7 @@ class Worker(Toolset):
             raise ToolError("Not run: only a spawned agent can have workers.")
         if not isinstance(call.share, Budget):
             raise ToolError(f"Not run: too little of the budget is left ({call.share}).")
-        if self._context == "full":
+        if self._sees == "all":
             task = (
                 f"The conversation so far:\n{as_text(run.context.shown[:-1])}\n\nYour task: {task}"
             )

@@ -30,7 +30,7 @@ class Adaptive(Tool[P, R]):
 
     `alternatives` are tried in order when a tool fails, and may be reordered. The timeout may grow
     to `timeout`, and a call may be retried up to `attempts` in all. `validate`, which raises to
-    refuse the arguments, may be called first. So may `approve`, which returns whether to go on;
+    refuse the arguments, may be called first. So may `approval`, which says whether to go on;
     True stands for an agent's approvals. What it learns is kept under `name`, or the tool's.
     """
 
@@ -42,7 +42,7 @@ class Adaptive(Tool[P, R]):
         timeout: float | None = None,
         attempts: int | None = None,
         validate: Callable[P, object] | None = None,
-        approve: Callable[P, Awaitable[bool]] | bool = False,
+        approval: Callable[P, Awaitable[bool]] | bool = False,
     ) -> None:
         tools = (tool, *alternatives)
         if not all(type(each) is Tool for each in tools):
@@ -60,11 +60,11 @@ class Adaptive(Tool[P, R]):
             check_count("Adaptive: attempts", attempts, least=2)
         if not (validate is None or callable(validate)):
             raise TypeError(f"Adaptive: validate is a function of the arguments, not {validate!r}")
-        if not (isinstance(approve, bool) or callable(approve)):
-            raise TypeError(f"Adaptive: approve is True or an async function, not {approve!r}")
+        if not (isinstance(approval, bool) or callable(approval)):
+            raise TypeError(f"Adaptive: approval is True or a function, not {approval!r}")
         self._longest, self._attempts = timeout or 0, attempts or 0
-        self._validate, self._approve = validate, approve
-        self._wants_approval = self._has_learnt_to_ask if approve is True else None
+        self._validate, self._approve = validate, approval
+        self._wants_approval = self._has_learnt_to_ask if approval is True else None
 
     def options(self, **options: Any) -> Self:
         """The same, with these options replaced in each alternative."""

@@ -198,7 +198,10 @@ def _failure_in(spans: list[Fields]) -> Link | None:
         return Link(max(reversed(crashes), key=lambda it: (end_of(it), -it["start"])), "failed")
     if deadlock := next((it for it in spans if it["kind"] == "deadlock"), None):
         return Link(deadlock, "failed")
-    unfinished = next((it for it in spans if it.get("outcome") in UNFINISHED), None)
+    # A turn that a kill cut off is no failure once it has run again.
+    last = {(it["path"], it["name"], it.get("parent")): it for it in turns.values()}
+    unfinished = next((it for it in last.values() if it["outcome"] in UNFINISHED), None)
+    unfinished = unfinished or (root if root["outcome"] in UNFINISHED else None)
     return Link(unfinished, "has not ended", end_of(unfinished)) if unfinished else None
 
 

@@ -32,6 +32,7 @@ _REMEDIES = {
     ),
     "logic": ("Mend the code: the traceback shows where, and a replay repeats it as a test.",),
     "deadlock": ("Release the semaphore before asking, or use tell for one link of the cycle.",),
+    "killed": ("Its program died here. A durable turn goes on when the program starts again.",),
     "stopped": ("Spawn the actor first, or give its supervisor a larger restart budget.",),
 }
 
@@ -103,6 +104,8 @@ def _kind_of(cause: Fields, is_slow: bool) -> str:
     error = cause.get("error", "")
     if error.startswith("Deadlock"):
         return "deadlock"
+    if cause.get("outcome") == "killed":
+        return "killed"
     if "failure" in cause and not error.startswith("ActorStopped"):
         return str(cause["failure"])
     return "timeout" if is_slow else "stopped"
