@@ -141,6 +141,14 @@ async def test_lines_keep_their_numbers_and_a_long_list_has_pages(folder):
     assert first.endswith(f"from start={len(first.splitlines())}.]")
 
 
+@pytest.mark.parametrize("space", ["\xa0", "\u202f"])
+async def test_a_typed_space_finds_a_word_processors_space(folder, space):
+    (folder / "a.md").write_text(f"within 30{space}days", "utf-8")
+    assert await use(folder, [call("grep_files", text="30 days")]) == [
+        f"a.md:1: within 30{space}days"
+    ]
+
+
 async def test_hidden_and_read_only_files_are_left_alone(folder):
     (folder / ".env").write_text("KEY=1")
     (folder / "kept").touch(0o444)

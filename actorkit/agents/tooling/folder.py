@@ -162,7 +162,8 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
+    spaced = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{NARROW NO-BREAK SPACE}", " ")
+    return unicodedata.normalize("NFC", spaced).casefold()
 
 
 def _matches(line: str, wanted: list[str]) -> Iterator[str]:
