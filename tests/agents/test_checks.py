@@ -40,7 +40,7 @@ async def test_strategies_run_three_at_once_on_copies_and_the_best_is_kept():
     assert (best.value, best.state, best.index, state) == (9, {"path": [9]}, 2, {"path": []})
 
 
-@pytest.mark.parametrize("options", [{"enough": 5}, {"seconds": 2.5}])
+@pytest.mark.parametrize("options", [{"enough": 5}, {"timeout": 2.5}])
 async def test_the_rest_are_cancelled(options):
     ended = []
     ways = [strategy(seconds, value, ended) for seconds, value in ((1, 3), (2, 5), (3, 9))]

@@ -89,7 +89,7 @@ def test_each_view_of_the_demo_says_what_went_wrong(demo):
     ("words", "code", "text"),
     [
         (["trace", "9zzz-1"], 1, "no run"),
-        (["checkpoints", "office/clerk"], 1, "only a durable actor"),
+        (["checkpoints", "office/clerk"], 1, "is it durable"),
         (["checkpoints", "stock", "--diff", 998, 999], 1, "no checkpoint 998"),
         (["receipts", "nobody"], 1, "no job"),
         (["retry", "1"], 1, "no dead letter"),
