@@ -84,7 +84,14 @@ def answer_times(spans: int) -> dict[str, float]:
         commands += [f"runs --before {long}", f"trace {short}", f"trace {long}", f"replay {short}"]
         commands += ["stats", "checkpoints first", "dead-letters", "receipts job"]
         commands += [f"export --run {short}", "export --since 0s"]
-        questions = ["tree", "runs", f"run?id={long}", "stats", "letters", "checkpoints?path=first"]
+        questions = [
+            "tree",
+            "runs",
+            f"trace?id={long}",
+            "stats",
+            "dead-letters",
+            "checkpoints?path=first",
+        ]
         works = {f"actorkit {it}": partial(command, *it.split()) for it in commands}
         works |= {f"page {it}": partial(page, it) for it in questions}
         return {

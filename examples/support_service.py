@@ -91,7 +91,7 @@ async def reply_to(agent: Ref[Support], text: str) -> AsyncIterator[str]:
                 try:
                     async for update in updates:
                         if isinstance(update, Delta):
-                            yield line(text=update.text, restarts=update.restarts)
+                            yield line(text=update.text, restarted=update.restarted)
                         elif isinstance(update, Message) and update.calls:
                             yield line(step=True)
                         elif isinstance(update, Approval):
@@ -100,7 +100,7 @@ async def reply_to(agent: Ref[Support], text: str) -> AsyncIterator[str]:
                             yield line(answer=update.output, stop_reason=update.stop_reason)
                     return
                 except StreamRestarted:
-                    yield line(text="", restarts=True)
+                    yield line(text="", restarted=True)
     except Interrupted:
         yield line(stop_reason="interrupted")
     except (ModelError, ActorCrashed, ActorStopped, ValueError) as error:

@@ -36,7 +36,7 @@ class Approval:
     arguments: str
 
 
-async def is_approved(agent: Participant[Any], name: str, arguments: str, patience: float) -> bool:
+async def is_approved(agent: Participant[Any], name: str, arguments: str, timeout: float) -> bool:
     """Raises `TimeoutError` if nobody has answered."""
     if (turns := own_turns(agent)) is None:
         raise RuntimeError("a call can wait for approval only in a spawned agent")
@@ -54,7 +54,7 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, patien
         await request(approval.id)
         reason = wait_reason.set((name, arguments))
         try:
-            return await agent.wait_for(agent.approval, id=approval.id, timeout=patience)
+            return await agent.wait_for(agent.approval, id=approval.id, timeout=timeout)
         finally:
             wait_reason.reset(reason)
 

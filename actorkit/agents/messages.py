@@ -53,10 +53,10 @@ def note(text: str) -> Message:
 
 @attrs.frozen
 class Delta(Fleeting, Immutable):
-    """A piece of a reply's text. If it `restarts`, the reply's earlier pieces are void."""
+    """A piece of a reply's text. If `restarted`, the reply's earlier pieces are void."""
 
     text: str
-    restarts: bool = False
+    restarted: bool = False
 
 
 @attrs.frozen

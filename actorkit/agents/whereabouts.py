@@ -47,5 +47,5 @@ def current_session() -> str | None:
 def about(prompt: str) -> tuple[str | None, str | None, str]:
     """The last fields of a `Result`. Feedback needs them, and a kill may cost the trace its own."""
     origin = current_origin()
-    run = None if origin is None or current_tap() is None else noted("run", origin.trace)
+    run = None if origin is None or current_tap() is None else noted("run", origin.run)
     return run, current_session(), prompt[:PROMPT_KEPT]

@@ -25,7 +25,7 @@ from .terminal import heading, say
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a token.")
 @click.option("--port", type=click.IntRange(0, 65_535), default=8750, show_default=True)
 @click.option("--token", envvar="ACTORKIT_TOKEN", show_envvar=True, help="That visitors must have.")
-@click.option("--name", "names", multiple=True, help="A host name by which it may be reached.")
+@click.option("--allowed-host", "names", multiple=True, help="A name by which it may be reached.")
 def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[str, ...]) -> None:
     """Serve the dashboard of a store."""
 
@@ -36,7 +36,7 @@ def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[s
             from ..dashboard import dashboard
         try:
             address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-            app = dashboard(file, token=token, hosts=names)
+            app = dashboard(file, token=token, allowed_hosts=names)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         if not (address.is_loopback or token):

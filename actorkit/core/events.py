@@ -113,7 +113,7 @@ class Events:
         tap = None if kind in ("turn", "tool_call") else self.tap
         if not (self.listeners or tap):
             return
-        _, turn, trace, session, _ = within or (None,) * 5
+        _, turn, run, session, _ = within or (None,) * 5
         event = Event(
             kind,
             self._now(),
@@ -125,7 +125,7 @@ class Events:
             "".join(traceback.format_exception(error)) if error and kind == "crash" else None,
             turn,
             cause,
-            trace,
+            run,
             session,
             detail,
         )

@@ -43,10 +43,10 @@ class Origin(NamedTuple):
 
     sender: str | None
     turn: str | None
-    trace: str
+    run: str
     session: str | None
     first_serial: int
-    """The serial of the message from outside that began the trace; 0 if it was stored."""
+    """The serial of the message from outside that began the run; 0 if it was stored."""
 
 
 class Reply(Protocol):
@@ -85,7 +85,7 @@ class Message:
         if origin is None:
             return Origin(path, turn, turn, self.options.session, self.serial)
         session = self.options.session or origin.session
-        return Origin(path, turn, origin.trace, session, origin.first_serial)
+        return Origin(path, turn, origin.run, session, origin.first_serial)
 
     def as_origin(self) -> Origin | None:
         """None once the turn is over: a task that it left behind no longer speaks for it."""

@@ -43,7 +43,7 @@ _QUESTIONS: dict[str, Callable[[Shelf, QueryParams], Awaitable[Report]]] = {
     "runs": lambda shelf, it: reports.runs(
         shelf, _PAGE, it.get("before"), "failed" in it, it.get("actor")
     ),
-    "run": lambda shelf, it: reports.timeline(shelf, it.get("id", ""), it.get("after")),
+    "trace": lambda shelf, it: reports.timeline(shelf, it.get("id", ""), it.get("after")),
     "span": lambda shelf, it: reports.one_span(
         shelf, it.get("run", ""), it.get("after"), it.get("id", "")
     ),
@@ -51,15 +51,17 @@ _QUESTIONS: dict[str, Callable[[Shelf, QueryParams], Awaitable[Report]]] = {
     "patterns": lambda shelf, it: failures.patterns(shelf),
     "stats": lambda shelf, it: reports.statistics(shelf),
     "checkpoints": lambda shelf, it: reports.checkpoints(shelf, it.get("path", ""), _pair(it)),
-    "letters": lambda shelf, it: reports.dead_letters(shelf, _PAGE, it.get("before")),
+    "dead-letters": lambda shelf, it: reports.dead_letters(shelf, _PAGE, it.get("before")),
 }
 
 
-def dashboard(source: Source, *, token: str | None = None, hosts: Collection[str] = ()) -> ASGIApp:
+def dashboard(
+    source: Source, *, token: str | None = None, allowed_hosts: Collection[str] = ()
+) -> ASGIApp:
     """An ASGI app that shows a store, or a live system of the same event loop. It only reads.
 
-    Without a `token` it serves only loopback. `hosts` are the names, other than localhost, by which
-    it may be reached.
+    Without a `token` it serves only loopback. `allowed_hosts` are the names, other than localhost,
+    by which it may be reached.
     """
     origin = source if isinstance(source, System) else store_at(source)
 
@@ -86,7 +88,9 @@ def dashboard(source: Source, *, token: str | None = None, hosts: Collection[str
             return _json({"error": str(error)}, status)
 
     routes = [Route("/", page), Route("/plotly.js", charts), Route("/api/{question}", answer)]
-    return Door(Router([*routes, Mount("/static", StaticFiles(directory=_STATIC))]), token, hosts)
+    return Door(
+        Router([*routes, Mount("/static", StaticFiles(directory=_STATIC))]), token, allowed_hosts
+    )
 
 
 async def _ask(source: Source, question: str, query: QueryParams) -> Report:

@@ -27,14 +27,16 @@ _HEADERS = {
 
 
 class Door:
-    def __init__(self, app: ASGIApp, token: str | None, hosts: Collection[str]) -> None:
-        if isinstance(hosts, str):
-            raise TypeError(f"hosts takes a list of names: write hosts=[{hosts!r}]")
+    def __init__(self, app: ASGIApp, token: str | None, allowed_hosts: Collection[str]) -> None:
+        if isinstance(allowed_hosts, str):
+            raise TypeError(
+                f"allowed_hosts takes a list of names: write allowed_hosts=[{allowed_hosts!r}]"
+            )
         if token is not None and not (isinstance(token, str) and len(token) >= _SHORTEST_TOKEN):
             raise ValueError(f"the dashboard's token needs at least {_SHORTEST_TOKEN} characters")
-        if hosts and token is None:
+        if allowed_hosts and token is None:
             raise ValueError("a dashboard that is reached by a host name needs a token")
-        self._app, self._hosts = app, {"localhost", *(each.lower() for each in hosts)}
+        self._app, self._hosts = app, {"localhost", *(each.lower() for each in allowed_hosts)}
         self._digest = token and _digest_of(token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

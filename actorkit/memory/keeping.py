@@ -32,6 +32,10 @@ class Keeping:
         """Owners share locks, so never take a second."""
         return self._locks[crc32(owner.encode(errors="replace")) % _LOCKS]
 
+    def new_mark(self) -> str:
+        """A record's data that differs from all before it."""
+        return f'"{self.new_id()}"'
+
     def new_id(self) -> str:
         """Later ones sort after earlier ones."""
         self._microsecond = max(self._microsecond + 1, int(self.runtime.now() * 1e6))
@@ -44,7 +48,7 @@ class Keeping:
         if (now := self.runtime.now()) >= self._sweep_at:
             await self._sweep(now, but=owner)
         due = now + self.records.retention.sessions
-        return [Record(kinds.MEMORY, _IN_USE, owner, self.new_id(), due)]
+        return [Record(kinds.MEMORY, _IN_USE, owner, self.new_mark(), due)]
 
     async def _sweep(self, now: float, but: str) -> None:
         self._sweep_at = now + _SWEEP_EVERY

@@ -179,7 +179,7 @@ class Session:
                 len(given.turns),
                 len(given.values),
             )
-            edition = Record(kinds.MEMORY, kinds.EDITION, owner, self._keeping.new_id())
+            edition = Record(kinds.MEMORY, kinds.EDITION, owner, self._keeping.new_mark())
             return [*erasure_of(owner), *records, edition], None
 
         await self._write("restore", {"snapshot": snapshot}, type(None), plan)

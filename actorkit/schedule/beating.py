@@ -126,8 +126,8 @@ class Beats:
             name = f"/{book.path}"  # Apart from the names of checks.
             if name in memory.held or (slot := await book.oldest_failure()) is None:
                 continue
-            if book.may_replay_unasked(slot):
-                return await book.replay(slot)
+            if book.may_retry_unasked(slot):
+                return await book.retry(slot)
             text = f"gave up on {moment_of(slot.slot).isoformat()}: {slot.reason}"
             self._report("urgent", finding := Finding(text, True, book.path))
             self._alerts.hold(name, finding)

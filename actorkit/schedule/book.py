@@ -74,11 +74,11 @@ class Book(Watchable):
     def waiting(self) -> list[Slot]:
         return [slot for slot in self.open.values() if slot.due is not None]
 
-    async def replay(self, slot: Slot) -> None:
+    async def retry(self, slot: Slot) -> None:
         """A failure stays one, with its reason, until the new attempt begins."""
         if slot.status == "skipped":
             slot.status, slot.reason = "pending", "waiting for another attempt"
-        slot.replayed, slot.is_unknown = True, False
+        slot.is_retried, slot.is_unknown = True, False
         slot.due = max(self.records.now(), self.not_before)
         await self.save(slot)
 
@@ -110,9 +110,9 @@ class Book(Watchable):
                 return slot
         return None
 
-    def may_replay_unasked(self, slot: Slot) -> bool:
+    def may_retry_unasked(self, slot: Slot) -> bool:
         is_held = self.not_before > self.records.now()
-        return self.is_followed and not (slot.replayed or slot.is_unknown or is_held)
+        return self.is_followed and not (slot.is_retried or slot.is_unknown or is_held)
 
     async def unlist(self, key: str, *more: Change) -> None:
         await self.records.commit([Delete(self.path, FAILURE, key, key), *more])

@@ -117,7 +117,11 @@ class Heartbeat:
         self._child, self._beats = child, beats
 
     def __repr__(self) -> str:
-        return f"<Heartbeat {self._child.path}>"
+        return f"<Heartbeat {self.path}>"
+
+    @property
+    def path(self) -> str:
+        return self._child.path
 
     def liveness(self) -> Liveness:
         """Healthy if every critical check passed in the last beat, and that is recent."""

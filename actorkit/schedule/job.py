@@ -122,7 +122,7 @@ class Job:
             raise LookupError(f"{self.path} has no failed or skipped slot at {slot.isoformat()}")
         if not self._book.is_followed:
             raise ActorStopped(f"{self.path} has stopped, or runs on another node", self.path)
-        await self._book.replay(found)
+        await self._book.retry(found)
 
     async def export_failures(self, file: str | os.PathLike[str]) -> int:
         """Write the receipts of failed slots as JSON Lines, oldest first, and say how many."""

@@ -70,7 +70,7 @@ class Slot:
     """It was cut off, and there is no `verify`: only a person may have it sent again."""
     failure: str | None = None
     """The reason of its last failed attempt."""
-    replayed: bool = False
+    is_retried: bool = False
 
     @property
     def key(self) -> str:
@@ -79,7 +79,7 @@ class Slot:
     @property
     def is_fresh(self) -> bool:
         """It only waits for its first attempt."""
-        return self.due is not None and not (self.attempts or self.replayed)
+        return self.due is not None and not (self.attempts or self.is_retried)
 
     def dumps(self) -> str:
         return json.dumps(attrs.asdict(self))

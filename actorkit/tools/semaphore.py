@@ -26,8 +26,6 @@ from .secrets import Scrubber
 T = TypeVar("T")
 V = TypeVar("V")
 
-_UNNAMED = "semaphore"
-
 # Tasks and threads that are started inside a block inherit its slot, for `current`.
 _held: ContextVar[tuple[_Slot, ...]] = ContextVar("held_slots", default=())
 lent_by_name: ContextVar[dict[str, Any] | None] = ContextVar("lent_by_name", default=None)
@@ -52,9 +50,9 @@ class Semaphore(Generic[T]):
     one. A cancelled wait has taken nothing.
     """
 
-    def __init__(self: Semaphore[None], size: int, *, name: str = _UNNAMED) -> None:
-        check_count(f"the size of the semaphore {name}", size)
-        self.name = name
+    def __init__(self: Semaphore[None], size: int, *, name: str | None = None) -> None:
+        self.name, self._is_named = name or "semaphore", bool(name)
+        check_count(f"the size of the semaphore {self.name}", size)
         self._size = size
         self._values: tuple[Any, ...] = ()
         self._state: _State | None = None
@@ -63,21 +61,22 @@ class Semaphore(Generic[T]):
 
     @staticmethod
     def of(
-        values: Iterable[V], *, each: Gate | Sequence[Gate] = (), name: str = _UNNAMED
+        values: Iterable[V], *, each: Gate | Sequence[Gate] = (), name: str | None = None
     ) -> Semaphore[V]:
         """A semaphore that lends each holder one of `values`, which are treated as secrets.
 
         Each value gets its own copy of the rate limits and breakers in `each`, and a holder is lent
         the one that can be used soonest.
         """
+        title = f"the semaphore {name}" if name else "a semaphore"
         if isinstance(values, str | bytes):
-            raise TypeError(f"the semaphore {name} takes a list of values, not a single one")
+            raise TypeError(f"{title} takes a list of values, not a single one")
         lent = tuple(values)
         if not lent:
-            raise ValueError(f"the semaphore {name} needs at least one value to lend")
+            raise ValueError(f"{title} needs at least one value to lend")
         semaphore = Semaphore(len(lent), name=name)
         semaphore._values = lent
-        semaphore.each = guards_for(lent, each, name) if each else []
+        semaphore.each = guards_for(lent, each, semaphore.name) if each else []
         return cast("Semaphore[V]", semaphore)
 
     @property
@@ -107,7 +106,7 @@ class Semaphore(Generic[T]):
         state, block = self._state_in(strand.loop), sys._getframe(1)
         slot = await state.acquire(strand)
         slot.block = block
-        runtime = current_runtime.get() if self.name != _UNNAMED else None
+        runtime = current_runtime.get() if self._is_named else None
         cluster = None if runtime is None or runtime.closed else runtime.cluster
         if state.keys is not None or cluster is not None:
             try:

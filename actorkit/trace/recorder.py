@@ -223,7 +223,7 @@ class Recorder(Tap):
         }
         session = message.options.session
         if origin is not None:
-            span["run"], session = origin.trace, session or origin.session
+            span["run"], session = origin.run, session or origin.session
             # A turn of another system in this process is outside this one's actors.
             if origin.turn and (not origin.first_serial or origin.turn.startswith(runtime.id)):
                 span["parent"] = origin.turn

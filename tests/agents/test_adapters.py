@@ -104,7 +104,7 @@ async def test_a_broken_stream_is_tried_again_and_its_text_taken_back(connect, t
         async with running(connect(server)) as (ann, _):
             *deltas, message, result = await streamed(ann)
             assert (await ann.ask(Agent.usage)).requests == 2
-    assert deltas == [Delta("half "), Delta("an"), Delta("", restarts=True), Delta("whole")]
+    assert deltas == [Delta("half "), Delta("an"), Delta("", restarted=True), Delta("whole")]
     assert (message.text, result.output) == ("whole", "whole")
 
 

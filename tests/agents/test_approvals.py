@@ -31,7 +31,7 @@ def shop():
         return f"paid {amount}"
 
     class Shop(Agent):
-        tools = (add, Offer(refund, approval=lambda amount: amount > 10, patience=3 * DAY))
+        tools = (add, Offer(refund, approval=lambda amount: amount > 10, approval_timeout=3 * DAY))
         paid, asked = [], []
 
         async def request_approval(self, approval):

@@ -137,7 +137,7 @@ async def test_an_evaluation_reports_scores_tokens_and_latency(tmp_path):
     report = await evaluated(tmp_path, data, judge_model=ScriptedModel([marks(2)]))
     assert [each.score for each in report.cases] == [0.5, 0.75, 0]
     assert (report.score, report.usage.requests, report.judge_usage.requests) == (1.25 / 3, 2, 1)
-    assert [report.p50, report.p95] == sorted(each.seconds for each in report.cases)[1:]
+    assert [report.p50, report.p95] == sorted(each.duration for each in report.cases)[1:]
     assert "down" in str(report)
     assert "\x1b" not in str(report)
 

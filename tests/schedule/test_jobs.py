@@ -98,7 +98,7 @@ async def test_preflight_checks_come_first(store):
     assert (done.status, len(site.requests)) == ("done", 2)
 
 
-async def test_failures_are_stored_and_replayed_but_never_before_the_servers_time(store):
+async def test_failures_are_stored_and_retried_but_never_before_the_servers_time(store):
     site = Site(
         HTTPError(429, retry_after=900), *[HTTPError(503)] * 2, 0, HTTPError(429, retry_after=9e5)
     )
@@ -349,7 +349,7 @@ async def test_an_interrupted_run_is_verified_and_made_again(store):
         assert (await statuses(job), len(site.posts)) == (["done"], 1)
 
 
-async def test_a_run_that_was_replaced_can_be_replayed(store):
+async def test_a_run_that_was_replaced_can_be_retried(store):
     async with hourly(Site(1.2 * HOUR), overlap="replace", verify=None) as (_, job):
         await anyio.sleep(2 * HOUR)
         await job.retry((await job.receipts())[0].slot)

@@ -11,6 +11,7 @@ from random import Random
 from statistics import median
 
 import anyio
+import pytest
 
 from actorkit import (
     Actor,
@@ -136,6 +137,7 @@ async def endure(file):
     return samples
 
 
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="it measures through /proc")
 def test_nothing_keeps_growing(tmp_path):
     logging.disable()  # pytest would keep each record, with its traceback.
     try:

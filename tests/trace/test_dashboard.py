@@ -35,7 +35,7 @@ async def test_mounted_on_a_live_system_it_is_up_to_date_and_only_reads():
                 "static/main.js",
                 "plotly.js",
                 "api/x",
-                "api/run?id=x",
+                "api/trace?id=x",
                 "api/checkpoints?from=a&to=b",
             ]
             assert [(await visitor.get(f"/ops/{it}")).status_code for it in asked] == [
@@ -72,7 +72,7 @@ async def test_without_a_token_it_serves_only_loopback(address, headers, status)
 
 
 async def test_a_token_opens_it_from_anywhere_but_only_under_its_own_names():
-    app = dashboard(MemoryStore(), token=TOKEN, hosts=["ops.example"])
+    app = dashboard(MemoryStore(), token=TOKEN, allowed_hosts=["ops.example"])
     async with client(app, "192.0.2.1", "ops.example") as visitor:
         for wrong in ("/api/runs", "/", "/?token=", "/?token=é"):
             assert (await visitor.get(wrong)).status_code == 401
@@ -84,6 +84,6 @@ async def test_a_token_opens_it_from_anywhere_but_only_under_its_own_names():
         opened = await visitor.get("/", params={"token": TOKEN}, follow_redirects=True)
         assert (opened.status_code, opened.url.query) == (200, b"")
         assert (await visitor.get("/api/runs")).status_code == 200
-    for options in ({"token": "short"}, {"hosts": ["ops.example"]}):
+    for options in ({"token": "short"}, {"allowed_hosts": ["ops.example"]}):
         with pytest.raises(ValueError, match="token"):
             dashboard(MemoryStore(), **options)

@@ -38,7 +38,7 @@ class CaseResult:
     output: str
     stop_reason: str
     usage: Usage
-    seconds: float
+    duration: float
     error: str | None = None
 
 
@@ -55,7 +55,7 @@ class Evaluation:
 
     def __str__(self) -> str:
         rows = [
-            f"{each.score:5.2f} {each.usage.tokens:8} {each.seconds:8.2f}  {each.name!r:.60}"
+            f"{each.score:5.2f} {each.usage.tokens:8} {each.duration:8.2f}  {each.name!r:.60}"
             f" {each.stop_reason if each.error is None else repr(each.error)[:200]}"
             for each in self.cases
         ]
@@ -83,7 +83,7 @@ async def evaluate(
         raise ValueError(f"the case {case.name!r} has a rubric: pass judge_model=")
     runs = (partial(_try, parent, factory, judge_model, each) for each in listed)
     results, judging = zip(*await gather(*runs, limit=limit), strict=True)
-    times = sorted(each.seconds for each in results)
+    times = sorted(each.duration for each in results)
     p50, p95 = (times[math.ceil(share * len(times)) - 1] for share in (0.5, 0.95))
     score, usage = (
         statistics.fmean(each.score for each in results),
@@ -102,13 +102,13 @@ async def _try(
         try:
             result = await consult(ref, case.prompt, turns.actor.budget)
         except Exception as error:
-            seconds = anyio.current_time() - began
+            duration = anyio.current_time() - began
             failed = CaseResult(
-                case.name, 0, "", "failed", usage_of(turns), seconds, summary(error)
+                case.name, 0, "", "failed", usage_of(turns), duration, summary(error)
             )
             return failed, Usage()
-        seconds = anyio.current_time() - began
-    unscored = CaseResult(case.name, 0, result.text, result.stop_reason, result.usage, seconds)
+        duration = anyio.current_time() - began
+    unscored = CaseResult(case.name, 0, result.text, result.stop_reason, result.usage, duration)
     scores, judging = [], Usage()
     if case.expected:
         scores.append(statistics.fmean(_holds(result.text, each) for each in case.expected))

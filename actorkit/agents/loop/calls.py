@@ -128,7 +128,7 @@ class Call:
             self._show_part(where, self.room // 5)
 
     async def _wait_for_approval(self, values: Arguments) -> None:
-        request = self.action.spec.name, rendered(values), self.action.patience
+        request = self.action.spec.name, rendered(values), self.action.approval_timeout
         try:
             is_granted = await is_approved(self.run.agent, *request)
         except TimeoutError:

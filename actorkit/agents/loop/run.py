@@ -223,7 +223,7 @@ class Run:
             raise
 
     async def _on_delta(self, delta: Delta) -> None:
-        if delta.restarts:
+        if delta.restarted:
             self._pieces.clear()
         self._pieces.append(delta.text)
         if self.agent._actorkit_audience is not None:
@@ -240,7 +240,7 @@ class Run:
             self._last_text = reply.text
         if reply.finish == "length" and self._is_capped:
             self.meter.stop_working()  # The reserve could not pay for reading this reply again.
-            await self._on_delta(Delta("", restarts=True))
+            await self._on_delta(Delta("", restarted=True))
             return [], {}
         if has_text or asked:
             context.add(Message("assistant", reply.text, asked, reasoning=reply.reasoning))

@@ -155,7 +155,7 @@ class _Relay:
     async def start_over(self) -> None:
         had_text, self.pieces = bool(self.pieces), []
         if had_text and self._on_delta is not None:
-            await self._on_delta(Delta("", restarts=True))
+            await self._on_delta(Delta("", restarted=True))
 
 
 _relay: ContextVar[_Relay] = ContextVar("relay")

@@ -89,7 +89,7 @@ async def _relay(stream: Any, audience: Audience) -> Result[Any]:
                         audience.tell(update)
                 return results[-1]
             except StreamRestarted:
-                await audience.show(Delta("", restarts=True))
+                await audience.show(Delta("", restarted=True))
 
 
 def name_for_one_task(parent: Parent, factory: Factory, stem: str) -> str | None:

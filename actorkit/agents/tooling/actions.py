@@ -34,7 +34,7 @@ class Action:
     """
     to_approve: Callable[[Arguments], Awaitable[Arguments | None]] | None = None
     """What whoever decides is shown; None if this call needs no approval."""
-    patience: float = WEEK
+    approval_timeout: float = WEEK
     is_listed: bool = True
     """Whether each request describes it."""
 

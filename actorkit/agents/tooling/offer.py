@@ -27,8 +27,8 @@ class Offer(Toolset):
     """A tool or a function, with options for how an agent's model sees it.
 
     `approval` is True, or a function of the arguments that says whether this call needs one. A
-    call that nobody has answered after `patience` seconds is denied. With `concise`, a function
-    of the result, the model gets that short form unless it asks for the detailed one.
+    call that nobody has answered after `approval_timeout` seconds is denied. With `concise`, a
+    function of the result, the model gets that short form unless it asks for the detailed one.
     """
 
     def __init__(
@@ -38,20 +38,20 @@ class Offer(Toolset):
         name: str | None = None,
         description: str | None = None,
         approval: Approving = False,
-        patience: float = WEEK,
+        approval_timeout: float = WEEK,
         concise: Callable[[Any], object] | None = None,
     ) -> None:
         self._tool: Tool[..., Any] = tool if isinstance(tool, Tool) else Tool(tool, None)
         self._name = self._tool.__name__ if name is None else name
         check_tool_name(self._name)
-        check_seconds(f"the tool {self._name}: patience", patience)
+        check_seconds(f"the tool {self._name}: approval_timeout", approval_timeout)
         if not (isinstance(approval, bool) or callable(approval)):
             raise TypeError(f"the tool {self._name}: approval is True or a function")
         for function in (approval, concise):
             if inspect.iscoroutinefunction(function):
                 raise TypeError(f"the tool {self._name}: approval and concise are not async")
         self._description, self._approval = description, approval
-        self._patience, self._concise = patience, concise
+        self._approval_timeout, self._concise = approval_timeout, concise
 
     def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
         tool, concise, approval = self._bound_to(agent), self._concise, self._approval
@@ -93,7 +93,7 @@ class Offer(Toolset):
         description = signature.description if self._description is None else self._description
         spec = ToolSpec(self._name, description, schema)
         check = to_approve if approval or tool._wants_approval else None
-        return [Action(spec, parse, perform, "tool", check, self._patience)]
+        return [Action(spec, parse, perform, "tool", check, self._approval_timeout)]
 
     def _bound_to(self, agent: Agent[Any]) -> Tool[..., Any]:
         """A method that is listed in its class's own body still lacks its `self`."""

@@ -274,8 +274,8 @@ def message_from(
     delay = max(fields.get("due", 0) - runtime.now(), 0)
     priority, session = fields.get("priority", 0), fields.get("session")
     message.options = Options(priority, fields.get("id"), delay, session)
-    trace = fields.get("run") or f"{runtime.id}-{message.serial}"
-    sender, turn, trace, session = fields.get("origin") or (None, None, trace, session)
-    message.origin = Origin(sender, turn, trace, session, first_serial=0)
+    run = fields.get("run") or f"{runtime.id}-{message.serial}"
+    sender, turn, run, session = fields.get("origin") or (None, None, run, session)
+    message.origin = Origin(sender, turn, run, session, first_serial=0)
     message.reply = message.taker = None
     return message

@@ -110,7 +110,7 @@ function causes({ chain, kind, symptoms, remedies }) {
 }
 
 async function run(ask, query) {
-  const { run: it, spans, feedback, next } = await ask("run", { id: query.id, after: query.after });
+  const { run: it, spans, feedback, next } = await ask("trace", { id: query.id, after: query.after });
   const why = (it.failed || it.errors > 0) && it.spans <= MOST_SPANS_EXPLAINED && await ask("why", { id: it.id });
   const end = (span) => span.start + span.duration;
   const crashes = spans.filter((span) => span.outcome === "crashed").sort((one, other) => end(one) - end(other));
@@ -149,7 +149,7 @@ async function stats(ask) {
 }
 
 async function failures(ask, query) {
-  const [{ failures: found }, { letters, next }, { patterns }] = await Promise.all([ask("stats"), ask("letters", query), ask("patterns")]);
+  const [{ failures: found }, { letters, next }, { patterns }] = await Promise.all([ask("stats"), ask("dead-letters", query), ask("patterns")]);
   const causesOf = (it) => Object.entries(it.causes).filter(([cause]) => cause !== it.signature)
     .map(([cause, times]) => el("div", {}, soft(`${times} × because of ${cause}`)));
   const helped = (it) => Object.entries(it.remedies).map(([name, { tried, worked }]) => el("div", {}, `${name}: ${worked} of ${tried}`));

@@ -86,13 +86,13 @@ class Prefetch(Aid):
     """
 
     def __init__(
-        self, *items: Item, most: int = 3, tokens: int = 2000, embedder: Embedder | None = None
+        self, *items: Item, limit: int = 3, tokens: int = 2000, embedder: Embedder | None = None
     ) -> None:
-        check_count("Prefetch: most", most)
+        check_count("Prefetch: limit", limit)
         check_count("Prefetch: tokens", tokens, least=50)
         if not 0 < len(items) <= _MOST_ITEMS:
             raise ValueError(f"Prefetch takes 1 to {_MOST_ITEMS:,} skills, documents and tools")
-        self._items, self._most, self._tokens, self._embedder = items, most, tokens, embedder
+        self._items, self._limit, self._tokens, self._embedder = items, limit, tokens, embedder
         self._index: tuple[list[str], Index] | None = None
 
     def _edition(self) -> object:
@@ -160,9 +160,9 @@ class Prefetch(Aid):
         index, embedder, found = await self._index_of(wordings), self._embedder, []
         for clue in (each[: 4 * _LONGEST_CLUE] for each in clues if each.strip()):
             [vector] = await vectors_of(embedder, [clue], is_query=True)
-            probe = Probe(clue, self._most, vector=vector, floor=embedder.floor if embedder else 0)
+            probe = Probe(clue, self._limit, vector=vector, floor=embedder.floor if embedder else 0)
             found += [int(note.id) for note in best_of(index.gather(probe), probe)]
-        return list(dict.fromkeys(found))[: self._most]
+        return list(dict.fromkeys(found))[: self._limit]
 
     async def _index_of(self, wordings: list[str]) -> Index:
         if self._index is not None and self._index[0] == wordings:

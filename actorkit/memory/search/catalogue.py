@@ -66,14 +66,14 @@ class Catalogue:
     ) -> None:
         size = 20 * len(edit.removed) + _size_of(edit.put.values())
         changes = await self.work(size, partial(self._changes_of, owner, model, edit))
-        before, edition = await self._edition(owner), self._keeping.new_id()
+        before, edition = await self._edition(owner), self._keeping.new_mark()
         changes.append(Record(kinds.MEMORY, kinds.EDITION, owner, edition))
         await commit([*changes, *await self._keeping.touch(owner)])
         known, index = self._indexes.pop((owner, model), (None, Index()))
         is_sparse = len(index.entries) > 2 * len(index.rows) + _LARGE
         if known == before and not is_sparse and all(map(index.fits, edit.vectors.values())):
             await self.work(size, partial(_apply, index, edit))
-            self._keep(owner, model, edition, index)
+            self._keep(owner, model, edition, index, has_grown=True)
 
     async def work(self, size: int, function: Callable[[], T]) -> T:
         """In a thread, unless it is small: a thread would let virtual time run on."""
@@ -109,13 +109,14 @@ class Catalogue:
                     size = sum(20 + len(each.data) // 20 for each in page)
                     await self.work(size, partial(_load, index, model, page))
         index.drop_expired(self._runtime.now())
-        self._keep(owner, model, edition, index)
+        self._keep(owner, model, edition, index, has_grown=known != edition)
         return index
 
-    def _keep(self, owner: str, model: str, edition: str, index: Index) -> None:
+    def _keep(self, owner: str, model: str, edition: str, index: Index, has_grown: bool) -> None:
         indexes = self._indexes
         indexes[owner, model] = edition, index
-        rows = sum(len(each.entries) for _, each in indexes.values())
+        # Counting all rows at each search would be a fifth of the work of a thousand agents.
+        rows = sum(len(it.entries) for _, it in indexes.values()) if has_grown and edition else 0
         while len(indexes) > _MOST_INDEXES or (rows > _MOST_ROWS and len(indexes) > 1):
             rows -= len(indexes.pop(next(iter(indexes)))[1].entries)
 
