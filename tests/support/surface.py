@@ -4,12 +4,18 @@ import importlib
 import inspect
 import json
 import re
+import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import attrs
 
+from actorkit import MemoryStore
 from actorkit.cli import main
+from actorkit.dashboard.app import _QUESTIONS, dashboard
+from actorkit.testing import plugin
 
 RECORD = Path(__file__).parents[1] / "surface" / "surface.json"
 PACKAGES = ["actorkit", "mailboxes", "supervisors"]
@@ -19,15 +25,14 @@ PACKAGES += [
 ]
 ROOTS = ("actorkit", "mailboxes", "supervisors")
 PROTOCOLS = {
-    "__call__",
-    "__getitem__",
-    "__setitem__",
-    "__len__",
-    "__iter__",
-    "__contains__",
-    "__aiter__",
-    "__aenter__",
+    *("__init__", "__init_subclass__", "__call__", "__len__", "__iter__", "__contains__"),
+    *("__getitem__", "__setitem__", "__delitem__", "__aiter__", "__anext__", "__aenter__"),
 }
+MADE_BY_US = {
+    *("System", "Ref", "Family", "Child", "Supervisor", "Tool", "MCPServer", "Job", "Heartbeat"),
+    *("Lease", "Simulation", "Trace", "Recording", "Replay"),
+}
+"""Their constructors are private."""
 REQUIRED = "(required)"
 
 
@@ -35,13 +40,17 @@ def is_ours(thing):
     return getattr(thing, "__module__", "").partition(".")[0] in ROOTS
 
 
+def text_of(value):
+    """Of a record, only what differs from the defaults: its class may gain a field."""
+    if not attrs.has(kind := type(value)):
+        return re.sub(r" at 0x\w+", "", repr(value))
+    fields = ((it.name, getattr(value, it.name), it.default) for it in attrs.fields(kind))
+    given = (f"{name}={text_of(it)}" for name, it, default in fields if it != default)
+    return f"{kind.__name__}({', '.join(given)})"
+
+
 def default_of(parameter):
-    if parameter.default is parameter.empty:
-        return REQUIRED
-    with suppress(TypeError, ValueError):  # Its class may gain a field.
-        if attrs.has(kind := type(parameter.default)) and parameter.default == kind():
-            return f"{kind.__name__}()"
-    return re.sub(r" at 0x\w+", "", repr(parameter.default))
+    return REQUIRED if parameter.default is parameter.empty else text_of(parameter.default)
 
 
 def describe_function(function):
@@ -58,58 +67,115 @@ def describe_function(function):
     return {"form": form, "parameters": [[it.name, it.kind.name, default_of(it)] for it in shown]}
 
 
-def describe_class(name, cls):
-    bases = [
-        each.__name__
-        for each in cls.__mro__[1:]
-        if each.__module__ == "builtins" or each in exported()
-    ]
-    found = {name: {"form": "class", "bases": bases}}
+def describe_results(name, annotation, module):
+    """A class that users are given but cannot import is recorded under where they get it."""
+    found = {}
+    for word in re.findall(r"\w+", str(annotation)):
+        cls = getattr(sys.modules[module], word, None)
+        if inspect.isclass(cls) and is_ours(cls) and cls not in exported():
+            found |= describe_members(name, cls)
+    return found
+
+
+def describe_callable(name, function):
+    found = {name: describe_function(function)}
+    if declared := getattr(function, "__actorkit_handler__", None):
+        found[name]["form"] = declared.kind
+    signature, module = inspect.signature(function), inspect.unwrap(function).__module__
+    for options in re.findall(r"Unpack\[(\w+)\]", str(signature)):
+        found |= describe_results(f"{name}(**)", options, module)
+    return found | describe_results(f"{name}()", signature.return_annotation, module)
+
+
+def describe_members(name, cls):
     own = [each for each in reversed(cls.__mro__) if is_ours(each)]
     members = {it: None for each in own for it in vars(each).get("__annotations__", ())}
     members |= {it: member for each in own for it, member in vars(each).items()}
     for each in (it for it in own if not attrs.has(it) and "__init__" in vars(it)):
-        members |= dict.fromkeys(
-            re.findall(r"self\.(\w+)(?=[\w, .:\[\]|]* = )", inspect.getsource(each.__init__))
-        )
+        assigned = r"self\.(\w+)(?=[\w, .:\[\]|]* = )"
+        with suppress(TypeError, OSError):  # A protocol's is not written in our source.
+            members |= dict.fromkeys(re.findall(assigned, inspect.getsource(each.__init__)))
+    if cls.__name__ in MADE_BY_US or cls not in exported():
+        members.pop("__init__", None)
+    found = {}
     for member, value in members.items():
-        if member in ("__init__", *PROTOCOLS) or not member.startswith("_"):
-            is_a_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
-            found[f"{name}.{member}"] = (
-                describe_function(getattr(cls, member)) if is_a_method else {"form": "attribute"}
-            )
+        title = f"{name}.{member}"
+        if member.startswith("_") and member not in PROTOCOLS:
+            continue
+        if inspect.isfunction(value) or isinstance(value, classmethod | staticmethod):
+            found |= describe_callable(title, getattr(cls, member))
+            continue
+        declared = inspect.get_annotations(value.fget if isinstance(value, property) else cls)
+        annotation = declared.get("return") or declared.get(member)
+        found |= {title: {"form": "attribute"}} | describe_results(
+            title, annotation, cls.__module__
+        )
     return found
 
 
+def describe_class(name, cls):
+    bases = [
+        it.__name__ for it in cls.__mro__[1:] if it.__module__ == "builtins" or it in exported()
+    ]
+    if variables := getattr(cls, "__parameters__", ()):
+        bases.append(f"Generic[{len(variables)}]")
+    return {name: {"form": "class", "bases": bases}} | describe_members(name, cls)
+
+
+@cache
 def exported():
     modules = map(importlib.import_module, PACKAGES)
-    return {getattr(it, name): f"{it.__name__}.{name}" for it in modules for name in it.__all__}
+    return {getattr(it, name) for it in modules for name in it.__all__}
 
 
-def describe_command(command):
-    parameters = []
+def describe_command(name, command):
+    parameters, words = [], []
     for each in command.params:
-        is_an_option = each.param_type_name == "option"
+        kind = "KEYWORD_ONLY" if each.param_type_name == "option" else "POSITIONAL_ONLY"
         default = REQUIRED if each.required else repr(each.to_info_dict()["default"])
-        parameters.append(
-            [each.opts[0], "KEYWORD_ONLY" if is_an_option else "POSITIONAL_ONLY", default]
-        )
-    return {"form": "command", "parameters": parameters}
+        parameters.append([each.opts[0], kind, default])
+        words += [f"{each.opts[0]} {it}" for it in getattr(each.type, "choices", ())]
+        words += [f"${each.envvar}"] * bool(each.envvar)
+    found = {f"{name} {it}": {"form": "word"} for it in words}
+    return found | {name: {"form": "command", "parameters": parameters}}
+
+
+class Query(dict):
+    """Has every parameter, and keeps those that were asked for."""
+
+    def __contains__(self, name):
+        return self.setdefault(name, "0")
+
+    def get(self, name, default=None):
+        return self.setdefault(name, "0")
+
+
+def routes():
+    for route in dashboard(MemoryStore())._app.routes:
+        yield route.path
+    for name, question in _QUESTIONS.items():
+        question(None, query := Query()).close()
+        yield from (f"/api/{name}", *(f"/api/{name}?{it}" for it in query))
+
+
+def plugin_names():
+    plugin.pytest_addoption(parser := Mock())
+    yield from (it.args[0] for it in parser.getgroup().addoption.call_args_list)
+    fixtures = re.findall(r"@pytest.fixture\n(?:async )?def ([a-z]\w*)", inspect.getsource(plugin))
+    yield from (f"fixture {it}" for it in fixtures)
 
 
 def surface():
     found = {}
     for package in map(importlib.import_module, PACKAGES):
         for name in package.__all__:
-            thing, title = getattr(package, name), f"{package.__name__}.{name}"
-            found |= (
-                describe_class(title, thing)
-                if inspect.isclass(thing)
-                else {title: describe_function(thing)}
-            )
-    found |= {f"actorkit {name}": describe_command(it) for name, it in main.commands.items()}
-    questions = importlib.import_module("actorkit.dashboard.app")._QUESTIONS
-    return found | {f"GET /api/{name}": {"form": "route"} for name in questions}
+            thing = getattr(package, name)
+            describe = describe_class if inspect.isclass(thing) else describe_callable
+            found |= describe(f"{package.__name__}.{name}", thing)
+    for name, command in main.commands.items():
+        found |= describe_command(f"actorkit {name}", command)
+    found |= {f"pytest {it}": {"form": "word"} for it in plugin_names()}
+    return found | {f"GET {it}": {"form": "route"} for it in routes()}
 
 
 def breaks(old, new):

@@ -12,8 +12,9 @@ def test_nothing_public_is_removed_or_changed_incompatibly():
 
 
 def test_all_that_is_public_is_recorded():
-    new = surface().keys() - json.loads(RECORD.read_text()).keys()
-    assert new == set(), "make these private, or run tests/support/surface.py"
+    recorded = json.loads(RECORD.read_text())
+    new = [name for name, it in surface().items() if recorded.get(name) != it]
+    assert new == [], "make these private, or run tests/support/surface.py"
 
 
 async def awaited(a, b=1, *, c=2): ...
