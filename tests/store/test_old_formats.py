@@ -1,28 +1,40 @@
 """A file of each released format opens whole."""
 
+import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 import format_1_checks
+from actorkit.cluster import layout as cluster
+from actorkit.core.durable import kinds
+from actorkit.trace import layout as trace
 from stored import sql
 
-KINDS = {
-    *("system", "checkpoint", "entry", "message", "step", "signal", "reply", "result", "alarm"),
-    *("letter", "letter steps", "ledger", "history", "guard", "use", "lease", "fence"),
-    *("job", "listed job", "receipt", "failure", "heartbeat", "pattern", "habits"),
-    *("note", "vector", "edition", "head", "value", "turn", "session in use"),
-}
-OF_THE_TRACE = {
-    *("roots", "spans", "open", "value", "totals", "failed", "events", "batch", "letter"),
-    *("feedback", "waiting", "statistics", "picture"),
-}
+
+def kinds_in(module):
+    words = (it for name, it in vars(module).items() if name.isupper() and isinstance(it, str))
+    return {it for it in words if it[0].isalpha()}
+
+
+def test_the_fixtures_hold_every_kind_of_record(tmp_path):
+    records = sql(shutil.copy(format_1_checks.FILE, tmp_path), "SELECT * FROM records")
+    assert {it[1] for it in records if it[0] == trace.OWNER} == kinds_in(trace)
+    dump = format_1_checks.FILE.with_suffix(".sql").read_text()
+    held = {it[1] for it in records if it[0] != trace.OWNER}
+    held |= set(re.findall(r"records VALUES \('(?!/post)[^']*', '([^']*)'", dump))
+
+    table = (Path(__file__).parents[2] / "docs" / "store.md").read_text().partition("Holds |")[2]
+    documented = set(re.findall("`(.+?)`", "".join(re.findall(r"(?m)^\|.*?\|", table))))
+    # A large message passes only between running nodes.
+    assert held == (documented | kinds_in(kinds) | kinds_in(cluster)) - {cluster.LARGE}
+    for record in records:
+        json.loads(record[3])
 
 
 @pytest.mark.anyio
 @pytest.mark.real_time
 async def test_format_1(tmp_path):
-    path = shutil.copy(format_1_checks.FILE, tmp_path)
-    found = sql(path, "SELECT DISTINCT owner = '/trace', kind FROM records")
-    assert set(found) == {(0, it) for it in KINDS} | {(1, it) for it in OF_THE_TRACE}
-    await format_1_checks.check(path)
+    await format_1_checks.check(shutil.copy(format_1_checks.FILE, tmp_path))

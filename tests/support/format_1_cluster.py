@@ -34,6 +34,7 @@ async def hold(url, servers):
     async with node(url, servers) as system, Semaphore(1, name="only"), guards()[1]:
         await guards()[0].trip("by hand")
         await (await system.spawn(partial(Member, ""), name="one", durable=True)).ask(Member.add, 1)
+        await (await system.spawn(partial(Member, ""), name="two", durable=True)).stop()
         await Memory(embedder=Topics()).view(system, actor="one").remember("my cat")
         await Memory(embedder=Topics()).view(system, actor="one").search("cat")
         os._exit(0)
@@ -50,6 +51,8 @@ async def check(url, servers):
     async with node(url, servers) as system, Semaphore(1, name="only"):
         ref = await system.spawn(partial(Member, ""), name="one", durable=True)
         assert (await ref.ask(Member.wait), await ref.ask(Member.add, 0)) == ("posted", 11)
+        stopped = await system.spawn(partial(Member, ""), name="two", durable=True)
+        assert await stopped.ask(Member.add, 2) == 2
         breaker, limit = guards()
         assert (await breaker.status()).reason == "by hand"
         with anyio.move_on_after(0.2) as waiting:
