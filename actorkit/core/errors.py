@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class _ActorError(Exception):
@@ -45,3 +45,15 @@ class OutcomeUnknown(Exception):
 
 class ReplayDiverged(Exception):
     """A turn that runs again has left its recorded path, and might repeat an effect."""
+
+
+def linked_errors(error: BaseException) -> Iterator[BaseException]:
+    """It and, once each, its causes, contexts, members and the errors among its arguments."""
+    seen, waiting = {id(error)}, [error]
+    while waiting:
+        yield (current := waiting.pop())
+        members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
+        for other in (current.__cause__, current.__context__, *members, *current.args):
+            if isinstance(other, BaseException) and id(other) not in seen:
+                seen.add(id(other))
+                waiting.append(other)

@@ -15,7 +15,7 @@ from supervisors.node import Node
 from supervisors.policy import Policy
 from supervisors.tree import Happening, Tree
 
-from .errors import ActorStopped
+from .errors import ActorStopped, linked_errors
 from .events import DeadLetter, Events, Sink, logger, summary
 from .loop import current_loop
 from .message import Message
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEAD_LETTERS_KEPT = 1000
+_TRACEBACKS_KEPT = 50
 # What a lagging sink gets after an error or Ctrl-C.
 _HASTY_GRACE = 0.5
 
@@ -68,6 +69,7 @@ class Runtime(Tree):
         self.direct_refs = simulator is None
         """Whether a ref may remember its inbox, and skip what a store or a simulation checks."""
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
+        self._with_tracebacks: deque[BaseException] = deque()
         self.leftover_threads: dict[Strand, None] = {}
         self.classifiers: tuple[Callable[[BaseException], object], ...] = ()
         self._services: dict[object, Any] = {}
@@ -201,6 +203,7 @@ class Runtime(Tree):
             id or f"{self.id}-{message.serial}",
         )
         self.dead_letters.append(letter)
+        self._limit_tracebacks(error)
         within = message.lineage(path, self.id)
         if self.tap is not None:
             self.tap.buried(letter, message, is_stored=bool(id))
@@ -220,6 +223,15 @@ class Runtime(Tree):
             within=within,
             cause=None if origin is None else origin.turn,
         )
+
+    def _limit_tracebacks(self, newest: BaseException) -> None:
+        """A traceback keeps its actor alive, with the scratchpads of all its checkpoints."""
+        kept = self._with_tracebacks
+        if newest.__traceback__ is not None and not any(each is newest for each in kept):
+            kept.append(newest)
+        if len(kept) > _TRACEBACKS_KEPT:
+            for each in linked_errors(kept.popleft()):
+                each.with_traceback(None)  # A frozen error would refuse an assignment.
 
     def forget_letter(self, id: str) -> None:
         others = (letter for letter in self.dead_letters if letter.id != id)

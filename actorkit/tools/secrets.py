@@ -8,6 +8,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from ..core.checkpoints import field_names
 from ..core.copying import is_record
+from ..core.errors import linked_errors
 
 MASK = "***"
 # A shorter value is masked only as a whole word, or it would garble ordinary text.
@@ -39,13 +40,9 @@ class Scrubber:
     def __call__(self, error: BaseException) -> None:
         if self._pattern is None:
             return
-        errors = [error]
-        for current in errors:
-            _scrub_one(current, self._pattern)
-            members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
-            for other in (current.__cause__, current.__context__, *members, *current.args):
-                if isinstance(other, Exception) and not any(other is seen for seen in errors):
-                    errors.append(other)
+        for each in linked_errors(error):
+            if each is error or isinstance(each, Exception):
+                _scrub_one(each, self._pattern)
 
 
 def credentials_in(headers: Mapping[str, str]) -> list[str]:

@@ -1,5 +1,7 @@
 import collections
 import dataclasses
+import gc
+import weakref
 
 import anyio
 import attrs
@@ -220,6 +222,29 @@ async def test_dead_letters_are_bounded():
             await counter.tell(Counter.add, number)
         assert len(system.dead_letters) == 1000
         assert system.dead_letters[-1].args == (1099,)
+
+
+async def test_old_dead_letters_let_go_of_their_actors(caplog):
+    caplog.set_level("CRITICAL", "actorkit")  # pytest would keep each logged traceback.
+    lives = weakref.WeakSet()
+
+    class Fragile(Actor):
+        @handler
+        async def crash(self):
+            lives.add(self)
+            try:
+                raise KeyError("first")
+            except KeyError as error:
+                raise ValueError("second") from error
+
+    async with open_system() as system:
+        for _ in range(120):
+            await (await system.spawn(Fragile, restart="temporary")).tell(Fragile.crash)
+        await system.join()
+        errors = [letter.error for letter in system.dead_letters]
+        assert [each.__traceback__ is not None for each in errors] == [False] * 70 + [True] * 50
+        gc.collect()
+        assert (len(lives), repr(errors[0].__cause__)) == (50, "KeyError('first')")
 
 
 class Chatter(Actor):
