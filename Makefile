@@ -9,7 +9,9 @@ SOAK = $(BIN)/pytest -o faulthandler_timeout=0 -rP $(ARGS)
 demo: .venv/ready
 	$(BIN)/python examples/code_audit.py $(ARGS)
 
+# Many tests start a process. With PYTHONDONTWRITEBYTECODE, each would compile the source.
 test: .venv/ready
+	$(BIN)/python -m compileall -q actorkit supervisors mailboxes
 	$(TEST) --ignore=tests/servers
 
 test-all: test

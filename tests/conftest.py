@@ -1,4 +1,5 @@
 import functools
+import gc
 import inspect
 
 import anyio
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("anyio") and inspect.iscoroutinefunction(item.obj):
             item.obj = _failing_on_a_hang(item.obj, item.get_closest_marker("real_time"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or each full collection in a test would walk every SDK and every other test.
 
 
 def _failing_on_a_hang(test, real_time):
