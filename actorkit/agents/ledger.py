@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import add
 from typing import Any
 
 from ..core.turns import Turns
@@ -12,15 +13,19 @@ _KEY = "usage"
 
 
 def usage_of(turns: Turns) -> Usage:
-    return Usage(*(turns.ledger or {}).get(_KEY, ()))
+    return Usage(*_counts_of(turns))
+
+
+def _counts_of(turns: Turns) -> list[int]:
+    counts: list[int] = (turns.ledger or {}).get(_KEY, [0, 0, 0, 0])
+    return counts
 
 
 def charge(usage: Usage) -> None:
     """To the agent whose turn this is, and to all that it works for."""
+    counts = usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.requests
     actor: Any = getattr(current_turns(), "actor", None)
     while hasattr(actor, "_actorkit_boss"):
         turns = actor._actorkit_cell.turns
-        total = usage_of(turns) + usage
-        counts = [total.input_tokens, total.output_tokens, total.cached_tokens, total.requests]
-        turns.write_ledger(_KEY, counts)
+        turns.write_ledger(_KEY, list(map(add, _counts_of(turns), counts)))
         actor = actor._actorkit_boss

@@ -14,10 +14,11 @@ from ..core.stream import Fleeting
 
 _BYTES_A_TOKEN = 4
 _FRAMING_TOKENS = 4
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def _as_json(arguments: str | Mapping[str, Any]) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return arguments if isinstance(arguments, str) else _ENCODER.encode(arguments)
 
 
 @attrs.frozen

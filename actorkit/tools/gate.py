@@ -79,7 +79,8 @@ class Entrance:
         self._announce = announce
 
     async def __aenter__(self) -> None:
-        await self._confirm()
+        if self.passes:
+            await self._confirm()
         if self._announce is not None:
             await self._announce()
             await self._confirm()

@@ -41,6 +41,7 @@ from .threads import ThreadAttempt
 
 if TYPE_CHECKING:
     from ..core.durable.calls import Beginning
+    from ..core.runtime import Runtime
 
 OnUnknown = Literal["retry", "fail"]
 Render = Callable[[Any], str]
@@ -191,7 +192,7 @@ class Tool(Generic[P, R]):
             attempt_began = loop.time()
             attempt = kind(self.__name__, guards, entrance, self._timeout)
             try:
-                result = await self._run_reported(attempt, body)
+                result = await self._run(attempt, body)
             except StartOver:
                 continue
             except Exception as error:
@@ -224,10 +225,15 @@ class Tool(Generic[P, R]):
         body = functools.partial(stub or self._tool_function, *args, **kwargs)
         return kind, functools.partial(_unless_killed, simulator, body)
 
-    async def _run_reported(self, attempt: Attempt, body: Callable[[], Any]) -> Any:
+    def _run(self, attempt: Attempt, body: Callable[[], Any]) -> Awaitable[Any]:
         runtime = current_runtime.get()
         if runtime is None or not runtime.events.listeners:
-            return await attempt.run(body)
+            return attempt.run(body)
+        return self._run_reported(runtime, attempt, body)
+
+    async def _run_reported(
+        self, runtime: Runtime, attempt: Attempt, body: Callable[[], Any]
+    ) -> Any:
         began, outcome, failure = runtime.loop.time(), "cancelled", None
         try:
             result = await attempt.run(body)

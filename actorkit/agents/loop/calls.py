@@ -141,12 +141,12 @@ class Call:
             return await self.action.perform(self, self.arguments)
         if (left := self.run.seconds_for_tools) <= 0:
             raise ToolError("Not run: the time for this task is up.")
-        began = anyio.current_time()
+        began = self.run.clock()
         try:
             with anyio.CancelScope(deadline=began + left):
                 return await self.action.perform(self, self.arguments)
         finally:
-            self.seconds = anyio.current_time() - began
+            self.seconds = self.run.clock() - began
         raise ToolError("Cut off: the time for this task is up. It may have taken effect.")
 
 

@@ -11,6 +11,7 @@ import anyio
 import attrs
 
 from ...core.events import logger
+from ...core.strand import current_strand
 from ..budget import Budget, Meter
 from ..errors import ContextOverflow, ModelError, NoAnswer, ToolError
 from ..messages import Delta, Message, Reply, Request, Usage, note, tokens_in, tokens_of
@@ -65,6 +66,7 @@ class Run:
         self.meter, self.turns = Meter(budget), own_turns(agent)
         self._record = record or history.recorder(self.turns)
         self._whole: Message | None = None
+        self.clock = current_strand().loop.time
         self.context = context = Context(agent.scratchpad, self._on_message)
         context.window = model.window
         context.preamble = tokens_in(agent.instructions) + toolbox.tokens
@@ -120,11 +122,11 @@ class Run:
 
     def time_limit(self) -> anyio.CancelScope:
         """For the model's work, whose time counts until `count_time`."""
-        self._began = began = anyio.current_time()
+        self._began = began = self.clock()
         return anyio.CancelScope(deadline=began + self.meter.seconds_left())
 
     def count_time(self) -> None:
-        self.meter.add_time(anyio.current_time() - self._began)
+        self.meter.add_time(self.clock() - self._began)
 
     def _show_budget(self) -> None:
         if self.turns is not None:

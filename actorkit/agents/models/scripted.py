@@ -62,6 +62,8 @@ def _as_reply(line: Line) -> Reply:
         raise line
     if isinstance(line, Reply):
         return line
+    if isinstance(line, ToolCall):
+        return Reply("", (line,))
     parts = line if isinstance(line, list | tuple) else [line]
     if not all(isinstance(part, str | ToolCall) for part in parts):
         raise TypeError(f"a scripted reply is text, a ToolCall or a list of them, not {line!r}")
