@@ -10,6 +10,7 @@ import platform
 import statistics
 from collections.abc import Awaitable, Callable
 from functools import partial
+from math import inf
 
 import anyio
 
@@ -67,8 +68,8 @@ def contest(workload: Workload, count: int, rounds: int, autogen_count: int) -> 
     return medians(measures, rounds)
 
 
-def verdict(text: str, figure: float, *, least: float = 0, most: float = float("inf")) -> None:
-    target = f"at least {least:g}" if least else f"at most {most:g}"
+def verdict(text: str, figure: float, *, least: float = -inf, most: float = inf) -> None:
+    target = f"at least {least:g}" if most == inf else f"at most {most:g}"
     met = "met" if least <= figure <= most else "MISSED"
     print(f"  => {text}: {figure:.2f} (target: {target}; {met})")
 
