@@ -133,8 +133,8 @@ class Shelf:
         if before is not None and not layout.generation_of(before):
             raise NotFound(f"{before!r:.100} is not the id of a run")
         found: list[Run] = []
-        for _ in range(_BUCKETS_SEARCHED):
-            if not (runs := await self._roots_before(before, failed)):
+        for searched in range(_BUCKETS_SEARCHED):
+            if not (runs := await self._roots_before(before, failed, ends_a_bucket=searched > 0)):
                 return found, None
             for before, roots in runs.items():
                 path = roots[-1].get("to", roots[-1]["path"]) if roots else None
@@ -195,7 +195,9 @@ class Shelf:
         is_latest: bool = layout.generation_of(id) == self.opening["generation"]
         return is_latest and self.state in ("running", "silent")
 
-    async def _roots_before(self, before: str | None, failed: bool) -> dict[str, list[Fields]]:
+    async def _roots_before(
+        self, before: str | None, failed: bool, ends_a_bucket: bool = False
+    ) -> dict[str, list[Fields]]:
         """The next few runs, the newest first, each with its first span of each attempt."""
         bound = LAST_KEY if before is None else layout.key_of(before)
         if failed:
@@ -203,7 +205,9 @@ class Shelf:
             ids = [layout.parse(each) for each in records if each.key != bound]
             buckets = {key: await self._bucket(key) for key in {*map(layout.bucket_of, ids)}}
             return {id: buckets[layout.bucket_of(id)].get(id, []) for id in ids}
-        last = bound if before is None else layout.below(layout.bucket_of(before))[1]
+        last = bound if before is None else layout.bucket_of(before)
+        if before is not None and not ends_a_bucket:
+            last = layout.below(last)[1]
         while newest := await self.read(layout.ROOTS, "", last, limit=1, backwards=True):
             runs = await self._bucket(last := newest[0].key.partition("/")[0])
             if ids := [id for id in runs if layout.key_of(id) < bound]:
