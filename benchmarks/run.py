@@ -199,7 +199,7 @@ def crowd() -> None:
 
 
 def large_trace() -> None:
-    small, large = (traces.answer_times(count) for count in (100_000, 1_000_000))
+    small, large = traces.answer_times(100_000, 1_000_000)
     for name, seconds in large.items():
         print(f"  {name:42}{small[name]:7.3f} s {seconds:7.3f} s")
     verdict("seconds of the slowest, with a million", max(large.values()), most=1)

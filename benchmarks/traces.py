@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -60,50 +61,58 @@ async def fill(file: Path, spans: int) -> None:
             await workers[number % 100].ask(Worker.one, number)
 
 
-def answer_times(spans: int) -> dict[str, float]:
+def _questions_of(file: Path) -> dict[str, Callable[[], object]]:
+    def command(verb: str, *words: str) -> bytes:
+        return subprocess.check_output([sys.executable, "-m", "actorkit", verb, file, *words])
+
+    def newest(*words: str) -> str:
+        return json.loads(command("runs", "--json", *words))["runs"][0]["id"]
+
+    def page(question: str) -> None:
+        async def ask() -> None:
+            transport = httpx.ASGITransport(dashboard(file))
+            async with httpx.AsyncClient(transport=transport) as client:
+                (await client.get(f"http://127.0.0.1/api/{question}")).raise_for_status()
+
+        anyio.run(ask)
+
+    long, short = newest("--failed"), newest()
+    commands = ["tree", "runs", "runs --failed", "runs --actor worker-9", "runs --actor nobody"]
+    commands += [f"runs --before {long}", f"trace {short}", f"trace {long}", f"replay {short}"]
+    commands += ["stats", "checkpoints first", "dead-letters", "receipts job"]
+    commands += [f"export --run {short}", "export --since 0s"]
+    questions = [
+        "tree",
+        "runs",
+        f"trace?id={long}",
+        "stats",
+        "dead-letters",
+        "checkpoints?path=first",
+    ]
+    works = {f"actorkit {it}": partial(command, *it.split()) for it in commands}
+    works |= {f"page {it}": partial(page, it) for it in questions}
+    return {
+        name.replace(short, "SHORT").replace(long, "LONG"): work for name, work in works.items()
+    }
+
+
+def answer_times(*sizes: int) -> list[dict[str, float]]:
+    """The stores are asked in turns, because the machine's speed drifts."""
     logging.getLogger("actorkit").disabled = True
     with tempfile.TemporaryDirectory() as folder:
-        anyio.run(fill, file := Path(folder, "trace.db"), spans)
-
-        def command(verb: str, *words: str) -> bytes:
-            return subprocess.check_output([sys.executable, "-m", "actorkit", verb, file, *words])
-
-        def newest(*words: str) -> str:
-            return json.loads(command("runs", "--json", *words))["runs"][0]["id"]
-
-        def page(question: str) -> None:
-            async def ask() -> None:
-                transport = httpx.ASGITransport(dashboard(file))
-                async with httpx.AsyncClient(transport=transport) as client:
-                    (await client.get(f"http://127.0.0.1/api/{question}")).raise_for_status()
-
-            anyio.run(ask)
-
-        long, short = newest("--failed"), newest()
-        commands = ["tree", "runs", "runs --failed", "runs --actor worker-9", "runs --actor nobody"]
-        commands += [f"runs --before {long}", f"trace {short}", f"trace {long}", f"replay {short}"]
-        commands += ["stats", "checkpoints first", "dead-letters", "receipts job"]
-        commands += [f"export --run {short}", "export --since 0s"]
-        questions = [
-            "tree",
-            "runs",
-            f"trace?id={long}",
-            "stats",
-            "dead-letters",
-            "checkpoints?path=first",
-        ]
-        works = {f"actorkit {it}": partial(command, *it.split()) for it in commands}
-        works |= {f"page {it}": partial(page, it) for it in questions}
-        return {
-            name.replace(short, "SHORT").replace(long, "LONG"): _median_seconds(work)
-            for name, work in works.items()
-        }
+        stores = []
+        for spans in sizes:
+            anyio.run(fill, file := Path(folder, f"{spans}.db"), spans)
+            stores.append(_questions_of(file))
+        medians: list[dict[str, float]] = [{} for _ in sizes]
+        for name in stores[0]:
+            rounds = [[_seconds(store[name]) for store in stores] for _ in range(3)]
+            for own, times in zip(medians, zip(*rounds, strict=True), strict=True):
+                own[name] = statistics.median(times)
+        return medians
 
 
-def _median_seconds(work) -> float:
-    times = []
-    for _ in range(3):
-        began = perf_counter()
-        work()
-        times.append(perf_counter() - began)
-    return statistics.median(times)
+def _seconds(work: Callable[[], object]) -> float:
+    began = perf_counter()
+    work()
+    return perf_counter() - began
