@@ -28,7 +28,7 @@ from .core.system import System
 from .core.table import Table
 from .core.tree import TreeNode
 from .flow.board import Board
-from .flow.branches import gather, race
+from .flow.branches import gather, named_branch, race
 from .flow.pipeline import Pipeline
 from .flow.pool import Pool
 from .flow.results import Done, Failed
@@ -100,6 +100,7 @@ __all__ = [
     "gather",
     "handler",
     "idempotency_key",
+    "named_branch",
     "open_system",
     "query",
     "race",

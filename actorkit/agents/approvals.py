@@ -12,6 +12,8 @@ import attrs
 from supervisors.branch import Branch
 
 from ..core.cell import Cell
+from ..core.message import current_journal
+from ..core.stored_names import stored_as
 from ..core.tap import wait_reason
 from ..core.turns import Turns
 from ..tools.tool import Tool
@@ -21,8 +23,10 @@ if TYPE_CHECKING:
     from .participant import Participant
 
 _KEY = "approvals"
+_REQUEST = "request_approval"
 
 
+@stored_as("Approval")
 @attrs.frozen
 class Approval:
     """A call that waits for `ref.signal(Agent.approval, True, id=id)` to the `agent` at that path.
@@ -44,11 +48,13 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, timeou
     id = blake2b(ascii((agent.system.new_id(), name, arguments)).encode(), digest_size=16)
     approval = Approval(id.hexdigest(), turns.path, name, arguments)
 
+    @stored_as(_REQUEST)
     async def request_approval(id: str) -> None:
         report(agent, "approval", "requested", name)
         await agent.request_approval(approval)
 
     request: Tool[[str], None] = Tool(request_approval, None)
+    request.__name__ = _REQUEST
     with _listed(turns, approval):
         _show(agent, approval)
         await request(approval.id)
@@ -57,6 +63,12 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, timeou
             return await agent.wait_for(agent.approval, id=approval.id, timeout=timeout)
         finally:
             wait_reason.reset(reason)
+
+
+def has_recorded_request() -> bool:
+    """Whether an earlier run of this turn requested an approval that this run has not come to."""
+    journal = current_journal()
+    return journal is not None and any(it.name == _REQUEST for it in journal.matcher.steps_ahead())
 
 
 def waiting_below(node: object) -> Iterator[Approval]:

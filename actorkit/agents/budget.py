@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from typing import ClassVar
 
 import attrs
 
 from supervisors.policy import check_count, check_seconds
 
+from ..core.stored_names import stored_as
 from ..core.tap import current_tap, noted
 from .messages import Usage
 from .result import StopReason
@@ -19,6 +21,7 @@ _STEPS_JUDGED = 5
 _LARGEST_RESERVE = 0.9
 
 
+@stored_as("Budget")
 @attrs.frozen(kw_only=True)
 class Budget:
     """The bounds of one run, with all the work of its team.
@@ -31,6 +34,9 @@ class Budget:
     tokens: int | None = None
     seconds: float | None = 3600
     reserve: float = 0.2
+
+    _actorkit_is_a_setting: ClassVar[bool] = True
+    """A message is the same message with another budget, when a durable turn runs again."""
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.steps, tuple) and len(self.steps) == 2:
@@ -67,12 +73,17 @@ class Meter:
 
     def __init__(self, budget: Budget) -> None:
         self.usage, self.steps, self.seconds = Usage(), 0, 0.0
-        self._reserve = budget.reserve
-        self._tokens, self._seconds = budget.tokens or math.inf, budget.seconds or math.inf
-        self._first, self._most = _range_of(budget)
-        self._limit = self._first
+        self._first = self._limit = 0
+        self.set_budget(budget)
         self._has_stopped = False
         self._fruitful: deque[bool] = deque(maxlen=_STEPS_JUDGED)
+
+    def set_budget(self, budget: Budget) -> None:
+        """What has been spent stays spent, and the limit of steps keeps what it has grown by."""
+        self._reserve, growth = budget.reserve, self._limit - self._first
+        self._tokens, self._seconds = budget.tokens or math.inf, budget.seconds or math.inf
+        self._first, self._most = _range_of(budget)
+        self._limit = min(self._first + growth, self._most)
 
     def add(self, usage: Usage, steps: int) -> None:
         self.usage += usage
@@ -154,3 +165,7 @@ class Meter:
             seconds=seconds if seconds < math.inf else None,
             reserve=reserve,
         )
+
+
+Share = Budget | StopReason
+"""A member's part of a budget, or what has run out."""

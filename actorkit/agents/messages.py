@@ -10,6 +10,7 @@ from typing import Any, Literal
 import attrs
 
 from ..core.copying import Immutable
+from ..core.stored_names import stored_as
 from ..core.stream import Fleeting
 
 _BYTES_A_TOKEN = 4
@@ -21,6 +22,7 @@ def _as_json(arguments: str | Mapping[str, Any]) -> str:
     return arguments if isinstance(arguments, str) else _ENCODER.encode(arguments)
 
 
+@stored_as("ToolCall")
 @attrs.frozen
 class ToolCall(Immutable):
     """`arguments` is the JSON text as the model wrote it, which may be broken."""
@@ -34,6 +36,7 @@ def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
+@stored_as("Message")
 @attrs.frozen
 class Message(Immutable):
     """An assistant's may hold `calls`. A tool's is the result of the call with its `call_id`."""
@@ -60,6 +63,7 @@ class Delta(Fleeting, Immutable):
     restarted: bool = False
 
 
+@stored_as("Usage")
 @attrs.frozen
 class Usage(Immutable):
     """`cached_tokens` are those of the `input_tokens` that the provider's cache served."""
@@ -82,6 +86,7 @@ class Usage(Immutable):
         )
 
 
+@stored_as("ToolSpec")
 @attrs.frozen
 class ToolSpec:
     """`parameters` is a JSON Schema."""
@@ -99,6 +104,7 @@ def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
     return tuple(messages)
 
 
+@stored_as("Request")
 @attrs.frozen
 class Request:
     messages: tuple[Message, ...] = attrs.field(converter=_messages)
@@ -107,12 +113,16 @@ class Request:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     max_tokens: int | None = None
 
+    def _actorkit_hints(self, model: str) -> dict[str, str]:
+        return {"model": model}
+
     @cached_property
     def tokens(self) -> int:
         """An estimate of its size."""
         return preamble_tokens(self.instructions, self.tools) + sum(map(tokens_of, self.messages))
 
 
+@stored_as("Reply")
 @attrs.frozen
 class Reply:
     """`finish` says whether the model ended it, or a limit or a filter did."""

@@ -27,6 +27,8 @@ class Participant(Actor[S]):
 
     _actorkit_boss: Participant[Any] | None = None
     _actorkit_audience: Audience | None = None
+    _actorkit_works_for_parent = False
+    """Its tasks end with the parent's turn that gave them."""
 
     def _actorkit_members(self) -> dict[str, Callable[[], Participant[Any]]]:
         """Those of its children that last as long as it does."""

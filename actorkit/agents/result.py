@@ -4,6 +4,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import attrs
 
+from ..core.stored_names import stored_as
 from .messages import Usage
 
 T_co = TypeVar("T_co", covariant=True)
@@ -13,6 +14,7 @@ PROMPT_KEPT = 2000
 StopReason = Literal["answered", "steps", "tokens", "time", "stuck", "length", "refused", "handoff"]
 
 
+@stored_as("Result")
 @attrs.frozen
 class Result(Generic[T_co]):
     """How a run ended. `usage`, `steps` and `seconds` include the work of its team.

@@ -17,6 +17,7 @@ from ..core.durable.storage import Storage
 from ..core.errors import ActorCrashed, ActorStopped, DataError, StoreError
 from ..core.inbox import Inbox
 from ..core.message import Message
+from ..core.stored_names import stored_as
 from ..core.strand import current_strand
 from .layout import group_of
 from .placement import TICK, Placement
@@ -25,6 +26,7 @@ from .post import Post, reach
 T = TypeVar("T")
 
 
+@stored_as("actorkit.cluster.home.Moved")
 class Moved(Exception):
     """This node does not have the actor, or not any more."""
 

@@ -17,8 +17,8 @@ from ..core.data.codec import dumps
 from ..core.data.form import Json
 from ..core.durable import kinds
 from ..core.durable.inbox import DurableInbox
-from ..core.durable.journal import Step
 from ..core.durable.signals import signal_key
+from ..core.durable.step import Step
 from ..core.durable.storage import Storage
 from ..core.errors import ActorStopped, DataError, StoreError
 from ..core.events import logger
@@ -188,8 +188,7 @@ async def reach(placement: Placement, runtime: Runtime, unit: str, path: str) ->
     top = head_of(path, unit)
     inbox: Inbox | None = await Ref(runtime, top)._reach(patience=0)
     if inbox is not None and top != path:
-        await inbox.entered()
-        await inbox.caught_up()
+        await inbox.wait_for_descendant(path)
         inbox = runtime.inboxes.get(path)
     if unit not in placement.held:
         raise ActorStopped(f"{path} is moving to another node", path)

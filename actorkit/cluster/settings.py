@@ -6,6 +6,7 @@ from typing import Any
 
 from supervisors.policy import check_seconds
 
+from ..core.stored_names import stored_as
 from ..store.postgres import address_of
 
 _SCHEMES = ("nats://", "tls://", "ws://", "wss://")
@@ -13,6 +14,7 @@ _SHORTEST_LEASE = 1
 _OURS = {"error_cb", "disconnected_cb", "reconnected_cb", "closed_cb", "max_reconnect_attempts"}
 
 
+@stored_as("actorkit.cluster.settings.ClusterError")
 class ClusterError(ConnectionError):
     """NATS cannot be reached at the start."""
 

@@ -11,9 +11,11 @@ from .checkpoints import UnknownCheckpoint
 from .copying import ATOMS, is_copied, isolate
 from .errors import DataError
 from .handlers import Handler, handler
+from .stored_names import stored_as
 
 
 @handler(raises=(UnknownCheckpoint, DataError))
+@stored_as("$rollback")  # The prefix keeps it apart from a user's handler of this name.
 async def rollback(actor: Any, checkpoint_id: int) -> None:
     """The one handler that every actor has."""
     actor.scratchpad = await actor._actorkit_cell.turns.scratchpad_at(checkpoint_id)

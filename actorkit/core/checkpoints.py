@@ -13,6 +13,7 @@ import attrs
 from .copying import Copier, Versioned, is_model, isolate, snapshot
 from .events import logger
 from .flat import Flat, flattener, unflatten
+from .stored_names import stored_as
 
 # Copying this many items takes about a millisecond. Counting them, unlike timing them, gives the
 # same answer in every run.
@@ -108,6 +109,7 @@ class Checkpoints:
         return saved
 
 
+@stored_as("actorkit.core.checkpoints.UnknownCheckpoint")
 class UnknownCheckpoint(LookupError):
     pass
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, overload
 from supervisors.policy import check_choice, check_seconds
 
 from .errors import Deadlock
+from .stored_names import explicit_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["handler", "stream", "query"]
@@ -30,6 +31,8 @@ class Handler:
     __slots__ = (
         "function",
         "name",
+        "stored_name",
+        "aliases",
         "kind",
         "timeout",
         "raises",
@@ -49,6 +52,10 @@ class Handler:
     ) -> None:
         self.function = function
         self.name: str = function.__name__
+        """The attribute of the actor's class that holds it."""
+        self.stored_name = explicit_name(function) or self.name
+        self.aliases: tuple[str, ...] = ()
+        """Other attributes that hold it, by which stored messages can also find it."""
         self.kind = kind
         self.timeout = timeout
         self.raises = (*raises, Deadlock)
@@ -157,26 +164,56 @@ def _name_of(function: object, decorator: str) -> str:
 def handlers_of(cls: type) -> dict[Any, Handler]:
     """Map each declared function, a base class's too, to the method that `cls` runs for it."""
     table: dict[Any, Handler] = {}
+    by_method: dict[object, Handler] = {}
     for base in cls.__mro__:
         for name, function in vars(base).items():
             if not (inspect.isfunction(function) and hasattr(function, _MARK)):
                 continue
             actual = inspect.getattr_static(cls, name)
-            declared: Handler | None = getattr(actual, _MARK, None)
-            if declared is None:
+            if not hasattr(actual, _MARK):
                 raise TypeError(
                     f"{cls.__name__}.{name} replaces a declared method of {base.__name__}:"
                     " decorate it with @handler or @query too"
                 )
-            if declared.function is not actual:
-                declared = _rewrapped(declared, actual)
-            table[function] = declared
+            if actual not in by_method:
+                by_method[actual] = _handler_in_class(cls, name, actual)
+            table[function] = found = by_method[actual]
+            if name not in (found.name, *found.aliases):
+                found.aliases = getattr(actual, _MARK).aliases = (*found.aliases, name)
     return table
 
 
-def _rewrapped(declared: Handler, outer: Callable[..., Any]) -> Handler:
-    """Another decorator stands above ours, and must run too."""
-    return Handler(outer, declared.kind, declared.timeout, declared.raises, declared.commits_if)
+def _handler_in_class(cls: type, attribute: str, method: Callable[..., Any]) -> Handler:
+    """The handler for `method`, under a name that no other handler of the class has."""
+    declared: Handler = getattr(method, _MARK)
+    # The functions that one factory returns all have the same `__name__`.
+    is_named_well = inspect.getattr_static(cls, declared.name, None) is method
+    name = declared.name if is_named_well else attribute
+    if declared.name == declared.function.__name__ != name:
+        # A sender knows only the declaration, so the first class that holds it names that too.
+        declared.name = declared.stored_name = name
+    # `method` may be another decorator's wrapper around the declared function.
+    own = Handler(method, declared.kind, declared.timeout, declared.raises, declared.commits_if)
+    own.name, own.stored_name = name, explicit_name(method) or name
+    own.raises = declared.raises
+    return own
+
+
+def handlers_named(table: dict[Any, Handler], stored_name: str) -> list[Handler]:
+    """The handlers that a stored message of this name may be for.
+
+    There can be several only for a message of format 1, which has its function's `__name__`.
+    """
+    handlers = list(dict.fromkeys(table.values()))
+    return (
+        [each for each in handlers if each.stored_name == stored_name]
+        or [each for each in handlers if stored_name in each.aliases]
+        or [
+            each
+            for each in handlers
+            if stored_name == each.function.__name__ and explicit_name(each.function) is None
+        ]
+    )
 
 
 def misuse(cls: type, path: str, method: object, found: Handler | None) -> TypeError:

@@ -24,7 +24,7 @@ from .strand import Strand, WaitList, current_strand
 from .waits import Watched, reconsider
 
 if TYPE_CHECKING:
-    from .durable.journal import Step
+    from .durable.step import Step
     from .turns import Turns
 
 
@@ -226,8 +226,8 @@ class Inbox(Watchable):
     async def entered(self) -> None:
         """Wait for the lifespan of an actor that the caller may just have woken."""
 
-    async def caught_up(self) -> None:
-        """Wait until a turn that runs again can be interrupted without loss."""
+    async def wait_for_descendant(self, path: str) -> None:
+        """Wait if a turn that runs again is about to spawn the actor at `path` again."""
 
     async def query(self, message: Message) -> Any:
         await self.entered()
@@ -248,8 +248,6 @@ class Inbox(Watchable):
             self._take_out(message)
 
     async def interrupt(self, message_id: str | None) -> bool:
-        await self.entered()
-        await self.caught_up()
         running = [
             (taker, message)
             for taker in self.takers
@@ -261,9 +259,9 @@ class Inbox(Watchable):
             await taker.wait_for_end_of(message)
         if running or message_id is None:
             return bool(running)
-        return await self.interrupt_waiting(message_id)
+        return self._interrupt_waiting(message_id)
 
-    async def interrupt_waiting(self, message_id: str) -> bool:
+    def _interrupt_waiting(self, message_id: str) -> bool:
         message = self.receipts.unfinished(message_id)
         if message is None or not self._take_out(message):
             return False

@@ -10,7 +10,8 @@ from supervisors.policy import check_seconds
 from .handlers import Handler
 
 if TYPE_CHECKING:
-    from .durable.journal import Journal, Step
+    from .durable.journal import Journal
+    from .durable.step import Step
     from .store import Change
     from .turns import Turns
 

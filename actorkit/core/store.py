@@ -18,6 +18,7 @@ from supervisors.policy import check_seconds
 
 from .errors import StoreError
 from .loop import current_loop
+from .stored_names import stored_as
 
 if TYPE_CHECKING:
     from .signals import Signal
@@ -85,10 +86,12 @@ class Request(NamedTuple):
     time: float
 
 
+@stored_as("actorkit.core.store.Conflict")
 class Conflict(StoreError):
     """An `Expect` was not met."""
 
 
+@stored_as("actorkit.core.store.Busy")
 class Busy(StoreError):
     """The store could not be had in time, whatever the changes were."""
 

@@ -110,6 +110,10 @@ class Turns:
         """Whether the turn is durable, and is being cut off for a reason that is not its own."""
         return False
 
+    def is_held_back(self) -> bool:
+        """Whether the turn is durable, and is being cut off because of the store."""
+        return False
+
     def end(self, crash: BaseException | None = None) -> None:
         """Cut off the turn in progress, and end this life."""
         self.ending = True

@@ -16,7 +16,7 @@ from .strand import Strand, WaitList
 
 LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
 # Below a frame of these lies the event loop, and then the user's line that started it.
-_TASK_BOTTOMS = frozenset({"asyncio.events", "asyncio.runners", "trio._core._run", "uvloop"})
+TASK_BOTTOMS = frozenset({"asyncio.events", "asyncio.runners", "trio._core._run", "uvloop"})
 
 
 class Wait:
@@ -75,7 +75,7 @@ def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         module: str = frame.f_globals.get("__name__", "")
-        if module in _TASK_BOTTOMS:
+        if module in TASK_BOTTOMS:
             return None
         if not module.startswith(LIBRARIES):
             return frame

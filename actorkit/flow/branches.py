@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -67,6 +68,27 @@ async def _race(calls: Sequence[Call[Any]]) -> tuple[int, Any]:
     await branches.run(len(calls))
     branches.raise_errors()
     return branches.winners[0]
+
+
+def named_branch(name: object) -> AbstractContextManager[None]:
+    """Name a part of a durable turn, so that its calls find their own records in a later run.
+
+    Use it in a task that you start yourself, if another task may make the same calls:
+    `with named_branch(customer_id): ...`. The branches of `gather` and `race` need no name.
+    Outside a durable turn it does nothing.
+
+    Args:
+        name: Text or other data. It must be the same in every run of the turn.
+
+    Returns:
+        A context manager for a plain `with` statement.
+
+    Raises:
+        TypeError: The name is not data.
+        ValueError: Another task is inside a branch of this name.
+    """
+    journal = current_journal()
+    return nullcontext() if journal is None else journal.calls.named_branch(name)
 
 
 def _check_calls(name: str, calls: Sequence[object]) -> None:

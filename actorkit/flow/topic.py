@@ -14,6 +14,7 @@ from ..core.inbox import Inbox
 from ..core.message import Message, current_journal
 from ..core.ref import Ref
 from ..core.signals import fits
+from ..core.stored_names import stored_as
 from ..core.strand import current_runtime
 from ..core.tap import is_recorded, noted
 from .branches import gather
@@ -129,6 +130,7 @@ def _compose(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Messa
     return inbox, inbox.compose("handler", method, (event,), {}, ref._options)
 
 
+@stored_as("_send_when_there_is_room")
 async def _send_when_there_is_room(inbox: Inbox, message: Message) -> Deadlock | None:
     """Raises nothing, which would cost the other slow subscribers their event."""
     try:
@@ -139,6 +141,7 @@ async def _send_when_there_is_room(inbox: Inbox, message: Message) -> Deadlock |
     return None
 
 
+@stored_as("_tell_in_its_own_time")
 async def _tell_in_its_own_time(ref: Ref[Any], method: Any, event: object) -> Exception | None:
     try:
         await ref.tell(method, event)

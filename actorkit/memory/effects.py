@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from ..core.durable.journal import Step
+from ..core.durable.step import Step
 from ..core.errors import StoreError
 from ..core.message import current_journal
 from ..core.runtime import Runtime
@@ -33,7 +33,7 @@ async def once(
         journal = current_journal()
         if journal is None or journal.turns.runtime is not runtime:
             return await work(lambda changes, _: records_of(runtime).commit(changes))
-        step = journal.match(name, arguments)
+        step = await journal.match_call(name, arguments)
         return await journal.run(step, partial(work, partial(_commit, step, returns)), returns)
 
     result: T = await through_tap(Effect("tool", name, None, (), arguments, returns=returns), call)

@@ -10,6 +10,7 @@ from supervisors.policy import check_choice
 
 from ..core.data.codec import dumps
 from ..core.store import Record
+from ..core.stored_names import stored_as
 from ..core.system import System
 from ..trace import layout
 from ..trace.reader import NotFound, Shelf, open_trace
@@ -33,6 +34,7 @@ _LONGEST_TEXT = 10_000
 _LONGEST_TASK = 2000
 
 
+@stored_as("Feedback")
 @attrs.frozen
 class Feedback:
     """What a user or a check says of a run: any of `text`, `kind`, and a `score` from 0 to 1."""
@@ -56,6 +58,7 @@ class Feedback:
             raise ValueError("Feedback needs a text, a kind or a score")
 
 
+@stored_as("Case")
 @attrs.frozen
 class Case:
     """The turn that feedback is about."""

@@ -13,6 +13,7 @@ from ..core.copying import Immutable
 from ..core.data.codec import dumps
 from ..core.durable import kinds
 from ..core.store import Record
+from ..core.stored_names import stored_as
 from .scopes import GLOBAL, SESSION, Scope
 
 Kind = Literal["lesson", "note", "example"]
@@ -42,6 +43,7 @@ def _seconds(time: float | datetime | None) -> float | None:
     return None if time is None else float(time)
 
 
+@stored_as("Note")
 @attrs.frozen
 class Note(Immutable):
     """A lesson is advice. A note is a fact, and has neighbours: the notes next to it from its

@@ -12,6 +12,7 @@ from supervisors.policy import check_choice
 from ..core.cell import Cell
 from ..core.message import current_origin, current_turn
 from ..core.runtime import Runtime
+from ..core.stored_names import stored_as
 from ..core.strand import current_runtime
 from ..core.system import System
 
@@ -24,6 +25,7 @@ _LONGEST_NAME = 200
 _FOR_ONE_TASK = re.compile(r"(~\d+|-[0-9a-f]{12})$")
 
 
+@stored_as("actorkit.memory.scopes.ScopeError")
 class ScopeError(PermissionError):
     """The caller has no such scope, or may not write to it."""
 

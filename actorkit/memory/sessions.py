@@ -14,6 +14,7 @@ from ..core.data.codec import dumps
 from ..core.durable import kinds
 from ..core.errors import DataError
 from ..core.store import Change, Conflict, Expect, Record
+from ..core.stored_names import stored_as
 from ..core.system import System
 from ..trace.values import untagged
 from .effects import Commit, once
@@ -28,6 +29,7 @@ _LARGEST = 1_000_000
 _LARGEST_SNAPSHOT = 200_000_000
 
 
+@stored_as("SessionTurn")
 @attrs.frozen
 class SessionTurn:
     """`agent` is the path of the actor that added it."""
@@ -38,6 +40,7 @@ class SessionTurn:
     time: float
 
 
+@stored_as("Position")
 @attrs.frozen
 class Position:
     """Whose move it is, and how many have been made."""
@@ -46,6 +49,7 @@ class Position:
     step: int = 0
 
 
+@stored_as("_Head")
 @attrs.define
 class _Head:
     position: Position = Position()
@@ -53,6 +57,7 @@ class _Head:
     values: int = 0
 
 
+@stored_as("_Snapshot")
 @attrs.frozen
 class _Snapshot:
     format: int

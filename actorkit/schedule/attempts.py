@@ -19,6 +19,7 @@ from ..core.errors import (
     StoreError,
 )
 from ..core.events import summary
+from ..core.stored_names import stored_as
 from ..tools.breaker import BreakerOpen
 from ..tools.classifier import Diagnosed, classify
 from ..tools.retry import covers, next_pause
@@ -32,6 +33,7 @@ _LONGEST_REASON = 1000
 Outcome = tuple[Status, str]
 
 
+@stored_as("actorkit.schedule.attempts.NotVerified")
 class NotVerified(Diagnosed):
     pass
 

@@ -18,6 +18,7 @@ from ..core.events import logger
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
 from ..core.store import Conflict, Expect, Record
+from ..core.stored_names import stored_as
 from ..core.strand import current_strand
 from ..core.system import System
 from ..core.timers import Alarm
@@ -33,10 +34,12 @@ _RENEWALS = 3
 _LOOK_AGAIN = 0.25
 
 
+@stored_as("actorkit.schedule.lease.LeaseLost")
 class LeaseLost(Exception):
     """The lease ran out or was taken over. Its block was cancelled, and its turn cannot commit."""
 
 
+@stored_as("Lease")
 class Lease:
     """`fence` is higher for each new holder: send it along, so that old ones can be refused."""
 

@@ -8,12 +8,14 @@ from typing import Any, Literal
 
 import attrs
 
+from ..core.stored_names import stored_as
 from ..tools.classifier import FailureKind
 from .times import moment_of
 
 Status = Literal["pending", "done", "failed", "skipped"]
 
 
+@stored_as("Firing")
 @attrs.frozen
 class Firing:
     """What a job's handler, its checks and its `verify` are given. `attempt` counts from 1."""
@@ -28,6 +30,7 @@ class Firing:
         return f"{self.job}@{self.slot.isoformat()}"
 
 
+@stored_as("Receipt")
 @attrs.frozen
 class Receipt:
     """A failure has a `next_retry_at` until it is given up. Times are in UTC."""

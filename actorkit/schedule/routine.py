@@ -12,6 +12,7 @@ from supervisors.node import name_of
 
 from ..core.ref import Ref
 from ..core.store import Record
+from ..core.stored_names import stored_as
 from ..tools.tool import Tool
 from .book import Book
 from .times import QuietHours
@@ -19,6 +20,7 @@ from .times import QuietHours
 HEARTBEAT = "heartbeat"
 
 
+@stored_as("Finding")
 @attrs.frozen
 class Finding:
     """What a check returns when something is wrong. The heartbeat fills in `check`."""

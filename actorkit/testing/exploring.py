@@ -15,6 +15,7 @@ import attrs
 from supervisors.node import name_of
 from supervisors.policy import check_count, check_seconds
 
+from ..core.stored_names import stored_as
 from .settings import settings
 from .simulation import Simulation
 
@@ -27,6 +28,7 @@ _TIMELINE_STEPS = 2000
 _DEFAULTS = {"jumps": 1.0, "steps": 100_000}
 
 
+@stored_as("actorkit.testing.exploring.ScheduleFailure")
 class ScheduleFailure(AssertionError):
     """A run failed. `explore(scenario, seed=failure.seed)` begins with that run.
 

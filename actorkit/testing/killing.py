@@ -13,9 +13,11 @@ from supervisors.node import Node
 from ..core.cell import Cell
 from ..core.runtime import Runtime
 from ..core.store import Change
+from ..core.stored_names import stored_as
 from ..store.memory import MemoryStore, Tables
 
 
+@stored_as("actorkit.testing.killing.Killed")
 class Killed(Exception):
     """What a write, a send or a tool call meets in a program that is dead."""
 

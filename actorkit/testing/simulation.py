@@ -12,12 +12,14 @@ import anyio
 
 from ..core.ref import Ref
 from ..core.store import Store
+from ..core.stored_names import stored_as
 from ..core.turns import Turns
 from ..tools.tool import Tool
 from .faults import Fault, Faults
 from .killing import Program, SimulatedStore, current_program
 
 
+@stored_as("actorkit.testing.simulation.InjectedCrash")
 class InjectedCrash(Exception):
     """What `crash_anywhere` makes a turn fail with."""
 

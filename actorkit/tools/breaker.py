@@ -10,6 +10,7 @@ import attrs
 
 from supervisors.policy import Backoff, check_choice, check_count, check_seconds
 
+from ..core.stored_names import stored_as
 from .circuit import Circuit, Rules
 from .classifier import KINDS, Diagnosed, Diagnosis, FailureKind, classify
 from .gate import Entrance, Gate, Outlook, Pass, passes_held
@@ -19,6 +20,7 @@ _LOOK_AGAIN = 0.5
 _NOT_THE_CALLERS_FAULT = tuple(kind for kind in KINDS if kind != "invalid_input")
 
 
+@stored_as("actorkit.tools.breaker.BreakerOpen")
 class BreakerOpen(Diagnosed):
     """The call was not made. `retry_at` is when a trial will be, in seconds since the epoch."""
 

@@ -16,6 +16,7 @@ from supervisors.policy import check_choice, check_seconds
 
 from ..core.errors import ActorCrashed, ActorStopped, DataError, StoreError
 from ..core.events import logger
+from ..core.stored_names import stored_as
 from ..core.strand import current_runtime, system_time
 from .replies import headers_of, status_of, text_of, wait_in_error
 
@@ -57,6 +58,7 @@ class Diagnosis:
 Classifier = Callable[[BaseException], Diagnosis | None]
 
 
+@stored_as("actorkit.tools.classifier.Diagnosed")
 class Diagnosed(Exception):
     """An error of ours that knows what it is."""
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ..core.stored_names import stored_as
 from .breaker import Breaker, BreakerOpen, lets_in, refusal
 from .circuit import Circuit
 from .gate import Entrance, Gate, Pass
 
 
+@stored_as("actorkit.tools.read_only.ReadOnly")
 class ReadOnly(BreakerOpen):
     """A tool with `writes=True` was refused, because a breaker of `read_only` is open."""
 

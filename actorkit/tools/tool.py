@@ -26,6 +26,7 @@ from supervisors.policy import check_choice, check_seconds
 
 from ..core.message import current_journal, current_origin, current_turn
 from ..core.simulator import Simulator
+from ..core.stored_names import explicit_name
 from ..core.strand import current_runtime, current_strand, system_random
 from ..core.tap import Effect, current_tap
 from . import progress
@@ -61,6 +62,8 @@ class Tool(Generic[P, R]):
     _effect_kind: Literal["tool", "model"] = "tool"
     _wants_approval: Callable[[], Awaitable[bool]] | None = None
     """An agent asks this before each call."""
+    _hints: Callable[..., dict[str, str]] | None = None
+    """For one of our own tools: a function of the arguments that gives the call's traits."""
 
     def __init__(self, function: Callable[..., Any], run_in: str | None) -> None:
         if not callable(function):
@@ -77,9 +80,15 @@ class Tool(Generic[P, R]):
         self._fallback: Tool[..., Any] | None = None
         self._writes = False
         self._on_progress: progress.Listener | None = None
+        self._record_name: str | None = None
+        self._bound_to: object = None if explicit_name(function) else function
+        """What tells it from other tools of its `_record_name`, in a durable turn's record."""
 
     def __repr__(self) -> str:
         return f"<tool {self.__name__}>"
+
+    def _actorkit_described_by(self) -> object:
+        return self._record_name if self._bound_to is None else self._bound_to
 
     def options(
         self,
@@ -91,10 +100,19 @@ class Tool(Generic[P, R]):
         writes: bool = _UNCHANGED,
         on_unknown: OnUnknown = _UNCHANGED,
         on_progress: progress.Listener | None = _UNCHANGED,
+        record_name: str | None = None,
     ) -> Self:
-        """The same tool, with these options replaced.
+        """Return a copy of the tool with some options replaced.
 
-        `on_progress`, plain or async, is called with each value given to `report_progress`.
+        Args:
+            guards, timeout, retry, fallback, writes, on_unknown: As for `tool`.
+            on_progress: A plain or async function that is called with each value that the tool
+                gives to `report_progress`.
+            record_name: The name of the tool in the record of a durable turn. It replaces the
+                function's name, its closure and the object that the tool is already bound to.
+
+        Raises:
+            TypeError, ValueError: An option is invalid.
         """
         twin, name = copy.copy(self), f"the tool {self.__name__}"
         if guards is not _UNCHANGED:
@@ -117,6 +135,12 @@ class Tool(Generic[P, R]):
             if self._attempt is ProcessAttempt and on_progress is not None:
                 raise TypeError(f"{name} runs in a process, which cannot report progress")
             twin._on_progress = on_progress
+        if record_name is not None:
+            if not (isinstance(record_name, str) and record_name):
+                raise TypeError(
+                    f"{name}: record_name is text that is not empty, not {record_name!r}"
+                )
+            twin._record_name, twin._bound_to = record_name, None
         return twin
 
     @overload
@@ -132,6 +156,7 @@ class Tool(Generic[P, R]):
         bound = copy.copy(self)
         functools.update_wrapper(bound, MethodType(self._tool_function, owner), updated=())
         bound._tool_function = MethodType(self._tool_function, owner)
+        bound._bound_to = owner if self._bound_to is None else bound._tool_function
         bound._fallback = self._fallback and self._fallback.__get__(owner, type(owner))
         return bound
 
@@ -156,7 +181,11 @@ class Tool(Generic[P, R]):
             self._tool_function,
             (args, kwargs),
             call,
+            record_name=self._record_name,
+            bound_to=self._bound_to,
+            hints={} if self._hints is None else self._hints(*args, **kwargs),
             as_text=render is not None,
+            in_a_thread=self._attempt is ThreadAttempt,
             may_repeat=self._on_unknown == "retry",
             raises=classes_of(self._retry),
         )
@@ -324,6 +353,7 @@ def tool(
     fallback: Callable[..., Any] | None = None,
     writes: bool = False,
     on_unknown: OnUnknown = "retry",
+    record_name: str | None = None,
     run_in: Literal["thread", "process"] | None = None,
 ) -> Decorator: ...
 def tool(
@@ -336,15 +366,30 @@ def tool(
     fallback: Callable[..., Any] | None = None,
     writes: bool = False,
     on_unknown: OnUnknown = "retry",
+    record_name: str | None = None,
     run_in: Literal["thread", "process"] | None = None,
 ) -> Any:
-    """Make a function a tool. A plain `def` runs in a thread, or in a process if `run_in` says so.
+    """Make a function a tool, which is called with `await`.
 
-    Each attempt takes the `guards` in order, then has `timeout` seconds before it raises
-    `TimeoutError`. No guard is held over the pause before a `retry`. If a durable turn runs again
-    after a call was cut off, `on_unknown` says whether to call again or to raise `OutcomeUnknown`.
-    While one of its breakers is open, the `fallback` is called instead. `writes` marks it for
-    `read_only`.
+    Args:
+        function: An `async def`, which runs in the caller's task, or a plain `def`.
+        guards: Async context managers, such as semaphores. Each attempt enters them in order.
+        timeout: The seconds that an attempt may take, once it has its guards, before it raises
+            `TimeoutError`.
+        retry: Which failures are tried again. No guard is held during the pause.
+        fallback: A function that is called instead while one of the tool's breakers is open.
+        writes: Whether `read_only` forbids the tool.
+        on_unknown: What a durable turn does when it runs again after this call was cut off.
+            `"retry"` calls the tool again, and `"fail"` raises `OutcomeUnknown`.
+        record_name: The name of the tool in the record of a durable turn. It replaces the
+            function's name and its closure. The `self` of a method still counts.
+        run_in: Where a plain `def` runs: in a `"thread"` (the default) or in a `"process"`.
+
+    Returns:
+        A `Tool`, or a decorator that makes one if `function` is not given.
+
+    Raises:
+        TypeError, ValueError: The function is a generator, or an option is invalid.
     """
 
     def decorate(function: Callable[..., Any]) -> Tool[..., Any]:
@@ -356,6 +401,7 @@ def tool(
             fallback=fallback,
             writes=writes,
             on_unknown=on_unknown,
+            record_name=record_name,
         )
 
     return decorate if function is None else decorate(function)

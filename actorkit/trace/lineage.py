@@ -9,10 +9,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from ..core.blueprint import rollback
 from ..core.checkpoints import field_names
 from ..core.data.form import Json
 from ..core.data.hints import scratchpad_type_of
-from ..core.durable.ticket import BUILT_IN
+from ..core.stored_names import explicit_name
 from ..core.turns import Turns
 from .batches import Batches
 from .spans import Fields
@@ -82,7 +83,7 @@ class Lineage:
 
     def end(self, span: Fields, has_committed: bool) -> None:
         if span["outcome"] == "returned":
-            is_a_rollback = span["name"].startswith(BUILT_IN)  # A replay lacks the checkpoints.
+            is_a_rollback = span["name"] == explicit_name(rollback)  # A replay lacks checkpoints.
             self._last = None if is_a_rollback else (span["run"], span["id"])
             return
         self._threads = None

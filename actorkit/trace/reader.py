@@ -14,6 +14,7 @@ from ..core.data.form import Json
 from ..core.durable import kinds
 from ..core.durable.kinds import reading
 from ..core.store import LAST_KEY, OPENING, Reader, Record, Store
+from ..core.stored_names import stored_as
 from ..core.strand import system_time
 from ..core.system import System
 from ..store.places import store_at
@@ -36,6 +37,7 @@ _RECORDS_AT_ONCE = 50
 _BUCKETS_SEARCHED = 300
 
 
+@stored_as("actorkit.trace.reader.NotFound")
 class NotFound(LookupError):
     """Unlike another `LookupError`, it is no sign of a damaged store."""
 

@@ -18,7 +18,6 @@ from ..core.data.failures import encode_error
 from ..core.data.form import Json
 from ..core.data.hints import chunk_type, result_type
 from ..core.durable.storage import Storage
-from ..core.durable.ticket import stored_name
 from ..core.events import DeadLetter, Event
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
@@ -211,7 +210,7 @@ class Recorder(Tap):
     def _span_of(self, path: str, address: str, message: Message) -> Fields:
         runtime, origin = self._runtime, message.origin
         id = run = f"{runtime.id}-{message.serial}"
-        name = stored_name(message.handler)
+        name = message.handler.stored_name
         now = round(runtime.now(), 6)
         span = {
             "id": id,

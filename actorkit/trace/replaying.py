@@ -15,9 +15,9 @@ from supervisors.policy import Policy, RestartBudget
 from ..core.cell import Cell, Factory
 from ..core.data.arguments import decode_arguments
 from ..core.data.hints import scratchpad_type_of
-from ..core.durable.ticket import stored_name
 from ..core.errors import DataError
 from ..core.family import key_for
+from ..core.handlers import handlers_named
 from ..core.inbox import Inbox
 from ..core.parent import check_factory, start_child
 from ..core.ref import Ref
@@ -163,9 +163,9 @@ async def _run_again(
     cell: Cell, take: Take, understudy: Understudy, scratchpads: dict[str, Any]
 ) -> None:
     turn, inbox, codec = take.turn, cell.turns.inbox, understudy.codec
-    handlers = (each for each in inbox.handlers.values() if stored_name(each) == turn["name"])
-    if (handler := next(handlers, None)) is None:
+    if len(handlers := handlers_named(inbox.handlers, turn["name"])) != 1:
         raise DataError(f"{inbox.actor_class.__name__} has no such handler")
+    [handler] = handlers
     given = _whole(turn, "input", "its arguments") or {}
     args, kwargs = decode_arguments(codec, "the message", handler.function, given)
     take.scratchpad = _scratchpad_for(turn, cell.turns.actor, understudy, scratchpads)

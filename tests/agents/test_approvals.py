@@ -130,15 +130,15 @@ async def test_a_deploy_after_a_payment_pays_nothing_twice(shop):
 
 
 async def test_an_answer_does_not_approve_another_call_after_a_deploy(shop):
-    store = MemoryStore()
-    async with running(by_step(call("nap", seconds=0), call("refund")), shop, store=store) as (
-        ann,
-        _,
-    ):
+    @tool
+    async def refund(amount: int = 9000) -> str:  # The model's call now means something else.
+        shop.paid.append(amount)
+
+    store, script = MemoryStore(), by_step(call("refund"))
+    async with running(script, shop, store=store) as (ann, _):
         await ann.tell(shop.run, "go")
         await settle()
-    script = by_step("", call("refund", amount=9000))  # Now nap exists, and the run goes otherwise.
-    async with running(script, shop, store=store, tools=[*shop.tools, nap]) as (ann, _):
+    async with running(script, shop, store=store, tools=[Offer(refund, approval=True)]) as (ann, _):
         await ann.signal(shop.approval, True, id=shop.asked[0].id)
         await settle()
     assert [each.arguments for each in shop.asked] == ['{"amount":100}', '{"amount":9000}']

@@ -205,9 +205,10 @@ async def job(system):
     """The job's first slot is half done. After the restart, the next slot is years away."""
     poster, every = await spawn(system, Poster, "poster"), 1 if World.is_writing else 10**9
     running = await start_job(system, Every(every), poster, Poster.post, name="job", verify=None)
-    while not (done := [it for it in await running.receipts() if it.status == "done"]):
+    while True:
         await anyio.sleep(0.01)
-    return [each.attempts for each in done]
+        if done := [it for it in await running.receipts() if it.status == "done"]:
+            return [each.attempts for each in done]
 
 
 class Learner(Actor):

@@ -14,6 +14,7 @@ from supervisors.policy import check_count
 
 from ...core.events import summary
 from ...core.parent import Parent
+from ...core.stored_names import stored_as
 from ...flow.branches import gather
 from ..errors import ModelError
 from ..ledger import usage_of
@@ -92,6 +93,7 @@ async def evaluate(
     return Evaluation(results, score, sum(usage, Usage()), sum(judging, Usage()), p50, p95)
 
 
+@stored_as("_try")
 async def _try(
     parent: Parent, factory: Factory, judge_model: Model | None, case: Case
 ) -> tuple[CaseResult, Usage]:

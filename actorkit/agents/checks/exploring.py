@@ -16,6 +16,7 @@ from supervisors.errors import as_one_error
 from supervisors.policy import check_count, check_seconds
 
 from ...core.message import current_journal
+from ...core.stored_names import stored_as
 from ...flow.branches import gather, race
 
 S = TypeVar("S")
@@ -65,6 +66,7 @@ async def best_of(
     choice = None if journal is None else journal.match("best_of")
     chosen = None if choice is None else choice.fields.get("value")
 
+    @stored_as("attempt")
     async def attempt(index: int) -> Candidate[S, T]:
         if chosen not in (None, index):
             raise _NotEnough
@@ -123,6 +125,7 @@ async def beam_search(
     return beam[0]
 
 
+@stored_as("_scored")
 async def _scored(score: Scorer[T], value: T) -> float:
     given: Any = score(value)
     number = await given if inspect.isawaitable(given) else given

@@ -11,6 +11,7 @@ import attrs
 
 from supervisors.policy import check_count
 
+from ...core.stored_names import stored_as
 from ...flow.branches import gather
 from ..agent import Tools
 from ..budget import Budget, Meter
@@ -82,6 +83,7 @@ async def verify(
     # The sources come first, so that every check shares them in the provider's cache.
     instructions = "\n\n".join([_CHECK, *(f"Source {name}:\n{it}" for name, it in given.items())])
 
+    @stored_as("check")
     async def check(number: int, claim: str) -> Claim:
         seen: list[Message] = []
         if number >= _MOST_CLAIMS:

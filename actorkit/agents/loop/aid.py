@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ...core.errors import StoreError
+from ...core.errors import NotRecorded, StoreError
 from ...core.events import summary
 from ...core.strand import current_strand
 from ..tooling.actions import Action, Toolset
@@ -36,7 +36,7 @@ def dispensable(run: Run, aid: Aid) -> Iterator[None]:
     """A run without its memory is better than none."""
     try:
         yield
-    except StoreError:
+    except (NotRecorded, StoreError):
         raise
     except Exception as error:
         current_strand().loop.scrub(error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -12,23 +13,27 @@ import anyio
 
 from supervisors.errors import lone_error
 
+from ...core.errors import DataError, NotRecorded
+from ...core.stored_names import stored_as
 from ...core.strand import current_strand
 from ...flow.branches import gather
-from ..approvals import is_approved
+from ..approvals import has_recorded_request, is_approved
+from ..budget import Share
+from ..decisions import Decisions
 from ..errors import ToolError
 from ..messages import Message, ToolCall, sendable, start_of, tokens_in
 from ..tooling.actions import NAME, Action, Arguments
 from ..tooling.shapes import rendered
+from ..whereabouts import current_turns
 
 if TYPE_CHECKING:
-    from ..budget import Budget
-    from ..result import StopReason
     from .run import Run
 
 _MOST_CALLS = 64
 _ROOM_FOR_RESULTS = 0.3
 """Of the window, for one reply's."""
 _LEAST_ROOM = 50
+_CUT_OFF_AND_CHANGED = "Cut off, and the tool has changed since. It may have taken effect."
 _USABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 
 
@@ -53,7 +58,7 @@ def _new_ids(serial: int, number: int, taken: set[str]) -> Iterator[str]:
 class Call:
     """One call on its way to a result."""
 
-    def __init__(self, run: Run, asked: ToolCall, room: float) -> None:
+    def __init__(self, run: Run, asked: ToolCall, room: float, number: int) -> None:
         self.run, self.asked = run, asked
         self.room = int(min(room, 1e9))
         """How many tokens of its result are shown."""
@@ -61,9 +66,12 @@ class Call:
         self.whole: Message | None = None
         """The result, where only a part of it is shown."""
         self.seconds = 0.0
-        self.share: Budget | StopReason = "steps"
+        self.share: Share = "steps"
         """Of a worker."""
-        self.began = False
+        self.decisions = Decisions("agent call", run.course(), number)
+        self.began = self.decisions.has("beginning")
+        self._is_recorded = self.decisions.has("outcome")
+        self._is_paged = False
         self.action: Action
         self.arguments: Arguments
 
@@ -77,35 +85,84 @@ class Call:
             if name not in actions:
                 listed = ", ".join(each.name for each in self.run.toolbox.specs)
                 raise ToolError(f"There is no tool {name}. There are: {listed}")
-            if allowed is not None and name not in allowed:
+            if allowed is not None and name not in allowed and not self.began:
                 raise ToolError(f"{name} is not available now.")
             self.action = actions[name]
+            self._is_paged = self.action.kind == "pager"
             self.arguments = self.action.parse(text)
         except ToolError as mistake:
-            self.settle(str(mistake), "error")
+            self._conclude(_CUT_OFF_AND_CHANGED if self.began else str(mistake), "error")
+        else:
+            if self._is_recorded and not (self.began or self.decisions.has("approval")):
+                self._conclude("", "error")  # It was refused, which only a deploy could change.
         return self.result is None
 
     async def carry_out(self) -> None:
+        if self._is_recorded:
+            await self.decisions.replay(self._perform)
+            self._conclude("", "ok")
+        else:
+            await self._carry_out_and_record()
+        whole = self.whole
+        if whole is not None and whole.status == "ok" and self.run.toolbox.workspace is not None:
+            await self._put_away(whole.text)
+
+    async def _carry_out_and_record(self) -> None:
+        """The outcome is written with the tool's own record, so a kill cannot separate the two."""
         try:
-            rule = self.action.to_approve
-            if rule is not None and (values := await rule(self.arguments)) is not None:
-                await self._wait_for_approval(values)
-            self.began = True
-            text = await self._in_time()
+            with self.decisions.lane(flush_later=True):
+                text = await self._perform()
         except Exception as failure:
+            if (turns := current_turns()) is not None and turns.is_held_back():
+                raise  # The store has failed, and the turn will run again.
             current_strand().loop.scrub(failure)
             error = lone_error(failure)
             is_worded = isinstance(error, ToolError)
-            self.settle(str(error) if is_worded else f"{type(error).__name__}: {error}", "error")
+            self._conclude(str(error) if is_worded else f"{type(error).__name__}: {error}", "error")
         else:
-            self.settle(text)
-            if self.whole is not None and self.run.toolbox.workspace is not None:
-                await self._put_away(self.whole.text)
+            self._conclude(text, "ok")
+        await self.decisions.flush()
+
+    async def _perform(self) -> str:
+        decisions = self.decisions
+        if decisions.may_be_format_1 and (text := await self._result_in_format_1()) is not None:
+            return text
+        if decisions.has("approval") or not self.began:
+            rule = self.action.to_approve
+            values = None if rule is None else await rule(self.arguments)
+            if decisions.has("approval") or values is not None:
+                # Once it has been asked for, the approval is waited for, even if no rule wants it.
+                # If a deploy has changed the values, such as a default, it is asked for anew.
+                earlier = decisions.keep("approval", shown := rendered(values))
+                await self._wait_for_approval(earlier if values is None else shown)
+        self.began = decisions.keep("beginning", True)
+        return await self._in_time()
+
+    async def _result_in_format_1(self) -> str | None:
+        """Format 1 does not say whether a call had begun, so its tool's record is looked for."""
+        if self.began or self.action.kind != "tool" or self.action.to_approve is None:
+            return None
+        if self.decisions.has("approval") or has_recorded_request():
+            return None
+        with suppress(NotRecorded), self.decisions.lane(replay_only=True):
+            text = await self.action.perform(self, self.arguments)
+            self.began = self.decisions.keep("beginning", True)
+            return text
+        return None
+
+    def _conclude(self, text: str, status: Literal["ok", "error"]) -> None:
+        """An outcome that is recorded stands, whatever today's code would say."""
+        try:
+            text, status = self.decisions.keep("outcome", (sendable(text), status))
+        except DataError as error:
+            text, status = self.decisions.keep("outcome", (f"DataError: {error}", "error"))
+        self.decisions.close_lane()
+        self.settle(text, status)
 
     def settle(self, text: str, status: Literal["ok", "error", "interrupted"] = "ok") -> None:
         text = sendable(text) if text.strip() else "(nothing)"
         self.result = Message("tool", text, call_id=self.asked.id, status=status)
-        is_paged = status == "ok" and self.action.kind == "pager"
+        is_paged = status == "ok" and self._is_paged
         if len(text) > self.room and tokens_in(text) > self.room and not is_paged:
             self.whole = self.result
             self._show_part("the rest was dropped", self.room)
@@ -127,8 +184,8 @@ class Call:
         else:
             self._show_part(where, self.room // 5)
 
-    async def _wait_for_approval(self, values: Arguments) -> None:
-        request = self.action.spec.name, rendered(values), self.action.approval_timeout
+    async def _wait_for_approval(self, arguments: str) -> None:
+        request = self.action.spec.name, arguments, self.action.approval_timeout
         try:
             is_granted = await is_approved(self.run.agent, *request)
         except TimeoutError:
@@ -156,7 +213,7 @@ def calls_of(run: Run, asked: tuple[ToolCall, ...]) -> list[Call]:
     if policy.result_tokens is not None:
         room = min(policy.result_tokens, context.window * _ROOM_FOR_RESULTS / len(asked))
         room = max(context.unscaled(room), _LEAST_ROOM)
-    return [Call(run, each, room) for each in asked]
+    return [Call(run, each, room, number) for number, each in enumerate(asked)]
 
 
 async def carry_out(run: Run, calls: list[Call], allowed: Collection[str] | None) -> None:
@@ -167,7 +224,7 @@ async def carry_out(run: Run, calls: list[Call], allowed: Collection[str] | None
     if workers := [call for call in outside if call.action.kind == "worker"]:
         share = run.meter.share(len(workers), final_input=run.context.tokens())
         for call in workers:
-            call.share = share
+            call.share = call.decisions.keep("share of the budget", share, Share)
     if len(outside) > 1:
         await gather(*(partial(_branch, call, call.asked) for call in outside))
     elif outside:
@@ -177,6 +234,7 @@ async def carry_out(run: Run, calls: list[Call], allowed: Collection[str] | None
             await call.carry_out()
 
 
+@stored_as("_branch")
 async def _branch(call: Call, asked: ToolCall) -> None:
     """In a durable turn's record, a branch is known by those of its arguments that are data."""
     await call.carry_out()

@@ -8,6 +8,7 @@ import attrs
 
 from supervisors.policy import check_count
 
+from ...core.stored_names import stored_as
 from ..messages import Message, sendable, tokens_in, tokens_of
 from .conversation import MARK_EVERY, MARKS_KEPT, Conversation, View
 
@@ -16,6 +17,7 @@ _HINT = 150
 _WORTH_MASKING = 300
 
 
+@stored_as("ContextPolicy")
 @attrs.frozen(kw_only=True)
 class ContextPolicy:
     """How an agent keeps its requests small. A round is a reply with the results of its calls.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from ...core.copying import Immutable
+from ...core.stored_names import stored_as
 from ...core.table import Table
 from ..messages import Message
 from ..tooling.notes import Notes
@@ -13,6 +14,7 @@ MARK_EVERY = 5
 MARKS_KEPT = 3
 
 
+@stored_as("View")
 @attrs.frozen
 class View(Immutable):
     """Which messages the model sees, and its notes. A mark is an earlier one."""
@@ -24,6 +26,7 @@ class View(Immutable):
     """How many steps had ever been taken."""
 
 
+@stored_as("Conversation")
 @attrs.define
 class Conversation:
     """A message is kept for as long as the view or a mark shows it, and is never changed."""

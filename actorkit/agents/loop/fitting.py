@@ -19,12 +19,12 @@ _AFTER_AN_OVERFLOW = 0.6
 
 class Fitting:
     def __init__(self, run: Run) -> None:
-        self._run, self._context, self._policy = run, run.context, run.policy
+        self._run, self._context = run, run.context
         self._not_before = self._overflows = 0
 
     async def before_a_step(self) -> None:
-        context, share = self._context, self._policy.summarise_at
-        if context.mask_in_batches(self._policy):
+        context, share = self._context, self._run.policy.summarise_at
+        if context.mask_in_batches(self._run.policy):
             report(self._run.agent, "context", "masked")
         is_full = share is not None and context.tokens() >= share * context.window
         if is_full and context.steps >= self._not_before:
@@ -34,7 +34,7 @@ class Fitting:
         """Whether it has become smaller. The window is evidently less than was thought."""
         context, before = self._context, self._context.tokens()
         self._overflows += 1
-        if self._policy.summarise_at is None or self._overflows > _MOST_OVERFLOWS:
+        if self._run.policy.summarise_at is None or self._overflows > _MOST_OVERFLOWS:
             return False
         context.window = min(context.window, before)
         if not await self._summarise():
@@ -46,7 +46,7 @@ class Fitting:
 
     async def _summarise(self) -> bool:
         run, context = self._run, self._context
-        cut = where_to_cut(context, self._policy.keep_rounds, run.task)
+        cut = where_to_cut(context, self._run.policy.keep_rounds, run.task)
         if cut is None or context.tokens() > run.meter.tokens_left() / 2:
             return False
         model, spend = run.agent.summariser or run.model, partial(run.meter.add, steps=0)

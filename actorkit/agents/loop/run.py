@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import partial
 from hashlib import blake2b
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,10 +12,12 @@ import anyio
 import attrs
 
 from ...core.events import logger
+from ...core.stored_names import stored_as
 from ...core.strand import current_strand
 from ..budget import Budget, Meter
+from ..decisions import Decisions
 from ..errors import ContextOverflow, ModelError, NoAnswer, ToolError
-from ..messages import Delta, Message, Reply, Request, Usage, note, tokens_in, tokens_of
+from ..messages import Delta, Message, Reply, Request, ToolCall, Usage, note, tokens_in, tokens_of
 from ..models.model import Model
 from ..result import Ending, Result, StopReason
 from ..tooling.answers import FINAL_ANSWER
@@ -23,7 +26,7 @@ from ..whereabouts import about, own_turns, report, title_of
 from . import history
 from .aid import dispensable
 from .calls import Call, calls_of, carry_out, close, tidied
-from .context import Context
+from .context import Context, ContextPolicy
 from .fitting import Fitting
 from .recovery import Failure, Recovery
 
@@ -39,6 +42,7 @@ _WHY = {
 }
 
 
+@stored_as("_Step")
 @attrs.frozen
 class _Step(Request):
     """A re-run knows it by its `course`: the prompt, the replies, and which calls succeeded.
@@ -48,9 +52,29 @@ class _Step(Request):
     """
 
     course: str = ""
+    is_borrowing_a_turn: bool = False
+    """The agent was not spawned, so others may make requests in the same turn."""
+
+    def _actorkit_hints(self, model: str) -> dict[str, str]:
+        return (
+            {"model": model, "instructions": self.instructions} if self.is_borrowing_a_turn else {}
+        )
 
     def _actorkit_identity(self) -> str:
         return self.course
+
+
+@stored_as("RunSettings")
+@attrs.frozen
+class _Settings:
+    """The settings that the loop's choices depend on. Each durable step keeps its own."""
+
+    budget: Budget
+    policy: ContextPolicy
+    window: int
+    max_tokens: int
+    preamble: int
+    """The tokens of the instructions, the tools and the examples."""
 
 
 class Run:
@@ -71,6 +95,10 @@ class Run:
         context.window = model.window
         context.preamble = tokens_in(agent.instructions) + toolbox.tokens
         context.preamble += sum(map(tokens_of, agent.examples))
+        self._settings = self._own_settings = _Settings(
+            budget, self.policy, model.window, model.max_tokens, context.preamble
+        )
+        self._decisions: Decisions
         self.task: int | None = None
         self.seconds_for_tools = 0.0
         self.answers: dict[str, dict[str, Ending | None]] = {}
@@ -83,16 +111,15 @@ class Run:
         self._seen: set[tuple[str, str, int]] = set()
         self._allowed: Collection[str] | None = None
         self._said_what_is_allowed = -1
-        self._insists = self._is_capped = False
+        self._insists = self._is_capped = self._is_step_recorded = False
         self._course = blake2b(digest_size=16)
 
     async def to_its_end(self, prompt: str) -> Result[Any]:
         context, before = self.context, self.context.view()
         context.set_mark()
-        for aid in self.agent.memory:
-            with dispensable(self, aid):
-                if text := await aid._before(self, prompt):
-                    context.add(note(text))
+        recall = partial(self._recall, prompt)
+        for text in await Decisions("agent run", prompt).keep_result("recalled notes", recall):
+            context.add(note(text))
         self.task = context.add(Message("user", prompt))
         self._course.update(ascii(prompt).encode())
         try:
@@ -109,6 +136,20 @@ class Run:
             with dispensable(self, aid):
                 await aid._after(result)
         return result
+
+    async def _recall(self, prompt: str) -> list[str]:
+        """Each kind of memory sees the notes of those before it, as the model will."""
+        shown, texts = self.context.shown, []
+        for aid in self.agent.memory:
+            with dispensable(self, aid):
+                if text := await aid._before(self, prompt):
+                    texts.append(text)
+                    shown.append(note(text))
+        del shown[len(shown) - len(texts) :]
+        return texts
+
+    def course(self) -> str:
+        return self._course.hexdigest()
 
     def end_with(self, ending: Ending) -> None:
         """Of the calls in one reply that would end the run, the first wins."""
@@ -136,9 +177,11 @@ class Run:
         context, recovery = self.context, Recovery(self.context)
         last: StopReason | None = None
         while True:
+            self._begin_step()
             self._show_budget()
             await self._fitting.before_a_step()
             last = last or self.meter.reason_to_finish(context.tokens())
+            last = self._decisions.keep("reason to finish", last)
             if not isinstance(reply := await self._ask(last), Reply):
                 return Ending(self._last_text, reason=reply)
             failures, successes = await self._act_on(reply, last)
@@ -155,6 +198,18 @@ class Run:
             if (repeated := recovery.observe(failures, successes)) is not None:
                 last, self._allowed = None if recovery.go_back(repeated) else "stuck", None
                 report(self.agent, "recovery", last or "returned", repeated.tool)
+
+    def _begin_step(self) -> None:
+        """A step that an earlier run began keeps its settings. A new step gets today's."""
+        self._decisions = Decisions("agent step", self.course())
+        self._is_step_recorded = self._decisions.has("settings")
+        settings = self._decisions.keep("settings", self._own_settings, _Settings)
+        if settings is not self._settings and settings != self._settings:
+            if settings.window != self._settings.window:  # An overflow may have lowered it.
+                self.context.window = settings.window
+            self.meter.set_budget(settings.budget)
+            self._settings, self.policy = settings, settings.policy
+            self.context.preamble = settings.preamble
 
     async def _ask(self, last: StopReason | None) -> Reply | StopReason:
         context, meter = self.context, self.meter
@@ -183,32 +238,41 @@ class Run:
 
     def _ask_for_the_answer(self, last: StopReason) -> None:
         typed = self.toolbox.answer is not None
-        if self.toolbox.actions:
+        if self._has_tools():
             self._allowed = [FINAL_ANSWER] if typed else []
             how = f"by calling {FINAL_ANSWER}" if typed else "and call no tool"
             self.context.add(note(f"{_WHY[last]} Give your final answer now, {how}."))
 
+    def _has_tools(self) -> bool:
+        return self._decisions.keep("use of tools", bool(self.toolbox.actions))
+
     def _say_what_is_allowed(self) -> None:
         """In a message at the end: taking a tool off the list would change the request's start."""
-        allowed = self.toolbox.among(self.agent.allowed_tools())
+        allowed = self._decisions.keep("allowed tools", self._allowed_today())
         was_dropped = allowed is not None and self._said_what_is_allowed not in self.context.ids
         if allowed != self._allowed or was_dropped:
             listed = "all" if allowed is None else ", ".join(allowed) or "none"
             text = f"Tools available for this task now: {listed}."
             self._allowed, self._said_what_is_allowed = allowed, self.context.add(note(text))
 
+    def _allowed_today(self) -> list[str] | None:
+        return self.toolbox.among(self.agent.allowed_tools())
+
     def _request(self, last: StopReason | None) -> Request:
         choice: Literal["auto", "none", "required"] = "none" if self._allowed == [] else "auto"
         if self.toolbox.answer is not None and (last or self._insists):
             choice = "required"
         left = self.meter.tokens_left() - self.context.tokens()
-        keeps_back = not last and bool(self.toolbox.actions)
+        keeps_back = not last and self._has_tools()
         left -= self.meter.kept_back(self.context.tokens()) if keeps_back else 0
-        most = max(int(left), 1) if left < self.model.max_tokens else None
+        most = max(int(left), 1) if left < self._settings.max_tokens else None
         self._is_capped = keeps_back and most is not None
         messages = (*self.agent.examples, *self.context.shown)
         parts = messages, self.agent.instructions, self.toolbox.specs, choice, most
-        request = Request(*parts) if self.turns is None else _Step(*parts, self._course.hexdigest())
+        # In format 1, the requests of an agent that was not spawned are known by their content.
+        decisions = self._decisions
+        has_course = self.turns or (decisions.is_durable and not decisions.may_be_format_1)
+        request = _Step(*parts, self.course(), not self.turns) if has_course else Request(*parts)
         # Its size is known, and counting again would cost more with every step.
         object.__setattr__(request, "tokens", self.context.unscaled_tokens())
         return request
@@ -236,7 +300,7 @@ class Run:
     ) -> tuple[list[Failure], dict[str, str]]:
         context = self.context
         wanted = () if reply.finish == "refused" else reply.calls
-        self._course.update(ascii((reply.text, wanted)).encode())
+        self._course.update(_course_text(reply.text, wanted).encode())
         asked = tidied(wanted, chain(self.agent.examples, context.shown), context.next_id())
         if has_text := bool(reply.text.strip()):
             self._last_text = reply.text
@@ -254,7 +318,7 @@ class Run:
             call.settle("Not run: your reply was cut off at its limit.", "error")
         self.seconds_for_tools = self.meter.seconds_to_work()
         try:
-            await carry_out(self, calls, self._allowed)
+            await carry_out(self, calls, self._allowed_for_new_calls(last))
         finally:
             for call in calls:
                 result, self._whole = close(call), call.whole
@@ -262,6 +326,13 @@ class Run:
                 self._course.update(result.status.encode())
         self.meter.add_time(max(call.seconds for call in calls))
         return self._judge(calls)
+
+    def _allowed_for_new_calls(self, last: StopReason | None) -> Collection[str] | None:
+        """A call that has not begun also obeys a restriction that a deploy has added."""
+        today = self._allowed_today() if self._is_step_recorded and not last else None
+        if today is None or self._allowed is None:
+            return self._allowed if today is None else today
+        return [name for name in self._allowed if name in today]
 
     def _take_as_the_answer(self, reply: Reply, last: StopReason | None) -> list[Failure]:
         answer, mistake = self.toolbox.answer, "Your reply was empty."
@@ -310,3 +381,11 @@ class Run:
         return Result(
             output, ending.text, ending.reason, *spent, title, ending.handoff, *about(prompt)
         )
+
+
+def _course_text(text: str, calls: tuple[ToolCall, ...]) -> str:
+    """It is part of a stored digest, so it is written out and does not depend on a `repr`."""
+    parts = [
+        f"ToolCall(name={it.name!a}, arguments={it.arguments!a}, id={it.id!a})" for it in calls
+    ]
+    return f"({text!a}, ({', '.join(parts)}{',' * (len(parts) == 1)}))"

@@ -7,8 +7,9 @@ from typing import TypedDict
 
 from supervisors.policy import Backoff, check_count
 
-from ...core.errors import DataError, Deadlock, StoreError
+from ...core.errors import DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError
 from ...core.events import logger, summary
+from ...core.stored_names import stored_as
 from ...core.tap import annotate, current_tap
 from ...tools.attempt import Guard
 from ...tools.rate_limit import limits_held
@@ -21,6 +22,7 @@ from ..messages import Delta, Reply, Request, Usage, tokens_in, tokens_of
 OnDelta = Callable[[Delta], Awaitable[object]]
 
 _MOST_OUTPUT = 16_384
+_NOT_THE_MODELS_FAILURES = (DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError)
 _RETRY = Retry(
     on=("timeout", "rate_limit", "service"), attempts=4, backoff=Backoff(0.5), deadline=300
 )
@@ -71,9 +73,17 @@ class Model(ABC):
         attempt.__name__, attempt._effect_kind = f"chat {name}", "model"
         attempt = attempt.options(guards=guards, timeout=timeout, retry=retry)
         self._tool = attempt.options(on_progress=_pass_on)
+        self._tool._hints = self._hints_for
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    def _actorkit_described_by(self) -> str:
+        return self.name
+
+    def _hints_for(self, request: Request) -> dict[str, str]:
+        """What tells this call from another model's call with the same request."""
+        return request._actorkit_hints(self.name)
 
     @abstractmethod
     async def complete(self, request: Request) -> Reply:
@@ -98,7 +108,7 @@ class Model(ABC):
         token = _relay.set(relay)
         try:
             return await self._tool(request)
-        except (ContextOverflow, Deadlock, StoreError, DataError):
+        except (ContextOverflow, *_NOT_THE_MODELS_FAILURES):
             raise
         except Exception as error:
             failure = f"the model {self.name}{self._address} failed: {summary(error):.2000}"
@@ -109,6 +119,7 @@ class Model(ABC):
         logger.warning("%s is asked, because %r", self._fallback.name, failure)
         return await self._fallback._call(request, relay)
 
+    @stored_as("Model._attempt")
     async def _attempt(self, request: Request) -> Reply:
         relay = _relay.get()
         annotate(provider=self._provider)

@@ -11,7 +11,8 @@ from supervisors.policy import check_count
 
 from ...core.parent import Parent
 from ..agent import Agent
-from ..budget import Budget, Meter
+from ..budget import Budget, Meter, Share
+from ..decisions import Decisions
 from ..messages import sendable, start_of
 from ..participant import Participant, check_task
 from ..result import Result, StopReason
@@ -47,6 +48,7 @@ async def chain(
         raise TypeError("chain needs agents with a model: write partial(Reader, model=...)")
     size = model.window // 3 if piece_tokens is None else piece_tokens
     check_count("chain: piece_tokens", size)
+    size = Decisions("chain", question).keep("size of a piece", size)
     pieces = list(_pieces(sendable(text), size))
     meter = Meter(budget or Budget(steps=_STEPS_FOR_EACH_PIECE * (len(pieces) + 1)))
     notes, read = "(none)", 0
@@ -69,6 +71,7 @@ async def chain(
 
     for piece in pieces:
         share = meter.share(final_input=len(notes) // 2)
+        share = Decisions("chain step", read).keep("share of the budget", share, Share)
         if not isinstance(share, Budget):
             cut_short = share
             break

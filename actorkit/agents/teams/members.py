@@ -10,11 +10,9 @@ import anyio
 
 from supervisors.policy import Restart
 
-from ...core.durable import kinds
 from ...core.errors import ActorStopped, StreamRestarted
 from ...core.parent import Parent
 from ...core.ref import Ref
-from ...core.store import Delete
 from ...core.turns import Turns
 from ..audience import Audience
 from ..budget import Budget, tighter
@@ -37,7 +35,7 @@ async def hire(
 
     def make() -> Participant[Any]:
         member = sample(factory)
-        member._actorkit_boss = boss
+        member._actorkit_boss, member._actorkit_works_for_parent = boss, True
         member.model = member.model or (boss.model if boss else None)
         return member
 
@@ -96,10 +94,11 @@ def name_for_one_task(parent: Parent, factory: Factory, stem: str) -> str | None
     """What a durable member stores under it, but for its history, goes when the turn ends."""
     if (turns := own_turns(parent)) is None or (journal := turns.journal) is None:
         return None
-    name = journal.note("a member's name", f"{stem}-{turns.runtime.random.getrandbits(48):012x}")
-    stored = (*kinds.OF_AN_ACTOR, kinds.REPLY)
-    paths = _with_members(f"{turns.path}/{name}", factory)
-    journal.on_commit += [Delete(path, kind) for path in paths for kind in stored]
+    if not (note := journal.match("a member's name")).finished:
+        name = f"{stem}-{turns.runtime.random.getrandbits(48):012x}"
+        journal.record(note, value=name, note=True)
+    name = str(note.fields["value"])
+    journal.erase_when_the_turn_ends(note, [*_with_members(f"{turns.path}/{name}", factory)])
     return name
 
 

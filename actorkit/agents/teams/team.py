@@ -11,10 +11,12 @@ from ...core.errors import ActorCrashed, ActorStopped, Interrupted
 from ...core.handlers import handler
 from ...core.log import Log
 from ...core.ref import Ref
+from ...core.stored_names import stored_as
 from ..approvals import Approval
 from ..audience import in_public
-from ..budget import Budget, Meter
+from ..budget import Budget, Meter, Share
 from ..checks.asking import ask_once
+from ..decisions import Decisions
 from ..errors import BadRequest, ModelError, ToolError
 from ..messages import Delta, Message, shortened
 from ..models.model import Model
@@ -64,6 +66,7 @@ class Handoff(Toolset):
         return f"Handed to {self.to}."
 
 
+@stored_as("Dialogue")
 @attrs.define
 class Dialogue:
     """What was said in front of the whole team. Each member is told what it has missed."""
@@ -126,8 +129,10 @@ class Team(Participant[Dialogue]):
         if (session := current_session()) != self.scratchpad.session:
             self.scratchpad = Dialogue(session=session)
         meter, dialogue, roster = Meter(budget), self.scratchpad, _roster_of(self)
-        name, text, is_first = await _choose(self, prompt, roster, meter), "", True
-        while isinstance(share := meter.share(), Budget):
+        choose = partial(_choose, self, prompt, roster, meter)
+        name = await Decisions("team run", prompt).keep_result("first member", choose)
+        text, is_first = "", True
+        while isinstance(share := _share_for(name, meter), Budget):
             if name not in roster:
                 raise BadRequest(f"{title_of(self)} has no member {name!r}, only {[*roster]}")
             meter.show()
@@ -201,6 +206,10 @@ async def _choose(team: Team, prompt: str, roster: dict[str, Worker], meter: Met
         report(team, "route", "failed")
         return usual
     return str(choice)
+
+
+def _share_for(member: str, meter: Meter) -> Share:
+    return Decisions("team step", member).keep("share of the budget", meter.share(), Share)
 
 
 async def _member(team: Team, worker: Worker) -> Ref[Any]:

@@ -13,6 +13,7 @@ from supervisors.policy import check_choice
 from ...core.data.hints import plain_function
 from ...core.events import summary
 from ...core.parent import check_factory
+from ...core.stored_names import stored_as
 from ...tools.tool import tool
 from ..budget import Budget
 from ..errors import ToolError
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from ..loop.calls import Call
 
 
+@stored_as("_Report")
 @attrs.frozen
 class _Report:
     text: str
@@ -75,12 +77,13 @@ class Worker(Toolset):
             raise ToolError("Not run: only a spawned agent can have workers.")
         if not isinstance(call.share, Budget):
             raise ToolError(f"Not run: too little of the budget is left ({call.share}).")
-        if self._sees == "all":
+        if call.decisions.keep("view of the worker", self._sees) == "all":
             task = (
                 f"The conversation so far:\n{as_text(run.context.shown[:-1])}\n\nYour task: {task}"
             )
         name, share = name_for_one_task(agent, self._factory, self.name), call.share
 
+        @stored_as("delegate")
         async def delegate(worker: str, task: str) -> _Report:
             return await self._delegate(agent, name, task, share)
 

@@ -20,6 +20,7 @@ from supervisors.policy import Backoff, check_seconds, pause_for
 from ...core.events import summary
 from ...core.extras import needs_extra
 from ...core.parent import Child, Parent
+from ...core.stored_names import stored_as
 from ...core.strand import system_random
 from ...core.tap import current_tap
 from ...tools.attempt import Guard
@@ -184,6 +185,7 @@ class _Link:
             raise ConnectionError(f"the MCP server {self.name} failed: {summary(cause)}") from cause
         raise ConnectionError(f"the MCP server {self.name} closed its connection")
 
+    @stored_as("_Link.call")
     async def call(self, server: str, name: str, arguments: Arguments) -> str:
         """`server` tells its calls from another's, in the record of a durable turn."""
         from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import attrs
 
 from ...core.copying import Immutable
+from ...core.stored_names import stored_as
 from ..errors import ToolError
 from .actions import Action, Toolset, built_in
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _SHARE_OF_THE_WINDOW = 0.15
 
 
+@stored_as("Notes")
 @attrs.frozen
 class Notes(Immutable):
     plan: tuple[str, ...] = ()

@@ -6,6 +6,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...core.stored_names import stored_as
 from ...tools.tool import tool
 from ..errors import ToolError
 from ..whereabouts import family_member
@@ -72,6 +73,7 @@ class Workspace(Toolset):
         return await access(_Root(root, self._name), verb, arguments)
 
 
+@stored_as("_Root")
 class _Root:
     """A turn that runs again knows its calls by the workspace's name, wherever the folder is."""
 
@@ -83,6 +85,7 @@ class _Root:
 
 
 @tool
+@stored_as("_access")
 def _access(root: _Root, verb: str, arguments: tuple[Any, ...]) -> str:
     try:
         return getattr(Folder(root.path), verb)(*arguments) or ""

@@ -18,6 +18,7 @@ from ..copying import is_model, is_record
 from ..errors import DataError
 from ..log import Log
 from ..ref import Ref
+from ..stored_names import explicit_name, stored_class_name
 from ..table import Table
 from .arguments import Arguments
 from .codec import dumps
@@ -60,7 +61,7 @@ def title_of(function: Any) -> str:
     """Without the module, which is `__main__` in one run and not in the next."""
     plain = plain_function(function)
     name: str = getattr(plain, "__qualname__", type(plain).__qualname__)
-    return name.rpartition("<locals>.")[2]
+    return explicit_name(plain) or name.rpartition("<locals>.")[2]
 
 
 # Only for plain functions: a bound method would keep its actor alive.
@@ -76,7 +77,7 @@ def named(function: Callable[..., Any], arguments: Arguments) -> Any:
     return signature.bind(*arguments[0], **arguments[1]).arguments
 
 
-def outline(function: Any) -> object:
+def outline(function: Any) -> tuple[str, list[object]]:
     """A function's name, and those of its bound arguments that are data."""
     bound: list[object] = []
     while isinstance(function, partial):
@@ -129,9 +130,9 @@ class _Canon:
         if kind.__module__.startswith("pydantic") and not is_model(kind):  # A URL, or a secret.
             return [kind.__name__, str(getattr(value, "get_secret_value", lambda: value)())]
         if hasattr(kind, "_actorkit_identity"):
-            return [kind.__name__, value._actorkit_identity()]
+            return [stored_class_name(kind), value._actorkit_identity()]
         if is_record(kind):
-            return [kind.__name__, self.of(self._unusual_fields(value))]
+            return [stored_class_name(kind), self.of(self._unusual_fields(value))]
         if isinstance(value, type):
             return ["class", title_of(value)]
         raise Misfit(f"has a part of type {kind.__name__}, which has no form in JSON")
@@ -141,7 +142,9 @@ class _Canon:
         fields = {name: getattr(record, name, None) for name in field_names(kind)}
         for name, default in _defaults_of(kind).items():
             if type(fields[name]) is type(default) and fields[name] == default:
-                self.defaults[f"{kind.__name__}.{name}"] = _hash(self.of(fields.pop(name)))
+                self.defaults[f"{stored_class_name(kind)}.{name}"] = _hash(
+                    self.of(fields.pop(name))
+                )
         return fields | (getattr(record, "__pydantic_extra__", None) or {})
 
 

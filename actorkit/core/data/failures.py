@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import DataError
+from ..stored_names import stored_error_name
 from .codec import Codec
 from .form import Json
 
@@ -18,10 +19,10 @@ _OS_FIELDS = ("errno", "strerror", "filename", "filename2")
 
 def encode_error(codec: Codec, error: BaseException, links: int = _MOST_LINKS) -> Json:
     """Its type's name and its text, and whichever arguments and attributes can be stored."""
-    kind = type(error)
+    module, class_name = stored_error_name(type(error))
     data: dict[str, Json] = {
-        "type": kind.__qualname__,
-        "module": kind.__module__,
+        "type": class_name,
+        "module": module,
         "text": codec.masked(_text_of(error))[:_MOST_TEXT],
     }
     fields = {"args": error.args, **vars(error)}
@@ -81,9 +82,7 @@ def _find(module: str, name: str, declared: tuple[type[Exception], ...]) -> type
     short = name.rpartition(".")[2]
     moved = [kind for base in declared for kind in _family(base) if kind.__name__ == short]
     exact = [
-        kind
-        for kind in moved or _family(Exception)
-        if (kind.__module__, kind.__qualname__) == (module, name)
+        kind for kind in moved or _family(Exception) if stored_error_name(kind) == (module, name)
     ]
     return exact[-1] if exact else next(iter(moved), None)
 

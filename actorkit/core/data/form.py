@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, get_origin
 
+from ..stored_names import explicit_name
 from .surroundings import SHELVED, Entries, surroundings
 
 TAG, TAGGED = "$type", "$value"
@@ -62,7 +63,7 @@ class Form:
     def __init__(self, kind: Any) -> None:
         self.kind = kind
         self.cls: Any = get_origin(kind) or kind
-        self.tag = name_of_type(self.cls)
+        self.tag = explicit_name(self.cls) or name_of_type(self.cls)
 
     def holds(self, value: object) -> bool:
         return type(value) is self.cls

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from ..data.arguments import Arguments
-from ..data.digests import digest, likeness, named, outline, title_of
-from ..data.hints import result_type
+from ..data.digests import digest, likeness, named, outline
+from ..data.hints import plain_function, result_type
 from ..errors import OutcomeUnknown, ReplayDiverged
+from ..events import logger
+from ..runtime import Runtime
+from ..stored_names import explicit_name
+from .matching import HOW_TO_NAME_TASKS
+from .place import NAMED, current_place, entered
+from .scratchpad_changes import ScratchpadWatch
+from .step import Step
+from .traits import Strength, Traits, at_least, digest_of_code, traits_of_tool
 
 if TYPE_CHECKING:
-    from .journal import Journal, Lane, Step
-
-# How long the turn's own subtasks get to come to their recorded calls.
-CATCHING_UP = 0.05
+    from .journal import Journal
 
 Call = Callable[[], Awaitable[Any]]
+
+_CHANGED_SCRATCHPAD = "changed the scratchpad"
+_MOST_WARNINGS = 1000
 
 
 class Beginning:
@@ -57,50 +66,151 @@ class Calls:
         arguments: Arguments,
         call: Callable[[Beginning], Awaitable[Any]],
         *,
+        record_name: str | None,
+        bound_to: object,
+        hints: dict[str, str],
         as_text: bool,
+        in_a_thread: bool,
         may_repeat: bool,
         raises: tuple[type[Exception], ...],
     ) -> Any:
-        journal, name = self._journal, title_of(function)
-        step = journal.match(name, outline(function), named(function, arguments))
-        path = journal.ticket.inbox.path
-        if not (may_repeat or step.finished):
-            if step.recorded:
-                raise OutcomeUnknown(
-                    f"{path}: the tool {name} was cut off, and may or may not have taken effect."
-                    " Catch this error to find out"
-                )
-            if await self._has_left_the_path(name):
-                raise ReplayDiverged(
-                    f"{path}: this turn runs again, and calls the tool {name} with other arguments"
-                    " than before. Take time and ids from self.system, and outside data from tools"
-                )
-        work = partial(call, Beginning(step))
-        return await journal.run(step, work, str if as_text else result_type(function), raises)
+        journal, (title, bound) = self._journal, outline(function)
+        name, given = record_name or title, named(function, arguments)
+        identity = journal.identify(
+            name, (name, bound), given, traits=traits_of_tool(bound_to, hints)
+        )
+        identity = identity._replace(has_arguments=any(bound) or bool(given))
+        step = await journal.claim(identity) or journal.new_step(identity)
+        work: Call = partial(call, Beginning(step))
+        if step.finished:
+            self._check_that_nothing_is_lost(step, function)
+        else:
+            await journal.before_a_new_call()
+            if not may_repeat:
+                self._check_that_it_is_new(step)
+            if step.task is not None and not step.recorded:
+                self._warn_of_twin(step)
+            watch = ScratchpadWatch(journal.turns.actor)  # Our own tools need no watching.
+            if explicit_name(plain_function(function)) is None and watch.is_within_reach_of(
+                function, arguments
+            ):
+                work = partial(self._watching, watch, step, function, work, in_a_thread)
+        kind = str if as_text else result_type(function)
+        return await journal.run(step, work, kind, raises, in_a_thread=in_a_thread)
 
-    async def _has_left_the_path(self, name: str) -> bool:
-        """Whether a recorded call of this tool is left over, which no other branch will make."""
-        count = None
-        while True:
-            ahead = self._journal.steps_ahead()
-            if not any(step.fields["name"] == name for step in ahead):
-                return False
-            if all(self._journal.is_beside(step.lane) for step in ahead):
-                return False
-            if len(ahead) == count:
-                return True
-            count = len(ahead)
-            await anyio.sleep(CATCHING_UP)
+    def _check_that_it_is_new(self, step: Step) -> None:
+        """Raise if a tool with `on_unknown="fail"` might have its effect a second time."""
+        journal = self._journal
+        if step.recorded:
+            raise OutcomeUnknown(
+                f"{journal.turns.path}: the tool {step.name} was cut off, and may or may not have"
+                " taken effect. Catch this error to find out"
+            )
+        matcher, own_task = journal.matcher, self._task_traits_of(step)
+        for other in matcher.steps_ahead():
+            if other.name == step.name and not matcher.is_beside(other.lane, step.lane):
+                if self._task_traits_of(other) == own_task:
+                    raise self._replaced(other)
+                if other not in journal.must_be_claimed:
+                    journal.must_be_claimed.append(other)  # Its own task may still come to it.
+
+    def _task_traits_of(self, step: Step) -> list[Traits]:
+        """Those of the unnamed tasks that made the call, and the calls that it is inside."""
+        steps = self._journal.steps
+        outer = [steps[id] for id in step.lane if id in steps]
+        return [each.task_traits for each in (*outer, step) if each.task is not None]
+
+    def check_at_the_end(self) -> None:
+        """Raise if a new call has turned out to be the replacement of a recorded one."""
+        left_over = set(self._journal.matcher.steps_ahead())
+        for step in self._journal.must_be_claimed:
+            if step in left_over:
+                raise self._replaced(step, " Both calls were made.")
+
+    def _replaced(self, step: Step, consequence: str = "") -> ReplayDiverged:
+        return ReplayDiverged(
+            f"{step.journal.ticket.inbox.path}: this turn runs again, and calls the tool"
+            f" {step.name} with other arguments than before.{consequence} Take time and ids from"
+            " self.system, and outside data from tools"
+        )
+
+    def _warn_of_twin(self, step: Step) -> None:
+        """A developer should hear of it before a restart in production turns it into an error."""
+        if self._journal.matcher.has_twin(step):
+            self._warn_once(
+                f"two tasks make the same call of {step.name}, so a turn that runs again could"
+                f" not tell their records apart. {HOW_TO_NAME_TASKS}"
+            )
+
+    async def _watching(
+        self, watch: ScratchpadWatch, step: Step, function: object, call: Call, in_a_thread: bool
+    ) -> Any:
+        try:
+            if not in_a_thread:
+                return await watch.in_this_task(call)
+            if self._journal.matcher.open_lanes or self._task_traits_of(step):
+                return await call()  # A change might be the work of another task.
+            with watch.meanwhile():
+                return await call()
+        finally:
+            if watch.has_changed:
+                step.fields[_CHANGED_SCRATCHPAD] = _version_of(function)
+                self._warn_once(_must_not_change(step))
+
+    def _check_that_nothing_is_lost(self, step: Step, function: object) -> None:
+        """If the tool's code is new, the deploy is taken to have moved the change out of it."""
+        version = step.fields.get(_CHANGED_SCRATCHPAD)
+        if version is not None and version == _version_of(function):
+            raise ReplayDiverged(f"{self._journal.turns.path}: {_must_not_change(step)}")
+
+    def _warn_once(self, text: str) -> None:
+        turns = self._journal.turns
+        given = turns.runtime.service(_warnings_given)
+        if text not in given and len(given) < _MOST_WARNINGS:
+            given.add(text)
+            logger.warning("%s: %s", turns.path, text)
+
+    @contextmanager
+    def named_branch(self, name: object) -> Iterator[None]:
+        journal = self._journal
+        if (mark := digest(name)) is None:
+            raise TypeError(f"a branch's name is data, such as text, not {type(name).__name__}")
+        place = journal.branch_place(NAMED + mark)._replace(is_named=True)
+        if place.lane in (open_lanes := journal.matcher.open_lanes):
+            raise ValueError(f"{journal.turns.path}: two branches that run at once have one name")
+        open_lanes.add(place.lane)
+        try:
+            with entered(place):
+                yield
+        finally:
+            open_lanes.discard(place.lane)
 
     async def gather(
         self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[Any]]
     ) -> Any:
         """A branch is named by what it calls, so that it keeps its lane if the order changes."""
-        lanes, seen = {}, Counter[str | None]()
-        for call in calls:
-            seen[name := likeness(call)] += 1
-            lanes[f"{name}:{seen[name]}"] = call
-        return await self._in_lanes(lanes, run)
+        alike = defaultdict[str | None, list[int]](list)
+        for index, call in enumerate(calls):
+            alike[likeness(call)].append(index)
+        lane_names: dict[int, str] = {}
+        for name, indexes in alike.items():
+            numbers = self._numbers_for(name, [calls[index] for index in indexes])
+            lane_names |= {i: f"{name}:{n}" for i, n in zip(indexes, numbers, strict=True)}
+        return await self._in_lanes({lane_names[i]: call for i, call in enumerate(calls)}, run)
+
+    def _numbers_for(self, name: str | None, calls: list[Call]) -> list[int]:
+        """Number the branches that call one function. Each keeps its number from the first run."""
+        if len(calls) == 1:
+            return [1]
+        marks = [digest(at_least(Strength.HINT, traits_of_tool(call, {}))) for call in calls]
+        if not (note := self._journal.match("branches", name)).finished:
+            self._journal.record(note, value=marks, note=True)
+        recorded = defaultdict[str | None, list[int]](list)
+        for number, mark in reversed([*enumerate(note.fields["value"], 1)]):
+            recorded[mark].append(number)
+        kept = [recorded[mark].pop() if recorded[mark] else None for mark in marks]
+        free = iter(sorted(set(range(1, len(calls) + 1)).difference(kept)))
+        return [number or next(free) for number in kept]
 
     async def race(
         self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[tuple[int, Any]]]
@@ -111,23 +221,24 @@ class Calls:
         lanes = {f"{step.id}:{index}": call for index, call in enumerate(calls)}
         if step.finished:
             winner = f"{step.id}:{step.fields['value']}"
-            journal.pass_by(lanes.keys() - {winner})
+            journal.matcher.pass_by(lanes.keys() - {winner})
             return (await self._in_lanes({winner: lanes[winner]}, run))[1]
         journal.record(step, note=True)  # Its branches' calls must find their race again.
         index, value = await self._in_lanes(lanes, run)
         journal.record(step, value=index)
-        journal.pass_by(lanes)
+        journal.matcher.pass_by(lanes)
         return value
 
     async def _in_lanes(
         self, calls: dict[str, Call], run: Callable[[list[Call]], Awaitable[Any]]
     ) -> Any:
         journal = self._journal
-        here, open_lanes = journal.place().lane, journal.open_lanes
-        lanes = {(*here, name): call for name, call in calls.items()}
+        here, open_lanes = journal.branch_place(), journal.matcher.open_lanes
+        lanes = {(*here.lane, name): call for name, call in calls.items()}
 
-        async def branch(lane: Lane) -> Any:
-            journal.enter_lane(lane)
+        async def branch(lane: tuple[str, ...]) -> Any:
+            owner = journal.turns.runtime.loop.current_task()
+            current_place.set(here._replace(owner=owner, lane=lane, flush_later=False))
             try:
                 return await lanes[lane]()
             finally:
@@ -138,3 +249,19 @@ class Calls:
             return await run([partial(branch, lane) for lane in lanes])
         finally:
             open_lanes.difference_update(lanes)
+
+
+def _warnings_given(runtime: Runtime) -> set[str]:
+    return set()
+
+
+def _version_of(function: object) -> str:
+    code = getattr(plain_function(function), "__code__", None)
+    return "" if code is None else digest_of_code(code)
+
+
+def _must_not_change(step: Step) -> str:
+    return (
+        f"the tool {step.name} changes the scratchpad. A turn that runs again skips a finished"
+        " tool, so the change would be lost. Return the value, and let the handler store it"
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from ..data.failures import decode_error, encode_error
 from ..data.form import Json
 from ..data.hints import chunk_type, result_type
 from ..errors import ActorStopped, Deadlock, OutcomeUnknown, StoreError
+from ..handlers import handlers_named
 from ..inbox import Inbox
 from ..message import PLAIN, Message, Options, current_journal
 from ..runtime import Runtime
@@ -29,14 +30,14 @@ from ..signals import Key, Signal
 from ..store import Change, Record
 from ..stream import Stream
 from . import deaths, kinds
-from .calls import CATCHING_UP
+from .interrupts import is_orphaned, works_for
 from .signals import StoredSignal, signal_fields, signal_key
-from .ticket import Ticket, fields_of, stored_name
+from .ticket import Ticket, fields_of
 from .writer import Write
 
 if TYPE_CHECKING:
     from .family import Members
-    from .journal import Step
+    from .step import Step
     from .storage import Storage
     from .turns import DurableTurns
 
@@ -45,7 +46,16 @@ _ALWAYS_AWAKE = nullcontext()
 
 
 class DurableInbox(Inbox):
-    __slots__ = ("storage", "family", "above", "tickets", "visitors", "_by_id", "_lookups")
+    __slots__ = (
+        "storage",
+        "family",
+        "above",
+        "tickets",
+        "visitors",
+        "_by_id",
+        "_lookups",
+        "_unstored",
+    )
 
     durable = True
 
@@ -70,6 +80,8 @@ class DurableInbox(Inbox):
         self.visitors = 0
         """Senders that are not done with it yet, so that it must stay awake."""
         self._by_id: dict[str, Ticket] = {}
+        self._unstored: list[Ticket] = []
+        """The asks with an id that have arrived since the last turn began."""
         self._lookups: list[tuple[str | None, list[Json]]] = []
         """Each id that is being looked up, and its reply if that comes meanwhile."""
 
@@ -104,12 +116,58 @@ class DurableInbox(Inbox):
         if self.closed:
             raise self.runtime.absent(self.path)
 
-    async def caught_up(self) -> None:
-        before = None
+    async def wait_for_descendant(self, path: str) -> None:
+        await self.entered()
+        name = path.removeprefix(f"{self.path}/").partition("/")[0]
+        child, inboxes = f"{self.path}/{name}", self.runtime.inboxes
+        with self.visited(), anyio.move_on_after(self.node.shutdown):
+            while child not in inboxes and any(each.will_start(child) for each in self.tickets):
+                await self.runtime.arrivals.changed()
+        if child != path and child in inboxes:
+            await inboxes[child].wait_for_descendant(path)
+
+    async def interrupt(self, message_id: str | None) -> bool:
+        await self.entered()
+        ticket = self._ticket_to_interrupt(message_id)
+        if ticket is None or not (ticket.message.taker or ticket.keeps_recorded_work()):
+            was_there = ticket is not None and await self._end_before_its_turn(ticket)
+        elif was_there := not (ticket.ending and ticket.message.taker is None):
+            await self._interrupt_turn(ticket)
+        if was_there:
+            await self._interrupt_orphans()
+        return was_there
+
+    def _ticket_to_interrupt(self, message_id: str | None) -> Ticket | None:
+        """Without an id, it is the turn in progress, or the one that is about to run again."""
+        if message_id is not None:
+            return self._by_id.get(message_id)
+        message = self.turns.message or next(self.mailbox.queued(), None)
+        ticket = None if message is None else message.reply
+        is_begun = isinstance(ticket, Ticket) and (ticket.message.taker or ticket.has_begun())
+        return ticket if is_begun and isinstance(ticket, Ticket) else None
+
+    async def _interrupt_turn(self, ticket: Ticket) -> None:
+        ticket.mark_interrupted()
+        turns, message = self.turns, ticket.message
         with self.visited():
-            while (left := sum(each.left_to_replay() for each in self.tickets)) not in (0, before):
-                before = left
-                await anyio.sleep(CATCHING_UP)
+            while message.taker is None and ticket in self.tickets and not turns.is_stalled():
+                if self.closed or turns.message is not None:
+                    break
+                await self.changed()
+            if message.taker is not None:
+                turns.interrupt()
+                await turns.wait_for_end_of(message)
+            if ticket in self.tickets and ticket.storing is not None:
+                await ticket.last_write.wait()  # It has not ended, so the mark must be on disk.
+
+    async def _interrupt_orphans(self) -> None:
+        cell = self.turns.cell
+        for child in list(cell.children.children.values()) if cell.children else ():
+            inbox = self.runtime.inboxes.get(child.path)
+            if isinstance(inbox, DurableInbox) and works_for(inbox, self):
+                for ticket in [each for each in inbox.tickets if is_orphaned(each)]:
+                    with suppress(ActorStopped):
+                        await inbox.interrupt(ticket.id)
 
     def offer(self, message: Message) -> bool:
         return False
@@ -182,13 +240,34 @@ class DurableInbox(Inbox):
         if step is not None:  # Or a chain of sends would keep all its turns in memory.
             message.options = attrs.evolve(message.options, step=None)
         if step is not None and step.journal.running:
+            if asker is not None:
+                deaths.end_isolation(step.journal.ticket)  # The turn that it asks may be a suspect.
             step.fields |= {"value": None} if asker is None else {"sent": True}
             ticket.rides_on(step.journal.write(ticket.record(), begun=step))
         elif asker is None or message.options.delay:
             ticket.write(message.options.along)
         else:
+            if ticket.id is not None and not ticket.id.startswith(kinds.PASSING):
+                self._unstored.append(ticket)
+                if self._is_busy():
+                    self.store_waiting_asks()
             return
         await self.stored_or_void(ticket, ticket.last_write)
+
+    def _is_busy(self) -> bool:
+        turns, life = self.turns, self.turns.cell.life
+        is_starting = life is None or not life.ready
+        is_slow_to_start = life is None or turns.actor._actorkit_blueprint.has_lifespan
+        is_in_a_turn = turns.message is not None or turns.is_stalled()
+        return is_in_a_turn or len(self.mailbox) > 1 or (is_starting and is_slow_to_start)
+
+    def store_waiting_asks(self) -> None:
+        """An ask with an id that has to wait is stored. One that runs at once saves the commit."""
+        waiting, self._unstored = self._unstored, []
+        for ticket in waiting:
+            is_waiting = ticket in self.tickets and ticket.message.taker is None
+            if is_waiting and ticket.storing is None and not ticket.ending:
+                ticket.write([])
 
     def _is_for_a_far_turn(self, ticket: Ticket) -> bool:
         return self.runtime.cluster is not None and ticket.is_collected()
@@ -246,7 +325,7 @@ class DurableInbox(Inbox):
         return [self.storage.codec.decode(chunk, kind, title) for chunk in chunks]
 
     def _check_same(self, message: Message, name: str) -> None:
-        if stored_name(message.handler) != name:
+        if message.handler not in handlers_named(self.handlers, name):
             raise ValueError(
                 f"{self.path}: the message_id {message.options.message_id!r} was already used for"
                 f" {name}; give this message another"
@@ -334,9 +413,8 @@ class DurableInbox(Inbox):
                 ticket.write([], rewrite=True)
         self.may_be_idle()
 
-    async def interrupt_waiting(self, message_id: str) -> bool:
-        ticket = self._by_id.get(message_id)
-        if ticket is None or not self._take_out(ticket.message):
+    async def _end_before_its_turn(self, ticket: Ticket) -> bool:
+        if not self._take_out(ticket.message):
             return False
         error = self.interrupted_before(ticket.message)
         reply = ticket.reply(error=encode_error(self.storage.codec, error))

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import anyio
 from anyio.lowlevel import checkpoint
 
 from ..data.codec import dumps
-from ..data.digests import Fingerprint, fingerprint
+from ..data.digests import fingerprint
 from ..data.failures import decode_error, encode_error
 from ..data.form import Json
-from ..errors import DataError, OutcomeUnknown, ReplayDiverged, StoreError
-from ..store import Change, Conflict, Record
+from ..errors import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
+from ..store import Change, Conflict, Delete, Record
 from ..tap import annotate
-from . import kinds
+from . import deaths, kinds
 from .calls import Calls
+from .matching import CallIdentity, Matcher, Undecided
+from .place import Place, current_place, entered
 from .sends import Sends
+from .step import Step
+from .traits import Traits
 from .writer import Write
 
 if TYPE_CHECKING:
@@ -31,41 +33,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MOST_STEPS = 100_000
-
-Lane = tuple[str, ...]
-
-
-class Step:
-    """One call. Its `fields` get a `value` or an `error` when it has finished."""
-
-    __slots__ = ("journal", "id", "fields")
-
-    def __init__(self, journal: Journal, id: str, fields: dict[str, Json]) -> None:
-        self.journal, self.id, self.fields = journal, id, fields
-
-    @property
-    def lane(self) -> Lane:
-        return tuple(self.fields.get("lane", ()))
-
-    @property
-    def recorded(self) -> bool:
-        return self.id in self.journal.steps
-
-    @property
-    def finished(self) -> bool:
-        return "value" in self.fields or "error" in self.fields
-
-
-class _Place(NamedTuple):
-    turn: str
-    """A child that the turn starts inherits its context, but not its place."""
-    scope: str
-    """The call that this one is made from."""
-    lane: Lane
-    """The calls and branches that lead here."""
-
-
-_place: ContextVar[_Place | None] = ContextVar("place_in_turn", default=None)
+_FORMAT = 2
 
 
 class Journal:
@@ -75,14 +43,10 @@ class Journal:
         self.steps: dict[str, Step] = {}
         self.on_commit: list[Change] = []
         """Changes that are made in the transaction that ends the turn."""
-        self._unmatched: dict[str, dict[Lane, deque[Step]]] = {}
-        """By digest: what an earlier run recorded, and this one has not come to."""
-        self.open_lanes: set[Lane] = set()
-        """The branches of `gather` and `race` that have not ended."""
-        self._passed: set[str] = set()
-        """The lanes that this run will not enter: finished calls, and the losers of races."""
+        self.has_format_1_steps = False
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
+        self.begin_run()
 
     @property
     def turns(self) -> DurableTurns:
@@ -105,66 +69,82 @@ class Journal:
         step = self.steps[id] = Step(self, id, fields)
         call, _, occurrence = id.partition(".")
         self._occurrences[call] = max(self._occurrences.get(call, 0), int(occurrence) + 1)
+        self.has_format_1_steps |= step.is_format_1
         if not written:
             self._unwritten[id] = step
 
     def begin_run(self) -> None:
-        self._unmatched, self._passed, self.open_lanes = {}, set(), set()
-        for id, step in sorted(self.steps.items()):
-            lanes = self._unmatched.setdefault(id.partition(".")[0], {})
-            lanes.setdefault(step.lane, deque()).append(step)
+        self.matcher = Matcher(self.ticket.inbox.path, self.steps.values())
+        self.must_be_claimed: list[Step] = []
+        """If this run ends without them, it has replaced a call that must not be repeated."""
+        self._decide_at: float | None = None
 
     def progress(self) -> int:
-        return sum(step.finished and "note" not in step.fields for step in self.steps.values())
+        return sum(step.finished and not step.is_note for step in self.steps.values())
+
+    def results_ahead(self) -> list[Step]:
+        """The finished calls that this run can still come to without making a call."""
+        cut_off = {id for id, step in self.steps.items() if not (step.finished or step.is_note)}
+        return [
+            step
+            for step in self.matcher.steps_ahead()
+            if step.finished and not step.is_note and cut_off.isdisjoint(step.lane)
+        ]
+
+    def identify(self, name: str, *arguments: object, traits: Traits | None = None) -> CallIdentity:
+        """Describe a call that the running task is about to make."""
+        place = self.place()
+        mark = fingerprint(f"{self.turns.path}: a call of {name}", place.scope, name, arguments)
+        task = place.unnamed_task(self.turns.runtime.loop.current_task())
+        if place.is_named and task is place.started_by:
+            task = None
+        return CallIdentity(name, mark, any(arguments), place, traits or {}, task)
 
     def match(self, name: str, *arguments: object) -> Step:
-        """The recorded step for this call, or a new one."""
-        path, (_, scope, lane) = self.ticket.inbox.path, self.place()
-        mark = fingerprint(f"{path}: a call of {name}", scope, name, arguments)
-        if (step := self._claim(mark, lane)) is not None:
-            return step
+        """The recorded step for a note, or a new one."""
+        call = self.identify(name, *arguments)
+        try:
+            step = self.matcher.claim(call, is_note=True)
+        except Undecided as undecided:
+            step = self.matcher.decide(undecided)
+        return step or self.new_step(call)
+
+    async def match_call(self, name: str, *arguments: object) -> Step:
+        """The recorded step for a call, or a new one."""
+        call = self.identify(name, *arguments)
+        return await self.claim(call) or self.new_step(call)
+
+    async def claim(self, call: CallIdentity) -> Step | None:
+        """If a record may be another task's, that task first gets the chance to claim it."""
+        while True:
+            try:
+                return self.matcher.claim(call, is_note=False)
+            except Undecided as undecided:
+                now = anyio.current_time()
+                if self._decide_at is None and undecided.others_may_decide:
+                    self._decide_at = now + self.turns.runtime.root.policy.startup
+                if not undecided.others_may_decide or now >= (self._decide_at or now):
+                    return self.matcher.decide(undecided)
+            with anyio.CancelScope(deadline=self._decide_at or now):
+                await self.matcher.changed()
+
+    def new_step(self, call: CallIdentity) -> Step:
         if len(self.steps) >= _MOST_STEPS:
             raise DataError(
-                f"{path}: a durable turn records at most {_MOST_STEPS:,} calls; go on in another"
-                " message"
+                f"{self.turns.path}: a durable turn records at most {_MOST_STEPS:,} calls; go on in"
+                " another message"
             )
-        occurrence = self._occurrences.get(mark.digest, 0)
-        self._occurrences[mark.digest] = occurrence + 1
-        fields = {"name": name, "lane": lane, "defaults": mark.defaults}
-        fields = {key: value for key, value in fields.items() if value}
-        return Step(self, f"{mark.digest}.{occurrence:06}", fields)
-
-    def _claim(self, mark: Fingerprint, own: Lane) -> Step | None:
-        """Equal calls match in order, but never across branches that are both running: a re-run
-        does not wait for what is recorded, so its branches overtake each other differently.
-        """
-        lanes = self._unmatched.get(mark.digest, {})
-        for lane in chain([own], lanes):
-            if (steps := lanes.get(lane)) and self._is_ahead(lane) and not self.is_beside(lane):
-                for step in steps:
-                    if mark.agrees_with(step.fields.get("defaults", {})):
-                        steps.remove(step)
-                        return step
-        return None
-
-    def steps_ahead(self) -> list[Step]:
-        """What an earlier run recorded, and this one may still come to."""
-        queues = (item for lanes in self._unmatched.values() for item in lanes.items())
-        return [step for lane, steps in queues if self._is_ahead(lane) for step in steps]
-
-    def is_beside(self, lane: Lane) -> bool:
-        """Whether it is in a branch that is running beside the caller's."""
-        own = self.place().lane
-        return any(
-            lane[:depth] in self.open_lanes and lane[:depth] != own[:depth]
-            for depth in range(1, len(lane) + 1)
-        )
-
-    def _is_ahead(self, lane: Lane) -> bool:
-        return self._passed.isdisjoint(lane)
-
-    def pass_by(self, lanes: Iterable[str]) -> None:
-        self._passed.update(lanes)
+        digest, defaults = call.mark
+        occurrence = self._occurrences.get(digest, 0)
+        self._occurrences[digest] = occurrence + 1
+        fields: dict[str, Json] = {"name": call.name, "format": _FORMAT}
+        optional = {"lane": call.place.lane, "defaults": defaults, "tool": call.tool_traits}
+        fields |= {key: value for key, value in optional.items() if value}
+        step = Step(self, f"{digest}.{occurrence:06}", fields)
+        if call.task is not None:
+            fields["task"] = self.matcher.label_of(call.task, step)
+            fields["task traits"] = call.task.traits
+        return step
 
     def note(self, name: str, value: T) -> T:
         """The recorded JSON value, or else this one, which is written before the next effect."""
@@ -214,28 +194,51 @@ class Journal:
         work: Callable[[], Awaitable[Any]],
         kind: Any,
         raises: tuple[type[Exception], ...] = (),
+        *,
+        in_a_thread: bool = False,
     ) -> Any:
         """The step's recorded outcome; or else that of `work`, once it is recorded."""
         if step.finished:
             await checkpoint()
             await self.flush()  # Its record may be one that the store had no room for.
             return self.replay(step, kind, raises)
+        await self.before_a_new_call()
         try:
-            with self.within(step):
+            with self.within(step, in_a_thread):
                 value = await work()
+            # A result that cannot be stored is the call's failure: the call is over all the same.
+            if not step.finished:  # A send to a durable actor is recorded with its message.
+                self.record(step, value=self.encode_result(step, value, kind))
         except Exception as error:
             await self.failed(step, error)
             raise
-        if not step.finished:  # A send to a durable actor is recorded with its message.
-            self.record(step, value=self.codec.encode(value, kind, self.title_of(step)))
-            await self.flush()
+        deaths.end_isolation(self.ticket)
+        await self._write_outcome()
         return value
+
+    def encode_result(self, step: Step, value: object, kind: Any) -> Json:
+        try:
+            return self.codec.encode(value, kind, self.title_of(step))
+        except DataError:
+            step.fields["took effect"] = True
+            raise
+
+    async def before_a_new_call(self) -> None:
+        """Return only if the turn may do something that no earlier run has finished."""
+        if self.place().replay_only:
+            raise NotRecorded
+        if self.ticket.is_interrupted and self.running:
+            await self.turns.stop_at_new_call()
 
     async def failed(self, step: Step, error: Exception, **fields: Json) -> None:
         await self.turns.wait_if_doomed()
         if not (isinstance(error, OutcomeUnknown | ReplayDiverged) or self.turns.is_held_back()):
             step.fields.update(fields)
             self.record_error(step, error)
+            await self._write_outcome()
+
+    async def _write_outcome(self) -> None:
+        if self._unwritten and not self.place().flush_later:
             await self.flush()
 
     def record_error(self, step: Step, error: Exception) -> None:
@@ -244,7 +247,9 @@ class Journal:
 
     def replay(self, step: Step, kind: Any, raises: tuple[type[Exception], ...] = ()) -> Any:
         annotate(recorded=True)
-        self.pass_by([step.id])
+        self.matcher.pass_by([step.id])
+        if self.ticket.is_interrupted and self.running:
+            self.turns.limit_catching_up()
         if "error" in step.fields:
             raise self.error_of(step, raises)
         return self.value_of(step, kind)
@@ -262,30 +267,43 @@ class Journal:
             raise
 
     def title_of(self, step: Step) -> str:
-        return f"{self.ticket.inbox.path}: the result of {step.fields['name']}"
+        return f"{self.ticket.inbox.path}: the result of {step.name}"
 
-    def place(self) -> _Place:
-        place, turn = _place.get(), self.ticket.turn
-        return place if place is not None and place.turn == turn else _Place(turn, "", ())
+    def place(self) -> Place:
+        place, turn = current_place.get(), self.ticket.turn
+        if place is not None and place.turn == turn:
+            return place
+        return Place(turn, self.turns.strand.task)
 
-    @contextmanager
-    def within(self, step: Step) -> Iterator[None]:
-        turn, _, lane = self.place()
-        token = _place.set(_Place(turn, step.id, (*lane, step.id)))
-        try:
-            yield
-        finally:
-            _place.reset(token)
+    def within(self, step: Step, in_a_thread: bool) -> AbstractContextManager[None]:
+        """Calls that a tool makes are matched only with those that the same call made before."""
+        owner = None if in_a_thread else self.turns.runtime.loop.current_task()
+        return entered(Place(self.ticket.turn, owner, step.id, (*self.place().lane, step.id)))
 
-    def enter_lane(self, lane: Lane) -> None:
-        """For the rest of the calling task."""
-        _place.set(self.place()._replace(lane=lane))
+    def branch_place(self, *names: str) -> Place:
+        """The place of a branch that the running task opens, and runs until it sets `owner`."""
+        place, task = self.place(), self.turns.runtime.loop.current_task()
+        started_by = place.unnamed_task(task)
+        is_named = place.is_named and started_by is place.started_by
+        lane = (*place.lane, *names)
+        return place._replace(owner=task, lane=lane, started_by=started_by, is_named=is_named)
+
+    def erase_when_the_turn_ends(self, note: Step, paths: Sequence[str]) -> None:
+        """It is recorded, because a later run of the turn may not come this way."""
+        if "erase" not in note.fields:
+            self.record(note, erase=list(paths))
 
     def last_changes(self) -> list[Change]:
         ticket = self.ticket
-        if ticket.storing is None or not self.steps:
-            return self.on_commit
-        return [kinds.delete_below(ticket.inbox.path, kinds.STEP, ticket.turn), *self.on_commit]
+        changes: list[Change] = [
+            Delete(path, kind)
+            for step in self.steps.values()
+            for path in step.fields.get("erase", ())
+            for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY)
+        ]
+        if ticket.storing is not None and self.steps:
+            changes.append(kinds.delete_below(ticket.inbox.path, kinds.STEP, ticket.turn))
+        return [*changes, *self.on_commit]
 
     def _written(
         self, steps: dict[str, Step], begun: Step | None, error: StoreError | None

@@ -20,10 +20,12 @@ from ..signals import Key, Signal
 from ..stream import Chunks
 from ..transport import Transport
 from . import kinds
+from .interrupts import works_for
 from .streams import Replayed, recording
 
 if TYPE_CHECKING:
-    from .journal import Journal, Step
+    from .journal import Journal
+    from .step import Step
 
 
 class Sends:
@@ -60,7 +62,7 @@ class Sends:
             self._forget_reply(ref, step)
 
     async def signal(self, ref: Ref[Any], key: Key, signal: Signal[Any], value: object) -> None:
-        step = self._journal.match(f"signal {ref.path}.{signal.name}", key[1], value)
+        step = await self._journal.match_call(f"signal {ref.path}.{signal.name}", key[1], value)
 
         async def send() -> None:
             if (cluster := await self._cluster_of(ref)) is not None:
@@ -80,6 +82,7 @@ class Sends:
         if step.finished:
             yield Replayed(step, handler)
             return
+        await self._journal.before_a_new_call()
         if (cluster := await self._cluster_of(ref)) is not None:
             options = self._options(ref, step, cluster.is_durable(ref.path))
             opening = cluster.stream(ref.path, method, arguments, options)
@@ -101,8 +104,19 @@ class Sends:
             raise (await ref._reach()).misuse(method)
         handler.check_call(ref.path, *arguments)
         given = named(handler.function, ((None, *arguments[0]), arguments[1]))
-        name = f"{verb} {ref.path}.{handler.name}"
-        return self._journal.match(name, dict(list(given.items())[1:])), handler
+        given = dict(list(given.items())[1:])
+        # A deploy may change a setting, such as a budget, and it is still the same message.
+        own = {key: it for key, it in given.items() if not hasattr(it, "_actorkit_is_a_setting")}
+        journal, prefix = self._journal, f"{verb} {ref.path}."
+        call = journal.identify(prefix + handler.name, own)
+        step = await journal.claim(call)
+        for alias in handler.aliases:
+            step = step or await journal.claim(journal.identify(prefix + alias, own))
+        if step is None and journal.has_format_1_steps:
+            step = await journal.claim(journal.identify(prefix + handler.function.__name__, given))
+            if step is None and works_for(ref._runtime.inboxes.get(ref.path), journal.turns.inbox):
+                step = journal.matcher.claim_by_name(call.name)
+        return step or journal.new_step(call), handler
 
     async def _direct(self, ref: Ref[Any], step: Step, collects: bool) -> Ref[Any]:
         """A ref that leads straight to the inbox, past the record. Use it at once."""

@@ -14,7 +14,8 @@ from ..events import logger
 from ..signals import Key, Signal, check_value
 
 if TYPE_CHECKING:
-    from .journal import Journal, Step
+    from .journal import Journal
+    from .step import Step
 
 
 class StoredSignal(NamedTuple):
@@ -51,9 +52,10 @@ def reserve(journal: Journal) -> None:
 
 async def wait_for(journal: Journal, key: Key, signal: Signal[Any], timeout: float | None) -> Any:
     """The timeout counts from the first run's wait, and a re-run gets the same outcome."""
-    turns, step = journal.turns, journal.match(f"wait_for {signal.name}", key[1])
+    turns, step = journal.turns, await journal.match_call(f"wait_for {signal.name}", key[1])
     if step.finished:
         return journal.replay(step, signal.type)
+    await journal.before_a_new_call()
     title, now = f"{turns.path}: the signal {signal.name}", turns.runtime.now()
     journal.codec.encode(key[1], Any, f"{title}: id")
     if not step.recorded:

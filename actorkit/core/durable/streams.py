@@ -16,7 +16,7 @@ from ..handlers import Handler
 from ..stream import Chunks, Fleeting
 
 if TYPE_CHECKING:
-    from .journal import Step
+    from .step import Step
 
 
 class Replayed:
@@ -70,6 +70,8 @@ class _Recording:
             raise StopAsyncIteration
         try:
             chunk = await anext(self._live)
+            if not isinstance(chunk, Fleeting):
+                self._chunks.append(journal.encode_result(step, chunk, self._kind))
         except StreamRestarted:
             self._chunks.clear()
             raise
@@ -79,8 +81,6 @@ class _Recording:
         except Exception as error:
             await journal.failed(step, error, value=self._chunks)
             raise
-        if not isinstance(chunk, Fleeting):
-            self._chunks.append(journal.codec.encode(chunk, self._kind, journal.title_of(step)))
         return chunk
 
     async def finish(self, **fields: Json) -> None:

@@ -14,7 +14,7 @@ from ..data.codec import dumps
 from ..data.form import Json
 from ..data.values import MOST_BYTES, too_large
 from ..errors import DataError, StoreError
-from ..handlers import Handler
+from ..handlers import handlers_named
 from ..inbox import Inbox
 from ..message import PLAIN, Message, Options, Origin
 from ..store import Change, Record
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
     from .inbox import DurableInbox
 
 Asker = Asking | Stream[Any]
-
-BUILT_IN = "$"
-"""Begins the stored name of a handler that is ours, which a user's may share."""
 
 
 class Ticket:
@@ -46,6 +43,7 @@ class Ticket:
         "storing",
         "void",
         "suspect",
+        "is_running_as_suspect",
         "verdict",
         "chunks",
         "has_run",
@@ -69,6 +67,7 @@ class Ticket:
         """Its sender was told that it could not be stored."""
         self.suspect = False
         """Its turn may be what ended the last process."""
+        self.is_running_as_suspect = False
         self.verdict: tuple[str, BaseException] | None = None
         """It has failed and will not run again, but the store does not know that yet."""
         self.chunks: list[Json] = []
@@ -104,13 +103,27 @@ class Ticket:
         """Then it must go on from the scratchpad that it began with, ahead of any other."""
         return "cut" in self.fields or (self.has_steps() and "turn" not in self.fields)
 
-    def left_to_replay(self) -> int:
-        """How many recorded outcomes an interruption would lose at this moment."""
-        if "interrupted" not in self.message.handler.commits_if or not self.has_steps():
-            return 0
-        if self.message.taker is None or not self.has_run:
-            return self.journal.progress() + 1
-        return sum(step.finished for step in self.journal.steps_ahead())
+    @property
+    def is_interrupted(self) -> bool:
+        """Its turn may still read its recorded results, but makes no further call."""
+        return "interrupted" in self.fields
+
+    def mark_interrupted(self) -> None:
+        """The mark is stored, so that a stop or a kill cannot bring the turn back."""
+        if not (self.is_interrupted or self.ending):
+            self.fields["interrupted"] = True
+            if self.storing is not None:
+                self.write([], rewrite=True)
+
+    def keeps_recorded_work(self) -> bool:
+        """Whether its turn must catch up with an earlier run before an interruption ends it."""
+        return "interrupted" in self.message.handler.commits_if and self.has_steps()
+
+    def will_start(self, path: str) -> bool:
+        """Whether an earlier run started this child, and not inside a call that has finished."""
+        steps = {} if self._journal is None else self._journal.steps
+        done = {id for id, step in steps.items() if step.finished and not step.is_note}
+        return any(it.name == f"start {path}" and done.isdisjoint(it.lane) for it in steps.values())
 
     def was_stored(self) -> None:
         self.storing = self.last_write
@@ -230,14 +243,9 @@ class Ticket:
             self.storing = None
 
 
-def stored_name(handler: Handler) -> str:
-    is_ours = handler.function.__module__.startswith("actorkit.core.")
-    return BUILT_IN + handler.name if is_ours else handler.name
-
-
 def fields_of(message: Message, arguments: Json, runtime: Runtime) -> Json:
     options, origin, now = message.options, message.origin, runtime.now()
-    fields = {"handler": stored_name(message.handler), "arguments": arguments, "time": now}
+    fields = {"handler": message.handler.stored_name, "arguments": arguments, "time": now}
     if message.reply is None:
         fields["told"] = True
     if origin is None:
@@ -259,13 +267,19 @@ def message_from(
     """Raises `DataError` if today's code has no place for it."""
     name, runtime = fields["handler"], inbox.runtime
     title = f"{inbox.path}: the stored message {name}"
-    handlers = (each for each in inbox.handlers.values() if each.kind in wanted)
-    handler = next((each for each in handlers if stored_name(each) == name), None)
-    if handler is None:
+    handlers = [each for each in handlers_named(inbox.handlers, name) if each.kind in wanted]
+    if len(handlers) > 1:
+        raise DataError(
+            f"{title} could be for {' or '.join(each.name for each in handlers)}, which were made"
+            f" from one function. What is stored is kept: add the line `{name} = <the right"
+            f" handler>` to {inbox.actor_class.__name__} until its messages are done"
+        )
+    if not handlers:
         raise DataError(
             f"{title} has no handler in {inbox.actor_class.__name__}. What is stored is kept:"
             " bring the handler back until its messages are done"
         )
+    [handler] = handlers
     message = Message()
     message.serial = runtime.sent = runtime.sent + 1
     message.handler = handler

@@ -24,15 +24,19 @@ from ..signals import Key, Pausing, Signal
 from ..store import Change, Conflict, Record
 from ..stream import Fleeting, Stream, pump
 from ..supervised import is_doomed
+from ..timers import Alarm
 from ..turns import Fence, Turns
 from . import deaths, kinds, signals
 from .inbox import DurableInbox
+from .interrupts import is_orphaned
 from .journal import Journal
 from .state import State
 from .ticket import Ticket
 
 _WHILE_THE_STORE_FAILS = Backoff(initial=0.05, maximum=2)
 _DOOM_CHECK = 0.05
+# For how long an interrupted turn may go on with its own code after its last recorded result.
+_AFTER_CATCHING_UP = 1.0
 
 
 class DurableTurns(Turns):
@@ -46,6 +50,7 @@ class DurableTurns(Turns):
         "_obstacle",
         "_failures",
         "_backing_off",
+        "_catching_up",
     )
 
     inbox: DurableInbox
@@ -66,14 +71,47 @@ class DurableTurns(Turns):
         self._obstacle: StoreError | DataError | None = None
         self._failures = 0
         self._backing_off = False
+        self._catching_up: Alarm | None = None
 
     @property
     def journal(self) -> Journal | None:
         return None if self.running is None else self.running.journal
 
     def interrupt(self) -> None:
+        ticket = self.running
+        if ticket is not None and ticket.keeps_recorded_work() and ticket.journal.results_ahead():
+            ticket.mark_interrupted()
+            self.limit_catching_up()
+        else:
+            self._interrupt_now()
+
+    def _interrupt_now(self) -> None:
         if not self._sealed:
             super().interrupt()
+
+    def limit_catching_up(self) -> None:
+        """An interrupted turn runs on until its first new call, unless it waits for too long."""
+        assert self.journal is not None
+        timers, has_more = self.runtime.timers, bool(self.journal.results_ahead())
+        if self._catching_up is not None:
+            if has_more:
+                return
+            timers.cancel(self._catching_up)
+        seconds = self.cell.shutdown if has_more else min(self.cell.shutdown, _AFTER_CATCHING_UP)
+        self._catching_up = timers.call_at(self.runtime.loop.time() + seconds, self._interrupt_now)
+
+    async def stop_at_new_call(self) -> None:
+        """Never returns. Other tasks of the interrupted turn may first read their results."""
+        journal = self.journal
+        assert journal is not None
+        matcher, lane = journal.matcher, journal.place().lane
+        while any(
+            step.task is not None or matcher.is_beside(step.lane, lane)
+            for step in journal.results_ahead()
+        ):
+            await matcher.changed()
+        self._interrupt_now()
+        await anyio.sleep_forever()
 
     def hold_back(self, obstacle: StoreError | DataError) -> None:
         """Cut off the turn for a reason that is not its own, and keep its message."""
@@ -187,6 +225,7 @@ class DurableTurns(Turns):
         current_turn.set(message)
         if self.inbox.family is not None:
             self.inbox.family.works(self.inbox)
+        self.inbox.store_waiting_asks()
         is_ready = not (ticket.storing or ticket.verdict or ticket.void or self.unsaved)
         if not (is_ready or await self._make_ready(ticket)):
             return False
@@ -196,6 +235,8 @@ class DurableTurns(Turns):
         ticket.begin_run()
         if ticket.has_steps():
             signals.reserve(ticket.journal)
+            if ticket.is_interrupted:
+                self.limit_catching_up()
         self._deadline.at = runtime.loop.time() + handler.timeout
         if self._deadline.at < self._deadline.alarm_at:
             self._deadline.arm()
@@ -206,6 +247,8 @@ class DurableTurns(Turns):
             work = handler.function(self.actor, *args, **kwargs)
             streams = handler.kind == "stream"
             result = await (pump(work, self.hand_over) if streams else work)
+            if ticket.has_steps() and ticket.journal.must_be_claimed:
+                ticket.journal.calls.check_at_the_end()
         except BaseException as error:
             if self._obstacle is not None and isinstance(error, Exception):
                 return False  # However the handler passes it on, it is not the actor's crash.
@@ -213,6 +256,10 @@ class DurableTurns(Turns):
             raise
         finally:
             self.running = None
+            if self._catching_up is not None:
+                runtime.timers.cancel(self._catching_up)
+                self._catching_up = None
+                self._interrupt_now()
         for check in runtime.before_commit:
             check(self)
         return not self._was_cut() and await self._commit(ticket, result)
@@ -220,6 +267,10 @@ class DurableTurns(Turns):
     async def _make_ready(self, ticket: Ticket) -> bool:
         if ticket.storing is not None:
             await ticket.storing.ended()
+        if is_orphaned(ticket):
+            ticket.mark_interrupted()
+        if ticket.is_interrupted and ticket.verdict is None and not ticket.keeps_recorded_work():
+            ticket.verdict = ("interrupted", self.inbox.interrupted_before(ticket.message))
         if ticket.void or ticket.verdict is not None:
             return False
         try:
@@ -313,7 +364,8 @@ class DurableTurns(Turns):
     def _turn_is_over(self, message: Message) -> None:
         self.message = message.taker = self._obstacle = self._ended = None
         self.taken_signals, self._sealed = (), False
-        if (ticket := _ticket_of(message)) not in self.inbox.tickets:
+        deaths.end_isolation(ticket := _ticket_of(message))
+        if ticket not in self.inbox.tickets:
             ticket.let_go()
         self.inbox.notify()
 

@@ -19,6 +19,7 @@ from ...agents.tooling.actions import Action, Toolset, built_in
 from ...agents.tooling.offer import Offer
 from ...agents.tooling.shapes import parse_object
 from ...core.events import summary
+from ...core.stored_names import stored_as
 from ...flow.branches import gather
 from ...tools.tool import tool
 from ..collection import vectors_of
@@ -124,6 +125,7 @@ class Prefetch(Aid):
         offerings, context = self._offerings_of(run.agent), run.context
         wordings = [f"{each.name} {each.description}" for each in offerings]
 
+        @stored_as("predict")
         async def predict(clues: list[str]) -> list[str]:
             return [offerings[place].name for place in await self._predict(wordings, clues)]
 
@@ -208,11 +210,13 @@ def _title_of(name: str) -> str:
     return f"Loaded: {name}"
 
 
+@stored_as("_text_of")
 async def _text_of(run: Run, name: str, item: Skill | Document | None) -> str | None:
     if not isinstance(item, Document):
         return "" if item is None else item.instructions
     source, most = item.source, 8 * run.context.window
 
+    @stored_as("load_document")
     async def load_document(name: str) -> str:
         if callable(source):
             return (await source())[:most]

@@ -9,7 +9,14 @@ import attrs
 
 from supervisors.policy import check_count, check_name, check_seconds
 
-from ...core.errors import DataError, Deadlock, OutcomeUnknown, ReplayDiverged, StoreError
+from ...core.errors import (
+    DataError,
+    Deadlock,
+    NotRecorded,
+    OutcomeUnknown,
+    ReplayDiverged,
+    StoreError,
+)
 from ...core.message import current_journal
 from ...core.strand import current_runtime
 from ...core.tap import noted
@@ -22,7 +29,7 @@ from .learner import Learner, learner_of
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NOT_THE_TOOLS = (DataError, Deadlock, OutcomeUnknown, ReplayDiverged, StoreError)
+_NOT_THE_TOOLS = (DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError)
 
 
 class Adaptive(Tool[P, R]):

@@ -1,0 +1,90 @@
+"""What a durable run has decided, so that it decides the same after a deploy.
+
+A run's choices depend on settings: its budget, its context policy, its tools and their approvals.
+If a turn that runs again chose anew, it would deny or repeat work that is finished. So each choice
+is recorded before the work that follows from it, and new settings apply only to new choices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from ..core.durable.place import entered
+from ..core.message import current_journal
+
+T = TypeVar("T")
+
+
+class Decisions:
+    """The choices at one point of a run. Outside a durable turn, nothing is recorded."""
+
+    def __init__(self, name: str, *identity: object) -> None:
+        self._journal = journal = current_journal()
+        self._step = None if journal is None else journal.match(name, *identity)
+
+    @property
+    def is_durable(self) -> bool:
+        return self._step is not None
+
+    @property
+    def may_be_format_1(self) -> bool:
+        """The turn was begun by the first release, which recorded no choices."""
+        return self._journal is not None and self._journal.has_format_1_steps
+
+    def has(self, name: str) -> bool:
+        return self._step is not None and name in self._step.fields.get("value", ())
+
+    def keep(self, name: str, value: T, kind: object = Any) -> T:
+        """Return the recorded choice, or else record this one. It is written with the next call."""
+        if (step := self._step) is None:
+            return value
+        journal, choices = step.journal, step.fields.get("value", {})
+        title = f"{journal.turns.path}: the {name} of a run"
+        if name in choices:
+            recorded: T = journal.codec.decode(choices[name], kind, title)
+            return recorded
+        choices = choices | {name: journal.codec.encode(value, kind, title)}
+        journal.record(step, value=choices, note=True)
+        return value
+
+    async def keep_result(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
+        """The same as `keep`, for a choice that takes calls of tools or models to make."""
+        value: Any = None
+        if self.has(name):
+            await self.replay(work)
+        else:
+            with self.lane():
+                value = await work()
+        kept: T = self.keep(name, value)
+        self.close_lane()
+        return kept
+
+    async def replay(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Go through finished work again, so that the trace shows it, but make no call.
+
+        New code may fail here, which does not matter: the caller has the recorded outcome.
+        """
+        with suppress(Exception), self.lane(replay_only=True):
+            await work()
+
+    @contextmanager
+    def lane(self, *, replay_only: bool = False, flush_later: bool = False) -> Iterator[None]:
+        """The calls that are made in this block are recorded as belonging to this point."""
+        if (step := self._step) is None:
+            yield
+            return
+        place = step.journal.branch_place(step.id)
+        replay_only = replay_only or place.replay_only
+        with entered(place._replace(replay_only=replay_only, flush_later=flush_later)):
+            yield
+
+    def close_lane(self) -> None:
+        """No later call may take a record that is left over in this lane."""
+        if self._step is not None:
+            self._step.journal.matcher.pass_by([self._step.id])
+
+    async def flush(self) -> None:
+        if self._journal is not None:
+            await self._journal.flush()

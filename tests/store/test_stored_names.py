@@ -1,0 +1,85 @@
+"""Renaming or moving actorkit's own classes and functions changes nothing that is stored."""
+
+import importlib
+import json
+import pkgutil
+import re
+import shutil
+
+import anyio
+import pytest
+
+import actorkit
+from actorkit import open_system
+from actorkit.core.stored_names import explicit_name
+from cut_off_turns import EXPECTED, FIXTURES, World
+from stored import sql
+
+# These are control flow inside actorkit, or base classes, and never reach a store.
+NEVER_STORED = {
+    "_ActorError",
+    "_NotEnough",
+    "_WithoutInit",
+    "CannotUnwind",
+    "Drained",
+    "Misfit",
+    "NotRecorded",
+    "Undecided",
+    "StartOver",
+}
+
+
+@pytest.fixture(scope="module")
+def classes():
+    names = [each.name for each in pkgutil.walk_packages(actorkit.__path__, "actorkit.")]
+    modules = [importlib.import_module(name) for name in names if not name.endswith("__main__")]
+    return {
+        each
+        for module in modules
+        for each in vars(module).values()
+        if isinstance(each, type) and each.__module__ == module.__name__
+    }
+
+
+def test_every_error_has_a_stored_name_and_the_released_ones_remain(classes):
+    errors = [each for each in classes if issubclass(each, BaseException)]
+    assert {each.__name__ for each in errors if not explicit_name(each)} == NEVER_STORED
+    released = json.loads((FIXTURES / "names-1.json").read_text())
+    assert set(released["errors"]) <= set(map(explicit_name, errors))
+
+
+def test_every_released_type_tag_still_names_a_class(classes):
+    released = json.loads((FIXTURES / "names-1.json").read_text())
+    assert set(released["records"]) <= set(map(explicit_name, classes))
+    stored = b"".join(each.read_bytes() for each in FIXTURES.iterdir())
+    tags = {each.decode() for each in re.findall(rb'"\$type": ?"(\w+)"', stored)}
+    ours = {each.__name__ for each in classes if not each.__module__.startswith("actorkit.cli")}
+    assert tags & ours <= {*released["records"], "Log", "Ref", "Table"}
+
+
+@pytest.mark.anyio
+@pytest.mark.real_time
+async def test_calls_have_the_digests_that_the_first_release_gave_them(tmp_path, monkeypatch):
+    """An idempotency key is made from the digest, so an outside service depends on it too."""
+
+    def digests(file):
+        steps = sql(file, "SELECT key, data FROM records WHERE kind = 'step'")
+        named = {(json.loads(data)["name"], key.partition("/")[2]) for key, data in steps}
+        return {(name, digest.partition(".")[0]) for name, digest in named}
+
+    for name, value in {"is_writing": True, "paused": 0, "folder": tmp_path / "files"}.items():
+        monkeypatch.setattr(World, name, value)
+    async with open_system(store=tmp_path / "new.db", drain=0, trace=None) as system:
+        async with anyio.create_task_group() as tasks:
+            for scenario in EXPECTED:
+                tasks.start_soon(scenario, system)
+            while World.paused < len(EXPECTED):  # noqa: ASYNC110
+                await anyio.sleep(0.01)
+            tasks.cancel_scope.cancel()
+    golden = digests(shutil.copy(FIXTURES / "cut-off-1.db", tmp_path))
+    different = [name for name, _ in golden - digests(tmp_path / "new.db")]
+    # These hold a random id or name, or had a budget or a function's `__name__` in format 1.
+    expected = r"request_approval|wait_for tool-approval|start boss/.*|ask .*\.run|\w+ till\.move"
+    unexpected = [name for name in different if not re.fullmatch(expected, name)]
+    assert unexpected == ["Model._attempt"] * 2  # The learner's agent, known by its instructions.
+    assert len(golden) > 50
