@@ -3,19 +3,30 @@
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
 
+import anyio
+
+from supervisors.life import current_life
 from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
 
 from .cluster.settings import Cluster
 from .core.events import Sink
 from .core.extras import needs_extra
 from .core.runtime import Runtime
+from .core.sigterm import stop_on_sigterm
 from .core.store import Retention, Store
 from .core.strand import current_runtime
 from .core.system import System
 from .core.tap import Tracing
 from .store.places import store_at
 from .tools.classifier import Classifier
+
+if TYPE_CHECKING:
+    from .cluster.node import OwnNode
+
+# After SIGTERM, how much longer than the draining a cluster node may take to hand over its actors.
+_HANDOVER_SECONDS = 1.0
 
 
 def open_system(
@@ -34,14 +45,40 @@ def open_system(
     classifiers: Sequence[Classifier] = (),
     trace: Tracing | None = Tracing(),
 ) -> AbstractAsyncContextManager[System]:
-    """Open a system of actors. The options up to `startup` are its root supervisor's.
+    """Open a system of actors, for use in an `async with` block.
 
-    Leaving the block normally handles the messages already accepted, for at most `drain` seconds,
-    and then stops the children in reverse order. An error or a cancellation skips the draining.
-    Each of the `sinks` is an async function that is given every `Event`. Durable actors live in
-    the `store`, for which the path of a SQLite file or a PostgreSQL URL will do. With a `cluster`,
-    the URL of a NATS server, it is one node of several. `classifiers` are asked first what kind of
-    failure an error is. A store keeps a trace, unless `trace` is None.
+    Leaving the block normally handles the messages that were already accepted, and then stops the
+    children in reverse order. An error or a cancellation skips the draining.
+
+    SIGTERM cancels the block, drains for at most three seconds, and stops the children in the same
+    order. This applies in the main thread, unless the program handles or ignores SIGTERM itself.
+
+    Args:
+        strategy: Which children the root supervisor restarts when one of them crashes.
+        budget: How many restarts the root supervisor allows within a period.
+        backoff: The pauses between restarts, or None to restart at once.
+        exhausted: What a spent budget does: `"stop"` stops that child, and `"escalate"` ends the
+            system.
+        shutdown: How many seconds each child has for its clean-up.
+        startup: How many seconds each child has to become ready.
+        drain: How many seconds the accepted messages may take when the block is left.
+        sinks: Async functions that are each given every `Event`.
+        store: Where durable actors and the trace are kept: the path of a SQLite file, a PostgreSQL
+            URL, or a store object.
+        cluster: The URL of a NATS server, or a `Cluster`, to make this system one node of several.
+        retention: How long the store keeps each kind of record.
+        classifiers: Functions that are asked first what kind of failure an error is.
+        trace: The options of the trace that a store keeps, or None for no trace.
+
+    Returns:
+        An async context manager that gives the `System`.
+
+    Raises:
+        TypeError: An option has the wrong type.
+        ValueError: An option is out of range, or needs a store and there is none.
+        StoreError: The store cannot be opened.
+        GaveUp: A child has spent its restart budget, and `exhausted` is `"escalate"`.
+        SystemExit: The process received SIGTERM, and the system has stopped. The code is 143.
     """
     check_seconds("drain", drain, zero=True)
     store = None if store is None else store_at(store)
@@ -76,9 +113,13 @@ async def _open(
         raise RuntimeError("a replay cannot open another system: its tools would really run")
     runtime, node = Runtime(policy, sinks), None
     runtime.classifiers = classifiers
+    is_supervised = outer is not None and current_life.get() is not None
     current_runtime.set(runtime)
     try:
         async with AsyncExitStack() as stack:
+            sigterm = await stack.enter_async_context(
+                stop_on_sigterm(runtime.loop, is_supervised=is_supervised)
+            )
             if store is not None:
                 from .core.durable.storage import Storage  # cattrs is slow to import.
 
@@ -102,12 +143,29 @@ async def _open(
                 if node is not None:
                     node.start()
                 try:
-                    yield System(runtime)
+                    with sigterm.scope:
+                        try:
+                            yield System(runtime)
+                        finally:
+                            if runtime.storage is not None:
+                                runtime.storage.session.hurry(policy.shutdown)
+                        if node is not None:
+                            await node.leave(drain, policy.shutdown)
+                        await runtime.drain(drain)
                 finally:
-                    if runtime.storage is not None:
-                        runtime.storage.session.hurry(policy.shutdown)
-                if node is not None:
-                    await node.leave(drain, policy.shutdown)
-                await runtime.drain(drain)
+                    if sigterm.received_at is not None:
+                        await _drain_briefly(
+                            runtime, node, min(drain, sigterm.drain_seconds_left())
+                        )
     finally:
         current_runtime.set(outer)
+
+
+async def _drain_briefly(runtime: Runtime, node: "OwnNode | None", seconds: float) -> None:
+    """After SIGTERM, hand over and drain within one time limit."""
+    deadline = anyio.current_time() + seconds
+    # The same signal has cancelled the block of any system that surrounds this one.
+    with anyio.CancelScope(shield=True):
+        if node is not None:
+            await node.leave(seconds, _HANDOVER_SECONDS)
+        await runtime.drain(max(deadline - anyio.current_time(), 0))

@@ -190,6 +190,22 @@ async def test_what_a_silent_node_had_comes_back(url, nats, how):
             )
 
 
+@pytest.mark.anyio
+@pytest.mark.real_time
+async def test_a_node_hands_over_at_sigterm(url, nats, caplog):
+    with ExitStack() as stack:
+        first = started(stack, "-c", HOLDER, url, nats.url, Path(bank.__file__).parent)
+        async with open_system(store=url, cluster=Cluster(nats.url, lease=LEASE)) as system:
+            ref = await system.spawn(partial(Member, "second"), name="one", durable=True)
+            assert await ref.ask(Member.where) == ("first", "")
+            await ref.tell(Member.add, 1, 0.3)
+            first.terminate()
+            assert await ref.ask(Member.add, 1) == 2
+            assert await anyio.to_thread.run_sync(first.wait) == -signal.SIGTERM
+            assert await ref.ask(Member.where) == ("second", "")
+    assert caplog.text == ""  # A node that died would be reported when its lease ran out.
+
+
 def test_the_example(url, nats):
     words = [
         sys.executable,
