@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
+from .exits import raise_exit_as_error
 from .gate import Entrance
 
 Guard = AbstractAsyncContextManager[Any]
@@ -48,10 +49,13 @@ class Attempt:
         """After a failure, wait until nothing of this attempt is left."""
 
     async def _in_time(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        if self.timeout == math.inf:
-            return await body()
-        with anyio.move_on_after(self.timeout):
-            return await body()
+        try:
+            if self.timeout == math.inf:
+                return await body()
+            with anyio.move_on_after(self.timeout):
+                return await body()
+        except (SystemExit, BaseExceptionGroup) as error:
+            raise_exit_as_error(self.name, error)
         raise timed_out(self.name, self.timeout)
 
 

@@ -13,6 +13,7 @@ from ..core.events import logger
 from ..core.strand import WaitList, current_runtime, current_strand
 from ..core.waits import Watched
 from .attempt import Attempt, Guard, holding, timed_out
+from .exits import raise_exit_as_error
 from .gate import Entrance, StartOver
 
 
@@ -90,16 +91,18 @@ class ThreadAttempt(Attempt):
         await checkpoint_if_cancelled()  # To its guards, a call that was given up is no success.
         self._begun = True
         self._timer.deadline = anyio.current_time() + self.timeout
-        self._value = await self._caller.loop.run_in_thread(lambda: _call(body))
+        self._value = await self._caller.loop.run_in_thread(lambda: _call(self.name, body))
         if self._timer.cancelled_caught:
             raise timed_out(self.name, self.timeout)  # The guards see what the caller saw.
 
 
-def _call(body: Callable[[], Any]) -> Any:
+def _call(name: str, body: Callable[[], Any]) -> Any:
     try:
         value = body()
     except StopIteration as error:  # No future can carry this one.
         raise RuntimeError("the tool raised StopIteration") from error
+    except (SystemExit, BaseExceptionGroup) as error:
+        raise_exit_as_error(name, error)
     if inspect.iscoroutine(value):
         value.close()
         raise TypeError(f"{value.__name__} is async under a plain wrapper: make that async too")

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..core.sigterm import leave_sigterm_to_parent
+from .exits import raise_exit_as_error
 from .idempotency import CallKey, current_key
 from .semaphore import lent_by_name
 
 
 def load(module: str, name: str) -> None:
-    # Ctrl-C reaches the whole process group, but it is the parent that decides what ends when.
+    # Ctrl-C and systemd signal the whole process group, but the parent decides what ends when.
     signal.signal(signal.SIGINT, lambda number, frame: None)
+    leave_sigterm_to_parent()
     getattr(importlib.import_module(module), name)
 
 
@@ -34,9 +37,10 @@ def call(
     found = getattr(sys.modules[module], name)
     try:
         with _pipes_to_the_parent_hidden():
-            return getattr(found, "_tool_function", found)(*args, **kwargs)
-    except SystemExit as error:
-        raise RuntimeError(f"the tool {name} called sys.exit({error.code!r})") from None
+            try:
+                return getattr(found, "_tool_function", found)(*args, **kwargs)
+            except (SystemExit, BaseExceptionGroup) as error:
+                raise_exit_as_error(name, error)
     except Exception as error:
         frames = traceback.format_tb(error.__traceback__)[1:]
         error.add_note("In the worker process:\n" + "".join(frames).rstrip())
