@@ -1,6 +1,5 @@
 """What users hold: the block, its supervisors and their children."""
 
-import logging
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from random import Random
@@ -9,9 +8,12 @@ from typing import Any
 from anyio.lowlevel import checkpoint
 
 from .branch import Branch
+from .logs import safe_logger
 from .node import Node, TaskFunction, TaskNode, place
 from .policy import Backoff, Exhausted, Policy, Restart, RestartBudget, Strategy
 from .tree import Tree
+
+_logger = safe_logger("supervisors")
 
 
 class Child:
@@ -121,6 +123,6 @@ def open_supervisor(
 
 @asynccontextmanager
 async def _open(policy: Policy) -> AsyncIterator[Supervisor]:
-    tree = Tree(policy, logging.getLogger("supervisors"), Random())
+    tree = Tree(policy, _logger, Random())
     async with tree.open():
         yield Supervisor(tree.root)

@@ -14,11 +14,13 @@ from typing import Any
 import anyio
 import click
 
+from supervisors.logs import escape_controls
+
+from ..core.credentials import mask_credentials
 from ..core.durable.kinds import reading
 from ..core.errors import StoreError
 from ..trace.reader import NotFound, Shelf, open_trace
 from ..trace.reports import Report
-from .terminal import harmless
 
 MOST_IN_A_PAGE = 1000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -38,7 +40,7 @@ def run(work: Callable[[], Awaitable[Any]]) -> Any:
     except BrokenPipeError:
         raise
     except (StoreError, NotFound, ImportError, OSError, ValueError) as error:
-        raise click.ClickException(harmless(str(error))) from None
+        raise click.ClickException(escape_controls(mask_credentials(str(error)))) from None
 
 
 def reports(view: Callable[[Report], None]) -> Callable[[Callable[..., Awaitable[Report]]], Any]:

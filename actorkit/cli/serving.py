@@ -12,6 +12,8 @@ from pathlib import Path
 
 import click
 
+from supervisors.logs import escape_controls
+
 from ..core.extras import needs_extra
 from ..trace import reports as report
 from ..trace.reports import Report
@@ -76,7 +78,7 @@ async def demo(store: Path | None, seconds: float) -> Report:
     if not math.isfinite(seconds) or (store is not None and os.path.exists(store)):  # noqa: ASYNC240
         raise click.UsageError("--seconds is a number, and --store a file that is not there yet")
     file = store or Path(tempfile.mkdtemp(prefix="actorkit-"), "demo.db")
-    click.echo(f"Running a shop on {file!s} for {seconds:g} s ...", err=True)
+    click.echo(f"Running a shop on {escape_controls(str(file))} for {seconds:g} s ...", err=True)
     await run_shop(file, seconds)
     async with shelf_of(str(file)) as shelf:
         tree, (failed, _) = await report.tree(shelf), await shelf.runs(1, None, True, "orders")

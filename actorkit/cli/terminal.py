@@ -10,6 +10,8 @@ from datetime import datetime
 import click
 from rich.cells import cell_len, set_cell_size
 
+from supervisors.logs import escape_controls
+
 _COLOURS = dict.fromkeys(("crashed", "raised", "failed", "killed"), "red")
 _COLOURS |= dict.fromkeys(("running", "restarting", "pending", "starting"), "yellow")
 _COLOURS |= dict.fromkeys(("returned", "done"), "green")
@@ -18,15 +20,8 @@ _UNITS = (("d", 86_400, 172_800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 
 """Each with its seconds, and the least for which it is used."""
 
 
-def harmless(text: str) -> str:
-    """A control code, a line end too, is shown as Python would write it."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def say(text: str = "", *, indent: int = 0, colour: str | None = None) -> None:
-    click.secho(" " * indent + harmless(text), fg=colour)
+    click.secho(" " * indent + escape_controls(text), fg=colour)
 
 
 def say_lines(text: str, indent: int) -> None:
@@ -36,13 +31,16 @@ def say_lines(text: str, indent: int) -> None:
 
 def heading(text: str) -> None:
     click.echo()
-    click.secho(harmless(text), bold=True)
+    click.secho(escape_controls(text), bold=True)
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A title that begins with > aligns its column to the right. A terminal cuts the last short."""
     names = [title.lstrip(">") for title in titles]
-    lines = [names, *(["" if it is None else harmless(str(it)) for it in row] for row in rows)]
+    lines = [
+        names,
+        *(["" if it is None else escape_controls(str(it)) for it in row] for row in rows),
+    ]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     if sys.stdout.isatty():
         room = shutil.get_terminal_size().columns - sum(widths[:-1]) - 2 * len(widths)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -13,7 +12,9 @@ import attrs
 
 from mailboxes import Mailbox
 from supervisors.life import as_crash, is_cancellation_by_scope
+from supervisors.logs import MULTILINE, safe_logger
 
+from .credentials import mask_credentials
 from .errors import Deadlock
 from .message import Origin, current_origin
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-logger = logging.getLogger("actorkit")
+logger = safe_logger("actorkit", mask_credentials)
 
 EventKind = Literal[
     "start",
@@ -118,16 +119,16 @@ class Events:
             kind,
             self._now(),
             path,
-            name,
+            name and mask_credentials(name),
             outcome,
             duration,
-            None if error is None else summary(error),
-            "".join(traceback.format_exception(error)) if error and kind == "crash" else None,
+            None if error is None else mask_credentials(summary(error)),
+            _masked_traceback(error) if error and kind == "crash" else None,
             turn,
             cause,
             run,
             session,
-            detail,
+            detail and mask_credentials(detail),
         )
         for listener in self.listeners:
             listener(event)
@@ -135,7 +136,7 @@ class Events:
             tap.event(event)
 
     def deadlock(self, path: str, error: Deadlock) -> None:
-        logger.error("Deadlock: %s", error)
+        logger.error("Deadlock: %s", error, extra=MULTILINE)
         cycle = CYCLE_GAP.join(error.cycle)
         self.emit("deadlock", path, error=error, within=current_origin(), detail=cycle)
 
@@ -146,6 +147,10 @@ class Events:
 
 def summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).rstrip()
+
+
+def _masked_traceback(error: BaseException) -> str:
+    return mask_credentials("".join(traceback.format_exception(error)))
 
 
 class Feed(Generic[T]):

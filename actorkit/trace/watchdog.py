@@ -8,6 +8,8 @@ import traceback
 from types import TracebackType
 from typing import Self
 
+from supervisors.logs import MULTILINE
+
 from ..core.events import logger
 
 _LOOK_EVERY = 1.0
@@ -42,5 +44,7 @@ class Watchdog:
                 frame := sys._current_frames().get(self._watched)
             ):
                 self._stack = stack = "".join(traceback.format_stack(frame, _FRAMES))
-                logger.warning("the event loop has been blocked for seconds, at:\n%s", stack)
+                logger.warning(
+                    "the event loop has been blocked for seconds, at:\n%s", stack, extra=MULTILINE
+                )
                 del frame
