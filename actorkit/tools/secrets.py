@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
+from supervisors.urls import MASK
+
 from ..core.checkpoints import field_names
 from ..core.copying import is_record
 from ..core.errors import linked_errors
 
-MASK = "***"
 # A shorter value is masked only as a whole word, or it would garble ordinary text.
 _DISTINCTIVE = 8
 
@@ -50,11 +51,17 @@ def credentials_in(headers: Mapping[str, str]) -> list[str]:
     return [value.rpartition(" ")[2] for value in headers.values()]
 
 
+def json_spellings(text: str) -> set[str]:
+    """How the text is written inside a JSON string, with and without escapes for non-ASCII."""
+    return {json.dumps(text, ensure_ascii=escaped)[1:-1] for escaped in (True, False)}
+
+
 def _spellings(value: object) -> Iterator[str]:
     if isinstance(value, bytes):
         value = value.decode("latin-1")
     if isinstance(value, str) and value:
         yield from (value, repr(value)[1:-1], quote(value, safe=""), quote_plus(value))
+        yield from json_spellings(value)
     elif isinstance(value, dict | tuple | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _spellings(part)

@@ -1,60 +1,72 @@
-"""Taking secrets out of what the trace stores."""
+"""Masking secrets in what the trace stores."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import partial
 
+from supervisors.urls import MASK
+
+from ..core.credentials import (
+    MOST_NESTING,
+    has_quotes,
+    is_secret_name,
+    mask_by_form,
+    may_have_secret_fields,
+)
 from ..core.data.form import TAG, TAGGED, Json
+from ..core.embedded_fields import replace_fields
 from ..core.events import logger
 from ..core.loop import Loop
 from ..core.tap import Redact
-from ..tools.secrets import MASK, Scrubber
+from ..tools.secrets import Scrubber, json_spellings
 
-_SECRET_NAME = re.compile(
-    r"(api_?key|secret(_key)?|private_key|passw(or)?d|authorization|cookie|credentials?"
-    r"|(^|access_?|api_?|auth_?|bearer_?|refresh_?)token)$"
-)
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
-# Each begins with a literal, which lets the search skip most of a text.
-_CREDENTIAL = re.compile(
-    r"sk-(?<![a-zA-Z0-9]sk-)[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abps]-[\w-]{20,}"
-    r"|AKIA[0-9A-Z]{16}|AIza[\w-]{35}|hf_[a-zA-Z]{30,}|Bearer [\w.~+/=-]{16,}"
-    r"|:(?=//)//[^\s/:@]{1,200}:[^\s/@]{1,200}@"
-)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}={0,2}")
 _SHORTEST = 8
-"""A shorter key, or one in the environment of half as much again, is taken for an ordinary word."""
+"""A shorter key is taken for an ordinary word."""
+_SHORTEST_IN_ENVIRONMENT = 12
 _MOST_SECRETS = 1000
+# Every text is searched for each of the values that were seen in secret fields, so few are kept.
+_MOST_SEEN = 64
+_LENGTHS_OF_SEEN = range(6, 4096)
+_SHORTEST_SEEN_WORD = 12
 
 
 class Masks:
+    """Masks the texts of one system's trace, and then applies the user's `redact` to them."""
+
     def __init__(self, loop: Loop, redact: Redact | None) -> None:
         self._loop, self._redact = loop, redact
         self._secrets: dict[str, None] = {}
         self._scrubber = Scrubber(())
+        self._seen: dict[str, None] = {}
+        """The latest values of secret fields in JSON text, which a model may repeat anywhere."""
         self._has_failed = False
         variables = (it for name, it in os.environ.items() if _SECRET_VARIABLE.search(name.upper()))
-        self.hide(it for it in variables if len(it) >= 1.5 * _SHORTEST)
+        self.hide(it for it in variables if len(it) >= _SHORTEST_IN_ENVIRONMENT)
 
     def hide(self, secrets: Iterable[str]) -> None:
         if new := [it for it in secrets if it not in self._secrets and len(it) >= _SHORTEST]:
             self._secrets = dict.fromkeys([*self._secrets, *new][-_MOST_SECRETS:])
             self._scrubber = Scrubber(tuple(self._secrets))
 
-    def text(self, field: str, text: str) -> str:
-        if _is_secret(field):
+    def text(self, field: str, text: str, nesting: int = 0) -> str:
+        """`nesting` is how many levels of JSON text surround this text."""
+        if is_secret_name(field):
+            if nesting:
+                self._remember(text)
             return MASK
-        if field == "arguments" and text.lstrip().startswith("{"):  # Of a model's call.
-            with suppress(ValueError, RecursionError):
-                masked = self.json("", given := json.loads(text))
-                text = text if masked == given else json.dumps(masked, ensure_ascii=False)
-        text = _CREDENTIAL.sub(_masked, self._scrubbed(text))
+        if has_quotes(text) and nesting < MOST_NESTING and self._must_scan(text):
+            replace = partial(self.text, nesting=nesting + 1)
+            text = replace_fields(text, field, replace, is_secret_name)
+        if self._seen and field:  # A dict's key has no field, and a replay needs it unchanged.
+            text = self._without_seen(text)
+        text = mask_by_form(self._scrubbed(text))
         if (self._secrets or self._loop.scrubbers) and _BASE64.fullmatch(text):  # Stored bytes.
             with suppress(ValueError):
                 masked = self._scrubbed(raw := b64decode(text).decode("latin-1"))
@@ -66,12 +78,12 @@ class Masks:
         if type(data) is str:
             return self.text(field, data)
         if type(data) is list:
-            if len(data) == 2 and type(data[0]) is type(data[1]) is str and _is_secret(data[0]):
+            if len(data) == 2 and type(data[0]) is type(data[1]) is str and is_secret_name(data[0]):
                 return [self.text(field, data[0]), MASK]  # A name and its value, as in headers.
             return [self.json(field, item) for item in data]
         if type(data) is not dict:
             return data
-        is_secret = _is_secret(field)
+        is_secret = is_secret_name(field)
         if TAG not in data:  # Its keys may be data too.
             items = data.items()
             return {
@@ -81,6 +93,24 @@ class Masks:
         return {TAG: data[TAG]} | {
             key: self.json(field if is_secret or key == TAGGED else key, it) for key, it in parts
         }
+
+    def _must_scan(self, text: str) -> bool:
+        return self._redact is not None or may_have_secret_fields(text)
+
+    def _remember(self, secret: str) -> None:
+        is_word = len(secret) < _SHORTEST_SEEN_WORD and (secret.isalpha() or secret.isdigit())
+        if len(secret) in _LENGTHS_OF_SEEN and not is_word and MASK not in secret:
+            for spelling in {secret, *json_spellings(secret)}:
+                self._seen.pop(spelling, None)
+                self._seen[spelling] = None
+            while len(self._seen) > _MOST_SEEN:
+                del self._seen[next(iter(self._seen))]
+
+    def _without_seen(self, text: str) -> str:
+        # The longest first, because one secret may contain another.
+        for secret in sorted(filter(text.__contains__, self._seen), key=len, reverse=True):
+            text = text.replace(secret, MASK)
+        return text
 
     def _scrubbed(self, text: str) -> str:
         for scrubber in (self._scrubber, *self._loop.scrubbers):
@@ -96,12 +126,3 @@ class Masks:
                 logger.exception("the trace's redact failed, so the text is masked whole")
             self._has_failed, result = True, MASK
         return result
-
-
-def _masked(match: re.Match[str]) -> str:
-    return f"://{MASK}@" if match[0].startswith("://") else MASK
-
-
-@lru_cache(maxsize=4096)
-def _is_secret(field: str) -> bool:
-    return bool(_SECRET_NAME.search(field[-40:].lower().replace("-", "_")))

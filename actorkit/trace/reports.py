@@ -9,11 +9,13 @@ from typing import Any
 
 import attrs
 
+from supervisors.urls import MASK
+
+from ..core.credentials import mask_credentials
 from ..core.data.form import Json
 from ..core.durable import kinds
 from ..core.store import DAY, LAST_KEY, Record
 from ..store.pages import Pages
-from ..tools.secrets import MASK
 from . import layout
 from .differences import ABSENT, changes
 from .forking import check_kept, checkpoints_of
@@ -25,6 +27,9 @@ from .timeline import in_order
 from .values import brief, untagged
 
 Report = dict[str, Any]
+
+_LONGEST_MASKED = 10_000
+"""A text is masked before it is cut to its final length, so that no secret is cut in two."""
 
 EMPTY_PICTURE: Report = {"nodes": [], "omitted": 0, "waits": [], "semaphores": [], "deadlocks": []}
 
@@ -187,6 +192,7 @@ async def receipts(shelf: Shelf, job: str | None, limit: int, before: str | None
 def _receipt(record: Record) -> Report:
     slot = kinds.parse(record)
     fields = {name: slot[name] for name in ("slot", "status", "reason", "attempts", "time", "kind")}
+    fields["reason"] = fields["reason"] and mask_credentials(fields["reason"])
     retry_at = slot["due"] if slot["status"] == "failed" else None
     return {"job": record.owner, **fields, "next_retry_at": retry_at}
 
@@ -202,8 +208,8 @@ def _letter(record: Record) -> Report:
         "path": letter["path"],
         "run": message.get("run") or message.get("origin", [None] * 3)[2],
         "handler": message["handler"],
-        "arguments": brief(message["arguments"]),
-        "error": brief(f"{error['type']}: {error['text']}"),
+        "arguments": brief(mask_credentials(brief(message["arguments"], _LONGEST_MASKED))),
+        "error": brief(mask_credentials(f"{error['type']}: {error['text']}")),
         "durable": True,
     }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -25,12 +24,12 @@ from ..core.runtime import Runtime
 from ..core.stream import Chunks
 from ..core.tap import Effect, Opening, Redact, Tap
 from ..core.turns import Turns
-from ..tools.secrets import MASK
 from .chunks import Recited
 from .differences import ABSENT, changes
 from .errors import error_text
 from .lineage import whole_request
 from .masks import Masks
+from .matching import matches
 from .order import Order
 from .recorder import result_type_of
 from .recording import Recording, is_lost
@@ -227,8 +226,8 @@ class Understudy(Tap):
         """What was too large to keep is taken on trust."""
         if is_lost(recorded) or isinstance(today, Lost):
             return None
-        change = next(changes(recorded, today, _fits), None)
-        change = change and next(changes(recorded, self._masks.json("input", today), _fits), None)
+        change = next(changes(recorded, today, matches), None)
+        change = change and next(changes(recorded, self._masks.json("input", today), matches), None)
         if change is None:
             return None
         was, now = _around_the_difference(change.was, change.now)
@@ -259,14 +258,6 @@ def _title(span: Fields, loosely: bool = False) -> str:
     if (to := span.get("to")) is not None:
         return f"{span['kind']} {group_of(to) if loosely else to}.{span['name']}"
     return f"{'wait for' if span['kind'] == 'wait' else 'call of'} {span['name']}"
-
-
-def _fits(recorded: Json, today: Json) -> bool:
-    if isinstance(recorded, str) and isinstance(today, str) and MASK in recorded:
-        first, *middle, last = recorded.split(MASK)
-        pattern = re.escape(first) + "".join(f"(?>.*?{re.escape(part)})" for part in middle)
-        return bool(re.fullmatch(f"{pattern}.*{re.escape(last)}", today, re.DOTALL))
-    return bool(recorded == today)
 
 
 def _around_the_difference(was: Json, now: Json) -> list[str]:

@@ -26,6 +26,11 @@ def price_of(item: str) -> str:
 
 
 @server.tool()
+def account() -> dict[str, str]:
+    return {"user": "ann", "password": "from-mcp-1"}
+
+
+@server.tool()
 async def hang() -> str:
     await anyio.sleep_forever()
 

@@ -65,6 +65,14 @@ async def test_results_errors_timeouts_and_a_stop():
     assert ("TimeoutError" in late, "no tool" in hidden) == (True, True)
 
 
+async def test_a_secret_field_of_a_result_stays_out_of_the_trace():
+    async with open_system(store=(store := MemoryStore())) as system:
+        shop = await start_mcp_server(system, COMMAND, name="shop")
+        [shown] = await use(system, shop, call("shop_account"))
+    stored = "".join(each.data for each in store._tables._records.values())
+    assert ("from-mcp-1" in shown, "from-mcp-1" in stored, "***" in stored) == (True, False, True)
+
+
 async def test_a_durable_agent_does_not_repeat_a_call_that_may_have_written():
     store = MemoryStore()
     script = by_step(call("shop_pid"), call("shop_hang"), lambda it: " ".join(results(it.messages)))
