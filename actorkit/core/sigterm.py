@@ -86,6 +86,8 @@ async def stop_on_sigterm(loop: Loop, *, is_supervised: bool) -> AsyncIterator[S
             yield request
         finally:
             _unregister(request)
+            if request.received_at is not None:
+                hide_tracebacks_of_terminated(loop.token.native_token)
     except anyio.get_cancelled_exc_class():
         if request.received_at is None:
             raise
@@ -96,7 +98,6 @@ async def stop_on_sigterm(loop: Loop, *, is_supervised: bool) -> AsyncIterator[S
         raise BaseExceptionGroup("an error during SIGTERM", [error, Terminated()]) from None
     if request.received_at is not None:
         await _wait_for_other_systems(request)
-        hide_tracebacks_of_terminated(loop.token.native_token)
         raise Terminated
 
 

@@ -75,6 +75,7 @@ def test_the_children_stop_in_order_and_the_process_ends_by_the_signal(backend):
         ("nested_in_a_task", ["inner", "outer"]),
         ("concurrent", ["a", "slow"]),
         ("duplicate", ["a"]),
+        ("failing_and_handled", ["a", "handled"]),
     ],
 )
 def test_the_stop_is_orderly_and_silent(backend, scenario, printed):

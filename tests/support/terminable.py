@@ -165,14 +165,27 @@ async def caught():
         print(error.code)
 
 
+async def fail_in_the_clean_up():
+    async with system_of("a"):
+        try:
+            ready()
+            await anyio.sleep_forever()
+        finally:
+            raise LookupError("in the clean-up")
+
+
 async def failing():
-    with suppress(Exception):
-        async with system_of("a"):
-            try:
-                ready()
-                await anyio.sleep_forever()
-            finally:
-                raise LookupError("in the clean-up")
+    try:
+        await fail_in_the_clean_up()
+    except Exception:
+        print("missed-the-signal")
+
+
+async def failing_and_handled():
+    try:
+        await fail_in_the_clean_up()
+    except* LookupError:
+        print("handled")
 
 
 async def stuck():
