@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # How long a cancelled clean-up gets to unwind before it is called stuck.
 _UNWINDING = 1.0
 
-current_life: ContextVar[Life | None] = ContextVar("current_life", default=None)
+current_life: ContextVar[Life | None] = ContextVar("supervisors.current_life", default=None)
 
 
 class Watchable:

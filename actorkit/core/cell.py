@@ -20,6 +20,7 @@ from .errors import ActorStopped
 from .inbox import Inbox
 from .strand import Strand, current_runtime
 from .supervised import Supervised, stopping_strands, strands_in_the_way_of
+from .turn_context import TurnContexts, program_values_in
 from .turns import Turns
 from .waits import Watched
 
@@ -90,6 +91,7 @@ class Cell(Supervised):
         turns = self.turns
         current_runtime.set(turns.runtime)
         self.strand.bind()
+        turns.contexts = TurnContexts(self.path)
         try:
             if life.ready:
                 await self._serve(life)
@@ -136,6 +138,7 @@ class Cell(Supervised):
     def _open_inbox(self) -> None:
         inbox = self.turns.inbox
         inbox.takers.append(self.turns)
+        inbox.wants_context |= bool(program_values_in(self.context))
         if self._owns_inbox():
             inbox.node = self
         inbox.register()
@@ -156,7 +159,7 @@ class Cell(Supervised):
     async def _serve(self, life: Life) -> None:
         try:
             if not life.stopping:
-                await self.turns.serve()
+                await self.turns.contexts.drive(self.turns.serve())
         finally:
             if self.turns.actor._actorkit_blueprint.has_lifespan or self.children is not None:
                 life.wind_down()

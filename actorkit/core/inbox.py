@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextvars import copy_context
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,7 @@ class Inbox(Watchable):
         "sleepers",
         "waits",
         "closed",
+        "wants_context",
         "_receipts",
         "_delays",
         "_signals",
@@ -67,7 +69,7 @@ class Inbox(Watchable):
         self.takers: list[Turns] = []
         self.sleepers: list[Future] = []
         self.waits: WaitList = {}
-        self.closed = False
+        self.closed = self.wants_context = False
         # Most actors never need these three.
         self._receipts: Receipts | None = None
         self._delays: Delays | None = None
@@ -116,6 +118,8 @@ class Inbox(Watchable):
         message.options = options
         message.origin = None if turn is None else turn.as_origin()
         message.reply = message.taker = None
+        if self.wants_context:
+            message.context = copy_context()
         return message
 
     def offer(self, message: Message) -> bool:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import attrs
@@ -65,7 +65,17 @@ class Reply(Protocol):
 class Message:
     """`Inbox.compose` makes it and fills it in: an `__init__` would be a tenth of a tell."""
 
-    __slots__ = ("serial", "handler", "args", "kwargs", "options", "origin", "reply", "taker")
+    __slots__ = (
+        "serial",
+        "handler",
+        "args",
+        "kwargs",
+        "options",
+        "origin",
+        "reply",
+        "taker",
+        "context",
+    )
 
     serial: int
     handler: Handler
@@ -76,6 +86,8 @@ class Message:
     reply: Reply | None
     taker: Turns | None
     """The actor that is handling it at this moment."""
+    context: Context
+    """The sender's. It is set only if the actor's turns take variables from it."""
 
     @property
     def first_serial(self) -> int:
@@ -94,7 +106,7 @@ class Message:
         return None if taker is None else self.lineage(taker.path, taker.runtime.id)
 
 
-current_turn: ContextVar[Message | None] = ContextVar("current_turn", default=None)
+current_turn: ContextVar[Message | None] = ContextVar("actorkit.current_turn", default=None)
 
 
 def current_priority() -> float:

@@ -93,8 +93,8 @@ class Strand:
         del self.serves[next(i for i, served in enumerate(self.serves) if served is waits)]
 
 
-_current_strand: ContextVar[Strand | None] = ContextVar("current_strand", default=None)
-current_runtime: ContextVar[Runtime | None] = ContextVar("current_runtime", default=None)
+_current_strand: ContextVar[Strand | None] = ContextVar("actorkit.current_strand", default=None)
+current_runtime: ContextVar[Runtime | None] = ContextVar("actorkit.current_runtime", default=None)
 
 
 def current_strand() -> Strand:

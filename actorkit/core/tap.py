@@ -105,7 +105,7 @@ class Tap:
     def close(self, grace: float) -> None: ...
 
 
-wait_reason: ContextVar[tuple[str, str] | None] = ContextVar("wait_reason", default=None)
+wait_reason: ContextVar[tuple[str, str] | None] = ContextVar("actorkit.wait_reason", default=None)
 """The tool and the arguments that the caller's next signal is to approve."""
 
 

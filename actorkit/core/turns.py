@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol
@@ -26,6 +28,7 @@ from .receipts import Receipt
 from .signals import Key, Signal, Taken
 from .strand import Strand, current_strand
 from .stream import Stream, pump
+from .turn_context import TurnContexts
 from .waits import Watched
 
 if TYPE_CHECKING:
@@ -60,6 +63,7 @@ class Turns:
         "strand",
         "actor",
         "checkpoints",
+        "contexts",
         "message",
         "taken_signals",
         "fences",
@@ -76,6 +80,7 @@ class Turns:
 
     actor: Any
     checkpoints: Checkpoints
+    contexts: TurnContexts
 
     def __init__(self, cell: Cell, inbox: Inbox) -> None:
         self.cell = cell
@@ -128,6 +133,8 @@ class Turns:
         """The actor is gone. A ref may still lead here, but should not keep its state alive."""
         self.actor = self.traced = None
         self.checkpoints = Checkpoints(self.path, None)
+        with suppress(AttributeError):  # It never ran.
+            del self.contexts
 
     def interrupt(self) -> None:
         if self.message is not None and self._scope is not None and not self._was_cut():
@@ -218,6 +225,7 @@ class Turns:
         mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
         clock, burst, tap = loop.time, runtime.burst, runtime.tap
         before_commit, listeners = runtime.before_commit, runtime.events.listeners
+        clean_size = self.contexts.clean_size
         while not self.ending:
             queued = len(mailbox)
             if not queued:
@@ -240,6 +248,8 @@ class Turns:
                 self.message = message
                 message.taker = self
                 self.began = now
+                if len(copy_context()) != clean_size:
+                    await self.contexts.switch(message, runtime.root.context)
                 current_turn.set(message)
                 deadline.at = due = now + handler.timeout
                 if due < deadline.alarm_at:

@@ -42,7 +42,7 @@ class Program:
                 system.root.begin_stop()
 
 
-current_program: ContextVar[Program | None] = ContextVar("current_program", default=None)
+current_program: ContextVar[Program | None] = ContextVar("actorkit.current_program", default=None)
 
 
 def is_dead() -> bool:

@@ -6,13 +6,14 @@ import linecache
 from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import PurePath
-from types import CoroutineType, FrameType
+from types import FrameType
 
 from trio.lowlevel import Task
 
 from supervisors.unwinding import noting_when_it_failed
 
 from ..core import picture
+from ..core.coroutines import awaiting_frames, run_each_step_with
 from ..core.events import Event
 from ..core.strand import strand_of
 from ..core.waits import LIBRARIES
@@ -25,11 +26,12 @@ Row = tuple[str, str, str]
 
 def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
     frames = list(task.iter_await_frames())
-    if frames[-1][0].f_code is noting_when_it_failed.__code__:  # It drives its work by hand.
-        work = frames[-1][0].f_locals["work"]
-        while isinstance(work, CoroutineType) and work.cr_frame is not None:
-            frames.append((work.cr_frame, work.cr_frame.f_lineno))
-            work = work.cr_await
+    last = frames[-1][0]
+    # These two drive a coroutine by hand, where trio cannot follow.
+    drivers = {noting_when_it_failed.__code__: "work", run_each_step_with.__code__: "coroutine"}
+    if last.f_code in drivers:
+        inner = awaiting_frames(last.f_locals[drivers[last.f_code]])
+        frames += [(frame, frame.f_lineno) for frame in inner]
     return [each for each in frames if is_users(each[0])]
 
 

@@ -55,7 +55,7 @@ class Pass:
         """Called last, also if the call never began."""
 
 
-_passes: ContextVar[tuple[Pass, ...]] = ContextVar("passes", default=())
+_passes: ContextVar[tuple[Pass, ...]] = ContextVar("actorkit.passes", default=())
 
 
 def passes_held() -> tuple[Pass, ...]:
@@ -109,7 +109,7 @@ def open_entrance() -> Entrance | None:
     return entrance if entrance is not None and entrance.is_open else None
 
 
-current_entrance: ContextVar[Entrance | None] = ContextVar("entrance", default=None)
+current_entrance: ContextVar[Entrance | None] = ContextVar("actorkit.entrance", default=None)
 
 
 class Gate:

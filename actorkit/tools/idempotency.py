@@ -17,7 +17,7 @@ class CallKey:
         return self._text
 
 
-current_key: ContextVar[CallKey | None] = ContextVar("idempotency_key", default=None)
+current_key: ContextVar[CallKey | None] = ContextVar("actorkit.idempotency_key", default=None)
 
 
 def idempotency_key() -> str:

@@ -7,7 +7,7 @@ from anyio.lowlevel import checkpoint
 
 Listener = Callable[[Any], object]
 
-listener: ContextVar[Listener | None] = ContextVar("progress_listener", default=None)
+listener: ContextVar[Listener | None] = ContextVar("actorkit.progress_listener", default=None)
 
 
 async def report_progress(value: object) -> None:

@@ -17,7 +17,7 @@ class ReadOnly(BreakerOpen):
     """A tool with `writes=True` was refused, because a breaker of `read_only` is open."""
 
 
-_bans: ContextVar[tuple[Gate, ...]] = ContextVar("read_only", default=())
+_bans: ContextVar[tuple[Gate, ...]] = ContextVar("actorkit.read_only", default=())
 
 
 @contextmanager

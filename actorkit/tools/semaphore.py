@@ -27,8 +27,8 @@ T = TypeVar("T")
 V = TypeVar("V")
 
 # Tasks and threads that are started inside a block inherit its slot, for `current`.
-_held: ContextVar[tuple[_Slot, ...]] = ContextVar("held_slots", default=())
-lent_by_name: ContextVar[dict[str, Any] | None] = ContextVar("lent_by_name", default=None)
+_held: ContextVar[tuple[_Slot, ...]] = ContextVar("actorkit.held_slots", default=())
+lent_by_name: ContextVar[dict[str, Any] | None] = ContextVar("actorkit.lent_by_name", default=None)
 """In a worker process, whose semaphores are other objects than the caller's."""
 
 

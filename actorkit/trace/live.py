@@ -13,6 +13,7 @@ from supervisors.node import Node
 
 from ..core import picture
 from ..core.cell import Cell
+from ..core.coroutines import awaiting_frames
 from ..core.events import CYCLE_GAP
 from ..core.runtime import Runtime
 from ..core.strand import Strand
@@ -174,12 +175,10 @@ def _semaphore(state: Any) -> Row:
 def _line_of(strand: Strand) -> str | None:
     """The innermost line of the user's code at which its task is suspended."""
     task: Any = strand.task
-    step = getattr(task, "coro", None) or (task and task.get_coro())
     line = None
-    while (frame := getattr(step, "cr_frame", None)) is not None:
+    for frame in awaiting_frames(getattr(task, "coro", None) or (task and task.get_coro())):
         if not frame.f_globals.get("__name__", "").startswith(LIBRARIES):
             line = f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        step = step.cr_await
     return line
 
 

@@ -44,7 +44,7 @@ _FAILURES_REMEMBERED = 1000
 _MOST_NOTES = 100_000
 _NOT_IN_A_TURN = "it was made outside any turn"
 
-_current_call: ContextVar[Open | None] = ContextVar("current_call", default=None)
+_current_call: ContextVar[Open | None] = ContextVar("actorkit.current_call", default=None)
 
 
 async def start_recording(runtime: Runtime, tracing: Tracing) -> None:

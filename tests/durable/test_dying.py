@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -9,7 +10,7 @@ import anyio
 import pytest
 
 import dying
-from actorkit import OutcomeUnknown, Pipeline, open_system, tool
+from actorkit import OutcomeUnknown, Pipeline, handler, open_system, tool
 from actorkit.testing import ScheduleFailure, explore
 from cast import Counter
 from stored import Clerk, approval, clerk
@@ -25,6 +26,55 @@ def run(name, folder, backend="asyncio"):
 def test_a_message_that_kills_the_process_five_times_becomes_a_dead_letter(tmp_path):
     assert [run("poison", tmp_path) for _ in range(5)] == ["dies"] * 5
     assert "the process died 5 times in a row" in run("poison", tmp_path, "trio")
+
+
+@pytest.mark.parametrize("name", ["innocent_first", "guilty_first"])
+def test_a_slow_message_that_dies_with_it_does_not(tmp_path, name):
+    assert [run(name, tmp_path) for _ in range(6)] == ["dies"] * 5 + ["['guilty']"]
+
+
+@pytest.mark.parametrize("way", ["ask", "stream", "overtaken", "starting"])
+def test_a_message_with_an_id_that_has_to_wait_survives_a_kill(way):
+    class Chat(Clerk):
+        @asynccontextmanager
+        async def lifespan(self):
+            await anyio.sleep(5 if way == "starting" else 0)
+            yield
+
+        @handler
+        async def say(self, text: str) -> AsyncIterator[str]:
+            self.scratchpad.seen.append(text)
+            yield text
+
+    async def send(ref):
+        if way != "stream":
+            return await ref.ask(Chat.note, "second")
+        async with ref.stream(Chat.say, "second") as chunks:
+            return [chunk async for chunk in chunks]
+
+    async def scenario(sim):
+        with sim.kill_anywhere() as kill:
+            async with open_system(store=sim.store) as system, anyio.create_task_group() as tasks:
+                ref = (await system.family(Chat, name="chats"))["ann"]
+                if way != "starting":
+                    await ref.ask(Chat.add, 1)
+                    slow = ref.options(priority=1 if way == "overtaken" else 0).ask
+                    tasks.start_soon(slow, Chat.note, "first", 5)
+                    await anyio.sleep(0 if way == "overtaken" else 0.5)
+                tasks.start_soon(send, ref.options(message_id="2"))
+                await anyio.sleep(1)
+                has_waited.append(not kill.cancel_called)
+                await anyio.sleep(10)
+        async with open_system(store=sim.store) as system:
+            ref = (await system.family(Chat, name="chats"))["ann"]
+            await anyio.sleep(20)
+            if has_waited and has_waited.pop():
+                checked.append(kill.cancel_called)
+                assert (await ref.ask(Chat.seen)).count("second") == 1
+
+    has_waited, checked = [], []
+    explore(scenario, runs=80, jumps=0)
+    assert any(checked)
 
 
 def test_not_while_it_makes_progress(tmp_path):

@@ -62,6 +62,34 @@ async def waiting(store):
     await once(store, script, die_meanwhile)
 
 
+async def _beside_a_slow_message(store, order):
+    """The guilty message kills the process a moment after it has begun."""
+
+    @tool
+    async def slow_work():
+        await anyio.sleep(0.5)
+
+    @tool
+    async def crash_the_process():
+        await anyio.sleep(0.05)
+        die()
+
+    scripts = {"innocent": lambda self: slow_work(), "guilty": lambda self: crash_the_process()}
+    async with open_system(store=store) as system:
+        for name in order:
+            ref = await clerk(system, scripts[name], name)
+            await ref.options(message_id="x").tell(Clerk.work)
+    print([letter.path for letter in system.dead_letters])
+
+
+async def innocent_first(store):
+    await _beside_a_slow_message(store, ["innocent", "guilty"])
+
+
+async def guilty_first(store):
+    await _beside_a_slow_message(store, ["guilty", "innocent"])
+
+
 async def full_disk(store):
     """A limit on the size of files stands in for a full disk."""
     effects, go = [], anyio.Event()

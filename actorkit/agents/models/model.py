@@ -169,7 +169,7 @@ class _Relay:
             await self._on_delta(Delta("", restarted=True))
 
 
-_relay: ContextVar[_Relay] = ContextVar("relay")
+_relay: ContextVar[_Relay] = ContextVar("actorkit.relay")
 
 
 async def _pass_on(text: str) -> None:

@@ -42,7 +42,7 @@ class Surroundings:
         """A field was missing, and got a default that may be another the next time."""
 
 
-surroundings: ContextVar[Surroundings] = ContextVar("surroundings")
+surroundings: ContextVar[Surroundings] = ContextVar("actorkit.surroundings")
 
 
 def doubt() -> None:

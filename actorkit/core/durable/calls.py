@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from ..data.arguments import Arguments
-from ..data.digests import digest, likeness, named, outline
+from ..data.digests import digest, named, outline
 from ..data.hints import plain_function, result_type
 from ..errors import OutcomeUnknown, ReplayDiverged
 from ..events import logger
 from ..runtime import Runtime
 from ..stored_names import explicit_name
+from .branch_names import names_of_branches
 from .matching import HOW_TO_NAME_TASKS
 from .place import NAMED, current_place, entered
 from .scratchpad_changes import ScratchpadWatch
 from .step import Step
-from .traits import Strength, Traits, at_least, digest_of_code, traits_of_tool
+from .traits import Traits, digest_of_code, traits_of_tool
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -188,29 +188,8 @@ class Calls:
     async def gather(
         self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[Any]]
     ) -> Any:
-        """A branch is named by what it calls, so that it keeps its lane if the order changes."""
-        alike = defaultdict[str | None, list[int]](list)
-        for index, call in enumerate(calls):
-            alike[likeness(call)].append(index)
-        lane_names: dict[int, str] = {}
-        for name, indexes in alike.items():
-            numbers = self._numbers_for(name, [calls[index] for index in indexes])
-            lane_names |= {i: f"{name}:{n}" for i, n in zip(indexes, numbers, strict=True)}
-        return await self._in_lanes({lane_names[i]: call for i, call in enumerate(calls)}, run)
-
-    def _numbers_for(self, name: str | None, calls: list[Call]) -> list[int]:
-        """Number the branches that call one function. Each keeps its number from the first run."""
-        if len(calls) == 1:
-            return [1]
-        marks = [digest(at_least(Strength.HINT, traits_of_tool(call, {}))) for call in calls]
-        if not (note := self._journal.match("branches", name)).finished:
-            self._journal.record(note, value=marks, note=True)
-        recorded = defaultdict[str | None, list[int]](list)
-        for number, mark in reversed([*enumerate(note.fields["value"], 1)]):
-            recorded[mark].append(number)
-        kept = [recorded[mark].pop() if recorded[mark] else None for mark in marks]
-        free = iter(sorted(set(range(1, len(calls) + 1)).difference(kept)))
-        return [number or next(free) for number in kept]
+        names = names_of_branches(self._journal, calls)
+        return await self._in_lanes(dict(zip(names, calls, strict=True)), run)
 
     async def race(
         self, calls: Sequence[Call], run: Callable[[list[Call]], Awaitable[tuple[int, Any]]]

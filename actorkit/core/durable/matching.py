@@ -15,7 +15,7 @@ from supervisors.life import Watchable
 
 from ..data.digests import Fingerprint
 from ..errors import ReplayDiverged
-from .place import Lane, Place, UnnamedTask, names_in
+from .place import Lane, Place, UnnamedTask, branches_in, names_in
 from .step import Step
 from .traits import (
     Strength,
@@ -71,15 +71,16 @@ class _Fit(NamedTuple):
 
     tool: Strength
     task: Strength
-    in_other_lane: bool
+    lane: int
+    """0 for the call's own lane, 1 for a lane that encloses it, and 2 for any other."""
     weak_differences: int
     step: Step
 
     @property
-    def rank(self) -> tuple[Strength, Strength, bool]:
+    def rank(self) -> tuple[Strength, Strength, int]:
         """State and weak traits are left out, as they must not reorder the calls of one task."""
         tool, task = (each if each >= Strength.HINT else Strength.NONE for each in self[:2])
-        return Strength(tool), Strength(task), self.in_other_lane
+        return Strength(tool), Strength(task), self.lane
 
 
 class _Claim(NamedTuple):
@@ -151,7 +152,7 @@ class Matcher(Watchable):
             return self._take(call, fit)
         found = differences(call.tool_traits, fit.step.tool_traits)
         if fit.tool < Strength.STATE:
-            raise self._ambiguity(call)
+            raise self._ambiguity(call) from None
         name = max(found, key=found.__getitem__).strip("()")
         what = "is defined elsewhere" if name == "defined in" else f"has another `{name}`"
         raise ReplayDiverged(
@@ -159,7 +160,7 @@ class Matcher(Watchable):
             f" arguments, but the tool now {what}. If it is still the same tool, write"
             f" tool.options(record_name={call.name!r}). If it is another, give it another"
             " record_name"
-        )
+        ) from None
 
     def claim_by_name(self, name: str) -> Step | None:
         """For a record of format 1 whose digest holds settings that a deploy may have changed."""
@@ -224,9 +225,11 @@ class Matcher(Watchable):
         return fits
 
     def _choose_between_tasks(self, call: CallIdentity, fits: list[_Fit]) -> _Fit:
-        first_of_each: dict[str | None, _Fit] = {}
+        """The branches of an earlier `gather` count as tasks, if the caller is in a branch."""
+        first_of_each: dict[tuple[str | None, Lane], _Fit] = {}
         for fit in sorted(fits, key=lambda fit: fit.step.id):
-            first_of_each.setdefault(fit.step.task, fit)
+            branches = branches_in(fit.step.lane) if branches_in(call.place.lane) else ()
+            first_of_each.setdefault((fit.step.task, branches), fit)
         least = min(fit.weak_differences for fit in first_of_each.values())
         best, *rivals = (fit for fit in first_of_each.values() if fit.weak_differences == least)
         if any(_outcome_of(each.step) != _outcome_of(best.step) for each in rivals):
@@ -310,7 +313,9 @@ def _fit_of(step: Step, call: CallIdentity) -> _Fit:
     if (task is None) != (step.task is None) and not step.is_format_1:
         of_task["is unnamed"] = Strength.NUMBER
     tool, own = (max(each.values(), default=Strength.NONE) for each in (of_tool, of_task))
-    return _Fit(tool, own, step.lane != call.place.lane, len(of_tool) + len(of_task), step)
+    lane = call.place.lane
+    distance = 0 if step.lane == lane else 1 if step.lane == lane[: len(step.lane)] != () else 2
+    return _Fit(tool, own, distance, len(of_tool) + len(of_task), step)
 
 
 def _may_have_changed_task(call: CallIdentity, fits: list[_Fit]) -> bool:

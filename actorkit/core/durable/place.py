@@ -66,6 +66,11 @@ def names_in(lane: Lane) -> Lane:
     return tuple(part for part in lane if part.startswith(NAMED))
 
 
+def branches_in(lane: Lane) -> Lane:
+    """The parts that `gather` and `race` add, which end in a colon and a number."""
+    return tuple(part for part in lane if ":" in part)
+
+
 def _is_in_wait_for(owner: object, task: object) -> bool:
     """On Python 3.11, `asyncio.wait_for` runs its argument in a new task, but not concurrently."""
     if isinstance(owner, asyncio.Task):

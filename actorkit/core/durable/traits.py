@@ -189,8 +189,8 @@ class _Collector:
         elif (stand_in := getattr(type(value), "_actorkit_described_by", None)) is not None:
             if isinstance(described := stand_in(value), str):
                 self.put(f"{prefix}name", described, most)
-            elif described is not None:
-                self.add_callable(prefix, described, most, level)
+            elif described is not None:  # A tool's closure is as near as the tool itself.
+                self.add_callable(prefix, described, most, max(level - 1, 0))
         elif not (isinstance(value, ModuleType | BaseException) or _is_ours(type(value))):
             self._add_object(prefix, value, most, level)
 
@@ -232,13 +232,15 @@ class _Collector:
         if is_client and level:
             most = min(most, Strength.HINT)
         # If a parameter is not kept under its own name, any attribute may be made from it.
-        has_derived = not (level or is_client) and not (
-            parameters.keys() <= {name.lstrip("_") for name in attributes}
-        )
+        kept = {name.lstrip("_") for name in attributes}
+        if level <= 1 and not is_client and not parameters.keys() <= kept:
+            of_others = Strength.HINT if self._of_task else most
+        else:
+            of_others = Strength.WEAK if level else Strength.HINT
         for name, value in attributes.items():
             default = parameters.get(name.lstrip("_"), inspect.Parameter.empty)
             if name.lstrip("_") not in parameters:
-                strength = most if has_derived else Strength.WEAK if level else Strength.HINT
+                strength = of_others
             elif default is None or isinstance(default, _IMMUTABLE):  # `empty` is a class.
                 strength = most
             else:  # A number that has a default is a setting, and a factory's value is its own.

@@ -222,6 +222,7 @@ class DurableTurns(Turns):
         """Whether the turn committed. If not, it leaves `message` set, or raises."""
         ticket, handler, runtime = _ticket_of(message), message.handler, self.runtime
         self.message, message.taker, self.began = message, self, runtime.loop.time()
+        await self.contexts.switch(message, runtime.root.context)
         current_turn.set(message)
         if self.inbox.family is not None:
             self.inbox.family.works(self.inbox)

@@ -1,0 +1,97 @@
+"""Context variables in turns: no turn sees the values of another request.
+
+An actor is one task, so its turns would share one `contextvars.Context`: a copy of its spawner's,
+with whatever earlier turns have set. Instead, the turn loop is driven by hand in a context that is
+replaced whenever it may hold a program's variable. A turn then sees:
+
+1. what the actor's lifespan, or an ancestor's lifespan, has set;
+2. for any other variable that had a value at the spawn, the value of the message's sender;
+3. the defaults of all other variables.
+
+The names of our own variables begin with the name of the package, and they pass through unchanged.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import Context, ContextVar, copy_context
+from typing import Any
+
+from .coroutines import run_each_step_with
+from .message import Message, current_turn
+
+_INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")
+_SWITCH = object()
+
+_Values = dict[ContextVar[Any], object]
+
+
+class TurnContexts:
+    """The contexts of the turns of one life. Make it in the actor's task, before the lifespan."""
+
+    __slots__ = ("clean_size", "_inherited", "_path", "_at_start", "_fixed", "_base", "_current")
+
+    def __init__(self, path: str) -> None:
+        self._path, self._at_start = path, program_values_in(copy_context())
+        self._fixed: _Values = {}
+        """What lifespans have set."""
+        self._base: Context | None = None
+        if (above := _of_this_actor.get()) is not None and path.startswith(f"{above._path}/"):
+            self._fixed = above._set_by_lifespans(self._at_start)
+        self._inherited = [each for each in self._at_start if each not in self._fixed]
+        self.clean_size = -1
+        """The size of a context that needs no replacing, or -1 if its size cannot show that."""
+        _of_this_actor.set(self)
+
+    def drive(self, turn_loop: Coroutine[object, None, None]) -> Awaitable[None]:
+        """Await this, in place of the turn loop, once the lifespan has been entered."""
+        current_turn.set(None)
+        own = copy_context()
+        self._fixed = self._set_by_lifespans(program_values_in(own))
+        self._inherited = [each for each in self._inherited if each not in self._fixed]
+        if self._inherited:
+            kept = {key: value for key, value in own.items() if key not in self._inherited}
+            (own := Context()).run(_set_all, kept)
+        if not (self._inherited or self._fixed):
+            self.clean_size = len(own)
+        self._base, self._current, self._at_start = own, own.copy(), {}
+
+        def run_step(resume: Callable[[Any], object], value: object) -> object:
+            request = self._current.run(resume, value)
+            while request is _SWITCH:
+                request = self._current.run(turn_loop.send, None)
+            return request
+
+        return run_each_step_with(run_step, turn_loop)
+
+    @types.coroutine
+    def switch(self, message: Message, of_the_system: Context) -> Generator[object, None, None]:
+        """Go on in a new context, without suspending. A stored message has no sender's context."""
+        assert self._base is not None
+        self._current = self._base.copy()
+        if self._inherited:
+            source: Context = getattr(message, "context", of_the_system)
+            values = {each: source[each] for each in self._inherited if each in source}
+            self._current.run(_set_all, values)
+        yield _SWITCH
+
+    def _set_by_lifespans(self, now: _Values) -> _Values:
+        if self._base is not None:
+            return self._fixed
+        before = self._at_start
+        return self._fixed | {
+            key: value for key, value in now.items() if before.get(key, _SWITCH) is not value
+        }
+
+
+_of_this_actor: ContextVar[TurnContexts | None] = ContextVar("actorkit.turn_contexts", default=None)
+
+
+def program_values_in(context: Context) -> _Values:
+    return {key: it for key, it in context.items() if not key.name.startswith(_INFRASTRUCTURE)}
+
+
+def _set_all(values: _Values) -> None:
+    for variable, value in values.items():
+        variable.set(value)
