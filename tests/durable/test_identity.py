@@ -364,7 +364,7 @@ async def test_calls_that_cannot_be_told_apart_raise_an_error_with_the_remedy(se
         return [*(await in_tasks(task, one, other)).values()]
 
     text = await runs.error(script, script)
-    assert "cannot tell which of two calls of roll" in text
+    assert "cannot tell which call of roll" in text
     assert "named_branch" in text
     assert ("two tasks make the same call of roll" in caplog.text) == (second_delay == 2)
 

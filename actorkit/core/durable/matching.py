@@ -22,8 +22,8 @@ from .traits import (
     Traits,
     at_least,
     differences,
+    may_have_one_item,
     names_its_object,
-    share_a_local_variable,
 )
 
 HOW_TO_NAME_TASKS = (
@@ -138,9 +138,10 @@ class Matcher(Watchable):
             is_doubtful = best.task == Strength.IDENTITY
         else:
             is_concurrent = call.task is not None or best.step.task is not None
-            is_doubtful = is_concurrent and (
-                best.task >= Strength.HINT or best.tool >= Strength.STATE
-            )
+            # A task that was started with data of its own is not recognised by its keys.
+            is_known = call.task is not None and names_its_object(call.task.traits)
+            least = Strength.HINT if is_known else Strength.STATE
+            is_doubtful = is_concurrent and (best.task >= least or best.tool >= Strength.STATE)
         if is_doubtful:
             raise Undecided(call, best)
         return self._take(call, best)
@@ -152,7 +153,8 @@ class Matcher(Watchable):
             return self._take(call, fit)
         found = differences(call.tool_traits, fit.step.tool_traits)
         if fit.tool < Strength.STATE:
-            raise self._ambiguity(call) from None
+            found = differences({} if call.task is None else call.task.traits, fit.step.task_traits)
+            raise self._ambiguity(call, max(found, key=found.__getitem__, default="")) from None
         name = max(found, key=found.__getitem__).strip("()")
         what = "is defined elsewhere" if name == "defined in" else f"has another `{name}`"
         raise ReplayDiverged(
@@ -281,13 +283,14 @@ class Matcher(Watchable):
             del groups[key]
         self.notify()
 
-    def _ambiguity(self, call: CallIdentity) -> ReplayDiverged:
+    def _ambiguity(self, call: CallIdentity, differing: str = "") -> ReplayDiverged:
         advice = HOW_TO_NAME_TASKS
         if call.task is None and call.tool_traits:
             advice = "Give each tool a name of its own: tool.options(record_name=...)"
+        reason = f" It was made by a task with another `{differing}`." if differing else ""
         return ReplayDiverged(
-            f"{self._path}: this turn runs again, and cannot tell which of two calls of"
-            f" {call.name} a record belongs to. {advice}"
+            f"{self._path}: this turn runs again, and cannot tell which call of {call.name} a"
+            f" record belongs to.{reason} {advice}"
         )
 
 
@@ -321,7 +324,7 @@ def _fit_of(step: Step, call: CallIdentity) -> _Fit:
 def _may_have_changed_task(call: CallIdentity, fits: list[_Fit]) -> bool:
     """Workers that take items from one queue may take them in another order in each run."""
     traits = {} if call.task is None else call.task.traits
-    return any(share_a_local_variable(traits, fit.step.task_traits) for fit in fits)
+    return any(may_have_one_item(traits, fit.step.task_traits) for fit in fits)
 
 
 def _outcome_of(step: Step) -> tuple[bool, object, object]:

@@ -24,7 +24,7 @@ from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from uuid import UUID
 
-from ..copying import slots_of
+from ..copying import is_record, slots_of
 from ..data.digests import digest, title_of
 from ..data.values import is_larger
 from ..ref import Ref
@@ -39,9 +39,9 @@ class Strength(IntEnum):
     WEAK = 1
     """A flag, a float or a list. It only chooses between the records of different tasks."""
     STATE = 2
-    """Text that the object's own code changes."""
+    """Text that the object's own code changes, or a credential that a task holds."""
     HINT = 3
-    """A credential, a value that the object made for itself, or a task's local variable."""
+    """An object's credential, a value that it made for itself, or a task's local variable."""
     NUMBER = 4
     """An int that the object or task was given."""
     IDENTITY = 5
@@ -55,6 +55,8 @@ _COUNTER = re.compile(
 )
 _IMMUTABLE = (str, bytes, Enum, UUID, Decimal, PurePath, Ref, date, frozenset, type)
 _CLASS, _DEFINED_IN, _CODE = "(class)", "(defined in)", "(code)"
+_READS_A_QUEUE = "(reads a queue)"
+_QUEUE_WORDS = re.compile(r"queue|worker|consumer|^(pop|popleft|next|get_nowait|receive\w*)$")
 _ITEM_ASSIGNMENT = "[]"
 _MOST_TRAITS, _MOST_ITEMS, _MOST_LEVELS, _MOST_BYTES = 48, 16, 3, 4096
 
@@ -84,13 +86,20 @@ def traits_of_task(frame: FrameType | None) -> Traits:
     arguments = [name for name in (*found.args, found.varargs, found.keywords) if name]
     if first in own:
         collector.put("(function)", first.f_code.co_name, Strength.IDENTITY)
+    if any(_reads_a_queue(each.f_code) for each in own):
+        collector.put(_READS_A_QUEUE, True, Strength.WEAK)
     for number, name in enumerate(arguments):
         label = name if first in own else str(number)  # Our own names must not be stored.
         collector.add(label, name, found.locals.get(name), Strength.IDENTITY, 0)
     for each in reversed(own):
         for name, value in each.f_locals.items():
             if each is not first or name not in arguments:
-                collector.add(f"{each.f_code.co_name}:{name}", name, value, Strength.HINT, 1)
+                is_data = isinstance(value, (*_IMMUTABLE, int, tuple, dict)) or is_record(
+                    type(value)
+                )
+                strength = Strength.HINT if is_data else Strength.STATE
+                label = f"{each.f_code.co_name}:{name}"
+                collector.add(label, name, value, strength, _MOST_LEVELS - 1)
     return collector.traits
 
 
@@ -115,9 +124,10 @@ def names_its_object(traits: Traits) -> bool:
     return any(not name.endswith(")") for name, _ in at_least(Strength.NUMBER, traits))
 
 
-def share_a_local_variable(one: Traits, other: Traits) -> bool:
+def may_have_one_item(one: Traits, other: Traits) -> bool:
+    """Whether two workers of a queue have a local variable in common, which may be their item."""
     shared = at_least(Strength.HINT, one) & at_least(Strength.HINT, other)
-    return any(":" in name and not name.endswith(")") for name, _ in shared)
+    return _READS_A_QUEUE in one and any(":" in name and name[-1] != ")" for name, _ in shared)
 
 
 @lru_cache(maxsize=4096)
@@ -133,6 +143,8 @@ class _Collector:
         self.assigned: frozenset[str] = frozenset()
         """The attributes and variables that the code seen so far assigns to."""
         self._of_task = of_task
+        self._of_keys = Strength.STATE if of_task else Strength.HINT
+        """For credentials, times, clients and the values that an object makes for itself."""
 
     def put(self, label: str, value: object, strength: Strength, digits: int = 12) -> None:
         if isinstance(value, str | bytes):
@@ -148,13 +160,15 @@ class _Collector:
                 if self._of_task:
                     self.put(label, value, Strength.WEAK)
             else:
-                is_given = not self._of_task or level == 0
-                number = Strength.NUMBER if is_given else Strength.HINT
-                self.put(label, value, min(most, number if type(value) is int else Strength.WEAK))
+                self.put(
+                    label,
+                    value,
+                    min(most, Strength.NUMBER if type(value) is int else Strength.WEAK),
+                )
             return
         most = min(most, Strength.STATE) if is_assigned else most
         is_credential = bool(_CREDENTIAL.search(name.lower()))
-        most = min(most, Strength.HINT) if is_credential or isinstance(value, datetime) else most
+        most = min(most, self._of_keys) if is_credential or isinstance(value, datetime) else most
         if value is None or isinstance(value, list | set | deque):
             with suppress(Exception):  # It is nested too deeply, or is changed by a thread.
                 if not is_larger(value, _MOST_BYTES):
@@ -230,13 +244,13 @@ class _Collector:
         attributes = _attributes_of(instance)
         is_client = hasattr(cls, "__enter__") or hasattr(cls, "__aenter__")
         if is_client and level:
-            most = min(most, Strength.HINT)
+            most = min(most, self._of_keys)
         # If a parameter is not kept under its own name, any attribute may be made from it.
         kept = {name.lstrip("_") for name in attributes}
         if level <= 1 and not is_client and not parameters.keys() <= kept:
-            of_others = Strength.HINT if self._of_task else most
+            of_others = self._of_keys if self._of_task else most
         else:
-            of_others = Strength.WEAK if level else Strength.HINT
+            of_others = Strength.WEAK if level else self._of_keys
         for name, value in attributes.items():
             default = parameters.get(name.lstrip("_"), inspect.Parameter.empty)
             if name.lstrip("_") not in parameters:
@@ -244,7 +258,7 @@ class _Collector:
             elif default is None or isinstance(default, _IMMUTABLE):  # `empty` is a class.
                 strength = most
             else:  # A number that has a default is a setting, and a factory's value is its own.
-                strength = Strength.WEAK if isinstance(default, int | float) else Strength.HINT
+                strength = Strength.WEAK if isinstance(default, int | float) else self._of_keys
             if strength > Strength.WEAK or not (level and name.startswith("_")):
                 self.add(prefix + name, name, value, min(most, strength), level)
 
@@ -324,3 +338,10 @@ def _assigned_in(code: CodeType) -> frozenset[str]:
             names.add(_ITEM_ASSIGNMENT)
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(names).union(*map(_assigned_in, inner))
+
+
+@lru_cache(maxsize=4096)
+def _reads_a_queue(code: CodeType) -> bool:
+    names = (code.co_name, *code.co_names, *code.co_varnames, *code.co_freevars)
+    has_async_for = any(step.opname == "GET_AITER" for step in dis.get_instructions(code))
+    return has_async_for or any(map(_QUEUE_WORDS.search, names))
