@@ -21,6 +21,7 @@ from supervisors.policy import Backoff, pause_for
 from ..core.events import logger
 from ..store.bridge import Bridge, open_bridge
 from ..tools.secrets import Scrubber, secrets_of
+from .credentials import problem_with_credentials
 from .settings import Cluster, ClusterError
 
 _MOST_WAITING = 20_000
@@ -81,6 +82,8 @@ class Wire:
         await self._connect()
 
     async def _connect(self) -> None:
+        if (problem := problem_with_credentials(self._cluster._options)) is not None:
+            raise ClusterError(f"{self._cluster._title} cannot be reached: {problem}")
         options: dict[str, Any] = _DEFAULTS | {"reconnect_to_server_handler": _next_server}
         options |= self._cluster._options | {"max_reconnect_attempts": 1, "error_cb": self._note}
         options |= {"disconnected_cb": self._gone, "reconnected_cb": self._back}
