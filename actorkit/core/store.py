@@ -52,6 +52,12 @@ class Delete(NamedTuple):
     last: str = LAST_KEY
 
 
+class DeleteAll(NamedTuple):
+    """Removes all the owner's records, of every kind."""
+
+    owner: str
+
+
 class Expire(NamedTuple):
     """Gives an expiry to those of the owner's records of one kind that have none."""
 
@@ -76,7 +82,7 @@ class Dismiss(NamedTuple):
     id: int
 
 
-Change = Record | Delete | Expire | Expect | Dismiss
+Change = Record | Delete | DeleteAll | Expire | Expect | Dismiss
 
 
 class Request(NamedTuple):
@@ -91,6 +97,14 @@ class Conflict(StoreError):
 
 class Busy(StoreError):
     """The store could not be had in time, whatever the changes were."""
+
+
+class Rejected(StoreError):
+    """The store refuses the changes themselves, so trying them again can never succeed.
+
+    A value is too large, a text is invalid, or a constraint is violated. A failure that may pass,
+    such as a full disk or a lost connection, is never `Rejected`.
+    """
 
 
 class Reader(Protocol):
@@ -125,6 +139,15 @@ class Session(Reader, Protocol):
 
     async def soonest(self, owner: str, limit: int) -> list[Record]:
         """The owner's records that have a `due` time, in its order."""
+
+    async def owners(self, first: str, last: str, limit: int) -> list[str]:
+        """The first owners from `first` to `last` that have records, in order."""
+
+    async def kinds(self, owner: str) -> list[str]:
+        """The kinds of the owner's records, in order."""
+
+    async def compact(self) -> None:
+        """Remove the remains of deleted records from the store's files, if the store can."""
 
     async def requests(self, after: int) -> list[Request]:
         """The requests with a higher id, in order. Ids are never used again."""

@@ -15,10 +15,12 @@ from ..core.store import (
     Change,
     Conflict,
     Delete,
+    DeleteAll,
     Dismiss,
     Expect,
     Expire,
     Record,
+    Rejected,
     Request,
     Store,
     already_open,
@@ -88,6 +90,7 @@ class Tables:
 
     async def commit(self, changes: Sequence[Change]) -> None:
         await checkpoint()
+        _check_texts(changes)
         self.apply(changes)
         await checkpoint()
 
@@ -123,6 +126,17 @@ class Tables:
         await checkpoint()
         return found
 
+    async def owners(self, first: str, last: str, limit: int) -> list[str]:
+        await checkpoint()
+        return heapq.nsmallest(limit, {owner for owner, _ in self._keys if first <= owner <= last})
+
+    async def kinds(self, owner: str) -> list[str]:
+        await checkpoint()
+        return self._kinds_of(owner)
+
+    async def compact(self) -> None:
+        await checkpoint()
+
     async def leave(self, data: str, time: float) -> None:
         await checkpoint()
         self.add_request(data, time)
@@ -145,6 +159,9 @@ class Tables:
     def hurry(self, seconds: float) -> None:
         pass
 
+    def _kinds_of(self, owner: str) -> list[str]:
+        return sorted(kind for other, kind in self._keys if other == owner)
+
     def _range(self, owner: str, kind: str, first: str = "", last: str = LAST_KEY) -> list[Address]:
         keys = self._keys.get((owner, kind), [])
         found = keys[bisect_left(keys, first) : bisect_right(keys, last)]
@@ -156,6 +173,9 @@ class Tables:
                 return [(change[:3], change)]
             case Delete():
                 return [(address, None) for address in reversed(self._range(*change))]
+            case DeleteAll(owner):
+                ranges = (self._range(owner, kind) for kind in self._kinds_of(owner))
+                return [(address, None) for each in ranges for address in reversed(each)]
             case Expire(owner, kind, when):
                 addresses = [at for at in self._range(owner, kind) if at not in self._expiring]
                 return [(at, self._records[at]._replace(expires=when)) for at in addresses]
@@ -181,3 +201,14 @@ class Tables:
             self._due[address] = record.due
         if record.expires is not None:
             self._expiring[address] = record.expires
+
+
+def _check_texts(changes: Sequence[Change]) -> None:
+    """Refuse what no database can encode, so that a test with this store finds it too."""
+    for change in changes:
+        for field in change:
+            if isinstance(field, str) and not field.isascii():
+                try:
+                    field.encode()
+                except UnicodeEncodeError as error:
+                    raise Rejected(f"{_TITLE}: {error}") from None

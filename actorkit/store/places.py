@@ -1,7 +1,8 @@
 import os
 
 from ..core.store import Store
-from .postgres import SCHEMES, PostgresStore
+from .postgres import PostgresStore
+from .postgres_url import is_postgres_url
 from .sqlite import SQLiteStore
 
 Place = str | os.PathLike[str] | Store
@@ -14,5 +15,4 @@ def store_at(place: Place) -> Store:
         raise TypeError(
             f"store takes a path, a URL or a Store such as MemoryStore(), not {place!r}"
         )
-    is_url = isinstance(place, str) and place.startswith(SCHEMES)
-    return PostgresStore(str(place)) if is_url else SQLiteStore(place)
+    return PostgresStore(str(place)) if is_postgres_url(place) else SQLiteStore(place)

@@ -7,21 +7,31 @@ from urllib.parse import urlsplit
 
 from ..core.extras import needs_extra
 from ..core.store import Session, Store, Visit
+from .postgres_url import is_postgres_url
 
 if TYPE_CHECKING:
     from .postgres_session import PostgresSession
 
-SCHEMES = ("postgresql://", "postgres://")
-
 
 class PostgresStore(Store):
-    """A store in a schema of a PostgreSQL database. Its URL alone is short for this.
+    """A store in one schema of a PostgreSQL database.
 
-    The `options`, such as `password` and `ssl`, are those of `asyncpg.connect`.
+    Passing a PostgreSQL URL as `open_system(store=...)` creates one with the defaults.
+
+    Args:
+        url: Begins with `postgresql://` or `postgres://`. A driver's name, as in
+            `postgresql+asyncpg://`, is ignored. With `channel_binding=require`, which asyncpg does
+            not support, the server's certificate and host name are verified instead. A
+            connection pooler at this address must be in session mode.
+        schema: The schema that holds the tables. It is created if it does not exist.
+        **options: Arguments of `asyncpg.connect`, such as `password` and `ssl`.
+
+    Raises:
+        ValueError: The URL is not a PostgreSQL URL, or the schema's name is invalid.
     """
 
     def __init__(self, url: str, *, schema: str = "actorkit", **options: Any) -> None:
-        if not (isinstance(url, str) and url.startswith(SCHEMES)):
+        if not is_postgres_url(url):
             raise ValueError("a PostgreSQL store's URL begins with postgresql://")
         if not (isinstance(schema, str) and re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", schema)):
             raise ValueError(

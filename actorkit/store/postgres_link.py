@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import math
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from random import Random
@@ -17,13 +18,17 @@ from supervisors.policy import Backoff, pause_for
 
 from ..core.errors import StoreError
 from ..core.events import logger
-from ..core.store import Busy, Conflict
+from ..core.store import Busy, Conflict, Rejected
 from ..tools.secrets import Scrubber, secrets_of
 from . import postgres_schema as schema
 from .bridge import Bridge
+from .postgres_pooler import check_pool_mode
+from .postgres_url import CHANNEL_BINDING, InvalidSetting, connect_arguments
 
 if TYPE_CHECKING:
     from .postgres import PostgresStore
+
+    Connection = asyncpg.Connection[asyncpg.Record]
 
 T = TypeVar("T")
 Work = Callable[[Any], Awaitable[T]]
@@ -47,12 +52,8 @@ class Link:
         self.title, self._store, self._bridge = store._title, store, bridge
         self._patience, self._patient_since = 0.0, -math.inf
         self._scrubber = Scrubber(secrets_of(store._url, store._options))
-        settings = {"search_path": f'"{store._schema}", public', "application_name": "actorkit"}
-        self._options: dict[str, Any] = {
-            "timeout": 10,
-            "command_timeout": _PATIENCE,
-        } | store._options
-        self._options["server_settings"] = store._options.get("server_settings", {}) | settings
+        self._arguments: dict[str, Any] = {}
+        """Those of `asyncpg.connect`."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._pool: Any = None
         self._holder: Any = None
@@ -64,28 +65,46 @@ class Link:
         async def keep(connection: object) -> None:
             """Nothing of a connection's state is changed, so a reset would only cost a trip."""
 
+        async def set_search_path(connection: Connection) -> None:
+            # As a start-up parameter, PgBouncer would refuse this or silently drop it.
+            await connection.execute(f'SET search_path = "{self._store._schema}", public')
+
         async def connect() -> None:
-            sizes: dict[str, Any] = {
-                "init_size": 1,
-                "min_size": 0,
-                "max_size": _CONNECTIONS,
-                "reset": keep,
-            }
-            self._pool = await asyncpg.create_pool(self._store._url, **sizes | self._options)
+            given = connect_arguments(self._store._url, self._store._options)
+            self._arguments = {"timeout": 10, "command_timeout": _PATIENCE} | given
+            settings = given.get("server_settings", {}) | {"application_name": "actorkit"}
+            self._arguments["server_settings"] = settings
+            await check_pool_mode(self._arguments)
+            pooling: dict[str, Any] = {"init_size": 1, "min_size": 0, "max_size": _CONNECTIONS}
+            pooling |= {"init": set_search_path, "reset": keep}
+            self._pool = await asyncpg.create_pool(**pooling | self._arguments)
 
         try:
             await self._bridge(connect())
         except Exception as error:
-            is_the_url = isinstance(error, ValueError) and not isinstance(error, OSError)
+            raise StoreError(f"{self.title} cannot be opened: {self._reason(error)}") from None
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, InvalidSetting):
+            return str(error)
+        if isinstance(error, ValueError) and not isinstance(error, OSError):
             # What cannot be parsed is quoted in the error, and may be a part of the password.
-            reason = "its URL or its options are malformed" if is_the_url else self._words(error)
-            raise StoreError(f"{self.title} cannot be opened: {reason}") from None
+            return "its URL or its options are malformed"
+        is_untrusted = isinstance(error, ssl.SSLCertVerificationError)
+        if is_untrusted and "channel_binding=require" in self._store._url:
+            advice = "if a private authority signed it, add sslrootcert=<file> to the URL"
+            return f"{self._words(error)}; {CHANNEL_BINDING}: {advice}"
+        return self._words(error)
 
     async def close(self) -> None:
         async def close() -> None:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+            if self._holder is not None:
+                # A pooler releases the lock only after we have left, and too late for a restart.
+                with suppress(*_AWAY, asyncpg.PostgresError):
+                    await self._holder.execute("SELECT pg_advisory_unlock_all()", timeout=1)
             for each in filter(None, (self._holder, self._pool)):
                 with suppress(*_AWAY):
                     await asyncio.wait_for(each.close(), 1)
@@ -114,12 +133,13 @@ class Link:
                 continue
             except _AWAY as error:
                 if isinstance(error, ValueError):  # Its arguments, not its connection.
-                    raise StoreError(f"{self.title}: {self._words(error)}") from None
+                    raise Rejected(f"{self.title}: {self._words(error)}") from None
                 await self._wait(error, failures)
             except asyncpg.PostgresError as error:
                 if error.sqlstate == schema.CONFLICT:
                     raise Conflict(f"{self.title} has changed since it was read") from None
-                raise StoreError(f"{self.title}: {self._words(error)}") from None
+                kind = Rejected if _is_permanent(error) else StoreError
+                raise kind(f"{self.title}: {self._words(error)}") from None
             else:
                 break
         if self._is_away:
@@ -162,8 +182,16 @@ class Link:
 
     async def _take_the_lock(self) -> bool:
         if self._holder is None or self._holder.is_closed():
-            self._holder = await asyncpg.connect(self._store._url, **self._options)
-        return bool(await self._holder.fetchval(self._lock, f"actorkit {self._store._schema}"))
+            self._holder = await asyncpg.connect(**self._arguments)
+        return bool(await self._holder.fetchval(self._lock, schema.lock_name(self._store._schema)))
 
     def _words(self, error: Exception) -> str:
         return self._scrubber.mask(f"{type(error).__name__}: {error}".partition("\n")[0])
+
+
+def _is_permanent(error: asyncpg.PostgresError) -> bool:
+    """Whether the server objects to the values themselves."""
+    if isinstance(error, asyncpg.ProgramLimitExceededError):
+        # A server that has run out of transaction ids uses this code too, until it is vacuumed.
+        return not (error.server_source_function or "").startswith("GetNew")
+    return isinstance(error, asyncpg.DataError | asyncpg.IntegrityConstraintViolationError)

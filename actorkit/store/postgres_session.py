@@ -12,12 +12,12 @@ from uuid import uuid4
 
 import anyio
 
-from ..core.errors import StoreError
 from ..core.store import (
     LAST_KEY,
     MOST_REQUESTS,
     Change,
     Record,
+    Rejected,
     Request,
     already_open,
     inbox_is_full,
@@ -25,12 +25,28 @@ from ..core.store import (
 from . import postgres_schema as schema
 from .bridge import open_bridge
 from .postgres_link import Link
+from .postgres_migrations import prepare_schema
+from .postgres_names import index_form, index_range, is_long
 
 if TYPE_CHECKING:
     from .postgres import PostgresStore
 
 _POLL = 0.2
-_MARK = "actorkit format "
+# The server drops the connection of a client that sends a gigabyte, which looks like an outage.
+_LARGEST_COMMIT = 1_000_000_000
+
+_RECORD = "coalesce(long_kind, kind), coalesce(long_key, key), data, due, expires"
+# Each step jumps to the next owner in the index, without reading the records in between.
+_OWNERS = """
+WITH RECURSIVE found AS (
+    (SELECT owner, long_owner FROM records WHERE owner BETWEEN $1 AND $2 ORDER BY owner LIMIT 1)
+    UNION ALL
+    SELECT next.* FROM found, LATERAL (
+        SELECT owner, long_owner FROM records WHERE owner > found.owner AND owner <= $2
+        ORDER BY owner LIMIT 1
+    ) AS next
+) SELECT coalesce(long_owner, owner) FROM found WHERE coalesce(long_owner, owner) BETWEEN $3 AND $4
+"""
 
 
 @asynccontextmanager
@@ -40,7 +56,7 @@ async def open_session(store: PostgresStore, purpose: str) -> AsyncIterator[Post
         try:
             with anyio.CancelScope(shield=True):
                 await link.open()
-            await link.run(partial(_prepare, store, purpose != "visit"))
+            session.format = await link.run(partial(prepare_schema, store, purpose != "visit"))
             if purpose != "visit" and not await link.lock(shared=purpose == "share"):
                 raise await already_open(store._title, session)
             link.wait_for(0 if purpose == "visit" else math.inf)
@@ -50,41 +66,13 @@ async def open_session(store: PostgresStore, purpose: str) -> AsyncIterator[Post
                 await link.close()
 
 
-async def _prepare(store: PostgresStore, may_migrate: bool, connection: Any) -> None:
-    name, title, newest = (
-        store._schema,
-        f"{store._title}, schema {store._schema},",
-        len(schema.MIGRATIONS),
-    )
-    async with connection.transaction():
-        await connection.execute("SELECT pg_advisory_xact_lock(hashtext('actorkit schema'))")
-        found = await connection.fetchrow(
-            "SELECT obj_description(oid, 'pg_namespace'),"
-            " EXISTS (SELECT FROM pg_class WHERE relnamespace = pg_namespace.oid)"
-            " FROM pg_namespace WHERE nspname = $1",
-            name,
-        )
-        mark, has_tables = found or ("", False)
-        is_ours = (mark or "").startswith(_MARK)
-        if has_tables and not is_ours:
-            raise StoreError(f"{title} is not an actorkit store: choose another schema")
-        if (version := int(mark.removeprefix(_MARK)) if is_ours else 0) > newest:
-            raise StoreError(f"{title} has format {version}, from a newer actorkit: upgrade")
-        if version < newest and not may_migrate:
-            raise StoreError(f"{title} is empty or old: open it with open_system first")
-        if found is None:
-            await connection.execute(f'CREATE SCHEMA "{name}"')
-        for number, script in enumerate(schema.MIGRATIONS[version:], version + 1):
-            await connection.execute(f"{script}; COMMENT ON SCHEMA \"{name}\" IS '{_MARK}{number}'")
-        if may_migrate:
-            await connection.execute("DELETE FROM commits WHERE time < now() - interval '30 days'")
-
-
 class PostgresSession:
     """Any number of tasks may commit at once."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
+        self.format = 0
+        """Only a visitor can meet an old format, because it does not migrate the store."""
         self._lanes: list[tuple[str, Iterator[int]]] = []
 
     async def read(
@@ -97,25 +85,46 @@ class PostgresSession:
         limit: int | None = None,
         backwards: bool = False,
     ) -> list[Record]:
-        order = "kind DESC, key DESC" if backwards else "kind, key"
+        direction = "DESC" if backwards else "ASC"
+        columns, names, bounds = _RECORD, [*map(index_form, kinds)], index_range(first, last)
+        indexed_owner, whole_bounds = index_form(owner), [first, last]
+        if self.format == 1:
+            columns, names, bounds = "kind, key, data, due, expires", [*kinds], (first, last)
+            indexed_owner = owner
         # With an array of one kind, the planner would sort the whole range to find its end.
-        test, given = ("= $2", kinds[0]) if len(kinds) == 1 else ("= ANY($2)", kinds)
-        rows = await self.link.fetch(
-            f"SELECT * FROM records WHERE owner = $1 AND kind {test} AND key BETWEEN $3 AND $4"
-            f" ORDER BY {order} LIMIT $5",
-            *(owner, given, first, last, limit),
-        )
-        return [Record(*row) for row in rows]
+        test, given = ("kind = $2", names[0]) if len(names) == 1 else ("kind = ANY($2)", names)
+        if bounds == (first, last):
+            whole_bounds = []  # A needless test would mislead the planner.
+        else:
+            test += " AND coalesce(long_key, key) BETWEEN $6 AND $7"
+
+        async def select(order: str) -> list[Record]:
+            rows = await self.link.fetch(
+                f"SELECT {columns} FROM records WHERE owner = $1 AND {test}"
+                f" AND key BETWEEN $3 AND $4 ORDER BY {order} LIMIT $5",
+                *(indexed_owner, given, *bounds, limit, *whole_bounds),
+            )
+            return [Record(owner, *row) for row in rows]
+
+        records = await select(f"kind {direction}, key {direction}")
+        if not any(is_long(record.key) or is_long(record.kind) for record in records):
+            return records
+        # The index orders long names by their digests, so the limit may have cut off wrong ones.
+        if len(records) == limit:
+            return await select(f"1 {direction}, 2 {direction}")
+        return sorted(records, key=lambda record: record[1:3], reverse=backwards)
 
     async def commit(self, changes: Sequence[Change]) -> None:
         if not changes:
             return
+        columns = schema.columns_of(changes)
+        if (size := _size_of(columns)) > _LARGEST_COMMIT:
+            raise Rejected(f"{self.link.title}: a write of {size:,} bytes is too big")
         name, serials = lane = (
             self._lanes.pop() if self._lanes else (uuid4().hex, itertools.count(1))
         )
         try:
-            values = name, next(serials), *schema.columns_of(changes)
-            await self.link.fetch("SELECT apply($1, $2, $3, $4, $5, $6, $7, $8, $9)", *values)
+            await self.link.fetch(schema.APPLY_CHANGES, name, next(serials), *columns)
         finally:
             self._lanes.append(lane)
 
@@ -126,8 +135,25 @@ class PostgresSession:
         return len(await self.link.fetch(sql, now, limit))
 
     async def soonest(self, owner: str, limit: int) -> list[Record]:
-        sql = "SELECT * FROM records WHERE owner = $1 AND due IS NOT NULL ORDER BY due LIMIT $2"
-        return [Record(*row) for row in await self.link.fetch(sql, owner, limit)]
+        sql = f"SELECT {_RECORD} FROM records WHERE owner = $1 AND due IS NOT NULL"
+        rows = await self.link.fetch(f"{sql} ORDER BY due LIMIT $2", index_form(owner), limit)
+        return [Record(owner, *row) for row in rows]
+
+    async def owners(self, first: str, last: str, limit: int) -> list[str]:
+        low, high = index_range(first, last)
+        rows = await self.link.fetch(f"{_OWNERS} LIMIT $5", low, high, first, last, limit)
+        if len(rows) == limit and is_long(final := rows[-1][0]):
+            # The limit may have cut through owners that the index orders by their digests.
+            high, sql = min(high, index_range("", final)[1]), f"{_OWNERS} ORDER BY 1 LIMIT $5"
+            rows = await self.link.fetch(sql, low, high, first, last, limit)
+        return sorted(owner for (owner,) in rows)
+
+    async def kinds(self, owner: str) -> list[str]:
+        sql = "SELECT DISTINCT coalesce(long_kind, kind) FROM records WHERE owner = $1 ORDER BY 1"
+        return [kind for (kind,) in await self.link.fetch(sql, index_form(owner))]
+
+    async def compact(self) -> None:
+        """The server's own vacuum does this: forcing it would lock out every other node."""
 
     async def requests(self, after: int) -> list[Request]:
         sql = "SELECT id, data, time FROM inbox WHERE id > $1 ORDER BY id"
@@ -152,3 +178,8 @@ class PostgresSession:
 
     def hurry(self, seconds: float) -> None:
         self.link.wait_for(seconds)
+
+
+def _size_of(columns: Sequence[Sequence[schema.Field]]) -> int:
+    texts = (field for column in columns for field in column if isinstance(field, str))
+    return sum(len(it) if it.isascii() else len(it.encode(errors="replace")) for it in texts)

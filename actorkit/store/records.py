@@ -16,7 +16,7 @@ from supervisors.policy import Backoff, pause_for
 
 from ..core.errors import StoreError
 from ..core.runtime import Runtime
-from ..core.store import Change, Record, Retention, Session
+from ..core.store import Change, Record, Rejected, Retention, Session
 from .memory import Tables
 
 _WHILE_THE_STORE_FAILS = Backoff(initial=0.1, maximum=10)
@@ -72,6 +72,8 @@ class Records:
         for failures in itertools.count():
             try:
                 return await self.commit(changes)
+            except Rejected:
+                raise
             except StoreError:
                 await anyio.sleep(pause_for(_WHILE_THE_STORE_FAILS, failures, self.runtime.random))
 

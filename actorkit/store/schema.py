@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ..core.store import Change, Delete, Expect, Expire, Record
+from ..core.store import Change, Delete, DeleteAll, Expect, Expire, Record
 
 APPLICATION_ID = int.from_bytes(b"actk")
 
@@ -28,6 +28,9 @@ MIGRATIONS = [
             time REAL NOT NULL DEFAULT (strftime('%s'))
         )""",
     ],
+    # Format 2 has the same tables. Its `step` and `message` records have fields that an older
+    # version would ignore, so the higher number keeps that version from opening the file.
+    [],
 ]
 
 CONFLICT = "actorkit: conflict"
@@ -44,6 +47,7 @@ CREATE TEMP TRIGGER change INSTEAD OF INSERT ON changes BEGIN
         DO UPDATE SET data = excluded.data, due = excluded.due, expires = excluded.expires;
     DELETE FROM records WHERE new.verb = 'delete'
         AND owner = new.owner AND kind = new.kind AND key BETWEEN new.key AND new.data;
+    DELETE FROM records WHERE new.verb = 'delete all' AND owner = new.owner;
     UPDATE records SET expires = new.expires WHERE new.verb = 'expire'
         AND owner = new.owner AND kind = new.kind AND expires IS NULL;
     SELECT RAISE(ABORT, '{CONFLICT}') WHERE new.verb = 'expect' AND new.data IS NOT (
@@ -59,6 +63,8 @@ def row_of(change: Change) -> tuple[object, ...]:
         return "put", *change
     if isinstance(change, Delete | Expect):
         return "delete" if isinstance(change, Delete) else "expect", *change, None, None
+    if isinstance(change, DeleteAll):
+        return "delete all", change.owner, None, None, None, None, None
     if isinstance(change, Expire):
         return "expire", change.owner, change.kind, None, None, None, change.when
     return "dismiss", None, None, change.id, None, None, None

@@ -32,7 +32,7 @@ async def open_file(
     path: Path, synchronous: str, timeout: float, purpose: str
 ) -> AsyncIterator[SQLiteSession]:
     async with open_bridge() as bridge:
-        session = SQLiteSession(path, bridge)
+        session = SQLiteSession(path, bridge, timeout)
         opener = _Opener(path, session, synchronous, timeout)
         try:
             with anyio.CancelScope(shield=True):
@@ -66,7 +66,8 @@ class _Opener:
     async def open(self, purpose: str) -> None:
         try:
             _check_place(self._path, purpose)
-            await {"own": self._own, "visit": self._visit, "read": self._read}[purpose]()
+            ways = {"own": self._own, "copy": self._copy, "visit": self._visit, "read": self._read}
+            await ways[purpose]()
         except OSError as error:
             raise StoreError(f"{self._path} cannot be opened: {error}") from error
 
@@ -80,12 +81,18 @@ class _Opener:
         self._session.reader = await self._connect(self.connections, "ro")
         self.connections.enter_context(locks.keeping_the_log(self._path))
 
+    async def _copy(self) -> None:
+        """Lock the file but do not migrate it, so that an older version can still open it."""
+        await self._look_as_a_guest(self.connections, thorough=True)
+        await self._lock(len(schema.MIGRATIONS))
+
     async def _read(self) -> None:
         await self._look_as_a_guest(self.connections)
 
-    async def _look_as_a_guest(self, stack: AsyncExitStack) -> None:
-        if await self._look(stack, thorough=False) < len(schema.MIGRATIONS):
-            raise StoreError(f"{self._path} is empty or old: open it with open_system first")
+    async def _look_as_a_guest(self, stack: AsyncExitStack, thorough: bool = False) -> None:
+        """All formats so far have the same tables, so an old file needs no migration for this."""
+        if not await self._look(stack, thorough):
+            raise StoreError(f"{self._path} is empty: open it with open_system first")
 
     async def _visit(self) -> None:
         async with AsyncExitStack() as looking:
@@ -164,7 +171,8 @@ async def _migrate(writer: aiosqlite.Connection, path: Path) -> None:
     """If this fails, closing the connection rolls it back."""
     ((version,),) = await writer.execute_fetchall("PRAGMA user_version")
     _check_version(path, version)
-    if steps := [statement for step in schema.MIGRATIONS[version:] for statement in step]:
+    if version < len(schema.MIGRATIONS):
+        steps = [statement for step in schema.MIGRATIONS[version:] for statement in step]
         steps += [f"PRAGMA application_id = {schema.APPLICATION_ID}"]
         steps += [f"PRAGMA user_version = {len(schema.MIGRATIONS)}"]
         await _execute(writer, ";".join(["BEGIN IMMEDIATE", *steps, "COMMIT"]))

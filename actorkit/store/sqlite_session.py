@@ -18,6 +18,7 @@ from ..core.store import (
     Change,
     Conflict,
     Record,
+    Rejected,
     Request,
     inbox_is_full,
 )
@@ -30,6 +31,20 @@ _POLL = 0.1
 # SQLite takes 32,766 parameters in a statement.
 _CHANGES_IN_A_STATEMENT = 1000
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_REJECTIONS = ("SQLITE_TOOBIG", "SQLITE_MISMATCH", "SQLITE_CONSTRAINT")
+# A trigger that somebody has added can fail for any reason, also for one that passes.
+_RAISED_BY_A_TRIGGER = "SQLITE_CONSTRAINT_TRIGGER"
+
+# Each step jumps to the next owner in the index, without reading the records in between.
+_OWNERS = """
+WITH RECURSIVE found (name) AS (
+    SELECT min(owner) FROM records WHERE owner BETWEEN ?1 AND ?2
+    UNION ALL
+    SELECT (SELECT min(owner) FROM records WHERE owner > name AND owner <= ?2)
+        FROM found WHERE name IS NOT NULL
+    LIMIT ?3
+) SELECT name FROM found WHERE name IS NOT NULL
+"""
 
 
 class SQLiteSession:
@@ -38,20 +53,27 @@ class SQLiteSession:
     reader: aiosqlite.Connection
     writer: aiosqlite.Connection
 
-    def __init__(self, path: Path, bridge: Bridge) -> None:
+    def __init__(self, path: Path, bridge: Bridge, timeout: float) -> None:
         self._path = path
         self._bridge = bridge
+        self._timeout = timeout
         self._damage: str | None = None
+        self._writing = anyio.Lock(fast_acquire=True)
+        """Makes commits wait for `compact`, which may take longer than their timeout."""
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
             return await self._bridge(work)
-        except (sqlite3.Error, UnicodeEncodeError) as error:
+        except (UnicodeEncodeError, OverflowError) as error:  # A value could not be bound.
+            raise Rejected(f"{self._path}: {error}") from error
+        except sqlite3.Error as error:
             if str(error) == schema.CONFLICT:
                 raise Conflict(f"{self._path} has changed since it was read") from None
             name = getattr(error, "sqlite_errorname", "")
             if name.startswith("SQLITE_BUSY"):
                 raise Busy(f"{self._path} stayed locked by another process's write") from error
+            if name.startswith(_REJECTIONS) and name != _RAISED_BY_A_TRIGGER:
+                raise Rejected(f"{self._path}: {error}") from error
             if name.startswith(_DAMAGE):
                 self._damage = f"{self._path} is corrupt, or is not an actorkit store: {error}"
             raise StoreError(self._damage or f"{self._path}: {error}") from error
@@ -84,6 +106,13 @@ class SQLiteSession:
         )
         return [Record(*row) for row in rows]
 
+    async def owners(self, first: str, last: str, limit: int) -> list[str]:
+        return [owner for (owner,) in await self.select(_OWNERS, first, last, limit)]
+
+    async def kinds(self, owner: str) -> list[str]:
+        sql = "SELECT DISTINCT kind FROM records WHERE owner = ? ORDER BY kind"
+        return [kind for (kind,) in await self.select(sql, owner)]
+
     async def requests(self, after: int) -> list[Request]:
         # Others write this table, so nothing in it is trusted to be of its column's type.
         rows = await self.select(
@@ -100,12 +129,19 @@ class SQLiteSession:
 
     async def commit(self, changes: Sequence[Change]) -> None:
         if changes:
-            await self.run(self._commit(changes))
+            async with self._writing:
+                await self.run(self._commit(changes))
 
     async def purge(self, now: float, limit: int) -> int:
         sql = """DELETE FROM records
             WHERE rowid IN (SELECT rowid FROM records WHERE expires <= ? LIMIT ?)"""
-        return await self.run(self._count_changes(sql, (now, limit)))
+        async with self._writing:
+            return await self.run(self._count_changes(sql, (now, limit)))
+
+    async def compact(self) -> None:
+        async with self._writing:
+            with anyio.CancelScope(shield=True):
+                await self.run(self._compact())
 
     async def leave(self, data: str, time: float) -> None:
         sql = "INSERT INTO inbox (data, time) SELECT ?, ? WHERE (SELECT count(*) FROM inbox) < ?"
@@ -126,6 +162,26 @@ class SQLiteSession:
         except BaseException:
             await writer.rollback()
             raise
+
+    async def _compact(self) -> None:
+        """Rewrite the file and empty its log.
+
+        `secure_delete` would not be enough: it does not clear what was freed while it was off.
+        """
+        self._refuse_if_damaged()
+        # The writer's connection keeps temporary tables in memory, and VACUUM copies the file.
+        uri = f"{self._path.as_uri()}?mode=rw"
+        async with aiosqlite.connect(
+            uri, uri=True, isolation_level=None, timeout=self._timeout
+        ) as connection:
+            for statement in ("PRAGMA temp_store = FILE", "PRAGMA synchronous = FULL", "VACUUM"):
+                await connection.execute_fetchall(statement)
+            [(is_busy, _, _)] = await connection.execute_fetchall("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_busy:
+            raise Busy(
+                f"{self._path} still holds deleted data, because another connection is in the"
+                " middle of reading it: try again when that read has ended"
+            )
 
     async def _count_changes(self, sql: str, values: Sequence[object]) -> int:
         self._refuse_if_damaged()

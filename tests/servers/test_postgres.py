@@ -8,12 +8,14 @@ import pytest
 import format_1_checks
 import format_1_cluster
 from actorkit import PostgresStore, StoreError, open_system
-from actorkit.memory import Note, Session
+from actorkit.core.store import Record, Rejected
+from actorkit.memory import Memory, Note, Session
 from daemons import PASSWORD
+from nodes import Member, cluster_of, go
 from ports import free_port
 from remembering import Topics, anns, texts
 from store_contract import *  # noqa: F403
-from stored import Clerk, approval, clerk, deploy, sql, until
+from stored import Clerk, approval, clerk, deploy, long_text, sql, until
 from traced import beside, command, report
 
 
@@ -149,3 +151,93 @@ async def test_format_1_opens_whole_after_a_migration(url, tmp_path):
 async def test_format_1_of_a_cluster_opens_whole(postgres, url, nats):
     postgres.sql(url, format_1_cluster.FILE.read_text())
     await format_1_cluster.check(url, nats.url)
+
+
+async def test_migrate_copies_long_names_and_leaves_the_file_in_its_format(url, tmp_path):
+    file = shutil.copy(format_1_checks.FILE, tmp_path)
+    record = Record(long_text(1000), "reply", long_text(1000, 1), "1")
+    sql(file, "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", *record)
+    await beside(report, "migrate", file, url)
+    async with PostgresStore(url)._read() as reader:
+        assert await reader.read(record.owner, ["reply"], record.key, record.key) == [record]
+    assert sql(file, "PRAGMA user_version") == [(1,)]
+
+
+async def test_long_names_of_format_1_are_still_found(postgres, url, tmp_path):
+    path, message_id = long_text(300), "龍" * 100
+    async with open_system(store=(file := tmp_path / "agents.db"), trace=None) as system:
+        await (await clerk(system, name=path)).options(message_id=message_id).ask(Clerk.add, 5)
+        await Memory(embedder=Topics()).view(system, actor=path).remember("my cat")
+    postgres.sql(url, format_1_cluster.FILE.read_text())
+    for row in sql(file, "SELECT owner, kind, key, data FROM records WHERE owner != ''"):
+        values = ", ".join(f"$q${field}$q$" for field in row)
+        postgres.sql(url, f"INSERT INTO actorkit.records VALUES ({values})")
+    async with PostgresStore(url)._read() as reader:  # A visitor reads it without migrating it.
+        assert len(await reader.read(path, ["reply"])) == 1
+    assert format_of(postgres, url) == ["actorkit format 1"]
+
+    async with open_system(store=url) as system:
+        ref = await clerk(system, name=path)
+        assert await ref.options(message_id=message_id).ask(Clerk.add, 5) == 5
+        assert await ref.ask(Clerk.add, 1) == 6
+        memory = Memory(embedder=Topics()).view(system, actor=path)
+        assert texts(await memory.search("kitten")) == ["my cat"]
+    assert format_of(postgres, url) == ["actorkit format 2"]
+    assert postgres.sql(url, "SELECT count(*) FROM actorkit.notes") == ["2"]
+
+
+def format_of(postgres, url):
+    return postgres.sql(url, "SELECT obj_description('actorkit'::regnamespace)")
+
+
+async def test_the_migration_waits_until_the_older_nodes_have_stopped(postgres, url):
+    postgres.sql(url, format_1_cluster.FILE.read_text())
+    async with PostgresStore(url)._visit() as older_node:
+        assert await older_node.link.lock(shared=True)
+        with pytest.raises(StoreError, match=r"format 1.*stop all the older nodes"):
+            async with open_system(store=url):
+                pass
+        assert format_of(postgres, url) == ["actorkit format 1"]
+    async with deploy(url) as (_, ref):
+        assert await ref.ask(Clerk.add, 1) == 1
+
+
+async def test_long_keys_and_ids_work_between_nodes(url, nats):
+    async def setup(system, name):
+        await system.spawn(lambda: Member(name), name=long_text(1000), durable=True)
+
+    async with cluster_of("ab", url, nats, setup) as cluster:
+        for path in (f"members/{long_text(1000)}", long_text(1000)):
+            for number, system in enumerate(cluster.systems.values(), 1):
+                ref = system.lookup(Member, path)
+                once = ref.options(message_id=long_text(1000, number))
+                for _ in range(2):
+                    await once.tell(Member.add, 1)
+                await ref.signal(go, "posted")
+                assert (await once.ask(Member.add, 1), await ref.ask(Member.wait)) == (
+                    number,
+                    "posted",
+                )
+
+
+async def test_only_what_can_never_be_written_is_rejected(postgres, url, store):
+    ten_megabytes = "x" * 10_000_000
+    async with store._own() as session:
+        postgres.sql(
+            url,
+            "ALTER TABLE actorkit.records ADD CHECK (key != 'forbidden');"
+            " CREATE FUNCTION full_disk() RETURNS trigger LANGUAGE plpgsql"
+            " AS $$ BEGIN RAISE disk_full; END $$;"
+            " CREATE TRIGGER full_disk BEFORE INSERT ON actorkit.records"
+            " FOR EACH ROW WHEN (NEW.key = 'full') EXECUTE FUNCTION full_disk()",
+        )
+        for changes in (
+            [Record("a", "b", "forbidden", "1")],
+            [Record("a", "b", "\0", "1")],
+            [Record("a", "b", f"{key}", ten_megabytes) for key in range(110)],
+        ):
+            with pytest.raises(Rejected):
+                await session.commit(changes)
+        with pytest.raises(StoreError, match="DiskFull") as caught:
+            await session.commit([Record("a", "b", "full", "1")])
+        assert not isinstance(caught.value, Rejected)

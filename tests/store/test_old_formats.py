@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import format_1_checks
+from actorkit import open_system
 from actorkit.cluster import layout as cluster
 from actorkit.core.durable import kinds
 from actorkit.trace import layout as trace
+from actorkit.trace import open_trace
 from stored import sql
 
 
@@ -38,3 +40,17 @@ def test_the_fixtures_hold_every_kind_of_record(tmp_path):
 @pytest.mark.real_time
 async def test_format_1(tmp_path):
     await format_1_checks.check(shutil.copy(format_1_checks.FILE, tmp_path))
+
+
+@pytest.mark.anyio
+@pytest.mark.real_time
+async def test_only_a_system_migrates_format_1_and_it_rewrites_no_record(tmp_path):
+    file = shutil.copy(format_1_checks.FILE, tmp_path)
+    unfinished = "SELECT * FROM records WHERE kind IN ('step', 'message', 'reply') ORDER BY 1, 2, 3"
+    before = sql(file, unfinished)
+    async with open_trace(file) as old:
+        assert await old.runs()
+    assert sql(file, "PRAGMA user_version") == [(1,)]
+    async with open_system(store=file):
+        pass
+    assert (sql(file, "PRAGMA user_version"), sql(file, unfinished)) == ([(2,)], before)

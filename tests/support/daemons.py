@@ -1,4 +1,4 @@
-"""PostgreSQL and NATS on loopback, from the PATH."""
+"""PostgreSQL, PgBouncer and NATS on loopback, from the PATH."""
 
 import itertools
 import os
@@ -37,6 +37,10 @@ class Daemon:
             assert time.monotonic() < deadline, f"{self.process.args[0]} does not come up"
             time.sleep(0.02)
 
+    def listens(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+
     def restart(self, seconds):
         self.stop()
         time.sleep(seconds)
@@ -44,9 +48,12 @@ class Daemon:
 
 
 class Nats(Daemon):
-    def __init__(self, *options):
+    def __init__(self, *options, with_password=True):
         self.port, self.options = free_port(), options
-        self.url = f"nats://node:{PASSWORD}@127.0.0.1:{self.port}"
+        self.url = f"nats://127.0.0.1:{self.port}"
+        if with_password:
+            self.options += ("--user", "node", "--pass", PASSWORD)
+            self.url = f"nats://node:{PASSWORD}@127.0.0.1:{self.port}"
 
     @classmethod
     def several(cls, count):
@@ -56,17 +63,12 @@ class Nats(Daemon):
 
     def start(self):
         words = [program("nats-server"), "-a", "127.0.0.1", "-p", str(self.port), *self.options]
-        words += ["--user", "node", "--pass", PASSWORD]
         self.process = subprocess.Popen(words, stderr=subprocess.DEVNULL)
-        self.wait_until(self._listens)
+        self.wait_until(self.listens)
 
     def stop(self):
         self.process.kill()
         self.process.wait()
-
-    def _listens(self):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return True
 
 
 class Postgres(Daemon):
@@ -126,3 +128,36 @@ class Postgres(Daemon):
         return subprocess.run(
             [self._bin / name, *words], capture_output=True, text=True, **self._user
         )
+
+
+class PgBouncer(Daemon):
+    def __init__(self, postgres, **settings):
+        self.port, self._postgres = free_port(), postgres
+        self.folder = Path(tempfile.mkdtemp(prefix="actorkit-pgbouncer-"))
+        (self.folder / "users").write_text(f'"app" "{PASSWORD}"\n')
+        settings |= {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        settings |= {"auth_type": "scram-sha-256", "auth_file": self.folder / "users"}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines))
+        self._user = {}
+        if os.geteuid() == 0:  # It refuses to run as root.
+            self._user = {"user": "nobody"}
+            shutil.chown(self.folder, "nobody")
+
+    def __exit__(self, *error):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def start(self):
+        words = [program("pgbouncer"), self.folder / "pgbouncer.ini"]
+        self.process = subprocess.Popen(words, stderr=subprocess.DEVNULL, **self._user)
+        self.wait_until(self.listens)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def url_for(self, url):
+        """The pooler's URL for the database that `url` reaches directly."""
+        return url.replace(f":{self._postgres.port}/", f":{self.port}/")

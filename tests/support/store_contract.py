@@ -6,8 +6,22 @@ import anyio
 import pytest
 
 from actorkit import StoreError, open_system
-from actorkit.core.store import MOST_REQUESTS, Conflict, Delete, Dismiss, Expect, Expire, Record
-from stored import Clerk, clerk
+from actorkit.core.store import (
+    LAST_KEY,
+    MOST_REQUESTS,
+    Conflict,
+    Delete,
+    DeleteAll,
+    Dismiss,
+    Expect,
+    Expire,
+    Record,
+    Rejected,
+)
+from actorkit.memory import Memory, Note, Session
+from actorkit.schedule import hold_lease
+from remembering import Topics, texts
+from stored import Clerk, approval, clerk, long_text
 
 pytestmark = [pytest.mark.anyio, pytest.mark.real_time]
 
@@ -146,3 +160,76 @@ async def test_a_send_cancelled_at_any_await_is_whole_or_absent(store):
             async with store._visit() as visit:
                 await visit.leave('{"path": "nobody", "retry": "x"}', system.now())
             assert await ref.ask(Clerk.add, 0) == sent
+
+
+async def test_owners_and_kinds_are_listed_and_an_owner_is_deleted_whole(store):
+    async with store._own() as session:
+        owners = ["a", "a b", "a/b", "a/b/c", "a/é", "a0"]
+        await session.commit([note(key, owner=owner) for owner in owners for key in "xy"])
+        await session.commit([note("x", owner="a/b", kind="alarm")])
+        assert await session.owners("a/", f"a/{LAST_KEY}", 10) == ["a/b", "a/b/c", "a/é"]
+        assert await session.owners("a", "b", 2) == ["a", "a b"]
+        assert await session.owners("b", "c", 2) == []
+        assert await session.kinds("a/b") == ["alarm", "note"]
+        await session.commit([DeleteAll("a/b")])
+        await session.compact()
+        assert await session.owners("", LAST_KEY, 10) == [it for it in owners if it != "a/b"]
+        assert await keys(session) == ["x", "y"]
+
+
+@pytest.mark.parametrize("length", [199, 200, 201, 5000])
+async def test_long_names_with_a_common_prefix_keep_their_order(store, length):
+    prefix = long_text(length)
+    names = sorted(["a", prefix, *(prefix + end for end in "abcdefgh"), prefix[:-1] + "\U0003ffff"])
+    owner = kind = names[5]
+    records = [Record(owner, kind, key, "1", due=place) for place, key in enumerate(names)]
+    async with store._own() as session:
+        await session.commit([*records, *(note("x", owner=it, kind=it) for it in names)])
+        await session.commit([Delete(owner, kind, "x", "x")])
+        assert await session.read(owner, [kind]) == await session.soonest(owner, 99) == records
+        assert await session.kinds(owner) == [kind]
+        for start, name in enumerate(names):
+            assert await session.read(owner, [kind], name, name) == [records[start]]
+            assert await session.read(owner, [kind], name, limit=3) == records[start:][:3]
+            before = await session.read(owner, [kind], "", name, limit=3, backwards=True)
+            assert before == records[start::-1][:3]
+            assert await session.owners(name, LAST_KEY, 3) == names[start:][:3]
+        with pytest.raises(Conflict):
+            await session.commit([Expect(owner, kind, names[3], None)])
+        await session.commit([Expect(*records[3][:4]), Delete(owner, kind, names[3], names[6])])
+        assert await session.read(owner, [kind, "other"]) == records[:3] + records[7:]
+        await session.commit([Expire(owner, kind, 1), DeleteAll(names[4])])
+        assert await session.purge(2, 99) == len(records) - 4
+        assert await session.owners("", LAST_KEY, 99) == names[:4] + names[6:]
+
+
+async def test_every_name_works_at_its_limit(store):
+    name, key, message_id = (long_text(1000, seed) for seed in range(3))
+    for run in (1, 2):
+        async with open_system(store=store) as system, hold_lease(system, name) as lease:
+            family = await system.family(lambda: Clerk(wait_for_approval), name=name)
+            ref = family[key].options(session=long_text(200))
+            await ref.options(message_id=message_id).tell(Clerk.add, 5)
+            await ref.signal(approval, True, id=key)
+            assert await ref.ask(Clerk.work, key) is True
+            assert (await ref.ask(Clerk.add, 0), lease.fence) == (5, run)
+
+            session = Session(system, long_text(200))
+            await session.set(long_text(200), run)
+            assert await session.values() == {long_text(200): run}
+            memory = Memory(embedder=Topics()).view(system, actor=ref.path)
+            await memory.remember(Note("my cat", kind="note", source=long_text(500)))
+            assert texts(await memory.search("kitten")) == ["my cat"]
+
+
+async def wait_for_approval(self, id):
+    return await self.wait_for(approval, id=id)
+
+
+@pytest.mark.parametrize("bad", [note("\ud800"), note("a", '"\ud800"'), note("\ud800" * 300)])
+async def test_invalid_text_is_rejected_and_the_store_goes_on(store, bad):
+    async with store._own() as session:
+        with pytest.raises(Rejected):
+            await session.commit([note("lost"), bad])
+        await session.commit([note("kept")])
+        assert await keys(session) == ["kept"]

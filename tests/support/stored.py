@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import asynccontextmanager, closing
+from random import Random
 
 import anyio
 import attrs
@@ -68,6 +69,11 @@ async def run_for(seconds, store, script, *, start=False):
             await ref.tell(Clerk.work)
         await anyio.sleep(seconds)
         return await ref.ask(Clerk.seen)
+
+
+def long_text(length, seed=0):
+    """Random Chinese characters of four bytes each, which a database cannot compress."""
+    return "".join(map(chr, Random(seed).choices(range(0x20000, 0x2A6D0), k=length)))
 
 
 def sql(path, statement, *values):

@@ -14,21 +14,19 @@ from ...core.durable import kinds
 from ...core.runtime import Runtime
 from ...core.store import Record
 from ...store import postgres_schema as schema
+from ...store.postgres_names import index_form
 from ..notes import note_from
 from .catalogue import Catalogue
 from .ranking import REACH, Entry, Pool, Probe, rarity
 from .words import telling
 
 if TYPE_CHECKING:
-    from ...store.postgres_link import Link
+    from ...store.postgres_link import Connection, Link
 
 _AT_ONCE = 500
 _TWINS, _TERMS_OF_A_TWIN = 8, 32
 _LIVE = "notes.owner = $1 AND (notes.expires IS NULL OR notes.expires > $2)"
 _ADMITTED = f"{_LIVE} AND (cardinality($3::text[]) = 0 OR kind = ANY($3)) AND tags @> $4::text[]"
-_COMPARABLE = f"""FROM vectors JOIN notes USING (owner, key) WHERE {_ADMITTED} AND model = $5
-    AND is_embedded AND vector_dims(embedding) = (SELECT vector_dims($6::text::halfvec))"""
-_DISTANCE = "embedding <#> (SELECT $6::text::halfvec)"
 _SIDE = f"""(SELECT key FROM notes WHERE {_LIVE} AND source = it.source AND key {{}} it.key
     ORDER BY key {{}} LIMIT {REACH})"""
 
@@ -37,10 +35,11 @@ class PostgresCatalogue(Catalogue):
     def __init__(self, runtime: Runtime, link: Link) -> None:
         super().__init__(runtime)
         self._link, self._fetch = link, link.fetch
-        self._has_vectors = False
+        self._pgvector = ""
+        """The quoted name of the extension's schema, once the table of vectors exists."""
 
     async def gather(self, owner: str, model: str, probe: Probe) -> tuple[Pool, int]:
-        await self._catch_up(owner)
+        await self._catch_up(owner := index_form(owner))
         live = owner, self._runtime.now()
         admitted = *live, list(probe.kinds), list(map(dumps, probe.tags))
         [(size, length)] = await self._fetch(
@@ -58,11 +57,12 @@ class PostgresCatalogue(Catalogue):
         like = "" if probe.vector is None else _as_text(probe.vector)
         if like:
             await self._catch_up_with_vectors(owner)
-            sql = f"SELECT key {_COMPARABLE} ORDER BY {_DISTANCE} LIMIT $7"
+            comparable, distance = self._vector_clauses()
+            sql = f"SELECT key {comparable} ORDER BY {distance} LIMIT $7"
             rankings.append(
                 [it[0] for it in await self._fetch(sql, *admitted, model, like, probe.candidates)]
             )
-            sql = f"SELECT count(*) {_COMPARABLE}"
+            sql = f"SELECT count(*) {comparable}"
             [(usable,)] = await self._fetch(sql, *live, [], [], model, like)
         near = await self._neighbours(live, [id for ids in rankings for id in ids])
         leading = {
@@ -79,7 +79,7 @@ class PostgresCatalogue(Catalogue):
             if id in known and probe.admits(known[id].note)
         }
         if like:
-            sql = f"SELECT key, -({_DISTANCE}) {_COMPARABLE} AND key = ANY($7)"
+            sql = f"SELECT key, -({distance}) {comparable} AND key = ANY($7)"
             pool.similarities = dict(
                 await self._fetch(sql, *live, [], [], model, like, list(known))
             )
@@ -88,7 +88,7 @@ class PostgresCatalogue(Catalogue):
     async def twins_of(
         self, owner: str, model: str, entries: Sequence[Entry]
     ) -> tuple[list[list[Entry]], int]:
-        await self._catch_up(owner)
+        await self._catch_up(owner := index_form(owner))
         live, found = (owner, self._runtime.now()), []
         [(size,)] = await self._fetch(f"SELECT count(*) FROM notes WHERE {_LIVE}", *live)
         for entry in entries:
@@ -100,6 +100,15 @@ class PostgresCatalogue(Catalogue):
             )
         known = await self._entries(owner, {id for ids in found for id in ids})
         return [[known[id] for id in ids if id in known] for ids in found], size
+
+    def _vector_clauses(self) -> tuple[str, str]:
+        """The SQL for the notes whose vectors can be compared with `$6`, and for their distance."""
+        pgvector = self._pgvector
+        query = f"$6::text::{pgvector}.halfvec"
+        comparable = f"""FROM vectors JOIN notes USING (owner, key)
+            WHERE {_ADMITTED} AND model = $5 AND is_embedded
+            AND {pgvector}.vector_dims(embedding) = (SELECT {pgvector}.vector_dims({query}))"""
+        return comparable, f"embedding OPERATOR({pgvector}.<#>) (SELECT {query})"
 
     async def _by_words(
         self, admitted: Sequence[Any], terms: list[str], weights: Sequence[float], limit: int
@@ -143,24 +152,34 @@ class PostgresCatalogue(Catalogue):
                     length,
                     note.kind,
                     list(map(dumps, note.tags)),
-                    source,
+                    source and index_form(source),
                     note.expires,
                 )
                 values.append((owner, note.id, row["revision"], *own))
             await self._link.run(partial(_for_each, sql, values))
 
     async def _catch_up_with_vectors(self, owner: str) -> None:
-        sql = """WITH caught AS (
+        self._pgvector = self._pgvector or await self._link.run(_create_vector_table)
+        sql = f"""WITH caught AS (
             UPDATE notes SET is_embedded = true
                 WHERE owner = $1 AND key = $2 AND revision = $3 RETURNING 1
-        ) INSERT INTO vectors SELECT $1, $2, $4, $5::text::halfvec FROM caught
+        ) INSERT INTO vectors SELECT $1, $2, $4, $5::text::{self._pgvector}.halfvec FROM caught
             ON CONFLICT (owner, key) DO UPDATE SET model = $4, embedding = excluded.embedding"""
-        if not self._has_vectors:
-            await self._link.run(lambda connection: connection.execute(schema.VECTORS))
-            self._has_vectors = True
         while rows := await self._behind(owner, kinds.VECTOR, "NOT is_embedded"):
             values = await self.work(20 * len(rows), partial(_vectors_in, owner, rows))
             await self._link.run(partial(_for_each, sql, values))
+
+
+async def _create_vector_table(connection: Connection) -> str:
+    """Returns the schema of pgvector, which hosting services install in various places."""
+    find = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'vector'"
+    async with connection.transaction():
+        await connection.execute("SELECT pg_advisory_xact_lock(hashtext('actorkit vectors'))")
+        if await connection.fetchval(find) is None:
+            await connection.execute("CREATE EXTENSION vector SCHEMA public")
+        pgvector: str = await connection.fetchval(find)
+        await connection.execute(schema.VECTORS.format(pgvector=pgvector))
+    return pgvector
 
 
 async def _for_each(sql: str, values: list[Any], connection: Any) -> None:
