@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
 
 from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
 
@@ -16,6 +17,10 @@ from .core.system import System
 from .core.tap import Tracing
 from .store.places import store_at
 from .tools.classifier import Classifier
+
+if TYPE_CHECKING:
+    from .core.durable.storage import Storage
+    from .core.durable.subject import Subject
 
 
 def open_system(
@@ -88,6 +93,7 @@ async def _open(
                 await (storage := Storage(runtime, session, retention)).open(
                     is_shared=bool(cluster)
                 )
+                storage.purger.steps.append(_purge_trace)
                 if cluster is not None:
                     with needs_extra("cluster", "A cluster"):
                         from .cluster.node import join
@@ -111,3 +117,10 @@ async def _open(
                 await runtime.drain(drain)
     finally:
         current_runtime.set(outer)
+
+
+async def _purge_trace(storage: "Storage", subject: "Subject") -> None:
+    """It runs with `trace=None` too, because an earlier system may have kept a trace."""
+    from .trace.purging import purge_trace
+
+    await purge_trace(storage, subject)

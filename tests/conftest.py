@@ -9,7 +9,9 @@ from trio.testing import MockClock
 
 from virtual_time import VirtualLoop
 
-pytest.register_assert_rewrite("format_1_checks", "format_1_cluster", "store_contract")
+pytest.register_assert_rewrite(
+    "format_1_checks", "format_1_cluster", "store_contract", "erasing_contract"
+)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

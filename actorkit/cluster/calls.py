@@ -42,7 +42,8 @@ class Call:
 
     def __init__(self, id: str, unit: str | None, envelope: Json, text: str, now: float) -> None:
         self.id, self.unit, self.envelope, self.text = id, unit, envelope, text
-        self.node: str | None = None
+        self.node: str | None = envelope.get("node")
+        """A call whose envelope names a node is for that node itself, and not for an actor."""
         self.wait: Far | None = None
         self.began = self.heard_at = now
         self.sent_at = -1e9
@@ -104,7 +105,12 @@ class Calls:
             if (wait := call.wait) is None or wait.is_over():
                 continue
             path, silence = call.envelope["path"], now - call.heard_at
-            if call.unit is None:
+            if "node" in call.envelope:
+                if call.node not in membership.beats:
+                    wait.wake({"value": None})
+                elif min(silence, now - call.sent_at) > _SILENCE:
+                    self._send(call)
+            elif call.unit is None:
                 is_dead = call.node is not None and call.node not in membership.beats
                 if is_dead or silence > membership.lease:
                     text = (

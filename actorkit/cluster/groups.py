@@ -12,6 +12,7 @@ from supervisors.life import Watchable
 
 from ..core import supervised
 from ..core.cell import Cell
+from ..core.durable.erasing import Eraser
 from ..core.durable.family import Members
 from ..core.parent import start_child
 from .calls import Far
@@ -26,8 +27,8 @@ _LONGEST_GRACE = 30
 class Shards:
     kind = "family"
 
-    def __init__(self, family: Members, placement: Placement) -> None:
-        self._family, self._placement = family, placement
+    def __init__(self, family: Members, placement: Placement, eraser: Eraser) -> None:
+        self._family, self._placement, self._eraser = family, placement, eraser
         self.units = [f"{family.path}//{number:02}" for number in range(SHARDS)]
         family.is_ours = lambda name: shard_of(family.path, name) in placement.held
 
@@ -48,6 +49,16 @@ class Shards:
         async with anyio.create_task_group() as tasks:
             for cell in self._cells_of(unit):
                 tasks.start_soon(_stop, cell, self._placement)
+        # The next owner would wake a member that is only half erased.
+        while self._placement.may_wait() and any(
+            self._is_in(unit, it) for it in self._eraser.paths
+        ):
+            with anyio.move_on_after(TICK):
+                await self._eraser.changed()
+
+    def _is_in(self, unit: str, path: str) -> bool:
+        family, *names = path.split("/")
+        return bool(names) and shard_of(family, names[0]) == unit
 
     def _cells_of(self, unit: str) -> list[Cell]:
         family = self._family

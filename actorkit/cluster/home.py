@@ -14,6 +14,7 @@ from ..core import supervised
 from ..core.asking import Asking
 from ..core.data.form import Json
 from ..core.durable.storage import Storage
+from ..core.durable.subject import Subject
 from ..core.errors import ActorCrashed, ActorStopped, DataError, StoreError
 from ..core.inbox import Inbox
 from ..core.message import Message
@@ -86,7 +87,9 @@ class Home:
             raise Moved
         inbox, fence = self._runtime.inboxes.get(path), self._placement.held[unit]
         if verb == "erase":
-            await self._storage.erase(path)
+            await self._storage.eraser.erase_here(path)
+        elif verb == "purge" and (subject := Subject.from_text(argument or "")).path == path:
+            await self._storage.purger.purge_here(subject)
         elif verb not in ("stop", "join"):
             raise DataError(f"{path} takes no such order")
         elif inbox is not None:

@@ -6,13 +6,7 @@ from hashlib import blake2b
 from ..core.durable import kinds
 
 OWNER, NODE, BEAT, POST = kinds.CLUSTER, kinds.NODE, kinds.BEAT, kinds.POST
-
-UNIT = "unit"
-"""Who has it: the `node`, the `life` of that node, and the `fence` of this tenure."""
-RETIRED = "retired"
-"""Changes when a single actor has stopped for good, which holds for every node."""
-LARGE = "large"
-"""What NATS would not carry."""
+UNIT, RETIRED, LARGE = kinds.UNIT, kinds.RETIRED, kinds.LARGE
 SLOT = "slot"
 
 SHARDS = 64

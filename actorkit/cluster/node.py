@@ -16,6 +16,7 @@ from ..core.data.arguments import Arguments
 from ..core.data.form import Json
 from ..core.durable.family import Members
 from ..core.durable.storage import Storage
+from ..core.durable.subject import Subject
 from ..core.errors import DataError, StoreError
 from ..core.events import Feed
 from ..core.inbox import Inbox
@@ -71,6 +72,7 @@ class OwnNode:
         self._events: Feed[Json] = Feed(self._pass_to_topic)
         self._strangers: dict[str, float] = {}
         self._chores = anyio.CancelScope()
+        self._has_started = False
 
     # Its life.
 
@@ -83,6 +85,7 @@ class OwnNode:
         self._runtime.cluster = self
 
     def start(self) -> None:
+        self._has_started = True
         self._runtime.start_soon(self._do_chores)
 
     async def leave(self, drain: float, shutdown: float) -> None:
@@ -203,6 +206,14 @@ class OwnNode:
                 await self.placement.changed()
         return result
 
+    def offered(self) -> list[str]:
+        return list(self.placement.kinds)
+
+    async def forget_on_other_nodes(self, subject: Subject) -> None:
+        await self.placement.settle()  # A node may have just joined.
+        for node in sorted(self.placement.membership.beats.keys() - {self._mail.name}):
+            await self._sending.forget(node, subject)
+
     def _unit_for(self, path: str) -> str:
         if (unit := self.unit_of(path)) is None:
             raise TypeError(f"{path} is a pool across nodes, which takes only messages")
@@ -211,7 +222,7 @@ class OwnNode:
     # Placing.
 
     def place_family(self, family: Members) -> None:
-        self.placement.groups[family.path] = Shards(family, self.placement)
+        self.placement.groups[family.path] = Shards(family, self.placement, self._storage.eraser)
         self.placement.sum_up()
 
     def place_pool(self, inbox: Inbox) -> None:
@@ -271,6 +282,9 @@ class OwnNode:
                 self._mail.to_node(envelope["from"], answer | {"moved": True})
                 raise DataError(f"{path!r:.100} is not offered to the cluster")
             self._desk.take(envelope, unit)
+        elif verb == "forget":
+            if self._has_started:  # Until then it can run no task, and is asked again.
+                self._desk.take(envelope, None)
         elif verb == "post":
             self._post.deliver_soon(self.unit_of(envelope["path"]) or "", envelope["path"])
         elif verb == "working":

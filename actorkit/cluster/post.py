@@ -93,11 +93,24 @@ class Post:
         round = self._rounds.setdefault(path, _Round())
         async with round.lock:
             round.is_due = False
-            while page := await self._read(unit, path, _AT_ONCE):
-                for record in page:
-                    await self._deliver(unit, path.removesuffix(SIGNALS), record)
-                if len(page) < _AT_ONCE:
-                    break
+            while await self._deliver_page(unit, path):
+                pass
+
+    async def _deliver_page(self, unit: str, path: str) -> bool:
+        """Returns whether there may be more."""
+        actor, eraser = path.removesuffix(SIGNALS), self._storage.eraser
+        await eraser.wait_for(actor)
+        erasures = eraser.begun
+        page = await self._read(unit, path, _AT_ONCE)
+        for record in page:
+            # After an erasure has begun, the page may hold messages that have been deleted.
+            if eraser.begun != erasures:
+                return True
+            inbox = await reach(self._placement, self._runtime, unit, actor)
+            if eraser.begun != erasures:
+                return True
+            await self._deliver(inbox, actor, record)
+        return len(page) == _AT_ONCE
 
     async def look(self) -> None:
         """For what a lost notification, or the last owner, has left."""
@@ -147,9 +160,8 @@ class Post:
                     await self._runtime.ending.changed()
         round.is_due = False
 
-    async def _deliver(self, unit: str, path: str, record: Record) -> None:
-        taken = kinds.delete_one(*record[:3])
-        inbox, fields = await reach(self._placement, self._runtime, unit, path), None
+    async def _deliver(self, inbox: Inbox | None, path: str, record: Record) -> None:
+        taken, fields = kinds.delete_one(*record[:3]), None
         try:
             fields = json.loads(record.data)
             if inbox is None:

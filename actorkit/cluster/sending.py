@@ -17,6 +17,7 @@ from ..core.data.hints import chunk_type, result_type
 from ..core.durable import deaths, kinds
 from ..core.durable.signals import signal_fields
 from ..core.durable.storage import Storage
+from ..core.durable.subject import Subject
 from ..core.handlers import Handler
 from ..core.inbox import Inbox
 from ..core.message import Options
@@ -110,6 +111,12 @@ class Sending:
                 return await self._home.order(unit, path, verb, argument)
         envelope = {"verb": "order", "path": path, "order": verb, "argument": argument}
         return await self._call(unit, envelope, f"waits to {verb} {path}", None)
+
+    async def forget(self, node: str, subject: Subject) -> None:
+        """Returns when the node has done it, or has left the cluster."""
+        envelope = {"verb": "forget", "node": node, "path": subject.path}
+        envelope["subject"] = subject.to_text()
+        await self._call(None, envelope, f"waits for the node {node} to purge", None)
 
     def _is_here(self, unit: str | None, path: str) -> bool:
         if unit is None:

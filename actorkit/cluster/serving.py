@@ -16,6 +16,7 @@ from ..core.data.failures import encode_error
 from ..core.data.form import Json
 from ..core.data.hints import chunk_type, result_type
 from ..core.durable.storage import Storage
+from ..core.durable.subject import Subject
 from ..core.errors import DataError, Deadlock, StreamRestarted
 from ..core.inbox import Inbox
 from ..core.message import Message
@@ -65,6 +66,7 @@ class Served(Watchable):
 
     def say(self, **answer: Json) -> None:
         self.last = {"verb": "answer", "call": self.id, "n": self.wanted, **answer}
+        self.last["path"] = self.envelope["path"]  # A large answer is stored, and may be purged.
         self._desk.mail.to_node(self.asker, self.last)
 
     def finish(self, **answer: Json) -> None:
@@ -140,6 +142,9 @@ class Desk:
                 if envelope["verb"] == "order":
                     order = envelope["path"], envelope["order"], envelope["argument"]
                     served.finish(value=await self._home.order(unit, *order))
+                elif envelope["verb"] == "forget":
+                    await self.storage.purger.forget_here(Subject.from_text(envelope["subject"]))
+                    served.finish(value=None)
                 else:
                     work = partial(self._carry_out, served)
                     await self._home.visit(

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from supervisors.branch import Branch
@@ -91,10 +91,51 @@ class System(Parent):
         return Family(self._runtime, path)
 
     async def erase(self, path: str) -> None:
-        """Delete what the store holds for one stopped actor, sleeping member or pipeline."""
-        storage, cluster = self._runtime.storage_for("erase"), self._runtime.cluster
-        is_placed = cluster is not None and isinstance(path, str) and cluster.is_durable(path)
-        await (cluster.order(path, "erase") if cluster and is_placed else storage.erase(path))
+        """Delete the stored state at a path and below it, so that the path can start afresh.
+
+        This covers actors and their children, the members of a family, jobs, heartbeats and
+        pipelines, with their notes and the messages that wait for them. The trace and the dead
+        letters stay; `purge` removes those too.
+
+        Args:
+            path: The path to erase, such as `ref.path`. Nothing at or below it may be running.
+                A member of a family may be asleep.
+
+        Raises:
+            ValueError: Something at or below the path is running, or the system has no store.
+            TypeError: `path` is not a path.
+            StoreError: The store cannot be written.
+
+        If the call fails or is cancelled, some actors may remain. Call it again to finish.
+        """
+        await self._runtime.storage_for("erase").eraser.erase(path)
+
+    async def purge(
+        self, path: str, *, sessions: Iterable[str] = (), failure_patterns: bool = False
+    ) -> None:
+        """Remove a person's data for good.
+
+        This deletes all that `erase` does, and also the dead letters sent to or from the path and
+        every traced run in which it took part. A SQLite file is then rewritten, so that none of
+        the deleted bytes remain in it. Other writes wait for that.
+
+        Args:
+            path: The person's actor, such as `users["ann"].path`. A member of a family is stopped
+                if it is awake. Anything else at or below the path must be stopped first.
+            sessions: The ids of the person's sessions. Their values, turns, notes, dead letters
+                and traced runs are deleted too.
+            failure_patterns: Whether to delete all that `Adaptive` tools have learnt, because it
+                quotes errors. By default, only what contains the path is deleted.
+
+        Raises:
+            ValueError: Something at or below the path is still running, the caller is at or
+                below the path, or the system has no store.
+            TypeError: `path` is not a path, or `sessions` is not a collection of ids.
+            StoreError: The store cannot be written, or a reader keeps SQLite from clearing its log.
+
+        If the call fails or is cancelled, some data may remain. Call it again to finish.
+        """
+        await self._runtime.storage_for("purge").purger.purge(path, sessions, failure_patterns)
 
     def now(self) -> float:
         """Seconds since the epoch. A durable turn that runs again is told the same time."""

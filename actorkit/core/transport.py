@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .data.arguments import Arguments
     from .data.form import Json
     from .durable.family import Members
+    from .durable.subject import Subject
     from .inbox import Inbox
     from .message import Options
     from .signals import Signal
@@ -35,7 +36,13 @@ class Transport(Protocol):
         self, path: str, signal: Signal[T], value: T, id: object, options: Options
     ) -> None: ...
     async def order(self, path: str, verb: str, argument: Json = None) -> Any:
-        """Have the actor's node interrupt, stop, join or erase it."""
+        """Have the actor's node interrupt, stop, join, erase or purge it."""
+
+    def offered(self) -> list[str]:
+        """The paths of the families, actors, tasks and pools that any node has started."""
+
+    async def forget_on_other_nodes(self, subject: Subject) -> None:
+        """Have every other node call `Purger.forget_here`, and wait until each has."""
 
     def place_family(self, family: Members) -> None: ...
     def place_pool(self, inbox: Inbox) -> None: ...

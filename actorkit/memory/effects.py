@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from ..core.durable.journal import Step
 from ..core.errors import StoreError
 from ..core.message import current_journal
-from ..core.runtime import Runtime
 from ..core.store import Change
-from ..core.tap import Effect, through_tap
+from ..core.tap import Effect, annotate, through_tap
 from ..store.records import records_of
+from .scopes import Caller, calling_actor
 
 T = TypeVar("T")
 
@@ -21,15 +21,19 @@ Commit = Callable[[Sequence[Change], Any], Awaitable[None]]
 
 
 async def once(
-    runtime: Runtime,
+    caller: Caller,
     name: str,
     arguments: dict[str, Any],
     returns: Any,
     work: Callable[[Commit], Awaitable[T]],
 ) -> T:
     """In a durable turn, the record of a write is in the write's own transaction."""
+    runtime = caller.runtime
 
     async def call() -> Any:
+        if calling_actor() is None:  # Without these, a purge could not tell whose span it is.
+            owners = {"actor": caller.actor, "session": caller.session}
+            annotate(**{field: owner for field, owner in owners.items() if owner is not None})
         journal = current_journal()
         if journal is None or journal.turns.runtime is not runtime:
             return await work(lambda changes, _: records_of(runtime).commit(changes))

@@ -76,9 +76,7 @@ async def attach(caller: Caller, run: Any, feedback: Feedback) -> Case:
         raise TypeError(f"feedback is for an agent's Result or a run's id, not {run!r:.100}")
     id = run if isinstance(run, str) else run.run
     work = partial(_attach, caller, run, id, feedback)
-    return await once(
-        caller.runtime, "memory.feedback", {"run": id, "feedback": feedback}, Case, work
-    )
+    return await once(caller, "memory.feedback", {"run": id, "feedback": feedback}, Case, work)
 
 
 async def _attach(

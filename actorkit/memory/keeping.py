@@ -19,7 +19,6 @@ HEAD, VALUE, TURN = "head", "value", "turn"
 _LOCKS = 64
 _SWEEP_EVERY = 60
 _SWEPT_AT_ONCE = 100
-_IN_USE = "session in use"
 
 
 class Keeping:
@@ -48,7 +47,7 @@ class Keeping:
         if (now := self.runtime.now()) >= self._sweep_at:
             await self._sweep(now, but=owner)
         due = now + self.records.retention.sessions
-        return [Record(kinds.MEMORY, _IN_USE, owner, self.new_mark(), due)]
+        return [Record(kinds.MEMORY, kinds.SESSION_IN_USE, owner, self.new_mark(), due)]
 
     async def _sweep(self, now: float, but: str) -> None:
         self._sweep_at = now + _SWEEP_EVERY
@@ -67,7 +66,7 @@ def erasure_of(session: str) -> list[Change]:
     return [
         *own,
         *kinds.erasure_of_notes(session),
-        kinds.delete_one(kinds.MEMORY, _IN_USE, session),
+        kinds.delete_one(kinds.MEMORY, kinds.SESSION_IN_USE, session),
     ]
 
 

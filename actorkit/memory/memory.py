@@ -103,15 +103,13 @@ class Memory:
         (collection := self._to_write(caller, old.scope)).refuse_secrets(note)
         note = await summarised(note, self._summariser)
         write = partial(collection.write, changed=[note], unless_changed=old)
-        kept: list[Note] = await once(
-            caller.runtime, "memory.update", {"note": note}, list[Note], write
-        )
+        kept: list[Note] = await once(caller, "memory.update", {"note": note}, list[Note], write)
         return kept[0] if kept else await self.update(id, **changes)
 
     async def forget(self, id: str) -> None:
         caller, note = self._caller(), await self.get(id)
         write = partial(self._to_write(caller, note.scope).write, removed=[id])
-        await once(caller.runtime, "memory.forget", {"id": id}, list[Note], write)
+        await once(caller, "memory.forget", {"id": id}, list[Note], write)
 
     async def get(self, id: str) -> Note:
         """Raises `LookupError`, also for a note that the caller may not see."""
@@ -191,7 +189,7 @@ class Memory:
             self._has_warned.clear()
             return count
 
-        return await once(caller.runtime, "memory.reembed", {}, int, work)
+        return await once(caller, "memory.reembed", {}, int, work)
 
     async def export_lessons(
         self, file: str | os.PathLike[str], *, scope: Scope = "private"
@@ -200,7 +198,7 @@ class Memory:
         caller = self._caller()
         work = partial(lesson_files.export, self._of(caller, caller.owner(scope)), file)
         given = {"file": os.fspath(file), "scope": scope}
-        return await once(caller.runtime, "memory.export_lessons", given, int, lambda _: work())
+        return await once(caller, "memory.export_lessons", given, int, lambda _: work())
 
     async def import_lessons(
         self, file: str | os.PathLike[str], *, scope: Scope = "private", prune: bool = False
@@ -212,7 +210,7 @@ class Memory:
         caller = self._caller()
         work = partial(lesson_files.take_over, self._to_write(caller, scope), file, prune)
         given = {"file": os.fspath(file), "scope": scope, "prune": prune}
-        return await once(caller.runtime, "memory.import_lessons", given, int, work)
+        return await once(caller, "memory.import_lessons", given, int, work)
 
     async def feedback(
         self, run: str | Result[Any], feedback: Feedback, *, scope: Scope | None = None
@@ -252,7 +250,7 @@ class Memory:
         new = [await summarised(note, self._summariser) for note in new]
         write = partial(collection.write, new=new, supersedes=supersedes)
         given = {"notes": new, "scope": scope}
-        kept: list[Note] = await once(caller.runtime, f"memory.{verb}", given, list[Note], write)
+        kept: list[Note] = await once(caller, f"memory.{verb}", given, list[Note], write)
         return kept
 
     async def _read(
@@ -267,7 +265,7 @@ class Memory:
         owners = caller.owners().values() if scope is None else [caller.owner(scope)]
         work = partial(read, [self._of(caller, owner) for owner in owners])
         given = arguments | {"scope": scope}
-        return await once(caller.runtime, f"memory.{verb}", given, returns, lambda _: work())
+        return await once(caller, f"memory.{verb}", given, returns, lambda _: work())
 
     async def _search(self, probe: Probe, collections: list[Collection]) -> list[Note]:
         runtime, embedder, pool, stale = self._caller().runtime, self._embedder, Pool(), 0

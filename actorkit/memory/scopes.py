@@ -10,6 +10,7 @@ from supervisors.life import current_life
 from supervisors.policy import check_choice
 
 from ..core.cell import Cell
+from ..core.durable import kinds
 from ..core.message import current_origin, current_turn
 from ..core.runtime import Runtime
 from ..core.strand import current_runtime
@@ -19,7 +20,7 @@ Scope = Literal["private", "session", "global"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
 
 GLOBAL = "/global"
-SESSION = "/session/"
+SESSION = kinds.SESSION
 _LONGEST_NAME = 200
 _FOR_ONE_TASK = re.compile(r"(~\d+|-[0-9a-f]{12})$")
 

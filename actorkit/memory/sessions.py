@@ -159,7 +159,7 @@ class Session:
             )
             return dumps(attrs.asdict(snapshot))
 
-        return await once(self._caller().runtime, "session.snapshot", {}, str, work)
+        return await once(self._caller(), "session.snapshot", {}, str, work)
 
     async def restore(self, snapshot: str) -> None:
         """Replace all of it by a snapshot, which may be of another session or store."""
@@ -191,7 +191,7 @@ class Session:
             async with self._keeping.lock_of(self._owner):
                 await commit(erasure_of(self._owner), None)
 
-        await once(self._caller().runtime, "session.erase", {}, type(None), work)
+        await once(self._caller(), "session.erase", {}, type(None), work)
 
     def _caller(self) -> Caller:
         return standing_in(self._system, None, self.id)
@@ -203,8 +203,7 @@ class Session:
             found = await self._records.session.read(self._owner, [kind], *ends, **options)
             return [(each.key, each.data) for each in found]
 
-        runtime = self._caller().runtime
-        return await once(runtime, f"session.{verb}", arguments, list[tuple[str, str]], work)
+        return await once(self._caller(), f"session.{verb}", arguments, list[tuple[str, str]], work)
 
     async def _write(self, verb: str, arguments: dict[str, Any], returns: Any, plan: Plan) -> Any:
         async def work(commit: Commit) -> Any:
@@ -219,7 +218,7 @@ class Session:
                         await commit([before, *changes, after, *touch], value)
                         return value
 
-        return await once(self._caller().runtime, f"session.{verb}", arguments, returns, work)
+        return await once(self._caller(), f"session.{verb}", arguments, returns, work)
 
     def _text(self, value: object, kind: Any, name: str) -> str:
         if len(text := self._codec.text_of(value, kind, f"session: {name}")) > _LARGEST:

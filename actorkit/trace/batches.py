@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,9 @@ _MOST_SPANS = 500
 _MOST_BYTES = 4_000_000
 _MOST_BYTES_UNWRITTEN = 64_000_000
 _RUNS_REMEMBERED = 2000
+_PURGED_RUNS_REMEMBERED = 10_000
+# A run can go on for ever, as when an actor keeps telling itself, and must be traced again.
+_PURGED_RUNS_ARE_DROPPED_FOR = 3600
 
 
 class Batches:
@@ -35,10 +38,23 @@ class Batches:
         self._changes: list[Change] = []
         self._bytes = self._unwritten = 0
         self._totals: OrderedDict[str, tuple[str, list[int]]] = OrderedDict()
+        self._purged: dict[str | None, float] = {}
+        """For each purged run, the time until which spans that begin in it are dropped."""
         self.lost = 0
         """How many spans the store could not take."""
 
+    def drop_runs(self, runs: Iterable[str]) -> None:
+        until = self._storage.runtime.now() + _PURGED_RUNS_ARE_DROPPED_FOR
+        self._purged |= dict.fromkeys(sorted(runs, key=layout.key_of), until)
+        self._purged = dict(list(self._purged.items())[-_PURGED_RUNS_REMEMBERED:])
+
+    def is_dropped(self, span: Fields) -> bool:
+        until = self._purged.get(span.get("run"))
+        return until is not None and span["start"] < until
+
     def add(self, span: Fields) -> None:
+        if self._purged and self.is_dropped(span):
+            return
         self._spans.append(span)
         if len(self._spans) % _SPANS_FOR_A_PAUSE == 0:
             self._storage.writer.give_way()
@@ -59,6 +75,8 @@ class Batches:
 
     def keep(self, span: Fields, field: str, value: Json | Lost, summary: Json = None) -> int:
         """Mask the value, and put it into the span, or beside it. Returns its size."""
+        if self._purged and self.is_dropped(span):
+            return 0
         if isinstance(value, Lost):
             text = brief(self._masks.json(field, value.glimpse if summary is None else summary))
             span[field] = {SUMMARY: text, "lost": self._masks.text("", value.reason)}

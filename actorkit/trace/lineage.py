@@ -6,6 +6,7 @@ one before it, and a request to the one that it extends, back to the last whole 
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -62,6 +63,10 @@ class Lineage:
             self.store_state(turns, turns.actor.scratchpad, span, batches, largest)
         else:
             span["after"] = self._last
+
+    def restart(self) -> None:
+        """Make the next turn store its scratchpad, because earlier turns may have been purged."""
+        self._time = -math.inf
 
     def store_state(
         self, turns: Turns, scratchpad: object, span: Fields, batches: Batches, largest: int

@@ -13,6 +13,7 @@ from supervisors.node import Node
 
 from ..core import picture
 from ..core.cell import Cell
+from ..core.durable.subject import Subject
 from ..core.events import CYCLE_GAP
 from ..core.runtime import Runtime
 from ..core.strand import Strand
@@ -75,6 +76,13 @@ class Live:
         ):
             row["error"] = error
         self._keep(row | _of_an_actor(node))
+
+    def forget(self, subject: Subject) -> None:
+        for rows in (self._stopped, self._failed):
+            kept = _rows_without(rows.values(), subject)
+            rows.clear()
+            rows.update((row["path"], row) for row in kept)
+        self._deadlocks = deque(_deadlocks_without(self._deadlocks, subject), maxlen=_MOST_LISTED)
 
     def saw_deadlock(self, span: Fields) -> None:
         cycle = span.get("text", "").split(CYCLE_GAP)
@@ -150,6 +158,35 @@ class Live:
             "at": picture.place(wait.strand),
             "for": sorted({each.name for each in blockers} - {wait.strand.name}),
         }
+
+
+def picture_without(stored: Row, subject: Subject) -> Row:
+    return stored | {
+        "nodes": _rows_without(stored["nodes"], subject),
+        "deadlocks": _deadlocks_without(stored["deadlocks"], subject),
+        "waits": [
+            wait
+            for wait in stored["waits"]
+            if not subject.is_named_in(wait["waiter"], wait["text"], *wait["for"])
+        ],
+        "semaphores": [
+            it | {"holders": [name for name in it["holders"] if not subject.is_named_in(name)]}
+            for it in stored["semaphores"]
+        ],
+    }
+
+
+def _rows_without(rows: Iterable[Row], subject: Subject) -> list[Row]:
+    """Another actor keeps its row, but not an error that names the subject."""
+    return [
+        {name: it for name, it in row.items() if name != "error" or not subject.is_named_in(it)}
+        for row in rows
+        if not subject.owns(row["path"])
+    ]
+
+
+def _deadlocks_without(deadlocks: Iterable[Row], subject: Subject) -> list[Row]:
+    return [it for it in deadlocks if not subject.is_named_in(it["text"], *it["cycle"])]
 
 
 def _of_an_actor(node: Node) -> Row:

@@ -35,6 +35,8 @@ class Open:
         self.input = self.summary = None
 
     def write(self, batches: Batches) -> None:
+        if batches.is_dropped(self.span):
+            return
         self.keep_input(batches)
         span = self.span | {"outcome": "running"}
         batches.put(*self._place(), [span])
@@ -46,7 +48,8 @@ class Open:
         batches.delete(*self._place())
 
     def list_wait(self, batches: Batches) -> None:
-        batches.put(layout.WAITING, self._wait_key(), self.span, _A_WAIT_IS_LISTED)
+        if not batches.is_dropped(self.span):
+            batches.put(layout.WAITING, self._wait_key(), self.span, _A_WAIT_IS_LISTED)
 
     def unlist_wait(self, batches: Batches) -> None:
         batches.delete(layout.WAITING, self._wait_key())

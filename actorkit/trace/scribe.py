@@ -11,6 +11,7 @@ import anyio
 
 from ..core.data.codec import dumps
 from ..core.durable.storage import Storage
+from ..core.durable.subject import Subject
 from ..core.errors import StoreError
 from ..core.events import Feed
 from ..core.store import DAY
@@ -50,6 +51,7 @@ class Scribe:
         self._scope = anyio.CancelScope()
         self._node = "" if self._runtime.cluster is None else f"/{self._runtime.id}"
         """Each node of a cluster has a picture and sums of its own."""
+        storage.purger.listeners.append(self._forget)
 
     async def load(self) -> None:
         """A trace that is damaged must not keep the actors from running."""
@@ -87,6 +89,18 @@ class Scribe:
             lasts = None if self._node else _PICTURE_LASTS
             self.batches.put(layout.PICTURE, self._node, picture | {"time": now}, lasts)
         self.batches.write()
+
+    def _forget(self, subject: Subject) -> None:
+        """Write all that is pending, so that the purge finds it in the store."""
+        self.batches.drop_runs(subject.runs)
+        self._write_spans(0)
+        self.live.forget(subject)
+        self._has_counted |= self._statistics.forget(subject)
+        self.write_all()
+        for inbox in self._runtime.inboxes.values() if subject.runs else ():
+            for turns in inbox.takers:
+                if turns.traced is not None:
+                    turns.traced.restart()
 
     async def _run(self) -> None:
         picture_at = 0.0

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..core.data.form import Json
+from ..core.durable.subject import Subject
 from .spans import CALLS, Fields
 
 _BINS_FOR_EACH_E = 25
@@ -72,6 +73,18 @@ class Statistics:
             if "tokens" in span:
                 tally.add_tokens(span["tokens"])
                 self._tally("actor", actor).add_tokens(span["tokens"])
+
+    def forget(self, subject: Subject) -> bool:
+        """Remove the rows that name the subject's actors, and say whether there were any."""
+        tallies = [key for key in self.tallies if key[0] == "actor" and subject.owns(key[1])]
+        flows = [key for key in self.flows if subject.owns(key[0])]
+        failures = [key for key in self.failures if subject.owns(key[2])]
+        for actor in tallies:
+            del self.tallies[actor]
+        for counter, keys in ((self.flows, flows), (self.failures, failures)):
+            for key in keys:
+                del counter[key]
+        return bool(tallies or flows or failures)
 
     def as_json(self) -> Json:
         tallies = self.tallies.items()

@@ -18,10 +18,11 @@ import attrs
 from supervisors.branch import Branch
 from supervisors.life import Life, Watchable, current_life
 
+from .. import supervised
 from ..cell import Factory
 from ..errors import ActorStopped, StoreError
 from ..events import logger
-from ..family import key_for, name_for
+from ..family import is_member_name
 from ..message import current_turn
 from ..store import Change, Record
 from ..timers import Alarm
@@ -114,10 +115,13 @@ class Members(Branch):
     async def wake(self, path: str, patience: float | None) -> None:
         """If it can be woken, the member stays awake until the caller's next await."""
         name = path.rpartition("/")[2]
-        if name_for(key_for(name)) != name:
+        if not is_member_name(name):
             return
         while not self.leaving and self.is_ours(name):
             member = self._members.get(name)
+            if member is None and self._is_being_erased(name):
+                await self._storage.eraser.wait_for(path)
+                continue
             if member is None:
                 member = await self._admit(name, self._patience() if patience is None else patience)
             if member is None:
@@ -140,6 +144,14 @@ class Members(Branch):
             if not member.cell.established:
                 raise ActorStopped(f"{path} failed to start: the log has the reason", path)
 
+    def _is_being_erased(self, name: str) -> bool:
+        return self._storage.eraser.is_erasing(f"{self.path}/{name}")
+
+    async def stop_member(self, name: str) -> None:
+        if (member := self._members.get(name)) is not None:
+            await member.opened.wait()
+            await supervised.stop(member.cell)
+
     def _patience(self) -> float:
         if _is_called_from(self.path):
             return 0  # It would hold the very room that it waits for.
@@ -155,6 +167,8 @@ class Members(Branch):
         elif not patience:
             self._make_room()
         if self.leaving or name in self._members or not self.is_ours(name):
+            return None
+        if self._is_being_erased(name):
             return None
         path, policy = f"{self.path}/{name}", self.policy
         inbox = DurableInbox(self._storage, path, self._capacity, "wait", self)
@@ -240,7 +254,7 @@ class Members(Branch):
             if alarm.due > self._runtime.now():
                 self._next_alarm = min(self._next_alarm, alarm.due)
                 break
-            if self.is_ours(alarm.key):
+            if self.is_ours(alarm.key) and not self._is_being_erased(alarm.key):
                 woken.append(await self._admit(alarm.key, math.inf, has_alarm=True))
         for member in filter(None, woken):
             await member.opened.wait()

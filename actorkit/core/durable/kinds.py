@@ -37,11 +37,23 @@ VECTOR = "vector"
 MEMORY = "/memory"
 EDITION = "edition"
 """Changes with the notes of the owner that is its key. Its own owner is `MEMORY`."""
+SESSION_IN_USE = "session in use"
+"""Changes with each write of the session that is its key. Its owner is `MEMORY`."""
+SESSION = "/session/"
+"""Begins the owner of a session's records."""
+FAILURES = "/failures"
+"""Owns the failure patterns, and what adaptive tools have learnt."""
 
 CLUSTER = "/cluster"
 NODE = "node"
 """The fencing number of a node's lease. Its owner is `CLUSTER`, as is a beat's."""
 BEAT = "beat"
+UNIT = "unit"
+"""Who has a unit: the `node`, the `life` of that node, and the `fence` of this tenure."""
+RETIRED = "retired"
+"""Changes when a single actor has stopped for good, which holds for every node."""
+LARGE = "large"
+"""A message between nodes that is too large for NATS."""
 POST = "/post"
 """Owns the messages on their way to another node. Their kind is the unit that they are for."""
 
@@ -51,7 +63,6 @@ PASSING_REPLIES_LAST = 3600
 COLLECTED = "\x1f"
 """Begins a message id that a durable turn gave its ask, to collect the reply by."""
 
-OF_A_SCHEDULE = ("job", "receipt", "failure", "heartbeat")
 OF_AN_ACTOR = (CHECKPOINT, ENTRY, MESSAGE, STEP, SIGNAL, LEDGER)
 
 
@@ -74,6 +85,10 @@ def reading(owner: str) -> Iterator[None]:
 
 def reply_key(message_id: str) -> str:
     return json.dumps(message_id)  # An id may hold characters that a database refuses.
+
+
+def session_owner(id: str) -> str:
+    return SESSION + json.dumps(id)
 
 
 def delete_one(owner: str, kind: str, key: str) -> Delete:

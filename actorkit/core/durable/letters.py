@@ -14,6 +14,8 @@ from ..runtime import DEAD_LETTERS_KEPT
 from ..store import Change, Conflict, Expect, Record
 from . import kinds
 from .inbox import DurableInbox
+from .revising import revise
+from .subject import Subject
 from .ticket import Ticket, message_from
 
 if TYPE_CHECKING:
@@ -109,6 +111,29 @@ class Letters:
         self._earlier.pop(id, None)
         storage.runtime.forget_letter(id)
         return True
+
+    async def delete(self, subject: Subject) -> set[str]:
+        """Delete the subject's stored letters, and return their ids."""
+        ids: set[str] = set()
+
+        def plan(record: Record) -> list[Change]:
+            letter = kinds.parse(record)
+            if not subject.owns_message(letter["path"], letter["message"]):
+                return []
+            ids.add(id := record.key)
+            return [kinds.delete_one("", kind, id) for kind in (kinds.LETTER, kinds.LETTER_STEPS)]
+
+        await revise(self._storage, "", kinds.LETTER, plan)
+        return ids
+
+    def forget(self, subject: Subject) -> None:
+        """Take the subject's letters out of `system.dead_letters`."""
+        runtime = self._storage.runtime
+        for letter in [*self.of_earlier_systems(), *runtime.dead_letters]:
+            is_own = subject.owns(letter.path) or subject.owns(letter.sender)
+            if is_own or letter.id in subject.letters:
+                self._earlier.pop(letter.id, None)
+                runtime.forget_letter(letter.id)
 
     def _read(self, record: Record) -> DeadLetter:
         letter: Json = kinds.parse(record)

@@ -27,6 +27,7 @@ from ..store import Conflict, Dismiss, Reader, Request
 from . import kinds
 from .inbox import DurableInbox
 from .signals import signal_fields, signal_key
+from .subject import is_within
 
 if TYPE_CHECKING:
     from .storage import Storage
@@ -55,6 +56,9 @@ class Requests(Watchable):
         self._storage, self._runtime = storage, storage.runtime
         self._waiting: dict[str, list[tuple[int, Json, float]]] = {}
         """By path: the id, the fields and the expiry of each."""
+        self._delivering: dict[object, tuple[str, list[tuple[int, Json, float]]]] = {}
+        """The path and the remaining requests of each delivery in progress."""
+        self._reading = anyio.Lock(fast_acquire=True)
         self._next_expiry = math.inf
         self._last_id = 0
         self._busy = self._failed = False
@@ -66,7 +70,22 @@ class Requests(Watchable):
     def close(self) -> None:
         self._scope.cancel()
 
+    async def discard(self, path: str) -> None:
+        """Delete the requests for the path, and for the paths below it."""
+        await self.read_new()
+        queues = [*self._waiting.items(), *self._delivering.values()]
+        for queue in [own for target, own in queues if is_within(target, path)]:
+            for write in [self._storage.writer.write([Dismiss(id)]) for id, _, _ in queue]:
+                with suppress(Conflict):  # It has been carried out meanwhile.
+                    await write.wait()
+            queue.clear()
+        self._waiting = {it: own for it, own in self._waiting.items() if not is_within(it, path)}
+
     async def read_new(self) -> None:
+        async with self._reading:
+            await self._read_new()
+
+    async def _read_new(self) -> None:
         is_shared = self._runtime.cluster is not None  # Other nodes take some of those that wait.
         requests = await self._storage.session.requests(0 if is_shared else self._last_id)
         if is_shared:
@@ -107,15 +126,17 @@ class Requests(Watchable):
 
     async def deliver_to(self, inbox: DurableInbox) -> None:
         requests = self._waiting.pop(inbox.path, [])
+        self._delivering[token := object()] = inbox.path, requests
         try:
             with inbox.visited():
                 while requests and not inbox.closed:
                     with suppress(Conflict):  # The actor's last node has carried it out.
                         await self._carry_out(inbox, *requests[0][:2])
-                    del requests[0]
+                    del requests[:1]
         except (StoreError, MailboxFull, ActorStopped):
             self._failed = True
         finally:
+            del self._delivering[token]
             if requests:
                 self._waiting[inbox.path] = requests + self._waiting.get(inbox.path, [])
 
@@ -141,7 +162,9 @@ class Requests(Watchable):
         return [
             path
             for path in self._waiting
-            if runtime.can_reach(path) and getattr(runtime.inboxes.get(path), "durable", True)
+            if runtime.can_reach(path)
+            and getattr(runtime.inboxes.get(path), "durable", True)
+            and not self._storage.eraser.is_erasing(path)
         ]
 
     async def _deliver_all(self) -> None:

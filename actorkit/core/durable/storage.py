@@ -22,9 +22,11 @@ from ..runtime import Runtime
 from ..store import OPENING, Change, Conflict, Delete, Expect, Record, Retention, Session
 from . import kinds
 from .cell import DurableCell
+from .erasing import Eraser
 from .family import Members
 from .inbox import DurableInbox
 from .letters import Letters
+from .purging import Purger
 from .requests import Requests
 from .writer import Writer
 
@@ -42,6 +44,7 @@ class Storage:
         self.writer = Writer(runtime.loop, session)
         self.letters = Letters(self)
         self.requests = Requests(self)
+        self.eraser, self.purger = Eraser(self), Purger(self)
         self.running: set[str] = set()
         """The paths of the durable actors and pipelines that are in memory."""
         self.guards: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -104,19 +107,6 @@ class Storage:
 
     async def get(self, owner: str, kind: str, key: str) -> Record | None:
         return next(iter(await self.session.read(owner, [kind], key, key)), None)
-
-    async def erase(self, path: str) -> None:
-        if not (isinstance(path, str) and all(path.split("/"))):
-            raise TypeError(f"erase takes a path, such as ref.path, not {path!r}")
-        if path in self.running or path in self.runtime.families:
-            raise ValueError(f"{path} is running: stop it before you erase it")
-        family, _, name = path.rpartition("/")
-        finished = (kinds.REPLY, kinds.RESULT, kinds.HISTORY)
-        changes = [
-            Delete(path, kind) for kind in (*kinds.OF_AN_ACTOR, *kinds.OF_A_SCHEDULE, *finished)
-        ]
-        changes += [kinds.delete_one("", kinds.LISTED_JOB, path), *kinds.erasure_of_notes(path)]
-        await self.writer.write([*changes, kinds.delete_one(family, kinds.ALARM, name)]).wait()
 
     def new_cell(
         self,

@@ -12,6 +12,8 @@ from supervisors.errors import lone_error
 
 from ...core.data.codec import dumps
 from ...core.durable import kinds
+from ...core.durable.purging import signatures_in
+from ...core.durable.subject import Subject
 from ...core.events import logger
 from ...core.message import current_origin
 from ...core.runtime import Runtime
@@ -96,6 +98,17 @@ class Learner:
             self.era += news.outcome != "kept"
             await self._announce(news)
 
+    def forget(self, subject: Subject) -> None:
+        """Otherwise the next failure would store again what a purge deletes."""
+        self._patterns = {
+            signature: pattern
+            for signature, pattern in self._patterns.items()
+            if not subject.is_in_failure(signature, *pattern.causes)
+        }
+        if self._habits and subject.is_in_failure(*signatures_in(attrs.asdict(self._habits))):
+            self._habits, self._written = Habits(), ""
+            self.era += 1
+
     async def _announce(self, news: News) -> None:
         change = news.change
         detail = f"{change.remedy}{f' to {change.to}' if change.to else ''}; {news.reason}"
@@ -131,7 +144,14 @@ def _masks_of(runtime: Runtime) -> Masks:
 
 
 def _learners(runtime: Runtime) -> dict[str, Learner]:
-    return {}
+    def forget(subject: Subject) -> None:
+        for learner in learners.values():
+            learner.forget(subject)
+
+    learners: dict[str, Learner] = {}
+    if runtime.storage is not None:
+        runtime.storage.purger.listeners.append(forget)
+    return learners
 
 
 def learner_of(runtime: Runtime, name: str) -> Learner:

@@ -15,7 +15,7 @@ from ...trace.reader import NotFound, Shelf, Source, open_trace
 from .chains import Chains
 from .signatures import signature_in
 
-OWNER, PATTERN, HABITS = "/failures", "pattern", "habits"
+OWNER, PATTERN, HABITS = kinds.FAILURES, "pattern", "habits"
 KEPT = 90 * DAY
 
 _MOST_LISTED = 1000

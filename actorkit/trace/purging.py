@@ -1,0 +1,127 @@
+"""Removes a purged person from the stored trace.
+
+A run is removed whole, because the spans of other actors in it carry the person's text too.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+import attrs
+
+from ..core.data.codec import dumps
+from ..core.data.form import Json
+from ..core.durable.kinds import delete_one, reading
+from ..core.durable.revising import PAGE_SIZE, revise
+from ..core.durable.storage import Storage
+from ..core.durable.subject import Subject
+from ..core.store import Change, Conflict, Delete, Expect, Record
+from . import layout
+from .live import picture_without
+from .spans import Fields
+from .statistics import Statistics
+
+_RUNS_AT_ONCE = 2000
+_KEYED_BY_RUN = (layout.SPANS, layout.OPEN, layout.VALUE, layout.TOTALS, layout.FEEDBACK)
+# `actor` is the actor for which code outside the actors has used memory. `agent` is in feedback.
+_PATH_FIELDS = ("path", "to", "actor", "agent")
+_TEXT_FIELDS = ("name", "error", "text", "traceback")
+
+
+async def purge_trace(storage: Storage, subject: Subject) -> None:
+    with reading("the trace"):
+        await _TracePurge(storage, subject).run()
+
+
+class _TracePurge:
+    def __init__(self, storage: Storage, subject: Subject) -> None:
+        self._storage, self._subject = storage, subject
+        self._needles = [dumps(subject.path)[:-1], *map(dumps, subject.sessions)]
+        """A record without any of these cannot be the subject's, and need not be parsed."""
+
+    async def run(self) -> None:
+        runs: set[str] = set()
+        for kind in (layout.ROOTS, layout.SPANS, layout.OPEN):
+            first = ""
+            while page := await self._read(kind, first):
+                first = f"{page[-1].key}\x01"
+                runs.update(run for record in page for run in self._runs_in(record))
+                if len(runs) >= _RUNS_AT_ONCE:
+                    await self._delete_runs(runs)
+                    runs = set()
+        await self._delete_runs(runs)
+        # These can outlive the spans of their run.
+        for kind in (layout.WAITING, layout.LETTER, layout.FEEDBACK):
+            await self._edit(kind, lambda fields: None if self._is_theirs(fields) else fields)
+        await self._edit(layout.EVENTS, self._other_events)
+        await self._edit(layout.PICTURE, lambda picture: picture_without(picture, self._subject))
+        await self._edit(layout.STATISTICS, self._other_sums)
+
+    async def _read(self, kind: str, first: str) -> list[Record]:
+        return await self._storage.session.read(layout.OWNER, [kind], first, limit=PAGE_SIZE)
+
+    def _runs_in(self, record: Record) -> list[str]:
+        if not any(needle in record.data for needle in self._needles):
+            return []
+        return [span["run"] for span in layout.parse(record) if self._is_theirs(span)]
+
+    def _is_theirs(self, fields: Fields) -> bool:
+        is_own = any(self._subject.owns(fields.get(name)) for name in _PATH_FIELDS)
+        return is_own or fields.get("session") in self._subject.sessions
+
+    async def _delete_runs(self, runs: set[str]) -> None:
+        if not runs:
+            return
+        # Some of the runs may still be going on in other actors.
+        await self._storage.purger.forget_everywhere(
+            attrs.evolve(self._subject, runs=frozenset(runs))
+        )
+        for kind in (layout.WAITING, layout.LETTER):
+            await self._edit(kind, lambda fields: None if fields.get("run") in runs else fields)
+        buckets: defaultdict[str, set[str]] = defaultdict(set)
+        for run in runs:
+            buckets[layout.bucket_of(run)].add(run)
+        for bucket, own in buckets.items():
+            await self._delete_from_bucket(bucket, own)
+
+    async def _delete_from_bucket(self, bucket: str, runs: Collection[str]) -> None:
+        """In one transaction, because a run is found only through the subject's spans in it."""
+        changes: list[Change] = []
+        for key in map(layout.key_of, runs):
+            changes += [Delete(layout.OWNER, kind, *layout.below(key)) for kind in _KEYED_BY_RUN]
+            changes.append(delete_one(layout.OWNER, layout.FAILED, key))
+        session = self._storage.session
+        while True:
+            roots: list[Change] = []
+            for record in await session.read(layout.OWNER, [layout.ROOTS], *layout.below(bucket)):
+                edited = _edited(
+                    record, lambda spans: [it for it in spans if it["run"] not in runs]
+                )
+                roots += [Expect(*record[:4]), *edited] if edited else []
+            with suppress(Conflict):
+                return await self._storage.writer.write([*roots, *changes]).wait()
+
+    def _other_events(self, events: list[Fields]) -> list[Fields]:
+        return [
+            event
+            for event in events
+            if not self._is_theirs(event)
+            and not self._subject.is_named_in(*map(event.get, _TEXT_FIELDS))
+        ]
+
+    def _other_sums(self, sums: Json) -> Json:
+        (statistics := Statistics()).merge(sums)
+        return statistics.as_json() if statistics.forget(self._subject) else sums
+
+    async def _edit(self, kind: str, edit: Callable[[Json], Json]) -> None:
+        await revise(self._storage, layout.OWNER, kind, lambda record: _edited(record, edit))
+
+
+def _edited(record: Record, edit: Callable[[Json], Json]) -> list[Change]:
+    """`edit` returns the record's new content. If that is empty, the record is deleted."""
+    old = layout.parse(record)
+    if (new := edit(old)) == old:
+        return []
+    return [record._replace(data=dumps(new)) if new else delete_one(*record[:3])]
