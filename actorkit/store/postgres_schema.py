@@ -97,7 +97,7 @@ DELETE FROM notes WHERE length(owner) > 200;
 UPDATE notes SET terms = NULL WHERE length(source) > 200;
 
 -- Without this function, a node of the old version that has lost its lock can write nothing.
-DROP FUNCTION apply;
+DROP FUNCTION apply(text, bigint, text[], text[], text[], text[], text[], float8[], float8[]);
 CREATE FUNCTION apply_changes(
     writer text, number bigint, verbs text[], owners text[], kinds text[], keys text[],
     long_owners text[], long_kinds text[], long_keys text[], datas text[], dues float8[],

@@ -169,6 +169,7 @@ async def test_long_names_of_format_1_are_still_found(postgres, url, tmp_path):
         await (await clerk(system, name=path)).options(message_id=message_id).ask(Clerk.add, 5)
         await Memory(embedder=Topics()).view(system, actor=path).remember("my cat")
     postgres.sql(url, format_1_cluster.FILE.read_text())
+    postgres.sql(url, "CREATE FUNCTION public.apply() RETURNS int RETURN 1")  # Somebody else's.
     for row in sql(file, "SELECT owner, kind, key, data FROM records WHERE owner != ''"):
         values = ", ".join(f"$q${field}$q$" for field in row)
         postgres.sql(url, f"INSERT INTO actorkit.records VALUES ({values})")
