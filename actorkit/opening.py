@@ -24,6 +24,8 @@ from .tools.classifier import Classifier
 
 if TYPE_CHECKING:
     from .cluster.node import OwnNode
+    from .core.durable.storage import Storage
+    from .core.durable.subject import Subject
 
 # After SIGTERM, how much longer than the draining a cluster node may take to hand over its actors.
 _HANDOVER_SECONDS = 1.0
@@ -129,6 +131,7 @@ async def _open(
                 await (storage := Storage(runtime, session, retention)).open(
                     is_shared=bool(cluster)
                 )
+                storage.purger.steps.append(_purge_trace)
                 if cluster is not None:
                     with needs_extra("cluster", "A cluster"):
                         from .cluster.node import join
@@ -169,3 +172,10 @@ async def _drain_briefly(runtime: Runtime, node: "OwnNode | None", seconds: floa
         if node is not None:
             await node.leave(seconds, _HANDOVER_SECONDS)
         await runtime.drain(max(deadline - anyio.current_time(), 0))
+
+
+async def _purge_trace(storage: "Storage", subject: "Subject") -> None:
+    """It runs with `trace=None` too, because an earlier system may have kept a trace."""
+    from .trace.purging import purge_trace
+
+    await purge_trace(storage, subject)
