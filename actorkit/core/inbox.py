@@ -22,6 +22,7 @@ from .receipts import Receipts
 from .runtime import Runtime
 from .signals import Key, Signal, Signals
 from .strand import Strand, WaitList, current_strand
+from .turn_context import program_values_in
 from .waits import Watched, reconsider
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ class Inbox(Watchable):
         message.origin = None if turn is None else turn.as_origin()
         message.reply = message.taker = None
         if self.wants_context:
-            message.context = copy_context()
+            message.variables = program_values_in(copy_context())
         return message
 
     def offer(self, message: Message) -> bool:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import attrs
@@ -74,7 +74,7 @@ class Message:
         "origin",
         "reply",
         "taker",
-        "context",
+        "variables",
     )
 
     serial: int
@@ -86,8 +86,8 @@ class Message:
     reply: Reply | None
     taker: Turns | None
     """The actor that is handling it at this moment."""
-    context: Context
-    """The sender's. It is set only if the actor's turns take variables from it."""
+    variables: dict[ContextVar[object], object]
+    """The sender's values. It is set only if the actor's turns take any from their senders."""
 
     @property
     def first_serial(self) -> int:

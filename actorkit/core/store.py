@@ -102,6 +102,7 @@ class Busy(StoreError):
     """The store could not be had in time, whatever the changes were."""
 
 
+@stored_as("actorkit.core.store.Rejected")
 class Rejected(StoreError):
     """The store refuses the changes themselves, so trying them again can never succeed.
 

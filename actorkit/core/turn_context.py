@@ -71,7 +71,7 @@ class TurnContexts:
         assert self._base is not None
         self._current = self._base.copy()
         if self._inherited:
-            source: Context = getattr(message, "context", of_the_system)
+            source = getattr(message, "variables", of_the_system)
             values = {each: source[each] for each in self._inherited if each in source}
             self._current.run(_set_all, values)
         yield _SWITCH

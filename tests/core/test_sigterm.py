@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -49,6 +50,8 @@ def wait_until_ready(program):
 
 def ending_of(program):
     printed, errors = program.communicate(timeout=30)
+    # asyncio may log this whenever its loop closes while it has a worker process.
+    errors = re.sub(r"Unknown child process pid \d+, will report returncode 255\n", "", errors)
     return program.returncode, printed.split(), errors
 
 

@@ -15,6 +15,7 @@ from actorkit import (
     ActorCrashed,
     DataError,
     MemoryStore,
+    OutcomeUnknown,
     ReplayDiverged,
     gather,
     handler,
@@ -490,6 +491,20 @@ async def test_a_result_that_cannot_be_stored_still_ends_the_call():
             await fetch()
 
     await runs(script, script)
+    assert runs.effects == ["fetch"]
+
+
+async def test_a_dead_letter_does_not_repeat_a_call_whose_result_was_refused():
+    @tool(on_unknown="fail")
+    async def fetch() -> int:
+        return runs.did("fetch")
+
+    async with deploy(runs.store, lambda self: fetch()) as (system, ref):
+        await ref.tell(Clerk.work)
+        await anyio.sleep(1)
+        await system.retry(system.dead_letters[0].id)
+        await anyio.sleep(5)
+        assert [type(letter.error) for letter in system.dead_letters] == [OutcomeUnknown]
     assert runs.effects == ["fetch"]
 
 

@@ -4,9 +4,9 @@ import sqlite3
 
 import pytest
 
-from actorkit import SQLiteStore, StoreError
+from actorkit import SQLiteStore, StoreError, tool
 from actorkit.core.store import Record, Rejected
-from stored import sql
+from stored import Clerk, deploy, sql
 
 pytestmark = [pytest.mark.anyio, pytest.mark.real_time]
 
@@ -38,3 +38,23 @@ async def test_a_full_disk_is_not_a_rejection(tmp_path):
         assert not isinstance(caught.value, Rejected)
         await session.run(limit_pages(1000))
         await session.commit([record])
+
+
+@pytest.mark.parametrize("kind", ["entry", "step", "reply"])
+async def test_a_rejected_write_fails_its_message_and_does_not_block_the_actor(tmp_path, kind):
+    @tool
+    async def echo(text: str) -> str:
+        return text
+
+    async with deploy(path := tmp_path / "agents.db", lambda _, it: echo(it)) as (system, ref):
+        # This index makes SQLite refuse each record of the kind that holds the word.
+        sql(path, "INSERT INTO records VALUES ('x', ?, '', '\"poison\"', NULL, NULL)", kind)
+        condition = f"kind = '{kind}' AND data LIKE '%poison%'"
+        sql(path, f"CREATE UNIQUE INDEX refusal ON records (kind) WHERE {condition}")
+        await ref.options(message_id="1").tell(Clerk.work, "poison")
+        assert await ref.options(message_id="2").ask(Clerk.work, "tea") == "tea"
+        assert await ref.ask(Clerk.seen) == ["tea"]
+        assert [type(letter.error) for letter in system.dead_letters] == [Rejected]
+    async with deploy(path) as (system, ref):
+        assert await ref.ask(Clerk.add, 1) == 1
+        assert len(system.dead_letters) == 1

@@ -22,8 +22,10 @@ NEVER_STORED = {
     "_WithoutInit",
     "CannotUnwind",
     "Drained",
+    "InvalidSetting",
     "Misfit",
     "NotRecorded",
+    "Terminated",
     "Undecided",
     "StartOver",
 }

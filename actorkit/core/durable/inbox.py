@@ -128,31 +128,31 @@ class DurableInbox(Inbox):
 
     async def interrupt(self, message_id: str | None) -> bool:
         await self.entered()
-        ticket = self._ticket_to_interrupt(message_id)
-        if ticket is None or not (ticket.message.taker or ticket.keeps_recorded_work()):
-            was_there = ticket is not None and await self._end_before_its_turn(ticket)
-        elif was_there := not (ticket.ending and ticket.message.taker is None):
+        ticket = self._next_to_run() if message_id is None else self._by_id.get(message_id)
+        if ticket is None or (ticket.ending and ticket.message.taker is None):
+            return False
+        if ticket.message.taker is not None or ticket.keeps_recorded_work():
             await self._interrupt_turn(ticket)
-        if was_there:
-            await self._interrupt_orphans()
-        return was_there
+        elif not await self._end_before_its_turn(ticket):
+            return False
+        await self._interrupt_orphans()
+        return True
 
-    def _ticket_to_interrupt(self, message_id: str | None) -> Ticket | None:
-        """Without an id, it is the turn in progress, or the one that is about to run again."""
-        if message_id is not None:
-            return self._by_id.get(message_id)
+    def _next_to_run(self) -> Ticket | None:
+        """The turn in progress, or else one that was cut off and is about to run again."""
         message = self.turns.message or next(self.mailbox.queued(), None)
-        ticket = None if message is None else message.reply
-        is_begun = isinstance(ticket, Ticket) and (ticket.message.taker or ticket.has_begun())
-        return ticket if is_begun and isinstance(ticket, Ticket) else None
+        if message is None or not isinstance(ticket := message.reply, Ticket):
+            return None
+        return ticket if message.taker is not None or ticket.has_begun() else None
 
     async def _interrupt_turn(self, ticket: Ticket) -> None:
         ticket.mark_interrupted()
         turns, message = self.turns, ticket.message
         with self.visited():
-            while message.taker is None and ticket in self.tickets and not turns.is_stalled():
-                if self.closed or turns.message is not None:
-                    break
+            # If it is next in line, it catches up and ends by itself.
+            while ticket in self.tickets and not (
+                self.closed or turns.message or turns.is_stalled()
+            ):
                 await self.changed()
             if message.taker is not None:
                 turns.interrupt()

@@ -82,6 +82,9 @@ class Journal:
     def progress(self) -> int:
         return sum(step.finished and not step.is_note for step in self.steps.values())
 
+    def is_catching_up(self) -> bool:
+        return any(not step.is_note for step in self.matcher.steps_ahead())
+
     def results_ahead(self) -> list[Step]:
         """The finished calls that this run can still come to without making a call."""
         cut_off = {id for id, step in self.steps.items() if not (step.finished or step.is_note)}

@@ -21,7 +21,7 @@ from .ticket import Ticket, message_from
 if TYPE_CHECKING:
     from .storage import Storage
 
-_OF_THE_FIRST_TRY = ("deaths", "progress", "cut", "due")
+_OF_THE_FIRST_TRY = ("deaths", "progress", "cut", "due", "interrupted")
 
 
 class Letters:
@@ -58,9 +58,11 @@ class Letters:
         recorded = ticket.journal.steps
         done = {id for id, step in recorded.items() if "value" in step.fields}
         steps = {
-            id: step.fields
+            id: {name: it for name, it in step.fields.items() if name != "error"}
             for id, step in recorded.items()
-            if "error" not in step.fields and ("since" not in step.fields or done & {*step.lane})
+            # A call whose result could not be stored stays, as one that has begun.
+            if ("error" not in step.fields or "took effect" in step.fields)
+            and ("since" not in step.fields or done & {*step.lane})
         }
         changes: list[Change] = [Record("", kinds.LETTER, id, dumps(letter), None, expires)]
         if steps:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -21,7 +22,7 @@ from ..errors import DataError, StoreError
 from ..inbox import Inbox
 from ..message import Message, current_turn
 from ..signals import Key, Pausing, Signal
-from ..store import Change, Conflict, Record
+from ..store import Change, Conflict, Record, Rejected
 from ..stream import Fleeting, Stream, pump
 from ..supervised import is_doomed
 from ..timers import Alarm
@@ -78,8 +79,12 @@ class DurableTurns(Turns):
         return None if self.running is None else self.running.journal
 
     def interrupt(self) -> None:
-        ticket = self.running
-        if ticket is not None and ticket.keeps_recorded_work() and ticket.journal.results_ahead():
+        ticket = None if self.message is None or self._sealed else _ticket_of(self.message)
+        if ticket is None or ticket.suspect or not ticket.keeps_recorded_work():
+            self._interrupt_now()
+        elif self.running is None:
+            ticket.mark_interrupted()  # Its handler is about to begin, and will catch up.
+        elif ticket.journal.is_catching_up():
             ticket.mark_interrupted()
             self.limit_catching_up()
         else:
@@ -380,6 +385,8 @@ class DurableTurns(Turns):
         ticket, (outcome, error) = _ticket_of(message), self._ended
         if ticket.verdict is not None:
             await self._fail(ticket, *ticket.verdict)
+        elif isinstance(self._obstacle, Rejected) and outcome != "interrupted":
+            await self._fail(ticket, "crashed", self._obstacle)  # No later attempt could succeed.
         elif self._obstacle is not None and outcome != "interrupted":
             self._roll_back()
             self._put_off(ticket, self._obstacle)
@@ -404,7 +411,11 @@ class DurableTurns(Turns):
         is_lost = outcome in ("crashed", "raised", "died") and ticket.told
         letter_id, letter = storage.letters.write_for(ticket, error) if is_lost else ("", [])
         try:
-            await self._acknowledge(ticket, reply, keep=keep, more=letter)
+            try:
+                await self._acknowledge(ticket, reply, keep=keep, more=list(letter))
+            except Rejected:
+                self._roll_back()
+                letter_id = await self._drop(ticket, reply, letter_id, letter[:1])
         except Exception as obstacle:
             if keep:
                 self._roll_back()
@@ -417,6 +428,15 @@ class DurableTurns(Turns):
         if is_lost:
             self.runtime.bury(self.path, message, error, logged=outcome == "crashed", id=letter_id)
         ticket.fail(heard)
+
+    async def _drop(self, ticket: Ticket, reply: Json, letter_id: str, letter: list[Change]) -> str:
+        """The store rejects a part of the turn's ending, so store less. Returns the letter's id."""
+        ticket.journal.on_commit.clear()
+        with suppress(Rejected):
+            await self._acknowledge(ticket, reply, keep=False, more=letter)
+            return letter_id
+        await self._acknowledge(ticket, None, keep=False)
+        return ""
 
     def _put_off(self, ticket: Ticket, obstacle: Exception) -> None:
         """The store fails, or holds what this code cannot read. The message is not to blame."""
