@@ -7,8 +7,8 @@ is recorded before the work that follows from it, and new settings apply only to
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from ..core.durable.place import entered
@@ -69,16 +69,15 @@ class Decisions:
         with suppress(Exception), self.lane(replay_only=True):
             await work()
 
-    @contextmanager
-    def lane(self, *, replay_only: bool = False, flush_later: bool = False) -> Iterator[None]:
+    def lane(
+        self, *, replay_only: bool = False, flush_later: bool = False
+    ) -> AbstractContextManager[None]:
         """The calls that are made in this block are recorded as belonging to this point."""
         if (step := self._step) is None:
-            yield
-            return
+            return nullcontext()
         place = step.journal.branch_place(step.id)
         replay_only = replay_only or place.replay_only
-        with entered(place._replace(replay_only=replay_only, flush_later=flush_later)):
-            yield
+        return entered(place._replace(replay_only=replay_only, flush_later=flush_later))
 
     def close_lane(self) -> None:
         """No later call may take a record that is left over in this lane."""
