@@ -13,12 +13,14 @@ MOST_NESTING = 8
 """How many levels of JSON text inside JSON text are read."""
 
 _SECRET_NAME = re.compile(
-    r"(api_?key|secret(_key)?|private_key|passw(or)?d|authorization|cookie|credentials?"
-    r"|(^|access_?|api_?|auth_?|bearer_?|refresh_?)token)$"
+    r"(api_?key|secret(_?(access_?)?key)?|private_?key|passw(or)?d(_?confirmation)?|passphrase"
+    r"|(^|_)pwd|authorization|cookie|credentials?"
+    r"|(^|(access|api|auth|bearer|refresh|id|session)_?)token)$"
 )
 # Every name that `_SECRET_NAME` matches ends in one of these. Prose that uses the word is skipped.
 _END_OF_A_SECRET_NAME = re.compile(
-    r"""(?:key|secret|passw(?:or)?d|authorization|cookie|credentials?|token)["'=:\\]"""
+    r"(?:key|secret|passw(?:or)?d|confirmation|passphrase|pwd|authorization|cookie|credentials?"
+    r"""|token)["'=:\\]"""
 )
 # JSON's escapes can disguise a name, or the punctuation of a URL.
 _DISGUISE = re.compile(r"\\(?:/|u00[2-7])")

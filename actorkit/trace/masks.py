@@ -45,7 +45,7 @@ class Masks:
         self._secrets: dict[str, None] = {}
         self._scrubber = Scrubber(())
         self._seen: dict[str, None] = {}
-        """The latest values of secret fields in JSON text, which a model may repeat anywhere."""
+        """The latest values of secret fields, which a model or an error may repeat anywhere."""
         self._has_failed = False
         variables = (it for name, it in os.environ.items() if _SECRET_VARIABLE.search(name.upper()))
         self.hide(it for it in variables if len(it) >= _SHORTEST_IN_ENVIRONMENT)
@@ -58,8 +58,7 @@ class Masks:
     def text(self, field: str, text: str, nesting: int = 0) -> str:
         """`nesting` is how many levels of JSON text surround this text."""
         if is_secret_name(field):
-            if nesting:
-                self._remember(text)
+            self._remember(text)
             return MASK
         if has_quotes(text) and nesting < MOST_NESTING and self._must_scan(text):
             replace = partial(self.text, nesting=nesting + 1)

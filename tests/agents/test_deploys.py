@@ -20,6 +20,7 @@ from actorkit.agents import (
     ScriptedModel,
     Team,
     Worker,
+    Workspace,
     chain,
 )
 from actorkit.memory import Memory, Recall
@@ -174,9 +175,14 @@ async def test_finished_calls_keep_their_outcomes(shop, change):
 
 
 @pytest.mark.parametrize(
-    "policy", [ContextPolicy(summarise_at=None), ContextPolicy(summarise_at=0.2, keep_rounds=1)]
+    "settings",
+    [
+        {"context": ContextPolicy(summarise_at=None)},
+        {"context": ContextPolicy(summarise_at=0.2, keep_rounds=1)},
+        {"summariser": ScriptedModel([AssertionError("it is asked again")], window=500)},
+    ],
 )
-async def test_a_summary_is_not_written_again_under_another_policy(shop, policy):
+async def test_a_summary_is_not_written_again_under_other_settings(shop, settings):
     steps = iter([*(call("page", number=it) for it in range(7)), call("nap", seconds=10), "Done."])
 
     def script(request):
@@ -187,10 +193,50 @@ async def test_a_summary_is_not_written_again_under_another_policy(shop, policy)
     summaries, model = [], ScriptedModel(script, window=3000)
     await shop.deploy(partial(Agent, model, tools=[page, nap]), 5)
     restarted, before = anyio.current_time(), len(summaries)
-    result = await shop.deploy(partial(Agent, model, tools=[page, nap], context=policy))
+    result = await shop.deploy(partial(Agent, model, tools=[page, nap], **settings))
     assert (result.output, result.steps) == ("Done.", 9)
     assert before > 0
     assert restarted not in summaries
+    assert not getattr(settings.get("summariser"), "requests", ())
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("had_it", [False, True])
+async def test_a_workspace_does_not_change_the_task_of_a_worker_that_sees_all(
+    shop, tmp_path, had_it
+):
+    async def pause() -> str:
+        has_paused.set()
+        return "paused" if is_resumed else await anyio.sleep_forever()
+
+    for is_resumed in (False, True):
+        has_paused = anyio.Event()
+        model = shop.model("worker", call("pay", to="ann"), call("pause"))
+        tools = [
+            page,
+            Worker(partial(Agent, model, tools=[shop.pay, pause]), name="clerk", sees="all"),
+        ]
+        tools += [Workspace(tmp_path)] * (had_it != is_resumed)
+        model = shop.model("boss", call("page", number=1, size=10**5), call("clerk", task="Pay"))
+        async with open_system(store=shop.store, drain=0) as system:
+            ref = await system.spawn(partial(Agent, model, tools=tools), name="top", durable=True)
+            ref = ref.options(message_id="1")
+            await (ref.ask if is_resumed else ref.tell)(Agent.run, "go")
+            await has_paused.wait()
+    shop.assert_nothing_repeated("ann")
+
+
+async def test_the_model_hears_that_a_cut_off_call_of_another_provider_may_have_acted(shop, caplog):
+    def factory(provider):
+        async def refund() -> str:
+            await anyio.sleep(10)
+            return provider
+
+        return partial(Agent, shop.model("agent", call("refund")), tools=[refund])
+
+    await shop.deploy(factory("stripe"), 5)
+    assert (await shop.deploy(factory("adyen"))).output.endswith("It may have taken effect.")
+    assert "record_name" in caplog.text
 
 
 async def test_a_call_that_has_not_begun_obeys_the_new_rules(shop):

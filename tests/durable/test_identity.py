@@ -5,6 +5,8 @@ import dataclasses
 import itertools
 import secrets
 import types
+import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import anyio
@@ -24,7 +26,8 @@ from actorkit import (
     query,
     tool,
 )
-from actorkit.agents import Message, Request, ScriptedModel
+from actorkit.agents import Agent, Message, Request, ScriptedModel
+from agent_kit import by_step, call, results
 from stored import Clerk, clerk, deploy
 from virtual_time import takes
 
@@ -463,22 +466,181 @@ async def test_a_slower_task_with_a_record_raises_no_false_alarm(seconds):
     assert await runs(script, script) == {"ann": "pay ann #1", "bob": "pay bob #2"}
 
 
-async def test_a_task_that_leaves_its_recorded_path_does_not_pay_again():
+@pytest.mark.parametrize("names", [["ann"], ["ann", "bob"]])
+async def test_a_task_that_leaves_its_recorded_path_does_not_pay_again(names):
     async def script(self):
         async def task(name):
-            return await pay(name, secrets.token_hex())
+            reference = secrets.token_hex()
+            return await pay(name, reference)
 
-        return await in_tasks(task, "ann")
+        return await in_tasks(task, *names)
 
     assert "with other arguments than before" in await runs.error(script, script)
-    assert runs.effects == ["pay ann"]
+    assert len(runs.effects) == len(names)
 
 
-async def test_a_replaced_call_that_shows_only_at_the_end_is_reported():
+async def test_nor_does_a_task_that_a_deploy_starts_with_other_arguments():
     async def script(name, self):
         return await in_tasks(pay, name)
 
-    assert "Both calls were made" in await runs.error(partial(script, "a"), partial(script, "b"))
+    assert "other arguments" in await runs.error(partial(script, "a"), partial(script, "b"))
+    assert runs.effects == ["pay a"]
+
+
+async def test_a_replacement_that_looks_like_new_work_is_reported_when_the_turn_ends():
+    async def script(names, self):
+        return await in_tasks(pay, *names)
+
+    assert "Both calls were made" in await runs.error(partial(script, "ab"), partial(script, "ac"))
+
+
+@tool
+async def bill(name: str, reference: object) -> str:
+    return runs.did(f"bill {name}")
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [lambda it: it.new_id(), lambda it: f"bill-{it.new_id()[:12]}", lambda it: it.now()],
+    ids=["id", "start of an id", "time"],
+)
+async def test_ids_that_are_taken_in_another_order_do_not_repeat_a_call(reference):
+    async def script(names, self):
+        for name in names:
+            await bill(name, reference(self.system))
+            await anyio.sleep(1)
+
+    text = await runs.error(partial(script, ["ann", "bob"]), partial(script, ["bob", "ann"]))
+    assert "with another id or time than before" in text
+    assert runs.effects == ["bill ann", "bill bob"]
+
+
+@pytest.mark.parametrize("names", [["ann"], ["ann", "bob"]])
+async def test_nor_does_a_task_whose_arguments_differ_in_each_run(names):
+    async def script(self):
+        async def task(name, folder):
+            await bill(name, self.system.new_id())
+
+        async with anyio.create_task_group() as tasks:
+            for name in names:
+                tasks.start_soon(task, name, f"/folders/{runs.number}")
+
+    assert "with another id or time than before" in await runs.error(script, script)
+    assert len(runs.effects) == len(names)
+
+
+@pytest.mark.parametrize("adds_names", [False, True])
+async def test_nor_do_workers_that_swap_their_items(adds_names):
+    async def script(is_named, self):
+        queue = ["ann", "bob"]
+
+        async def worker(number):
+            await runs.wait(number)
+            name = queue.pop(0)
+            with named_branch(name) if is_named else nullcontext():
+                await bill(name, self.system.new_id())
+
+        await in_tasks(worker, 0, 1)
+
+    runs.delays = {0: (0, 1), 1: (1, 0)}
+    await runs.error(partial(script, False), partial(script, adds_names))
+    assert runs.effects == ["bill ann", "bill bob"]
+
+
+async def test_an_asked_turn_that_diverges_keeps_its_records_in_a_dead_letter():
+    async with deploy(runs.store, partial(runs._turn, paying(payer("stripe")))) as (_, ref):
+        with anyio.move_on_after(5):
+            await ref.options(message_id="1").ask(Clerk.work)
+    await runs.error(paying(payer("adyen")))
+    async with deploy(runs.store, paying(payer("stripe"))) as (system, ref):
+        await system.retry(system.dead_letters[0].id)
+        assert await ref.options(message_id="1").ask(Clerk.work) == "stripe #1"
+
+
+async def test_a_deploy_may_give_an_unchanged_tool_a_name():
+    named = payer("stripe", record_name="charge with stripe")
+    assert await runs(paying(payer("stripe")), paying(named)) == "stripe #1"
+
+
+async def test_a_password_in_a_url_may_be_rotated():
+    old, new = (payer(f"postgresql://app:{it}@db/shop") for it in ("old", "new"))
+    assert await runs(paying(old), paying(new)) == "postgresql://app:old@db/shop #1"
+
+
+class Gateway:
+    def __init__(self, provider):
+        self.provider = provider
+
+    def switch_to(self, provider):
+        self.provider = provider
+
+    @tool
+    async def charge(self, amount: int) -> str:
+        return runs.did(self.provider)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (payer(secrets), payer(types)),
+        (payer(None), payer("adyen")),
+        (payer({"merchant": 1}), payer({"merchant": 2})),
+        (Gateway("stripe").charge, Gateway("adyen").charge),
+    ],
+    ids=["module", "none", "number in a dict", "attribute with a setter"],
+)
+async def test_other_ways_to_hold_a_provider(old, new):
+    assert "has another `provider`" in await runs.error(paying(old), paying(new))
+
+
+class Lazy:
+    @property
+    def __class__(self):
+        runs.did("loaded")
+        raise RuntimeError("not configured")
+
+
+async def test_looking_at_an_object_runs_none_of_its_code():
+    async def task(name):
+        settings, gone = Lazy(), weakref.proxy(Provider(name))
+        account = UrlAccount(name)
+        vars(account).update({"settings": settings, "gone": gone, "all": [settings], 1: 2})
+        return await account.balance()
+
+    async def script(self):
+        return await in_tasks(task, "ann")
+
+    assert await runs(script, script) == {"ann": "ann #1"}
+    assert runs.effects == ["ann"]
+
+
+async def test_an_interrupted_turn_can_call_a_tool_in_its_clean_up():
+    async def script(self):
+        try:
+            await roll()
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await bill("clean-up", "")
+
+    async with deploy(runs.store, script) as (_, ref):
+        await ref.tell(Clerk.work)
+        await anyio.sleep(1)
+        with takes(0):
+            assert await ref.interrupt()
+    assert runs.effects == ["roll", "bill clean-up"]
+
+
+async def test_agents_without_actors_keep_their_own_results():
+    async def script(names, self):
+        found = {}
+        for name in names:
+            model = ScriptedModel(by_step(call("balance"), lambda it: results(it.messages)[0]))
+            found[name] = (await Agent(model, tools=[UrlAccount(name).balance]).run("Look")).text
+        return found
+
+    found = await runs(partial(script, ["ann", "bob"]), partial(script, ["bob", "ann"]))
+    assert found == {"ann": "ann #1", "bob": "bob #2"}
 
 
 async def test_a_result_that_cannot_be_stored_still_ends_the_call():

@@ -31,7 +31,7 @@ def test_a_rename_is_harmless_only_with_its_constant(tmp_path, file, name, scena
         tests = [
             ROOT / "tests/store" / it for it in ("test_cut_off_turns.py", "test_stored_names.py")
         ]
-        chosen = f"asyncio-{scenario}] or (digests and asyncio)"
+        chosen = f"asyncio-format_1-{scenario}] or (digests and asyncio)"
         command = [sys.executable, "-B", "-m", "pytest", "--exitfirst", *tests, "-k", chosen]
         environment = os.environ | {"PYTHONPATH": str(tmp_path)}
         done = subprocess.run(

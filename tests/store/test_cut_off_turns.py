@@ -1,4 +1,4 @@
-"""Turns that the first release left unfinished go on, and repeat nothing."""
+"""Turns that a release left unfinished go on, and repeat nothing."""
 
 import shutil
 
@@ -11,9 +11,9 @@ from cut_off_turns import EXPECTED, FIXTURES, agent_run, handoff, pay, resume, s
 pytestmark = [pytest.mark.anyio, pytest.mark.real_time]
 
 
-@pytest.fixture
-def store(tmp_path):
-    return shutil.copy(FIXTURES / "cut-off-1.db", tmp_path)
+@pytest.fixture(params=[1, 2], ids=["format_1", "format_2"])
+def store(tmp_path, request):
+    return shutil.copy(FIXTURES / f"cut-off-{request.param}.db", tmp_path)
 
 
 @pytest.mark.parametrize("scenario", EXPECTED, ids=lambda it: it.__name__)

@@ -43,25 +43,28 @@ def classes():
     }
 
 
+def released(kind):
+    files = FIXTURES.glob("names-*.json")
+    return {name for file in files for name in json.loads(file.read_text())[kind]}
+
+
 def test_every_error_has_a_stored_name_and_the_released_ones_remain(classes):
     errors = [each for each in classes if issubclass(each, BaseException)]
     assert {each.__name__ for each in errors if not explicit_name(each)} == NEVER_STORED
-    released = json.loads((FIXTURES / "names-1.json").read_text())
-    assert set(released["errors"]) <= set(map(explicit_name, errors))
+    assert released("errors") <= set(map(explicit_name, errors))
 
 
 def test_every_released_type_tag_still_names_a_class(classes):
-    released = json.loads((FIXTURES / "names-1.json").read_text())
-    assert set(released["records"]) <= set(map(explicit_name, classes))
+    assert released("records") <= set(map(explicit_name, classes))
     stored = b"".join(each.read_bytes() for each in FIXTURES.iterdir())
     tags = {each.decode() for each in re.findall(rb'"\$type": ?"(\w+)"', stored)}
     ours = {each.__name__ for each in classes if not each.__module__.startswith("actorkit.cli")}
-    assert tags & ours <= {*released["records"], "Log", "Ref", "Table"}
+    assert tags & ours <= {*released("records"), "Log", "Ref", "Table"}
 
 
 @pytest.mark.anyio
 @pytest.mark.real_time
-async def test_calls_have_the_digests_that_the_first_release_gave_them(tmp_path, monkeypatch):
+async def test_calls_have_their_released_digests(tmp_path, monkeypatch):
     """An idempotency key is made from the digest, so an outside service depends on it too."""
 
     def digests(file):
@@ -78,10 +81,16 @@ async def test_calls_have_the_digests_that_the_first_release_gave_them(tmp_path,
             while World.paused < len(EXPECTED):  # noqa: ASYNC110
                 await anyio.sleep(0.01)
             tasks.cancel_scope.cancel()
-    golden = digests(shutil.copy(FIXTURES / "cut-off-1.db", tmp_path))
-    different = [name for name, _ in golden - digests(tmp_path / "new.db")]
-    # These hold a random id or name, or had a budget or a function's `__name__` in format 1.
-    expected = r"request_approval|wait_for tool-approval|start boss/.*|ask .*\.run|\w+ till\.move"
-    unexpected = [name for name in different if not re.fullmatch(expected, name)]
-    assert unexpected == ["Model._attempt"] * 2  # The learner's agent, known by its instructions.
-    assert len(golden) > 50
+
+    def changed_since(file, expected):
+        golden = digests(shutil.copy(FIXTURES / file, tmp_path))
+        assert len(golden) > 50
+        names = [name for name, _ in golden - digests(tmp_path / "new.db")]
+        return [name for name in names if not re.fullmatch(expected, name)]
+
+    with_random_parts = r"request_approval|wait_for tool-approval|(start|ask) boss/payer-.*"
+    assert changed_since("cut-off-2.db", with_random_parts) == []
+    # In format 1, a send held its budget and its function's `__name__`. The requests of an agent
+    # without an actor, of which there are two, were known by their whole content.
+    in_format_1 = rf"{with_random_parts}|ask desk/.*|\w+ till\.move"
+    assert changed_since("cut-off-1.db", in_format_1) == ["Model._attempt"] * 2

@@ -1,7 +1,7 @@
-"""The program that wrote tests/store/fixtures/cut-off-1.db and cut-off-1.sql.
+"""The program that wrote the files cut-off-1 and cut-off-2 in tests/store/fixtures.
 
-It ran on the first release, and died in the middle of each of these scenarios. Every later version
-must resume them without repeating anything, so the scenarios may not change.
+It ran on the release that introduced each format, and died in the middle of each of these
+scenarios. Every later version must resume them and repeat nothing, so the scenarios may not change.
 
 To write a store of a new format: `python tests/support/cut_off_turns.py FILE.db FILE.sql`.
 """

@@ -110,12 +110,19 @@ class Workflow(Actor):
         way = plan.choice(["group", "group", "named", "gather"])
         owners = [f"{prefix}-{name}" for name in ("ann", "bob", "cy")[: plan.randint(2, 3)]]
         deploy.dice.shuffle(owners)
-        calls = [partial(self.serve, owner, way == "named", is_nested) for owner in owners]
+        if plan.random() < 0.3:  # Some tasks are known only by a number.
+            serve = partial(self.serve_number, dict(enumerate(sorted(owners))), way, is_nested)
+            calls = [partial(serve, sorted(owners).index(owner)) for owner in owners]
+        else:
+            calls = [partial(self.serve, owner, way == "named", is_nested) for owner in owners]
         if way == "gather":
             return await gather(*calls, limit=plan.choice([None, 2]))
         async with anyio.create_task_group() as tasks:
             for call in calls:
                 tasks.start_soon(call)
+
+    async def serve_number(self, owners, way, is_nested, customer):
+        await self.serve(owners[customer], way == "named", is_nested)
 
     async def serve(self, owner, is_named, is_nested):
         deploy = Deploy.current

@@ -13,7 +13,7 @@ import anyio
 
 from supervisors.errors import lone_error
 
-from ...core.errors import DataError, NotRecorded
+from ...core.errors import DataError, NotRecorded, ReplayDiverged
 from ...core.stored_names import stored_as
 from ...core.strand import current_strand
 from ...flow.branches import gather
@@ -59,7 +59,7 @@ class Call:
     """One call on its way to a result."""
 
     def __init__(self, run: Run, asked: ToolCall, room: float, number: int) -> None:
-        self.run, self.asked = run, asked
+        self.run, self.asked, self._number = run, asked, number
         self.room = int(min(room, 1e9))
         """How many tokens of its result are shown."""
         self.result: Message | None = None
@@ -71,7 +71,7 @@ class Call:
         self.decisions = Decisions("agent call", run.course(), number)
         self.began = self.decisions.has("beginning")
         self._is_recorded = self.decisions.has("outcome")
-        self._is_paged = False
+        self._is_paged = self.decisions.has("paging")
         self.action: Action
         self.arguments: Arguments
 
@@ -88,7 +88,8 @@ class Call:
             if allowed is not None and name not in allowed and not self.began:
                 raise ToolError(f"{name} is not available now.")
             self.action = actions[name]
-            self._is_paged = self.action.kind == "pager"
+            if self.action.kind == "pager":
+                self._is_paged = self.decisions.keep("paging", True)
             self.arguments = self.action.parse(text)
         except ToolError as mistake:
             self._conclude(_CUT_OFF_AND_CHANGED if self.began else str(mistake), "error")
@@ -103,12 +104,15 @@ class Call:
             self._conclude("", "ok")
         else:
             await self._carry_out_and_record()
-        whole = self.whole
-        if whole is not None and whole.status == "ok" and self.run.toolbox.workspace is not None:
-            await self._put_away(whole.text)
+        if self.whole is not None and self.whole.status == "ok":
+            decisions = Decisions("large result", self.run.course(), self._number)
+            put_away = partial(self._put_away, self.whole.text)
+            if (where := await decisions.keep_result("place", put_away)) is not None:
+                self._show_part(where, self.room // 5)
 
     async def _carry_out_and_record(self) -> None:
         """The outcome is written with the tool's own record, so a kill cannot separate the two."""
+        was_cut_off = self.began
         try:
             with self.decisions.lane(flush_later=True):
                 text = await self._perform()
@@ -117,6 +121,9 @@ class Call:
                 raise  # The store has failed, and the turn will run again.
             current_strand().loop.scrub(failure)
             error = lone_error(failure)
+            if isinstance(error, ReplayDiverged) and was_cut_off:
+                self.run.warn("tool", str(error))  # Its advice is for the developer.
+                error = ToolError(_CUT_OFF_AND_CHANGED)
             is_worded = isinstance(error, ToolError)
             self._conclude(str(error) if is_worded else f"{type(error).__name__}: {error}", "error")
         else:
@@ -175,14 +182,15 @@ class Call:
         )
         self.result = Message("tool", text, call_id=whole.call_id, status=whole.status)
 
-    async def _put_away(self, text: str) -> None:
-        assert self.run.toolbox.workspace is not None
+    async def _put_away(self, text: str) -> str | None:
+        """Keep the whole result in the workspace, and return how the model can find it."""
+        if (workspace := self.run.toolbox.workspace) is None:
+            return None
         try:
-            where = await self.run.toolbox.workspace._keep_result(self, text)
+            return await workspace._keep_result(self, text)
         except ToolError as error:
             self.run.warn("workspace", f"a large result could not be kept: {error}")
-        else:
-            self._show_part(where, self.room // 5)
+            return None
 
     async def _wait_for_approval(self, arguments: str) -> None:
         request = self.action.spec.name, arguments, self.action.approval_timeout

@@ -50,9 +50,10 @@ class Fitting:
         if cut is None or context.tokens() > run.meter.tokens_left() / 2:
             return False
         model, spend = run.agent.summariser or run.model, partial(run.meter.add, steps=0)
+        window = min(context.window, run.decisions.keep("window of the summariser", model.window))
         try:
             with run.time_limit() as scope:
-                await summarise(context, cut, run.task, model, spend)
+                await summarise(context, cut, run.task, model, window, spend)
             if not scope.cancelled_caught:
                 report(run.agent, "context", "summarised")
                 return True

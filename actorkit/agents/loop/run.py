@@ -11,7 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import anyio
 import attrs
 
+from ...core.durable.inspection import traits_of_tools
+from ...core.durable.place import entered
+from ...core.errors import ReplayDiverged
 from ...core.events import logger
+from ...core.message import current_journal
 from ...core.stored_names import stored_as
 from ...core.strand import current_strand
 from ..budget import Budget, Meter
@@ -52,13 +56,9 @@ class _Step(Request):
     """
 
     course: str = ""
-    is_borrowing_a_turn: bool = False
-    """The agent was not spawned, so others may make requests in the same turn."""
 
     def _actorkit_hints(self, model: str) -> dict[str, str]:
-        return (
-            {"model": model, "instructions": self.instructions} if self.is_borrowing_a_turn else {}
-        )
+        return {}  # A deploy may also change the model.
 
     def _actorkit_identity(self) -> str:
         return self.course
@@ -98,7 +98,7 @@ class Run:
         self._settings = self._own_settings = _Settings(
             budget, self.policy, model.window, model.max_tokens, context.preamble
         )
-        self._decisions: Decisions
+        self.decisions: Decisions
         self.task: int | None = None
         self.seconds_for_tools = 0.0
         self.answers: dict[str, dict[str, Ending | None]] = {}
@@ -115,6 +115,25 @@ class Run:
         self._course = blake2b(digest_size=16)
 
     async def to_its_end(self, prompt: str) -> Result[Any]:
+        if self.turns is not None or (journal := current_journal()) is None:
+            return await self._run(prompt)
+        # Other agents that were not spawned may run in the same turn, so each gets its own lane.
+        hints = {"model": self.model.name, "instructions": self.agent.instructions}
+        traits = traits_of_tools(self.toolbox.bound_objects(), hints)
+        try:
+            step = await journal.match_call("agent without an actor", prompt, traits=traits)
+        except ReplayDiverged as error:
+            raise ReplayDiverged(
+                f"{journal.turns.path}: this turn runs again, and cannot tell whether a recorded"
+                f" run with this prompt belongs to this {title_of(self.agent)}. If its tools are"
+                " still the same, give each a record_name. If several agents run at once, put each"
+                " in a named_branch"
+            ) from error
+        journal.record(step, value=None, note=True)
+        with entered(journal.branch_place(step.id)):
+            return await self._run(prompt)
+
+    async def _run(self, prompt: str) -> Result[Any]:
         context, before = self.context, self.context.view()
         context.set_mark()
         recall = partial(self._recall, prompt)
@@ -181,7 +200,7 @@ class Run:
             self._show_budget()
             await self._fitting.before_a_step()
             last = last or self.meter.reason_to_finish(context.tokens())
-            last = self._decisions.keep("reason to finish", last)
+            last = self.decisions.keep("reason to finish", last)
             if not isinstance(reply := await self._ask(last), Reply):
                 return Ending(self._last_text, reason=reply)
             failures, successes = await self._act_on(reply, last)
@@ -201,9 +220,9 @@ class Run:
 
     def _begin_step(self) -> None:
         """A step that an earlier run began keeps its settings. A new step gets today's."""
-        self._decisions = Decisions("agent step", self.course())
-        self._is_step_recorded = self._decisions.has("settings")
-        settings = self._decisions.keep("settings", self._own_settings, _Settings)
+        self.decisions = Decisions("agent step", self.course())
+        self._is_step_recorded = self.decisions.has("settings")
+        settings = self.decisions.keep("settings", self._own_settings, _Settings)
         if settings is not self._settings and settings != self._settings:
             if settings.window != self._settings.window:  # An overflow may have lowered it.
                 self.context.window = settings.window
@@ -244,11 +263,11 @@ class Run:
             self.context.add(note(f"{_WHY[last]} Give your final answer now, {how}."))
 
     def _has_tools(self) -> bool:
-        return self._decisions.keep("use of tools", bool(self.toolbox.actions))
+        return self.decisions.keep("use of tools", bool(self.toolbox.actions))
 
     def _say_what_is_allowed(self) -> None:
         """In a message at the end: taking a tool off the list would change the request's start."""
-        allowed = self._decisions.keep("allowed tools", self._allowed_today())
+        allowed = self.decisions.keep("allowed tools", self._allowed_today())
         was_dropped = allowed is not None and self._said_what_is_allowed not in self.context.ids
         if allowed != self._allowed or was_dropped:
             listed = "all" if allowed is None else ", ".join(allowed) or "none"
@@ -270,9 +289,9 @@ class Run:
         messages = (*self.agent.examples, *self.context.shown)
         parts = messages, self.agent.instructions, self.toolbox.specs, choice, most
         # In format 1, the requests of an agent that was not spawned are known by their content.
-        decisions = self._decisions
+        decisions = self.decisions
         has_course = self.turns or (decisions.is_durable and not decisions.may_be_format_1)
-        request = _Step(*parts, self.course(), not self.turns) if has_course else Request(*parts)
+        request = _Step(*parts, self.course()) if has_course else Request(*parts)
         # Its size is known, and counting again would cost more with every step.
         object.__setattr__(request, "tokens", self.context.unscaled_tokens())
         return request

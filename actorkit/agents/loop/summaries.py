@@ -34,10 +34,14 @@ def where_to_cut(context: Context, keep_rounds: int, task: int | None) -> int | 
 
 
 async def summarise(
-    context: Context, cut: int, task: int | None, model: Model, spend: Callable[[Usage], None]
+    context: Context,
+    cut: int,
+    task: int | None,
+    model: Model,
+    window: int,
+    spend: Callable[[Usage], None],
 ) -> None:
     """The `task` is the id of the run's prompt, which is kept word for word."""
-    window = min(context.window, model.window)
     record, summary = as_text(context.shown[:cut]), ""
     size = context.unscaled(window * _PIECE)
     while record:

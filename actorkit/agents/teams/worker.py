@@ -77,10 +77,11 @@ class Worker(Toolset):
             raise ToolError("Not run: only a spawned agent can have workers.")
         if not isinstance(call.share, Budget):
             raise ToolError(f"Not run: too little of the budget is left ({call.share}).")
-        if call.decisions.keep("view of the worker", self._sees) == "all":
+        if self._sees == "all":
             task = (
                 f"The conversation so far:\n{as_text(run.context.shown[:-1])}\n\nYour task: {task}"
             )
+        task = call.decisions.keep("task", task)
         name, share = name_for_one_task(agent, self._factory, self.name), call.share
 
         @stored_as("delegate")

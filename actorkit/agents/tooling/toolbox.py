@@ -24,6 +24,7 @@ class Toolbox:
         self.edition = edition_of(agent)
         self.answer = answer_of(agent._actorkit_output)
         toolsets = [each if isinstance(each, Toolset) else Offer(each) for each in agent.tools]
+        self._offers = [each for each in toolsets if isinstance(each, Offer)]
         aids = agent.memory
         if not (isinstance(aids, tuple | list) and all(isinstance(it, Aid) for it in aids)):
             raise TypeError(f"{title}.memory is a tuple such as (Recall(memory),), not {aids!r}")
@@ -39,6 +40,10 @@ class Toolbox:
         self.workspace = next(
             (each for each in toolsets if isinstance(each, Workspace) and not each.read_only), None
         )
+
+    def bound_objects(self) -> dict[str, object]:
+        """What each of the program's own tools is bound to, by the tool's name and a dot."""
+        return {f"{offer._name}.": offer._tool._bound_to for offer in self._offers}
 
     def among(self, wanted: Collection[str] | None) -> list[str] | None:
         """Their names, with that of the typed answer. None if that is all."""

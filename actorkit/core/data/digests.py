@@ -49,6 +49,11 @@ def fingerprint(title: str, *parts: object) -> Fingerprint:
         raise DataError(f"{title} {misfit}, so a later run could not recognise it") from None
 
 
+def canonical_text(value: object) -> str:
+    """The text that a digest of the value is made from."""
+    return dumps(_Canon().of(value))
+
+
 def digest(*parts: object) -> str | None:
     """None for what is not data."""
     try:

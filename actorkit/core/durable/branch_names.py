@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..data.digests import digest, likeness, title_of
-from .traits import Strength, at_least, traits_of_tool
+from .inspection import traits_of_tools
+from .traits import Strength, at_least
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -38,8 +39,11 @@ def names_of_branches(journal: Journal, calls: Sequence[object]) -> list[str]:
 
 
 def _marks_of(call: object, stem: str) -> list[str]:
-    """Digests by which a branch can be recognised, the most exact first."""
-    traits = traits_of_tool(call, {})
+    """Digests by which a branch can be recognised, the most exact first.
+
+    The first two hold the stem, so they need equal data. The others hold the function's name.
+    """
+    traits = traits_of_tools({"": call}, {})
     strong = [at_least(strength, traits) for strength in (Strength.HINT, Strength.NUMBER)]
     return [str(digest(name, each))[:12] for name in (stem, title_of(call)) for each in strong]
 

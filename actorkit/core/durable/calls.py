@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +17,11 @@ from ..events import logger
 from ..runtime import Runtime
 from ..stored_names import explicit_name
 from .branch_names import names_of_branches
-from .matching import HOW_TO_NAME_TASKS
+from .inspection import digest_of_code, traits_of_tools
+from .matching import HOW_TO_NAME_TASKS, CallIdentity, Undecided
 from .place import NAMED, current_place, entered
 from .scratchpad_changes import ScratchpadWatch
 from .step import Step
-from .traits import Traits, digest_of_code, traits_of_tool
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -76,18 +76,23 @@ class Calls:
     ) -> Any:
         journal, (title, bound) = self._journal, outline(function)
         name, given = record_name or title, named(function, arguments)
-        identity = journal.identify(
-            name, (name, bound), given, traits=traits_of_tool(bound_to, hints)
-        )
-        identity = identity._replace(has_arguments=any(bound) or bool(given))
-        step = await journal.claim(identity) or journal.new_step(identity)
+        describe = partial(self._identify, bound=bound, given=given, hints=hints)
+        step = await journal.claim(identity := describe(name, bound_to))
+        if step is None and name != title and journal.matcher.has_records:
+            with suppress(Undecided):  # A deploy may have given the same tool a name.
+                step = journal.matcher.claim(describe(title, function), is_note=False)
+        step = step or journal.new_step(identity)
         work: Call = partial(call, Beginning(step))
         if step.finished:
             self._check_that_nothing_is_lost(step, function)
         else:
             await journal.before_a_new_call()
-            if not may_repeat:
-                self._check_that_it_is_new(step)
+            if step.recorded and not may_repeat:
+                raise OutcomeUnknown(
+                    f"{journal.turns.path}: the tool {name} was cut off, and may or may not have"
+                    " taken effect. Catch this error to find out"
+                )
+            await journal.divergence.check(step, (bound, given), must_not_repeat=not may_repeat)
             if step.task is not None and not step.recorded:
                 self._warn_of_twin(step)
             watch = ScratchpadWatch(journal.turns.actor)  # Our own tools need no watching.
@@ -98,41 +103,12 @@ class Calls:
         kind = str if as_text else result_type(function)
         return await journal.run(step, work, kind, raises, in_a_thread=in_a_thread)
 
-    def _check_that_it_is_new(self, step: Step) -> None:
-        """Raise if a tool with `on_unknown="fail"` might have its effect a second time."""
-        journal = self._journal
-        if step.recorded:
-            raise OutcomeUnknown(
-                f"{journal.turns.path}: the tool {step.name} was cut off, and may or may not have"
-                " taken effect. Catch this error to find out"
-            )
-        matcher, own_task = journal.matcher, self._task_traits_of(step)
-        for other in matcher.steps_ahead():
-            if other.name == step.name and not matcher.is_beside(other.lane, step.lane):
-                if self._task_traits_of(other) == own_task:
-                    raise self._replaced(other)
-                if other not in journal.must_be_claimed:
-                    journal.must_be_claimed.append(other)  # Its own task may still come to it.
-
-    def _task_traits_of(self, step: Step) -> list[Traits]:
-        """Those of the unnamed tasks that made the call, and the calls that it is inside."""
-        steps = self._journal.steps
-        outer = [steps[id] for id in step.lane if id in steps]
-        return [each.task_traits for each in (*outer, step) if each.task is not None]
-
-    def check_at_the_end(self) -> None:
-        """Raise if a new call has turned out to be the replacement of a recorded one."""
-        left_over = set(self._journal.matcher.steps_ahead())
-        for step in self._journal.must_be_claimed:
-            if step in left_over:
-                raise self._replaced(step, " Both calls were made.")
-
-    def _replaced(self, step: Step, consequence: str = "") -> ReplayDiverged:
-        return ReplayDiverged(
-            f"{step.journal.ticket.inbox.path}: this turn runs again, and calls the tool"
-            f" {step.name} with other arguments than before.{consequence} Take time and ids from"
-            " self.system, and outside data from tools"
-        )
+    def _identify(
+        self, name: str, bound_to: object, bound: list[object], given: object, hints: dict[str, str]
+    ) -> CallIdentity:
+        traits = traits_of_tools({"": bound_to}, hints)
+        identity = self._journal.identify(name, (name, bound), given, traits=traits)
+        return identity._replace(has_arguments=any(bound) or bool(given))
 
     def _warn_of_twin(self, step: Step) -> None:
         """A developer should hear of it before a restart in production turns it into an error."""
@@ -148,7 +124,7 @@ class Calls:
         try:
             if not in_a_thread:
                 return await watch.in_this_task(call)
-            if self._journal.matcher.open_lanes or self._task_traits_of(step):
+            if self._journal.matcher.open_lanes or step.task is not None:
                 return await call()  # A change might be the work of another task.
             with watch.meanwhile():
                 return await call()

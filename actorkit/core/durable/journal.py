@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +19,7 @@ from ..store import Change, Conflict, Delete, Record
 from ..tap import annotate
 from . import deaths, kinds
 from .calls import Calls
+from .divergence import DivergenceCheck
 from .matching import CallIdentity, Matcher, Undecided
 from .place import Place, current_place, entered
 from .sends import Sends
@@ -75,9 +76,8 @@ class Journal:
 
     def begin_run(self) -> None:
         self.matcher = Matcher(self.ticket.inbox.path, self.steps.values())
-        self.must_be_claimed: list[Step] = []
-        """If this run ends without them, it has replaced a call that must not be repeated."""
-        self._decide_at: float | None = None
+        self.divergence = DivergenceCheck(self)
+        self._waits_end_at: float | None = None
 
     def progress(self) -> int:
         return sum(step.finished and not step.is_note for step in self.steps.values())
@@ -85,14 +85,13 @@ class Journal:
     def is_catching_up(self) -> bool:
         return any(not step.is_note for step in self.matcher.steps_ahead())
 
-    def results_ahead(self) -> list[Step]:
+    def results_ahead(self) -> Iterator[Step]:
         """The finished calls that this run can still come to without making a call."""
-        cut_off = {id for id, step in self.steps.items() if not (step.finished or step.is_note)}
-        return [
-            step
-            for step in self.matcher.steps_ahead()
-            if step.finished and not step.is_note and cut_off.isdisjoint(step.lane)
-        ]
+        for step in self.matcher.steps_ahead():
+            if step.finished and not step.is_note:
+                enclosing = (self.steps[id] for id in step.lane if id in self.steps)
+                if all(each.finished or each.is_note for each in enclosing):
+                    yield step
 
     def identify(self, name: str, *arguments: object, traits: Traits | None = None) -> CallIdentity:
         """Describe a call that the running task is about to make."""
@@ -104,7 +103,7 @@ class Journal:
         return CallIdentity(name, mark, any(arguments), place, traits or {}, task)
 
     def match(self, name: str, *arguments: object) -> Step:
-        """The recorded step for a note, or a new one."""
+        """The recorded step for a value or a decision, or else a new step. It never waits."""
         call = self.identify(name, *arguments)
         try:
             step = self.matcher.claim(call, is_note=True)
@@ -112,9 +111,9 @@ class Journal:
             step = self.matcher.decide(undecided)
         return step or self.new_step(call)
 
-    async def match_call(self, name: str, *arguments: object) -> Step:
-        """The recorded step for a call, or a new one."""
-        call = self.identify(name, *arguments)
+    async def match_call(self, name: str, *arguments: object, traits: Traits | None = None) -> Step:
+        """The recorded step for a call that has an effect, or else a new step."""
+        call = self.identify(name, *arguments, traits=traits)
         return await self.claim(call) or self.new_step(call)
 
     async def claim(self, call: CallIdentity) -> Step | None:
@@ -122,14 +121,20 @@ class Journal:
         while True:
             try:
                 return self.matcher.claim(call, is_note=False)
-            except Undecided as undecided:
-                now = anyio.current_time()
-                if self._decide_at is None and undecided.others_may_decide:
-                    self._decide_at = now + self.turns.runtime.root.policy.startup
-                if not undecided.others_may_decide or now >= (self._decide_at or now):
-                    return self.matcher.decide(undecided)
-            with anyio.CancelScope(deadline=self._decide_at or now):
+            except Undecided as error:
+                undecided = error
+            is_settled = partial(self.matcher.is_settled, undecided)
+            if not (undecided.others_may_decide and await self.wait_until(is_settled)):
+                return self.matcher.decide(undecided)
+
+    async def wait_until(self, condition: Callable[[], bool]) -> bool:
+        """Wait for other tasks to claim records. All such waits of a run share one time limit."""
+        if self._waits_end_at is None:
+            self._waits_end_at = anyio.current_time() + self.turns.runtime.root.policy.startup
+        with anyio.CancelScope(deadline=self._waits_end_at):
+            while not condition():
                 await self.matcher.changed()
+        return condition()
 
     def new_step(self, call: CallIdentity) -> Step:
         if len(self.steps) >= _MOST_STEPS:
@@ -155,6 +160,8 @@ class Journal:
         if not step.finished:
             self.record(step, value=value, note=True)
         noted: T = step.fields["value"]
+        if name in ("now", "new_id"):
+            self.divergence.note_value(noted)
         return noted
 
     def did_before(self, name: str) -> bool:

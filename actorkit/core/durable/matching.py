@@ -7,6 +7,7 @@ order. All others are told apart by their lanes and their traits.
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -15,15 +16,18 @@ from supervisors.life import Watchable
 
 from ..data.digests import Fingerprint
 from ..errors import ReplayDiverged
-from .place import Lane, Place, UnnamedTask, branches_in, names_in
+from .place import Lane, Place, UnnamedTask, branches_in, is_a_step, names_in
 from .step import Step
 from .traits import (
+    DEFINED_IN,
+    FUNCTION,
+    READS_A_QUEUE,
     Strength,
     Traits,
     at_least,
     differences,
+    given_data,
     may_have_one_item,
-    names_its_object,
 )
 
 HOW_TO_NAME_TASKS = (
@@ -52,7 +56,7 @@ class CallIdentity(NamedTuple):
     @property
     def has_data(self) -> bool:
         """If not, as for `new_id()`, only its task tells it from other calls of its name."""
-        return self.has_arguments or names_its_object(self.tool_traits)
+        return self.has_arguments or bool(given_data(self.tool_traits))
 
 
 class Undecided(Exception):
@@ -95,6 +99,11 @@ class Matcher(Watchable):
         super().__init__()
         self._path = path
         self._unclaimed: dict[str, dict[_StrongTraits, _Queues]] = {}
+        self._given: dict[_StrongTraits, tuple[Traits, Traits]] = {}
+        """For each group of records, the data that its object and its task were given."""
+        self._claimed: set[str] = set()
+        self.recognised_functions: set[str | None] = set()
+        """The functions of the unnamed tasks that had the same arguments as in an earlier run."""
         self._claims: dict[tuple[str, _StrongTraits], _Claim] = {}
         """The last claim of each sort of record, to notice if its owner comes later."""
         self._with_stable_objects: set[str] = set()
@@ -108,8 +117,16 @@ class Matcher(Watchable):
         """The branches that have not ended."""
         for step in sorted(steps, key=lambda each: each.id):
             groups = self._unclaimed.setdefault(step.digest, {})
-            queues = groups.setdefault(_strong(step.tool_traits, step.task_traits), {})
+            queues = groups.setdefault(key := _strong(step.tool_traits, step.task_traits), {})
+            self._given[key] = (
+                dict(given_data(step.tool_traits)),
+                dict(given_data(step.task_traits)),
+            )
             queues.setdefault((step.lane, step.task), deque()).append(step)
+
+    @property
+    def has_records(self) -> bool:
+        return bool(self._unclaimed)
 
     def claim(self, call: CallIdentity, *, is_note: bool) -> Step | None:
         """Return the call's record, or None if it has none.
@@ -123,28 +140,45 @@ class Matcher(Watchable):
         fits = self._fits(call, [groups.get(call.strong_traits, {})])
         if not fits:
             self._check_not_given_away(call)
-            fits = self._fits(call, groups.values())
+            fits = self._fits(call, self._similar_groups(call, is_note))
         if not fits:
             return None
         best = min(fits, key=lambda fit: (fit.rank, fit.step.id))
         if best.tool >= Strength.NUMBER:
-            if call.mark.digest in self._with_stable_objects:
-                return None  # Such objects are the same in each run, so this is another one.
+            if self.has_stable_objects(call):
+                return None
             raise Undecided(call, best)
         if is_note and best.task >= Strength.NUMBER and not _may_have_changed_task(call, fits):
-            return None
+            return None  # A value such as a new id belongs to the task that was given it.
         best = self._choose_between_tasks(call, [fit for fit in fits if fit.rank == best.rank])
-        if call.has_data:
-            is_doubtful = best.task == Strength.IDENTITY
-        else:
-            is_concurrent = call.task is not None or best.step.task is not None
-            # A task that was started with data of its own is not recognised by its keys.
-            is_known = call.task is not None and names_its_object(call.task.traits)
-            least = Strength.HINT if is_known else Strength.STATE
-            is_doubtful = is_concurrent and (best.task >= least or best.tool >= Strength.STATE)
-        if is_doubtful:
+        if _may_be_another_tasks(best, call):
             raise Undecided(call, best)
         return self._take(call, best)
+
+    def has_stable_objects(self, call: CallIdentity) -> bool:
+        """One object of this call was recognised, so an object that differs is another object."""
+        return call.mark.digest in self._with_stable_objects
+
+    def is_settled(self, undecided: Undecided) -> bool:
+        is_other_object = undecided.fit.tool >= Strength.NUMBER
+        is_known = is_other_object and self.has_stable_objects(undecided.call)
+        return is_known or not self.is_unclaimed(undecided.fit.step)
+
+    def is_unclaimed(self, step: Step) -> bool:
+        return step.id not in self._claimed and self._passed.isdisjoint(step.lane)
+
+    def _similar_groups(self, call: CallIdentity, is_note: bool) -> Iterator[_Queues]:
+        """Leave out, without comparing their traits, the records that `claim` would not use."""
+        task = {} if call.task is None else call.task.traits
+        own_object, own_task = given_data(call.tool_traits), given_data(task)
+        skips_objects = bool(own_object) and self.has_stable_objects(call)
+        skips_tasks = is_note and bool(own_task) and READS_A_QUEUE not in task
+        for traits, queues in self._unclaimed[call.mark.digest].items():
+            is_other_object = skips_objects and _contradicts(own_object, self._given[traits][0])
+            if not (
+                is_other_object or (skips_tasks and _contradicts(own_task, self._given[traits][1]))
+            ):
+                yield queues
 
     def decide(self, undecided: Undecided) -> Step:
         """No other task has claimed the record. Take it if only the task differs, or raise."""
@@ -155,13 +189,14 @@ class Matcher(Watchable):
         if fit.tool < Strength.STATE:
             found = differences({} if call.task is None else call.task.traits, fit.step.task_traits)
             raise self._ambiguity(call, max(found, key=found.__getitem__, default="")) from None
-        name = max(found, key=found.__getitem__).strip("()")
-        what = "is defined elsewhere" if name == "defined in" else f"has another `{name}`"
+        label = max(found, key=found.__getitem__)
+        name = re.sub(r"\.?\(\w+\)$|\[\w+\]", "", label) or label.strip("()")
+        what = "is defined elsewhere" if label == DEFINED_IN else f"has another `{name}`"
         raise ReplayDiverged(
             f"{self._path}: this turn runs again, and has a record of {call.name} with the same"
             f" arguments, but the tool now {what}. If it is still the same tool, write"
-            f" tool.options(record_name={call.name!r}). If it is another, give it another"
-            " record_name"
+            f" tool.options(record_name={call.name!r}). If it is another tool, give it another"
+            " record_name, and the call will be made"
         ) from None
 
     def claim_by_name(self, name: str) -> Step | None:
@@ -203,14 +238,18 @@ class Matcher(Watchable):
 
     def pass_by(self, lanes: Iterable[str]) -> None:
         self._passed.update(lanes)
+        self.notify()
 
     def is_beside(self, lane: Lane, own: Lane) -> bool:
-        """Whether `lane` belongs to another branch, which runs beside `own` or has another name."""
+        """Whether `lane` belongs to other work than `own`, which will claim its own records."""
+        if lane == own:
+            return False
         names = names_in(lane)
-        return names != names_in(own)[: len(names)] or any(
+        is_open = any(
             lane[:depth] in self.open_lanes and lane[:depth] != own[:depth]
             for depth in range(1, len(lane) + 1)
         )
+        return is_open or names != names_in(own)[: len(names)] or _is_in_a_twin(lane, own)
 
     def _fits(self, call: CallIdentity, groups: Iterable[_Queues]) -> list[_Fit]:
         """One for the first record of each lane and task that the call may take from."""
@@ -259,10 +298,12 @@ class Matcher(Watchable):
             self._claims[key] = _Claim(fit, call)
         elif step.finished or any(fit.rank[:2]):
             self._claims[key] = _Claim(fit, call)
-        if names_its_object(step.tool_traits) and names_its_object(call.tool_traits):
+        if given_data(step.tool_traits) and given_data(call.tool_traits):
             self._with_stable_objects.add(step.digest)
         if call.task is not None:
             self.label_of(call.task, step)
+            if fit.task < Strength.NUMBER:
+                self.recognised_functions.add(call.task.traits.get(FUNCTION))
         self._remove(step)
         return step
 
@@ -272,11 +313,17 @@ class Matcher(Watchable):
             found = differences(earlier.by.tool_traits, call.tool_traits).values()
             is_other_task = earlier.by.task.handle is not call.task.handle
             if is_other_task and max(found, default=0) >= Strength.NUMBER:
-                raise self._ambiguity(call)
+                raise ReplayDiverged(
+                    f"{self._path}: this turn was begun by the first release, whose records of"
+                    f" {call.name} do not say which object was called. If the tasks make their"
+                    " calls in the same order in each run, write"
+                    f" tool.options(record_name={call.name!r}) to match the records in order"
+                )
 
     def _remove(self, step: Step) -> None:
         groups, key = self._unclaimed[step.digest], _strong(step.tool_traits, step.task_traits)
         (steps := groups[key][step.lane, step.task]).remove(step)
+        self._claimed.add(step.id)
         if not steps:
             del groups[key][step.lane, step.task]
         if not groups[key]:
@@ -290,8 +337,29 @@ class Matcher(Watchable):
         reason = f" It was made by a task with another `{differing}`." if differing else ""
         return ReplayDiverged(
             f"{self._path}: this turn runs again, and cannot tell which call of {call.name} a"
-            f" record belongs to.{reason} {advice}"
+            f" record belongs to.{reason} {advice}. Such a name helps only turns that begin later"
         )
+
+
+def _may_be_another_tasks(fit: _Fit, call: CallIdentity) -> bool:
+    if call.has_data:  # The call's own data agrees, so only a clearly different task is in doubt.
+        return fit.task == Strength.IDENTITY
+    if call.task is None and fit.step.task is None:
+        return False
+    # A task that was started with data of its own is not recognised by its credentials.
+    is_known = call.task is not None and given_data(call.task.traits)
+    return fit.task >= (Strength.HINT if is_known else Strength.STATE) or fit.tool >= Strength.STATE
+
+
+def _contradicts(own: frozenset[tuple[str, str]], recorded: Traits) -> bool:
+    return any(recorded.get(label, value) != value for label, value in own)
+
+
+def _is_in_a_twin(lane: Lane, own: Lane) -> bool:
+    """Whether the lanes lead through different records of one call, such as two agents' runs."""
+    serials = dict(part.split(".") for part in own if is_a_step(part))
+    parts = (part.split(".") for part in lane if is_a_step(part))
+    return any(serials.get(digest, serial) != serial for digest, serial in parts)
 
 
 def _strong(tool_traits: Traits, task_traits: Traits) -> _StrongTraits:

@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from ..coroutines import awaiting_frames
-from .traits import Traits, traits_of_task
+from .inspection import traits_of_task
+from .traits import Traits
 
 Lane = tuple[str, ...]
 """The calls and the branches that lead to a place, outermost first."""
@@ -69,6 +70,11 @@ def names_in(lane: Lane) -> Lane:
 def branches_in(lane: Lane) -> Lane:
     """The parts that `gather` and `race` add, which end in a colon and a number."""
     return tuple(part for part in lane if ":" in part)
+
+
+def is_a_step(part: str) -> bool:
+    """Whether this part of a lane is the id of a step."""
+    return "." in part and ":" not in part
 
 
 def _is_in_wait_for(owner: object, task: object) -> bool:

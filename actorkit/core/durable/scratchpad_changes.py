@@ -5,10 +5,12 @@ A turn that runs again skips its finished tools, so such a change would be lost 
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Reversible
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
 from typing import Protocol, TypeVar, cast
 
 from ..copying import ATOMS, Copier, Immutable
@@ -17,8 +19,11 @@ from ..data.arguments import Arguments
 from ..data.values import difference
 from ..log import Log
 from ..table import Table
+from .inspection import has_type
 
 T = TypeVar("T")
+
+_MOST_ITEMS = 50
 
 
 class _Actor(Protocol):
@@ -33,7 +38,7 @@ class ScratchpadWatch:
     def is_within_reach_of(self, function: object, arguments: Arguments) -> bool:
         """Watching costs copies of the scratchpad, so it is done only for tools that hold it."""
         held = [*_held_by(function), *arguments[0], *arguments[1].values()]
-        ids = {id(it) for it in held if not (type(it) in ATOMS or isinstance(it, Immutable))}
+        ids = {id(it) for it in held if not issubclass(type(it), (*ATOMS, Immutable))}
         if not ids or id(self._actor) in ids:
             return bool(ids)
         with suppress(ValueError):  # It is nested too deeply, and the commit will say so.
@@ -66,39 +71,52 @@ class ScratchpadWatch:
 
 
 class _CopyOfChanges(Copier):
-    """It copies only the changed entries of a `Log` or `Table`, and leaves the original alone."""
+    """Of a large container it copies only the size and the newest items, to bound its cost."""
 
     __slots__ = ()
 
     def __call__(self, value: T) -> T:
-        if not isinstance(value, Log | Table):
+        state: object
+        if isinstance(value, Log | Table):
+            draft = value._draft
+            touched = {key: self(draft.touched[key]) for key in _newest(draft.touched)}
+            changed = {
+                key: entry
+                for key, entry in touched.items()
+                if difference(draft.base.get(key), draft.touched[key]) is not None
+            }
+            state = [id(draft.base), len(value), changed]
+        elif isinstance(value, dict) and len(value) > _MOST_ITEMS:
+            state = [len(value), {key: self(value[key]) for key in _newest(value)}]
+        elif isinstance(value, list | deque) and len(value) > _MOST_ITEMS:
+            state = [len(value), [self(item) for item in _newest(value)]]
+        elif isinstance(value, set) and len(value) > _MOST_ITEMS:
+            state = [len(value)]
+        else:
             return super().__call__(value)
-        draft = value._draft
-        touched = {key: self(entry) for key, entry in draft.touched.items()}
-        changed = {
-            key: entry
-            for key, entry in touched.items()
-            if difference(draft.base.get(key), draft.touched[key]) is not None
-        }
-        self.twins[id(value)] = state = [id(draft.base), changed]
+        self.twins[id(value)] = state
         return cast(T, state)
 
 
-def _held_by(function: object, levels: int = 3) -> Iterator[object]:
+def _newest(items: Reversible[T]) -> Iterator[T]:
+    return islice(reversed(items), _MOST_ITEMS)
+
+
+def _held_by(holder: object, levels: int = 3) -> Iterator[object]:
     parts: list[object] = []
-    if isinstance(function, partial):
-        parts = [function.func, *function.args, *function.keywords.values()]
-    elif inspect.ismethod(function):
-        parts = [function.__func__, function.__self__]
-    elif inspect.isfunction(function):
-        for cell in function.__closure__ or ():
+    if has_type(holder, partial):
+        parts = [holder.func, *holder.args, *holder.keywords.values()]
+    elif has_type(holder, MethodType):
+        parts = [holder.__func__, holder.__self__]
+    elif has_type(holder, FunctionType):
+        for cell in holder.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
                 parts.append(cell.cell_contents)
-    elif not (inspect.ismodule(function) or inspect.isclass(function)):
-        with suppress(AttributeError):
-            parts = list(object.__getattribute__(function, "__dict__").values())
+    elif not (has_type(holder, ModuleType) or has_type(holder, type)):
+        with suppress(Exception):
+            parts = list(islice(object.__getattribute__(holder, "__dict__").values(), _MOST_ITEMS))
     for part in parts:
-        if not inspect.isfunction(part):
+        if not has_type(part, FunctionType):
             yield part
         if levels > 1:
             yield from _held_by(part, levels - 1)

@@ -106,7 +106,9 @@ class Sends:
         given = named(handler.function, ((None, *arguments[0]), arguments[1]))
         given = dict(list(given.items())[1:])
         # A deploy may change a setting, such as a budget, and it is still the same message.
-        own = {key: it for key, it in given.items() if not hasattr(it, "_actorkit_is_a_setting")}
+        own = {
+            key: it for key, it in given.items() if not hasattr(type(it), "_actorkit_is_a_setting")
+        }
         journal, prefix = self._journal, f"{verb} {ref.path}."
         call = journal.identify(prefix + handler.name, own)
         step = await journal.claim(call)
@@ -116,7 +118,8 @@ class Sends:
             step = await journal.claim(journal.identify(prefix + handler.function.__name__, given))
             if step is None and works_for(ref._runtime.inboxes.get(ref.path), journal.turns.inbox):
                 step = journal.matcher.claim_by_name(call.name)
-        return step or journal.new_step(call), handler
+        await journal.divergence.check(step := step or journal.new_step(call), own)
+        return step, handler
 
     async def _direct(self, ref: Ref[Any], step: Step, collects: bool) -> Ref[Any]:
         """A ref that leads straight to the inbox, past the record. Use it at once."""

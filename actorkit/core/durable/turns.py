@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
+from supervisors.errors import leaves
 from supervisors.policy import Backoff, pause_for
 
 from ..cell import Cell
@@ -18,7 +20,7 @@ from ..data.codec import dumps
 from ..data.failures import encode_error
 from ..data.form import Json
 from ..data.hints import chunk_type, result_type
-from ..errors import DataError, StoreError
+from ..errors import DataError, ReplayDiverged, StoreError
 from ..inbox import Inbox
 from ..message import Message, current_turn
 from ..signals import Key, Pausing, Signal
@@ -93,11 +95,13 @@ class DurableTurns(Turns):
     def _interrupt_now(self) -> None:
         if not self._sealed:
             super().interrupt()
+            if self.running is not None and self.running.has_steps():
+                self.running.journal.matcher.notify()  # For `stop_at_new_call`.
 
     def limit_catching_up(self) -> None:
         """An interrupted turn runs on until its first new call, unless it waits for too long."""
         assert self.journal is not None
-        timers, has_more = self.runtime.timers, bool(self.journal.results_ahead())
+        timers, has_more = self.runtime.timers, any(self.journal.results_ahead())
         if self._catching_up is not None:
             if has_more:
                 return
@@ -106,17 +110,20 @@ class DurableTurns(Turns):
         self._catching_up = timers.call_at(self.runtime.loop.time() + seconds, self._interrupt_now)
 
     async def stop_at_new_call(self) -> None:
-        """Never returns. Other tasks of the interrupted turn may first read their results."""
+        """Cancel the interrupted turn, once its other tasks have read their results.
+
+        It returns only inside a shielded scope, so that a clean-up can still make its calls.
+        """
         journal = self.journal
         assert journal is not None
         matcher, lane = journal.matcher, journal.place().lane
-        while any(
+        while not self._was_cut() and any(
             step.task is not None or matcher.is_beside(step.lane, lane)
             for step in journal.results_ahead()
         ):
             await matcher.changed()
         self._interrupt_now()
-        await anyio.sleep_forever()
+        await checkpoint_if_cancelled()
 
     def hold_back(self, obstacle: StoreError | DataError) -> None:
         """Cut off the turn for a reason that is not its own, and keep its message."""
@@ -253,8 +260,8 @@ class DurableTurns(Turns):
             work = handler.function(self.actor, *args, **kwargs)
             streams = handler.kind == "stream"
             result = await (pump(work, self.hand_over) if streams else work)
-            if ticket.has_steps() and ticket.journal.must_be_claimed:
-                ticket.journal.calls.check_at_the_end()
+            if ticket.has_steps():
+                ticket.journal.divergence.check_at_the_end()
         except BaseException as error:
             if self._obstacle is not None and isinstance(error, Exception):
                 return False  # However the handler passes it on, it is not the actor's crash.
@@ -408,7 +415,9 @@ class DurableTurns(Turns):
         reply = ticket.reply(error=encode_error(storage.codec, heard))
         if outcome == "withdrawn" and not ticket.is_collected():
             reply = None  # It never ran, so sending it again is no repeat.
-        is_lost = outcome in ("crashed", "raised", "died") and ticket.told
+        # A turn that has diverged is half done, and only its dead letter keeps its records.
+        has_diverged = any(isinstance(each, ReplayDiverged) for each in leaves(error))
+        is_lost = outcome in ("crashed", "raised", "died") and (ticket.told or has_diverged)
         letter_id, letter = storage.letters.write_for(ticket, error) if is_lost else ("", [])
         try:
             try:
