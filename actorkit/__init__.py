@@ -3,9 +3,7 @@
 from mailboxes import MailboxFull
 from supervisors import Backoff, GaveUp, RestartBudget
 
-from .core.actor import Actor
-from .core.checkpoints import Checkpoint
-from .core.errors import (
+from .base import (
     ActorCrashed,
     ActorStopped,
     DataError,
@@ -16,16 +14,16 @@ from .core.errors import (
     StoreError,
     StreamRestarted,
 )
+from .core.actor import Actor
+from .core.checkpoints import Checkpoint
 from .core.events import DeadLetter, Event
 from .core.family import Family
 from .core.handlers import handler, query
-from .core.log import Log
 from .core.parent import Parent, Supervisor
 from .core.ref import Ref
 from .core.signals import Signal
 from .core.store import Retention, Store
 from .core.system import System
-from .core.table import Table
 from .core.tree import TreeNode
 from .flow.board import Board
 from .flow.branches import gather, named_branch, race
@@ -48,6 +46,7 @@ from .tools.retry import Retry
 from .tools.semaphore import Semaphore
 from .tools.shared import shared
 from .tools.tool import Tool, tool
+from .values import Log, Table
 
 __all__ = [
     "Actor",

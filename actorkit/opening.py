@@ -10,17 +10,18 @@ import anyio
 from supervisors.life import current_life
 from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
 
+from .base import needs_extra
 from .cluster.settings import Cluster
+from .core.current import current_runtime
 from .core.events import Sink
-from .core.extras import needs_extra
 from .core.runtime import Runtime
 from .core.sigterm import stop_on_sigterm
 from .core.store import Retention, Store
-from .core.strand import current_runtime
 from .core.system import System
 from .core.tap import Tracing
 from .store.places import store_at
 from .tools.classifier import Classifier
+from .waitgraph import default_reporter
 
 if TYPE_CHECKING:
     from .cluster.node import OwnNode
@@ -117,6 +118,7 @@ async def _open(
     runtime.classifiers = classifiers
     is_supervised = outer is not None and current_life.get() is not None
     current_runtime.set(runtime)
+    default_reporter.set(runtime.report_deadlock)
     try:
         async with AsyncExitStack() as stack:
             sigterm = await stack.enter_async_context(
@@ -162,6 +164,7 @@ async def _open(
                         )
     finally:
         current_runtime.set(outer)
+        default_reporter.set(None if outer is None else outer.report_deadlock)
 
 
 async def _drain_briefly(runtime: Runtime, node: "OwnNode | None", seconds: float) -> None:

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
 
-from ..core.data.hints import resolved, substitute
+from ..codec import resolved, substitute
 from ..core.handlers import handler, query
 from .approvals import Approval
 from .audience import in_public

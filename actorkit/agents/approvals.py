@@ -11,9 +11,9 @@ import attrs
 
 from supervisors.branch import Branch
 
+from ..base import stored_as
 from ..core.cell import Cell
 from ..core.message import current_journal
-from ..core.stored_names import stored_as
 from ..core.tap import wait_reason
 from ..core.turns import Turns
 from ..tools.tool import Tool

@@ -10,7 +10,7 @@ import attrs
 
 from supervisors.policy import check_count, check_seconds
 
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from ..core.tap import current_tap, noted
 from .messages import Usage
 from .result import StopReason

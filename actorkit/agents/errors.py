@@ -1,4 +1,4 @@
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from ..tools.classifier import Diagnosed, Diagnosis
 
 

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import attrs
 
-from ..core.copying import Immutable
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from ..core.stream import Fleeting
+from ..values import Immutable
 
 _BYTES_A_TOKEN = 4
 _FRAMING_TOKENS = 4

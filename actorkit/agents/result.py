@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import attrs
 
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from .messages import Usage
 
 T_co = TypeVar("T_co", covariant=True)

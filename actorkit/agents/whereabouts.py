@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..core.current import current_runtime
 from ..core.message import current_origin, current_turn
-from ..core.strand import current_runtime
 from ..core.tap import current_tap, noted
 from ..core.turns import Turns
 from .result import PROMPT_KEPT

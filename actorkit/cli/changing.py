@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..core.data.codec import dumps
+from ..codec import dumps
 from ..core.durable import kinds
 from ..core.durable.requests import retry_request
 from ..store import migrating

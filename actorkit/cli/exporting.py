@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import click
 
-from ..core.extras import needs_extra
+from ..base import needs_extra
 from ..trace.exporting import as_log_line, batches_of
 from ..trace.otel import OpenTelemetry
 from ..trace.reader import NotFound, Shelf, Trace

@@ -16,9 +16,9 @@ import click
 
 from supervisors.logs import escape_controls
 
+from ..base import StoreError
 from ..core.credentials import mask_credentials
 from ..core.durable.kinds import reading
-from ..core.errors import StoreError
 from ..trace.reader import NotFound, Shelf, open_trace
 from ..trace.reports import Report
 

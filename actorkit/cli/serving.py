@@ -14,7 +14,7 @@ import click
 
 from supervisors.logs import escape_controls
 
-from ..core.extras import needs_extra
+from ..base import needs_extra
 from ..trace import reports as report
 from ..trace.reports import Report
 from . import views

@@ -12,18 +12,17 @@ import attrs
 
 from supervisors import Backoff
 
+from ..base import ActorCrashed, Deadlock
 from ..core.actor import Actor
-from ..core.errors import ActorCrashed, Deadlock
 from ..core.handlers import handler
-from ..core.log import Log
 from ..core.signals import Signal
-from ..core.table import Table
 from ..flow.branches import gather
 from ..opening import open_system
 from ..schedule import Every, Firing, start_job
 from ..tools.retry import Retry
 from ..tools.semaphore import Semaphore
 from ..tools.tool import tool
+from ..values import Log, Table
 
 PRICES = {"kettle": 2500, "teapot": 4000, "cup": 600}
 CARRIERS = ("post", "courier", "bicycle")

@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..core import pausing
-from ..core.data.form import Json
+from ..base import ActorStopped, Deadlock, OutcomeUnknown
+from ..codec import Json
 from ..core.durable.kinds import PASSING_REPLIES_LAST
-from ..core.errors import ActorStopped, Deadlock, OutcomeUnknown
 from ..core.runtime import Runtime
 from ..core.signals import Pausing
-from ..core.strand import current_strand
+from ..waitgraph import current_strand, refresh_pause
 from .layout import group_of
 from .mail import Mail
 from .placement import TICK, Placement
@@ -32,7 +31,7 @@ class Far(Pausing):
     def pause(self, is_paused: bool) -> None:
         if is_paused and not (self._pausing or self.is_over()):
             self._count(1)
-            pausing.refresh(self.strand)
+            refresh_pause(self.strand)
         elif not is_paused:
             self._resume()
 

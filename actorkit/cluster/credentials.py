@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from ..core.extras import needs_extra
+from ..base import needs_extra
 
 _NKEY_OPTIONS = ("user_credentials", "nkeys_seed", "nkeys_seed_str")
 _SECTIONS = (rb"BEGIN NATS USER JWT.*\n\S+\n", rb"BEGIN USER NKEY SEED.*\n\S+\n")

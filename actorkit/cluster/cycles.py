@@ -4,12 +4,10 @@ a cycle if that comes back. Only the highest call of a cycle gets its probe thro
 
 from __future__ import annotations
 
-from ..core import picture
-from ..core.data.form import Json
-from ..core.deadlock import blockers_of
-from ..core.errors import Deadlock
+from ..base import Deadlock
+from ..codec import Json
 from ..core.runtime import Runtime
-from ..core.strand import Strand
+from ..waitgraph import Strand, blockers_of, describe_activity, line_of_wait
 from .calls import Call, Calls, Far
 from .mail import Mail
 from .placement import TICK
@@ -35,7 +33,7 @@ class Cycles:
         for far, way in _behind(served.strand):
             rows = [
                 *probe["rows"],
-                *([it.name, picture.doing(it), picture.place(it)] for it in way),
+                *([it.name, describe_activity(it), line_of_wait(it)] for it in way),
             ]
             if far.call.id == probe["origin"]:
                 self._break(far, rows)

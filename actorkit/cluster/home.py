@@ -10,16 +10,15 @@ import anyio
 
 from mailboxes import MailboxFull
 
+from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
+from ..codec import Json
 from ..core import supervised
 from ..core.asking import Asking
-from ..core.data.form import Json
 from ..core.durable.storage import Storage
 from ..core.durable.subject import Subject
-from ..core.errors import ActorCrashed, ActorStopped, DataError, StoreError
 from ..core.inbox import Inbox
 from ..core.message import Message
-from ..core.stored_names import stored_as
-from ..core.strand import current_strand
+from ..waitgraph import current_strand
 from .layout import group_of
 from .placement import TICK, Placement
 from .post import Post, reach

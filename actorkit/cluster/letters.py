@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.data.arguments import Arguments, encode_arguments
-from ..core.data.form import Json
+from ..base import DataError
+from ..codec import Arguments, Json, encode_arguments
 from ..core.durable.inbox import check_options
 from ..core.durable.ticket import fields_of, message_from
-from ..core.errors import DataError
 from ..core.handlers import Handler, declaration_of, misuse
 from ..core.inbox import Inbox
 from ..core.message import Message, Options, current_origin

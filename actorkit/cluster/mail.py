@@ -7,12 +7,10 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from ..core.data.codec import dumps
-from ..core.data.failures import encode_error
-from ..core.data.form import Json
+from ..base import DataError, StoreError
+from ..codec import Json, dumps, encode_error
 from ..core.durable import kinds
 from ..core.durable.storage import Storage
-from ..core.errors import DataError, StoreError
 from ..core.events import DeadLetter, logger, summary
 from ..core.store import Change, Record
 from .layout import LARGE, OWNER, number_of

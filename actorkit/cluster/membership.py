@@ -15,8 +15,7 @@ from typing import Any
 
 import anyio
 
-from ..core.data.codec import dumps
-from ..core.data.form import Json
+from ..codec import Json, dumps
 from ..core.durable import kinds
 from ..core.durable.storage import Storage
 from ..core.events import logger

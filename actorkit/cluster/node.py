@@ -11,20 +11,19 @@ import anyio
 from supervisors.branch import Branch
 from supervisors.life import current_life
 
+from ..base import DataError, StoreError
+from ..codec import Arguments, Json
 from ..core.cell import Cell
-from ..core.data.arguments import Arguments
-from ..core.data.form import Json
+from ..core.current import current_runtime
 from ..core.durable.family import Members
 from ..core.durable.storage import Storage
 from ..core.durable.subject import Subject
-from ..core.errors import DataError, StoreError
 from ..core.events import Feed
 from ..core.inbox import Inbox
 from ..core.message import Options
 from ..core.parent import start_or_adopt
 from ..core.signals import Signal
 from ..core.store import DAY, Record
-from ..core.strand import current_runtime
 from ..core.stream import Chunks
 from ..core.supervised import Task
 from .calls import Calls

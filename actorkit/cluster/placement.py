@@ -13,11 +13,10 @@ import anyio
 
 from supervisors.life import Watchable
 
-from ..core.data.codec import dumps
-from ..core.data.form import Json
+from ..base import StoreError
+from ..codec import Json, dumps
 from ..core.durable import kinds
 from ..core.durable.storage import Storage
-from ..core.errors import StoreError
 from ..core.events import logger
 from ..core.store import Change, Conflict, Expect, Record
 from .layout import BEAT, OWNER, RETIRED, UNIT, group_of, number_of

@@ -13,22 +13,20 @@ import attrs
 
 from mailboxes import MailboxFull
 
-from ..core.data.codec import dumps
-from ..core.data.form import Json
+from ..base import ActorStopped, DataError, StoreError
+from ..codec import Json, dumps
 from ..core.durable import kinds
 from ..core.durable.inbox import DurableInbox
 from ..core.durable.signals import signal_key
 from ..core.durable.step import Step
 from ..core.durable.storage import Storage
-from ..core.errors import ActorStopped, DataError, StoreError
 from ..core.events import logger
 from ..core.inbox import Inbox
 from ..core.ref import Ref
 from ..core.runtime import Runtime
 from ..core.signals import Signal
 from ..core.store import LAST_KEY, Change, Record
-from ..core.strand import current_strand
-from ..core.waits import Watched
+from ..waitgraph import Watched, current_strand
 from . import letters
 from .layout import POST, group_of, head_of
 from .mail import Mail

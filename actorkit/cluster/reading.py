@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any, Self
 
-from ..core.data.form import Json
-from ..core.errors import ActorStopped, StreamRestarted
+from ..base import ActorStopped, StreamRestarted
+from ..codec import Json
 from .calls import Call, Calls
 
 Outcome = Callable[[Json], Any]

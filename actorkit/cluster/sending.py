@@ -10,10 +10,7 @@ from typing import Any
 import attrs
 from anyio.lowlevel import checkpoint
 
-from ..core.data.arguments import Arguments
-from ..core.data.failures import decode_error
-from ..core.data.form import Json
-from ..core.data.hints import chunk_type, result_type
+from ..codec import Arguments, Json, chunk_type, decode_error, result_type
 from ..core.durable import deaths, kinds
 from ..core.durable.signals import signal_fields
 from ..core.durable.storage import Storage

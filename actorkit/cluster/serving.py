@@ -12,16 +12,14 @@ import anyio
 from mailboxes import MailboxFull
 from supervisors.life import Watchable
 
-from ..core.data.failures import encode_error
-from ..core.data.form import Json
-from ..core.data.hints import chunk_type, result_type
+from ..base import DataError, Deadlock, StreamRestarted
+from ..codec import Json, chunk_type, encode_error, result_type
 from ..core.durable.storage import Storage
 from ..core.durable.subject import Subject
-from ..core.errors import DataError, Deadlock, StreamRestarted
 from ..core.inbox import Inbox
 from ..core.message import Message
-from ..core.strand import Strand, current_strand
 from ..core.stream import Stream
+from ..waitgraph import Strand, current_strand
 from . import letters
 from .home import Home, Moved
 from .mail import Mail

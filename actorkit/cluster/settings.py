@@ -6,7 +6,7 @@ from typing import Any
 
 from supervisors.policy import check_seconds
 
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from ..store.postgres import address_of
 
 _SCHEMES = ("nats://", "tls://", "ws://", "wss://")

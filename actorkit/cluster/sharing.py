@@ -11,14 +11,12 @@ import anyio
 
 from supervisors.life import Watchable
 
-from ..core.data.codec import dumps
-from ..core.data.form import Json
+from ..base import StoreError
+from ..codec import Json, dumps
 from ..core.durable import kinds
 from ..core.durable.storage import Storage
-from ..core.errors import StoreError
 from ..core.store import DAY, Conflict, Expect, Record
-from ..core.strand import current_strand
-from ..core.waits import Watched
+from ..waitgraph import Watched, current_strand
 from .layout import BEAT, OWNER, SLOT
 from .mail import Mail
 from .placement import TICK, Placement

@@ -3,9 +3,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from ..waitgraph import Parked, Strand
 from .message import Message
-from .strand import Strand
-from .waits import Parked
 
 if TYPE_CHECKING:
     from .inbox import Inbox

@@ -7,11 +7,11 @@ from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 
 import attrs
 
+from ..base import DataError, stored_as
+from ..codec import resolved
+from ..values import ATOMS, is_copied, isolate
 from .checkpoints import UnknownCheckpoint
-from .copying import ATOMS, is_copied, isolate
-from .errors import DataError
 from .handlers import Handler, handler
-from .stored_names import stored_as
 
 
 @handler(raises=(UnknownCheckpoint, DataError))
@@ -75,3 +75,10 @@ def _default(path: str, actor: str, kind: Any) -> Any:
             f"{path}: the scratchpad of {actor} starts as {getattr(kind, '__name__', kind)}(), but"
             f" {error}. Give every field a default, or assign self.scratchpad in __init__"
         ) from None
+
+
+def scratchpad_type_of(actor: Any) -> Any:
+    kind = actor._actorkit_blueprint.scratchpad_type
+    if kind is None or kind is Any or isinstance(kind, TypeVar):
+        kind = Any if actor.scratchpad is None else type(actor.scratchpad)
+    return resolved(kind, type(actor))

@@ -14,15 +14,15 @@ from supervisors.life import Life
 from supervisors.node import Node
 from supervisors.policy import Policy, Restart
 
+from ..base import ActorStopped
+from ..waitgraph import Strand, Watched
 from .blueprint import Blueprint, blueprint_of
 from .checkpoints import Checkpoints
-from .errors import ActorStopped
+from .current import current_runtime
 from .inbox import Inbox
-from .strand import Strand, current_runtime
 from .supervised import Supervised, stopping_strands, strands_in_the_way_of
 from .turn_context import TurnContexts, program_values_in
 from .turns import Turns
-from .waits import Watched
 
 if TYPE_CHECKING:
     from .actor import Actor

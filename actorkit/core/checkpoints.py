@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import deque
 from collections.abc import Callable
 from operator import length_hint
@@ -10,10 +9,18 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from .copying import Copier, Versioned, is_model, isolate, snapshot
+from ..base import stored_as
+from ..values import (
+    Copier,
+    Flat,
+    Versioned,
+    field_names,
+    flattener,
+    isolate,
+    snapshot,
+    unflatten,
+)
 from .events import logger
-from .flat import Flat, flattener, unflatten
-from .stored_names import stored_as
 
 # Copying this many items takes about a millisecond. Counting them, unlike timing them, gives the
 # same answer in every run.
@@ -133,13 +140,3 @@ def _heaviest_field(scratchpad: Any) -> str:
 
     names = field_names(type(scratchpad))
     return f"scratchpad.{max(names, key=weigh)}" if names else "the scratchpad"
-
-
-def field_names(kind: type) -> list[str]:
-    if is_model(kind):
-        return list(kind.__pydantic_fields__)  # type: ignore[attr-defined]
-    if attrs.has(kind):
-        return list(attrs.fields_dict(kind))
-    return (
-        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    )

@@ -14,8 +14,8 @@ from mailboxes import Mailbox
 from supervisors.life import as_crash, is_cancellation_by_scope
 from supervisors.logs import MULTILINE, safe_logger
 
+from ..base import Deadlock
 from .credentials import mask_credentials
-from .errors import Deadlock
 from .message import Origin, current_origin
 
 if TYPE_CHECKING:

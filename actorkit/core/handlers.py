@@ -9,8 +9,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from supervisors.policy import check_choice, check_seconds
 
-from .errors import Deadlock
-from .stored_names import explicit_name
+from ..base import Deadlock, explicit_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["handler", "stream", "query"]

@@ -12,18 +12,16 @@ from mailboxes.mailbox import Overflow
 from supervisors.life import Watchable
 from supervisors.node import Node
 
-from .copying import ATOMS, isolate
+from ..base import ActorStopped, Future, Interrupted
+from ..values import ATOMS, isolate
+from ..waitgraph import Strand, WaitList, Watched, current_strand, reconsider
 from .delays import Delays
-from .errors import ActorStopped, Interrupted
 from .handlers import Handler, Kind, misuse
-from .loop import Future
 from .message import PLAIN, Message, Options, current_turn
 from .receipts import Receipts
 from .runtime import Runtime
 from .signals import Key, Signal, Signals
-from .strand import Strand, WaitList, current_strand
 from .turn_context import program_values_in
-from .waits import Watched, reconsider
 
 if TYPE_CHECKING:
     from .durable.step import Step

@@ -15,9 +15,9 @@ from supervisors.errors import NotRunning
 from supervisors.node import Node, TaskFunction, limits, name_of, place
 from supervisors.policy import Backoff, Exhausted, Restart, RestartBudget, Strategy
 
+from ..base import ActorStopped
 from . import supervised
 from .cell import Cell
-from .errors import ActorStopped
 from .inbox import Inbox
 from .message import current_journal, current_turn
 from .ref import Ref

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
+from ..values import isolate
 from .asking import Asking
-from .copying import isolate
 from .message import Message, Reply
 
 _IDS_REMEMBERED = 10_000

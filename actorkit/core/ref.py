@@ -11,17 +11,18 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from supervisors.life import current_life
 from supervisors.node import name_of
 
+from ..base import ActorStopped, stored_as
+from ..values import Address
+from ..waitgraph import current_strand
 from . import supervised
 from .asking import Asking
 from .blueprint import rollback
 from .cell import Cell
 from .checkpoints import Checkpoint
-from .errors import ActorStopped
 from .inbox import Inbox
 from .message import PLAIN, Message, Options, current_journal
 from .runtime import Runtime
 from .signals import Key, Signal, key_of
-from .strand import current_strand
 from .stream import Chunks, Stream
 from .tap import Effect, current_tap, is_recorded, through_tap
 from .transport import Transport
@@ -31,24 +32,21 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Ref(Generic[A_co]):
+@stored_as("Ref")
+class Ref(Address, Generic[A_co]):
     """The path of an actor in a system. It reaches whichever actor has that path now.
 
     Refs come from `spawn`, `lookup` and `self.ref`. Using one while no actor has its path
     raises `ActorStopped`.
     """
 
-    __slots__ = ("_runtime", "_path", "_options", "_inbox")
+    __slots__ = ("_runtime", "_options", "_inbox")
 
     def __init__(self, runtime: Runtime, path: str, options: Options = PLAIN) -> None:
         self._runtime = runtime
         self._path = path
         self._options = options
         self._inbox: Inbox | None = None
-
-    @property
-    def path(self) -> str:
-        return self._path
 
     @property
     def name(self) -> str:

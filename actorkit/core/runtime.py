@@ -15,11 +15,10 @@ from supervisors.node import Node
 from supervisors.policy import Policy
 from supervisors.tree import Happening, Tree
 
-from .errors import ActorStopped, linked_errors
+from ..base import ActorStopped, current_loop, linked_errors
+from ..waitgraph import Strand
 from .events import DeadLetter, Events, Sink, logger, summary
-from .loop import current_loop
 from .message import Message
-from .strand import Strand
 from .tap import Tap, noted
 from .timers import Timers
 from .transport import Transport
@@ -56,6 +55,7 @@ class Runtime(Tree):
         self.id = f"{self.random.getrandbits(48):012x}"
         self.now = self.loop.now
         self.events = Events(sinks, self.now)
+        self.report_deadlock = self.events.deadlock
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
         self.storage: Storage | None = None

@@ -13,9 +13,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from mailboxes import MailboxFull
 from supervisors.policy import check_name
 
-from . import pausing
-from .strand import Strand, current_strand
-from .waits import Parked
+from ..waitgraph import Parked, Strand, current_strand, end_pause, refresh_pause
 
 T = TypeVar("T")
 
@@ -154,7 +152,7 @@ class Pausing(Parked):
 
     async def paused(self) -> None:
         self._count(1)
-        pausing.refresh(self._actor)
+        refresh_pause(self._actor)
         try:
             await self.park()
         finally:
@@ -169,7 +167,7 @@ class Pausing(Parked):
             self._count(-1)
             for strand in (self.strand, self._actor):
                 if strand.paused:
-                    pausing.resume(strand)
+                    end_pause(strand)
 
     def _count(self, change: int) -> None:
         self._pausing = change > 0

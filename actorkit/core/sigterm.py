@@ -18,7 +18,7 @@ from types import FrameType
 
 import anyio
 
-from .loop import Loop
+from ..base import Loop
 from .process_exit import (
     Terminated,
     end_process_now,

@@ -16,9 +16,7 @@ import attrs
 
 from supervisors.policy import check_seconds
 
-from .errors import StoreError
-from .loop import current_loop
-from .stored_names import stored_as
+from ..base import StoreError, current_loop, stored_as
 
 if TYPE_CHECKING:
     from .signals import Signal

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from anyio.lowlevel import checkpoint
 
+from ..base import StreamRestarted
+from ..values import isolate
+from ..waitgraph import Parked, Strand, WaitList, current_strand
 from .asking import AwaitingActor
-from .copying import isolate
-from .errors import StreamRestarted
 from .message import Message
-from .strand import Strand, WaitList, current_strand
-from .waits import Parked
 
 if TYPE_CHECKING:
     from .inbox import Inbox

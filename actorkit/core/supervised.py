@@ -12,9 +12,9 @@ from supervisors.life import Life
 from supervisors.node import Node, TaskFunction, TaskNode
 from supervisors.policy import Restart
 
+from ..waitgraph import Strand, WaitList, Watched, current_strand
+from .current import current_runtime
 from .runtime import Runtime
-from .strand import Strand, WaitList, current_runtime, current_strand
-from .waits import Watched
 
 
 class Supervised(Node):
@@ -37,12 +37,12 @@ class Task(TaskNode, Supervised):
     ) -> None:
         super().__init__(parent, function, name, restart, shutdown, startup)
         runtime = runtime_of(parent)
-        self.strand = Strand(self.path, runtime.loop, {}, runtime)
+        self.strand = Strand(self.path, runtime.loop, {}, runtime.report_deadlock)
         # Starts, stops and joins can wait for it, so its own waits must be checked for cycles.
         self.strand.serves.append({})
 
     async def run(self, life: Life) -> None:
-        current_runtime.set(self.strand.runtime)
+        current_runtime.set(runtime_of(self))
         self.strand.bind()
         try:
             await super().run(life)

@@ -7,8 +7,8 @@ from supervisors.branch import Branch
 from supervisors.node import place
 from supervisors.policy import check_count, check_name, check_seconds
 
+from ..base import ActorStopped
 from . import supervised
-from .errors import ActorStopped
 from .events import DeadLetter
 from .family import Family
 from .parent import Parent, check_factory, start_or_adopt

@@ -12,8 +12,8 @@ import attrs
 
 from supervisors.policy import check_count
 
+from .current import current_runtime
 from .message import Message, current_journal, current_turn
-from .strand import current_runtime
 
 if TYPE_CHECKING:
     from supervisors.node import Node

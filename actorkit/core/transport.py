@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 if TYPE_CHECKING:
     from supervisors.branch import Branch
 
+    from ..codec import Arguments, Json
     from .cell import Cell
-    from .data.arguments import Arguments
-    from .data.form import Json
     from .durable.family import Members
     from .durable.subject import Subject
     from .inbox import Inbox

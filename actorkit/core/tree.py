@@ -11,10 +11,9 @@ import attrs
 from supervisors.branch import Branch
 from supervisors.node import Node
 
-from . import picture
+from ..waitgraph import Strand, WaitList, describe_activity, line_of_wait, unsupervised_waits
 from .cell import Cell
 from .runtime import Runtime
-from .strand import Strand, WaitList
 from .supervised import Supervised
 
 Kind = Literal["system", "supervisor", "pool", "family", "actor", "task", "thread"]
@@ -62,7 +61,9 @@ def tree_of(runtime: Runtime) -> TreeNode:
         TreeNode(strand.name, "thread", "running", waits=_waits(strand, {}))
         for strand in runtime.leftover_threads
     ]
-    outside = [f"{wait.strand.name} {_line(wait.strand)}" for wait in runtime.loop.outside_waits]
+    outside = [
+        f"{wait.strand.name} {_line(wait.strand)}" for wait in unsupervised_waits(runtime.loop)
+    ]
     return attrs.evolve(
         root, kind="system", waits=tuple(outside), children=(*root.children, *threads)
     )
@@ -109,5 +110,5 @@ def _waits(main: Strand, roster: WaitList) -> tuple[str, ...]:
 
 
 def _line(strand: Strand) -> str:
-    place = picture.place(strand)
-    return picture.doing(strand) + (f" at {place}" if place else "")
+    place = line_of_wait(strand)
+    return describe_activity(strand) + (f" at {place}" if place else "")

@@ -18,7 +18,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from .coroutines import run_each_step_with
+from ..base import run_each_step_with
 from .message import Message, current_turn
 
 _INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")

@@ -14,22 +14,20 @@ import anyio
 from mailboxes import MailboxClosed, MailboxEmpty
 from supervisors.life import as_crash, is_cancellation_by_scope
 
-from . import picture
+from ..base import ActorCrashed, ActorStopped, Interrupted
+from ..values import ATOMS, isolate
+from ..waitgraph import Strand, Watched, current_strand, describe_waits_of
 from .checkpoints import Checkpoint, Checkpoints
-from .copying import ATOMS, isolate
 from .deadline import Deadline
 from .declared import declared_among
-from .errors import ActorCrashed, ActorStopped, Interrupted
 from .events import summary
 from .handlers import Handler
 from .inbox import Inbox
 from .message import Message, current_turn
 from .receipts import Receipt
 from .signals import Key, Signal, Taken
-from .strand import Strand, current_strand
 from .stream import Stream, pump
 from .turn_context import TurnContexts
-from .waits import Watched
 
 if TYPE_CHECKING:
     from .cell import Cell
@@ -87,7 +85,7 @@ class Turns:
         self.path = cell.path
         self.inbox = inbox
         self.runtime = inbox.runtime
-        self.strand = Strand(self.path, self.runtime.loop, {}, self.runtime)
+        self.strand = Strand(self.path, self.runtime.loop, {}, self.runtime.report_deadlock)
         self.strand.serves.append(inbox.waits)
         self.message: Message | None = None
         self.taken_signals: tuple[Taken, ...] = ()
@@ -407,4 +405,4 @@ class Turns:
         if self.message is not None and not (self.ending and self._was_cut()):
             handler = self.message.handler
             title = f"{self.path}.{handler.name} passed its timeout of {handler.timeout:g} s"
-            self.end(TimeoutError(f"{title}\n{picture.of_waiting(self.strand)}"))
+            self.end(TimeoutError(f"{title}\n{describe_waits_of(self.strand)}"))

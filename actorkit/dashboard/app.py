@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..core.errors import StoreError
-from ..core.extras import needs_extra
+from ..base import StoreError, needs_extra
 from ..core.system import System
 from ..memory.failures import reports as failures
 from ..store.places import store_at

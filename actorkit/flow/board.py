@@ -10,8 +10,8 @@ from anyio.lowlevel import checkpoint
 
 from supervisors.life import Watchable
 
-from ..core.copying import isolate
-from ..core.loop import Loop, current_loop
+from ..base import Loop, current_loop
+from ..values import isolate
 
 _MOST_VARIABLES = 10_000
 

@@ -16,12 +16,17 @@ from supervisors.errors import as_one_error
 from supervisors.life import as_crash, is_cancellation_by_scope
 from supervisors.policy import check_count
 
-from ..core import pausing
-from ..core.deadlock import stuck_behind
-from ..core.errors import Deadlock
+from ..base import Deadlock
 from ..core.message import current_journal
-from ..core.strand import Strand, WaitList, current_strand
-from ..core.waits import Wait, reconsider
+from ..waitgraph import (
+    Strand,
+    Wait,
+    WaitList,
+    current_strand,
+    reconsider,
+    refresh_pause,
+    stuck_behind,
+)
 
 T = TypeVar("T")
 Call = Callable[[], Awaitable[T]]
@@ -203,7 +208,7 @@ class _Gather(_Branches):
     def _branch_ended(self) -> None:
         # It has lost no way forward, but those that are left may all be waiting for signals.
         if self.strand.loop.signal_waits:
-            pausing.refresh(self.strand)
+            refresh_pause(self.strand)
 
 
 class _Race(_Branches):

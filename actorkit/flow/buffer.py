@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Generic, TypeVar
 
-from ..core.strand import Strand, WaitList, current_strand
-from ..core.waits import Parked, reconsider
+from ..waitgraph import Parked, Strand, WaitList, current_strand, reconsider
 
 T = TypeVar("T")
 

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..core.data.codec import dumps
-from ..core.data.digests import Fingerprint, fingerprint
-from ..core.data.failures import decode_error, encode_error
-from ..core.data.hints import result_type
+from ..base import DataError, StoreError
+from ..codec import Fingerprint, decode_error, dumps, encode_error, fingerprint, result_type
 from ..core.durable import kinds
 from ..core.durable.storage import Storage
-from ..core.errors import DataError, StoreError
 from ..core.store import Expire, Record
 from .results import Done, Failed, Result
 

@@ -23,11 +23,11 @@ from supervisors.branch import Branch
 from supervisors.life import as_crash, is_cancellation_by_scope, until_stopped
 from supervisors.node import place
 
+from ..base import ActorStopped
 from ..core import supervised
-from ..core.errors import ActorStopped
 from ..core.message import current_turn
 from ..core.parent import Parent, start_child
-from ..core.strand import Strand, current_strand
+from ..waitgraph import Strand, current_strand
 from .buffer import Buffer, Drained
 from .results import Done, Failed, Progress, Result
 

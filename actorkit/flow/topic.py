@@ -8,14 +8,13 @@ from anyio.lowlevel import checkpoint
 
 from mailboxes import MailboxFull
 
+from ..base import ActorStopped, Deadlock, stored_as
+from ..core.current import current_runtime
 from ..core.durable import kinds
-from ..core.errors import ActorStopped, Deadlock
 from ..core.inbox import Inbox
 from ..core.message import Message, current_journal
 from ..core.ref import Ref
 from ..core.signals import fits
-from ..core.stored_names import stored_as
-from ..core.strand import current_runtime
 from ..core.tap import is_recorded, noted
 from .branches import gather
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import attrs
 
+from ..core.current import current_runtime
 from ..core.durable import kinds
 from ..core.events import logger, summary
 from ..core.message import current_origin
 from ..core.runtime import Runtime
 from ..core.store import Record
-from ..core.strand import current_runtime, current_strand
 from ..store.pages import Pages
+from ..waitgraph import current_strand
 from .effects import Commit
 from .embedders import Embedder
 from .keeping import keeping_of

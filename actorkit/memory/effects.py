@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from ..base import StoreError
 from ..core.durable.step import Step
-from ..core.errors import StoreError
 from ..core.message import current_journal
 from ..core.store import Change
 from ..core.tap import Effect, annotate, through_tap

@@ -9,7 +9,7 @@ from anyio import to_thread
 
 from supervisors.policy import Backoff
 
-from ..core.extras import needs_extra
+from ..base import needs_extra
 from ..tools.attempt import Guard
 from ..tools.retry import Retry
 from ..tools.semaphore import Semaphore

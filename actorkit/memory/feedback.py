@@ -8,9 +8,9 @@ import attrs
 
 from supervisors.policy import check_choice
 
-from ..core.data.codec import dumps
+from ..base import stored_as
+from ..codec import dumps
 from ..core.store import Record
-from ..core.stored_names import stored_as
 from ..core.system import System
 from ..trace import layout
 from ..trace.reader import NotFound, Shelf, open_trace

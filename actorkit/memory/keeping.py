@@ -7,10 +7,10 @@ from zlib import crc32
 
 import anyio
 
-from ..core.data.codec import Codec
 from ..core.durable import kinds
 from ..core.runtime import Runtime
 from ..core.store import Change, Conflict, Delete, Expect, Record
+from ..core.system_codec import codec_for
 from ..store.records import records_of
 from .scopes import SESSION
 
@@ -23,7 +23,7 @@ _SWEPT_AT_ONCE = 100
 
 class Keeping:
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.records, self.codec = runtime, records_of(runtime), Codec(runtime)
+        self.runtime, self.records, self.codec = runtime, records_of(runtime), codec_for(runtime)
         self._locks = [anyio.Lock(fast_acquire=True) for _ in range(_LOCKS)]
         self._microsecond, self._sweep_at = 0, 0.0
 

@@ -9,11 +9,11 @@ import attrs
 
 from supervisors.policy import check_choice
 
-from ..core.copying import Immutable
-from ..core.data.codec import dumps
+from ..base import stored_as
+from ..codec import dumps
 from ..core.durable import kinds
 from ..core.store import Record
-from ..core.stored_names import stored_as
+from ..values import Immutable
 from .scopes import GLOBAL, SESSION, Scope
 
 Kind = Literal["lesson", "note", "example"]

@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple, get_args
 from supervisors.life import current_life
 from supervisors.policy import check_choice
 
+from ..base import stored_as
 from ..core.cell import Cell
+from ..core.current import current_runtime
 from ..core.durable import kinds
 from ..core.message import current_origin, current_turn
 from ..core.runtime import Runtime
-from ..core.stored_names import stored_as
-from ..core.strand import current_runtime
 from ..core.system import System
 
 Scope = Literal["private", "session", "global"]

@@ -9,14 +9,13 @@ import attrs
 
 from supervisors.policy import check_count
 
-from ..core.copying import is_record
-from ..core.data.codec import dumps
+from ..base import DataError, stored_as
+from ..codec import dumps
 from ..core.durable import kinds
-from ..core.errors import DataError
 from ..core.store import Change, Conflict, Expect, Record
-from ..core.stored_names import stored_as
 from ..core.system import System
 from ..trace.values import untagged
+from ..values import is_record
 from .effects import Commit, once
 from .keeping import HEAD, TURN, VALUE, erasure_of, keeping_of
 from .notes import Note, note_from, record_of

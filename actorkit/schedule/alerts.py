@@ -11,7 +11,7 @@ import attrs
 
 from supervisors.life import Watchable
 
-from ..core.errors import ActorStopped, StoreError
+from ..base import ActorStopped, StoreError
 from ..core.events import logger, summary
 from ..core.inbox import Inbox
 from ..core.ref import Ref

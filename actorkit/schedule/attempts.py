@@ -9,17 +9,17 @@ import anyio
 
 from supervisors.node import name_of
 
-from ..core.durable import kinds
-from ..core.errors import (
+from ..base import (
     ActorCrashed,
     ActorStopped,
     Interrupted,
     OutcomeUnknown,
     ReplayDiverged,
     StoreError,
+    stored_as,
 )
+from ..core.durable import kinds
 from ..core.events import summary
-from ..core.stored_names import stored_as
 from ..tools.breaker import BreakerOpen
 from ..tools.classifier import Diagnosed, classify
 from ..tools.retry import covers, next_pause

@@ -11,7 +11,7 @@ import anyio
 import attrs
 from anyio.abc import TaskStatus
 
-from ..core.errors import StoreError
+from ..base import StoreError
 from ..core.events import logger, summary
 from ..flow.branches import gather
 from ..store.records import Records

@@ -12,7 +12,7 @@ from anyio.abc import TaskStatus
 from supervisors.node import name_of, place
 from supervisors.policy import Backoff, check_count, check_name, check_seconds
 
-from ..core.errors import ActorStopped
+from ..base import ActorStopped
 from ..core.parent import Child, Parent, start_alone
 from ..core.ref import Ref
 from ..core.supervised import runtime_of

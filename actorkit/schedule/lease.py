@@ -12,19 +12,17 @@ import anyio
 from supervisors.life import Watchable, current_life
 from supervisors.policy import check_name
 
+from ..base import StoreError, stored_as
 from ..core.cell import Cell
-from ..core.errors import StoreError
 from ..core.events import logger
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
 from ..core.store import Conflict, Expect, Record
-from ..core.stored_names import stored_as
-from ..core.strand import current_strand
 from ..core.system import System
 from ..core.timers import Alarm
 from ..core.turns import Turns
-from ..core.waits import Watched
 from ..store.records import records_of
+from ..waitgraph import Watched, current_strand
 from .times import check_span
 
 LEASE, FENCE = "lease", "fence"

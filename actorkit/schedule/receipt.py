@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from ..tools.classifier import FailureKind
 from .times import moment_of
 

@@ -10,9 +10,9 @@ import attrs
 
 from supervisors.node import name_of
 
+from ..base import stored_as
 from ..core.ref import Ref
 from ..core.store import Record
-from ..core.stored_names import stored_as
 from ..tools.tool import Tool
 from .book import Book
 from .times import QuietHours

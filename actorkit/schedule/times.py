@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from supervisors.policy import check_seconds
 
-from ..core.extras import needs_extra
+from ..base import needs_extra
 
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",

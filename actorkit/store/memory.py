@@ -29,7 +29,7 @@ from ..core.store import (
 
 _TITLE = "this MemoryStore"
 
-Address = tuple[str, str, str]
+RecordId = tuple[str, str, str]
 
 
 class MemoryStore(Store):
@@ -62,10 +62,10 @@ class Tables:
 
     def __init__(self) -> None:
         self.new_request: anyio.Event | None = None
-        self._records: dict[Address, Record] = {}
+        self._records: dict[RecordId, Record] = {}
         self._keys: dict[tuple[str, str], list[str]] = {}
-        self._due: dict[Address, float] = {}
-        self._expiring: dict[Address, float] = {}
+        self._due: dict[RecordId, float] = {}
+        self._expiring: dict[RecordId, float] = {}
         self._requests: dict[int, Request] = {}
         self._last_request = 0
 
@@ -95,7 +95,7 @@ class Tables:
         await checkpoint()
 
     def apply(self, changes: Sequence[Change]) -> None:
-        undo: list[tuple[Address, Record | None]] = []
+        undo: list[tuple[RecordId, Record | None]] = []
         try:
             for change in changes:
                 for address, record in self._effects(change):
@@ -162,12 +162,14 @@ class Tables:
     def _kinds_of(self, owner: str) -> list[str]:
         return sorted(kind for other, kind in self._keys if other == owner)
 
-    def _range(self, owner: str, kind: str, first: str = "", last: str = LAST_KEY) -> list[Address]:
+    def _range(
+        self, owner: str, kind: str, first: str = "", last: str = LAST_KEY
+    ) -> list[RecordId]:
         keys = self._keys.get((owner, kind), [])
         found = keys[bisect_left(keys, first) : bisect_right(keys, last)]
         return [(owner, kind, key) for key in found]
 
-    def _effects(self, change: Change) -> Sequence[tuple[Address, Record | None]]:
+    def _effects(self, change: Change) -> Sequence[tuple[RecordId, Record | None]]:
         match change:
             case Record():
                 return [(change[:3], change)]
@@ -185,7 +187,7 @@ class Tables:
                     raise Conflict(f"{_TITLE} has changed since it was read")
         return []
 
-    def _set(self, address: Address, record: Record | None) -> None:
+    def _set(self, address: RecordId, record: Record | None) -> None:
         keys = self._keys.setdefault(address[:2], [])
         self._due.pop(address, None)
         self._expiring.pop(address, None)

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from ..core.extras import needs_extra
+from ..base import needs_extra
 from ..core.store import Session, Store, Visit
 from .postgres_url import is_postgres_url
 

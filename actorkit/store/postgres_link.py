@@ -16,7 +16,7 @@ import asyncpg
 
 from supervisors.policy import Backoff, pause_for
 
-from ..core.errors import StoreError
+from ..base import StoreError
 from ..core.events import logger
 from ..core.store import Busy, Conflict, Rejected
 from ..tools.secrets import Scrubber, secrets_of

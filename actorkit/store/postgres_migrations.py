@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..core.errors import StoreError
+from ..base import StoreError
 from . import postgres_schema as schema
 from .postgres_names import PREFIX_LENGTH, name_columns
 

@@ -14,7 +14,7 @@ import anyio
 from supervisors.life import Watchable
 from supervisors.policy import Backoff, pause_for
 
-from ..core.errors import StoreError
+from ..base import StoreError
 from ..core.runtime import Runtime
 from ..core.store import Change, Record, Rejected, Retention, Session
 from .memory import Tables

@@ -10,7 +10,7 @@ from pathlib import Path
 import aiosqlite
 import anyio
 
-from ..core.errors import StoreError
+from ..base import StoreError
 from ..core.store import already_open
 from . import locks, schema
 from .bridge import open_bridge

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import aiosqlite
 import anyio
 
-from ..core.errors import StoreError
+from ..base import StoreError
 from ..core.store import (
     LAST_KEY,
     MOST_REQUESTS,

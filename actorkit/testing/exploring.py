@@ -15,7 +15,7 @@ import attrs
 from supervisors.node import name_of
 from supervisors.policy import check_count, check_seconds
 
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from .settings import settings
 from .simulation import Simulation
 

@@ -8,7 +8,7 @@ import anyio
 
 from supervisors.policy import check_count, check_seconds
 
-from ..core.loop import current_loop
+from ..base import current_loop
 
 Fake = Callable[..., Any]
 

@@ -10,10 +10,10 @@ import anyio
 from supervisors.branch import Branch
 from supervisors.node import Node
 
+from ..base import stored_as
 from ..core.cell import Cell
 from ..core.runtime import Runtime
 from ..core.store import Change
-from ..core.stored_names import stored_as
 from ..store.memory import MemoryStore, Tables
 
 

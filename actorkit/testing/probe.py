@@ -11,11 +11,11 @@ from anyio.lowlevel import checkpoint
 from supervisors.life import Watchable
 from supervisors.policy import check_choice
 
-from ..core.copying import isolate
 from ..core.events import Event, EventKind
 from ..core.message import Message
 from ..core.ref import Ref
 from ..core.system import System
+from ..values import isolate
 
 T = TypeVar("T")
 

@@ -13,10 +13,11 @@ from trio.lowlevel import Task
 
 from supervisors.errors import lone_error
 from supervisors.node import Node
+from supervisors.tree import Tree
 
+from ..base import current_loop
 from ..core.cell import Cell
 from ..core.events import Event
-from ..core.loop import current_loop
 from ..core.runtime import Runtime
 from .faults import Faults
 from .killing import check_alive, current_program, is_dead
@@ -163,12 +164,13 @@ class Run:
     def new_random(self) -> random.Random:
         return random.Random(f"system {self.plan.schedule} {len(self._systems)}")
 
-    def system_opened(self, runtime: Runtime) -> None:
-        self._systems.append(runtime)
+    def system_opened(self, system: Tree) -> None:
+        assert isinstance(system, Runtime)
+        self._systems.append(system)
         if (program := current_program.get()) is not None:
-            program.systems.append(runtime)
+            program.systems.append(system)
         if self.timeline is not None:
-            runtime.events.listeners.append(self._note_event)
+            system.events.listeners.append(self._note_event)
 
     def check_alive(self) -> None:
         check_alive()
@@ -178,8 +180,9 @@ class Run:
         if is_never_meant(error) and not (in_a_turn or is_dead()):
             self._fail(raised(error, f"In {node.path}: "))
 
-    def system_drained(self, runtime: Runtime, last_serial: int) -> None:
-        for kind, what in () if is_dead() else left_undone(runtime, last_serial):
+    def system_drained(self, system: Tree, last_serial: int) -> None:
+        assert isinstance(system, Runtime)
+        for kind, what in () if is_dead() else left_undone(system, last_serial):
             text = f"{kind}: {what}, and the system is closing.\n{self._who_waits()}"
             self._fail(Problem(kind, text))
             return

@@ -10,9 +10,9 @@ from typing import Any
 
 import anyio
 
+from ..base import stored_as
 from ..core.ref import Ref
 from ..core.store import Store
-from ..core.stored_names import stored_as
 from ..core.turns import Turns
 from ..tools.tool import Tool
 from .faults import Fault, Faults

@@ -12,11 +12,9 @@ from trio.lowlevel import Task
 
 from supervisors.unwinding import noting_when_it_failed
 
-from ..core import picture
-from ..core.coroutines import awaiting_frames, run_each_step_with
+from ..base import awaiting_frames, run_each_step_with
 from ..core.events import Event
-from ..core.strand import strand_of
-from ..core.waits import LIBRARIES
+from ..waitgraph import LIBRARIES, describe_activity, line_of_wait, strand_of
 
 _ROWS_KEPT = 40
 
@@ -60,16 +58,16 @@ class Cast:
         source, place = line_of(*frames[-1]) if frames else ("", "")
         strand, own = strand_of(task.context, task)
         if strand is not None and own and strand.wait is not None and strand.wait.breakable:
-            source, place = picture.doing(strand), place or picture.place(strand)
+            source, place = describe_activity(strand), place or line_of_wait(strand)
         if not source:
             return None
-        if strand is not None and strand.runtime is not None and own and strand.parent is None:
+        if strand is not None and strand.reporter is not None and own and strand.parent is None:
             return strand.name, source[:70], place
         if task not in self._names:
             name = frames[0][0].f_code.co_name if frames else "branch"
             if task.name == "scenario":
                 name = task.name
-            elif strand is not None and strand.runtime is not None:
+            elif strand is not None and strand.reporter is not None:
                 name = f"{strand.name}:{name}"
             self._uses[name] += 1
             self._names[task] = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"

@@ -10,11 +10,11 @@ from trio.lowlevel import Task
 
 from supervisors.errors import leaves
 
+from ..base import Deadlock
 from ..core.asking import Asking
-from ..core.errors import Deadlock
 from ..core.events import summary
 from ..core.runtime import Runtime
-from ..core.strand import Strand
+from ..waitgraph import Strand
 from .timeline import is_users, line_of
 from .trio_internals import will_wake_by_itself
 

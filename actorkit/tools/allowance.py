@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from supervisors.life import Watchable
 
+from ..base import Loop
 from ..core.events import logger
-from ..core.loop import Loop
 from ..core.message import current_priority
 from ..core.store import Change, Delete, Record
 from .lasting import USE, GuardState

@@ -10,8 +10,8 @@ from typing import Any
 
 import attrs
 
+from ..base import Loop
 from ..core.events import logger
-from ..core.loop import Loop
 from ..core.store import Record
 from .breaker import Breaker, BreakerOpen
 from .gate import Entrance, Gate, Pass

@@ -10,7 +10,7 @@ import attrs
 
 from supervisors.policy import Backoff, check_choice, check_count, check_seconds
 
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from .circuit import Circuit, Rules
 from .classifier import KINDS, Diagnosed, Diagnosis, FailureKind, classify
 from .gate import Entrance, Gate, Outlook, Pass, passes_held

@@ -12,11 +12,10 @@ import anyio
 
 from supervisors.policy import Backoff, pause_for
 
-from ..core.errors import StoreError
+from ..base import Loop, StoreError
+from ..core.current import current_runtime, system_random
 from ..core.events import logger
-from ..core.loop import Loop
 from ..core.store import Record
-from ..core.strand import current_runtime, system_random
 from ..core.transport import Transport
 from .classifier import Diagnosis
 from .lasting import GuardState

@@ -14,10 +14,9 @@ from mailboxes import MailboxFull
 from supervisors.errors import leaves
 from supervisors.policy import check_choice, check_seconds
 
-from ..core.errors import ActorCrashed, ActorStopped, DataError, StoreError
+from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
+from ..core.current import current_runtime, system_time
 from ..core.events import logger
-from ..core.stored_names import stored_as
-from ..core.strand import current_runtime, system_time
 from .replies import headers_of, status_of, text_of, wait_in_error
 
 FailureKind = Literal["timeout", "rate_limit", "permission", "invalid_input", "service", "logic"]

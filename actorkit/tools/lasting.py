@@ -12,13 +12,13 @@ import anyio
 from supervisors.life import Watchable
 from supervisors.policy import check_name
 
+from ..base import Loop
+from ..core.current import current_runtime
 from ..core.events import EventKind
-from ..core.loop import Loop
 from ..core.message import current_origin
 from ..core.store import DAY, Change, Record
-from ..core.strand import current_runtime, current_strand
 from ..core.transport import Transport
-from ..core.waits import Watched
+from ..waitgraph import Watched, current_strand
 
 if TYPE_CHECKING:
     from ..core.durable.storage import Storage

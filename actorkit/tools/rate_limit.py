@@ -11,7 +11,7 @@ import attrs
 
 from supervisors.policy import check_count, check_seconds
 
-from ..core.errors import StoreError
+from ..base import StoreError
 from .across_nodes import SharedAllowance
 from .allowance import SLACK, Allowance, Terms, Use
 from .breaker import BreakerOpen

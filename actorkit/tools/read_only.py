@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ..core.stored_names import stored_as
+from ..base import stored_as
 from .breaker import Breaker, BreakerOpen, lets_in, refusal
 from .circuit import Circuit
 from .gate import Entrance, Gate, Pass

@@ -9,7 +9,7 @@ import attrs
 
 from supervisors.policy import Backoff, check_choice, check_count, check_seconds, pause_for
 
-from ..core.errors import Deadlock
+from ..base import Deadlock
 from .breaker import BreakerOpen
 from .classifier import KINDS, Diagnosis, FailureKind
 

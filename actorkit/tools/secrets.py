@@ -8,9 +8,8 @@ from urllib.parse import quote, quote_plus, unquote
 
 from supervisors.urls import MASK
 
-from ..core.checkpoints import field_names
-from ..core.copying import is_record
-from ..core.errors import linked_errors
+from ..base import linked_errors
+from ..values import field_names, is_record
 
 # A shorter value is masked only as a whole word, or it would garble ordinary text.
 _DISTINCTIVE = 8

@@ -14,11 +14,11 @@ from anyio.lowlevel import checkpoint
 
 from supervisors.policy import check_count
 
-from ..core.loop import Loop
+from ..base import Loop
+from ..core.current import current_runtime
 from ..core.message import current_priority
-from ..core.strand import Strand, WaitList, current_runtime, current_strand
 from ..core.tap import annotate
-from ..core.waits import Parked
+from ..waitgraph import Parked, Strand, WaitList, current_strand
 from .gate import Gate
 from .keyed import Keys, guards_for
 from .secrets import Scrubber

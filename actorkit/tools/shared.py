@@ -17,12 +17,12 @@ import anyio
 from supervisors.life import as_crash, is_cancellation_by_scope
 from supervisors.policy import Backoff, check_count, check_seconds, pause_for
 
-from ..core.copying import isolate
+from ..base import Loop
+from ..core.current import system_random
 from ..core.events import logger, summary
-from ..core.loop import Loop
 from ..core.message import current_turn
-from ..core.strand import WaitList, current_strand, system_random
-from ..core.waits import Watched
+from ..values import isolate
+from ..waitgraph import WaitList, Watched, current_strand
 from .classifier import classify
 from .tool import Decorator, Tool, tool
 

@@ -9,9 +9,9 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from ..core.current import current_runtime
 from ..core.events import logger
-from ..core.strand import WaitList, current_runtime, current_strand
-from ..core.waits import Watched
+from ..waitgraph import WaitList, Watched, current_strand
 from .attempt import Attempt, Guard, holding, timed_out
 from .exits import raise_exit_as_error
 from .gate import Entrance, StartOver

@@ -24,11 +24,11 @@ import anyio
 from supervisors.node import name_of
 from supervisors.policy import check_choice, check_seconds
 
+from ..base import Simulator, explicit_name
+from ..core.current import current_runtime, system_random
 from ..core.message import current_journal, current_origin, current_turn
-from ..core.simulator import Simulator
-from ..core.stored_names import explicit_name
-from ..core.strand import current_runtime, current_strand, system_random
 from ..core.tap import Effect, current_tap
+from ..waitgraph import current_strand
 from . import progress
 from .attempt import Attempt, Guard, InlineAttempt
 from .breaker import BreakerOpen

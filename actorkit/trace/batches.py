@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ..core.data.codec import dumps
-from ..core.data.form import Json
+from ..base import StoreError
+from ..codec import Json, dumps
 from ..core.durable.kinds import delete_one
 from ..core.durable.storage import Storage
-from ..core.errors import StoreError
 from ..core.events import logger
 from ..core.store import Change, Record
 from . import layout

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from anyio.lowlevel import checkpoint
 
-from ..core.copying import isolate
-from ..core.data.values import is_larger
-from ..core.errors import StreamRestarted
+from ..base import StreamRestarted
+from ..codec import is_larger
 from ..core.stream import Chunks, Fleeting
+from ..values import isolate
 
 
 class Overheard:

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from operator import eq
 from typing import Any, NamedTuple
 
-from ..core.data.form import Json
+from ..codec import Json
 
 ABSENT: Any = object()
 

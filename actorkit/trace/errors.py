@@ -10,8 +10,9 @@ from ..core.events import summary
 
 _OUR_MODULES = re.compile(r"^(actorkit|supervisors|mailboxes)(\.[a-z_]+)+\.", re.MULTILINE)
 _PACKAGE = Path(__file__).parents[1]
+_OWN_FOLDERS = ("base", "values", "codec", "waitgraph", "core", "tools", "flow", "trace")
 _MACHINERY = (
-    *(str(_PACKAGE / folder) for folder in ("core", "tools", "flow", "trace")),
+    *(str(_PACKAGE / folder) for folder in _OWN_FOLDERS),
     str(Path(anyio.__file__).parent),
 )
 

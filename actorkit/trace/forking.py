@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..core.data.form import Json
+from ..codec import Json
 from ..core.durable import kinds
 from ..core.durable.state import plain_checkpoints
 from ..core.store import Reader, Record, Store

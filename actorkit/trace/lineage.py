@@ -10,12 +10,11 @@ import math
 from functools import partial
 from typing import Any
 
-from ..core.blueprint import rollback
-from ..core.checkpoints import field_names
-from ..core.data.form import Json
-from ..core.data.hints import scratchpad_type_of
-from ..core.stored_names import explicit_name
+from ..base import explicit_name
+from ..codec import Json
+from ..core.blueprint import rollback, scratchpad_type_of
 from ..core.turns import Turns
+from ..values import field_names
 from .batches import Batches
 from .spans import Fields
 from .values import CODEC, Lost, exact, shown

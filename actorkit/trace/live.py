@@ -11,16 +11,14 @@ from typing import Any
 from supervisors.branch import Branch
 from supervisors.node import Node
 
-from ..core import picture
+from ..base import awaiting_frames
 from ..core.cell import Cell
-from ..core.coroutines import awaiting_frames
 from ..core.durable.subject import Subject
 from ..core.events import CYCLE_GAP
 from ..core.runtime import Runtime
-from ..core.strand import Strand
 from ..core.supervised import Supervised
 from ..core.tree import kind_of, state_of
-from ..core.waits import LIBRARIES, Wait
+from ..waitgraph import LIBRARIES, Strand, Wait, describe_activity, line_of_wait, unsupervised_waits
 from .masks import Masks
 from .opened import Open
 from .spans import CALLS, Fields
@@ -102,7 +100,7 @@ class Live:
         rows = {node.path: self._row(node, calls) for node in nodes}
         gone = (self._stopped | self._failed).items()
         rosters = (node.strand.roster for node in nodes if isinstance(node, Supervised))
-        waits = (wait for roster in (loop.outside_waits, *rosters) for wait in roster)
+        waits = (wait for roster in (unsupervised_waits(loop), *rosters) for wait in roster)
         semaphores = sorted(map(_semaphore, loop.semaphores), key=lambda it: -it["waiting"])
         return {
             "nodes": [*rows.values(), *(row for path, row in gone if path not in rows)],
@@ -155,8 +153,8 @@ class Live:
         blockers = islice(wait.blockers(), _MOST_LISTED)
         return {
             "waiter": wait.strand.name,
-            "text": self._masks.text("wait", picture.doing(wait.strand))[:1000],
-            "at": picture.place(wait.strand),
+            "text": self._masks.text("wait", describe_activity(wait.strand))[:1000],
+            "at": line_of_wait(wait.strand),
             "for": sorted({each.name for each in blockers} - {wait.strand.name}),
         }
 

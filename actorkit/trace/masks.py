@@ -11,6 +11,8 @@ from functools import partial
 
 from supervisors.urls import MASK
 
+from ..base import Loop
+from ..codec import TAG, TAGGED, Json
 from ..core.credentials import (
     MOST_NESTING,
     has_quotes,
@@ -18,10 +20,8 @@ from ..core.credentials import (
     mask_by_form,
     may_have_secret_fields,
 )
-from ..core.data.form import TAG, TAGGED, Json
 from ..core.embedded_fields import replace_fields
 from ..core.events import logger
-from ..core.loop import Loop
 from ..core.tap import Redact
 from ..tools.secrets import Scrubber, json_spellings
 

@@ -6,7 +6,7 @@ import re
 
 from supervisors.urls import MASK
 
-from ..core.data.form import Json
+from ..codec import Json
 
 # An agent puts this line before the start of a result that is too long to be shown whole.
 _CUT_RESULT = re.compile(r"\[The start of (\d+) characters; [^\n]*\]\n")

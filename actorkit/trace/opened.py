@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.data.codec import dumps
-from ..core.data.form import Json
+from ..codec import Json, dumps
 from ..core.store import DAY
 from . import layout
 from .batches import Batches

@@ -7,8 +7,7 @@ import threading
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
-from ..core.extras import needs_extra
-from ..core.loop import current_loop
+from ..base import current_loop, needs_extra
 from .spans import UNFINISHED, Span
 from .values import brief
 

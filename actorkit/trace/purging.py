@@ -11,8 +11,7 @@ from contextlib import suppress
 
 import attrs
 
-from ..core.data.codec import dumps
-from ..core.data.form import Json
+from ..codec import Json, dumps
 from ..core.durable.kinds import delete_one, reading
 from ..core.durable.revising import PAGE_SIZE, revise
 from ..core.durable.storage import Storage

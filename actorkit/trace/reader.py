@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from supervisors.policy import check_count
 
-from ..core.data.form import Json
+from ..base import stored_as
+from ..codec import Json
+from ..core.current import system_time
 from ..core.durable import kinds
 from ..core.durable.kinds import reading
 from ..core.store import LAST_KEY, OPENING, Reader, Record, Store
-from ..core.stored_names import stored_as
-from ..core.strand import system_time
 from ..core.system import System
 from ..store.places import store_at
 from . import layout

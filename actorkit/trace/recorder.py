@@ -12,20 +12,17 @@ from typing import Any, TypeVar
 
 from supervisors.node import Node
 
-from ..core.copying import is_record
-from ..core.data.arguments import encode_arguments
-from ..core.data.failures import encode_error
-from ..core.data.form import Json
-from ..core.data.hints import chunk_type, result_type
+from ..codec import Json, chunk_type, encode_arguments, encode_error, result_type
 from ..core.durable.storage import Storage
 from ..core.events import DeadLetter, Event
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
-from ..core.strand import current_strand
 from ..core.stream import Chunks
 from ..core.tap import Effect, Opening, Tap, Tracing, wait_reason
 from ..core.turns import Turns
 from ..tools.classifier import classify
+from ..values import is_record
+from ..waitgraph import current_strand
 from . import layout
 from .chunks import Overheard
 from .errors import error_text, traceback_of

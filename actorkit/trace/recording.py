@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.data.form import Json
+from ..codec import Json
 from . import layout
 from .spans import Fields, Span, span_from
 from .timeline import in_order

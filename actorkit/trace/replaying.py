@@ -12,17 +12,17 @@ import attrs
 
 from supervisors.policy import Policy, RestartBudget
 
+from ..base import DataError
+from ..codec import decode_arguments
+from ..core.blueprint import scratchpad_type_of
 from ..core.cell import Cell, Factory
-from ..core.data.arguments import decode_arguments
-from ..core.data.hints import scratchpad_type_of
-from ..core.errors import DataError
+from ..core.current import current_runtime
 from ..core.family import key_for
 from ..core.handlers import handlers_named
 from ..core.inbox import Inbox
 from ..core.parent import check_factory, start_child
 from ..core.ref import Ref
 from ..core.runtime import Runtime
-from ..core.strand import current_runtime
 from ..core.tap import Redact
 from .recording import Recording, is_lost
 from .spans import Fields, Span, span_from

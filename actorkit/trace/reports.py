@@ -11,8 +11,8 @@ import attrs
 
 from supervisors.urls import MASK
 
+from ..codec import Json
 from ..core.credentials import mask_credentials
-from ..core.data.form import Json
 from ..core.durable import kinds
 from ..core.store import DAY, LAST_KEY, Record
 from ..store.pages import Pages

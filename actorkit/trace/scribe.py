@@ -9,10 +9,10 @@ from typing import Any
 
 import anyio
 
-from ..core.data.codec import dumps
+from ..base import StoreError
+from ..codec import dumps
 from ..core.durable.storage import Storage
 from ..core.durable.subject import Subject
-from ..core.errors import StoreError
 from ..core.events import Feed
 from ..core.store import DAY
 from ..store.pages import Pages

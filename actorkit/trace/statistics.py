@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
-from ..core.data.form import Json
+from ..codec import Json
 from ..core.durable.subject import Subject
 from .spans import CALLS, Fields
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.data.form import Json
+from ..codec import Json
 from .reader import Shelf
 from .recording import Recording, fill_in, gather_recording, is_lost
 from .spans import Fields

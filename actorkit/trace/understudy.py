@@ -13,17 +13,16 @@ from anyio.lowlevel import checkpoint
 
 from supervisors.life import current_life
 
-from ..core.copying import snapshot
-from ..core.data.codec import Codec
-from ..core.data.failures import decode_error
-from ..core.data.form import Json
-from ..core.errors import DataError
+from ..base import DataError
+from ..codec import Json, decode_error
 from ..core.handlers import declaration_of
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
 from ..core.stream import Chunks
+from ..core.system_codec import codec_for
 from ..core.tap import Effect, Opening, Redact, Tap
 from ..core.turns import Turns
+from ..values import snapshot
 from .chunks import Recited
 from .differences import ABSENT, changes
 from .errors import error_text
@@ -87,7 +86,7 @@ class Understudy(Tap):
     is_a_replay = True
 
     def __init__(self, runtime: Runtime, recording: Recording, redact: Redact | None) -> None:
-        self.codec, self._masks = Codec(runtime), Masks(runtime.loop, redact)
+        self.codec, self._masks = codec_for(runtime), Masks(runtime.loop, redact)
         self._recording = recording
         self._calls: defaultdict[str, list[Fields]] = defaultdict(list)
         for span in sorted(recording._by_id.values(), key=beginning):

@@ -14,24 +14,18 @@ from zlib import crc32
 
 import attrs
 
-from ..core.checkpoints import field_names
-from ..core.copying import is_record
-from ..core.data.codec import Codec
-from ..core.data.digests import named
-from ..core.data.form import TAG, TAGGED, Json
-from ..core.data.scalars import TEXTS
-from ..core.data.values import is_larger
-from ..core.log import Log
+from ..codec import TAG, TAGGED, TEXTS, Json, is_larger, named
 from ..core.ref import Ref
-from ..core.table import Table
+from ..core.system_codec import codec_for
 from ..core.tap import Effect
+from ..values import Log, Table, field_names, is_record
 
 SUMMARY = "$summary"
 """Marks what stands for a value. It has the `key` of the whole, or says why that was `lost`."""
 LONGEST_INLINE = 300
 
 # It has no system, so it refuses no secret: those are masked afterwards.
-CODEC = Codec(None)
+CODEC = codec_for(None)
 
 _GLIMPSE_ITEMS = 20
 _GLIMPSE_LEVELS = 3

@@ -9,7 +9,7 @@ from functools import partial
 import anyio
 
 from actorkit import Actor, Backoff, Breaker, RateLimit, Retry, handler, open_system, shared, tool
-from actorkit.core.strand import system_time
+from actorkit.core.current import system_time
 from actorkit.schedule import Cron, Every, Firing, start_job
 from actorkit.testing import explore
 from actorkit.testing.killing import Program, current_program

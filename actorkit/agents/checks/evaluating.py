@@ -12,9 +12,9 @@ import attrs
 
 from supervisors.policy import check_count
 
+from ...base import stored_as
 from ...core.events import summary
 from ...core.parent import Parent
-from ...core.stored_names import stored_as
 from ...flow.branches import gather
 from ..errors import ModelError
 from ..ledger import usage_of

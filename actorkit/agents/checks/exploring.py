@@ -15,8 +15,8 @@ import attrs
 from supervisors.errors import as_one_error
 from supervisors.policy import check_count, check_seconds
 
+from ...base import stored_as
 from ...core.message import current_journal
-from ...core.stored_names import stored_as
 from ...flow.branches import gather, race
 
 S = TypeVar("S")

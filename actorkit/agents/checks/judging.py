@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import attrs
 
-from ...core.extras import needs_extra
+from ...base import needs_extra
 from ..budget import Budget, Meter
 from ..messages import Usage
 from ..models.model import Model

@@ -11,7 +11,7 @@ import attrs
 
 from supervisors.policy import check_count
 
-from ...core.stored_names import stored_as
+from ...base import stored_as
 from ...flow.branches import gather
 from ..agent import Tools
 from ..budget import Budget, Meter

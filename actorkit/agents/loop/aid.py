@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ...core.errors import NotRecorded, StoreError
+from ...base import NotRecorded, StoreError
 from ...core.events import summary
-from ...core.strand import current_strand
+from ...waitgraph import current_strand
 from ..tooling.actions import Action, Toolset
 
 if TYPE_CHECKING:

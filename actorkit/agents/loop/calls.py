@@ -13,10 +13,9 @@ import anyio
 
 from supervisors.errors import lone_error
 
-from ...core.errors import DataError, NotRecorded, ReplayDiverged
-from ...core.stored_names import stored_as
-from ...core.strand import current_strand
+from ...base import DataError, NotRecorded, ReplayDiverged, stored_as
 from ...flow.branches import gather
+from ...waitgraph import current_strand
 from ..approvals import has_recorded_request, is_approved
 from ..budget import Share
 from ..decisions import Decisions

@@ -8,7 +8,7 @@ import attrs
 
 from supervisors.policy import check_count
 
-from ...core.stored_names import stored_as
+from ...base import stored_as
 from ..messages import Message, sendable, tokens_in, tokens_of
 from .conversation import MARK_EVERY, MARKS_KEPT, Conversation, View
 

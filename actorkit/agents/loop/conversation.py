@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import attrs
 
-from ...core.copying import Immutable
-from ...core.stored_names import stored_as
-from ...core.table import Table
+from ...base import stored_as
+from ...values import Immutable, Table
 from ..messages import Message
 from ..tooling.notes import Notes
 

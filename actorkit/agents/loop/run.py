@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import anyio
 import attrs
 
+from ...base import ReplayDiverged, stored_as
 from ...core.durable.inspection import traits_of_tools
 from ...core.durable.place import entered
-from ...core.errors import ReplayDiverged
 from ...core.events import logger
 from ...core.message import current_journal
-from ...core.stored_names import stored_as
-from ...core.strand import current_strand
+from ...waitgraph import current_strand
 from ..budget import Budget, Meter
 from ..decisions import Decisions
 from ..errors import ContextOverflow, ModelError, NoAnswer, ToolError

@@ -7,9 +7,8 @@ from typing import TypedDict
 
 from supervisors.policy import Backoff, check_count
 
-from ...core.errors import DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError
+from ...base import DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError, stored_as
 from ...core.events import logger, summary
-from ...core.stored_names import stored_as
 from ...core.tap import annotate, current_tap
 from ...tools.attempt import Guard
 from ...tools.rate_limit import limits_held

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from ...core.extras import needs_extra
+from ...base import needs_extra
+from ...core.current import current_runtime
 from ...core.runtime import Runtime
-from ...core.strand import current_runtime
 from ...tools.progress import report_progress
 from ...tools.rate_limit import limits_held
 from ...tools.replies import status_of

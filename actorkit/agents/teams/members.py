@@ -10,7 +10,7 @@ import anyio
 
 from supervisors.policy import Restart
 
-from ...core.errors import ActorStopped, StreamRestarted
+from ...base import ActorStopped, StreamRestarted
 from ...core.parent import Parent
 from ...core.ref import Ref
 from ...core.turns import Turns

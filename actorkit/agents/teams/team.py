@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
-from ...core.errors import ActorCrashed, ActorStopped, Interrupted
+from ...base import ActorCrashed, ActorStopped, Interrupted, stored_as
 from ...core.handlers import handler
-from ...core.log import Log
 from ...core.ref import Ref
-from ...core.stored_names import stored_as
+from ...values import Log
 from ..approvals import Approval
 from ..audience import in_public
 from ..budget import Budget, Meter, Share

@@ -10,10 +10,10 @@ import attrs
 from supervisors.node import name_of
 from supervisors.policy import check_choice
 
-from ...core.data.hints import plain_function
+from ...base import stored_as
+from ...codec import plain_function
 from ...core.events import summary
 from ...core.parent import check_factory
-from ...core.stored_names import stored_as
 from ...tools.tool import tool
 from ..budget import Budget
 from ..errors import ToolError

@@ -17,11 +17,10 @@ from supervisors.errors import leaves
 from supervisors.life import Watchable
 from supervisors.policy import Backoff, check_seconds, pause_for
 
+from ...base import needs_extra, stored_as
+from ...core.current import system_random
 from ...core.events import summary
-from ...core.extras import needs_extra
 from ...core.parent import Child, Parent
-from ...core.stored_names import stored_as
-from ...core.strand import system_random
 from ...core.tap import current_tap
 from ...tools.attempt import Guard
 from ...tools.retry import Retry

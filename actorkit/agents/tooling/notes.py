@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
-from ...core.copying import Immutable
-from ...core.stored_names import stored_as
+from ...base import stored_as
+from ...values import Immutable
 from ..errors import ToolError
 from .actions import Action, Toolset, built_in
 

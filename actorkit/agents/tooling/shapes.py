@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from ...core.checkpoints import field_names
-from ...core.copying import ATOMS, is_model
-from ...core.data.hints import Undefined
-from ...core.extras import needs_extra
+from ...base import needs_extra
+from ...codec import Undefined
+from ...values import ATOMS, field_names, is_model
 from ..errors import ToolError
 from ..messages import shortened
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from ...core.data.hints import hints_of, plain_function
-from ...core.extras import needs_extra
+from ...base import needs_extra
+from ...codec import hints_of, plain_function
 from ..errors import ToolError
 from .shapes import Schema, checked, parse_object, schema_of
 

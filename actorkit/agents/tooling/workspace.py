@@ -6,7 +6,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...core.stored_names import stored_as
+from ...base import stored_as
 from ...tools.tool import tool
 from ..errors import ToolError
 from ..whereabouts import family_member

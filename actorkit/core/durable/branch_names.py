@@ -6,7 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..data.digests import digest, likeness, title_of
+from ...codec import digest, likeness, title_of
 from .inspection import traits_of_tools
 from .traits import Strength, at_least
 

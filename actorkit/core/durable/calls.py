@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from ..data.arguments import Arguments
-from ..data.digests import digest, named, outline
-from ..data.hints import plain_function, result_type
-from ..errors import OutcomeUnknown, ReplayDiverged
+from ...base import OutcomeUnknown, ReplayDiverged, explicit_name
+from ...codec import Arguments, digest, named, outline, plain_function, result_type
 from ..events import logger
 from ..runtime import Runtime
-from ..stored_names import explicit_name
 from .branch_names import names_of_branches
 from .inspection import digest_of_code, traits_of_tools
 from .matching import HOW_TO_NAME_TASKS, CallIdentity, Undecided

@@ -9,11 +9,10 @@ from typing import Any
 
 from supervisors.life import Life
 
-from ..blueprint import Blueprint
+from ...base import DataError, StoreError
+from ..blueprint import Blueprint, scratchpad_type_of
 from ..cell import Cell
 from ..checkpoints import Checkpoints
-from ..data.hints import scratchpad_type_of
-from ..errors import DataError, StoreError
 from ..family import key_for
 from ..store import Record
 from . import kinds

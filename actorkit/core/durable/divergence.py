@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 
-from ..data.digests import canonical_text, digest
-from ..errors import ReplayDiverged
+from ...base import ReplayDiverged
+from ...codec import canonical_text, digest
 from .place import names_in
 from .step import Step
 from .traits import FUNCTION, READS_A_QUEUE, Traits, given_data

@@ -18,9 +18,9 @@ import attrs
 from supervisors.branch import Branch
 from supervisors.life import Life, Watchable, current_life
 
+from ...base import ActorStopped, StoreError
 from .. import supervised
 from ..cell import Factory
-from ..errors import ActorStopped, StoreError
 from ..events import logger
 from ..family import is_member_name
 from ..message import current_turn

@@ -7,9 +7,9 @@ import math
 from supervisors.branch import Branch
 from supervisors.node import Node
 
+from ...waitgraph import Strand
 from ..cell import Cell
 from ..signals import Pausing
-from ..strand import Strand
 from .cell import DurableCell
 from .inbox import DurableInbox
 

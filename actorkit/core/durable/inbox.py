@@ -15,13 +15,17 @@ from anyio.lowlevel import checkpoint
 from mailboxes.mailbox import Overflow
 from supervisors.life import current_life
 
+from ...base import ActorStopped, Deadlock, OutcomeUnknown, StoreError
+from ...codec import (
+    Json,
+    chunk_type,
+    decode_error,
+    dumps,
+    encode_arguments,
+    encode_error,
+    result_type,
+)
 from ..asking import Asking
-from ..data.arguments import encode_arguments
-from ..data.codec import dumps
-from ..data.failures import decode_error, encode_error
-from ..data.form import Json
-from ..data.hints import chunk_type, result_type
-from ..errors import ActorStopped, Deadlock, OutcomeUnknown, StoreError
 from ..handlers import handlers_named
 from ..inbox import Inbox
 from ..message import PLAIN, Message, Options, current_journal

@@ -24,11 +24,10 @@ from uuid import UUID
 
 from supervisors.urls import mask_url_credentials
 
-from ..copying import is_record, slots_of
-from ..data.digests import digest, title_of
-from ..data.values import is_larger
+from ...codec import digest, is_larger, title_of
+from ...values import is_record, slots_of
+from ...waitgraph import LIBRARIES, TASK_BOTTOMS
 from ..ref import Ref
-from ..waits import LIBRARIES, TASK_BOTTOMS
 from .traits import CLASS, CODE, DEFINED_IN, FUNCTION, LOCAL, READS_A_QUEUE, Strength, Traits
 
 T = TypeVar("T")

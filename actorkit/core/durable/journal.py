@@ -10,11 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ..data.codec import dumps
-from ..data.digests import fingerprint
-from ..data.failures import decode_error, encode_error
-from ..data.form import Json
-from ..errors import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
+from ...base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
+from ...codec import Json, decode_error, dumps, encode_error, fingerprint
 from ..store import Change, Conflict, Delete, Record
 from ..tap import annotate
 from . import deaths, kinds

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import StoreError
+from ...base import StoreError
 from ..store import Delete, Record
 
 CHECKPOINT = "checkpoint"

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..data.codec import dumps
-from ..data.failures import decode_error, encode_error
-from ..data.form import Json
-from ..errors import DataError
+from ...base import DataError
+from ...codec import Json, decode_error, dumps, encode_error
 from ..events import DeadLetter
 from ..ref import Ref
 from ..runtime import DEAD_LETTERS_KEPT

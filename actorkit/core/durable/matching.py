@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from supervisors.life import Watchable
 
-from ..data.digests import Fingerprint
-from ..errors import ReplayDiverged
+from ...base import ReplayDiverged
+from ...codec import Fingerprint
 from .place import Lane, Place, UnnamedTask, branches_in, is_a_step, names_in
 from .step import Step
 from .traits import (

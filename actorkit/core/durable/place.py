@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from ..coroutines import awaiting_frames
+from ...base import awaiting_frames
 from .inspection import traits_of_task
 from .traits import Traits
 

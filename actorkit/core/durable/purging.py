@@ -12,7 +12,7 @@ import attrs
 
 from supervisors.life import current_life
 
-from ..data.form import Json
+from ...codec import Json
 from ..store import Change, DeleteAll, Record
 from . import kinds
 from .erasing import check_path, still_running

@@ -17,13 +17,13 @@ import anyio
 from mailboxes import MailboxFull
 from supervisors.life import Watchable
 
-from ..data.codec import Codec, dumps
-from ..data.form import Json
-from ..errors import ActorStopped, DataError, StoreError
+from ...base import ActorStopped, DataError, StoreError
+from ...codec import Json, dumps
 from ..events import logger, summary
 from ..ref import Ref
 from ..signals import Signal, key_of
 from ..store import Conflict, Dismiss, Reader, Request
+from ..system_codec import codec_for
 from . import kinds
 from .inbox import DurableInbox
 from .signals import signal_fields, signal_key
@@ -39,7 +39,7 @@ def signal_request(path: str, signal: Signal[Any], value: object, id: Hashable) 
     if not (isinstance(path, str) and all(path.split("/"))):
         raise TypeError(f"signal takes an actor's path, such as 'team/writer', not {path!r}")
     key_of(path, signal, id)
-    return dumps({"path": path, **signal_fields(Codec(None), path, signal, value, id)})
+    return dumps({"path": path, **signal_fields(codec_for(None), path, signal, value, id)})
 
 
 async def retry_request(reader: Reader, id: str) -> str:

@@ -13,12 +13,9 @@ from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Protocol, TypeVar, cast
 
-from ..copying import ATOMS, Copier, Immutable
-from ..coroutines import run_each_step_with
-from ..data.arguments import Arguments
-from ..data.values import difference
-from ..log import Log
-from ..table import Table
+from ...base import run_each_step_with
+from ...codec import Arguments, difference
+from ...values import ATOMS, Copier, Immutable, Log, Table
 from .inspection import has_type
 
 T = TypeVar("T")

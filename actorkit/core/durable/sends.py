@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ..data.arguments import Arguments
-from ..data.digests import named
-from ..data.hints import result_type
-from ..errors import ActorStopped
+from ...base import ActorStopped
+from ...codec import Arguments, named, result_type
 from ..handlers import Handler, declaration_of
 from ..inbox import Inbox
 from ..message import Options

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
-from ..data.codec import Codec
-from ..data.form import Json
-from ..errors import DataError
+from ...base import DataError
+from ...codec import Codec, Json
 from ..events import logger
 from ..signals import Key, Signal, check_value
 

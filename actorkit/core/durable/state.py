@@ -11,16 +11,23 @@ from functools import partial
 from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
+from ...base import DataError, StoreError
+from ...codec import (
+    SHELVED,
+    Codec,
+    Entries,
+    Json,
+    Misfit,
+    Pair,
+    difference,
+    dumps,
+    pack,
+    refusal,
+    tag_of,
+)
+from ...values import Changes, Entry, Table, Version
 from ..checkpoints import KEPT, Checkpoint
-from ..data.codec import Codec, dumps, refusal
-from ..data.containers import Pair
-from ..data.form import Json, Misfit, pack, tag_of
-from ..data.surroundings import SHELVED, Entries
-from ..data.values import difference
-from ..errors import DataError, StoreError
 from ..store import Change, Delete, Record
-from ..table import Table
-from ..versions import Changes, Entry, Version
 from . import kinds
 
 _GONE = '{"$gone":true}'

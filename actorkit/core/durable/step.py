@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..data.form import Json
+from ...codec import Json
 from .place import Lane
 from .traits import Traits
 

@@ -15,11 +15,12 @@ from weakref import WeakValueDictionary
 from mailboxes.mailbox import Overflow
 from supervisors.policy import Restart
 
+from ...codec import dumps
 from ..cell import Cell, Factory
-from ..data.codec import Codec, dumps
 from ..events import logger
 from ..runtime import Runtime
 from ..store import OPENING, Change, Conflict, Delete, Expect, Record, Retention, Session
+from ..system_codec import codec_for
 from . import kinds
 from .cell import DurableCell
 from .erasing import Eraser
@@ -40,7 +41,7 @@ class Storage:
 
     def __init__(self, runtime: Runtime, session: Session, retention: Retention) -> None:
         self.runtime, self.session, self.retention = runtime, session, retention
-        self.codec = Codec(runtime)
+        self.codec = codec_for(runtime)
         self.writer = Writer(runtime.loop, session)
         self.letters = Letters(self)
         self.requests = Requests(self)

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from anyio.lowlevel import checkpoint
 
-from ..data.form import Json
-from ..data.hints import chunk_type
-from ..errors import ReplayDiverged, StreamRestarted
+from ...base import ReplayDiverged, StreamRestarted
+from ...codec import Json, chunk_type
 from ..handlers import Handler
 from ..stream import Chunks, Fleeting
 

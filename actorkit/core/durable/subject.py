@@ -7,8 +7,7 @@ import re
 
 import attrs
 
-from ..data.codec import dumps
-from ..data.form import Json
+from ...codec import Json, dumps
 
 
 def is_within(path: str, top: str) -> bool:

@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from ...base import DataError, StoreError
+from ...codec import MOST_BYTES, Json, decode_arguments, dumps, too_large
+from ...values import isolate
 from ..asking import Asking
-from ..copying import isolate
-from ..data.arguments import decode_arguments
-from ..data.codec import dumps
-from ..data.form import Json
-from ..data.values import MOST_BYTES, too_large
-from ..errors import DataError, StoreError
 from ..handlers import handlers_named
 from ..inbox import Inbox
 from ..message import PLAIN, Message, Options, Origin

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from ..data.digests import digest
+from ...codec import digest
 
 Traits = dict[str, str]
 """By label: one digit for the strength, and then the digest."""

@@ -13,14 +13,11 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from supervisors.errors import leaves
 from supervisors.policy import Backoff, pause_for
 
+from ...base import DataError, ReplayDiverged, StoreError
+from ...codec import Json, chunk_type, dumps, encode_error, result_type
+from ...values import ATOMS, isolate
 from ..cell import Cell
 from ..checkpoints import Checkpoint, unknown_checkpoint
-from ..copying import ATOMS, isolate
-from ..data.codec import dumps
-from ..data.failures import encode_error
-from ..data.form import Json
-from ..data.hints import chunk_type, result_type
-from ..errors import DataError, ReplayDiverged, StoreError
 from ..inbox import Inbox
 from ..message import Message, current_turn
 from ..signals import Key, Pausing, Signal

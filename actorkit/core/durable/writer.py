@@ -10,9 +10,8 @@ import anyio
 
 from supervisors.life import is_cancellation_by_scope
 
-from ..errors import StoreError
+from ...base import Future, Loop, StoreError
 from ..events import logger
-from ..loop import Future, Loop
 from ..store import Busy, Change, Conflict, Expect, Session
 
 _SLOW_COMMIT = 0.02

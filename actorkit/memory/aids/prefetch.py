@@ -18,8 +18,8 @@ from ...agents.messages import ToolSpec, start_of
 from ...agents.tooling.actions import Action, Toolset, built_in
 from ...agents.tooling.offer import Offer
 from ...agents.tooling.shapes import parse_object
+from ...base import stored_as
 from ...core.events import summary
-from ...core.stored_names import stored_as
 from ...flow.branches import gather
 from ...tools.tool import tool
 from ..collection import vectors_of

@@ -9,16 +9,9 @@ import attrs
 
 from supervisors.policy import check_count, check_name, check_seconds
 
-from ...core.errors import (
-    DataError,
-    Deadlock,
-    NotRecorded,
-    OutcomeUnknown,
-    ReplayDiverged,
-    StoreError,
-)
+from ...base import DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
+from ...core.current import current_runtime
 from ...core.message import current_journal
-from ...core.strand import current_runtime
 from ...core.tap import noted
 from ...tools.classifier import classify
 from ...tools.retry import Retry

@@ -10,7 +10,7 @@ import attrs
 
 from supervisors.errors import lone_error
 
-from ...core.data.codec import dumps
+from ...codec import dumps
 from ...core.durable import kinds
 from ...core.durable.purging import signatures_in
 from ...core.durable.subject import Subject
@@ -19,12 +19,12 @@ from ...core.message import current_origin
 from ...core.runtime import Runtime
 from ...core.store import Change as StoreChange
 from ...core.store import Record
-from ...core.strand import current_strand
 from ...store.records import records_of
 from ...tools.classifier import classify
 from ...trace.errors import error_text
 from ...trace.masks import Masks
 from ...trace.recorder import Recorder
+from ...waitgraph import current_strand
 from .habits import REFUSED, Change, Habits, News, Remedy
 from .patterns import HABITS, KEPT, OWNER, Pattern, Tally, record_of, stored_pattern
 from .signatures import signature_of

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ...core.data.codec import dumps
+from ...codec import dumps
 from ...core.durable import kinds
 from ...core.store import DAY, Reader, Record
 from ...trace.reader import NotFound, Shelf, Source, open_trace

@@ -11,7 +11,7 @@ from typing import TypeVar
 import attrs
 from anyio import to_thread
 
-from ...core.data.codec import dumps
+from ...codec import dumps
 from ...core.durable import kinds
 from ...core.runtime import Runtime
 from ...core.store import Change, Record

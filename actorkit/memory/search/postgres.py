@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...core.data.codec import dumps
+from ...codec import dumps
 from ...core.durable import kinds
 from ...core.runtime import Runtime
 from ...core.store import Record

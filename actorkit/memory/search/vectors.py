@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ...core.extras import needs_extra
+from ...base import needs_extra
 
 with needs_extra("embeddings", "an embedder"):
     import numpy

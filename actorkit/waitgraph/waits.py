@@ -10,9 +10,10 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from . import deadlock, pausing
-from .errors import Deadlock
-from .strand import Strand, WaitList
+from ..base import Deadlock
+from .deadlock import check_for_deadlock
+from .nodes import Strand, WaitList
+from .pausing import end_pause, refresh_pause
 
 LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
 # Below a frame of these lies the event loop, and then the user's line that started it.
@@ -58,16 +59,16 @@ class Wait:
             strand.info = anyio.get_current_task()
         self.frame = _user_frame()
         if strand.serves:  # Otherwise nobody can wait for it, so it is in no cycle.
-            deadlock.check(strand)
+            check_for_deadlock(strand)
         if strand.loop.signal_waits:
-            pausing.refresh(strand)
+            refresh_pause(strand)
 
     def end(self) -> None:
         strand = self.strand
         strand.wait = self.frame = None
         del strand.roster[self], self._listed_in[self]
         if strand.paused:
-            pausing.resume(strand)
+            end_pause(strand)
 
 
 def _user_frame() -> FrameType | None:
@@ -180,6 +181,6 @@ class Watched(Wait):
 
 def reconsider(strand: Strand) -> None:
     """Call when a strand that is still waiting may have lost a way forward."""
-    deadlock.check(strand)
+    check_for_deadlock(strand)
     if strand.loop.signal_waits:
-        pausing.refresh(strand)
+        refresh_pause(strand)

@@ -23,7 +23,6 @@ from anyio.lowlevel import EventLoopToken, current_token
 
 if TYPE_CHECKING:
     from .simulator import Simulator
-    from .waits import Wait
 
 T = TypeVar("T")
 
@@ -57,8 +56,6 @@ class Loop:
     def __init__(self, token: EventLoopToken) -> None:
         self.token = token
         self.thread = threading.current_thread()
-        self.outside_waits: dict[Wait, None] = {}
-        """What the tasks that belong to no actor or supervisor are waiting for."""
         self.signal_waits = 0
         self.simulator: Simulator | None = None
         self.scrubbers: WeakSet[Scrubber] = WeakSet()

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from ..errors import DataError
+from ..base import DataError
 from .codec import Codec
-from .form import Json, name_of_type
-from .hints import declared
+from .type_codec import Json, name_of_type
+from .type_hints import declared
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -10,11 +10,10 @@ from functools import cached_property
 from types import GenericAlias, NoneType
 from typing import Any, get_args, get_origin
 
-from ..log import Log
-from ..table import Table
-from .form import TAG, Form, Json, Misfit, at, each, name_of_type, pack
-from .hints import field_hints, optional_keys
-from .surroundings import SHELVED, Entries, surroundings
+from ..values import Log, Table
+from .context import SHELVED, Entries, surroundings
+from .type_codec import TAG, Form, Json, Misfit, at, each, name_of_type, pack
+from .type_hints import field_hints, optional_keys
 
 SEQUENCES = (list, tuple, set, frozenset, deque)
 MAPPINGS = (dict, OrderedDict, Counter)

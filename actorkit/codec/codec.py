@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..errors import DataError
-from .form import Json, Misfit
-from .forms import form_of
+from ..base import DataError
+from .context import Host, Shelver, Surroundings, surroundings
+from .dispatch import form_of
+from .measuring import MOST_BYTES, check_size, difference, too_large
 from .scalars import refuse_secrets
-from .surroundings import Shelver, Surroundings, surroundings
-from .values import MOST_BYTES, check_size, difference, too_large
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from .type_codec import Json, Misfit
 
 # ASCII, because a str may hold what no encoding of Unicode can.
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class Codec:
-    def __init__(self, runtime: Runtime | None) -> None:
-        self._runtime = runtime
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
     def encode(self, value: Any, kind: Any, title: str) -> Json:
         """`title` names the value in an error, as in `order-17: scratchpad`."""
@@ -47,7 +44,7 @@ class Codec:
         self, data: Json, kind: Any, title: str, advice: str, by_hand: bool
     ) -> tuple[Any, bool]:
         """The value, and whether a part of it was made up by a default's factory."""
-        token = surroundings.set(around := Surroundings(self._runtime, by_hand=by_hand))
+        token = surroundings.set(around := Surroundings(self._host, by_hand=by_hand))
         try:
             return form_of(kind).read(data), around.made_up
         except Misfit as misfit:
@@ -57,12 +54,11 @@ class Codec:
             surroundings.reset(token)
 
     def masked(self, text: str) -> str:
-        is_secret = self._runtime is not None and self._runtime.loop.has_secret(dumps(text))
-        return "***" if is_secret else text
+        return "***" if self._host.has_secret(dumps(text)) else text
 
     def write(self, value: Any, kind: Any, shelver: Shelver | None) -> tuple[Json, str]:
         """The value as JSON, and the text of that."""
-        token = surroundings.set(around := Surroundings(self._runtime, shelver))
+        token = surroundings.set(around := Surroundings(self._host, shelver))
         try:
             check_size(value, skip_versioned=shelver is not None)
             form = form_of(kind)
@@ -92,7 +88,7 @@ class Codec:
     def _checked(self, text: str) -> str:
         if len(text) > MOST_BYTES:
             raise too_large()
-        refuse_secrets(text, self._runtime)
+        refuse_secrets(text, self._host)
         return text
 
 

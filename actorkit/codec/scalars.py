@@ -8,15 +8,12 @@ from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from .form import Form, Json, Misfit
-from .surroundings import doubt, surroundings
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from .context import Host, doubt, surroundings
+from .type_codec import Form, Json, Misfit
 
 
 class Native(Form):
@@ -68,7 +65,7 @@ class Text(Form):
     def to_json(self, value: Any) -> Json:
         doubt()
         if isinstance(value, bytes | bytearray):  # Base64 would hide it from the usual check.
-            refuse_secrets(value.decode("latin-1"), surroundings.get().runtime)
+            refuse_secrets(value.decode("latin-1"), surroundings.get().host)
         return self._show(value)
 
     def from_json(self, data: Json) -> Any:
@@ -80,8 +77,8 @@ class Text(Form):
             raise self.wrong_data(data) from None
 
 
-def refuse_secrets(text: str, runtime: Runtime | None) -> None:
-    if runtime is not None and runtime.loop.has_secret(text):
+def refuse_secrets(text: str, host: Host) -> None:
+    if host.has_secret(text):
         raise Misfit("contains a value that a semaphore lends, which is a secret")
 
 

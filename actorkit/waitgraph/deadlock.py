@@ -11,17 +11,17 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
-from . import picture
-from .errors import Deadlock
-from .strand import current_runtime
+from ..base import Deadlock
+from .describe_waits import describe_deadlock, names_in_cycle
+from .nodes import default_reporter
 
 if TYPE_CHECKING:
-    from .strand import Strand
+    from .nodes import Strand
 
 Edges = Mapping["Strand", Collection["Strand"]]
 
 
-def check(start: Strand) -> None:
+def check_for_deadlock(start: Strand) -> None:
     """While `start` is deadlocked, raise `Deadlock` in one waiter on its cycle."""
     if (wait := start.wait) is not None and not wait.needs_all:
         for blocker in wait.blockers():
@@ -33,11 +33,11 @@ def check(start: Strand) -> None:
         if not waits:
             return
         victim = waits[0]
-        error = Deadlock(picture.of_deadlock(cycle), picture.names_in(cycle))
+        error = Deadlock(describe_deadlock(cycle), names_in_cycle(cycle))
         victim.break_with(error)
-        owners = (strand.runtime for strand in cycle if strand.runtime is not None)
-        if (runtime := next(owners, current_runtime.get())) is not None:
-            runtime.events.deadlock(victim.strand.name, error)
+        reporters = (strand.reporter for strand in cycle if strand.reporter is not None)
+        if (report := next(reporters, default_reporter.get())) is not None:
+            report(victim.strand.name, error)
 
 
 def blockers_of(strand: Strand) -> Collection[Strand]:

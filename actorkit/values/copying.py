@@ -190,3 +190,14 @@ def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
         return twin
 
     return copy_record
+
+
+def field_names(kind: type) -> list[str]:
+    """Of an attrs class, a dataclass or a pydantic model. Any other class has none."""
+    if is_model(kind):
+        return list(kind.__pydantic_fields__)  # type: ignore[attr-defined]
+    if attrs.has(kind):
+        return list(attrs.fields_dict(kind))
+    return (
+        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )

@@ -8,11 +8,8 @@ from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
 
-from ..checkpoints import field_names
-from ..copying import Versioned, is_record
-from ..log import Log
-from ..table import Table
-from .form import Misfit
+from ..values import Log, Table, Versioned, field_names, is_record
+from .type_codec import Misfit
 
 MOST_BYTES = 64 * 2**20
 MOST_LEVELS = 100

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .strand import Strand
+    from .nodes import Strand
 
 
-def refresh(start: Strand) -> None:
+def refresh_pause(start: Strand) -> None:
     """Pause `start` if it should be, and then those that waited only for it."""
     candidates = [start]
     while candidates:
@@ -19,7 +19,7 @@ def refresh(start: Strand) -> None:
             candidates.extend(_waiting_for(strand))
 
 
-def resume(start: Strand) -> None:
+def end_pause(start: Strand) -> None:
     """`start` has stopped waiting, so the clocks that stood still because of it run again."""
     _set_paused(start, False)
     resumed = [start]
@@ -29,7 +29,7 @@ def resume(start: Strand) -> None:
                 _set_paused(waiter, False)
                 resumed.append(waiter)
     for strand in resumed:
-        refresh(strand)  # Some have another reason to stay paused.
+        refresh_pause(strand)  # Some have another reason to stay paused.
 
 
 def _waits_only_for_signals(start: Strand) -> bool:

@@ -5,30 +5,23 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from json.encoder import encode_basestring_ascii
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import attrs
-from cattrs import BaseConverter
-from cattrs.gen import (
-    make_dict_structure_fn_from_attrs,
-    make_dict_unstructure_fn_from_attrs,
-    override,
-)
 
-from ..copying import slots_of
-from ..log import Log
-from ..table import Table
-from .form import TAG, Form, Json, Misfit, at, name_of_type
-from .hints import field_hints
-from .surroundings import doubt, surroundings
-from .values import MOST_BYTES, other_attributes
+from ..values import Log, Table, slots_of
+from .context import doubt, surroundings
+from .measuring import MOST_BYTES, other_attributes
+from .type_codec import TAG, Form, Json, Misfit, at, name_of_type
+from .type_hints import field_hints
+
+if TYPE_CHECKING:
+    from cattrs import BaseConverter
 
 EMPTY_FACTORIES = (list, dict, set, tuple, Log, Table)
 
-# Every field is given a hook of ours: those of cattrs would read "false" as True, and 3.9 as 3.
-_converter = BaseConverter(detailed_validation=False)
 _OPTIONS: dict[str, Any] = {"_cattrs_include_init_false": True, "_cattrs_use_linecache": False}
 _BUILDERS = ("__new__", "__init__", "__setattr__", "__getattribute__")
 _HOOKS = ("__post_init__", "__attrs_pre_init__", "__attrs_post_init__")
@@ -133,24 +126,38 @@ class RecordForm(Form):
 
     @cached_property
     def _unstructure(self) -> Callable[[Any], Json]:
+        from cattrs.gen import make_dict_unstructure_fn_from_attrs
+
         return make_dict_unstructure_fn_from_attrs(*self._for_cattrs(), **_OPTIONS)
 
     @cached_property
     def _structure(self) -> Callable[[Json, Any], Any]:
+        from cattrs.gen import make_dict_structure_fn_from_attrs
+
         options: dict[str, Any] = _OPTIONS | {"_cattrs_forbid_extra_keys": True}
         return make_dict_structure_fn_from_attrs(*self._for_cattrs(), **options)
 
     def _for_cattrs(self) -> tuple[Any, Any, BaseConverter, dict[str, Any]]:
         variables = {each.__name__: Any for each in getattr(self.cls, "__parameters__", ())}
-        return [*map(self._with_hooks, self._fields)], self.cls, _converter, variables
+        return [*map(self._with_hooks, self._fields)], self.cls, _converter(), variables
 
     def _with_hooks(self, field: attrs.Attribute[Any]) -> attrs.Attribute[Any]:
+        """The hooks of cattrs would read "false" as True, and 3.9 as 3."""
+        from cattrs.gen import override
+
         place, form = f".{field.name}", self._form_of(field.type)
         hooks = override(
             struct_hook=partial(_read_field, place, form),
             unstruct_hook=partial(at, place, form.write),
         )
         return field.evolve(type=Annotated[Any, hooks])
+
+
+@cache
+def _converter() -> BaseConverter:
+    from cattrs import BaseConverter  # It is slow to import, and only a store needs it.
+
+    return BaseConverter(detailed_validation=False)
 
 
 def _may_hold_surrogates(text: str) -> bool:

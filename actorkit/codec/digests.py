@@ -13,20 +13,15 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ..checkpoints import field_names
-from ..copying import is_model, is_record
-from ..errors import DataError
-from ..log import Log
-from ..ref import Ref
-from ..stored_names import explicit_name, stored_class_name
-from ..table import Table
+from ..base import DataError, explicit_name, stored_class_name
+from ..values import Address, Log, Table, field_names, is_model, is_record
 from .arguments import Arguments
 from .codec import dumps
-from .form import Json, Misfit
-from .hints import plain_function
+from .measuring import check_size
 from .records import EMPTY_FACTORIES, fields_of
 from .scalars import TEXTS
-from .values import check_size
+from .type_codec import Json, Misfit
+from .type_hints import plain_function
 
 
 class Fingerprint(NamedTuple):
@@ -121,8 +116,8 @@ class _Canon:
             return [kind.__name__, self.of(value.value)]
         if kind in TEXTS:
             return [kind.__name__, TEXTS[kind][0](value)]
-        if isinstance(value, PurePath | Ref):
-            return ["Ref", value.path] if isinstance(value, Ref) else ["Path", str(value)]
+        if isinstance(value, PurePath | Address):
+            return ["Ref", value.path] if isinstance(value, Address) else ["Path", str(value)]
         if isinstance(value, list | tuple | deque | Log):
             items = value._plain_items() if isinstance(value, Log) else value
             return ["tuple" if isinstance(value, tuple) else "list", *map(self.of, items)]

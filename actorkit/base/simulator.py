@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from supervisors.node import Node
-
-    from .runtime import Runtime
+    from supervisors.tree import Tree
 
 
 class Simulator(Protocol):
@@ -19,10 +18,10 @@ class Simulator(Protocol):
     """Each describes what is still held at the end of the run."""
 
     def new_random(self) -> Random: ...
-    def system_opened(self, runtime: Runtime) -> None: ...
+    def system_opened(self, system: Tree) -> None: ...
     def check_alive(self) -> None:
         """Raises if the caller belongs to a program that the simulation has killed."""
 
     def child_crashed(self, node: Node, error: BaseException) -> None: ...
-    def system_drained(self, runtime: Runtime, last_serial: int) -> None:
+    def system_drained(self, system: Tree, last_serial: int) -> None:
         """The block was left normally, and the draining is over or has run out of time."""

@@ -11,10 +11,8 @@ from pathlib import Path, PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Final, ForwardRef, Literal, TypeVar, Union, get_args, get_origin
 
-from ..copying import is_model, is_record
-from ..log import Log
-from ..ref import Ref
-from ..table import Table
+from ..base import explicit_name
+from ..values import Address, Log, Table, is_model, is_record
 from .containers import (
     MAPPINGS,
     SEQUENCES,
@@ -24,14 +22,27 @@ from .containers import (
     TypedDictForm,
     VersionedForm,
 )
-from .form import Form, Json, Misfit, is_written_by_hand, name_of_type, tag_of
-from .hints import Undefined, substitute
+from .context import doubt, surroundings
 from .records import RecordForm
 from .scalars import TEXTS, Float, Native, Text
-from .surroundings import doubt, surroundings
+from .type_codec import Form, Json, Misfit, is_written_by_hand, name_of_type, tag_of
+from .type_hints import Undefined, substitute
 
-_BUILT_IN = (NoneType, bool, int, float, str, *SEQUENCES, *MAPPINGS, *TEXTS, Path, Ref, Log, Table)
-_BUILT_IN_TAGS = frozenset(map(name_of_type, _BUILT_IN))
+_BUILT_IN = (
+    NoneType,
+    bool,
+    int,
+    float,
+    str,
+    *SEQUENCES,
+    *MAPPINGS,
+    *TEXTS,
+    Path,
+    Address,
+    Log,
+    Table,
+)
+_BUILT_IN_TAGS = frozenset(explicit_name(each) or name_of_type(each) for each in _BUILT_IN)
 # An abstract type stands for the union of those that a value of it usually has.
 _ABSTRACT: dict[Any, tuple[Any, ...]] = {
     abc.Sequence: (list, tuple),
@@ -78,7 +89,7 @@ def _form_of_class(kind: Any, cls: type) -> Form:
         return Text(kind, str, cls)
     if issubclass(cls, Enum):
         return _Enum(kind)
-    if cls is Ref:
+    if issubclass(cls, Address):
         return _Ref(kind)
     if issubclass(cls, Log | Table):
         return VersionedForm(kind, form_of)
@@ -225,16 +236,18 @@ class _Enum(Form):
 
 
 class _Ref(Form):
-    def to_json(self, value: Ref[Any]) -> Json:
-        if surroundings.get().runtime not in (None, value._runtime):
+    def holds(self, value: object) -> bool:
+        return isinstance(value, Address)
+
+    def to_json(self, value: Address) -> Json:
+        if not surroundings.get().host.owns(value):
             raise Misfit(f"is a ref to {value.path} in another system")
         return value.path
 
-    def from_json(self, data: Json) -> Any:
+    def from_json(self, data: Json) -> Address:
         if type(data) is not str:
             raise self.wrong_data(data)
-        runtime: Any = surroundings.get().runtime
-        return Ref(runtime, data)
+        return surroundings.get().host.address_of(data)
 
 
 class _Model(Form):

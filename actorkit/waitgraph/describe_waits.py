@@ -7,12 +7,12 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .strand import Strand
+    from .nodes import Strand
 
 _MOST_ROWS = 20
 
 
-def names_in(cycle: Sequence[Strand]) -> list[str]:
+def names_in_cycle(cycle: Sequence[Strand]) -> list[str]:
     names: dict[str, None] = {}
     for strand in cycle:
         names[strand.name] = None
@@ -21,8 +21,8 @@ def names_in(cycle: Sequence[Strand]) -> list[str]:
     return list(names)
 
 
-def of_deadlock(cycle: Sequence[Strand]) -> str:
-    *others, last = names = names_in(cycle)
+def describe_deadlock(cycle: Sequence[Strand]) -> str:
+    *others, last = names = names_in_cycle(cycle)
     if len(names) > _MOST_ROWS:
         others, last = names[:_MOST_ROWS], f"{len(names) - _MOST_ROWS} more"
     title = (
@@ -33,7 +33,7 @@ def of_deadlock(cycle: Sequence[Strand]) -> str:
     return f"{title}\n{_table(cycle)}\n{_advice(cycle)}"
 
 
-def of_waiting(start: Strand) -> str:
+def describe_waits_of(start: Strand) -> str:
     """What all the tasks of one actor wait for, and what those wait for in turn."""
     strands = list(dict.fromkeys([start, *(wait.strand for wait in start.roster)]))
     seen = set(strands)
@@ -45,13 +45,13 @@ def of_waiting(start: Strand) -> str:
     return _table(strands)
 
 
-def doing(strand: Strand) -> str:
+def describe_activity(strand: Strand) -> str:
     holds = [f"holds {holding.describe()}" for holding in strand.holds]
     waits = "is not waiting on actorkit" if strand.wait is None else strand.wait.describe()
     return ", ".join([*dict.fromkeys(holds), waits])
 
 
-def place(strand: Strand | None) -> str:
+def line_of_wait(strand: Strand | None) -> str:
     """The line of the user's code that waits. A branch may have none but its parent's."""
     while strand is not None and strand.wait is not None:
         if (frame := strand.wait.frame) is not None:
@@ -61,7 +61,11 @@ def place(strand: Strand | None) -> str:
 
 
 def _table(strands: Iterable[Strand]) -> str:
-    rows = list(dict.fromkeys((strand.name, doing(strand), place(strand)) for strand in strands))
+    rows = list(
+        dict.fromkeys(
+            (strand.name, describe_activity(strand), line_of_wait(strand)) for strand in strands
+        )
+    )
     shown = rows[:_MOST_ROWS]
     names, doings = (max(len(row[column]) for row in shown) for column in (0, 1))
     lines = [f"  {name:{names}}  {text:{doings}}  {line}".rstrip() for name, text, line in shown]
@@ -76,6 +80,6 @@ def _advice(cycle: Sequence[Strand]) -> str:
                 if strand.wait.through is None:
                     return f"Release {holding.name} before {strand.name} {strand.wait.describe()}."
                 return "Take semaphores in one order everywhere, and none twice."
-    if len(names_in(cycle)) == 1:
+    if len(names_in_cycle(cycle)) == 1:
         return "An actor takes one turn at a time: call the method on self, or use tell."
     return "Let one of them go on without waiting: use tell or a @query, or a larger mailbox."

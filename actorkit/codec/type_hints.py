@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import lru_cache, partial
 from typing import Any, NotRequired, Required, TypeVar, get_args, get_origin, get_type_hints
 
-from ..errors import DataError
+from ..base import DataError
 
 
 def hints_of(declaration: Any, extras: bool = False) -> dict[str, Any]:
@@ -68,13 +68,6 @@ def resolved(hint: Any, cls: type) -> Any:
         return hint
     members = {"__annotations__": {"it": hint}, "__module__": cls.__module__}
     return hints_of(type("Holder", (), members))["it"]
-
-
-def scratchpad_type_of(actor: Any) -> Any:
-    kind = actor._actorkit_blueprint.scratchpad_type
-    if kind is None or kind is Any or isinstance(kind, TypeVar):
-        kind = Any if actor.scratchpad is None else type(actor.scratchpad)
-    return resolved(kind, type(actor))
 
 
 def substitute(hint: Any, given: dict[Any, Any]) -> Any:

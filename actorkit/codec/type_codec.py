@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, get_origin
 
-from ..stored_names import explicit_name
-from .surroundings import SHELVED, Entries, surroundings
+from ..base import explicit_name
+from .context import SHELVED, Entries, surroundings
 
 TAG, TAGGED = "$type", "$value"
 

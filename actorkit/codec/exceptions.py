@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ..errors import DataError
-from ..stored_names import stored_error_name
+from ..base import DataError, stored_error_name
 from .codec import Codec
-from .form import Json
+from .type_codec import Json
 
 _MOST_TEXT = 100_000
 _MOST_LINKS = 4

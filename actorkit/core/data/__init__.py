@@ -1,1 +1,0 @@
-"""Values as JSON, by their declared types."""

@@ -1,0 +1,31 @@
+"""The codec of one system, which knows that system's refs and secrets."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from ..codec import Codec
+from ..values import Address
+from .ref import Ref
+from .runtime import Runtime
+
+
+def codec_for(runtime: Runtime | None) -> Codec:
+    """Without a system, it reads refs that lead nowhere, and knows no secrets."""
+    return Codec(_SystemHost(runtime))
+
+
+class _SystemHost:
+    def __init__(self, runtime: Runtime | None) -> None:
+        self._runtime = runtime
+
+    def has_secret(self, json_text: str) -> bool:
+        return self._runtime is not None and self._runtime.loop.has_secret(json_text)
+
+    def owns(self, address: Address) -> bool:
+        return self._runtime is None or (
+            isinstance(address, Ref) and address._runtime is self._runtime
+        )
+
+    def address_of(self, path: str) -> Address:
+        return Ref(cast(Runtime, self._runtime), path)

@@ -1,0 +1,147 @@
+"""The nodes of the wait graph. There is one for each task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Protocol
+from weakref import WeakKeyDictionary
+
+import anyio
+
+from ..base import Deadlock, Loop, current_loop
+
+if TYPE_CHECKING:
+    from .waits import Wait
+
+WaitList = dict["Wait", None]
+"""An ordered set of waits."""
+
+DeadlockReporter = Callable[[str, Deadlock], None]
+"""It is given the name of the node that gets the error, and the error."""
+
+
+class Holding(Protocol):
+    """Something that a task holds and that others may wait for, such as a semaphore's slot."""
+
+    @property
+    def name(self) -> str: ...
+
+    def describe(self) -> str: ...
+
+
+class PausableDeadline(Protocol):
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def time_left(self) -> float: ...
+
+
+class Strand:
+    """One task, as the wait graph sees it. The task is either running or in one `Wait`."""
+
+    __slots__ = (
+        "name",
+        "loop",
+        "roster",
+        "reporter",
+        "task",
+        "info",
+        "wait",
+        "serves",
+        "holds",
+        "parent",
+        "paused",
+        "signal_waits",
+        "deadline",
+    )
+
+    def __init__(
+        self, name: str, loop: Loop, roster: WaitList, reporter: DeadlockReporter | None = None
+    ) -> None:
+        self.name = name
+        self.loop = loop
+        self.reporter = reporter
+        """It is None if no supervisor has started the task, or a task that led to it."""
+        self.roster = roster
+        """The waits of all the tasks that share this node's name. They are kept to be displayed."""
+        self.task: object = None
+        self.info: anyio.TaskInfo | None = None
+        self.wait: Wait | None = None
+        self.serves: list[WaitList] = []
+        """The graph's edges in reverse: each wait that this node may block is in one of these."""
+        self.holds: list[Holding] = []
+        self.parent: Strand | None = None
+        """The node that started this one as a branch, and waits for it."""
+        self.paused = False
+        """The task waits only for signals, directly or through other tasks."""
+        self.signal_waits = 0
+        self.deadline: PausableDeadline | None = None
+        """A timeout whose clock stops while the node is paused."""
+
+    def bind(self) -> None:
+        """Make this the node of the calling task."""
+        self.task, self.info = self.loop.current_task(), None
+        _current_strand.set(self)
+
+    def is_cancelled(self) -> bool:
+        """Whether the next wait will raise. Until the first wait, only the task itself may ask."""
+        if self.info is None:
+            self.info = anyio.get_current_task()
+        return self.info.has_pending_cancellation()
+
+    def unbind(self) -> None:
+        self.task = self.info = None
+
+    def branch(self) -> Strand:
+        """Make a node for a new task that works for this one."""
+        strand = Strand(self.name, self.loop, self.roster, self.reporter)
+        strand.parent = self
+        return strand
+
+    def stop_serving(self, waits: WaitList) -> None:
+        # The comparison is by identity, because two empty lists of waits are equal.
+        del self.serves[next(i for i, served in enumerate(self.serves) if served is waits)]
+
+
+_current_strand: ContextVar[Strand | None] = ContextVar("actorkit.current_wait_node", default=None)
+default_reporter: ContextVar[DeadlockReporter | None] = ContextVar(
+    "actorkit.default_reporter", default=None
+)
+"""It hears of a deadlock in which no node has a reporter of its own."""
+_unsupervised_waits: WeakKeyDictionary[Loop, WaitList] = WeakKeyDictionary()
+
+
+def unsupervised_waits(loop: Loop) -> WaitList:
+    """What the tasks that no supervisor has started are waiting for."""
+    return _unsupervised_waits.setdefault(loop, {})
+
+
+def current_strand() -> Strand:
+    """Return the calling task's node. A task that actorkit did not start gets a new one.
+
+    No edge leads to such a node from the task that started it, because that task may or may not
+    be waiting for it. This is why a user's task group never causes a false deadlock.
+    """
+    inherited = _current_strand.get()
+    try:
+        if inherited is not None and inherited.task is inherited.loop.current_task():
+            return inherited
+    except RuntimeError:
+        pass  # The context was copied from an event loop of the other backend.
+    unsupervised = unsupervised_waits(loop := current_loop())
+    if inherited is not None and inherited.loop is loop and inherited.roster is not unsupervised:
+        strand = Strand(inherited.name, loop, inherited.roster, inherited.reporter)
+    else:
+        name = (anyio.get_current_task().name or "task").rpartition(".")[2]
+        name = "task" if name in ("functools", "partial") else name  # It had no name of its own.
+        strand = Strand(f"<{name}>", loop, unsupervised)
+    strand.bind()
+    return strand
+
+
+def strand_of(context: Context, task: object) -> tuple[Strand | None, bool]:
+    """Return the node in another task's context, and whether it is that task's own node."""
+    strand = context.get(_current_strand)
+    return strand, strand is not None and strand.task is task
