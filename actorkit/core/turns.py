@@ -117,6 +117,12 @@ class Turns:
         """Whether the turn is durable, and is being cut off because of the store."""
         return False
 
+    async def cancel_if_caused_by_stop(self, error: BaseException) -> None:
+        """Cancel a durable turn if `error` only says that its actor is being stopped.
+
+        The turn then runs again after the restart. Otherwise the error would be its outcome.
+        """
+
     def end(self, crash: BaseException | None = None) -> None:
         """Cut off the turn in progress, and end this life."""
         self.ending = True

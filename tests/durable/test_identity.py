@@ -334,6 +334,24 @@ async def test_tasks_with_different_arguments_keep_their_own_ids_and_results(
     assert runs.effects == ["roll", paid[0], "roll", paid[1]]
 
 
+@pytest.mark.parametrize("key", ["name", 7])
+async def test_tasks_may_differ_only_inside_a_dict(key):
+    async def script(self):
+        rolls = {}
+
+        async def order(details):
+            await runs.wait(details[key])
+            rolls[details[key]] = await roll()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(order, {key: "ann"})
+            tasks.start_soon(order, {key: "bob"})
+        return rolls
+
+    runs.delays = {"ann": (1, 2), "bob": (2, 1)}
+    assert await runs(script, script) == {"ann": "roll #1", "bob": "roll #2"}
+
+
 async def test_workers_of_one_queue_may_swap_their_items():
     async def script(self):
         queue = ["ann", "bob"]
@@ -629,6 +647,24 @@ async def test_an_interrupted_turn_can_call_a_tool_in_its_clean_up():
         with takes(0):
             assert await ref.interrupt()
     assert runs.effects == ["roll", "bill clean-up"]
+
+
+@pytest.mark.parametrize("stops_all", [False, True])
+async def test_a_spawn_that_a_stop_refuses_does_not_fail_the_turn(stops_all):
+    async def script(self):
+        await pay("ann")
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(2)  # The stop comes here, so the turn has not yet seen it.
+        return (await self.spawn(Actor, name="helper")).path
+
+    async with deploy(runs.store, script) as (system, ref):
+        await ref.options(message_id="1").tell(Clerk.work)
+        await anyio.sleep(1)
+        if not stops_all:
+            await ref.stop()
+    assert system.dead_letters == []
+    assert (await runs(script)).endswith("/helper")
+    assert runs.effects == ["pay ann"]
 
 
 async def test_agents_without_actors_keep_their_own_results():

@@ -116,8 +116,10 @@ class Call:
             with self.decisions.lane(flush_later=True):
                 text = await self._perform()
         except Exception as failure:
-            if (turns := current_turns()) is not None and turns.is_held_back():
-                raise  # The store has failed, and the turn will run again.
+            if (turns := current_turns()) is not None:
+                if turns.is_held_back():
+                    raise  # The store has failed, and the turn will run again.
+                await turns.cancel_if_caused_by_stop(failure)
             current_strand().loop.scrub(failure)
             error = lone_error(failure)
             if isinstance(error, ReplayDiverged) and was_cut_off:

@@ -221,11 +221,12 @@ class _Collector:
     def _add_entries(self, at: _Position, entries: dict[object, object]) -> None:
         at = at.at_most(Strength.STATE) if _ITEM_ASSIGNMENT in self.assigned else at
         for key, item in list(islice(dict.items(entries), _MOST_ITEMS)):
-            if has_type(key, str):
+            if issubclass(type(key), (*_IMMUTABLE, int)):
+                name = key if has_type(key, str) else ""
                 # Most numbers in a dict are amounts or counts, which other code may change.
-                is_an_amount = type(item) in (int, float) and not _ID.search(key.lower())
+                is_an_amount = type(item) in (int, float) and not _ID.search(name.lower())
                 place = at.part(f"[{_hidden(key)}]")
-                self.add(place.at_most(Strength.WEAK) if is_an_amount else place, key, item)
+                self.add(place.at_most(Strength.WEAK) if is_an_amount else place, name, item)
 
     def _add_function(self, at: _Position, function: FunctionType) -> None:
         code = function.__code__
@@ -272,9 +273,9 @@ class _Collector:
         return Strength.WEAK if is_a_setting else self._of_keys  # A factory made it.
 
 
-def _hidden(text: str) -> str:
+def _hidden(key: object) -> str:
     """A key may be a user's text, which must not be stored."""
-    return str(digest(text))[:6]
+    return str(digest(key))[:6]
 
 
 def _is_data(value: object) -> bool:

@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from supervisors.errors import leaves
 from supervisors.policy import Backoff, pause_for
 
-from ...base import DataError, ReplayDiverged, StoreError
+from ...base import ActorStopped, DataError, ReplayDiverged, StoreError
 from ...codec import Json, chunk_type, dumps, encode_error, result_type
 from ...values import ATOMS, isolate
 from ..cell import Cell
@@ -175,6 +175,12 @@ class DurableTurns(Turns):
         while is_doomed(self.cell):  # noqa: ASYNC110 (a restart that is called off gives no notice)
             await anyio.sleep(_DOOM_CHECK)
 
+    async def cancel_if_caused_by_stop(self, error: BaseException) -> None:
+        if all(isinstance(each, ActorStopped) for each in leaves(error)):
+            await self.wait_if_doomed()
+            if self.ending:
+                await checkpoint_if_cancelled()
+
     async def list_checkpoints(self) -> list[Checkpoint]:
         stored = await self._stored_checkpoints()
         return [read() for read in stored.values()] or self.checkpoints.list()
@@ -262,6 +268,7 @@ class DurableTurns(Turns):
         except BaseException as error:
             if self._obstacle is not None and isinstance(error, Exception):
                 return False  # However the handler passes it on, it is not the actor's crash.
+            await self.cancel_if_caused_by_stop(error)
             self._stuck_at = error.__traceback__
             raise
         finally:
