@@ -22,9 +22,9 @@ from .core.handlers import handler, query
 from .core.parent import Parent, Supervisor
 from .core.ref import Ref
 from .core.signals import Signal
-from .core.store import Retention, Store
 from .core.system import System
 from .core.tree import TreeNode
+from .durable.store import Retention, Store
 from .flow.board import Board
 from .flow.branches import gather, named_branch, race
 from .flow.pipeline import Pipeline

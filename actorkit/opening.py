@@ -16,17 +16,17 @@ from .core.current import current_runtime
 from .core.events import Sink
 from .core.runtime import Runtime
 from .core.sigterm import stop_on_sigterm
-from .core.store import Retention, Store
 from .core.system import System
-from .core.tap import Tracing
+from .durable.store import Retention, Store
 from .store.places import store_at
 from .tools.classifier import Classifier
+from .tracing import Tracing
 from .waitgraph import default_reporter
 
 if TYPE_CHECKING:
     from .cluster.node import OwnNode
-    from .core.durable.storage import Storage
-    from .core.durable.subject import Subject
+    from .durable.storage import Storage
+    from .durable.subject import Subject
 
 # After SIGTERM, how much longer than the draining a cluster node may take to hand over its actors.
 _HANDOVER_SECONDS = 1.0
@@ -125,7 +125,7 @@ async def _open(
                 stop_on_sigterm(runtime.loop, is_supervised=is_supervised)
             )
             if store is not None:
-                from .core.durable.storage import Storage  # cattrs is slow to import.
+                from .durable.storage import Storage  # It is slow to import.
 
                 session = await stack.enter_async_context(
                     store._share() if cluster else store._own()
@@ -152,8 +152,8 @@ async def _open(
                         try:
                             yield System(runtime)
                         finally:
-                            if runtime.storage is not None:
-                                runtime.storage.session.hurry(policy.shutdown)
+                            if store is not None:
+                                session.hurry(policy.shutdown)
                         if node is not None:
                             await node.leave(drain, policy.shutdown)
                         await runtime.drain(drain)

@@ -13,9 +13,9 @@ from supervisors.branch import Branch
 
 from ..base import stored_as
 from ..core.cell import Cell
-from ..core.message import current_journal
 from ..core.tap import wait_reason
 from ..core.turns import Turns
+from ..durable.current import current_journal, journal_of
 from ..tools.tool import Tool
 from .whereabouts import own_turns, report
 
@@ -94,7 +94,7 @@ def _listed(turns: Turns, approval: Approval) -> Iterator[None]:
     def others() -> list[Any]:
         return [each for each in _entries(turns) if each["approval"]["id"] != approval.id]
 
-    message = None if turns.journal is None else turns.journal.ticket.key
+    message = None if (journal := journal_of(turns)) is None else journal.ticket.key
     turns.write_ledger(_KEY, [*others(), {"approval": attrs.asdict(approval), "message": message}])
     try:
         yield

@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from ..core.durable.place import entered
-from ..core.message import current_journal
+from ..durable.current import current_journal
+from ..durable.place import entered
 
 T = TypeVar("T")
 

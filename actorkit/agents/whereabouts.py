@@ -6,6 +6,7 @@ from ..core.current import current_runtime
 from ..core.message import current_origin, current_turn
 from ..core.tap import current_tap, noted
 from ..core.turns import Turns
+from ..durable.current import storage_of
 from .result import PROMPT_KEPT
 
 
@@ -27,9 +28,9 @@ def title_of(actor: object) -> str:
 
 def family_member() -> str | None:
     """The path of the member that the caller is, or works below."""
-    if (turns := current_turns()) is None:
+    if (turns := current_turns()) is None or (storage := storage_of(turns.runtime)) is None:
         return None
-    family = next((it for it in turns.runtime.families if turns.path.startswith(f"{it}/")), None)
+    family = next((it for it in storage.families if turns.path.startswith(f"{it}/")), None)
     return family and f"{family}/{turns.path[len(family) + 1 :].partition('/')[0]}"
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from ..codec import dumps
-from ..core.durable import kinds
-from ..core.durable.requests import retry_request
+from ..durable import kinds
+from ..durable.requests import retry_request
 from ..store import migrating
 from ..store.places import store_at
 from ..store.postgres import PostgresStore, address_of

@@ -18,7 +18,7 @@ from supervisors.logs import escape_controls
 
 from ..base import StoreError
 from ..core.credentials import mask_credentials
-from ..core.durable.kinds import reading
+from ..durable.kinds import reading
 from ..trace.reader import NotFound, Shelf, open_trace
 from ..trace.reports import Report
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 from ..base import ActorStopped, Deadlock, OutcomeUnknown
 from ..codec import Json
-from ..core.durable.kinds import PASSING_REPLIES_LAST
 from ..core.runtime import Runtime
 from ..core.signals import Pausing
+from ..durable.kinds import PASSING_REPLIES_LAST
 from ..waitgraph import current_strand, refresh_pause
 from .layout import group_of
 from .mail import Mail

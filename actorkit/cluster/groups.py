@@ -12,9 +12,9 @@ from supervisors.life import Watchable
 
 from ..core import supervised
 from ..core.cell import Cell
-from ..core.durable.erasing import Eraser
-from ..core.durable.family import Members
 from ..core.parent import start_child
+from ..durable.erasing import Eraser
+from ..durable.family import Members
 from .calls import Far
 from .layout import SHARDS, shard_of
 from .placement import TICK, Placement

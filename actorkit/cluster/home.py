@@ -14,10 +14,10 @@ from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
 from ..codec import Json
 from ..core import supervised
 from ..core.asking import Asking
-from ..core.durable.storage import Storage
-from ..core.durable.subject import Subject
 from ..core.inbox import Inbox
 from ..core.message import Message
+from ..durable.storage import Storage
+from ..durable.subject import Subject
 from ..waitgraph import current_strand
 from .layout import group_of
 from .placement import TICK, Placement

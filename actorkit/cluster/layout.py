@@ -3,7 +3,7 @@
 from functools import lru_cache
 from hashlib import blake2b
 
-from ..core.durable import kinds
+from ..durable import kinds
 
 OWNER, NODE, BEAT, POST = kinds.CLUSTER, kinds.NODE, kinds.BEAT, kinds.POST
 UNIT, RETIRED, LARGE = kinds.UNIT, kinds.RETIRED, kinds.LARGE

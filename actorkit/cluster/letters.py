@@ -6,12 +6,13 @@ from typing import Any
 
 from ..base import DataError
 from ..codec import Arguments, Json, encode_arguments
-from ..core.durable.inbox import check_options
-from ..core.durable.ticket import fields_of, message_from
 from ..core.handlers import Handler, declaration_of, misuse
 from ..core.inbox import Inbox
 from ..core.message import Message, Options, current_origin
 from ..core.runtime import Runtime
+from ..durable.current import storage_for
+from ..durable.inbox import check_options
+from ..durable.ticket import fields_of, message_from
 
 _TYPES: dict[str, Any] = {"handler": str, "arguments": dict, "run": str, "origin": list, "id": str}
 _TYPES |= {"session": str, "priority": int | float, "due": int | float}
@@ -34,7 +35,7 @@ def written(
     message.serial = runtime.sent = runtime.sent + 1
     message.handler, message.options, message.origin = handler, options, current_origin()
     message.reply = None
-    codec = runtime.storage_for("a cluster").codec
+    codec = storage_for(runtime, "a cluster").codec
     fields = fields_of(message, encode_arguments(codec, title, handler.function, given), runtime)
     del fields["told"]
     return fields

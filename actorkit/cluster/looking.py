@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import attrs
 
-from ..core.durable import kinds
 from ..core.ref import Ref
 from ..core.runtime import Runtime
 from ..core.system import System
+from ..durable import kinds
+from ..durable.current import cluster_of, storage_for
 from .layout import BEAT, OWNER, UNIT
 
 if TYPE_CHECKING:
@@ -47,9 +48,9 @@ async def owner_of(ref: Ref[Any]) -> str | None:
 
     None while no node can.
     """
-    if (unit := _node_of(ref._runtime).unit_of(ref.path)) is None:
+    if (unit := _node_of(ref._runtime).placement.unit_of(ref.path)) is None:
         raise ValueError(f"{ref.path} is not a durable actor or a member, so it has no owner")
-    records = await ref._runtime.storage_for("a cluster").session.read(OWNER, [BEAT, UNIT])
+    records = await storage_for(ref._runtime, "a cluster").session.read(OWNER, [BEAT, UNIT])
     found = {(it.kind, it.key): kinds.parse(it) for it in records}
     tenure = found.get((UNIT, unit), {})
     beat = found.get((BEAT, tenure.get("node", "")))
@@ -57,6 +58,6 @@ async def owner_of(ref: Ref[Any]) -> str | None:
 
 
 def _node_of(runtime: Runtime) -> OwnNode:
-    if runtime.cluster is None:
+    if cluster_of(runtime) is None:
         raise ValueError('this system is in no cluster: write open_system(cluster="nats://...")')
-    return cast("OwnNode", runtime.cluster)
+    return cast("OwnNode", cluster_of(runtime))

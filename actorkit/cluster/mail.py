@@ -9,10 +9,10 @@ from functools import partial
 
 from ..base import DataError, StoreError
 from ..codec import Json, dumps, encode_error
-from ..core.durable import kinds
-from ..core.durable.storage import Storage
 from ..core.events import DeadLetter, logger, summary
-from ..core.store import Change, Record
+from ..durable import kinds
+from ..durable.storage import Storage
+from ..durable.store import Change, Record
 from .layout import LARGE, OWNER, number_of
 from .wire import Wire
 

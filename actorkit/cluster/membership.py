@@ -16,10 +16,10 @@ from typing import Any
 import anyio
 
 from ..codec import Json, dumps
-from ..core.durable import kinds
-from ..core.durable.storage import Storage
 from ..core.events import logger
-from ..core.store import Change, Conflict, Expect, Record
+from ..durable import kinds
+from ..durable.storage import Storage
+from ..durable.store import Change, Conflict, Expect, Record
 from .layout import BEAT, NODE, OWNER
 
 _SURE_FOR = 0.9

@@ -1,36 +1,32 @@
-"""A system as one node of a cluster: the `Transport` that its core sees."""
+"""A system as one node of a cluster: the `Transport` that its durable actors use."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
 
 from supervisors.branch import Branch
-from supervisors.life import current_life
 
 from ..base import DataError, StoreError
-from ..codec import Arguments, Json
+from ..codec import Json
 from ..core.cell import Cell
 from ..core.current import current_runtime
-from ..core.durable.family import Members
-from ..core.durable.storage import Storage
-from ..core.durable.subject import Subject
 from ..core.events import Feed
 from ..core.inbox import Inbox
-from ..core.message import Options
 from ..core.parent import start_or_adopt
-from ..core.signals import Signal
-from ..core.store import DAY, Record
-from ..core.stream import Chunks
 from ..core.supervised import Task
+from ..durable.family import Members
+from ..durable.storage import Storage
+from ..durable.store import DAY, Record
+from ..durable.subject import Subject
 from .calls import Calls
 from .cycles import Cycles
 from .groups import Shards, Single, keep_running
 from .home import Home
-from .layout import OWNER, RETIRED, head_of, shard_of
+from .layout import OWNER, RETIRED
 from .mail import Mail
 from .placement import TICK, Placement
 from .post import Post
@@ -60,7 +56,7 @@ class OwnNode:
         self._calls, home = Calls(runtime, placement, mail), Home(storage, placement, post)
         self._desk = Desk(storage, home, mail)
         self._cycles = Cycles(runtime, self._calls, self._desk, mail)
-        self._sending = Sending(storage, home, post, self._calls, mail)
+        self._sending = Sending(storage, placement, home, post, self._calls, mail)
         self._sharing = Sharing(storage, placement, mail)
         self.update, self.claim, self.settle = (
             self._sharing.update,
@@ -81,7 +77,8 @@ class OwnNode:
         if not self.placement.membership.life:
             raise StoreError("this node could not join its cluster: is the store writable?")
         self._storage.writer.on_fenced = self.placement.lose_the_lease
-        self._runtime.cluster = self
+        self._storage.cluster = self
+        self._runtime.routes.append(self._sending)
 
     def start(self) -> None:
         self._has_started = True
@@ -91,7 +88,7 @@ class OwnNode:
         """Hand over what another node can take. The rest is this node's until it has drained."""
         placement = self.placement
         for path in placement.pools:
-            if self._others_offer(path):
+            if placement.others_offer(path):
                 self._mail.wire.unsubscribe(self._mail.of_pool(path))
         placement.is_leaving, placement.must_be_gone_by = True, anyio.current_time() + drain
         with anyio.move_on_after(drain + shutdown):
@@ -151,59 +148,11 @@ class OwnNode:
         self._calls.look_after()
         self._cycles.send_probes()
 
-    def _others_offer(self, path: str) -> bool:
-        beats = self.placement.membership.beats.items()
-        return any(
-            path in it["offers"] and not it["leaving"]
-            for name, it in beats
-            if name != self._mail.name
-        )
-
-    # Routes.
-
-    def unit_of(self, path: str) -> str | None:
-        """The path may be a member's, a single actor's, or that of a child of one."""
-        kinds, names = self.placement.kinds, path.split("/")
-        if len(names) > 1 and kinds.get(names[0]) == "family":
-            return shard_of(names[0], names[1])
-        above = ("/".join(names[:end]) for end in range(1, len(names) + 1))
-        return next((each for each in above if kinds.get(each) == "actor"), None)
-
-    def routes(self, path: str) -> bool:
-        if self.placement.kinds.get(path) == "pool":
-            return path in self.placement.pools or self._others_offer(path)
-        if (unit := self.unit_of(path)) is None:
-            return False
-        # An actor and its children are always together, and need not stand on ceremony.
-        life = current_life.get()
-        own = "" if life is None or life.node.tree is not self._runtime else life.node.path
-        return not f"{own}/".startswith(f"{head_of(path, unit)}/")
-
     def is_durable(self, path: str) -> bool:
-        return self.unit_of(path) is not None
-
-    async def tell(self, path: str, method: Any, given: Arguments, options: Options) -> None:
-        await self._sending.tell(self.unit_of(path), path, method, given, options)
-
-    async def ask(self, path: str, method: Any, given: Arguments, options: Options) -> Any:
-        return await self._sending.ask(self.unit_of(path), path, method, given, options)
-
-    def stream(
-        self, path: str, method: Any, given: Arguments, options: Options
-    ) -> AbstractAsyncContextManager[Chunks[Any]]:
-        return self._sending.stream(self.unit_of(path), path, method, given, options)
-
-    async def signal(
-        self, path: str, signal: Signal[Any], value: object, id: object, options: Options
-    ) -> None:
-        await self._sending.signal(self._unit_for(path), path, signal, value, id, options)
+        return self.placement.unit_of(path) is not None
 
     async def order(self, path: str, verb: str, argument: Json = None) -> Any:
-        result = await self._sending.order(self._unit_for(path), path, verb, argument)
-        with anyio.move_on_after(self.placement.membership.lease):
-            while verb == "stop" and self.placement.kinds.get(path) == "actor":
-                await self.placement.changed()
-        return result
+        return await self._sending.order(path, verb, argument)
 
     def offered(self) -> list[str]:
         return list(self.placement.kinds)
@@ -212,11 +161,6 @@ class OwnNode:
         await self.placement.settle()  # A node may have just joined.
         for node in sorted(self.placement.membership.beats.keys() - {self._mail.name}):
             await self._sending.forget(node, subject)
-
-    def _unit_for(self, path: str) -> str:
-        if (unit := self.unit_of(path)) is None:
-            raise TypeError(f"{path} is a pool across nodes, which takes only messages")
-        return unit
 
     # Placing.
 
@@ -248,7 +192,7 @@ class OwnNode:
     async def alone(
         self, path: str, work: Callable[..., Awaitable[None]], task_status: Any
     ) -> None:
-        if self.unit_of(path) is not None:  # Its parent runs on one node already.
+        if self.placement.unit_of(path) is not None:  # Its parent runs on one node already.
             return await work(task_status=task_status)
         await Single(path, "task", self.placement).run(work, task_status)
 
@@ -273,7 +217,7 @@ class OwnNode:
             self._calls.answered(envelope)
         elif verb in ("ask", "tell", "stream", "order"):
             path = envelope["path"]
-            unit = None if path in self.placement.pools else self.unit_of(path)
+            unit = None if path in self.placement.pools else self.placement.unit_of(path)
             if not isinstance(envelope["call"], str):
                 raise DataError("its call has no id")
             if unit is None and self.placement.kinds.get(path) != "pool":
@@ -285,7 +229,9 @@ class OwnNode:
             if self._has_started:  # Until then it can run no task, and is asked again.
                 self._desk.take(envelope, None)
         elif verb == "post":
-            self._post.deliver_soon(self.unit_of(envelope["path"]) or "", envelope["path"])
+            self._post.deliver_soon(
+                self.placement.unit_of(envelope["path"]) or "", envelope["path"]
+            )
         elif verb == "working":
             self._calls.heard_of(envelope)
         elif verb == "cancel":

@@ -15,11 +15,11 @@ from supervisors.life import Watchable
 
 from ..base import StoreError
 from ..codec import Json, dumps
-from ..core.durable import kinds
-from ..core.durable.storage import Storage
 from ..core.events import logger
-from ..core.store import Change, Conflict, Expect, Record
-from .layout import BEAT, OWNER, RETIRED, UNIT, group_of, number_of
+from ..durable import kinds
+from ..durable.storage import Storage
+from ..durable.store import Change, Conflict, Expect, Record
+from .layout import BEAT, OWNER, RETIRED, UNIT, group_of, number_of, shard_of
 from .membership import Membership
 
 TICK = 0.25
@@ -68,6 +68,22 @@ class Placement(Watchable):
         self._news, self._has_news = Watchable(), False
         self._announced: Json = None
         self._renew_at = -math.inf
+
+    def unit_of(self, path: str) -> str | None:
+        """The path may be a member's, a single actor's, or that of a child of one."""
+        kinds, names = self.kinds, path.split("/")
+        if len(names) > 1 and kinds.get(names[0]) == "family":
+            return shard_of(names[0], names[1])
+        above = ("/".join(names[:end]) for end in range(1, len(names) + 1))
+        return next((each for each in above if kinds.get(each) == "actor"), None)
+
+    def others_offer(self, path: str) -> bool:
+        beats = self.membership.beats.items()
+        return any(
+            path in it["offers"] and not it["leaving"]
+            for name, it in beats
+            if name != self.membership.name
+        )
 
     def owner_of(self, unit: str) -> str | None:
         """As last seen. This node has it only while it is sure."""

@@ -9,23 +9,24 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
-import attrs
 
 from mailboxes import MailboxFull
 
 from ..base import ActorStopped, DataError, StoreError
 from ..codec import Json, dumps
-from ..core.durable import kinds
-from ..core.durable.inbox import DurableInbox
-from ..core.durable.signals import signal_key
-from ..core.durable.step import Step
-from ..core.durable.storage import Storage
 from ..core.events import logger
 from ..core.inbox import Inbox
+from ..core.message import PLAIN
 from ..core.ref import Ref
 from ..core.runtime import Runtime
 from ..core.signals import Signal
-from ..core.store import LAST_KEY, Change, Record
+from ..durable import kinds
+from ..durable.inbox import DurableInbox
+from ..durable.send_options import stored_with
+from ..durable.signals import signal_key
+from ..durable.step import Step
+from ..durable.storage import Storage
+from ..durable.store import LAST_KEY, Change, Record
 from ..waitgraph import Watched, current_strand
 from . import letters
 from .layout import POST, group_of, head_of
@@ -181,11 +182,11 @@ class Post:
                 signal_key(codec, inbox.path, signal),
                 codec.decode(signal["value"], Any, inbox.path),
             )
-            await inbox.signal(key, Signal(key[0], object), value, None)
+            await inbox.signal(key, Signal(key[0], object), value, PLAIN)
         else:
             message = letters.read(inbox, fields, "handler")
             if inbox.durable and message.options.message_id is None:
-                message.options = attrs.evolve(message.options, along=(taken,))
+                message.options = stored_with(message.options, None, taken)
                 return await inbox.send(message)
             await inbox.send(message)
         await self._storage.writer.write([taken]).wait()

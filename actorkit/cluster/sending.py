@@ -5,93 +5,127 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import anyio
 import attrs
 from anyio.lowlevel import checkpoint
 
+from supervisors.life import current_life
+
 from ..codec import Arguments, Json, chunk_type, decode_error, result_type
-from ..core.durable import deaths, kinds
-from ..core.durable.signals import signal_fields
-from ..core.durable.storage import Storage
-from ..core.durable.subject import Subject
 from ..core.handlers import Handler
 from ..core.inbox import Inbox
 from ..core.message import Options
-from ..core.signals import Signal
+from ..core.ref import Ref
+from ..core.routes import Method, Route
+from ..core.signals import Key, Signal
 from ..core.stream import Chunks
+from ..durable import deaths, kinds
+from ..durable.send_options import step_of, stored_with
+from ..durable.signals import signal_fields
+from ..durable.storage import Storage
+from ..durable.subject import Subject
 from . import letters
 from .calls import Calls
 from .home import Home, Moved
+from .layout import head_of
 from .mail import Mail
+from .placement import Placement
 from .post import SIGNALS, Post
 from .reading import open_stream
 
+T = TypeVar("T")
 
-class Sending:
-    """Its `unit` is None for a pool."""
 
-    def __init__(self, storage: Storage, home: Home, post: Post, calls: Calls, mail: Mail) -> None:
+class Sending(Route):
+    """The route to the cluster's actors. A `unit` of None means that the path is a pool."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        placement: Placement,
+        home: Home,
+        post: Post,
+        calls: Calls,
+        mail: Mail,
+    ) -> None:
         self._storage, self._runtime, self._codec = storage, storage.runtime, storage.codec
         self._home, self._post, self._calls, self._mail = home, post, calls, mail
+        self._placement = placement
 
-    async def tell(
-        self, unit: str | None, path: str, method: Any, given: Arguments, options: Options
-    ) -> None:
+    def claims(self, path: str) -> bool:
+        if self._placement.kinds.get(path) == "pool":
+            return path in self._placement.pools or self._placement.others_offer(path)
+        if (unit := self._placement.unit_of(path)) is None:
+            return False
+        # An actor and its children are always together, so they send to each other directly.
+        life = current_life.get()
+        own = "" if life is None or life.node.tree is not self._runtime else life.node.path
+        return not f"{own}/".startswith(f"{head_of(path, unit)}/")
+
+    def is_placed(self, path: str) -> bool:
+        return self._placement.unit_of(path) is not None
+
+    async def tell(self, ref: Ref[Any], method: Method, arguments: Arguments) -> None:
+        unit, path, options = self._placement.unit_of(ref.path), ref.path, ref._options
+
         async def here(inbox: Inbox) -> None:
-            await inbox.send(inbox.compose("handler", method, *given, options))
+            await inbox.send(inbox.compose("handler", method, *arguments, options))
 
-        handler = letters.handler_for(path, method, given, "handler")
+        handler = letters.handler_for(path, method, arguments, "handler")
         if unit is None:
             await _flush(options)
-            options = attrs.evolve(options, step=None)
+            options = stored_with(options)
         if self._is_here(unit, path):
             with suppress(Moved):
                 await self._visit(unit, path, here)
                 return
-        fields = letters.written(self._runtime, path, handler, given, options)
+        fields = letters.written(self._runtime, path, handler, arguments, options)
         if unit is None:
             await self._call(
                 None, {"verb": "tell", "path": path, "message": fields}, f"tells {path}", handler
             )
         else:
-            await self._post.leave(unit, path, fields, options.step)
+            await self._post.leave(unit, path, fields, step_of(options))
 
-    async def signal(
-        self, unit: str, path: str, signal: Signal[Any], value: object, id: object, options: Options
-    ) -> None:
-        fields = signal_fields(self._codec, path, signal, value, id)
-        await self._post.leave(unit, path, fields, options.step)
+    async def signal(self, ref: Ref[Any], key: Key, signal: Signal[T], value: T) -> None:
+        unit, path = self._unit_of_actor(ref.path), ref.path
+        fields = signal_fields(self._codec, path, signal, value, key[1])
+        await self._post.leave(unit, path, fields, step_of(ref._options))
         if self._home.has(unit):
             with suppress(Exception):  # It is stored, and is delivered when that can be.
                 await self._post.deliver(unit, path + SIGNALS)
 
-    async def ask(
-        self, unit: str | None, path: str, method: Any, given: Arguments, options: Options
-    ) -> Any:
-        async def here(inbox: Inbox) -> Any:
-            return await self._home.ask(inbox, inbox.compose(handler.kind, method, *given, options))
+    async def ask(self, ref: Ref[Any], method: Method, arguments: Arguments) -> object:
+        unit, path, options = self._placement.unit_of(ref.path), ref.path, ref._options
 
-        handler = letters.handler_for(path, method, given, "handler", "query")
+        async def here(inbox: Inbox) -> Any:
+            return await self._home.ask(
+                inbox, inbox.compose(handler.kind, method, *arguments, options)
+            )
+
+        handler = letters.handler_for(path, method, arguments, "handler", "query")
         if handler.kind == "query":
             await checkpoint()  # Or a loop that polls it would starve the actor that it awaits.
-        if options.step is not None or (unit is not None and handler.kind != "query"):
+        if step_of(options) is not None or (unit is not None and handler.kind != "query"):
             options = await self._repeatable(unit, handler, options)
         if self._is_here(unit, path):
             with suppress(Moved):
                 return await self._visit(unit, path, here, is_a_query=handler.kind == "query")
-        fields = letters.written(self._runtime, path, handler, given, options)
+        fields = letters.written(self._runtime, path, handler, arguments, options)
         envelope: Json = {"verb": "ask", "path": path, "message": fields}
         envelope |= {"query": True} if handler.kind == "query" else {}
         return await self._call(unit, envelope, f"asks {path}.{handler.name}", handler)
 
     @asynccontextmanager
     async def stream(
-        self, unit: str | None, path: str, method: Any, given: Arguments, options: Options
+        self, ref: Ref[Any], method: Method, arguments: Arguments
     ) -> AsyncIterator[Chunks[Any]]:
-        handler = letters.handler_for(path, method, given, "stream")
+        unit, path, options = self._placement.unit_of(ref.path), ref.path, ref._options
+        handler = letters.handler_for(path, method, arguments, "stream")
         fields = letters.written(
-            self._runtime, path, handler, given, await self._repeatable(unit, handler, options)
+            self._runtime, path, handler, arguments, await self._repeatable(unit, handler, options)
         )
         envelope, text = (
             {"verb": "stream", "path": path, "message": fields},
@@ -102,7 +136,24 @@ class Sending:
         ) as chunks:
             yield chunks
 
-    async def order(self, unit: str, path: str, verb: str, argument: Json) -> Any:
+    async def interrupt(self, ref: Ref[Any], message_id: str | None) -> bool:
+        if not self.is_placed(ref.path):
+            return await super().interrupt(ref, message_id)
+        return bool(await self.order(ref.path, "interrupt", message_id))
+
+    async def stop(self, ref: Ref[Any]) -> None:
+        if not self.is_placed(ref.path):
+            return await super().stop(ref)
+        await self.order(ref.path, "stop")
+        with anyio.move_on_after(self._placement.membership.lease):
+            while self._placement.kinds.get(ref.path) == "actor":
+                await self._placement.changed()
+
+    async def join(self, ref: Ref[Any]) -> None:
+        await (self.order(ref.path, "join") if self.is_placed(ref.path) else super().join(ref))
+
+    async def order(self, path: str, verb: str, argument: Json = None) -> Any:
+        unit = self._unit_of_actor(path)
         if self._home.has(unit):
             with suppress(Moved):
                 return await self._home.order(unit, path, verb, argument)
@@ -114,6 +165,11 @@ class Sending:
         envelope = {"verb": "forget", "node": node, "path": subject.path}
         envelope["subject"] = subject.to_text()
         await self._call(None, envelope, f"waits for the node {node} to purge", None)
+
+    def _unit_of_actor(self, path: str) -> str:
+        if (unit := self._placement.unit_of(path)) is None:
+            raise TypeError(f"{path} is a pool across nodes, which takes only messages")
+        return unit
 
     def _is_here(self, unit: str | None, path: str) -> bool:
         if unit is None:
@@ -127,16 +183,16 @@ class Sending:
 
     async def _repeatable(self, unit: str | None, handler: Handler, options: Options) -> Options:
         """With an id, by which the next owner knows it, and its reply."""
-        step, id = options.step, options.message_id
+        step, id = step_of(options), options.message_id
         if unit is None or handler.kind == "query":
             await _flush(options)
-            return attrs.evolve(options, step=None)
+            return stored_with(options)
         if step is not None:
             step.fields["sent"] = True
             await step.journal.flush(begun=None if step.recorded else step)
             deaths.excuse(step.journal.ticket)
         return attrs.evolve(
-            options, step=None, message_id=id or kinds.PASSING + self._storage.new_key()
+            stored_with(options), message_id=id or kinds.PASSING + self._storage.new_key()
         )
 
     async def _call(
@@ -165,5 +221,5 @@ class Sending:
 
 async def _flush(options: Options) -> None:
     """What the message was computed from must be on disk before it leaves."""
-    if options.step is not None:
-        await options.step.journal.flush()
+    if (step := step_of(options)) is not None:
+        await step.journal.flush()

@@ -14,11 +14,11 @@ from supervisors.life import Watchable
 
 from ..base import DataError, Deadlock, StreamRestarted
 from ..codec import Json, chunk_type, encode_error, result_type
-from ..core.durable.storage import Storage
-from ..core.durable.subject import Subject
 from ..core.inbox import Inbox
 from ..core.message import Message
 from ..core.stream import Stream
+from ..durable.storage import Storage
+from ..durable.subject import Subject
 from ..waitgraph import Strand, current_strand
 from . import letters
 from .home import Home, Moved

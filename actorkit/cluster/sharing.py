@@ -13,9 +13,9 @@ from supervisors.life import Watchable
 
 from ..base import StoreError
 from ..codec import Json, dumps
-from ..core.durable import kinds
-from ..core.durable.storage import Storage
-from ..core.store import DAY, Conflict, Expect, Record
+from ..durable import kinds
+from ..durable.storage import Storage
+from ..durable.store import DAY, Conflict, Expect, Record
 from ..waitgraph import Watched, current_strand
 from .layout import BEAT, OWNER, SLOT
 from .mail import Mail

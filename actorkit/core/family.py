@@ -1,18 +1,15 @@
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import AsyncIterator
 from typing import Generic, TypeVar
 from urllib.parse import quote, unquote
 
 from .ref import Ref
 from .runtime import Runtime
-from .store import LAST_KEY
 
 A_co = TypeVar("A_co", covariant=True)
 
 _LONGEST_KEY = 1000
-_OWNERS_IN_A_PAGE = 500
 
 
 class Family(Generic[A_co]):
@@ -46,38 +43,7 @@ class Family(Generic[A_co]):
             StoreError: The store cannot be read. The iterator raises this.
             ActorStopped: The system has closed. The iterator raises this.
         """
-        return _Keys(self._runtime, self._path)
-
-
-class _Keys(AsyncIterator[str]):
-    """Not a generator, so a loop over it may end early without any clean-up."""
-
-    def __init__(self, runtime: Runtime, path: str) -> None:
-        self._runtime, self._path = runtime, path
-        self._first = self._prefix = f"{path}/"
-        self._owners = deque[str]()
-        self._seen: list[str] = []
-        """The names that may come again: `ann b` sorts between `ann` and `ann/child`."""
-
-    async def __anext__(self) -> str:
-        while self._owners or await self._read_page():
-            below = self._owners.popleft().removeprefix(self._prefix)
-            self._seen = [name for name in self._seen if below.startswith(name)]
-            name = below.partition("/")[0]
-            if name not in self._seen and is_member_name(name):
-                self._seen.append(name)
-                return key_for(name)
-        raise StopAsyncIteration
-
-    async def _read_page(self) -> bool:
-        if self._runtime.closed:
-            raise self._runtime.absent(self._path)
-        storage, last = self._runtime.storage_for("a family"), self._prefix + LAST_KEY
-        await storage.writer.settled()
-        if owners := await storage.session.owners(self._first, last, _OWNERS_IN_A_PAGE):
-            self._owners.extend(owners)
-            self._first = f"{owners[-1]}\x01"
-        return bool(owners)
+        return self._runtime.durability_for("a family").member_keys(self._path)
 
 
 def name_for(key: str) -> str:

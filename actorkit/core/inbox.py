@@ -24,7 +24,6 @@ from .signals import Key, Signal, Signals
 from .turn_context import program_values_in
 
 if TYPE_CHECKING:
-    from .durable.step import Step
     from .turns import Turns
 
 
@@ -222,7 +221,7 @@ class Inbox(Watchable):
                 " anyio.from_thread"
             )
 
-    async def signal(self, key: Key, signal: Signal[Any], value: object, step: Step | None) -> None:
+    async def signal(self, key: Key, signal: Signal[Any], value: object, options: Options) -> None:
         self.signals.check(key, signal, value)
         self.signals.keep(key, isolate(value))
 
@@ -284,7 +283,7 @@ class Inbox(Watchable):
         if reply is not None:
             reply.fail(error)
 
-    def owes(self, last_serial: int) -> bool:
+    def has_pending_work(self, last_serial: int) -> bool:
         """Whether a message from a trace that began by then is queued or being handled."""
         return any(
             taker.message is not None and taker.message.first_serial <= last_serial

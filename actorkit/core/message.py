@@ -10,9 +10,7 @@ from supervisors.policy import check_seconds
 from .handlers import Handler
 
 if TYPE_CHECKING:
-    from .durable.journal import Journal
-    from .durable.step import Step
-    from .store import Change
+    from .durability import EffectLog
     from .turns import Turns
 
 
@@ -22,10 +20,6 @@ class Options:
     message_id: str | None = None
     delay: float = 0
     session: str | None = None
-    step: Step | None = None
-    """The record of this send in a durable turn, to be stored together with the message."""
-    along: tuple[Change, ...] = ()
-    """Other changes that are."""
 
     def check(self, path: str) -> None:
         if not isinstance(self.priority, int | float) or self.priority != self.priority:
@@ -114,10 +108,9 @@ def current_priority() -> float:
     return 0 if message is None else message.options.priority
 
 
-def current_journal() -> Journal | None:
-    """The record of the durable turn that the caller is part of."""
+def current_effect_log() -> EffectLog | None:
     message = current_turn.get()
-    return None if message is None or message.taker is None else message.taker.journal
+    return None if message is None or message.taker is None else message.taker.effect_log
 
 
 def current_origin() -> Origin | None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from anyio.abc import TaskStatus
 
 import supervisors
 from mailboxes.mailbox import Overflow
@@ -19,7 +16,7 @@ from ..base import ActorStopped
 from . import supervised
 from .cell import Cell
 from .inbox import Inbox
-from .message import current_journal, current_turn
+from .message import current_effect_log, current_turn
 from .ref import Ref
 from .supervised import Task, runtime_of
 
@@ -58,17 +55,13 @@ class Parent:
         check_factory(path, factory)
         rules = (restart, *limits(parent, path, restart, shutdown, startup))
         if not durable:
-            cell = Cell(Inbox(runtime, path, capacity, overflow), path, factory, *rules)
+            inbox = Inbox(runtime, path, capacity, overflow)
+            await start_or_adopt(parent, Cell(inbox, path, factory, *rules))
         elif name is None:
             raise ValueError(f"a durable {name_of(factory)} needs a name, to find its state by")
         else:
-            storage = runtime.storage_for(f"{path}: durable=True")
-            make = partial(storage.new_cell, path, factory, capacity, overflow, rules)
-            cell, cluster = make(), runtime.cluster
-            if cluster is not None and not cluster.is_durable(parent.path):
-                await cluster.place_actor(parent, path, make)
-                return Ref(runtime, path)
-        await start_or_adopt(parent, cell)
+            durability = runtime.durability_for(f"{path}: durable=True")
+            await durability.spawn(parent, path, factory, capacity, overflow, rules)
         return Ref(runtime, path)
 
     async def supervisor(
@@ -121,7 +114,7 @@ def check_factory(path: str, factory: object) -> None:
 
 async def start_or_adopt(parent: Branch, node: N) -> N:
     """A durable turn that runs again may find the child that it started the first time."""
-    if (journal := current_journal()) is not None and journal.did_before(f"start {node.path}"):
+    if (log := current_effect_log()) is not None and log.did_before(f"start {node.path}"):
         earlier = parent.children.get(node.name)
         if isinstance(earlier, type(node)) and not earlier.leaving:
             return earlier
@@ -161,18 +154,3 @@ class Supervisor(Child, Parent):
 
     def _children_branch(self) -> Branch:
         return self._node
-
-
-async def start_alone(parent: Parent, name: str, work: Callable[..., Awaitable[None]]) -> Child:
-    """A permanent task. In a cluster it runs on one of the nodes that start it."""
-    branch = parent._children_branch()
-    path, cluster = place(branch, name, ""), runtime_of(branch).cluster
-
-    async def run(*, task_status: TaskStatus[None]) -> None:
-        await (
-            work(task_status=task_status)
-            if cluster is None
-            else cluster.alone(path, work, task_status)
-        )
-
-    return await parent.start(run, name=name, restart="permanent")

@@ -1,31 +1,25 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import attrs
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from supervisors.life import current_life
-from supervisors.node import name_of
-
 from ..base import ActorStopped, stored_as
 from ..values import Address
 from ..waitgraph import current_strand
-from . import supervised
 from .asking import Asking
 from .blueprint import rollback
 from .cell import Cell
 from .checkpoints import Checkpoint
 from .inbox import Inbox
-from .message import PLAIN, Message, Options, current_journal
+from .message import PLAIN, Message, Options
+from .routes import LOCAL, route_from_caller, route_to
 from .runtime import Runtime
-from .signals import Key, Signal, key_of
-from .stream import Chunks, Stream
-from .tap import Effect, current_tap, is_recorded, through_tap
-from .transport import Transport
+from .signals import Signal, key_of
+from .stream import Chunks
 
 A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
@@ -100,11 +94,8 @@ class Ref(Address, Generic[A_co]):
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
-            if is_recorded():
-                await self._send_recorded("tell", method, args, kwargs)
-                return
-            if (cluster := self._runtime.far(self._path)) is not None:
-                return await cluster.tell(self._path, method, (args, kwargs), self._options)
+            if (route := route_from_caller(self)) is not LOCAL:
+                return await route.tell(self, method, (args, kwargs))
             inbox = await self._reach()
         message = inbox.compose("handler", method, args, kwargs, self._options)
         if not inbox.offer(message):
@@ -130,10 +121,8 @@ class Ref(Address, Generic[A_co]):
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
-            if is_recorded():
-                return await self._send_recorded("ask", method, args, kwargs)
-            if (cluster := self._runtime.far(self._path)) is not None:
-                return await cluster.ask(self._path, method, (args, kwargs), self._options)
+            if (route := route_from_caller(self)) is not LOCAL:
+                return await route.ask(self, method, (args, kwargs))
             inbox = await self._reach()
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
@@ -166,24 +155,12 @@ class Ref(Address, Generic[A_co]):
 
         This opens no cancel scope in the caller, so it is safe inside another generator.
         """
-        opening = partial(self._open_stream, method, args, kwargs)
-        if is_recorded() and (tap := current_tap()) is not None:
-            return tap.stream(self._effect("stream", method, args, kwargs), opening)
-        return opening()
+        return route_from_caller(self).stream(self, method, (args, kwargs))
 
     async def signal(self, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
         """Give a value to a turn's `wait_for`. It is kept if none is waiting yet."""
         await checkpoint()
-        send = partial(self._signal, key_of(self._path, signal, id), signal, value)
-        effect = Effect("signal", signal.name, None, (), {"value": value, "id": id}, self._path)
-        await (through_tap(effect, send) if is_recorded() else send())
-
-    async def _signal(self, key: Key, signal: Signal[T], value: T) -> None:
-        if (journal := current_journal()) is not None:
-            return await journal.sends.signal(self, key, signal, value)
-        if (cluster := self._runtime.far(self._path)) is not None:
-            return await cluster.signal(self._path, signal, value, key[1], PLAIN)
-        await (await self._reach(patience=0)).signal(key, signal, value, None)
+        await route_from_caller(self).signal(self, key_of(self._path, signal, id), signal, value)
 
     async def interrupt(self, message_id: str | None = None) -> bool:
         """Interrupt the turn in progress, or the message with this id wherever it is.
@@ -191,9 +168,7 @@ class Ref(Address, Generic[A_co]):
         Returns once the turn and its async tools have ended, with whether there was any.
         """
         await checkpoint()
-        if (cluster := self._placed()) is not None:
-            return bool(await cluster.order(self._path, "interrupt", message_id))
-        return await (await self._reach(patience=0)).interrupt(message_id)
+        return await route_to(self).interrupt(self, message_id)
 
     async def stop(self) -> None:
         """Stop the actor for good, cutting off its turn, and wait for its clean-up.
@@ -201,28 +176,18 @@ class Ref(Address, Generic[A_co]):
         An actor that stops itself finishes its turn first, so for it this returns at once.
         Stopping a stopped actor does nothing, and a cancellation ends only the wait.
         """
-        inbox, life = self._find_if_there(), current_life.get()
-        if (cluster := self._placed()) is not None:
-            await cluster.order(self._path, "stop")
-        elif inbox is None:
-            await checkpoint()
-        elif life and life.node is inbox.node and isinstance(inbox.node, Cell):
-            inbox.node.stop_after_this_turn()
-        else:
-            await supervised.stop(inbox.node)
+        self._check_open()
+        await route_to(self).stop(self)
 
     async def join(self) -> None:
         """Wait until the actor has stopped for good. A restart does not count."""
-        inbox = self._find_if_there()
-        if (cluster := self._placed()) is not None:
-            await cluster.order(self._path, "join")
-            return
-        await (checkpoint() if inbox is None else supervised.join(inbox.node))
+        self._check_open()
+        await route_to(self).join(self)
 
     async def checkpoints(self) -> list[Checkpoint]:
         """Copies of the last three committed scratchpads, oldest first."""
         await checkpoint()
-        if self._placed() is not None and not self._runtime.can_reach(self._path):
+        if self._is_placed() and not self._runtime.can_reach(self._path):
             raise TypeError(f"{self._path} is on another node: run `actorkit checkpoints`")
         return await (await self._reach_single("checkpoints")).takers[0].list_checkpoints()
 
@@ -235,55 +200,29 @@ class Ref(Address, Generic[A_co]):
             raise TypeError(
                 f"{self._path}: rollback takes a checkpoint's id, not {checkpoint_id!r}"
             )
-        if self._placed() is None:
+        if not self._is_placed():
             await self._reach_single("rollback")
         await self.ask(rollback, checkpoint_id)
 
-    def _effect(self, verb: Any, method: Any, args: Any, kwargs: Any) -> Effect:
-        return Effect(
-            verb, name_of(method), method, args, kwargs, self._path, None, self._options.delay
-        )
+    def _bound_to(self, inbox: Inbox) -> Ref[A_co]:
+        """The same ref, but it leads straight to the inbox, past every route. Use it at once."""
+        direct: Ref[A_co] = Ref(self._runtime, self._path, self._options)
+        direct._inbox = inbox
+        return direct
 
-    def _send_recorded(self, verb: str, method: Any, args: Any, kwargs: Any) -> Awaitable[Any]:
-        async def send() -> Any:
-            if (journal := current_journal()) is not None:
-                return await getattr(journal.sends, verb)(self, method, (args, kwargs))
-            if (cluster := self._runtime.far(self._path)) is not None:
-                return await getattr(cluster, verb)(
-                    self._path, method, (args, kwargs), self._options
-                )
-            direct: Ref[Any] = Ref(self._runtime, self._path, self._options)
-            direct._inbox = await self._reach()
-            return await getattr(direct, verb)(method, *args, **kwargs)
-
-        return through_tap(self._effect(verb, method, args, kwargs), send)
-
-    def _open_stream(
-        self, method: Any, args: Any, kwargs: Any
-    ) -> AbstractAsyncContextManager[Chunks[Any]]:
-        if (journal := current_journal()) is not None:
-            return journal.sends.stream(self, method, (args, kwargs))
-        if (cluster := self._runtime.far(self._path)) is not None:
-            return cluster.stream(self._path, method, (args, kwargs), self._options)
-        if self._runtime.family_of(self._path) is not None:
-            return self._stream_once_awake(method, args, kwargs)
-        return self._stream(self._find(), method, args, kwargs)
-
-    def _placed(self) -> Transport | None:
-        """The cluster, if that has placed the actor on one node."""
-        cluster = self._runtime.far(self._path)
-        return cluster if cluster is not None and cluster.is_durable(self._path) else None
+    def _is_placed(self) -> bool:
+        return route_to(self).is_placed(self._path)
 
     async def _is_durable(self) -> bool:
-        if self._runtime.far(self._path) is not None:
-            return self._placed() is not None
+        if (route := route_to(self)) is not LOCAL:
+            return route.is_placed(self._path)
         return (await self._reach()).durable
 
     def _find(self) -> Inbox:
         self._inbox = None
         inbox = self._runtime.find(self._path)
         inbox.check_thread()
-        if self._runtime.direct_refs:
+        if self._runtime.direct_refs and not self._runtime.routes:
             self._inbox = inbox
         elif (simulator := self._runtime.loop.simulator) is not None:
             simulator.check_alive()
@@ -292,26 +231,17 @@ class Ref(Address, Generic[A_co]):
     async def _reach(self, patience: float | None = None) -> Inbox:
         """The inbox, which may have to be woken. Use it before the next await."""
         inbox = self._runtime.inboxes.get(self._path)
-        if (inbox is None or inbox.closed) and (family := self._runtime.family_of(self._path)):
-            await family.wake(self._path, patience)
+        if (inbox is None or inbox.closed) and self._runtime.durability is not None:
+            await self._runtime.durability.wake(self._path, patience)
         try:
             return self._find()
         except ActorStopped:
             await checkpoint()  # Or a loop that tries again would never let the actor come back.
             raise
 
-    def _find_if_there(self) -> Inbox | None:
+    def _check_open(self) -> None:
         if self._runtime.closed:
             raise self._runtime.absent(self._path)
-        return self._runtime.inboxes.get(self._path)
-
-    def _stream(self, inbox: Inbox, method: object, args: Any, kwargs: Any) -> Stream[Any]:
-        return Stream(inbox, inbox.compose("stream", method, args, kwargs, self._options))
-
-    @asynccontextmanager
-    async def _stream_once_awake(self, *call: Any) -> AsyncIterator[Chunks[Any]]:
-        async with self._stream(await self._reach(), *call) as chunks:
-            yield chunks
 
     async def _reach_single(self, verb: str) -> Inbox:
         inbox = await self._reach()

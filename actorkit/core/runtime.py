@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
@@ -17,16 +17,15 @@ from supervisors.tree import Happening, Tree
 
 from ..base import ActorStopped, current_loop, linked_errors
 from ..waitgraph import Strand
+from .durability import Drainable, Durability
 from .events import DeadLetter, Events, Sink, logger, summary
 from .message import Message
 from .tap import Tap, noted
 from .timers import Timers
-from .transport import Transport
 
 if TYPE_CHECKING:
-    from .durable.family import Members
-    from .durable.storage import Storage
     from .inbox import Inbox
+    from .routes import Route
     from .signals import Pausing
     from .turns import Turns
 
@@ -40,13 +39,6 @@ _HASTY_GRACE = 0.5
 _BURST = 200
 
 
-class Debtor(Protocol):
-    """Has work that a system should finish before it closes."""
-
-    def owes(self, last_serial: int) -> bool: ...
-    async def changed(self) -> None: ...
-
-
 class Runtime(Tree):
     def __init__(self, policy: Policy, sinks: Iterable[Sink]) -> None:
         self.loop = current_loop()
@@ -58,16 +50,16 @@ class Runtime(Tree):
         self.report_deadlock = self.events.deadlock
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
-        self.storage: Storage | None = None
+        self.durability: Durability | None = None
         self.tap: Tap | None = None
-        self.cluster: Transport | None = None
-        self.families: dict[str, Members] = {}
+        self.routes: list[Route] = []
+        """The first route that claims a path takes its messages. Other paths are local."""
         self.arrivals = Watchable()
-        """Changes when an actor or a family appears."""
+        """Changes when a path becomes reachable."""
         self.expected: dict[Pausing, str] = {}
-        """The paths that stored work is waiting for."""
+        """The paths that resumed turns are waiting for."""
         self.direct_refs = simulator is None
-        """Whether a ref may remember its inbox, and skip what a store or a simulation checks."""
+        """Whether a ref may remember its inbox, and so skip the routes and the simulator."""
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self._with_tracebacks: deque[BaseException] = deque()
         self.leftover_threads: dict[Strand, None] = {}
@@ -89,10 +81,7 @@ class Runtime(Tree):
             simulator.system_opened(self)
 
     def new_name(self, stem: str) -> str:
-        if self.storage is None:
-            return noted(f"the name of {stem}", super().new_name(stem))
-        # Stored refs outlive the process, so the name must be new to the store.
-        name = f"{stem}~{self.storage.generation * 10**9 + next(self.serials)}"
+        name = super().new_name(stem) if self.durability is None else self.durability.new_name(stem)
         return noted(f"the name of {stem}", name)
 
     def attach(self, tap: Tap) -> None:
@@ -106,10 +95,10 @@ class Runtime(Tree):
         service: T = self._services[make]
         return service
 
-    def storage_for(self, what: str) -> Storage:
-        if self.storage is None:
+    def durability_for(self, what: str) -> Durability:
+        if self.durability is None:
             raise ValueError(f'{what} needs a store: write open_system(store="agents.db")')
-        return self.storage
+        return self.durability
 
     async def end_burst(self) -> None:
         await self.loop.checkpoint()
@@ -119,8 +108,8 @@ class Runtime(Tree):
         self.start_soon(self.timers.run)
         for feed in self.events.feeds:
             self.start_soon(feed.run)
-        if self.storage is not None:
-            self.storage.start_services()
+        if self.durability is not None:
+            self.durability.start_services()
         if self.tap is not None:
             self.tap.start()
 
@@ -131,10 +120,8 @@ class Runtime(Tree):
         grace = min(self.root.policy.shutdown, math.inf if self.drained else _HASTY_GRACE)
         if self.tap is not None:
             self.tap.close(grace)
-        if self.cluster is not None:
-            self.cluster.close()
-        if self.storage is not None:
-            self.storage.close()
+        if self.durability is not None:
+            self.durability.close()
         self.events.close(grace)
 
     def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
@@ -155,28 +142,29 @@ class Runtime(Tree):
             return inbox
         raise self.absent(path)
 
-    def family_of(self, path: str) -> Members | None:
-        return self.families.get(path.rpartition("/")[0]) if self.families else None
-
     def arrived(self) -> None:
         self.arrivals.notify()
         for wait, path in self.expected.items():
             if self.is_known(path):
                 wait.wake()
 
+    def can_wake(self, path: str) -> bool:
+        return self.durability is not None and self.durability.can_wake(path)
+
     def can_reach(self, path: str) -> bool:
-        inbox, family = self.inboxes.get(path), self.family_of(path)
-        if inbox is not None and not inbox.closed:
-            return True
-        return family is not None and not family.leaving and family.is_ours(path.rpartition("/")[2])
+        """Whether the actor is running in this process, or can be woken here."""
+        inbox = self.inboxes.get(path)
+        return (inbox is not None and not inbox.closed) or self.can_wake(path)
 
     def is_known(self, path: str) -> bool:
-        return self.can_reach(path) or self.far(path) is not None
+        return self.can_reach(path) or self.route_to(path) is not None
 
-    def far(self, path: str) -> Transport | None:
-        """The cluster, if the actor may be on another node."""
-        cluster = self.cluster
-        return cluster if cluster is not None and not self.closed and cluster.routes(path) else None
+    def route_to(self, path: str) -> Route | None:
+        """The route that claims the path, or None if its messages go to a local mailbox."""
+        for route in self.routes:
+            if not self.closed and route.claims(path):
+                return route
+        return None
 
     def absent(self, path: str) -> ActorStopped:
         if self.closed:
@@ -241,14 +229,14 @@ class Runtime(Tree):
         """Wait for the messages accepted so far, and for those that their turns send."""
         last = self.sent
         with anyio.move_on_after(seconds):
-            while busy := [debtor for debtor in self._debtors() if debtor.owes(last)]:
-                for debtor in busy:
-                    while debtor.owes(last):
-                        await debtor.changed()
+            while busy := [each for each in self._drainables() if each.has_pending_work(last)]:
+                for drainable in busy:
+                    while drainable.has_pending_work(last):
+                        await drainable.changed()
         self.drained = True
         if self.loop.simulator is not None:
             self.loop.simulator.system_drained(self, last)
 
-    def _debtors(self) -> list[Debtor]:
-        requests = [] if self.storage is None else [self.storage.requests]
-        return [*self.inboxes.values(), *self.families.values(), *requests]
+    def _drainables(self) -> list[Drainable]:
+        others = () if self.durability is None else self.durability.drainables()
+        return [*self.inboxes.values(), *others]

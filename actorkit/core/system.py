@@ -11,7 +11,7 @@ from ..base import ActorStopped
 from . import supervised
 from .events import DeadLetter
 from .family import Family
-from .parent import Parent, check_factory, start_or_adopt
+from .parent import Parent, check_factory
 from .ref import Ref
 from .runtime import DEAD_LETTERS_KEPT, Runtime
 from .tap import noted
@@ -38,8 +38,8 @@ class System(Parent):
     @property
     def dead_letters(self) -> list[DeadLetter]:
         """The last 1,000 told messages that failed or could not be delivered, oldest first."""
-        letters, storage = list(self._runtime.dead_letters), self._runtime.storage
-        earlier = [] if storage is None else storage.letters.of_earlier_systems()
+        letters, durability = list(self._runtime.dead_letters), self._runtime.durability
+        earlier = [] if durability is None else durability.earlier_dead_letters()
         return (earlier + letters)[-DEAD_LETTERS_KEPT:]
 
     async def retry(self, letter_id: str) -> None:
@@ -50,7 +50,7 @@ class System(Parent):
         if not isinstance(letter_id, str):
             raise TypeError(f"write retry(letter.id), not retry({letter_id!r})")
         runtime = self._runtime
-        if runtime.storage is not None and await runtime.storage.letters.retry(letter_id):
+        if runtime.durability is not None and await runtime.durability.retry_dead_letter(letter_id):
             return
         letter = next((each for each in runtime.dead_letters if each.id == letter_id), None)
         if letter is None:
@@ -79,15 +79,13 @@ class System(Parent):
         A member leaves memory after `idle` seconds without work, or sooner to keep the number
         that are `awake`.
         """
-        storage, parent = self._runtime.storage_for("a family"), self._children_branch()
+        durability, parent = self._runtime.durability_for("a family"), self._children_branch()
         check_name(name)
         check_factory(path := place(parent, name, ""), factory)
         check_count(f"{path}: awake", awake)
         check_count(f"{path}: capacity", capacity)
         check_seconds(f"{path}: idle", idle, zero=True)
-        await start_or_adopt(parent, storage.new_family(path, factory, awake, idle, capacity))
-        if self._runtime.cluster is not None:
-            await self._runtime.cluster.settle()
+        await durability.start_family(parent, path, factory, awake, idle, capacity)
         return Family(self._runtime, path)
 
     async def erase(self, path: str) -> None:
@@ -108,7 +106,7 @@ class System(Parent):
 
         If the call fails or is cancelled, some actors may remain. Call it again to finish.
         """
-        await self._runtime.storage_for("erase").eraser.erase(path)
+        await self._runtime.durability_for("erase").erase(path)
 
     async def purge(
         self, path: str, *, sessions: Iterable[str] = (), failure_patterns: bool = False
@@ -135,7 +133,7 @@ class System(Parent):
 
         If the call fails or is cancelled, some data may remain. Call it again to finish.
         """
-        await self._runtime.storage_for("purge").purger.purge(path, sessions, failure_patterns)
+        await self._runtime.durability_for("purge").purge(path, sessions, failure_patterns)
 
     def now(self) -> float:
         """Seconds since the epoch. A durable turn that runs again is told the same time."""

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-import attrs
-
-from supervisors.policy import check_count
-
 from .current import current_runtime
-from .message import Message, current_journal, current_turn
+from .message import Message, current_effect_log, current_turn
 
 if TYPE_CHECKING:
     from supervisors.node import Node
@@ -24,30 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Redact = Callable[[str, str], str]
 Opening = Callable[[], AbstractAsyncContextManager["Chunks[Any]"]]
-
-
-@attrs.frozen(kw_only=True)
-class Tracing:
-    """How a system keeps its trace.
-
-    `redact(field, text)` returns what is stored in place of each text. A value of over `largest`
-    bytes is only summarised. Each of the `sinks` is an async function that is given lists of
-    finished spans.
-    """
-
-    redact: Redact | None = None
-    largest: int = 1_000_000
-    sinks: Sequence[Callable[[list[Any]], Awaitable[object]]] = ()
-
-    def __attrs_post_init__(self) -> None:
-        check_count("Tracing: largest", self.largest, least=0)
-        is_plain = callable(self.redact) and not inspect.iscoroutinefunction(self.redact)
-        if not (self.redact is None or is_plain):
-            raise TypeError("Tracing: redact is a plain function of a field's name and its text")
-        if not isinstance(self.sinks, list | tuple):
-            raise TypeError(f"Tracing: sinks takes a list, not {self.sinks!r}")
 
 
 class Effect(NamedTuple):
@@ -115,10 +87,10 @@ def current_tap() -> Tap | None:
 
 
 def is_recorded() -> bool:
-    """Whether the caller is in a turn whose sends must pass a tap or a journal."""
+    """Whether the caller is in a turn whose sends must pass a tap or an effect log."""
     message = current_turn.get()
     taker = None if message is None else message.taker
-    return taker is not None and not (taker.runtime.tap is None and taker.journal is None)
+    return taker is not None and not (taker.runtime.tap is None and taker.effect_log is None)
 
 
 def through_tap(effect: Effect, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
@@ -128,8 +100,8 @@ def through_tap(effect: Effect, work: Callable[[], Awaitable[T]]) -> Awaitable[T
 
 def noted(name: str, value: T) -> T:
     """The same JSON value when a durable turn runs again, and in a replay."""
-    if (journal := current_journal()) is not None:
-        value = journal.note(name, value)
+    if (log := current_effect_log()) is not None:
+        value = log.note(name, value)
     return value if (tap := current_tap()) is None else tap.note(name, value)
 
 

@@ -89,7 +89,7 @@ def _view(runtime: Runtime, node: Node) -> TreeNode:
 def kind_of(runtime: Runtime, node: Node) -> Kind:
     if not isinstance(node, Branch):
         return "actor" if isinstance(node, Cell) else "task"
-    if runtime.families.get(node.path) is node:
+    if runtime.durability is not None and runtime.durability.is_family(node):
         return "family"
     return "pool" if node.path in runtime.inboxes else "supervisor"
 

@@ -31,8 +31,7 @@ from .turn_context import TurnContexts
 
 if TYPE_CHECKING:
     from .cell import Cell
-    from .durable.journal import Journal
-    from .store import Expect
+    from .durability import EffectLog
 
 # How long an asker waits for a turn that has been cut off to unwind.
 _UNWINDING = 1.0
@@ -45,9 +44,6 @@ class Fence(Protocol):
 
     def covers(self, message: Message | None) -> bool: ...
     def check(self) -> None: ...
-    def lose(self) -> None: ...
-    def condition(self) -> Expect:
-        """What the store must confirm in the turn's transaction."""
 
 
 class Turns:
@@ -105,7 +101,7 @@ class Turns:
         self._stuck_at: TracebackType | None = None
 
     @property
-    def journal(self) -> Journal | None:
+    def effect_log(self) -> EffectLog | None:
         """The record of the turn in progress, if that is durable."""
         return None
 

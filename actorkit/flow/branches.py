@@ -17,7 +17,7 @@ from supervisors.life import as_crash, is_cancellation_by_scope
 from supervisors.policy import check_count
 
 from ..base import Deadlock
-from ..core.message import current_journal
+from ..durable.current import current_journal
 from ..waitgraph import (
     Strand,
     Wait,

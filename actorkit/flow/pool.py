@@ -17,6 +17,7 @@ from ..core.cell import Cell
 from ..core.inbox import Inbox
 from ..core.parent import Parent, check_factory, start_child, start_or_adopt
 from ..core.ref import Ref
+from ..durable.current import cluster_of
 
 A = TypeVar("A", bound=Actor[Any])
 
@@ -70,7 +71,7 @@ class Pool(Generic[A]):
             with anyio.CancelScope(shield=True):
                 await supervised.stop(pool)
             raise
-        cluster, is_an_actors = inbox.runtime.cluster, _is_below_an_actor(above)
+        cluster, is_an_actors = cluster_of(inbox.runtime), _is_below_an_actor(above)
         if cluster is not None and name is not None and not is_an_actors:
             cluster.place_pool(inbox)
             await cluster.settle()

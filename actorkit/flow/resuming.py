@@ -7,9 +7,9 @@ from typing import Any
 
 from ..base import DataError, StoreError
 from ..codec import Fingerprint, decode_error, dumps, encode_error, fingerprint, result_type
-from ..core.durable import kinds
-from ..core.durable.storage import Storage
-from ..core.store import Expire, Record
+from ..durable import kinds
+from ..durable.storage import Storage
+from ..durable.store import Expire, Record
 from .results import Done, Failed, Result
 
 

@@ -27,6 +27,7 @@ from ..base import ActorStopped
 from ..core import supervised
 from ..core.message import current_turn
 from ..core.parent import Parent, start_child
+from ..durable.current import storage_for
 from ..waitgraph import Strand, current_strand
 from .buffer import Buffer, Drained
 from .results import Done, Failed, Progress, Result
@@ -60,7 +61,7 @@ async def running(
 ) -> AsyncIterator[Results[Any, Any]]:
     above = parent._children_branch()
     run = _Run(above, place(above, name, "pipeline"), stages, items)
-    storage = supervised.runtime_of(above).storage_for("a durable run") if durable else None
+    storage = storage_for(supervised.runtime_of(above), "a durable run") if durable else None
     await start_child(above, run)
     try:
         if storage is not None:

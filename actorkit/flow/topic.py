@@ -10,12 +10,13 @@ from mailboxes import MailboxFull
 
 from ..base import ActorStopped, Deadlock, stored_as
 from ..core.current import current_runtime
-from ..core.durable import kinds
 from ..core.inbox import Inbox
-from ..core.message import Message, current_journal
+from ..core.message import Message
 from ..core.ref import Ref
 from ..core.signals import fits
 from ..core.tap import is_recorded, noted
+from ..durable import kinds
+from ..durable.current import cluster_of, current_journal, storage_for
 from .branches import gather
 
 A = TypeVar("A")
@@ -43,9 +44,9 @@ class Topic(Generic[E]):
     def subscribe(self, ref: Ref[A], method: Callable[[A, E], Awaitable[object]]) -> None:
         """Tell `method` of `ref` each event, until its actor stops. Twice is the same as once."""
         inbox = None
-        if ref._runtime.cluster is not None and self._is_named:
-            ref._runtime.cluster.listen(self.name, self._take_from_afar)
-        if ref._runtime.family_of(ref.path) is None and ref._runtime.far(ref.path) is None:
+        if (cluster := cluster_of(ref._runtime)) is not None and self._is_named:
+            cluster.listen(self.name, self._take_from_afar)
+        if not ref._runtime.can_wake(ref.path) and ref._runtime.route_to(ref.path) is None:
             inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
         if len(self._subscriptions) >= self._prune_at:
             self._prune()
@@ -67,30 +68,30 @@ class Topic(Generic[E]):
         await checkpoint()
         self._prune()
         runtime = current_runtime.get()
-        if runtime is None or runtime.cluster is None or not self._is_named:
+        if runtime is None or (cluster := cluster_of(runtime)) is None or not self._is_named:
             return await self._tell_all(event, None, ())
         id = noted("an event's id", f"{kinds.PASSING}{runtime.random.getrandbits(96):024x}")
         told = [
             [ref.path, method.__name__]
             for ref, method in self._subscriptions
-            if runtime.far(ref.path)
+            if runtime.route_to(ref.path)
         ]
         data = {
             "id": id,
             "told": told,
-            "event": runtime.storage_for("").codec.encode(event, self._type, self.name),
+            "event": storage_for(runtime, "").codec.encode(event, self._type, self.name),
         }
         if (journal := current_journal()) is None or not journal.did_before(f"publish {self.name}"):
             if journal is not None:
                 await journal.flush()
-            runtime.cluster.broadcast(self.name, data)
+            cluster.broadcast(self.name, data)
         await self._tell_all(event, id, ())
 
     async def _take_from_afar(self, data: Any) -> None:
         runtime = current_runtime.get()
         assert runtime is not None
         self._prune()
-        event = runtime.storage_for("").codec.decode(data["event"], self._type, self.name)
+        event = storage_for(runtime, "").codec.decode(data["event"], self._type, self.name)
         await self._tell_all(event, str(data["id"]), data["told"])
 
     async def _tell_all(self, event: E, id: str | None, told: Sequence[list[str]]) -> None:
@@ -100,7 +101,7 @@ class Topic(Generic[E]):
             if id is not None:
                 if ref._runtime is not current_runtime.get() or [ref.path, method.__name__] in told:
                     continue
-                if ref._placed() is not None:
+                if ref._is_placed():
                     ref = ref.options(message_id=f"{id} {method.__name__}")
             if known is None or known.durable or is_recorded():
                 waiting.append(partial(_tell_in_its_own_time, ref, method, event))

@@ -9,11 +9,11 @@ from typing import Any
 import attrs
 
 from ..core.current import current_runtime
-from ..core.durable import kinds
 from ..core.events import logger, summary
 from ..core.message import current_origin
 from ..core.runtime import Runtime
-from ..core.store import Record
+from ..durable import kinds
+from ..durable.store import Record
 from ..store.pages import Pages
 from ..waitgraph import current_strand
 from .effects import Commit

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..base import StoreError
-from ..core.durable.step import Step
-from ..core.message import current_journal
-from ..core.store import Change
 from ..core.tap import Effect, annotate, through_tap
+from ..durable.current import current_journal
+from ..durable.step import Step
+from ..durable.store import Change
 from ..store.records import records_of
 from .scopes import Caller, calling_actor
 

@@ -10,8 +10,8 @@ from supervisors.policy import check_choice
 
 from ..base import stored_as
 from ..codec import dumps
-from ..core.store import Record
 from ..core.system import System
+from ..durable.store import Record
 from ..trace import layout
 from ..trace.reader import NotFound, Shelf, open_trace
 from ..trace.recorder import Recorder

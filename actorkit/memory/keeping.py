@@ -7,10 +7,10 @@ from zlib import crc32
 
 import anyio
 
-from ..core.durable import kinds
 from ..core.runtime import Runtime
-from ..core.store import Change, Conflict, Delete, Expect, Record
 from ..core.system_codec import codec_for
+from ..durable import kinds
+from ..durable.store import Change, Conflict, Delete, Expect, Record
 from ..store.records import records_of
 from .scopes import SESSION
 

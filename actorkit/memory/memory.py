@@ -11,8 +11,8 @@ import attrs
 
 from supervisors.policy import check_choice, check_count
 
-from ..core.durable import kinds
 from ..core.system import System
+from ..durable import kinds
 from ..store.pages import Pages
 from ..store.records import records_of
 from . import lesson_files

@@ -11,8 +11,8 @@ from supervisors.policy import check_choice
 
 from ..base import stored_as
 from ..codec import dumps
-from ..core.durable import kinds
-from ..core.store import Record
+from ..durable import kinds
+from ..durable.store import Record
 from ..values import Immutable
 from .scopes import GLOBAL, SESSION, Scope
 

@@ -12,10 +12,10 @@ from supervisors.policy import check_choice
 from ..base import stored_as
 from ..core.cell import Cell
 from ..core.current import current_runtime
-from ..core.durable import kinds
 from ..core.message import current_origin, current_turn
 from ..core.runtime import Runtime
 from ..core.system import System
+from ..durable import kinds
 
 Scope = Literal["private", "session", "global"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)

@@ -11,9 +11,9 @@ from supervisors.policy import check_count
 
 from ..base import DataError, stored_as
 from ..codec import dumps
-from ..core.durable import kinds
-from ..core.store import Change, Conflict, Expect, Record
 from ..core.system import System
+from ..durable import kinds
+from ..durable.store import Change, Conflict, Expect, Record
 from ..trace.values import untagged
 from ..values import is_record
 from .effects import Commit, once

@@ -76,10 +76,9 @@ class Alerts(Watchable):
 
 async def _interrupt_with(ref: Ref[Any], method: Callable[..., Any], finding: Finding) -> None:
     """The alert is queued first, so that no other message gets in between."""
-    if (
-        ref._runtime.far(ref.path) is not None
-    ):  # Its mailbox is out of sight, so the order is turned.
-        if ref._placed() is not None:
+    if ref._runtime.route_to(ref.path) is not None:
+        # A remote mailbox cannot be rearranged, so the interrupt has to come first.
+        if ref._is_placed():
             await ref.interrupt()
         return await ref.tell(method, finding)
     inbox = await ref._reach(patience=0)

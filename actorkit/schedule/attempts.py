@@ -18,8 +18,8 @@ from ..base import (
     StoreError,
     stored_as,
 )
-from ..core.durable import kinds
 from ..core.events import summary
+from ..durable import kinds
 from ..tools.breaker import BreakerOpen
 from ..tools.classifier import Diagnosed, classify
 from ..tools.retry import covers, next_pause

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Sequence
 
 from supervisors.life import Watchable
 
-from ..core.durable.kinds import LISTED_JOB
 from ..core.events import logger
-from ..core.store import LAST_KEY, Change, Delete, Record
+from ..durable.kinds import LISTED_JOB
+from ..durable.store import LAST_KEY, Change, Delete, Record
 from ..store.records import Records
 from .plan import Plan
 from .receipt import Slot, Status, key_of, slot_from

@@ -12,7 +12,7 @@ import attrs
 
 from supervisors.policy import check_count, check_seconds
 
-from ..core.parent import Child, Parent, start_alone
+from ..core.parent import Child, Parent
 from ..core.ref import Ref
 from ..core.supervised import runtime_of
 from ..store.records import records_of
@@ -20,6 +20,7 @@ from .beating import Beats
 from .job import Job, path_under
 from .plan import as_check, check_target
 from .routine import Check, Finding, Routine
+from .singleton import start_alone
 from .times import QuietHours, check_span, moment_of
 
 A = TypeVar("A")

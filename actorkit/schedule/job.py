@@ -13,7 +13,7 @@ from supervisors.node import name_of, place
 from supervisors.policy import Backoff, check_count, check_name, check_seconds
 
 from ..base import ActorStopped
-from ..core.parent import Child, Parent, start_alone
+from ..core.parent import Child, Parent
 from ..core.ref import Ref
 from ..core.supervised import runtime_of
 from ..store.records import records_of
@@ -22,6 +22,7 @@ from .attempts import Worker
 from .book import Book
 from .plan import Missed, Overlap, Plan, as_check
 from .receipt import Firing, Receipt, as_json_line, key_of
+from .singleton import start_alone
 from .ticking import tick
 from .times import Cron, Every
 

@@ -17,10 +17,12 @@ from ..core.cell import Cell
 from ..core.events import logger
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
-from ..core.store import Conflict, Expect, Record
 from ..core.system import System
 from ..core.timers import Alarm
 from ..core.turns import Turns
+from ..durable.current import cluster_of
+from ..durable.fence import StoredFence
+from ..durable.store import Conflict, Expect, Record
 from ..store.records import records_of
 from ..waitgraph import Watched, current_strand
 from .times import check_span
@@ -109,12 +111,12 @@ class _Office(Watchable):
 
     async def _wait(self, name: str, until: float) -> None:
         with Watched(current_strand(), {}, f"waits for the lease {name}", tuple, breakable=False):
-            if self.runtime.cluster is not None:  # Another node's release gives no notice.
+            if cluster_of(self.runtime) is not None:  # Another node's release gives no notice.
                 until = min(until, self.records.now() + _LOOK_AGAIN)
             await self.records.sleep_until(until, self)
 
 
-class _Tenure:
+class _Tenure(StoredFence):
     """It is also the `Fence` of the turns that it covers."""
 
     def __init__(

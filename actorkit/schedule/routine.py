@@ -12,7 +12,7 @@ from supervisors.node import name_of
 
 from ..base import stored_as
 from ..core.ref import Ref
-from ..core.store import Record
+from ..durable.store import Record
 from ..tools.tool import Tool
 from .book import Book
 from .times import QuietHours

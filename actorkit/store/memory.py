@@ -9,7 +9,7 @@ from itertools import islice
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ..core.store import (
+from ..durable.store import (
     LAST_KEY,
     MOST_REQUESTS,
     Change,

@@ -1,6 +1,6 @@
 import os
 
-from ..core.store import Store
+from ..durable.store import Store
 from .postgres import PostgresStore
 from .postgres_url import is_postgres_url
 from .sqlite import SQLiteStore

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ..base import needs_extra
-from ..core.store import Session, Store, Visit
+from ..durable.store import Session, Store, Visit
 from .postgres_url import is_postgres_url
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from supervisors.policy import Backoff, pause_for
 
 from ..base import StoreError
 from ..core.events import logger
-from ..core.store import Busy, Conflict, Rejected
+from ..durable.store import Busy, Conflict, Rejected
 from ..tools.secrets import Scrubber, secrets_of
 from . import postgres_schema as schema
 from .bridge import Bridge

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import anyio
 
-from ..core.store import (
+from ..durable.store import (
     LAST_KEY,
     MOST_REQUESTS,
     Change,

@@ -16,7 +16,8 @@ from supervisors.policy import Backoff, pause_for
 
 from ..base import StoreError
 from ..core.runtime import Runtime
-from ..core.store import Change, Record, Rejected, Retention, Session
+from ..durable.current import storage_of
+from ..durable.store import Change, Record, Rejected, Retention, Session
 from .memory import Tables
 
 _WHILE_THE_STORE_FAILS = Backoff(initial=0.1, maximum=10)
@@ -28,16 +29,17 @@ _LOOK_AT_THE_CLOCK = 30
 class Records:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.now = runtime, runtime.now
-        self.is_lasting = runtime.storage is not None
+        self._storage = storage = storage_of(runtime)
+        self.is_lasting = storage is not None
         self._memory = Tables()
         self._purge_at = 0.0
-        self.session: Session = self._memory if runtime.storage is None else runtime.storage.session
-        self.retention = Retention() if runtime.storage is None else runtime.storage.retention
+        self.session: Session = self._memory if storage is None else storage.session
+        self.retention = Retention() if storage is None else storage.retention
 
     @contextmanager
     def running(self, path: str) -> Iterator[None]:
         """Keeps `system.erase` away."""
-        paths = set() if self.runtime.storage is None else self.runtime.storage.running
+        paths = set() if self._storage is None else self._storage.running
         paths.add(path)
         try:
             yield
@@ -53,14 +55,14 @@ class Records:
 
     async def commit(self, changes: Sequence[Change]) -> None:
         """A cancellation waits for the outcome."""
-        if self.runtime.storage is not None:
-            return await self.runtime.storage.writer.write(changes).wait()
+        if self._storage is not None:
+            return await self._storage.writer.write(changes).wait()
         self.leave(changes)
 
     def leave(self, changes: Sequence[Change]) -> None:
         """For what may be lost: nobody waits for the store."""
-        if self.runtime.storage is not None:
-            self.runtime.storage.writer.write(changes)
+        if self._storage is not None:
+            self._storage.writer.write(changes)
             return
         self._memory.apply(changes)
         if self.now() >= self._purge_at:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ..core.store import Change, Delete, DeleteAll, Expect, Expire, Record
+from ..durable.store import Change, Delete, DeleteAll, Expect, Expire, Record
 
 APPLICATION_ID = int.from_bytes(b"actk")
 

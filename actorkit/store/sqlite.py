@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from supervisors.policy import check_choice, check_seconds
 
-from ..core.store import Reader, Session, Store, Visit
+from ..durable.store import Reader, Session, Store, Visit
 
 if TYPE_CHECKING:
     from .sqlite_session import SQLiteSession

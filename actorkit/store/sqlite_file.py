@@ -11,7 +11,7 @@ import aiosqlite
 import anyio
 
 from ..base import StoreError
-from ..core.store import already_open
+from ..durable.store import already_open
 from . import locks, schema
 from .bridge import open_bridge
 from .sqlite_session import SQLiteSession

@@ -11,7 +11,7 @@ import aiosqlite
 import anyio
 
 from ..base import StoreError
-from ..core.store import (
+from ..durable.store import (
     LAST_KEY,
     MOST_REQUESTS,
     Busy,

@@ -13,7 +13,7 @@ from supervisors.node import Node
 from ..base import stored_as
 from ..core.cell import Cell
 from ..core.runtime import Runtime
-from ..core.store import Change
+from ..durable.store import Change
 from ..store.memory import MemoryStore, Tables
 
 

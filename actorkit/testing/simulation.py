@@ -12,8 +12,8 @@ import anyio
 
 from ..base import stored_as
 from ..core.ref import Ref
-from ..core.store import Store
 from ..core.turns import Turns
+from ..durable.store import Store
 from ..tools.tool import Tool
 from .faults import Fault, Faults
 from .killing import Program, SimulatedStore, current_program

@@ -52,7 +52,11 @@ def is_never_meant(error: BaseException) -> bool:
 def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:
     """What a system that has drained is about to cut off, and should not."""
     # What a durable actor leaves waiting is safe in the store.
-    inboxes = [one for one in runtime.inboxes.values() if not one.durable or one.owes(last_serial)]
+    inboxes = [
+        one
+        for one in runtime.inboxes.values()
+        if not one.durable or one.has_pending_work(last_serial)
+    ]
     for wait in (wait for inbox in inboxes for wait in inbox.waits):
         owed = isinstance(wait, Asking) and wait.message.first_serial <= last_serial
         if owed and not wait.is_over():

@@ -15,11 +15,11 @@ from supervisors.life import Watchable
 from ..base import Loop
 from ..core.events import logger
 from ..core.message import current_priority
-from ..core.store import Change, Delete, Record
+from ..durable.store import Change, Delete, Record
 from .lasting import USE, GuardState
 
 if TYPE_CHECKING:
-    from ..core.durable.writer import Write
+    from ..durable.writer import Write
 
 SLACK = 0.05
 """A call begins a little after its use was stored, so a restored use counts as this much later."""

@@ -12,7 +12,7 @@ import attrs
 
 from ..base import Loop
 from ..core.events import logger
-from ..core.store import Record
+from ..durable.store import Record
 from .breaker import Breaker, BreakerOpen
 from .gate import Entrance, Gate, Pass
 from .lasting import GuardState, Lasting, check_guard_name

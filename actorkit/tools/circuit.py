@@ -15,8 +15,8 @@ from supervisors.policy import Backoff, pause_for
 from ..base import Loop, StoreError
 from ..core.current import current_runtime, system_random
 from ..core.events import logger
-from ..core.store import Record
-from ..core.transport import Transport
+from ..durable.store import Record
+from ..durable.transport import Transport
 from .classifier import Diagnosis
 from .lasting import GuardState
 

@@ -16,13 +16,14 @@ from ..base import Loop
 from ..core.current import current_runtime
 from ..core.events import EventKind
 from ..core.message import current_origin
-from ..core.store import DAY, Change, Record
-from ..core.transport import Transport
+from ..durable.current import storage_of
+from ..durable.store import DAY, Change, Record
+from ..durable.transport import Transport
 from ..waitgraph import Watched, current_strand
 
 if TYPE_CHECKING:
-    from ..core.durable.storage import Storage
-    from ..core.durable.writer import Write
+    from ..durable.storage import Storage
+    from ..durable.writer import Write
 
 GUARD, USE = "guard", "use"
 
@@ -49,7 +50,7 @@ class GuardState(Watchable):
     @property
     def cluster(self) -> Transport | None:
         """If it is shared with other nodes."""
-        return self.storage.runtime.cluster if self.storage and self.is_stored() else None
+        return self.storage.cluster if self.storage and self.is_stored() else None
 
     async def refresh(self) -> None:
         """Hear what other nodes have found."""
@@ -113,14 +114,14 @@ class Lasting(Generic[State]):
 
     def _bound(self, owner: str, state: State) -> State:
         """Guards of one name are one guard in their store."""
-        runtime = current_runtime.get()
-        if runtime is None or runtime.storage is None or runtime.storage.writer.closed:
+        storage = storage_of(current_runtime.get())
+        if storage is None or storage.writer.closed:
             return state
-        shared: State = runtime.storage.guards.setdefault(owner, state)
+        shared: State = storage.guards.setdefault(owner, state)
         if shared.settings != state.settings:
             raise ValueError(f"{state.title} is already in use with other settings: rename one")
         if shared is state:
-            state.storage, state.owner, state.is_loaded = runtime.storage, owner, False
+            state.storage, state.owner, state.is_loaded = storage, owner, False
         return shared
 
 

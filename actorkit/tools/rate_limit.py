@@ -21,7 +21,7 @@ from .lasting import Lasting, check_guard_name
 from .replies import headers_of, wait_in_headers
 
 if TYPE_CHECKING:
-    from ..core.durable.writer import Write
+    from ..durable.writer import Write
 
 Weight = int | Callable[..., int]
 

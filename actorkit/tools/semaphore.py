@@ -18,6 +18,7 @@ from ..base import Loop
 from ..core.current import current_runtime
 from ..core.message import current_priority
 from ..core.tap import annotate
+from ..durable.current import cluster_of
 from ..waitgraph import Parked, Strand, WaitList, current_strand
 from .gate import Gate
 from .keyed import Keys, guards_for
@@ -107,7 +108,7 @@ class Semaphore(Generic[T]):
         slot = await state.acquire(strand)
         slot.block = block
         runtime = current_runtime.get() if self._is_named else None
-        cluster = None if runtime is None or runtime.closed else runtime.cluster
+        cluster = None if runtime is None or runtime.closed else cluster_of(runtime)
         if state.keys is not None or cluster is not None:
             try:
                 async with AsyncExitStack() as guards:

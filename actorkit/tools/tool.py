@@ -26,8 +26,9 @@ from supervisors.policy import check_choice, check_seconds
 
 from ..base import Simulator, explicit_name
 from ..core.current import current_runtime, system_random
-from ..core.message import current_journal, current_origin, current_turn
+from ..core.message import current_origin, current_turn
 from ..core.tap import Effect, current_tap
+from ..durable.current import current_journal
 from ..waitgraph import current_strand
 from . import progress
 from .attempt import Attempt, Guard, InlineAttempt
@@ -41,8 +42,8 @@ from .retry import Retry, classes_of, covers, next_pause
 from .threads import ThreadAttempt
 
 if TYPE_CHECKING:
-    from ..core.durable.calls import Beginning
     from ..core.runtime import Runtime
+    from ..durable.calls import Beginning
 
 OnUnknown = Literal["retry", "fail"]
 Render = Callable[[Any], str]

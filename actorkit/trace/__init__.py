@@ -1,6 +1,6 @@
 """What a system's actors did: its stored trace, replays, forks and exports."""
 
-from ..core.tap import Tracing
+from ..tracing import Tracing
 from .forking import fork
 from .otel import OpenTelemetry
 from .reader import Trace, open_trace

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..base import StoreError
 from ..codec import Json, dumps
-from ..core.durable.kinds import delete_one
-from ..core.durable.storage import Storage
 from ..core.events import logger
-from ..core.store import Change, Record
+from ..durable.kinds import delete_one
+from ..durable.storage import Storage
+from ..durable.store import Change, Record
 from . import layout
 from .masks import Masks
 from .spans import Fields, fails_its_run

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from ..core.store import LAST_KEY, Record
+from ..durable.store import LAST_KEY, Record
 from . import layout
 from .reader import Shelf
 from .spans import Fields, Span

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from ..codec import Json
-from ..core.durable import kinds
-from ..core.durable.state import plain_checkpoints
-from ..core.store import Reader, Record, Store
+from ..durable import kinds
+from ..durable.state import plain_checkpoints
+from ..durable.store import Reader, Record, Store
 from ..store.places import store_at
 from .reader import NotFound
 

@@ -7,7 +7,7 @@ first span of each run with those of the runs next to it, and the others by run.
 import re
 from functools import lru_cache
 
-from ..core.durable.kinds import parse as parse
+from ..durable.kinds import parse as parse
 
 OWNER = "/trace"
 

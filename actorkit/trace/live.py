@@ -13,11 +13,11 @@ from supervisors.node import Node
 
 from ..base import awaiting_frames
 from ..core.cell import Cell
-from ..core.durable.subject import Subject
 from ..core.events import CYCLE_GAP
 from ..core.runtime import Runtime
 from ..core.supervised import Supervised
 from ..core.tree import kind_of, state_of
+from ..durable.subject import Subject
 from ..waitgraph import LIBRARIES, Strand, Wait, describe_activity, line_of_wait, unsupervised_waits
 from .masks import Masks
 from .opened import Open

@@ -22,8 +22,8 @@ from ..core.credentials import (
 )
 from ..core.embedded_fields import replace_fields
 from ..core.events import logger
-from ..core.tap import Redact
 from ..tools.secrets import Scrubber, json_spellings
+from ..tracing import Redact
 
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}={0,2}")

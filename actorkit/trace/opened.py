@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..codec import Json, dumps
-from ..core.store import DAY
+from ..durable.store import DAY
 from . import layout
 from .batches import Batches
 from .spans import Fields

@@ -12,11 +12,11 @@ from contextlib import suppress
 import attrs
 
 from ..codec import Json, dumps
-from ..core.durable.kinds import delete_one, reading
-from ..core.durable.revising import PAGE_SIZE, revise
-from ..core.durable.storage import Storage
-from ..core.durable.subject import Subject
-from ..core.store import Change, Conflict, Delete, Expect, Record
+from ..durable.kinds import delete_one, reading
+from ..durable.revising import PAGE_SIZE, revise
+from ..durable.storage import Storage
+from ..durable.store import Change, Conflict, Delete, Expect, Record
+from ..durable.subject import Subject
 from . import layout
 from .live import picture_without
 from .spans import Fields

@@ -13,10 +13,11 @@ from supervisors.policy import check_count
 from ..base import stored_as
 from ..codec import Json
 from ..core.current import system_time
-from ..core.durable import kinds
-from ..core.durable.kinds import reading
-from ..core.store import LAST_KEY, OPENING, Reader, Record, Store
 from ..core.system import System
+from ..durable import kinds
+from ..durable.current import storage_for
+from ..durable.kinds import reading
+from ..durable.store import LAST_KEY, OPENING, Reader, Record, Store
 from ..store.places import store_at
 from . import layout
 from .live import together
@@ -46,7 +47,7 @@ class NotFound(LookupError):
 async def open_trace(source: Source) -> AsyncIterator[Trace]:
     """Read the trace of a store, whether or not a program has it open, or of a live system."""
     if isinstance(source, System):
-        storage = source._runtime.storage_for("a trace")
+        storage = storage_for(source._runtime, "a trace")
         if source._runtime.closed:
             raise ValueError("this system has closed: pass its store instead")
         if isinstance(tap := source._runtime.tap, Recorder):

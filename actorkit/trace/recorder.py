@@ -13,14 +13,16 @@ from typing import Any, TypeVar
 from supervisors.node import Node
 
 from ..codec import Json, chunk_type, encode_arguments, encode_error, result_type
-from ..core.durable.storage import Storage
 from ..core.events import DeadLetter, Event
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
 from ..core.stream import Chunks
-from ..core.tap import Effect, Opening, Tap, Tracing, wait_reason
+from ..core.tap import Effect, Opening, Tap, wait_reason
 from ..core.turns import Turns
+from ..durable.current import storage_for
+from ..durable.storage import Storage
 from ..tools.classifier import classify
+from ..tracing import Tracing
 from ..values import is_record
 from ..waitgraph import current_strand
 from . import layout
@@ -45,7 +47,7 @@ _current_call: ContextVar[Open | None] = ContextVar("actorkit.current_call", def
 
 
 async def start_recording(runtime: Runtime, tracing: Tracing) -> None:
-    recorder = Recorder(runtime.storage_for("a trace"), tracing)
+    recorder = Recorder(storage_for(runtime, "a trace"), tracing)
     await recorder.scribe.load()
     runtime.attach(recorder)
 

@@ -23,7 +23,7 @@ from ..core.inbox import Inbox
 from ..core.parent import check_factory, start_child
 from ..core.ref import Ref
 from ..core.runtime import Runtime
-from ..core.tap import Redact
+from ..tracing import Redact
 from .recording import Recording, is_lost
 from .spans import Fields, Span, span_from
 from .timeline import beginning

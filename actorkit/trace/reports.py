@@ -13,8 +13,8 @@ from supervisors.urls import MASK
 
 from ..codec import Json
 from ..core.credentials import mask_credentials
-from ..core.durable import kinds
-from ..core.store import DAY, LAST_KEY, Record
+from ..durable import kinds
+from ..durable.store import DAY, LAST_KEY, Record
 from ..store.pages import Pages
 from . import layout
 from .differences import ABSENT, changes

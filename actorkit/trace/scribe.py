@@ -11,10 +11,11 @@ import anyio
 
 from ..base import StoreError
 from ..codec import dumps
-from ..core.durable.storage import Storage
-from ..core.durable.subject import Subject
 from ..core.events import Feed
-from ..core.store import DAY
+from ..durable.current import cluster_of
+from ..durable.storage import Storage
+from ..durable.store import DAY
+from ..durable.subject import Subject
 from ..store.pages import Pages
 from . import layout
 from .batches import Batches
@@ -49,7 +50,7 @@ class Scribe:
         self._statistics, self._day, self._has_counted = Statistics(), self._today(), False
         self._picture_hash, self._pictured_at = 0, -math.inf
         self._scope = anyio.CancelScope()
-        self._node = "" if self._runtime.cluster is None else f"/{self._runtime.id}"
+        self._node = "" if cluster_of(self._runtime) is None else f"/{self._runtime.id}"
         """Each node of a cluster has a picture and sums of its own."""
         storage.purger.listeners.append(self._forget)
 

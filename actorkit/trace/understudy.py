@@ -20,8 +20,9 @@ from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
 from ..core.stream import Chunks
 from ..core.system_codec import codec_for
-from ..core.tap import Effect, Opening, Redact, Tap
+from ..core.tap import Effect, Opening, Tap
 from ..core.turns import Turns
+from ..tracing import Redact
 from ..values import snapshot
 from .chunks import Recited
 from .differences import ABSENT, changes

@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from actorkit import ActorCrashed, MemoryStore, StoreError, gather, open_system, tool
-from actorkit.core.store import Record
+from actorkit.durable.store import Record
 from actorkit.schedule import LeaseLost, hold_lease
 from actorkit.store.memory import Tables
 from actorkit.testing import explore

@@ -8,7 +8,7 @@ import pytest
 import format_1_checks
 import format_1_cluster
 from actorkit import PostgresStore, StoreError, open_system
-from actorkit.core.store import Record, Rejected
+from actorkit.durable.store import Record, Rejected
 from actorkit.memory import Memory, Note, Session
 from daemons import PASSWORD
 from nodes import Member, cluster_of, go

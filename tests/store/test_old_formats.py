@@ -10,7 +10,7 @@ import pytest
 import format_1_checks
 from actorkit import open_system
 from actorkit.cluster import layout as cluster
-from actorkit.core.durable import kinds
+from actorkit.durable import kinds
 from actorkit.trace import layout as trace
 from actorkit.trace import open_trace
 from stored import sql

@@ -24,6 +24,7 @@ from actorkit import (
     tool,
 )
 from actorkit.agents import Agent, ScriptedModel
+from actorkit.durable.current import storage_of
 from actorkit.memory import Adaptive, Feedback, Memory, Session, failure_patterns
 from actorkit.schedule import Every, Firing, start_job
 from actorkit.trace import open_trace, replay
@@ -188,7 +189,7 @@ async def test_erase_removes_jobs_pipelines_families_and_requests(store, content
             await system.erase(KEY)
         await plain.stop()
         await system.erase(KEY)
-        await system._runtime.storage.session.compact()  # `erase` leaves SQLite's free pages.
+        await storage_of(system._runtime).session.compact()  # `erase` leaves SQLite's free pages.
         assert is_gone(contents)
         assert found(contents, OTHER_TEXT)
 
@@ -336,7 +337,7 @@ async def test_purge_refuses_what_it_cannot_do(store):
 
 
 async def test_keys_lists_each_stored_member_once_and_wakes_none(store, monkeypatch):
-    monkeypatch.setattr("actorkit.core.family._OWNERS_IN_A_PAGE", 2)
+    monkeypatch.setattr("actorkit.durable.member_keys._OWNERS_IN_A_PAGE", 2)
     keys = ["ann", "ann b", "ann b c", "anna", "a/b", "100%", "line\nbreak", "李", "\ud800"]
     keys += ["x" * 999 + end for end in "abc"]
     async with open_system(store=store, drain=0) as system:

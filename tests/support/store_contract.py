@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from actorkit import StoreError, open_system
-from actorkit.core.store import (
+from actorkit.durable.store import (
     LAST_KEY,
     MOST_REQUESTS,
     Conflict,

@@ -16,7 +16,7 @@ from supervisors.errors import as_one_error
 from supervisors.policy import check_count, check_seconds
 
 from ...base import stored_as
-from ...core.message import current_journal
+from ...durable.current import current_journal
 from ...flow.branches import gather, race
 
 S = TypeVar("S")

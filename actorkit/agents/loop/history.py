@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...core.durable import kinds
-from ...core.store import Record
 from ...core.turns import Turns
+from ...durable import kinds
+from ...durable.current import journal_of, storage_for
+from ...durable.store import Record
 from ..messages import Message
 
 
 def recorder(turns: Turns | None) -> Callable[[Message], object]:
     """What it is given is stored when the turn ends, also in a crash."""
-    journal = turns and turns.journal
+    journal = journal_of(turns)
     if not journal:
         return id
     storage, path = journal.ticket.inbox.storage, journal.ticket.inbox.path
@@ -28,7 +29,7 @@ def recorder(turns: Turns | None) -> Callable[[Message], object]:
 
 
 async def read(turns: Turns, limit: int, skip: int) -> list[Message]:
-    storage, title = turns.runtime.storage_for("history"), f"{turns.path}: a stored message"
+    storage, title = storage_for(turns.runtime, "history"), f"{turns.path}: a stored message"
     records = await storage.session.read(
         turns.path, [kinds.HISTORY], limit=limit + skip, backwards=True
     )

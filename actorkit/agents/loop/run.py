@@ -12,10 +12,10 @@ import anyio
 import attrs
 
 from ...base import ReplayDiverged, stored_as
-from ...core.durable.inspection import traits_of_tools
-from ...core.durable.place import entered
 from ...core.events import logger
-from ...core.message import current_journal
+from ...durable.current import current_journal
+from ...durable.inspection import traits_of_tools
+from ...durable.place import entered
 from ...waitgraph import current_strand
 from ..budget import Budget, Meter
 from ..decisions import Decisions

@@ -14,6 +14,7 @@ from ...base import ActorStopped, StreamRestarted
 from ...core.parent import Parent
 from ...core.ref import Ref
 from ...core.turns import Turns
+from ...durable.current import journal_of
 from ..audience import Audience
 from ..budget import Budget, tighter
 from ..messages import Delta
@@ -40,7 +41,7 @@ async def hire(
         return member
 
     make.__name__ = stem  # A generated name begins with it.
-    is_durable = turns is not None and turns.journal is not None
+    is_durable = journal_of(turns) is not None
     return await parent.spawn(make, name=name, restart=restart, durable=is_durable)
 
 
@@ -92,7 +93,7 @@ async def _relay(stream: Any, audience: Audience) -> Result[Any]:
 
 def name_for_one_task(parent: Parent, factory: Factory, stem: str) -> str | None:
     """What a durable member stores under it, but for its history, goes when the turn ends."""
-    if (turns := own_turns(parent)) is None or (journal := turns.journal) is None:
+    if (turns := own_turns(parent)) is None or (journal := journal_of(turns)) is None:
         return None
     if not (note := journal.match("a member's name")).finished:
         name = f"{stem}-{turns.runtime.random.getrandbits(48):012x}"

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...core.store import LAST_KEY
+from ...durable.store import LAST_KEY
 from ...trace import layout
 from ...trace.reader import NotFound, Shelf
 from ...trace.spans import CALLS, SENDS, UNFINISHED, Fields

@@ -11,14 +11,15 @@ import attrs
 from supervisors.errors import lone_error
 
 from ...codec import dumps
-from ...core.durable import kinds
-from ...core.durable.purging import signatures_in
-from ...core.durable.subject import Subject
 from ...core.events import logger
 from ...core.message import current_origin
 from ...core.runtime import Runtime
-from ...core.store import Change as StoreChange
-from ...core.store import Record
+from ...durable import kinds
+from ...durable.current import storage_of
+from ...durable.purging import signatures_in
+from ...durable.store import Change as StoreChange
+from ...durable.store import Record
+from ...durable.subject import Subject
 from ...store.records import records_of
 from ...tools.classifier import classify
 from ...trace.errors import error_text
@@ -149,8 +150,8 @@ def _learners(runtime: Runtime) -> dict[str, Learner]:
             learner.forget(subject)
 
     learners: dict[str, Learner] = {}
-    if runtime.storage is not None:
-        runtime.storage.purger.listeners.append(forget)
+    if (storage := storage_of(runtime)) is not None:
+        storage.purger.listeners.append(forget)
     return learners
 
 

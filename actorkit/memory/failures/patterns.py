@@ -9,8 +9,8 @@ from typing import NamedTuple
 import attrs
 
 from ...codec import dumps
-from ...core.durable import kinds
-from ...core.store import DAY, Reader, Record
+from ...durable import kinds
+from ...durable.store import DAY, Reader, Record
 from ...trace.reader import NotFound, Shelf, Source, open_trace
 from .chains import Chains
 from .signatures import signature_in

@@ -12,9 +12,10 @@ import attrs
 from anyio import to_thread
 
 from ...codec import dumps
-from ...core.durable import kinds
 from ...core.runtime import Runtime
-from ...core.store import Change, Record
+from ...durable import kinds
+from ...durable.current import storage_of
+from ...durable.store import Change, Record
 from ...store.pages import Pages
 from ..keeping import keeping_of
 from ..notes import note_from, record_of
@@ -122,7 +123,8 @@ class Catalogue:
 
 
 def catalogue_for(runtime: Runtime) -> Catalogue:
-    if (link := getattr(runtime.storage and runtime.storage.session, "link", None)) is None:
+    storage = storage_of(runtime)
+    if (link := getattr(storage and storage.session, "link", None)) is None:
         return Catalogue(runtime)
     from .postgres import PostgresCatalogue
 

@@ -10,9 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...codec import dumps
-from ...core.durable import kinds
 from ...core.runtime import Runtime
-from ...core.store import Record
+from ...durable import kinds
+from ...durable.store import Record
 from ...store import postgres_schema as schema
 from ...store.postgres_names import index_form
 from ..notes import note_from

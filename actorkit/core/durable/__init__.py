@@ -1,1 +1,0 @@
-"""Actors whose mailboxes, turns and scratchpads are in a store."""

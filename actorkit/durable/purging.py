@@ -1,0 +1,114 @@
+"""Removes every record of a person: the work of `System.purge`.
+
+Each step can be repeated, so a purge that fails half way is completed by calling it again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING
+
+import attrs
+
+from supervisors.life import current_life
+
+from ..codec import Json
+from . import kinds
+from .erasing import check_path, still_running
+from .revising import revise
+from .store import Change, DeleteAll, Record
+from .subject import Subject
+
+if TYPE_CHECKING:
+    from .storage import Storage
+
+
+class Purger:
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._runtime = storage, storage.runtime
+        self.listeners: list[Callable[[Subject], None]] = [storage.letters.forget]
+        """Each drops what it holds of the subject in memory, or hands it to the writer."""
+        self.steps: list[Callable[[Storage, Subject], Awaitable[None]]] = []
+        """Each removes the subject from records whose layout only a higher package knows."""
+
+    async def purge(self, path: str, sessions: Iterable[str], failure_patterns: bool) -> None:
+        """In a cluster, the node that has the path does the work."""
+        check_path("purge", path)
+        ids = list(sessions) if isinstance(sessions, Iterable) else [sessions]
+        if isinstance(sessions, str) or not all(isinstance(id, str) for id in ids):
+            raise TypeError('purge: sessions takes a list of ids, as in sessions=["chat-17"]')
+        subject, life = Subject(path, frozenset(ids), failure_patterns), current_life.get()
+        if life is not None and life.node.tree is self._runtime and subject.owns(life.node.path):
+            raise ValueError(f"{life.node.path} cannot purge itself: tell another actor to do it")
+        cluster = self._storage.cluster
+        if cluster is not None and await self._storage.eraser.is_placed(path):
+            await cluster.order(path, "purge", subject.to_text())
+        else:
+            await self.purge_here(subject)
+
+    async def purge_here(self, subject: Subject) -> None:
+        storage, path = self._storage, subject.path
+        with storage.eraser.keeping_asleep(path):
+            if (family := self._storage.family_of(path)) is not None:
+                await family.stop_member(path.rpartition("/")[2])
+            if path in self._runtime.inboxes:
+                raise still_running(path, path)
+            await storage.eraser.erase_here(path)
+            for id in sorted(subject.sessions):
+                await storage.writer.write(_deletion_of_session(id)).wait()
+            await self.forget_everywhere(subject)
+            if letters := await storage.letters.delete(subject):
+                await self.forget_everywhere(attrs.evolve(subject, letters=frozenset(letters)))
+            for step in self.steps:
+                await step(storage, subject)
+            await self._delete_failure_patterns(subject)
+            await self._delete_from_the_cluster(subject)
+        await storage.session.compact()
+
+    async def forget_everywhere(self, subject: Subject) -> None:
+        """Returns when no node holds anything of the subject that it has not stored."""
+        await self.forget_here(subject)
+        if self._storage.cluster is not None:
+            await self._storage.cluster.forget_on_other_nodes(subject)
+
+    async def forget_here(self, subject: Subject) -> None:
+        for listener in self.listeners:
+            listener(subject)
+        await self._storage.writer.settled()
+
+    async def _delete_failure_patterns(self, subject: Subject) -> None:
+        def plan(record: Record) -> list[Change]:
+            is_theirs = subject.is_in_failure(*signatures_in(kinds.parse(record)))
+            return [kinds.delete_one(*record[:3])] if is_theirs else []
+
+        for kind in await self._storage.session.kinds(kinds.FAILURES):
+            await revise(self._storage, kinds.FAILURES, kind, plan)
+
+    async def _delete_from_the_cluster(self, subject: Subject) -> None:
+        """Large messages are kept for an hour, and other records have a path as their key."""
+        nodes = {it.key for it in await self._storage.session.read(kinds.CLUSTER, [kinds.NODE])}
+
+        def plan(record: Record) -> list[Change]:
+            if record.kind == kinds.LARGE:
+                envelope = kinds.parse(record)
+                is_theirs = subject.owns_message(envelope.get("path"), envelope.get("message", {}))
+            else:
+                is_held = record.kind == kinds.UNIT and kinds.parse(record)["node"] in nodes
+                is_theirs = subject.owns(record.key) and not is_held
+            return [kinds.delete_one(*record[:3])] if is_theirs else []
+
+        for kind in (kinds.LARGE, kinds.RETIRED, kinds.UNIT):
+            await revise(self._storage, kinds.CLUSTER, kind, plan)
+
+
+def signatures_in(fields: Json) -> list[str]:
+    """The signatures of failures in a stored pattern, or in an adaptive tool's habits."""
+    changes = (change["signature"] for change in fields.get("changes", ()))
+    others = *fields.get("causes", ()), *fields.get("recent", ()), *fields.get("resting", ())
+    return [fields.get("signature", ""), *changes, *others]
+
+
+def _deletion_of_session(id: str) -> list[Change]:
+    owner = kinds.session_owner(id)
+    marks = (kinds.EDITION, kinds.SESSION_IN_USE)
+    return [DeleteAll(owner), *(kinds.delete_one(kinds.MEMORY, kind, owner) for kind in marks)]

@@ -1,0 +1,48 @@
+"""What durable actors need from a cluster. `actorkit.cluster` implements it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from supervisors.branch import Branch
+
+    from ..codec import Json
+    from ..core.cell import Cell
+    from ..core.inbox import Inbox
+    from .family import Members
+    from .subject import Subject
+
+
+class Transport(Protocol):
+    def is_durable(self, path: str) -> bool: ...
+    async def order(self, path: str, verb: str, argument: Json = None) -> Any:
+        """Have the actor's node erase or purge it."""
+
+    def offered(self) -> list[str]:
+        """The paths of the families, actors, tasks and pools that any node has started."""
+
+    async def forget_on_other_nodes(self, subject: Subject) -> None:
+        """Have every other node call `Purger.forget_here`, and wait until each has."""
+
+    def place_family(self, family: Members) -> None: ...
+    def place_pool(self, inbox: Inbox) -> None: ...
+    async def place_actor(self, parent: Branch, path: str, make: Callable[[], Cell]) -> None: ...
+    async def alone(
+        self, path: str, work: Callable[..., Awaitable[None]], task_status: Any
+    ) -> None:
+        """Run a supervised task's function on one node at a time."""
+
+    async def settle(self) -> None:
+        """Take this node's share of what it has just placed."""
+
+    async def update(self, owner: str, change: Callable[[Json], Json]) -> Json:
+        """Compare and set, until it succeeds. `change` returns None to leave it as it is."""
+
+    async def claim(self, name: str, indexes: list[int]) -> tuple[int, Callable[[], None]]:
+        """Wait for one of these slots of a semaphore. Returns it, and what gives it back."""
+
+    def listen(self, topic: str, take: Callable[[Json], Awaitable[None]]) -> None: ...
+    def broadcast(self, topic: str, data: Json) -> None: ...
+    def close(self) -> None: ...

@@ -1,0 +1,33 @@
+"""The options of the trace. `open_system` needs them without importing `actorkit.trace`."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import attrs
+
+from supervisors.policy import check_count
+
+Redact = Callable[[str, str], str]
+
+
+@attrs.frozen(kw_only=True)
+class Tracing:
+    """How a system keeps its trace.
+
+    `redact(field, text)` returns what is stored in place of each text. A value of over `largest`
+    bytes is only summarised. Each of the `sinks` is an async function that is given lists of
+    finished spans.
+    """
+
+    redact: Redact | None = None
+    largest: int = 1_000_000
+    sinks: Sequence[Callable[[list[Any]], Awaitable[object]]] = ()
+
+    def __attrs_post_init__(self) -> None:
+        check_count("Tracing: largest", self.largest, least=0)
+        is_plain = callable(self.redact) and not inspect.iscoroutinefunction(self.redact)
+        if not (self.redact is None or is_plain):
+            raise TypeError("Tracing: redact is a plain function of a field's name and its text")
+        if not isinstance(self.sinks, list | tuple):
+            raise TypeError(f"Tracing: sinks takes a list, not {self.sinks!r}")
