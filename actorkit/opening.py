@@ -112,7 +112,7 @@ async def _open(
     trace: Tracing | None,
 ) -> AsyncIterator[System]:
     outer = current_runtime.get()
-    if outer is not None and outer.tap is not None and outer.tap.is_a_replay:
+    if outer is not None and outer.interceptor is not None and outer.interceptor.is_a_replay:
         raise RuntimeError("a replay cannot open another system: its tools would really run")
     runtime, node = Runtime(policy, sinks), None
     runtime.classifiers = classifiers

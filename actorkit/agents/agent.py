@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
 from ..codec import resolved, substitute
 from ..core.handlers import handler, query
 from .approvals import Approval
-from .audience import in_public
 from .budget import Budget
+from .current import current_session, own_turns, report
 from .errors import BadRequest, ModelError
 from .loop import history, recovery
 from .loop.aid import Aid
 from .loop.context import Context, ContextPolicy
 from .loop.conversation import Conversation
-from .loop.run import Run
+from .loop.run import AgentRun
 from .messages import Delta, Message
 from .models.model import Model
 from .participant import Participant, check_task, take_options
 from .result import Result
+from .subscribers import in_public
 from .tooling.actions import Toolset
 from .tooling.notes import Notes
 from .tooling.toolbox import Toolbox, edition_of
-from .whereabouts import current_session, own_turns, report
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -99,7 +99,7 @@ class Agent(Participant[Conversation], Generic[Output]):
             self.scratchpad = Conversation()
         if (session := current_session()) != self.scratchpad.session:
             self.scratchpad = Conversation(session=session)
-        return await Run(self, *checked_setup(self), budget).to_its_end(prompt)
+        return await AgentRun(self, *checked_setup(self), budget).to_its_end(prompt)
 
     @_runs
     async def run_stream(

@@ -13,11 +13,11 @@ from supervisors.branch import Branch
 
 from ..base import stored_as
 from ..core.cell import Cell
-from ..core.tap import wait_reason
+from ..core.interceptor import wait_reason
 from ..core.turns import Turns
 from ..durable.current import current_journal, journal_of
 from ..tools.tool import Tool
-from .whereabouts import own_turns, report
+from .current import own_turns, report
 
 if TYPE_CHECKING:
     from .participant import Participant
@@ -81,8 +81,8 @@ def waiting_below(node: object) -> Iterator[Approval]:
 
 def _show(agent: Participant[Any], approval: Approval) -> None:
     """A worker has no stream of its own, so its request goes to that of the one it works for."""
-    if agent._actorkit_audience is not None:
-        agent._actorkit_audience.tell(approval)
+    if agent._actorkit_subscribers is not None:
+        agent._actorkit_subscribers.tell(approval)
     elif agent._actorkit_boss is not None:
         _show(agent._actorkit_boss, approval)
 
@@ -94,7 +94,7 @@ def _listed(turns: Turns, approval: Approval) -> Iterator[None]:
     def others() -> list[Any]:
         return [each for each in _entries(turns) if each["approval"]["id"] != approval.id]
 
-    message = None if (journal := journal_of(turns)) is None else journal.ticket.key
+    message = None if (journal := journal_of(turns)) is None else journal.stored_message.key
     turns.write_ledger(_KEY, [*others(), {"approval": attrs.asdict(approval), "message": message}])
     try:
         yield
@@ -105,5 +105,8 @@ def _listed(turns: Turns, approval: Approval) -> Iterator[None]:
 
 def _entries(turns: Turns) -> list[Any]:
     entries = (turns.ledger or {}).get(_KEY, [])
-    unfinished = {None, *(ticket.key for ticket in getattr(turns.inbox, "tickets", ()))}
+    unfinished = {
+        None,
+        *(stored_message.key for stored_message in getattr(turns.inbox, "stored_messages", ())),
+    }
     return [each for each in entries if each["message"] in unfinished]

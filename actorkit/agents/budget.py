@@ -11,7 +11,7 @@ import attrs
 from supervisors.policy import check_count, check_seconds
 
 from ..base import stored_as
-from ..core.tap import current_tap, noted
+from ..core.interceptor import current_interceptor, noted
 from .messages import Usage
 from .result import StopReason
 
@@ -95,12 +95,14 @@ class Meter:
 
     def show(self) -> None:
         """In the trace of the caller's turn: what is spent, and the limit."""
-        if (tap := current_tap()) is not None:
+        if (interceptor := current_interceptor()) is not None:
             spent = {"steps": self.steps, "tokens": self.usage.tokens, "seconds": self.seconds}
             limits = (
                 it if it < math.inf else None for it in (self._limit, self._tokens, self._seconds)
             )
-            tap.annotate({"budget": {name: [it, next(limits)] for name, it in spent.items()}})
+            interceptor.annotate(
+                {"budget": {name: [it, next(limits)] for name, it in spent.items()}}
+            )
 
     def judge_step(self, fruitful: bool, planned: int = 0) -> None:
         """The limit grows with the length of the plan, and while most steps bring something new."""
@@ -155,9 +157,8 @@ class Meter:
         if steps < among:
             return "steps"
         reserve = self._reserve
-        if (
-            final_input is None and tokens < math.inf
-        ):  # It gives the answer, so it gets the reserve.
+        if final_input is None and tokens < math.inf:
+            # It gives the answer, so it gets the reserve.
             reserve = min(self.kept_back(0) / tokens, _LARGEST_RESERVE)
         return Budget(
             steps=(steps // among, most // among),

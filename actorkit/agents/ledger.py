@@ -6,8 +6,8 @@ from operator import add
 from typing import Any
 
 from ..core.turns import Turns
+from .current import current_turns
 from .messages import Usage
-from .whereabouts import current_turns
 
 _KEY = "usage"
 

@@ -10,12 +10,12 @@ from ..core.events import logger
 from ..core.handlers import query
 from ..core.signals import Signal
 from .approvals import Approval, waiting_below
-from .audience import Audience
 from .budget import Budget
 from .errors import BadRequest
 from .ledger import usage_of
 from .messages import Usage
 from .models.model import Model
+from .subscribers import Subscribers
 
 S = TypeVar("S")
 
@@ -26,7 +26,7 @@ class Participant(Actor[S]):
     budget: Budget = Budget()
 
     _actorkit_boss: Participant[Any] | None = None
-    _actorkit_audience: Audience | None = None
+    _actorkit_subscribers: Subscribers | None = None
     _actorkit_works_for_parent = False
     """Its tasks end with the parent's turn that gave them."""
 

@@ -35,7 +35,7 @@ class Future(Protocol):
     def __await__(self) -> Generator[Any, None, None]: ...
 
 
-class Scrubber(Protocol):
+class SecretMasker(Protocol):
     """Knows the values that one semaphore lends."""
 
     def __call__(self, error: BaseException, /) -> None: ...
@@ -58,7 +58,7 @@ class Loop:
         self.thread = threading.current_thread()
         self.signal_waits = 0
         self.simulator: Simulator | None = None
-        self.scrubbers: WeakSet[Scrubber] = WeakSet()
+        self.scrubbers: WeakSet[SecretMasker] = WeakSet()
         self.semaphores: WeakSet[Any] = WeakSet()
         """The state of each that has been used here, to be shown."""
         self.epoch: float | None = None

@@ -16,7 +16,7 @@ from ..store.postgres import PostgresStore, address_of
 from ..store.sqlite import SQLiteStore
 from ..trace import forking
 from ..trace import reports as report
-from ..trace.reader import NotFound, Shelf
+from ..trace.reader import NotFound, TraceRecords
 from ..trace.reports import Report
 from .options import file_argument, reports, shelf_of
 from .terminal import say
@@ -102,13 +102,13 @@ async def migrate(file: str, url: str) -> Report:
     return {"records": await migrating.migrate(SQLiteStore(file), PostgresStore(url))}
 
 
-async def _leave(file: str, shelf: Shelf, request: str) -> Report:
+async def _leave(file: str, shelf: TraceRecords, request: str) -> Report:
     async with store_at(file)._visit() as visit:
         await visit.leave(request, shelf.now)
     return {"request": json.loads(request), "program": shelf.state}
 
 
-async def _may_be_durable(shelf: Shelf, path: str) -> bool:
+async def _may_be_durable(shelf: TraceRecords, path: str) -> bool:
     families = [
         it["path"] for it in (shelf.picture or {}).get("nodes", ()) if it["kind"] == "family"
     ]

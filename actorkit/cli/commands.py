@@ -10,7 +10,7 @@ import attrs
 import click
 
 from ..trace import reports as report
-from ..trace.reader import NotFound, Shelf, Trace
+from ..trace.reader import NotFound, Trace, TraceRecords
 from ..trace.reports import Report
 from . import views
 from .changing import fork, migrate, retry, signal
@@ -160,7 +160,7 @@ async def receipts(file: str, job: str | None, limit: int, before: str | None) -
         return await report.receipts(shelf, job, limit, before)
 
 
-async def _newest(shelf: Shelf, failed: bool = False) -> str:
+async def _newest(shelf: TraceRecords, failed: bool = False) -> str:
     found, _ = await shelf.runs(1, None, failed, None)
     if not found:
         raise NotFound("no run has failed" if failed else "the trace has no runs yet")

@@ -8,7 +8,7 @@ import click
 from ..base import needs_extra
 from ..trace.exporting import as_log_line, batches_of
 from ..trace.otel import OpenTelemetry
-from ..trace.reader import NotFound, Shelf, Trace
+from ..trace.reader import NotFound, Trace, TraceRecords
 from ..trace.trajectories import Trajectories
 from .options import file_argument, run, shelf_of, since_when
 
@@ -55,19 +55,23 @@ def _exporter(endpoint: str | None, content: bool) -> OpenTelemetry:
     return OpenTelemetry(OTLPSpanExporter(endpoint), content=content)
 
 
-async def _send(shelf: Shelf, run_id: str | None, since: float, sink: OpenTelemetry) -> None:
+async def _send(shelf: TraceRecords, run_id: str | None, since: float, sink: OpenTelemetry) -> None:
     count = 0
     async for batch in batches_of(shelf, run_id, since):
         count += await sink(list(map(shelf.public, batch)))
     click.echo(json.dumps({"exported": count}))
 
 
-async def _log_lines(shelf: Shelf, run_id: str | None, since: float) -> AsyncIterator[list[object]]:
+async def _log_lines(
+    shelf: TraceRecords, run_id: str | None, since: float
+) -> AsyncIterator[list[object]]:
     async for batch in batches_of(shelf, run_id, since):
         yield [as_log_line(shelf.public(span)) for span in batch]
 
 
-async def _chats(shelf: Shelf, run_id: str | None, since: float) -> AsyncIterator[list[object]]:
+async def _chats(
+    shelf: TraceRecords, run_id: str | None, since: float
+) -> AsyncIterator[list[object]]:
     seen, trajectories = set(), Trajectories(shelf)
     async for batch in batches_of(shelf, run_id, since):
         calls = (it for it in batch if it["kind"] == "model" and "turn" in it)

@@ -19,7 +19,7 @@ from supervisors.logs import escape_controls
 from ..base import StoreError
 from ..core.credentials import mask_credentials
 from ..durable.kinds import reading
-from ..trace.reader import NotFound, Shelf, open_trace
+from ..trace.reader import NotFound, TraceRecords, open_trace
 from ..trace.reports import Report
 
 MOST_IN_A_PAGE = 1000
@@ -59,7 +59,7 @@ def reports(view: Callable[[Report], None]) -> Callable[[Callable[..., Awaitable
 
 
 @asynccontextmanager
-async def shelf_of(file: str) -> AsyncIterator[Shelf]:
+async def shelf_of(file: str) -> AsyncIterator[TraceRecords]:
     async with open_trace(file) as trace:
         try:
             yield trace._shelf

@@ -11,9 +11,9 @@ from ..codec import Json
 from ..core.runtime import Runtime
 from ..core.signals import Pausing
 from ..durable.kinds import PASSING_REPLIES_LAST
-from ..waitgraph import current_strand, refresh_pause
+from ..waitgraph import current_wait_node, refresh_pause
+from .channel import EnvelopeChannel
 from .layout import group_of
-from .mail import Mail
 from .placement import TICK, Placement
 
 _SILENCE = 4 * TICK
@@ -25,13 +25,13 @@ class Far(Pausing):
     __slots__ = ("call",)
 
     def __init__(self, call: Call) -> None:
-        super().__init__(call.text, current_strand())
+        super().__init__(call.text, current_wait_node())
         self.call = call
 
     def pause(self, is_paused: bool) -> None:
         if is_paused and not (self._pausing or self.is_over()):
             self._count(1)
-            refresh_pause(self.strand)
+            refresh_pause(self.wait_node)
         elif not is_paused:
             self._resume()
 
@@ -50,15 +50,15 @@ class Call:
         self.deadlock: Deadlock | None = None
 
 
-class Calls:
-    def __init__(self, runtime: Runtime, placement: Placement, mail: Mail) -> None:
-        self._runtime, self._placement, self._mail = runtime, placement, mail
+class RemoteCalls:
+    def __init__(self, runtime: Runtime, placement: Placement, channel: EnvelopeChannel) -> None:
+        self._runtime, self._placement, self._channel = runtime, placement, channel
         self._time, self._serials = runtime.loop.time, itertools.count(1)
         self.open: dict[str, Call] = {}
 
     @contextmanager
     def opened(self, unit: str | None, envelope: Json, text: str) -> Iterator[Call]:
-        id = envelope["call"] = f"{self._mail.name}-{next(self._serials)}"
+        id = envelope["call"] = f"{self._channel.name}-{next(self._serials)}"
         call = self.open[id] = Call(id, unit, envelope, text, self._time())
         try:
             yield call
@@ -128,14 +128,14 @@ class Calls:
     def _send(self, call: Call) -> None:
         call.sent_at = self._time()
         if call.unit is None and call.node is None:
-            return self._mail.send(self._mail.of_pool(call.envelope["path"]), call.envelope)
+            return self._channel.send(self._channel.of_pool(call.envelope["path"]), call.envelope)
         if call.unit is not None:
             call.node = self._placement.owner_of(call.unit)
         if call.node is not None:
-            self._mail.to_node(call.node, call.envelope)
+            self._channel.to_node(call.node, call.envelope)
 
     def _withdraw(self, call: Call) -> None:
         envelope = {"verb": "cancel", "call": call.id, "deadlock": call.deadlock is not None}
-        self._mail.to_all(envelope) if call.node is None else self._mail.to_node(
+        self._channel.to_all(envelope) if call.node is None else self._channel.to_node(
             call.node, envelope
         )

@@ -7,30 +7,32 @@ from __future__ import annotations
 from ..base import Deadlock
 from ..codec import Json
 from ..core.runtime import Runtime
-from ..waitgraph import Strand, blockers_of, describe_activity, line_of_wait
-from .calls import Call, Calls, Far
-from .mail import Mail
+from ..waitgraph import WaitNode, blockers_of, describe_activity, line_of_wait
+from .calls import Call, Far, RemoteCalls
+from .channel import EnvelopeChannel
 from .placement import TICK
-from .serving import Desk
+from .request_server import RequestServer
 
 _LONGEST = 100
 
 
 class Cycles:
-    def __init__(self, runtime: Runtime, calls: Calls, desk: Desk, mail: Mail) -> None:
-        self._runtime, self._calls, self._desk, self._mail = runtime, calls, desk, mail
+    def __init__(
+        self, runtime: Runtime, calls: RemoteCalls, server: RequestServer, channel: EnvelopeChannel
+    ) -> None:
+        self._runtime, self._calls, self._server, self._channel = runtime, calls, server, channel
 
     def send_probes(self) -> None:
         old = self._runtime.loop.time() - TICK
         for call in list(self._calls.open.values()):
-            if call.wait and call.began < old and _is_waited_for(call.wait.strand):
+            if call.wait and call.began < old and _is_waited_for(call.wait.wait_node):
                 self._pass_on(call, call.id, [])
 
     def take(self, probe: Json) -> None:
-        served = self._desk.served.get(probe["call"])
-        if served is None or served.strand is None or len(probe["rows"]) > _LONGEST:
+        served = self._server.served.get(probe["call"])
+        if served is None or served.wait_node is None or len(probe["rows"]) > _LONGEST:
             return
-        for far, way in _behind(served.strand):
+        for far, way in _behind(served.wait_node):
             rows = [
                 *probe["rows"],
                 *([it.name, describe_activity(it), line_of_wait(it)] for it in way),
@@ -42,7 +44,7 @@ class Cycles:
 
     def _pass_on(self, call: Call, origin: str, rows: list[list[str]]) -> None:
         if call.node is not None:
-            self._mail.to_node(
+            self._channel.to_node(
                 call.node, {"verb": "probe", "call": call.id, "origin": origin, "rows": rows}
             )
 
@@ -52,19 +54,19 @@ class Cycles:
         title = f"{', '.join(names)} wait for each other, across nodes"
         advice = "Let one of them go on without waiting: use tell or a @query."
         far.break_with(error := Deadlock("\n".join([title, *lines, advice]), names))
-        self._runtime.events.deadlock(far.strand.name, error)
+        self._runtime.events.deadlock(far.wait_node.name, error)
 
 
-def _is_waited_for(strand: Strand) -> bool:
-    return bool(strand.serves) and not strand.paused
+def _is_waited_for(wait_node: WaitNode) -> bool:
+    return bool(wait_node.serves) and not wait_node.paused
 
 
-def _behind(start: Strand) -> list[tuple[Far, list[Strand]]]:
+def _behind(start: WaitNode) -> list[tuple[Far, list[WaitNode]]]:
     """The waits for other nodes without which it cannot go on, each with the way there."""
-    found, seen, ways = [], {start}, [(start, list[Strand]())]
-    for strand, way in ways:
-        wait, blockers = strand.wait, blockers_of(strand)
-        if isinstance(wait, Far) and not (wait.is_over() or strand.is_cancelled()):
+    found, seen, ways = [], {start}, [(start, list[WaitNode]())]
+    for wait_node, way in ways:
+        wait, blockers = wait_node.wait, blockers_of(wait_node)
+        if isinstance(wait, Far) and not (wait.is_over() or wait_node.is_cancelled()):
             found.append((wait, way))
         elif wait is not None and (wait.needs_all or len(blockers) == 1):
             ways += [(each, [*way, each]) for each in blockers if each not in seen]

@@ -14,7 +14,7 @@ from ..core import supervised
 from ..core.cell import Cell
 from ..core.parent import start_child
 from ..durable.erasing import Eraser
-from ..durable.family import Members
+from ..durable.family import FamilySupervisor
 from .calls import Far
 from .layout import SHARDS, shard_of
 from .placement import TICK, Placement
@@ -27,7 +27,7 @@ _LONGEST_GRACE = 30
 class Shards:
     kind = "family"
 
-    def __init__(self, family: Members, placement: Placement, eraser: Eraser) -> None:
+    def __init__(self, family: FamilySupervisor, placement: Placement, eraser: Eraser) -> None:
         self._family, self._placement, self._eraser = family, placement, eraser
         self.units = [f"{family.path}//{number:02}" for number in range(SHARDS)]
         family.is_ours = lambda name: shard_of(family.path, name) in placement.held
@@ -69,7 +69,7 @@ def _is_at_work(cell: Cell) -> bool:
     """What only waits for a signal, or for another node, loses nothing by running again."""
     turns = cell.turns
     return turns.message is not None and not (
-        turns.strand.paused or isinstance(turns.strand.wait, Far)
+        turns.wait_node.paused or isinstance(turns.wait_node.wait, Far)
     )
 
 

@@ -18,46 +18,49 @@ from ..core.events import Feed
 from ..core.inbox import Inbox
 from ..core.parent import start_or_adopt
 from ..core.supervised import Task
-from ..durable.family import Members
+from ..durable.family import FamilySupervisor
 from ..durable.storage import Storage
 from ..durable.store import DAY, Record
 from ..durable.subject import Subject
-from .calls import Calls
+from .calls import RemoteCalls
+from .channel import EnvelopeChannel
 from .cycles import Cycles
 from .groups import Shards, Single, keep_running
-from .home import Home
 from .layout import OWNER, RETIRED
-from .mail import Mail
+from .local_delivery import LocalDelivery
+from .nats_connection import NatsConnection, open_connection
+from .outbox import Outbox
 from .placement import TICK, Placement
-from .post import Post
-from .sending import Sending
-from .serving import Desk
+from .request_server import RequestServer
+from .route import ClusterRoute
 from .settings import Cluster
 from .sharing import Sharing
-from .wire import Wire, open_wire
 
 _BRIEFLY = 0.01
 
 
 @asynccontextmanager
 async def join(storage: Storage, cluster: Cluster) -> AsyncIterator[OwnNode]:
-    async with open_wire(cluster) as wire:
-        yield OwnNode(storage, wire, cluster._lease)
+    async with open_connection(cluster) as connection:
+        yield OwnNode(storage, connection, cluster._lease)
 
 
 class OwnNode:
-    def __init__(self, storage: Storage, wire: Wire, lease: float) -> None:
+    def __init__(self, storage: Storage, connection: NatsConnection, lease: float) -> None:
         self._storage, self._runtime = storage, (runtime := storage.runtime)
-        self._mail = mail = Mail(storage, wire, self._take)
+        self._channel = channel = EnvelopeChannel(storage, connection, self._take)
         self.placement = placement = Placement(
-            storage, lease, lambda: mail.to_all({"verb": "look"})
+            storage, lease, lambda: channel.to_all({"verb": "look"})
         )
-        self._post = post = Post(storage, placement, mail)
-        self._calls, home = Calls(runtime, placement, mail), Home(storage, placement, post)
-        self._desk = Desk(storage, home, mail)
-        self._cycles = Cycles(runtime, self._calls, self._desk, mail)
-        self._sending = Sending(storage, placement, home, post, self._calls, mail)
-        self._sharing = Sharing(storage, placement, mail)
+        self._outbox = outbox = Outbox(storage, placement, channel)
+        self._calls, local = (
+            RemoteCalls(runtime, placement, channel),
+            LocalDelivery(storage, placement, outbox),
+        )
+        self._server = RequestServer(storage, local, channel)
+        self._cycles = Cycles(runtime, self._calls, self._server, channel)
+        self._sending = ClusterRoute(storage, placement, local, outbox, self._calls, channel)
+        self._sharing = Sharing(storage, placement, channel)
         self.update, self.claim, self.settle = (
             self._sharing.update,
             self._sharing.claim,
@@ -72,7 +75,7 @@ class OwnNode:
     # Its life.
 
     async def open(self) -> None:
-        self._mail.start()
+        self._channel.start()
         await self.placement.settle()
         if not self.placement.membership.life:
             raise StoreError("this node could not join its cluster: is the store writable?")
@@ -89,26 +92,26 @@ class OwnNode:
         placement = self.placement
         for path in placement.pools:
             if placement.others_offer(path):
-                self._mail.wire.unsubscribe(self._mail.of_pool(path))
+                self._channel.connection.unsubscribe(self._channel.of_pool(path))
         placement.is_leaving, placement.must_be_gone_by = True, anyio.current_time() + drain
         with anyio.move_on_after(drain + shutdown):
             await placement.settle()
             with suppress(StoreError):
-                await self._post.look()
-            while placement.is_handing_over() or (self._post.is_busy() and placement.may_wait()):
+                await self._outbox.look()
+            while placement.is_handing_over() or (self._outbox.is_busy() and placement.may_wait()):
                 await anyio.sleep(_BRIEFLY)
                 if not placement.membership.is_sure():
                     break  # The store is away, so nothing can be handed over.
 
     def close(self) -> None:
         self._chores.cancel()
-        for served in list(self._desk.served.values()):
+        for served in list(self._server.served.values()):
             served.cancel(False)
         for call in self._calls.open.values():
             if call.wait is not None:
                 call.wait.fail(self._runtime.absent(call.envelope["path"]))
         write = self._storage.writer.write(self.placement.departure())
-        write.then(lambda _: self._mail.to_all({"verb": "look"}))
+        write.then(lambda _: self._channel.to_all({"verb": "look"}))
 
     async def _do_chores(self) -> None:
         async def watch_the_calls() -> None:
@@ -116,10 +119,10 @@ class OwnNode:
                 await self.placement.changed()
                 self._calls.look_after()
 
-        async def watch_the_post() -> None:
+        async def watch_the_outbox() -> None:
             while True:
                 with suppress(StoreError):
-                    await self._post.look()
+                    await self._outbox.look()
                 await anyio.sleep(TICK)
 
         current_runtime.set(self._runtime)
@@ -128,7 +131,7 @@ class OwnNode:
                 for chore in (
                     self.placement.run,
                     watch_the_calls,
-                    watch_the_post,
+                    watch_the_outbox,
                     self._events.run,
                 ):
                     tasks.start_soon(chore)
@@ -140,11 +143,13 @@ class OwnNode:
         placement, now = self.placement, self._runtime.loop.time()
         for path in [it for it in placement.pools if not self._runtime.can_reach(it)]:
             placement.pools.discard(path)
-            self._mail.wire.unsubscribe(self._mail.of_pool(path))
+            self._channel.connection.unsubscribe(self._channel.of_pool(path))
         # An asker that is not listed may have just joined, or be about to join again.
-        askers = {it.asker for it in self._desk.served.values()} - placement.membership.beats.keys()
+        askers = {
+            it.asker for it in self._server.served.values()
+        } - placement.membership.beats.keys()
         self._strangers = {name: self._strangers.get(name, now) for name in askers}
-        self._desk.report(lambda name: now - self._strangers.get(name, now) > 4 * TICK)
+        self._server.report(lambda name: now - self._strangers.get(name, now) > 4 * TICK)
         self._calls.look_after()
         self._cycles.send_probes()
 
@@ -159,19 +164,21 @@ class OwnNode:
 
     async def forget_on_other_nodes(self, subject: Subject) -> None:
         await self.placement.settle()  # A node may have just joined.
-        for node in sorted(self.placement.membership.beats.keys() - {self._mail.name}):
+        for node in sorted(self.placement.membership.beats.keys() - {self._channel.name}):
             await self._sending.forget(node, subject)
 
     # Placing.
 
-    def place_family(self, family: Members) -> None:
+    def place_family(self, family: FamilySupervisor) -> None:
         self.placement.groups[family.path] = Shards(family, self.placement, self._storage.eraser)
         self.placement.sum_up()
 
     def place_pool(self, inbox: Inbox) -> None:
         self.placement.pools.add(inbox.path)
         self.placement.sum_up()
-        self._mail.wire.subscribe(self._mail.of_pool(inbox.path), self._mail.arrived, "workers")
+        self._channel.connection.subscribe(
+            self._channel.of_pool(inbox.path), self._channel.arrived, "workers"
+        )
 
     async def place_actor(self, parent: Branch, path: str, make: Callable[[], Cell]) -> None:
         async def wait_for_its_turn(*, task_status: Any) -> None:
@@ -202,17 +209,17 @@ class OwnNode:
         self._topics.setdefault(topic, {})[take] = None
 
     def broadcast(self, topic: str, data: Json) -> None:
-        self._mail.to_all({"verb": "event", "topic": topic, "data": data})
+        self._channel.to_all({"verb": "event", "topic": topic, "data": data})
 
     async def _pass_to_topic(self, envelope: Json) -> None:
         for take in list(self._topics.get(envelope["topic"], ())):
             try:
                 await take(envelope["data"])
             except (ValueError, TypeError, LookupError) as error:
-                self._mail.refuse(error)
+                self._channel.refuse(error)
 
     def _take(self, envelope: Json) -> None:
-        verb, is_own = envelope["verb"], envelope["from"] == self._mail.name
+        verb, is_own = envelope["verb"], envelope["from"] == self._channel.name
         if verb == "answer":
             self._calls.answered(envelope)
         elif verb in ("ask", "tell", "stream", "order"):
@@ -222,20 +229,20 @@ class OwnNode:
                 raise DataError("its call has no id")
             if unit is None and self.placement.kinds.get(path) != "pool":
                 answer = {"verb": "answer", "call": envelope["call"], "n": envelope.get("n")}
-                self._mail.to_node(envelope["from"], answer | {"moved": True})
+                self._channel.to_node(envelope["from"], answer | {"moved": True})
                 raise DataError(f"{path!r:.100} is not offered to the cluster")
-            self._desk.take(envelope, unit)
+            self._server.take(envelope, unit)
         elif verb == "forget":
             if self._has_started:  # Until then it can run no task, and is asked again.
-                self._desk.take(envelope, None)
+                self._server.take(envelope, None)
         elif verb == "post":
-            self._post.deliver_soon(
+            self._outbox.deliver_soon(
                 self.placement.unit_of(envelope["path"]) or "", envelope["path"]
             )
         elif verb == "working":
             self._calls.heard_of(envelope)
         elif verb == "cancel":
-            self._desk.cancel(envelope)
+            self._server.cancel(envelope)
         elif verb == "probe":
             self._cycles.take(envelope)
         elif verb not in ("look", "slot", "event"):

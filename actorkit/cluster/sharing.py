@@ -16,9 +16,9 @@ from ..codec import Json, dumps
 from ..durable import kinds
 from ..durable.storage import Storage
 from ..durable.store import DAY, Conflict, Expect, Record
-from ..waitgraph import Watched, current_strand
+from ..waitgraph import Watched, current_wait_node
+from .channel import EnvelopeChannel
 from .layout import BEAT, OWNER, SLOT
-from .mail import Mail
 from .placement import TICK, Placement
 
 _SHARED = "shared"
@@ -36,8 +36,8 @@ class _Line(Watchable):
 
 
 class Sharing:
-    def __init__(self, storage: Storage, placement: Placement, mail: Mail) -> None:
-        self._storage, self._runtime, self._mail = storage, storage.runtime, mail
+    def __init__(self, storage: Storage, placement: Placement, channel: EnvelopeChannel) -> None:
+        self._storage, self._runtime, self._channel = storage, storage.runtime, channel
         self._placement, self._membership = placement, placement.membership
         self._lines: dict[str, _Line] = {}
 
@@ -55,7 +55,7 @@ class Sharing:
     async def claim(self, name: str, indexes: list[int]) -> tuple[int, Callable[[], None]]:
         line, time = self._lines.setdefault(name, _Line()), self._runtime.loop.time
         with Watched(
-            current_strand(), {}, f"waits for {name} on other nodes", tuple, breakable=False
+            current_wait_node(), {}, f"waits for {name} on other nodes", tuple, breakable=False
         ):
             while True:
                 async with line.turn:
@@ -63,7 +63,7 @@ class Sharing:
                     news = line.news
                     if (found := await self._try(name, line, indexes)) is not None:
                         return found
-                self._mail.to_all({"verb": "slot", "name": name, "wanted": True})
+                self._channel.to_all({"verb": "slot", "name": name, "wanted": True})
                 with anyio.move_on_after(TICK if news == line.news else 0):
                     await line.changed()
 
@@ -104,6 +104,6 @@ class Sharing:
             if (now := self._runtime.loop.time()) < line.wanted_until:
                 line.not_before = now + _TO_LET_ANOTHER_IN  # Or this node would always be quicker.
             self.heard(news := {"verb": "slot", "name": name, "wanted": False})
-            self._mail.to_all(news)
+            self._channel.to_all(news)
 
         self._storage.writer.write([Expect(*record[:4]), kinds.delete_one(*record[:3])]).then(given)

@@ -3,7 +3,7 @@
 from .arguments import Arguments, decode_arguments, encode_arguments
 from .codec import Codec, dumps, refusal
 from .containers import Pair
-from .context import SHELVED, Entries
+from .context import ENTRIES_KEY, Entries
 from .digests import (
     Fingerprint,
     canonical_text,
@@ -17,7 +17,7 @@ from .digests import (
 from .exceptions import decode_error, encode_error
 from .measuring import MOST_BYTES, difference, is_larger, too_large
 from .scalars import TEXTS
-from .type_codec import TAG, TAGGED, Json, Misfit, pack, tag_of
+from .type_codec import TAG, TAGGED, Json, TypeMismatch, pack, tag_of
 from .type_hints import (
     Undefined,
     chunk_type,
@@ -29,8 +29,8 @@ from .type_hints import (
 )
 
 __all__ = [
+    "ENTRIES_KEY",
     "MOST_BYTES",
-    "SHELVED",
     "TAG",
     "TAGGED",
     "TEXTS",
@@ -39,8 +39,8 @@ __all__ = [
     "Entries",
     "Fingerprint",
     "Json",
-    "Misfit",
     "Pair",
+    "TypeMismatch",
     "Undefined",
     "canonical_text",
     "chunk_type",

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from ..values import Address, Version
 
-SHELVED = "$entries"
+ENTRIES_KEY = "$entries"
 
 
 class Host(Protocol):
@@ -20,14 +20,14 @@ class Host(Protocol):
     def address_of(self, path: str) -> Address: ...
 
 
-class Shelver(Protocol):
+class EntryStore(Protocol):
     """Stores the entries of a scratchpad's `Log`s and `Table`s as records of their own."""
 
-    def shelve(self, collection: Any, entry_type: Any) -> Any:
-        """Return the marker that stands for the collection: an object with the key `SHELVED`."""
+    def store_entries(self, collection: Any, entry_type: Any) -> Any:
+        """Return a marker that stands for the collection. It has the key `ENTRIES_KEY`."""
 
     def original(self, marker: Any) -> Any:
-        """Return the collection for which `shelve` made this marker."""
+        """Return the collection for which `store_entries` made this marker."""
 
 
 class Entries(list[Any]):
@@ -39,21 +39,29 @@ class Entries(list[Any]):
     """The version that was built from the entries, unless they were read as a list or a dict."""
 
 
-class Surroundings:
-    __slots__ = ("host", "shelver", "by_hand", "in_doubt", "made_up")
+class CodecContext:
+    __slots__ = (
+        "host",
+        "entry_store",
+        "by_hand",
+        "needs_round_trip_check",
+        "used_a_default_factory",
+    )
 
-    def __init__(self, host: Host, shelver: Shelver | None = None, by_hand: bool = False) -> None:
-        self.host, self.shelver = host, shelver
+    def __init__(
+        self, host: Host, entry_store: EntryStore | None = None, by_hand: bool = False
+    ) -> None:
+        self.host, self.entry_store = host, entry_store
         self.by_hand = by_hand
         """The JSON comes from an `upgrade` or another process, and may have no type tags."""
-        self.in_doubt = False
-        self.made_up = False
+        self.needs_round_trip_check = False
+        self.used_a_default_factory = False
         """A field was missing, and its default's factory may give another value the next time."""
 
 
-surroundings: ContextVar[Surroundings] = ContextVar("actorkit.codec_context")
+codec_context: ContextVar[CodecContext] = ContextVar("actorkit.codec_context")
 
 
-def doubt() -> None:
+def require_round_trip_check() -> None:
     """Have the whole value read back and compared, because this part might come back changed."""
-    surroundings.get().in_doubt = True
+    codec_context.get().needs_round_trip_check = True

@@ -20,7 +20,7 @@ from .codec import dumps
 from .measuring import check_size
 from .records import EMPTY_FACTORIES, fields_of
 from .scalars import TEXTS
-from .type_codec import Json, Misfit
+from .type_codec import Json, TypeMismatch
 from .type_hints import plain_function
 
 
@@ -40,8 +40,8 @@ def fingerprint(title: str, *parts: object) -> Fingerprint:
     try:
         check_size(parts, skip_versioned=False)
         return Fingerprint(_hash(canon.of(parts)), canon.defaults)
-    except Misfit as misfit:
-        raise DataError(f"{title} {misfit}, so a later run could not recognise it") from None
+    except TypeMismatch as mismatch:
+        raise DataError(f"{title} {mismatch}, so a later run could not recognise it") from None
 
 
 def canonical_text(value: object) -> str:
@@ -135,7 +135,7 @@ class _Canon:
             return [stored_class_name(kind), self.of(self._unusual_fields(value))]
         if isinstance(value, type):
             return ["class", title_of(value)]
-        raise Misfit(f"has a part of type {kind.__name__}, which has no form in JSON")
+        raise TypeMismatch(f"has a part of type {kind.__name__}, which has no form in JSON")
 
     def _unusual_fields(self, record: Any) -> dict[str, Any]:
         kind = type(record)

@@ -1,4 +1,4 @@
-"""The form of each declared type, and the forms that choose among others."""
+"""Choosing the codec for a declared type, and the codecs of unions, enums, refs and models."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from ..values import Address, Log, Table, is_model, is_record
 from .containers import (
     MAPPINGS,
     SEQUENCES,
-    MappingForm,
+    MappingCodec,
     Pair,
-    SequenceForm,
-    TypedDictForm,
-    VersionedForm,
+    SequenceCodec,
+    TypedDictCodec,
+    VersionedCodec,
 )
-from .context import doubt, surroundings
-from .records import RecordForm
-from .scalars import TEXTS, Float, Native, Text
-from .type_codec import Form, Json, Misfit, is_written_by_hand, name_of_type, tag_of
+from .context import codec_context, require_round_trip_check
+from .records import RecordCodec
+from .scalars import TEXTS, FloatCodec, NativeCodec, TextCodec
+from .type_codec import Json, TypeCodec, TypeMismatch, is_written_by_hand, name_of_type, tag_of
 from .type_hints import Undefined, substitute
 
 _BUILT_IN = (
@@ -57,68 +57,68 @@ _ABSTRACT: dict[Any, tuple[Any, ...]] = {
 
 
 @lru_cache(maxsize=4096)
-def form_of(kind: Any) -> Form:
+def codec_of(kind: Any) -> TypeCodec:
     kind = NoneType if kind is None else kind
     cls, args = get_origin(kind) or kind, get_args(kind)
     if kind in (Any, object, Undefined) or isinstance(kind, TypeVar | ForwardRef | str):
-        return _Undeclared()
+        return _UndeclaredCodec()
     if cls in (Union, UnionType):
-        return _Union(kind, args)
+        return _UnionCodec(kind, args)
     if cls is Literal:
-        return _Union(kind, ())
+        return _UnionCodec(kind, ())
     if cls in (Final, Annotated):
-        return form_of(args[0] if args else Any)
+        return codec_of(args[0] if args else Any)
     if hasattr(kind, "__supertype__"):  # A NewType.
-        return form_of(kind.__supertype__)
+        return codec_of(kind.__supertype__)
     if hasattr(cls, "__value__"):  # A `type` statement.
         given = dict(zip(cls.__type_params__, args, strict=False))
-        return form_of(substitute(cls.__value__, given))
+        return codec_of(substitute(cls.__value__, given))
     if cls in _ABSTRACT:
-        return _Union(kind, tuple(_concrete(each, args) for each in _ABSTRACT[cls]))
-    return _form_of_class(kind, cls) if isinstance(cls, type) else _Unknown(kind)
+        return _UnionCodec(kind, tuple(_concrete(each, args) for each in _ABSTRACT[cls]))
+    return _codec_of_class(kind, cls) if isinstance(cls, type) else _UnsupportedCodec(kind)
 
 
-def _form_of_class(kind: Any, cls: type) -> Form:
+def _codec_of_class(kind: Any, cls: type) -> TypeCodec:
     if cls in (NoneType, bool, int, str):
-        return Native(kind)
+        return NativeCodec(kind)
     if cls is float:
-        return Float(kind)
+        return FloatCodec(kind)
     if cls in TEXTS:
-        return Text(kind, *TEXTS[cls])
+        return TextCodec(kind, *TEXTS[cls])
     if issubclass(cls, PurePath):
-        return Text(kind, str, cls)
+        return TextCodec(kind, str, cls)
     if issubclass(cls, Enum):
-        return _Enum(kind)
+        return _EnumCodec(kind)
     if issubclass(cls, Address):
-        return _Ref(kind)
+        return _RefCodec(kind)
     if issubclass(cls, Log | Table):
-        return VersionedForm(kind, form_of)
+        return VersionedCodec(kind, codec_of)
     if cls in SEQUENCES or cls is Pair:
-        return SequenceForm(kind, form_of)
+        return SequenceCodec(kind, codec_of)
     if cls in MAPPINGS:
-        return MappingForm(kind, form_of)
+        return MappingCodec(kind, codec_of)
     if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
-        return TypedDictForm(kind, form_of)
+        return TypedDictCodec(kind, codec_of)
     if is_model(cls):
-        return _Model(kind)
+        return _PydanticCodec(kind)
     if is_record(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
-        return RecordForm(kind, form_of, _BUILT_IN_TAGS)
-    return _Unknown(kind)
+        return RecordCodec(kind, codec_of, _BUILT_IN_TAGS)
+    return _UnsupportedCodec(kind)
 
 
 def _concrete(cls: Any, args: tuple[Any, ...]) -> Any:
     return cls[(*args, ...) if cls is tuple else args] if args else cls
 
 
-class _Unknown(Form):
+class _UnsupportedCodec(TypeCodec):
     def write(self, value: Any) -> Json:
-        raise Misfit(f"is declared as {name_of_type(self.kind)}, which has no form in JSON")
+        raise TypeMismatch(f"is declared as {name_of_type(self.kind)}, which has no form in JSON")
 
     def read(self, data: Json) -> Any:
         return self.write(data)
 
 
-class _Union(Form):
+class _UnionCodec(TypeCodec):
     """Also a `Literal`, which is a union of values."""
 
     def __init__(self, kind: Any, kinds: tuple[Any, ...]) -> None:
@@ -126,54 +126,54 @@ class _Union(Form):
         self._kinds = kinds
 
     @cached_property
-    def members(self) -> list[Form]:
+    def members(self) -> list[TypeCodec]:
         if self.cls is Literal:
-            return [_Constant(value) for value in get_args(self.kind)]
-        forms = [form_of(kind) for kind in self._kinds]
-        return [one for form in forms for one in getattr(form, "members", [form])]
+            return [_LiteralCodec(value) for value in get_args(self.kind)]
+        codecs = [codec_of(kind) for kind in self._kinds]
+        return [one for codec in codecs for one in getattr(codec, "members", [codec])]
 
     @cached_property
-    def _by_tag(self) -> dict[str, list[Form]]:
-        tags = {form.tag for form in self.members}
-        return {tag: [form for form in self.members if form.tag == tag] for tag in tags}
+    def _by_tag(self) -> dict[str, list[TypeCodec]]:
+        tags = {codec.tag for codec in self.members}
+        return {tag: [codec for codec in self.members if codec.tag == tag] for tag in tags}
 
     def write(self, value: Any) -> Json:
-        misfits = []
-        for form in self.members:
-            if form.holds(value):
-                if len(self._by_tag[form.tag]) > 1:
-                    doubt()
+        mismatchs = []
+        for codec in self.members:
+            if codec.holds(value):
+                if len(self._by_tag[codec.tag]) > 1:
+                    require_round_trip_check()
                 try:
-                    return form.write(value)
-                except Misfit as misfit:
-                    misfits.append(misfit)
-        raise misfits[0] if misfits else self.wrong_value(value)
+                    return codec.write(value)
+                except TypeMismatch as mismatch:
+                    mismatchs.append(mismatch)
+        raise mismatchs[0] if mismatchs else self.wrong_value(value)
 
     def read(self, data: Json) -> Any:
-        misfits = []
-        for form in self._by_tag.get(tag_of(data)) or self._stand_in_for(data):
+        mismatchs = []
+        for codec in self._by_tag.get(tag_of(data)) or self._substitutes_for(data):
             try:
-                return form.read(data)
-            except Misfit as misfit:
-                misfits.append(misfit)
-        if not misfits:
+                return codec.read(data)
+            except TypeMismatch as mismatch:
+                mismatchs.append(mismatch)
+        if not mismatchs:
             raise self.wrong_data(data)
-        if len(misfits) > 1 and not misfits[0].place:
-            raise Misfit(f"is declared as {name_of_type(self.kind)}, none of which fits")
-        raise misfits[0]
+        if len(mismatchs) > 1 and not mismatchs[0].place:
+            raise TypeMismatch(f"is declared as {name_of_type(self.kind)}, none of which fits")
+        raise mismatchs[0]
 
-    def _stand_in_for(self, data: Json) -> list[Form]:
+    def _substitutes_for(self, data: Json) -> list[TypeCodec]:
         """No member has the stored type. Another may take its place, if there is no choice."""
-        others = [form for form in self.members if form.cls is not NoneType]
+        others = [codec for codec in self.members if codec.cls is not NoneType]
         if is_written_by_hand(data):
             return others
         tag = tag_of(data)
-        able = [form for form in others if form.accepts(tag)]
+        able = [codec for codec in others if codec.accepts(tag)]
         was_renamed = tag not in _BUILT_IN_TAGS
         return able if len(others if was_renamed else able) == 1 else []
 
 
-class _Undeclared(_Union):
+class _UndeclaredCodec(_UnionCodec):
     """Any of the types that need no class of the user's: stored data never names one to import."""
 
     def __init__(self) -> None:
@@ -183,85 +183,89 @@ class _Undeclared(_Union):
         kind = type(value)
         if kind in (str, int, bool, NoneType) or (kind is float and math.isfinite(value)):
             return value
-        return form_of(kind).write(value) if kind in (list, dict) else super().write(value)
+        return codec_of(kind).write(value) if kind in (list, dict) else super().write(value)
 
     def read(self, data: Json) -> Any:
         return super().read(data) if isinstance(data, list | dict) else data
 
-    def wrong_value(self, value: object) -> Misfit:
+    def wrong_value(self, value: object) -> TypeMismatch:
         kind: Any = type(value)
         name = name_of_type(kind)
-        if kind is object or isinstance(form_of(kind), _Unknown):
-            return Misfit(f"is of type {name}, which has no form in JSON")
-        return Misfit(
+        if kind is object or isinstance(codec_of(kind), _UnsupportedCodec):
+            return TypeMismatch(f"is of type {name}, which has no form in JSON")
+        return TypeMismatch(
             f"is of type {name}, but is not declared so: annotate it, with a class that can be"
             " found from the top level of the module"
         )
 
 
-class _Constant(Form):
+class _LiteralCodec(TypeCodec):
     def __init__(self, value: Any) -> None:
         super().__init__(type(value))
-        self._value, self._form = value, form_of(self.kind)
+        self._value, self._codec = value, codec_of(self.kind)
 
     def holds(self, value: object) -> bool:
         return type(value) is self.cls and value == self._value
 
     def write(self, value: Any) -> Json:
-        return self._form.write(value)
+        return self._codec.write(value)
 
     def read(self, data: Json) -> Any:
-        if not self.holds(value := self._form.read(data)):
-            raise Misfit(f"is declared as {self._value!r}, but was stored as another {self.tag}")
+        if not self.holds(value := self._codec.read(data)):
+            raise TypeMismatch(
+                f"is declared as {self._value!r}, but was stored as another {self.tag}"
+            )
         return value
 
 
-class _Enum(Form):
+class _EnumCodec(TypeCodec):
     def accepts(self, tag: str) -> bool:
         return tag in ("str", "int") or tag not in _BUILT_IN_TAGS
 
     def to_json(self, value: Enum) -> Json:
-        doubt()
-        return form_of(Any).write(value.value)
+        require_round_trip_check()
+        return codec_of(Any).write(value.value)
 
     def from_json(self, data: Json) -> Any:
-        value = form_of(Any).read(data)
+        value = codec_of(Any).read(data)
         try:
             member = self.cls(value)
         except ValueError:
             member = None
         if member is None or type(member.value) is not type(value):
-            raise Misfit(f"is declared as {self.tag}, which has no member for the stored value")
+            raise TypeMismatch(
+                f"is declared as {self.tag}, which has no member for the stored value"
+            )
         return member
 
 
-class _Ref(Form):
+class _RefCodec(TypeCodec):
     def holds(self, value: object) -> bool:
         return isinstance(value, Address)
 
     def to_json(self, value: Address) -> Json:
-        if not surroundings.get().host.owns(value):
-            raise Misfit(f"is a ref to {value.path} in another system")
+        if not codec_context.get().host.owns(value):
+            raise TypeMismatch(f"is a ref to {value.path} in another system")
         return value.path
 
     def from_json(self, data: Json) -> Address:
         if type(data) is not str:
             raise self.wrong_data(data)
-        return surroundings.get().host.address_of(data)
+        return codec_context.get().host.address_of(data)
 
 
-class _Model(Form):
+class _PydanticCodec(TypeCodec):
     """pydantic knows its own field types best."""
 
     def accepts(self, tag: str) -> bool:
         return tag == "dict" or tag not in _BUILT_IN_TAGS
 
     def to_json(self, value: Any) -> Json:
-        doubt()
-        return form_of(Any).write(self._dump(value))
+        require_round_trip_check()
+        return codec_of(Any).write(self._dump(value))
 
     def from_json(self, data: Json) -> Any:
-        plain = form_of(Any).read(data)
+        plain = codec_of(Any).read(data)
         try:
             return self._validate(plain, strict=True)
         except ValueError as error:
@@ -272,15 +276,15 @@ class _Model(Form):
                 return value
         except ValueError:
             pass
-        misfit = Misfit(f"does not fit {self.tag}: {first['msg']}")
-        misfit.place = "".join(f".{part}" for part in first["loc"])
-        raise misfit
+        mismatch = TypeMismatch(f"does not fit {self.tag}: {first['msg']}")
+        mismatch.place = "".join(f".{part}" for part in first["loc"])
+        raise mismatch
 
     def _dump(self, value: Any) -> Json:
         try:
             text = value.model_dump_json(round_trip=True, by_alias=False, warnings="error")
         except ValueError as error:
-            raise Misfit(f"is a {self.tag} that pydantic cannot write as JSON") from error
+            raise TypeMismatch(f"is a {self.tag} that pydantic cannot write as JSON") from error
         return json.loads(text)
 
     def _validate(self, plain: Json, strict: bool) -> Any:

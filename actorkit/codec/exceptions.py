@@ -50,14 +50,14 @@ def decode_error(codec: Codec, data: Json, declared: tuple[type[Exception], ...]
         try:
             error = _rebuild(codec, kind, data)
         except Exception:  # Its class has a constructor or fields that will not be bypassed.
-            error = _rebuild(codec, _namesake(data, Exception), data)
+            error = _rebuild(codec, _substitute_class(data, Exception), data)
     if "cause" in data:
         object.__setattr__(error, "__cause__", decode_error(codec, data["cause"]))
     return error
 
 
 def _rebuild(codec: Codec, kind: type[Exception] | None, data: Json) -> Exception:
-    kind = kind or _namesake(data, Exception)
+    kind = kind or _substitute_class(data, Exception)
     error = kind.__new__(kind)
     error.args = (data["text"],)
     for name, field in data.get("fields", {}).items():
@@ -66,11 +66,11 @@ def _rebuild(codec: Codec, kind: type[Exception] | None, data: Json) -> Exceptio
         else:
             vars(error)[name] = codec.decode(field, Any, name)
     if _text_of(error) != data["text"]:
-        return _rebuild(codec, _namesake(data, kind), data)
+        return _rebuild(codec, _substitute_class(data, kind), data)
     return error
 
 
-def _namesake(data: Json, base: type[Exception]) -> type[Exception]:
+def _substitute_class(data: Json, base: type[Exception]) -> type[Exception]:
     members = {"__module__": data["module"], "__qualname__": data["type"], "_stand_in": True}
     text = data["text"]
     return type(data["type"].rpartition(".")[2], (base,), members | {"__str__": lambda _: text})
@@ -79,18 +79,20 @@ def _namesake(data: Json, base: type[Exception]) -> type[Exception]:
 def _find(module: str, name: str, declared: tuple[type[Exception], ...]) -> type[Exception] | None:
     """A declared class may have moved to another module. Any other must be where it was."""
     short = name.rpartition(".")[2]
-    moved = [kind for base in declared for kind in _family(base) if kind.__name__ == short]
+    moved = [kind for base in declared for kind in _with_subclasses(base) if kind.__name__ == short]
     exact = [
-        kind for kind in moved or _family(Exception) if stored_error_name(kind) == (module, name)
+        kind
+        for kind in moved or _with_subclasses(Exception)
+        if stored_error_name(kind) == (module, name)
     ]
     return exact[-1] if exact else next(iter(moved), None)
 
 
-def _family(kind: type[Exception]) -> Iterator[type[Exception]]:
+def _with_subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
     if not hasattr(kind, "_stand_in"):
         yield kind
         for subclass in kind.__subclasses__():
-            yield from _family(subclass)
+            yield from _with_subclasses(subclass)
 
 
 def _text_of(error: BaseException) -> str:

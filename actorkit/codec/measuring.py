@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ..values import Log, Table, Versioned, field_names, is_record
-from .type_codec import Misfit
+from .type_codec import TypeMismatch
 
 MOST_BYTES = 64 * 2**20
 MOST_LEVELS = 100
@@ -28,8 +28,8 @@ def _fields_of_class(kind: type) -> list[str] | None:
     return field_names(kind) if is_record(kind) else None
 
 
-def too_large() -> Misfit:
-    return Misfit(f"is over the limit of {MOST_BYTES // 2**20} MB as JSON")
+def too_large() -> TypeMismatch:
+    return TypeMismatch(f"is over the limit of {MOST_BYTES // 2**20} MB as JSON")
 
 
 def check_size(value: object, *, skip_versioned: bool) -> None:
@@ -58,7 +58,7 @@ def _least_bytes(
         elif id(part) in known:
             size += known[id(part)]
         elif level >= MOST_LEVELS:
-            raise Misfit(f"is nested more than {MOST_LEVELS} deep, or contains itself")
+            raise TypeMismatch(f"is nested more than {MOST_LEVELS} deep, or contains itself")
         else:
             known[id(part)] = _least_bytes(_parts(part), level + 1, known, skip, most)
             size += known[id(part)]

@@ -1,4 +1,4 @@
-"""The form of attrs classes, dataclasses and named tuples, which cattrs takes apart and builds."""
+"""The codec of attrs classes, dataclasses and named tuples. cattrs takes them apart."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import attrs
 
 from ..values import Log, Table, slots_of
-from .context import doubt, surroundings
+from .context import codec_context, require_round_trip_check
 from .measuring import MOST_BYTES, other_attributes
-from .type_codec import TAG, Form, Json, Misfit, at, name_of_type
+from .type_codec import TAG, Json, TypeCodec, TypeMismatch, at, name_of_type
 from .type_hints import field_hints
 
 if TYPE_CHECKING:
@@ -27,10 +27,12 @@ _BUILDERS = ("__new__", "__init__", "__setattr__", "__getattribute__")
 _HOOKS = ("__post_init__", "__attrs_pre_init__", "__attrs_post_init__")
 
 
-class RecordForm(Form):
-    def __init__(self, kind: Any, form_of: Callable[[Any], Form], built_in: frozenset[str]) -> None:
+class RecordCodec(TypeCodec):
+    def __init__(
+        self, kind: Any, codec_of: Callable[[Any], TypeCodec], built_in: frozenset[str]
+    ) -> None:
         super().__init__(kind)
-        self._form_of, self._built_in = form_of, built_in
+        self._codec_of, self._built_in = codec_of, built_in
 
     def accepts(self, tag: str) -> bool:
         """The class may have been renamed, or have been a dict: its fields will tell."""
@@ -67,21 +69,21 @@ class RecordForm(Form):
 
     def to_json(self, value: Any) -> Json:
         if not self._is_plain or other_attributes(value):
-            doubt()
+            require_round_trip_check()
         try:
             return self._unstructure(value)
         except AttributeError as error:
-            raise Misfit(f"has no value for its field {error.name}") from None
+            raise TypeMismatch(f"has no value for its field {error.name}") from None
 
     def from_json(self, data: Json) -> Any:
         if not isinstance(data, dict):
             raise self.wrong_data(data)
         data = {name: field for name, field in data.items() if name != TAG}
         if len(data) < len(self._fields) and not self._made_anew <= data.keys():
-            surroundings.get().made_up = True
+            codec_context.get().used_a_default_factory = True
         try:
             return self._structure(data, self.cls)
-        except Misfit:
+        except TypeMismatch:
             raise
         except Exception as error:
             raise self._explain(data, error) from error
@@ -91,7 +93,7 @@ class RecordForm(Form):
         factories = {field.name: getattr(field.default, "factory", list) for field in self._fields}
         return {name for name, factory in factories.items() if factory not in EMPTY_FACTORIES}
 
-    def _explain(self, data: dict[str, Json], error: Exception) -> Misfit:
+    def _explain(self, data: dict[str, Json], error: Exception) -> TypeMismatch:
         fields = {field.name: field for field in self._fields}
         problems = [f"{self.tag} has no field {name}" for name in data if name not in fields]
         problems += [
@@ -101,7 +103,7 @@ class RecordForm(Form):
         ]
         if not problems:
             problems = [f"{self.tag}(...) raises {type(error).__name__}"]
-        return Misfit(f"does not fit: {'; '.join(problems)}")
+        return TypeMismatch(f"does not fit: {'; '.join(problems)}")
 
     @cached_property
     def _is_plain(self) -> bool:
@@ -145,10 +147,10 @@ class RecordForm(Form):
         """The hooks of cattrs would read "false" as True, and 3.9 as 3."""
         from cattrs.gen import override
 
-        place, form = f".{field.name}", self._form_of(field.type)
+        place, codec = f".{field.name}", self._codec_of(field.type)
         hooks = override(
-            struct_hook=partial(_read_field, place, form),
-            unstruct_hook=partial(at, place, form.write),
+            struct_hook=partial(_read_field, place, codec),
+            unstruct_hook=partial(at, place, codec.write),
         )
         return field.evolve(type=Annotated[Any, hooks])
 
@@ -170,8 +172,8 @@ def _is_generated(method: Any) -> bool:
     return method.__code__.co_filename.startswith("<") or method.__module__ == "attr._make"
 
 
-def _read_field(place: str, form: Form, data: Json, kind: object) -> Any:
-    return at(place, form.read, data)
+def _read_field(place: str, codec: TypeCodec, data: Json, kind: object) -> Any:
+    return at(place, codec.read, data)
 
 
 def fields_of(cls: Any) -> tuple[attrs.Attribute[Any], ...]:

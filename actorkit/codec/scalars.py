@@ -1,4 +1,4 @@
-"""The forms of values that have no parts."""
+"""The codecs of values that have no parts."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from .context import Host, doubt, surroundings
-from .type_codec import Form, Json, Misfit
+from .context import Host, codec_context, require_round_trip_check
+from .type_codec import Json, TypeCodec, TypeMismatch
 
 
-class Native(Form):
+class NativeCodec(TypeCodec):
     """None, bool, int or str."""
 
     def write(self, value: Any) -> Json:
@@ -30,7 +30,7 @@ class Native(Form):
         return data
 
 
-class Float(Form):
+class FloatCodec(TypeCodec):
     """An int is a float to a type checker, so it is accepted, and stays an int."""
 
     def holds(self, value: object) -> bool:
@@ -50,7 +50,7 @@ class Float(Form):
         return float(data)
 
 
-class Text(Form):
+class TextCodec(TypeCodec):
     def __init__(self, kind: Any, show: Callable[[Any], str], parse: Callable[[str], Any]) -> None:
         super().__init__(kind)
         self._show, self._parse = show, parse
@@ -63,9 +63,9 @@ class Text(Form):
         return is_path or type(value) is self.cls
 
     def to_json(self, value: Any) -> Json:
-        doubt()
+        require_round_trip_check()
         if isinstance(value, bytes | bytearray):  # Base64 would hide it from the usual check.
-            refuse_secrets(value.decode("latin-1"), surroundings.get().host)
+            refuse_secrets(value.decode("latin-1"), codec_context.get().host)
         return self._show(value)
 
     def from_json(self, data: Json) -> Any:
@@ -79,7 +79,7 @@ class Text(Form):
 
 def refuse_secrets(text: str, host: Host) -> None:
     if host.has_secret(text):
-        raise Misfit("contains a value that a semaphore lends, which is a secret")
+        raise TypeMismatch("contains a value that a semaphore lends, which is a secret")
 
 
 def _show_zoned(value: datetime | time) -> str:

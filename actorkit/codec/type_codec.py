@@ -1,4 +1,4 @@
-"""A form is how one declared type is written as JSON and read back. None of them coerces.
+"""A `TypeCodec` writes the values of one declared type as JSON, and reads them back unchanged.
 
 What JSON cannot show as itself is tagged with its type, so that no later change of a declaration
 can make it read as something else.
@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any, get_origin
 
 from ..base import explicit_name
-from .context import SHELVED, Entries, surroundings
+from .context import ENTRIES_KEY, Entries, codec_context
 
 TAG, TAGGED = "$type", "$value"
 
 Json = Any
 
 
-class Misfit(Exception):
+class TypeMismatch(Exception):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self.place = ""
@@ -27,8 +27,8 @@ class Misfit(Exception):
 def at(place: str, convert: Callable[[Any], Any], value: Any) -> Any:
     try:
         return convert(value)
-    except Misfit as misfit:
-        misfit.place = place + misfit.place
+    except TypeMismatch as mismatch:
+        mismatch.place = place + mismatch.place
         raise
 
 
@@ -37,8 +37,8 @@ def each(convert: Callable[[Any], Any], items: Any) -> list[Any]:
     try:
         for item in items:
             done.append(convert(item))
-    except Misfit as misfit:
-        misfit.place = f"[{len(done)}]{misfit.place}"
+    except TypeMismatch as mismatch:
+        mismatch.place = f"[{len(done)}]{mismatch.place}"
         raise
     return done
 
@@ -53,11 +53,11 @@ def tag_of(data: Json) -> str:
     if isinstance(data, Entries):
         return "Table" if data.of_table else "Log"
     if isinstance(data, dict):
-        return str(data["of"] if SHELVED in data else data.get(TAG, "dict"))
+        return str(data["of"] if ENTRIES_KEY in data else data.get(TAG, "dict"))
     return name_of_type(type(data))
 
 
-class Form:
+class TypeCodec:
     """Its errors name types and never values, which may be secret."""
 
     def __init__(self, kind: Any) -> None:
@@ -98,22 +98,24 @@ class Form:
     def from_json(self, data: Json) -> Any:
         raise NotImplementedError
 
-    def wrong_value(self, value: object) -> Misfit:
+    def wrong_value(self, value: object) -> TypeMismatch:
         found, wanted = name_of_type(type(value)), name_of_type(self.kind)
         hint = ""
         if found == "defaultdict":
             hint = "; use a dict or a Counter"
         elif isinstance(self.cls, type) and self.cls in type(value).__mro__[1:]:
             hint = f"; declare it as {wanted} | {found}"
-        return Misfit(f"is declared as {wanted}, but is of type {found}{hint}")
+        return TypeMismatch(f"is declared as {wanted}, but is of type {found}{hint}")
 
-    def wrong_data(self, data: Json) -> Misfit:
-        return Misfit(f"is declared as {name_of_type(self.kind)}, but was stored as {tag_of(data)}")
+    def wrong_data(self, data: Json) -> TypeMismatch:
+        return TypeMismatch(
+            f"is declared as {name_of_type(self.kind)}, but was stored as {tag_of(data)}"
+        )
 
 
 def is_written_by_hand(data: Json) -> bool:
     """An `upgrade` or another process may leave out the tags."""
-    return surroundings.get().by_hand and not (isinstance(data, dict) and TAG in data)
+    return codec_context.get().by_hand and not (isinstance(data, dict) and TAG in data)
 
 
 def pack(pairs: list[list[Json]]) -> Json:

@@ -11,15 +11,15 @@ from anyio.lowlevel import checkpoint
 from supervisors.branch import Branch
 from supervisors.policy import check_count, check_seconds
 
-from .blueprint import Blueprint, BuiltIn, scratchpad_type
 from .cell import Cell
+from .class_info import ActorClassInfo, BuiltIn, scratchpad_type
 from .handlers import handlers_of
+from .interceptor import Effect, intercept
 from .message import current_turn
 from .parent import Parent
 from .ref import Ref
 from .signals import Signal, key_of
 from .system import System
-from .tap import Effect, through_tap
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -45,12 +45,12 @@ class Actor(Parent, Generic[S]):
     key: str
     """Of a family's member. Other actors have none."""
 
-    _actorkit_blueprint: ClassVar[Blueprint] = Blueprint({}, False, S)  # type: ignore[misc]
+    _actorkit_class_info: ClassVar[ActorClassInfo] = ActorClassInfo({}, False, S)  # type: ignore[misc]
     _actorkit_cell: Cell
 
     def __init_subclass__(cls, version: int | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
-        version = cls._actorkit_blueprint.version if version is None else version
+        version = cls._actorkit_class_info.version if version is None else version
         check_count(f"{cls.__name__}: version", version)
         if inspect.iscoroutinefunction(cls.lifespan) or inspect.isasyncgenfunction(cls.lifespan):
             raise TypeError(
@@ -60,7 +60,9 @@ class Actor(Parent, Generic[S]):
             raise TypeError(f"{cls.__name__}.upgrade only converts data: write a plain `def`")
         handlers = handlers_of(BuiltIn) | handlers_of(cls)
         has_lifespan = cls.lifespan is not Actor.lifespan
-        cls._actorkit_blueprint = Blueprint(handlers, has_lifespan, scratchpad_type(cls), version)
+        cls._actorkit_class_info = ActorClassInfo(
+            handlers, has_lifespan, scratchpad_type(cls), version
+        )
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -107,7 +109,7 @@ class Actor(Parent, Generic[S]):
         await checkpoint()
         wait = partial(turns.wait_for, key_of(turns.path, signal, id), signal, timeout)
         effect = Effect("wait", signal.name, None, (), {"id": id}, returns=signal.type)
-        value: T = await through_tap(effect, wait)
+        value: T = await intercept(effect, wait)
         return value
 
     def _children_branch(self) -> Branch:

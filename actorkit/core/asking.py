@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ..waitgraph import Parked, Strand
+from ..waitgraph import Parked, WaitNode
 from .message import Message
 
 if TYPE_CHECKING:
@@ -15,14 +15,14 @@ class AwaitingActor(Parked):
 
     __slots__ = ("inbox", "message")
 
-    def __init__(self, strand: Strand, inbox: Inbox, message: Message) -> None:
-        Parked.__init__(self, strand, inbox.waits)
+    def __init__(self, wait_node: WaitNode, inbox: Inbox, message: Message) -> None:
+        Parked.__init__(self, wait_node, inbox.waits)
         self.inbox = inbox
         self.message = message
 
-    def blockers(self) -> Collection[Strand]:
+    def blockers(self) -> Collection[WaitNode]:
         taker = self.message.taker
-        return self.inbox.strands() if taker is None else (taker.strand,)
+        return self.inbox.wait_nodes() if taker is None else (taker.wait_node,)
 
     def describe(self) -> str:
         verb = "reads the stream" if self.message.handler.kind == "stream" else "asks"

@@ -15,12 +15,12 @@ from supervisors.node import Node
 from supervisors.policy import Policy, Restart
 
 from ..base import ActorStopped
-from ..waitgraph import Strand, Watched
-from .blueprint import Blueprint, blueprint_of
+from ..waitgraph import WaitNode, Watched
 from .checkpoints import Checkpoints
+from .class_info import ActorClassInfo, class_info_of
 from .current import current_runtime
 from .inbox import Inbox
-from .supervised import Supervised, stopping_strands, strands_in_the_way_of
+from .supervised import Supervised, stopping_wait_nodes, wait_nodes_in_the_way_of
 from .turn_context import TurnContexts, program_values_in
 from .turns import Turns
 
@@ -31,7 +31,7 @@ Factory = Callable[[], "Actor[Any]"]
 
 
 class Cell(Supervised):
-    __slots__ = ("strand", "turns", "children", "_factory")
+    __slots__ = ("wait_node", "turns", "children", "_factory")
 
     # A lifespan may ask an actor whose turn spawns a sibling; a queue of starts would stall both.
     starts_in_line = False
@@ -48,7 +48,7 @@ class Cell(Supervised):
     ) -> None:
         Node.__init__(self, inbox.runtime, path, restart, shutdown, startup)
         self.turns = self.turns_class(self, inbox)
-        self.strand = self.turns.strand
+        self.wait_node = self.turns.wait_node
         self.children: Branch | None = None
         """Supervises what this life has spawned."""
         self._factory = factory
@@ -64,33 +64,33 @@ class Cell(Supervised):
         return self.children
 
     def prepare(self, life: Life) -> None:
-        turns, blueprint = self.turns, self._make_actor()
+        turns, class_info = self.turns, self._make_actor()
         if not self.established:
             turns.checkpoints = Checkpoints(self.path, turns.actor.scratchpad)
             self._open_inbox()
-        if not blueprint.has_lifespan:
+        if not class_info.has_lifespan:
             self._become_ready(life)
 
-    def _make_actor(self) -> Blueprint:
+    def _make_actor(self) -> ActorClassInfo:
         turns = self.turns
         actor = self._factory()
-        if (blueprint := blueprint_of(type(actor))) is None:
+        if (class_info := class_info_of(type(actor))) is None:
             raise TypeError(f"{self.path}: the factory must return an Actor, not {actor!r}")
         if getattr(actor, "_actorkit_cell", self) is not self:
             raise TypeError(f"{self.path}: the factory must make a new instance at each call")
         if self.established:
             actor.scratchpad = turns.checkpoints.latest()
         else:
-            actor.scratchpad = blueprint.first_scratchpad(self.path, actor)
-        turns.inbox.actor_class, turns.inbox.handlers = type(actor), blueprint.handlers
+            actor.scratchpad = class_info.first_scratchpad(self.path, actor)
+        turns.inbox.actor_class, turns.inbox.handlers = type(actor), class_info.handlers
         actor._actorkit_cell = self
         turns.actor, turns.ending, turns.crash = actor, False, None
-        return blueprint
+        return class_info
 
     async def run(self, life: Life) -> None:
         turns = self.turns
         current_runtime.set(turns.runtime)
-        self.strand.bind()
+        self.wait_node.bind()
         turns.contexts = TurnContexts(self.path)
         try:
             if life.ready:
@@ -105,16 +105,16 @@ class Cell(Supervised):
                 life.fail(turns.crash)
             if self.children is not None:
                 await self._outlast_children(life, self.children)
-            self.strand.unbind()
+            self.wait_node.unbind()
 
-    def standing_for(self) -> list[Strand]:
-        """Its strand; or, while it waits for its restart, the strands that hold that up."""
+    def standing_for(self) -> list[WaitNode]:
+        """The actor's wait node, or the nodes that delay its restart if it is down."""
         node: Node = self
         while node.life is None and node.parent is not None:
-            if strands := strands_in_the_way_of(node, node.parent):
-                return strands
+            if wait_nodes := wait_nodes_in_the_way_of(node, node.parent):
+                return wait_nodes
             node = node.parent
-        return [self.strand]
+        return [self.wait_node]
 
     def stop_after_this_turn(self) -> None:
         self.leave()
@@ -161,7 +161,7 @@ class Cell(Supervised):
             if not life.stopping:
                 await self.turns.contexts.drive(self.turns.serve())
         finally:
-            if self.turns.actor._actorkit_blueprint.has_lifespan or self.children is not None:
+            if self.turns.actor._actorkit_class_info.has_lifespan or self.children is not None:
                 life.wind_down()
             if self.children is not None:
                 await self._stop_children(life, self.children)
@@ -172,10 +172,10 @@ class Cell(Supervised):
         children.begin_stop()
         if children.life is not None:
             wait = Watched(
-                self.strand,
+                self.wait_node,
                 {},
                 "waits for its children to stop",
-                lambda: stopping_strands(children),
+                lambda: stopping_wait_nodes(children),
                 needs_all=True,
                 breakable=False,
             )

@@ -127,7 +127,7 @@ def unknown_checkpoint(path: str, wanted: int, kept: list[int]) -> UnknownCheckp
 
 def _weight(copier: Copier) -> int:
     weight = 0
-    for twin in copier.twins.values():
+    for twin in copier.copies.values():
         weight += _CONTAINER_WEIGHT + (0 if isinstance(twin, Versioned) else length_hint(twin))
     return weight
 

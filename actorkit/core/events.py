@@ -19,7 +19,7 @@ from .credentials import mask_credentials
 from .message import Origin, current_origin
 
 if TYPE_CHECKING:
-    from .tap import Tap
+    from .interceptor import Interceptor
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class Events:
         self.feeds = [Feed(sink) for sink in sinks]
         self.listeners: list[Callable[[Event], object]] = [feed.take for feed in self.feeds]
         """Called at once with each event, so they must be quick and must not raise."""
-        self.tap: Tap | None = None
+        self.interceptor: Interceptor | None = None
         self._now = now
 
     def emit(
@@ -110,9 +110,9 @@ class Events:
         cause: str | None = None,
         detail: str | None = None,
     ) -> None:
-        # A tap has hooks of its own for these two, which also give it their values.
-        tap = None if kind in ("turn", "tool_call") else self.tap
-        if not (self.listeners or tap):
+        # An interceptor has hooks of its own for these two, which also give it their values.
+        interceptor = None if kind in ("turn", "tool_call") else self.interceptor
+        if not (self.listeners or interceptor):
             return
         _, turn, run, session, _ = within or (None,) * 5
         event = Event(
@@ -132,8 +132,8 @@ class Events:
         )
         for listener in self.listeners:
             listener(event)
-        if tap is not None:
-            tap.event(event)
+        if interceptor is not None:
+            interceptor.event(event)
 
     def deadlock(self, path: str, error: Deadlock) -> None:
         logger.error("Deadlock: %s", error, extra=MULTILINE)

@@ -14,11 +14,11 @@ from supervisors.node import Node
 
 from ..base import ActorStopped, Future, Interrupted
 from ..values import ATOMS, isolate
-from ..waitgraph import Strand, WaitList, Watched, current_strand, reconsider
+from ..waitgraph import WaitList, WaitNode, Watched, current_wait_node, recheck_wait
+from .deduplication import Deduplicator
 from .delays import Delays
 from .handlers import Handler, Kind, misuse
 from .message import PLAIN, Message, Options, current_turn
-from .receipts import Receipts
 from .runtime import Runtime
 from .signals import Key, Signal, Signals
 from .turn_context import program_values_in
@@ -43,7 +43,7 @@ class Inbox(Watchable):
         "waits",
         "closed",
         "wants_context",
-        "_receipts",
+        "_deduplicator",
         "_delays",
         "_signals",
     )
@@ -69,14 +69,14 @@ class Inbox(Watchable):
         self.waits: WaitList = {}
         self.closed = self.wants_context = False
         # Most actors never need these three.
-        self._receipts: Receipts | None = None
+        self._deduplicator: Deduplicator | None = None
         self._delays: Delays | None = None
         self._signals: Signals | None = None
 
     @property
-    def receipts(self) -> Receipts:
-        self._receipts = self._receipts or Receipts(self.path)
-        return self._receipts
+    def deduplicator(self) -> Deduplicator:
+        self._deduplicator = self._deduplicator or Deduplicator(self.path)
+        return self._deduplicator
 
     @property
     def delays(self) -> Delays:
@@ -143,11 +143,11 @@ class Inbox(Watchable):
         if not self.send_nowait(message):
             await self.wait_for_room(message)
             if message.options.message_id is not None:
-                if self.receipts.knows(message):  # Its twin got in during the wait.
+                if self.deduplicator.knows(message):  # The same id arrived during the wait.
                     self.mailbox.remove(message)
-                    self.receipts.join(message)
+                    self.deduplicator.join(message)
                 else:
-                    self.receipts.open(message)
+                    self.deduplicator.open(message)
 
     def send_nowait(self, message: Message) -> bool:
         """Take the message, or raise, or return False if its sender has to wait for room."""
@@ -155,10 +155,10 @@ class Inbox(Watchable):
             raise self.runtime.absent(self.path)
         options, reply = message.options, message.reply
         if options.message_id is not None:
-            if self.receipts.knows(message):
-                self.receipts.join(message)
+            if self.deduplicator.knows(message):
+                self.deduplicator.join(message)
                 return True
-            self.receipts.open(message)
+            self.deduplicator.open(message)
         try:
             if options.delay:
                 self.delays.hold(message)
@@ -185,7 +185,7 @@ class Inbox(Watchable):
     async def wait_for_room(self, message: Message) -> None:
         text = f"waits for room in the mailbox of {self.path}"
         try:
-            with Watched(current_strand(), self.waits, text, self._holding_up_senders):
+            with Watched(current_wait_node(), self.waits, text, self._holding_up_senders):
                 await self.mailbox.put(message, message.options.priority)
         except MailboxClosed:
             raise self.runtime.absent(self.path) from None
@@ -195,7 +195,7 @@ class Inbox(Watchable):
         """A sender that waited has got in. For the others, the room that they saw is gone."""
         self.wake_one()
         for taker in self.takers:
-            reconsider(taker.strand)
+            recheck_wait(taker.wait_node)
 
     def wake_one(self) -> None:
         while self.sleepers:
@@ -204,9 +204,9 @@ class Inbox(Watchable):
                 sleeper.set_result(None)
                 return
 
-    def strands(self) -> Collection[Strand]:
+    def wait_nodes(self) -> Collection[WaitNode]:
         """Those that a queued message waits for."""
-        return [strand for taker in self.takers for strand in taker.cell.standing_for()]
+        return [wait_node for taker in self.takers for wait_node in taker.cell.standing_for()]
 
     def misuse(self, method: object) -> TypeError:
         return misuse(self.actor_class, self.path, method, self.handlers.get(method))
@@ -264,7 +264,7 @@ class Inbox(Watchable):
         return self._interrupt_waiting(message_id)
 
     def _interrupt_waiting(self, message_id: str) -> bool:
-        message = self.receipts.unfinished(message_id)
+        message = self.deduplicator.unfinished(message_id)
         if message is None or not self._take_out(message):
             return False
         assert message.reply is not None
@@ -279,7 +279,7 @@ class Inbox(Watchable):
         self.forget_id(message)  # It never ran, so sending it again is no repeat.
         reply = message.reply
         if reply is None or reply.told:
-            self.runtime.bury(self.path, message, error, logged=False)
+            self.runtime.add_dead_letter(self.path, message, error, logged=False)
         if reply is not None:
             reply.fail(error)
 
@@ -313,9 +313,9 @@ class Inbox(Watchable):
         if self.runtime.inboxes.get(self.path) is self:
             del self.runtime.inboxes[self.path]
 
-    def _holding_up_senders(self) -> Collection[Strand]:
+    def _holding_up_senders(self) -> Collection[WaitNode]:
         full = len(self.mailbox) >= self.mailbox.capacity
-        return self.strands() if full else ()
+        return self.wait_nodes() if full else ()
 
     def _take_out(self, message: Message) -> bool:
         found = bool(message.options.delay) and self.delays.release(message)
@@ -325,7 +325,7 @@ class Inbox(Watchable):
 
     def forget_id(self, message: Message) -> None:
         if message.options.message_id is not None:
-            self.receipts.forget(message)
+            self.deduplicator.forget(message)
 
     def _dropped(self, message: Message) -> None:
         self.undeliverable(message, self._full())

@@ -9,11 +9,11 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from ..base import ActorStopped, stored_as
 from ..values import Address
-from ..waitgraph import current_strand
+from ..waitgraph import current_wait_node
 from .asking import Asking
-from .blueprint import rollback
 from .cell import Cell
 from .checkpoints import Checkpoint
+from .class_info import rollback
 from .inbox import Inbox
 from .message import PLAIN, Message, Options
 from .routes import LOCAL, route_from_caller, route_to
@@ -127,11 +127,11 @@ class Ref(Address, Generic[A_co]):
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
             return await self._query(inbox.compose("query", method, args, kwargs, PLAIN))
-        strand = current_strand()
-        if strand.is_cancelled():
+        wait_node = current_wait_node()
+        if wait_node.is_cancelled():
             await checkpoint_if_cancelled()
         message = inbox.compose("handler", method, args, kwargs, self._options)
-        message.reply = asking = Asking(strand, inbox, message)
+        message.reply = asking = Asking(wait_node, inbox, message)
         if not inbox.offer(message):
             await inbox.send(message)
             if asking.is_over():

@@ -16,10 +16,10 @@ from ..codec import Arguments
 from . import supervised
 from .cell import Cell
 from .inbox import Inbox
+from .interceptor import Effect, Interceptor, current_interceptor, is_recorded
 from .message import current_effect_log
 from .signals import Key, Signal
 from .stream import Chunks, Stream
-from .tap import Effect, Tap, current_tap, is_recorded
 
 if TYPE_CHECKING:
     from .ref import Ref
@@ -89,12 +89,12 @@ def route_to(ref: Ref[Any]) -> Route:
 
 
 def route_from_caller(ref: Ref[Any]) -> Route:
-    """A message from a turn passes the tap first, then the turn's effect log, then `route_to`."""
+    """A message from a turn passes the interceptor, then the effect log, and then `route_to`."""
     if not is_recorded():
         return route_to(ref)
-    log, tap = current_effect_log(), current_tap()
+    log, interceptor = current_effect_log(), current_interceptor()
     route = route_to(ref) if log is None else log.route
-    return route if tap is None else _ThroughTap(tap, route)
+    return route if interceptor is None else _InterceptedRoute(interceptor, route)
 
 
 def _open_stream(ref: Ref[Any], inbox: Inbox, method: Method, arguments: Arguments) -> Stream[Any]:
@@ -109,29 +109,29 @@ async def _stream_once_awake(
         yield chunks
 
 
-class _ThroughTap(Route):
-    """Shows each message to the tap, which may answer it or let it take the next route."""
+class _InterceptedRoute(Route):
+    """Shows each message to the interceptor, which may answer it or let it take the next route."""
 
-    def __init__(self, tap: Tap, route: Route) -> None:
-        self._tap, self._route = tap, route
+    def __init__(self, interceptor: Interceptor, route: Route) -> None:
+        self._interceptor, self._route = interceptor, route
 
     async def tell(self, ref: Ref[Any], method: Method, arguments: Arguments) -> None:
         send = partial(self._route.tell, ref, method, arguments)
-        await self._tap.effect(_effect("tell", ref, method, arguments), send)
+        await self._interceptor.effect(_effect("tell", ref, method, arguments), send)
 
     async def ask(self, ref: Ref[Any], method: Method, arguments: Arguments) -> object:
         send = partial(self._route.ask, ref, method, arguments)
-        return await self._tap.effect(_effect("ask", ref, method, arguments), send)
+        return await self._interceptor.effect(_effect("ask", ref, method, arguments), send)
 
     def stream(
         self, ref: Ref[Any], method: Method, arguments: Arguments
     ) -> AbstractAsyncContextManager[Chunks[Any]]:
         opening = partial(self._route.stream, ref, method, arguments)
-        return self._tap.stream(_effect("stream", ref, method, arguments), opening)
+        return self._interceptor.stream(_effect("stream", ref, method, arguments), opening)
 
     async def signal(self, ref: Ref[Any], key: Key, signal: Signal[T], value: T) -> None:
         effect = Effect("signal", signal.name, None, (), {"value": value, "id": key[1]}, ref.path)
-        await self._tap.effect(effect, partial(self._route.signal, ref, key, signal, value))
+        await self._interceptor.effect(effect, partial(self._route.signal, ref, key, signal, value))
 
 
 def _effect(

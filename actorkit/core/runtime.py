@@ -16,11 +16,11 @@ from supervisors.policy import Policy
 from supervisors.tree import Happening, Tree
 
 from ..base import ActorStopped, current_loop, linked_errors
-from ..waitgraph import Strand
+from ..waitgraph import WaitNode
 from .durability import Drainable, Durability
 from .events import DeadLetter, Events, Sink, logger, summary
+from .interceptor import Interceptor, noted
 from .message import Message
-from .tap import Tap, noted
 from .timers import Timers
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Runtime(Tree):
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
         self.durability: Durability | None = None
-        self.tap: Tap | None = None
+        self.interceptor: Interceptor | None = None
         self.routes: list[Route] = []
         """The first route that claims a path takes its messages. Other paths are local."""
         self.arrivals = Watchable()
@@ -62,7 +62,7 @@ class Runtime(Tree):
         """Whether a ref may remember its inbox, and so skip the routes and the simulator."""
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self._with_tracebacks: deque[BaseException] = deque()
-        self.leftover_threads: dict[Strand, None] = {}
+        self.leftover_threads: dict[WaitNode, None] = {}
         self.classifiers: tuple[Callable[[BaseException], object], ...] = ()
         self._services: dict[object, Any] = {}
         self.closed = self.drained = False
@@ -84,8 +84,8 @@ class Runtime(Tree):
         name = super().new_name(stem) if self.durability is None else self.durability.new_name(stem)
         return noted(f"the name of {stem}", name)
 
-    def attach(self, tap: Tap) -> None:
-        self.tap = self.events.tap = tap
+    def attach(self, interceptor: Interceptor) -> None:
+        self.interceptor = self.events.interceptor = interceptor
         self.direct_refs = False
 
     def service(self, make: Callable[[Runtime], T]) -> T:
@@ -110,16 +110,16 @@ class Runtime(Tree):
             self.start_soon(feed.run)
         if self.durability is not None:
             self.durability.start_services()
-        if self.tap is not None:
-            self.tap.start()
+        if self.interceptor is not None:
+            self.interceptor.start()
 
     def on_closed(self) -> None:
         self.closed = True
         self.ending.notify()
         self.timers.close()
         grace = min(self.root.policy.shutdown, math.inf if self.drained else _HASTY_GRACE)
-        if self.tap is not None:
-            self.tap.close(grace)
+        if self.interceptor is not None:
+            self.interceptor.close(grace)
         if self.durability is not None:
             self.durability.close()
         self.events.close(grace)
@@ -132,8 +132,8 @@ class Runtime(Tree):
         super().report(what, node, error)
         # The branch that holds an actor's children has no parent, and is not news.
         if node.parent is not None:
-            if self.tap is not None:
-                self.tap.node_changed(what, node, error)
+            if self.interceptor is not None:
+                self.interceptor.node_changed(what, node, error)
             self.events.emit(what, node.path, error=error)
 
     def find(self, path: str) -> Inbox:
@@ -173,7 +173,7 @@ class Runtime(Tree):
             text = f"{path} has stopped, or was never started: spawn an actor with that name"
         return ActorStopped(text, path)
 
-    def bury(
+    def add_dead_letter(
         self, path: str, message: Message, error: BaseException, *, logged: bool, id: str = ""
     ) -> None:
         """Make a dead letter. `logged` says that the error's traceback is logged elsewhere."""
@@ -193,8 +193,8 @@ class Runtime(Tree):
         self.dead_letters.append(letter)
         self._limit_tracebacks(error)
         within = message.lineage(path, self.id)
-        if self.tap is not None:
-            self.tap.buried(letter, message, is_stored=bool(id))
+        if self.interceptor is not None:
+            self.interceptor.dead_letter_added(letter, message, is_stored=bool(id))
         logger.warning(
             "dead letter for %s.%s%s: %s",
             path,

@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from mailboxes import MailboxFull
 from supervisors.policy import check_name
 
-from ..waitgraph import Parked, Strand, current_strand, end_pause, refresh_pause
+from ..waitgraph import Parked, WaitNode, current_wait_node, end_pause, refresh_pause
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ class Signals:
             self._kept.setdefault(key, deque()).appendleft(value)
             self._added(key)
 
-    async def take(self, key: Key, actor: Strand, timeout: float | None, spent: float = 0) -> Any:
+    async def take(self, key: Key, actor: WaitNode, timeout: float | None, spent: float = 0) -> Any:
         """Wait for a signal. If this is cancelled, it has taken nothing."""
         if key not in self._kept:
             with anyio.move_on_after(None if timeout is None else max(timeout - spent, 0)):
@@ -113,7 +113,7 @@ class Signals:
         self.remove(key, value := self._kept[key][0])
         return value
 
-    async def _wait(self, key: Key, actor: Strand) -> None:
+    async def _wait(self, key: Key, actor: WaitNode) -> None:
         wait = Pausing(f"waits for the signal {_label(key)}", actor)
         self._waiting.setdefault(key, []).append(wait)
         try:
@@ -139,12 +139,12 @@ class Pausing(Parked):
 
     __slots__ = ("_text", "_actor", "_pausing")
 
-    def __init__(self, text: str, actor: Strand) -> None:
-        super().__init__(current_strand(), {})
+    def __init__(self, text: str, actor: WaitNode) -> None:
+        super().__init__(current_wait_node(), {})
         self._text, self._actor = text, actor
         self._pausing = False
 
-    def blockers(self) -> Collection[Strand]:
+    def blockers(self) -> Collection[WaitNode]:
         return ()
 
     def describe(self) -> str:
@@ -165,11 +165,11 @@ class Pausing(Parked):
     def _resume(self) -> None:
         if self._pausing:
             self._count(-1)
-            for strand in (self.strand, self._actor):
-                if strand.paused:
-                    end_pause(strand)
+            for wait_node in (self.wait_node, self._actor):
+                if wait_node.paused:
+                    end_pause(wait_node)
 
     def _count(self, change: int) -> None:
         self._pausing = change > 0
-        for counter in (self.strand.loop, self.strand, self._actor):
+        for counter in (self.wait_node.loop, self.wait_node, self._actor):
             counter.signal_waits += change

@@ -12,7 +12,7 @@ from anyio.lowlevel import checkpoint
 
 from ..base import StreamRestarted
 from ..values import isolate
-from ..waitgraph import Parked, Strand, WaitList, current_strand
+from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node
 from .asking import AwaitingActor
 from .message import Message
 
@@ -73,7 +73,7 @@ class Stream(Generic[T]):
         self._has_read = self._must_hear_of_restart = False
         self._error: BaseException | None = None
         self._entered = self._finished = self._left = False
-        self._reader: Strand | None = None
+        self._reader: WaitNode | None = None
         self._reading: AwaitingActor | None = None
         self._yielding: _AwaitingReader | None = None
         self._waits: WaitList = {}
@@ -106,7 +106,7 @@ class Stream(Generic[T]):
                 await taker.wait_for_end_of(self.message)
 
     def __aiter__(self) -> AsyncIterator[T]:
-        return _Loop(self)
+        return _StreamIterator(self)
 
     async def __anext__(self) -> T:
         if not self._entered or self._left:
@@ -115,13 +115,13 @@ class Stream(Generic[T]):
             )
         if self._reading is not None:
             raise RuntimeError(f"another task is already reading {self._title()}")
-        strand = current_strand()
+        wait_node = current_wait_node()
         if self._chunks or self._finished:
             await checkpoint()
         else:
             if self._yielding is not None:
                 self._yielding.wake()
-            self._reading = AwaitingActor(strand, self._inbox, self.message)
+            self._reading = AwaitingActor(wait_node, self._inbox, self.message)
             try:
                 await self._reading.park()
             finally:
@@ -159,27 +159,27 @@ class Stream(Generic[T]):
         if self._reading is not None:
             self._reading.wake()
 
-    async def hand_over(self, strand: Strand, chunk: T) -> None:
+    async def hand_over(self, wait_node: WaitNode, chunk: T) -> None:
         self.push(chunk)
-        self._yielding = _AwaitingReader(strand, self._waits, self)
+        self._yielding = _AwaitingReader(wait_node, self._waits, self)
         try:
             await self._yielding.park()
         finally:
             self._yielding = None
 
-    def _set_reader(self, strand: Strand | None) -> None:
-        if strand is not self._reader:
+    def _set_reader(self, wait_node: WaitNode | None) -> None:
+        if wait_node is not self._reader:
             if self._reader is not None:
                 self._reader.stop_serving(self._waits)
-            if strand is not None:
-                strand.serves.append(self._waits)
-            self._reader = strand
+            if wait_node is not None:
+                wait_node.serves.append(self._waits)
+            self._reader = wait_node
 
     def _title(self) -> str:
         return f"the stream {self._inbox.path}.{self.message.handler.name}"
 
 
-class _Loop(Generic[T]):
+class _StreamIterator(Generic[T]):
     """An `async for` over a stream. For as long as it lasts, its task is the reader."""
 
     def __init__(self, stream: Stream[T]) -> None:
@@ -189,7 +189,7 @@ class _Loop(Generic[T]):
         return self
 
     def __anext__(self) -> Awaitable[T]:
-        self._stream._set_reader(current_strand())
+        self._stream._set_reader(current_wait_node())
         return self._stream.__anext__()
 
     def __del__(self) -> None:
@@ -202,11 +202,11 @@ class _AwaitingReader(Parked):
     # Its reader gets the error instead, at the line that waits for this actor.
     breakable = False
 
-    def __init__(self, strand: Strand, listed_in: WaitList, stream: Stream[Any]) -> None:
-        super().__init__(strand, listed_in)
+    def __init__(self, wait_node: WaitNode, listed_in: WaitList, stream: Stream[Any]) -> None:
+        super().__init__(wait_node, listed_in)
         self._stream = stream
 
-    def blockers(self) -> Collection[Strand]:
+    def blockers(self) -> Collection[WaitNode]:
         # Outside an `async for`, any task may turn out to be the next to read.
         return () if self._stream._reader is None else (self._stream._reader,)
 

@@ -12,17 +12,17 @@ from supervisors.life import Life
 from supervisors.node import Node, TaskFunction, TaskNode
 from supervisors.policy import Restart
 
-from ..waitgraph import Strand, WaitList, Watched, current_strand
+from ..waitgraph import WaitList, WaitNode, Watched, current_wait_node
 from .current import current_runtime
 from .runtime import Runtime
 
 
 class Supervised(Node):
-    """An actor or a task. It has one strand for all its lives."""
+    """An actor or a task. It has one wait node for all its lives."""
 
     __slots__ = ()
 
-    strand: Strand
+    wait_node: WaitNode
 
 
 class Task(TaskNode, Supervised):
@@ -37,17 +37,17 @@ class Task(TaskNode, Supervised):
     ) -> None:
         super().__init__(parent, function, name, restart, shutdown, startup)
         runtime = runtime_of(parent)
-        self.strand = Strand(self.path, runtime.loop, {}, runtime.report_deadlock)
+        self.wait_node = WaitNode(self.path, runtime.loop, {}, runtime.report_deadlock)
         # Starts, stops and joins can wait for it, so its own waits must be checked for cycles.
-        self.strand.serves.append({})
+        self.wait_node.serves.append({})
 
     async def run(self, life: Life) -> None:
         current_runtime.set(runtime_of(self))
-        self.strand.bind()
+        self.wait_node.bind()
         try:
             await super().run(life)
         finally:
-            self.strand.unbind()
+            self.wait_node.unbind()
 
 
 def runtime_of(node: Node) -> Runtime:
@@ -77,41 +77,41 @@ def _is_there(node: Node) -> bool:
     return not node.gone
 
 
-def stopping_strands(node: Node) -> list[Strand]:
+def stopping_wait_nodes(node: Node) -> list[WaitNode]:
     """Those whose turn to stop has not come do not count: they will be cancelled when it does."""
-    return [member.strand for member in _members(node, _is_stopping)]
+    return [member.wait_node for member in _members(node, _is_stopping)]
 
 
-def strands_in_the_way_of(node: Node, parent: Branch) -> list[Strand]:
+def wait_nodes_in_the_way_of(node: Node, parent: Branch) -> list[WaitNode]:
     return [
-        member.strand
+        member.wait_node
         for other in parent.in_the_way_of(node)
         for member in _members(other, _is_stopping if _is_stopping(other) else _is_starting)
     ]
 
 
 @contextmanager
-def _awaiting(node: Node, verb: str, blockers: Callable[[], list[Strand]]) -> Iterator[None]:
+def _awaiting(node: Node, verb: str, blockers: Callable[[], list[WaitNode]]) -> Iterator[None]:
     waits: WaitList = {}
     text = f"{verb} {node.path or 'the system'}"
     with ExitStack() as stack:
         for member in _members(node, _is_there):
-            member.strand.serves.append(waits)
-            stack.callback(member.strand.stop_serving, waits)
-        with Watched(current_strand(), waits, text, blockers, needs_all=True):
+            member.wait_node.serves.append(waits)
+            stack.callback(member.wait_node.stop_serving, waits)
+        with Watched(current_wait_node(), waits, text, blockers, needs_all=True):
             yield
 
 
 async def start(parent: Branch, node: Node) -> None:
-    if not current_strand().serves:  # Nobody can wait for the caller, so it is in no cycle.
+    if not current_wait_node().serves:  # Nobody can wait for the caller, so it is in no cycle.
         await parent.add(node)
         return
     may_queue = not parent.is_starting_the_caller()
 
-    def blockers() -> list[Strand]:
+    def blockers() -> list[WaitNode]:
         if node.life is None and may_queue and not node.gone:
-            return strands_in_the_way_of(node, parent)
-        return [member.strand for member in _members(node, _is_starting)]
+            return wait_nodes_in_the_way_of(node, parent)
+        return [member.wait_node for member in _members(node, _is_starting)]
 
     with _awaiting(node, "starts", blockers):
         await parent.add(node)
@@ -119,16 +119,16 @@ async def start(parent: Branch, node: Node) -> None:
 
 async def stop(node: Node) -> None:
     node.begin_stop()
-    with _awaiting(node, "stops", lambda: stopping_strands(node)):
+    with _awaiting(node, "stops", lambda: stopping_wait_nodes(node)):
         await checkpoint()
         await node.wait_gone()
 
 
 async def join(node: Node) -> None:
-    def blockers() -> list[Strand]:
+    def blockers() -> list[WaitNode]:
         if isinstance(node, Branch) and node.leaving:
-            return stopping_strands(node)
-        return [member.strand for member in _members(node, _is_there)]
+            return stopping_wait_nodes(node)
+        return [member.wait_node for member in _members(node, _is_there)]
 
     with _awaiting(node, "joins", blockers):
         await checkpoint()

@@ -11,10 +11,10 @@ from ..base import ActorStopped
 from . import supervised
 from .events import DeadLetter
 from .family import Family
+from .interceptor import noted
 from .parent import Parent, check_factory
 from .ref import Ref
 from .runtime import DEAD_LETTERS_KEPT, Runtime
-from .tap import noted
 from .tree import TreeNode, tree_of
 
 if TYPE_CHECKING:

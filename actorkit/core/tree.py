@@ -11,7 +11,7 @@ import attrs
 from supervisors.branch import Branch
 from supervisors.node import Node
 
-from ..waitgraph import Strand, WaitList, describe_activity, line_of_wait, unsupervised_waits
+from ..waitgraph import WaitList, WaitNode, describe_activity, line_of_wait, unsupervised_waits
 from .cell import Cell
 from .runtime import Runtime
 from .supervised import Supervised
@@ -58,11 +58,12 @@ class TreeNode:
 def tree_of(runtime: Runtime) -> TreeNode:
     root = _view(runtime, runtime.root)
     threads = [
-        TreeNode(strand.name, "thread", "running", waits=_waits(strand, {}))
-        for strand in runtime.leftover_threads
+        TreeNode(wait_node.name, "thread", "running", waits=_waits(wait_node, {}))
+        for wait_node in runtime.leftover_threads
     ]
     outside = [
-        f"{wait.strand.name} {_line(wait.strand)}" for wait in unsupervised_waits(runtime.loop)
+        f"{wait.wait_node.name} {_line(wait.wait_node)}"
+        for wait in unsupervised_waits(runtime.loop)
     ]
     return attrs.evolve(
         root, kind="system", waits=tuple(outside), children=(*root.children, *threads)
@@ -81,7 +82,7 @@ def _view(runtime: Runtime, node: Node) -> TreeNode:
         node.restarts,
         0 if inbox is None else len(inbox.mailbox),
         None if message is None else message.handler.name,
-        _waits(node.strand, node.strand.roster) if isinstance(node, Supervised) else (),
+        _waits(node.wait_node, node.wait_node.roster) if isinstance(node, Supervised) else (),
         tuple(_view(runtime, child) for child in children),
     )
 
@@ -104,11 +105,13 @@ def state_of(node: Node) -> State:
     return "idle" if isinstance(node, Cell) and node.turns.message is None else "running"
 
 
-def _waits(main: Strand, roster: WaitList) -> tuple[str, ...]:
-    strands = [main] * (bool(main.holds) and main.wait is None) + [wait.strand for wait in roster]
-    return tuple(map(_line, strands))
+def _waits(main: WaitNode, roster: WaitList) -> tuple[str, ...]:
+    wait_nodes = [main] * (bool(main.holds) and main.wait is None) + [
+        wait.wait_node for wait in roster
+    ]
+    return tuple(map(_line, wait_nodes))
 
 
-def _line(strand: Strand) -> str:
-    place = line_of_wait(strand)
-    return describe_activity(strand) + (f" at {place}" if place else "")
+def _line(wait_node: WaitNode) -> str:
+    place = line_of_wait(wait_node)
+    return describe_activity(wait_node) + (f" at {place}" if place else "")

@@ -16,15 +16,15 @@ from supervisors.life import as_crash, is_cancellation_by_scope
 
 from ..base import ActorCrashed, ActorStopped, Interrupted
 from ..values import ATOMS, isolate
-from ..waitgraph import Strand, Watched, current_strand, describe_waits_of
+from ..waitgraph import WaitNode, Watched, current_wait_node, describe_waits_of
 from .checkpoints import Checkpoint, Checkpoints
 from .deadline import Deadline
-from .declared import declared_among
+from .declared_errors import declared_among
+from .deduplication import SharedReply
 from .events import summary
 from .handlers import Handler
 from .inbox import Inbox
 from .message import Message, current_turn
-from .receipts import Receipt
 from .signals import Key, Signal, Taken
 from .stream import Stream, pump
 from .turn_context import TurnContexts
@@ -54,7 +54,7 @@ class Turns:
         "path",
         "inbox",
         "runtime",
-        "strand",
+        "wait_node",
         "actor",
         "checkpoints",
         "contexts",
@@ -81,21 +81,21 @@ class Turns:
         self.path = cell.path
         self.inbox = inbox
         self.runtime = inbox.runtime
-        self.strand = Strand(self.path, self.runtime.loop, {}, self.runtime.report_deadlock)
-        self.strand.serves.append(inbox.waits)
+        self.wait_node = WaitNode(self.path, self.runtime.loop, {}, self.runtime.report_deadlock)
+        self.wait_node.serves.append(inbox.waits)
         self.message: Message | None = None
         self.taken_signals: tuple[Taken, ...] = ()
         self.fences: tuple[Fence, ...] = ()
         self.ledger: dict[str, Any] | None = None
         """JSON that a higher folder keeps beside the scratchpad, where no rollback reaches."""
         self.traced: Any = None
-        """The tap's."""
+        """What the trace keeps for this actor, or None when tracing is off."""
         self.ending = False
         """This life takes no more turns."""
         self.crash: BaseException | None = None
         """Why, unless it is a stop."""
         self.began = -math.inf
-        self._deadline = self.strand.deadline = Deadline(self)
+        self._deadline = self.wait_node.deadline = Deadline(self)
         self._scope: anyio.CancelScope | None = None
         self._interrupted = False
         self._stuck_at: TracebackType | None = None
@@ -144,7 +144,10 @@ class Turns:
     async def wait_for_end_of(self, message: Message) -> None:
         text = f"waits for {self.path}.{message.handler.name} to end"
         with Watched(
-            current_strand(), self.inbox.waits, text, lambda: [self.strand] if message.taker else []
+            current_wait_node(),
+            self.inbox.waits,
+            text,
+            lambda: [self.wait_node] if message.taker else [],
         ):
             while message.taker is not None:
                 await self.inbox.changed()
@@ -158,7 +161,7 @@ class Turns:
             actor.scratchpad = live
 
     async def wait_for(self, key: Key, signal: Signal[Any], timeout: float | None) -> Any:
-        value = await self.inbox.signals.take(key, self.strand, timeout)
+        value = await self.inbox.signals.take(key, self.wait_node, timeout)
         self.taken_signals += ((key, value),)
         return isolate(value)
 
@@ -177,11 +180,11 @@ class Turns:
 
     async def hand_over(self, chunk: Any) -> None:
         """The same as a `yield` in the stream's handler."""
-        await self._stream().hand_over(self.strand, chunk)
+        await self._stream().hand_over(self.wait_node, chunk)
 
     def _stream(self) -> Stream[Any]:
         reply = None if self.message is None else self.message.reply
-        stream = reply.askers[0] if isinstance(reply, Receipt) else reply
+        stream = reply.askers[0] if isinstance(reply, SharedReply) else reply
         assert isinstance(stream, Stream)
         return stream
 
@@ -223,7 +226,7 @@ class Turns:
         """Take the turns that commit. Any other leaves `message` set, or raises."""
         inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self._deadline
         mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
-        clock, burst, tap = loop.time, runtime.burst, runtime.tap
+        clock, burst, interceptor = loop.time, runtime.burst, runtime.interceptor
         before_commit, listeners = runtime.before_commit, runtime.events.listeners
         clean_size = self.contexts.clean_size
         while not self.ending:
@@ -254,8 +257,8 @@ class Turns:
                 deadline.at = due = now + handler.timeout
                 if due < deadline.alarm_at:
                     deadline.arm()
-                if tap is not None:
-                    tap.turn_began(self, message)
+                if interceptor is not None:
+                    interceptor.turn_began(self, message)
 
                 args = message.args
                 if len(args) == 1 and not message.kwargs:  # The usual call, without unpacking.
@@ -284,8 +287,8 @@ class Turns:
                 self.taken_signals = ()
                 if reply is not None:
                     reply.succeed(result)
-                if tap is not None:
-                    tap.turn_ended(self, message, "returned", result)
+                if interceptor is not None:
+                    interceptor.turn_ended(self, message, "returned", result)
                 if listeners:
                     self._report(message, "returned", None)
                 if inbox.watched:
@@ -362,7 +365,7 @@ class Turns:
     def _deliver_failure(self, message: Message, outcome: str, error: BaseException) -> None:
         reply, crashed = message.reply, outcome == "crashed"
         if (reply is None or reply.told) and outcome != "interrupted":
-            self.runtime.bury(self.path, message, error, logged=crashed)
+            self.runtime.add_dead_letter(self.path, message, error, logged=crashed)
         if reply is not None:
             reply.fail(self.crashed(message, error) if crashed else error)
 
@@ -388,8 +391,8 @@ class Turns:
         return ActorStopped(f"{self.path}.{message.handler.name} was cut off by a stop", self.path)
 
     def _report(self, message: Message, outcome: str, error: BaseException | None) -> None:
-        if error is not None and self.runtime.tap is not None:
-            self.runtime.tap.turn_ended(self, message, outcome, error)
+        if error is not None and self.runtime.interceptor is not None:
+            self.runtime.interceptor.turn_ended(self, message, outcome, error)
         for observer in self.runtime.after_turn:
             observer(self.inbox.path, message, outcome)
         self.runtime.events.emit(
@@ -407,4 +410,4 @@ class Turns:
         if self.message is not None and not (self.ending and self._was_cut()):
             handler = self.message.handler
             title = f"{self.path}.{handler.name} passed its timeout of {handler.timeout:g} s"
-            self.end(TimeoutError(f"{title}\n{describe_waits_of(self.strand)}"))
+            self.end(TimeoutError(f"{title}\n{describe_waits_of(self.wait_node)}"))

@@ -10,9 +10,9 @@ from ..core.system import System
 from ..memory.failures import reports as failures
 from ..store.places import store_at
 from ..trace import reports
-from ..trace.live import Live
+from ..trace.live import LiveState
 from ..trace.masks import Masks
-from ..trace.reader import NotFound, Shelf, Source, open_trace
+from ..trace.reader import NotFound, Source, TraceRecords, open_trace
 from ..trace.reports import Report
 
 with needs_extra("dashboard", "actorkit.dashboard"):
@@ -23,7 +23,7 @@ with needs_extra("dashboard", "actorkit.dashboard"):
     from starlette.staticfiles import StaticFiles
     from starlette.types import ASGIApp
 
-    from .door import Door
+    from .access_control import AccessControl
 
     if not ((_plotly := find_spec("plotly")) and _plotly.origin):
         raise ModuleNotFoundError(name="plotly")
@@ -37,7 +37,7 @@ def _pair(query: QueryParams) -> tuple[int, int] | None:
     return (int(query["from"]), int(query["to"])) if "from" in query and "to" in query else None
 
 
-_QUESTIONS: dict[str, Callable[[Shelf, QueryParams], Awaitable[Report]]] = {
+_QUESTIONS: dict[str, Callable[[TraceRecords, QueryParams], Awaitable[Report]]] = {
     "tree": lambda shelf, it: reports.tree(shelf, it.get("after")),
     "runs": lambda shelf, it: reports.runs(
         shelf, _PAGE, it.get("before"), "failed" in it, it.get("actor")
@@ -87,13 +87,13 @@ def dashboard(
             return _json({"error": str(error)}, status)
 
     routes = [Route("/", page), Route("/plotly.js", charts), Route("/api/{question}", answer)]
-    return Door(
+    return AccessControl(
         Router([*routes, Mount("/static", StaticFiles(directory=_STATIC))]), token, allowed_hosts
     )
 
 
 async def _ask(source: Source, question: str, query: QueryParams) -> Report:
-    if isinstance(source, System) and source._runtime.tap is None and question == "tree":
+    if isinstance(source, System) and source._runtime.interceptor is None and question == "tree":
         return _without_a_trace(source)
     async with open_trace(source) as trace:
         report = await _QUESTIONS[question](trace._shelf, query)
@@ -102,7 +102,7 @@ async def _ask(source: Source, question: str, query: QueryParams) -> Report:
 
 def _without_a_trace(system: System) -> Report:
     runtime = system._runtime
-    picture = Live(runtime, Masks(runtime.loop, None)).picture()
+    picture = LiveState(runtime, Masks(runtime.loop, None)).picture()
     state, now = "closed" if runtime.closed else "running", runtime.now()
     status = {"state": state, "now": now, "seen": now, "lost": 0}
     return {"status": status, **reports.laid_out(picture), "waiting": []}

@@ -35,7 +35,9 @@ class Beginning:
     def __init__(self, step: Step) -> None:
         self._step = step
         journal = step.journal
-        self.key = digest(journal.ticket.inbox.storage.id, journal.ticket.turn, step.id)
+        self.key = digest(
+            journal.stored_message.inbox.storage.id, journal.stored_message.turn, step.id
+        )
 
     async def announce(self) -> None:
         step = self._step
@@ -53,7 +55,7 @@ class Beginning:
             await anyio.sleep(max(until - self._step.journal.turns.runtime.now(), 0))
 
 
-class Calls:
+class JournaledCalls:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
 

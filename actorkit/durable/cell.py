@@ -10,15 +10,15 @@ from typing import Any
 from supervisors.life import Life
 
 from ..base import DataError, StoreError
-from ..core.blueprint import Blueprint, scratchpad_type_of
 from ..core.cell import Cell
 from ..core.checkpoints import Checkpoints
+from ..core.class_info import ActorClassInfo, scratchpad_type_of
 from ..core.family import key_for
 from . import kinds
 from .signals import StoredSignal, signal_key
-from .state import State
 from .store import Record
-from .ticket import Ticket, message_from
+from .stored_message import StoredMessage, message_from
+from .stored_scratchpad import StoredScratchpad
 from .turns import DurableTurns
 
 
@@ -51,13 +51,13 @@ class DurableCell(Cell):
         elif inbox.above is not None:
             inbox.above.child_gone(inbox)
 
-    def _make_actor(self) -> Blueprint:
-        blueprint, actor = super()._make_actor(), self.turns.actor
+    def _make_actor(self) -> ActorClassInfo:
+        class_info, actor = super()._make_actor(), self.turns.actor
         if self.turns.inbox.family is not None:
             if hasattr(actor, "key"):
                 raise TypeError(f"{self.path}: a member's key is set for it: rename your `key`")
             actor.key = key_for(self.name)
-        return blueprint
+        return class_info
 
     def _become_ready(self, life: Life) -> None:
         super()._become_ready(life)
@@ -66,7 +66,7 @@ class DurableCell(Cell):
     async def _lifespan_entered(self) -> None:
         await super()._lifespan_entered()
         turns = self.turns
-        turns.unsaved = turns.unsaved or turns.actor._actorkit_blueprint.has_lifespan
+        turns.unsaved = turns.unsaved or turns.actor._actorkit_class_info.has_lifespan
         # A member that is only looked at leaves nothing in the store.
         if turns.unsaved and turns.inbox.family is None:
             with suppress(StoreError, DataError):  # Its next turn tries again, and reports it.
@@ -75,10 +75,12 @@ class DurableCell(Cell):
     async def _resume(self) -> None:
         """Nothing is changed, in memory or in the store, until all of it has been read."""
         turns, inbox, actor = self.turns, self.turns.inbox, self.turns.actor
-        storage, blueprint = inbox.storage, actor._actorkit_blueprint
+        storage, class_info = inbox.storage, actor._actorkit_class_info
         await storage.writer.settled()
         records = await storage.session.read(self.path, kinds.OF_AN_ACTOR)
-        turns.state = State(storage.codec, self.path, scratchpad_type_of(actor), blueprint.version)
+        turns.state = StoredScratchpad(
+            storage.codec, self.path, scratchpad_type_of(actor), class_info.version
+        )
         if (loaded := turns.state.resume(records, actor.upgrade)) is not None:
             actor.scratchpad = loaded.scratchpad
         turns.checkpoints = Checkpoints(self.path, actor.scratchpad, turns.state.id)
@@ -99,30 +101,30 @@ class DurableCell(Cell):
             return
         for signal in signals:
             inbox.signals.keep(*signal)
-        self._queue([inbox.open_ticket(*message) for message in messages], steps)
+        self._queue([inbox.open_stored_message(*message) for message in messages], steps)
         self._open_inbox()
         if inbox.family is not None:
             inbox.family.member_opened(inbox)
         # A signal that was left in time must arrive before a re-run finds its timeout passed.
         await storage.requests.deliver_to(inbox)
 
-    def _queue(self, tickets: list[Ticket], steps: list[tuple[str, Any]]) -> None:
+    def _queue(self, stored_messages: list[StoredMessage], steps: list[tuple[str, Any]]) -> None:
         inbox = self.turns.inbox
-        by_turn = {ticket.turn: ticket for ticket in tickets}
+        by_turn = {stored_message.turn: stored_message for stored_message in stored_messages}
         for key, fields in steps:
             turn, _, id = key.partition("/")
             if turn in by_turn:
                 by_turn[turn].journal.restore(id, fields, written=True)
-        timed = sorted((one for one in tickets if "due" in one.fields), key=_arrival)
-        plain = (one for one in tickets if "due" not in one.fields)
-        for ticket in heapq.merge(plain, timed, key=_arrival):
-            ticket.was_stored()
-            inbox.queue_again(ticket.message, first=ticket.has_begun())
+        timed = sorted((one for one in stored_messages if "due" in one.fields), key=_arrival)
+        plain = (one for one in stored_messages if "due" not in one.fields)
+        for stored_message in heapq.merge(plain, timed, key=_arrival):
+            stored_message.was_stored()
+            inbox.queue_again(stored_message.message, first=stored_message.has_begun())
         head = next(inbox.mailbox.queued(), None)
-        for ticket in tickets:
-            is_old = not inbox.storage.is_from_this_system(ticket.key)
-            ticket.suspect = is_old and (
-                ticket.message is head or bool(ticket.fields.get("deaths"))
+        for stored_message in stored_messages:
+            is_old = not inbox.storage.is_from_this_system(stored_message.key)
+            stored_message.suspect = is_old and (
+                stored_message.message is head or bool(stored_message.fields.get("deaths"))
             )
 
 
@@ -130,6 +132,6 @@ def _parsed(records: Sequence[Record], kind: str) -> list[tuple[str, Any]]:
     return [(record.key, kinds.parse(record)) for record in records if record.kind == kind]
 
 
-def _arrival(ticket: Ticket) -> float:
-    time: float = ticket.fields.get("due", ticket.fields["time"])
+def _arrival(stored_message: StoredMessage) -> float:
+    time: float = stored_message.fields.get("due", stored_message.fields["time"])
     return time

@@ -148,7 +148,7 @@ class DivergenceCheck:
 
     def _others_are_running(self) -> bool:
         """Whether the turn has a task that does not wait here, or for a task that waits here."""
-        own, top = anyio.get_current_task(), id(self._journal.turns.strand.task)
+        own, top = anyio.get_current_task(), id(self._journal.turns.wait_node.task)
         tasks, waiting = anyio.get_running_tasks(), {own.id, *self._waiting}
         parents = {task.id: task.parent_id for task in tasks}
 
@@ -167,7 +167,7 @@ class DivergenceCheck:
         return any(task not in stuck and top in lineage(task) for task in parents)
 
     def _error(self, step: Step, reason: str) -> ReplayDiverged:
-        path = self._journal.ticket.inbox.path
+        path = self._journal.stored_message.inbox.path
         return ReplayDiverged(f"{path}: this turn runs again, and calls {step.name} {reason}")
 
 

@@ -27,8 +27,8 @@ from ..core.message import current_turn
 from ..core.timers import Alarm
 from . import kinds
 from .cell import DurableCell
-from .idleness import has_work_below, is_working, may_sleep_until, next_work
 from .inbox import DurableInbox
+from .passivation import has_work_below, is_working, may_sleep_until, next_work
 from .store import Change, Record
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class _Member:
     """Set when it is put to sleep."""
 
 
-class Members(Branch):
+class FamilySupervisor(Branch):
     def __init__(
         self, storage: Storage, path: str, factory: Factory, awake: int, idle: float, capacity: int
     ) -> None:
@@ -285,7 +285,7 @@ class Members(Branch):
         self._resting.pop(name, None)
         self._going -= member.wake_at is not None
         due = self._next_waking(member, inbox)
-        if member.has_alarm or due < math.inf or inbox.tickets:
+        if member.has_alarm or due < math.inf or inbox.stored_messages:
             self._storage.writer.write([self._alarm(name, due)])
         elif not inbox.takers:  # It never read its messages, and its alarm may have been skipped.
             due = self._runtime.now() + _SECOND_CHANCE

@@ -30,17 +30,17 @@ from ..core.inbox import Inbox
 from ..core.message import PLAIN, Message, Options
 from ..core.signals import Key, Signal
 from ..core.stream import Stream
-from . import deaths, kinds
+from . import crash_loop, kinds
 from .current import current_journal
 from .interrupts import is_orphaned, works_for
 from .send_options import changes_of, step_of, stored_with
 from .signals import StoredSignal, signal_fields, signal_key
 from .store import Change, Record
-from .ticket import Ticket, fields_of
+from .stored_message import StoredMessage, fields_of
 from .writer import Write
 
 if TYPE_CHECKING:
-    from .family import Members
+    from .family import FamilySupervisor
     from .step import Step
     from .storage import Storage
     from .turns import DurableTurns
@@ -54,7 +54,7 @@ class DurableInbox(Inbox):
         "storage",
         "family",
         "above",
-        "tickets",
+        "stored_messages",
         "visitors",
         "_by_id",
         "_lookups",
@@ -69,7 +69,7 @@ class DurableInbox(Inbox):
         path: str,
         capacity: int,
         overflow: Overflow,
-        family: Members | None = None,
+        family: FamilySupervisor | None = None,
     ) -> None:
         super().__init__(storage.runtime, path, capacity, overflow)
         if overflow not in ("wait", "reject"):
@@ -80,11 +80,11 @@ class DurableInbox(Inbox):
         self.storage, self.family = storage, family
         self.above = None if family else storage.family_above(path)
         """The family of the member that spawned it."""
-        self.tickets: dict[Ticket, None] = {}
+        self.stored_messages: dict[StoredMessage, None] = {}
         self.visitors = 0
         """Senders that are not done with it yet, so that it must stay awake."""
-        self._by_id: dict[str, Ticket] = {}
-        self._unstored: list[Ticket] = []
+        self._by_id: dict[str, StoredMessage] = {}
+        self._unstored: list[StoredMessage] = []
         """The asks with an id that have arrived since the last turn began."""
         self._lookups: list[tuple[str | None, list[Json]]] = []
         """Each id that is being looked up, and its reply if that comes meanwhile."""
@@ -125,53 +125,58 @@ class DurableInbox(Inbox):
         name = path.removeprefix(f"{self.path}/").partition("/")[0]
         child, inboxes = f"{self.path}/{name}", self.runtime.inboxes
         with self.visited(), anyio.move_on_after(self.node.shutdown):
-            while child not in inboxes and any(each.will_start(child) for each in self.tickets):
+            while child not in inboxes and any(
+                each.will_start(child) for each in self.stored_messages
+            ):
                 await self.runtime.arrivals.changed()
         if child != path and child in inboxes:
             await inboxes[child].wait_for_descendant(path)
 
     async def interrupt(self, message_id: str | None) -> bool:
         await self.entered()
-        ticket = self._next_to_run() if message_id is None else self._by_id.get(message_id)
-        if ticket is None or (ticket.ending and ticket.message.taker is None):
+        stored_message = self._next_to_run() if message_id is None else self._by_id.get(message_id)
+        if stored_message is None or (
+            stored_message.ending and stored_message.message.taker is None
+        ):
             return False
-        if ticket.message.taker is not None or ticket.keeps_recorded_work():
-            await self._interrupt_turn(ticket)
-        elif not await self._end_before_its_turn(ticket):
+        if stored_message.message.taker is not None or stored_message.keeps_recorded_work():
+            await self._interrupt_turn(stored_message)
+        elif not await self._end_before_its_turn(stored_message):
             return False
         await self._interrupt_orphans()
         return True
 
-    def _next_to_run(self) -> Ticket | None:
+    def _next_to_run(self) -> StoredMessage | None:
         """The turn in progress, or else one that was cut off and is about to run again."""
         message = self.turns.message or next(self.mailbox.queued(), None)
-        if message is None or not isinstance(ticket := message.reply, Ticket):
+        if message is None or not isinstance(stored_message := message.reply, StoredMessage):
             return None
-        return ticket if message.taker is not None or ticket.has_begun() else None
+        return stored_message if message.taker is not None or stored_message.has_begun() else None
 
-    async def _interrupt_turn(self, ticket: Ticket) -> None:
-        ticket.mark_interrupted()
-        turns, message = self.turns, ticket.message
+    async def _interrupt_turn(self, stored_message: StoredMessage) -> None:
+        stored_message.mark_interrupted()
+        turns, message = self.turns, stored_message.message
         with self.visited():
             # If it is next in line, it catches up and ends by itself.
-            while ticket in self.tickets and not (
+            while stored_message in self.stored_messages and not (
                 self.closed or turns.message or turns.is_stalled()
             ):
                 await self.changed()
             if message.taker is not None:
                 turns.interrupt()
                 await turns.wait_for_end_of(message)
-            if ticket in self.tickets and ticket.storing is not None:
-                await ticket.last_write.wait()  # It has not ended, so the mark must be on disk.
+            if stored_message in self.stored_messages and stored_message.storing is not None:
+                # It has not ended, so the mark must be on disk.
+                await stored_message.last_write.wait()
 
     async def _interrupt_orphans(self) -> None:
         cell = self.turns.cell
         for child in list(cell.children.children.values()) if cell.children else ():
             inbox = self.runtime.inboxes.get(child.path)
             if isinstance(inbox, DurableInbox) and works_for(inbox, self):
-                for ticket in [each for each in inbox.tickets if is_orphaned(each)]:
+                for stored_message in [each for each in inbox.stored_messages if is_orphaned(each)]:
                     with suppress(ActorStopped):
-                        await inbox.interrupt(ticket.id)
+                        await inbox.interrupt(stored_message.id)
 
     def offer(self, message: Message) -> bool:
         return False
@@ -205,15 +210,15 @@ class DurableInbox(Inbox):
                 self._take_out(message)  # Its twin got in during the wait.
         finally:
             self._lookups[:] = [other for other in self._lookups if other is not lookup]
-        if (ticket := self._by_id.get(id)) is None:
+        if (stored_message := self._by_id.get(id)) is None:
             self._answer(message, replies[-1])
-        elif ticket.is_withdrawn() and ticket.ending:
-            while self._by_id.get(id) is ticket and ticket.ending:
-                await ticket.last_write.ended()
+        elif stored_message.is_withdrawn() and stored_message.ending:
+            while self._by_id.get(id) is stored_message and stored_message.ending:
+                await stored_message.last_write.ended()
                 await checkpoint()
             await self._send_with_id(message, id, arguments)
         else:
-            await self._join(ticket, message)
+            await self._join(stored_message, message)
 
     def _refuse_to_repeat(self, message: Message) -> None:
         if (step := step_of(message.options)) is not None and step.recorded:
@@ -236,76 +241,82 @@ class DurableInbox(Inbox):
     async def _admit(self, message: Message, arguments: Json) -> None:
         asker, step = message.reply, step_of(message.options)
         fields = fields_of(message, arguments, self.runtime)
-        ticket = self.open_ticket(message, self.storage.new_key(), fields)
+        stored_message = self.open_stored_message(message, self.storage.new_key(), fields)
         if isinstance(asker, Asking | Stream):
-            ticket.join(asker, step is not None or self._is_for_a_far_turn(ticket))
+            stored_message.join(asker, step is not None or self._is_for_a_far_turn(stored_message))
             life = current_life.get()
-            ticket.for_clean_up = life is not None and life.ran_until < math.inf
+            stored_message.for_clean_up = life is not None and life.ran_until < math.inf
         if step is not None:  # Or a chain of sends would keep all its turns in memory.
             message.options = stored_with(message.options)
         if step is not None and step.journal.running:
             if asker is not None:
-                deaths.end_isolation(step.journal.ticket)  # The turn that it asks may be a suspect.
+                # The turn that it asks may be a suspect.
+                crash_loop.end_isolation(step.journal.stored_message)
             step.fields |= {"value": None} if asker is None else {"sent": True}
-            ticket.rides_on(step.journal.write(ticket.record(), begun=step))
+            stored_message.rides_on(step.journal.write(stored_message.record(), begun=step))
         elif asker is None or message.options.delay:
-            ticket.write(changes_of(message.options))
+            stored_message.write(changes_of(message.options))
         else:
-            if ticket.id is not None and not ticket.id.startswith(kinds.PASSING):
-                self._unstored.append(ticket)
+            if stored_message.id is not None and not stored_message.id.startswith(kinds.PASSING):
+                self._unstored.append(stored_message)
                 if self._is_busy():
                     self.store_waiting_asks()
             return
-        await self.stored_or_void(ticket, ticket.last_write)
+        await self.stored_or_void(stored_message, stored_message.last_write)
 
     def _is_busy(self) -> bool:
         turns, life = self.turns, self.turns.cell.life
         is_starting = life is None or not life.ready
-        is_slow_to_start = life is None or turns.actor._actorkit_blueprint.has_lifespan
+        is_slow_to_start = life is None or turns.actor._actorkit_class_info.has_lifespan
         is_in_a_turn = turns.message is not None or turns.is_stalled()
         return is_in_a_turn or len(self.mailbox) > 1 or (is_starting and is_slow_to_start)
 
     def store_waiting_asks(self) -> None:
         """An ask with an id that has to wait is stored. One that runs at once saves the commit."""
         waiting, self._unstored = self._unstored, []
-        for ticket in waiting:
-            is_waiting = ticket in self.tickets and ticket.message.taker is None
-            if is_waiting and ticket.storing is None and not ticket.ending:
-                ticket.write([])
+        for stored_message in waiting:
+            is_waiting = (
+                stored_message in self.stored_messages and stored_message.message.taker is None
+            )
+            if is_waiting and stored_message.storing is None and not stored_message.ending:
+                stored_message.write([])
 
-    def _is_for_a_far_turn(self, ticket: Ticket) -> bool:
-        return self.storage.cluster is not None and ticket.is_collected()
+    def _is_for_a_far_turn(self, stored_message: StoredMessage) -> bool:
+        return self.storage.cluster is not None and stored_message.is_collected()
 
-    async def stored_or_void(self, ticket: Ticket, write: Write) -> None:
+    async def stored_or_void(self, stored_message: StoredMessage, write: Write) -> None:
         def void_if_failed(error: StoreError | None) -> None:
             if error is not None:
-                ticket.void = True
-                self._take_out(ticket.message)
-                self.close_ticket(ticket)
-                ticket.fail(error)
+                stored_message.void = True
+                self._take_out(stored_message.message)
+                self.close_stored_message(stored_message)
+                stored_message.fail(error)
 
         write.then(void_if_failed)
         await write.wait()
 
-    async def _join(self, ticket: Ticket, message: Message) -> None:
-        self._check_same(message, ticket.fields["handler"])
+    async def _join(self, stored_message: StoredMessage, message: Message) -> None:
+        self._check_same(message, stored_message.fields["handler"])
         asker, step = message.reply, step_of(message.options)
-        if ticket.is_withdrawn():
-            ticket.verdict = None  # It is wanted after all.
+        if stored_message.is_withdrawn():
+            stored_message.verdict = None  # It is wanted after all.
         if isinstance(asker, Stream):
-            if ticket.reader() is not None:
-                raise ValueError(f"{self.path}: the stream {ticket.id!r} already has a reader")
-            asker.restarted = "cut" in ticket.fields
-            asker.catch_up(self._decode_chunks(message, ticket.chunks))
+            if stored_message.reader() is not None:
+                raise ValueError(
+                    f"{self.path}: the stream {stored_message.id!r} already has a reader"
+                )
+            asker.restarted = "cut" in stored_message.fields
+            asker.catch_up(self._decode_chunks(message, stored_message.chunks))
         if isinstance(asker, Asking | Stream):
-            ticket.join(asker, step is not None or self._is_for_a_far_turn(ticket))
+            stored_message.join(asker, step is not None or self._is_for_a_far_turn(stored_message))
             if step is not None:
-                deaths.excuse(step.journal.ticket)  # The turn that it waits for has its own count.
-        elif not ticket.ending:  # A tell promises that the message is on disk.
-            rewrite, ticket.fields["told"] = "told" not in ticket.fields, True
-            await ticket.write([], rewrite=rewrite).wait()
+                # The turn that it waits for has its own count.
+                crash_loop.reset_crash_count(step.journal.stored_message)
+        elif not stored_message.ending:  # A tell promises that the message is on disk.
+            rewrite, stored_message.fields["told"] = "told" not in stored_message.fields, True
+            await stored_message.write([], rewrite=rewrite).wait()
         else:
-            await ticket.last_write.wait()
+            await stored_message.last_write.wait()
 
     def _answer(self, message: Message, reply: Json) -> None:
         self._check_same(message, reply["handler"])
@@ -335,19 +346,19 @@ class DurableInbox(Inbox):
                 f" {name}; give this message another"
             )
 
-    def open_ticket(self, message: Message, key: str, fields: Json) -> Ticket:
-        ticket = message.reply = Ticket(self, message, key, fields)
-        self.tickets[ticket] = None
-        if ticket.id is not None:
-            self._by_id[ticket.id] = ticket
-        return ticket
+    def open_stored_message(self, message: Message, key: str, fields: Json) -> StoredMessage:
+        stored_message = message.reply = StoredMessage(self, message, key, fields)
+        self.stored_messages[stored_message] = None
+        if stored_message.id is not None:
+            self._by_id[stored_message.id] = stored_message
+        return stored_message
 
-    def close_ticket(self, ticket: Ticket, reply: Json = None) -> None:
-        self.tickets.pop(ticket, None)
-        if ticket.id is not None and self._by_id.get(ticket.id) is ticket:
-            del self._by_id[ticket.id]
+    def close_stored_message(self, stored_message: StoredMessage, reply: Json = None) -> None:
+        self.stored_messages.pop(stored_message, None)
+        if stored_message.id is not None and self._by_id.get(stored_message.id) is stored_message:
+            del self._by_id[stored_message.id]
             for id, replies in self._lookups:
-                if id == ticket.id and reply is not None:
+                if id == stored_message.id and reply is not None:
                     replies.append(reply)
 
     def knows_id(self, id: str | None) -> bool:
@@ -368,11 +379,11 @@ class DurableInbox(Inbox):
         self.wake_one()
         return True
 
-    def alarm(self, without: Ticket | None = None) -> list[Change]:
+    def alarm(self, without: StoredMessage | None = None) -> list[Change]:
         """Keeps a member's alarm true: while it has stored work, a new system must wake it."""
         if self.family is None:
             return [] if self.above is None or without else self.above.alarm_for_child(self.path)
-        others = (other for other in self.tickets if other is not without)
+        others = (other for other in self.stored_messages if other is not without)
         busy = without is None or any(other.storing and not other.ending for other in others)
         return [self.family.alarm_while_awake(self, busy)]
 
@@ -387,7 +398,7 @@ class DurableInbox(Inbox):
         self.signals.check_room(key)
         stored = StoredSignal(self.storage.new_key(), fields["value"])
         changes = [Record(self.path, kinds.SIGNAL, stored.key, dumps(fields)), *more]
-        if any(ticket.storing is not None for ticket in self.tickets):
+        if any(stored_message.storing is not None for stored_message in self.stored_messages):
             changes += self.alarm()
         if step is None:
             write = self.storage.writer.write(changes)
@@ -404,33 +415,39 @@ class DurableInbox(Inbox):
 
     def asker_left(self, message: Message, error: BaseException | None) -> None:
         """Only a deadlock takes an ask back: the same cycle would form again if it ran."""
-        ticket = message.reply
-        if isinstance(ticket, Ticket) and isinstance(error, Deadlock):
-            is_wanted = ticket.is_awaited() or "told" in ticket.fields
-            if not (is_wanted or message.taker or ticket.has_run or ticket.has_begun()):
-                ticket.verdict = ("withdrawn", error)
-        elif isinstance(ticket, Ticket) and ticket.is_collected() and error is None:
+        stored_message = message.reply
+        if isinstance(stored_message, StoredMessage) and isinstance(error, Deadlock):
+            is_wanted = stored_message.is_awaited() or "told" in stored_message.fields
+            if not (
+                is_wanted or message.taker or stored_message.has_run or stored_message.has_begun()
+            ):
+                stored_message.verdict = ("withdrawn", error)
+        elif (
+            isinstance(stored_message, StoredMessage)
+            and stored_message.is_collected()
+            and error is None
+        ):
             # Unless its turn was cut off and will come back, nobody will collect its failure.
             journal = current_journal()
-            if journal and not (ticket.ending or journal.turns.will_run_again()):
-                ticket.fields["told"] = True
-                ticket.write([], rewrite=True)
+            if journal and not (stored_message.ending or journal.turns.will_run_again()):
+                stored_message.fields["told"] = True
+                stored_message.write([], rewrite=True)
         self.may_be_idle()
 
-    async def _end_before_its_turn(self, ticket: Ticket) -> bool:
-        if not self._take_out(ticket.message):
+    async def _end_before_its_turn(self, stored_message: StoredMessage) -> bool:
+        if not self._take_out(stored_message.message):
             return False
-        error = self.interrupted_before(ticket.message)
-        reply = ticket.reply(error=encode_error(self.storage.codec, error))
+        error = self.interrupted_before(stored_message.message)
+        reply = stored_message.reply(error=encode_error(self.storage.codec, error))
 
         def ended(failure: StoreError | None) -> None:
             if failure is None:
-                self.close_ticket(ticket, reply)
-                ticket.fail(error)
-            elif not (self.closed or ticket.void):
-                self.queue_again(ticket.refreshed(), first=False)
+                self.close_stored_message(stored_message, reply)
+                stored_message.fail(error)
+            elif not (self.closed or stored_message.void):
+                self.queue_again(stored_message.refreshed(), first=False)
 
-        write = ticket.end(reply)
+        write = stored_message.end(reply)
         write.then(ended)
         with self.visited():
             await write.wait()
@@ -438,21 +455,27 @@ class DurableInbox(Inbox):
 
     def undeliverable(self, message: Message, error: BaseException) -> None:
         """The actor has stopped. Its messages wait in the store for the next one."""
-        ticket = message.reply
-        assert isinstance(ticket, Ticket)
+        stored_message = message.reply
+        assert isinstance(stored_message, StoredMessage)
         # Whoever gave an id, or stopped waiting, counts on the message being handled.
-        if ticket.storing is None and not ticket.void and (ticket.id or not ticket.is_awaited()):
-            ticket.write([])
-        if ticket.storing is not None:
+        if (
+            stored_message.storing is None
+            and not stored_message.void
+            and (stored_message.id or not stored_message.is_awaited())
+        ):
+            stored_message.write([])
+        if stored_message.storing is not None:
             error = ActorStopped(f"{error}; the message is kept for its next start", self.path)
-        ticket.fail(error)
+        stored_message.fail(error)
 
     def turn_away_unstored(self, obstacle: Exception) -> None:
         """While the store fails, the asks behind a stored message would wait without end."""
-        for ticket in [one for one in self.tickets if one.storing is None and not one.told]:
-            if self._take_out(ticket.message):
-                self.close_ticket(ticket)
-                ticket.fail(self.turns.crashed(ticket.message, obstacle))
+        for stored_message in [
+            one for one in self.stored_messages if one.storing is None and not one.told
+        ]:
+            if self._take_out(stored_message.message):
+                self.close_stored_message(stored_message)
+                stored_message.fail(self.turns.crashed(stored_message.message, obstacle))
 
     def has_pending_work(self, last_serial: int) -> bool:
         """What only waits is safe in the store, and need not hold up a closing system."""

@@ -295,7 +295,7 @@ def _module_of(frame: FrameType) -> str:
 
 def _is_ours(cls: type) -> bool:
     """An actor is known by its path. Of actorkit's other objects, only records hold data."""
-    return hasattr(cls, "_actorkit_blueprint") or (
+    return hasattr(cls, "_actorkit_class_info") or (
         cls.__module__.startswith(LIBRARIES) and not is_record(cls)
     )
 

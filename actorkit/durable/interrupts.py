@@ -12,7 +12,7 @@ from ..core.inbox import Inbox
 from . import kinds
 
 if TYPE_CHECKING:
-    from .ticket import Ticket
+    from .stored_message import StoredMessage
 
 
 def works_for(inbox: Inbox | None, parent: Inbox) -> bool:
@@ -23,13 +23,15 @@ def works_for(inbox: Inbox | None, parent: Inbox) -> bool:
     )
 
 
-def is_orphaned(ticket: Ticket) -> bool:
+def is_orphaned(stored_message: StoredMessage) -> bool:
     """Whether the parent's turn that asked for this message is over, or has been interrupted."""
-    if ticket.id is None or not ticket.is_collected():
+    if stored_message.id is None or not stored_message.is_collected():
         return False
-    parent = ticket.inbox.runtime.inboxes.get(ticket.fields.get("origin", [None])[0])
-    if parent is None or not works_for(ticket.inbox, parent):
+    parent = stored_message.inbox.runtime.inboxes.get(
+        stored_message.fields.get("origin", [None])[0]
+    )
+    if parent is None or not works_for(stored_message.inbox, parent):
         return False
-    turn = ticket.id.removeprefix(kinds.COLLECTED).partition("/")[0]
-    unfinished: list[Ticket] = getattr(parent, "tickets", [])
+    turn = stored_message.id.removeprefix(kinds.COLLECTED).partition("/")[0]
+    unfinished: list[StoredMessage] = getattr(parent, "stored_messages", [])
     return not any(each.turn == turn and not each.is_interrupted for each in unfinished)

@@ -12,20 +12,20 @@ from anyio.lowlevel import checkpoint
 
 from ..base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
 from ..codec import Json, decode_error, dumps, encode_error, fingerprint
-from ..core.tap import annotate
-from . import deaths, kinds
-from .calls import Calls
+from ..core.interceptor import annotate
+from . import crash_loop, kinds
+from .calls import JournaledCalls
 from .divergence import DivergenceCheck
 from .matching import CallIdentity, Matcher, Undecided
 from .place import Place, current_place, entered
-from .sends import Sends
+from .route import JournalRoute
 from .step import Step
 from .store import Change, Conflict, Delete, Record
 from .traits import Traits
 from .writer import Write
 
 if TYPE_CHECKING:
-    from .ticket import Ticket
+    from .stored_message import StoredMessage
     from .turns import DurableTurns
 
 T = TypeVar("T")
@@ -35,9 +35,9 @@ _FORMAT = 2
 
 
 class Journal:
-    def __init__(self, ticket: Ticket) -> None:
-        self.ticket = ticket
-        self.codec = ticket.inbox.storage.codec
+    def __init__(self, stored_message: StoredMessage) -> None:
+        self.stored_message = stored_message
+        self.codec = stored_message.inbox.storage.codec
         self.steps: dict[str, Step] = {}
         self.on_commit: list[Change] = []
         """Changes that are made in the transaction that ends the turn."""
@@ -48,20 +48,20 @@ class Journal:
 
     @property
     def turns(self) -> DurableTurns:
-        return self.ticket.inbox.turns
+        return self.stored_message.inbox.turns
 
     @property
     def running(self) -> bool:
         """Not once the handler has ended: a task that it left behind records nothing."""
-        return bool(self.ticket.inbox.takers) and self.turns.running is self.ticket
+        return bool(self.stored_message.inbox.takers) and self.turns.running is self.stored_message
 
     @property
-    def route(self) -> Sends:
-        return Sends(self)
+    def route(self) -> JournalRoute:
+        return JournalRoute(self)
 
     @property
-    def calls(self) -> Calls:
-        return Calls(self)
+    def calls(self) -> JournaledCalls:
+        return JournaledCalls(self)
 
     def restore(self, id: str, fields: dict[str, Json], *, written: bool) -> None:
         step = self.steps[id] = Step(self, id, fields)
@@ -72,7 +72,7 @@ class Journal:
             self._unwritten[id] = step
 
     def begin_run(self) -> None:
-        self.matcher = Matcher(self.ticket.inbox.path, self.steps.values())
+        self.matcher = Matcher(self.stored_message.inbox.path, self.steps.values())
         self.divergence = DivergenceCheck(self)
         self._waits_end_at: float | None = None
 
@@ -179,17 +179,17 @@ class Journal:
         if begun is not None:
             self.record(begun)
         steps, self._unwritten = self._unwritten, {}
-        path, turn = self.ticket.inbox.path, self.ticket.turn
+        path, turn = self.stored_message.inbox.path, self.stored_message.turn
         records = [
             Record(path, kinds.STEP, f"{turn}/{id}", dumps(step.fields))
             for id, step in steps.items()
         ]
-        write = self.ticket.write([*records, *more])
+        write = self.stored_message.write([*records, *more])
         write.then(partial(self._written, steps, begun))
         return write
 
     async def flush(self, *, begun: Step | None = None) -> None:
-        if self.running and (begun or self._unwritten or self.ticket.storing is None):
+        if self.running and (begun or self._unwritten or self.stored_message.storing is None):
             await self.write(begun=begun).wait()
 
     def has_unwritten(self) -> bool:
@@ -219,7 +219,7 @@ class Journal:
         except Exception as error:
             await self.failed(step, error)
             raise
-        deaths.end_isolation(self.ticket)
+        crash_loop.end_isolation(self.stored_message)
         await self._write_outcome()
         return value
 
@@ -234,7 +234,7 @@ class Journal:
         """Return only if the turn may do something that no earlier run has finished."""
         if self.place().replay_only:
             raise NotRecorded
-        if self.ticket.is_interrupted and self.running:
+        if self.stored_message.is_interrupted and self.running:
             await self.turns.stop_at_new_call()
 
     async def failed(self, step: Step, error: Exception, **fields: Json) -> None:
@@ -249,20 +249,20 @@ class Journal:
             await self.flush()
 
     def record_error(self, step: Step, error: Exception) -> None:
-        self.ticket.inbox.runtime.loop.scrub(error)
+        self.stored_message.inbox.runtime.loop.scrub(error)
         self.record(step, error=encode_error(self.codec, error))
 
     def replay(self, step: Step, kind: Any, raises: tuple[type[Exception], ...] = ()) -> Any:
         annotate(recorded=True)
         self.matcher.pass_by([step.id])
-        if self.ticket.is_interrupted and self.running:
+        if self.stored_message.is_interrupted and self.running:
             self.turns.limit_catching_up()
         if "error" in step.fields:
             raise self.error_of(step, raises)
         return self.value_of(step, kind)
 
     def error_of(self, step: Step, raises: tuple[type[Exception], ...]) -> Exception:
-        declared = (*raises, *self.ticket.message.handler.raises)
+        declared = (*raises, *self.stored_message.message.handler.raises)
         return decode_error(self.codec, step.fields["error"], declared)
 
     def value_of(self, step: Step, kind: Any) -> Any:
@@ -274,18 +274,20 @@ class Journal:
             raise
 
     def title_of(self, step: Step) -> str:
-        return f"{self.ticket.inbox.path}: the result of {step.name}"
+        return f"{self.stored_message.inbox.path}: the result of {step.name}"
 
     def place(self) -> Place:
-        place, turn = current_place.get(), self.ticket.turn
+        place, turn = current_place.get(), self.stored_message.turn
         if place is not None and place.turn == turn:
             return place
-        return Place(turn, self.turns.strand.task)
+        return Place(turn, self.turns.wait_node.task)
 
     def within(self, step: Step, in_a_thread: bool) -> AbstractContextManager[None]:
         """Calls that a tool makes are matched only with those that the same call made before."""
         owner = None if in_a_thread else self.turns.runtime.loop.current_task()
-        return entered(Place(self.ticket.turn, owner, step.id, (*self.place().lane, step.id)))
+        return entered(
+            Place(self.stored_message.turn, owner, step.id, (*self.place().lane, step.id))
+        )
 
     def branch_place(self, *names: str) -> Place:
         """The place of a branch that the running task opens, and runs until it sets `owner`."""
@@ -301,15 +303,17 @@ class Journal:
             self.record(note, erase=list(paths))
 
     def last_changes(self) -> list[Change]:
-        ticket = self.ticket
+        stored_message = self.stored_message
         changes: list[Change] = [
             Delete(path, kind)
             for step in self.steps.values()
             for path in step.fields.get("erase", ())
             for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY)
         ]
-        if ticket.storing is not None and self.steps:
-            changes.append(kinds.delete_below(ticket.inbox.path, kinds.STEP, ticket.turn))
+        if stored_message.storing is not None and self.steps:
+            changes.append(
+                kinds.delete_below(stored_message.inbox.path, kinds.STEP, stored_message.turn)
+            )
         return [*changes, *self.on_commit]
 
     def _written(

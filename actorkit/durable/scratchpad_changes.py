@@ -23,12 +23,12 @@ T = TypeVar("T")
 _MOST_ITEMS = 50
 
 
-class _Actor(Protocol):
+class _HasScratchpad(Protocol):
     scratchpad: object
 
 
 class ScratchpadWatch:
-    def __init__(self, actor: _Actor) -> None:
+    def __init__(self, actor: _HasScratchpad) -> None:
         self._actor = actor
         self.has_changed = False
 
@@ -40,7 +40,7 @@ class ScratchpadWatch:
             return bool(ids)
         with suppress(ValueError):  # It is nested too deeply, and the commit will say so.
             (copier := _CopyOfChanges(False)).whole(self._actor.scratchpad)
-            return not ids.isdisjoint(copier.twins)
+            return not ids.isdisjoint(copier.copies)
         return False
 
     async def in_this_task(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -91,7 +91,7 @@ class _CopyOfChanges(Copier):
             state = [len(value)]
         else:
             return super().__call__(value)
-        self.twins[id(value)] = state
+        self.copies[id(value)] = state
         return cast(T, state)
 
 

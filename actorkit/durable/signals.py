@@ -81,7 +81,7 @@ async def _take(
         if not turns.inbox.signals.has(key):
             await journal.flush()
         spent = turns.runtime.now() - step.fields["since"]
-        stored = await turns.inbox.signals.take(key, turns.strand, timeout, spent)
+        stored = await turns.inbox.signals.take(key, turns.wait_node, timeout, spent)
         try:
             value = codec.decode(stored.data, signal.type, title, by_hand=True)
             data = codec.encode(value, signal.type, title)

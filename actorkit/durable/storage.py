@@ -27,10 +27,10 @@ from ..core.runtime import Runtime
 from ..core.system_codec import codec_for
 from . import kinds
 from .cell import DurableCell
+from .dead_letters import DeadLetterStore
 from .erasing import Eraser
-from .family import Members
+from .family import FamilySupervisor
 from .inbox import DurableInbox
-from .letters import Letters
 from .member_keys import MemberKeys
 from .purging import Purger
 from .requests import Requests
@@ -50,11 +50,11 @@ class Storage:
         self.runtime, self.session, self.retention = runtime, session, retention
         self.codec = codec_for(runtime)
         self.writer = Writer(runtime.loop, session)
-        self.letters = Letters(self)
+        self.letters = DeadLetterStore(self)
         self.requests = Requests(self)
         self.eraser, self.purger = Eraser(self), Purger(self)
         self.cluster: Transport | None = None
-        self.families: dict[str, Members] = {}
+        self.families: dict[str, FamilySupervisor] = {}
         self.running: set[str] = set()
         """The paths of the durable actors and pipelines that are in memory."""
         self.guards: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -120,11 +120,11 @@ class Storage:
     async def get(self, owner: str, kind: str, key: str) -> Record | None:
         return next(iter(await self.session.read(owner, [kind], key, key)), None)
 
-    def family_of(self, path: str) -> Members | None:
+    def family_of(self, path: str) -> FamilySupervisor | None:
         """The family of which the path is a member."""
         return self.families.get(path.rpartition("/")[0])
 
-    def family_above(self, path: str) -> Members | None:
+    def family_above(self, path: str) -> FamilySupervisor | None:
         """The family at or above the path."""
         return self.families.get(path.partition("/")[0])
 
@@ -151,7 +151,7 @@ class Storage:
     async def start_family(
         self, parent: Branch, path: str, factory: Factory, awake: int, idle: float, capacity: int
     ) -> None:
-        await start_or_adopt(parent, Members(self, path, factory, awake, idle, capacity))
+        await start_or_adopt(parent, FamilySupervisor(self, path, factory, awake, idle, capacity))
         if self.cluster is not None:
             await self.cluster.settle()
 

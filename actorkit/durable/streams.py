@@ -44,13 +44,13 @@ class Replayed:
 
 @asynccontextmanager
 async def recording(step: Step, handler: Handler, live: Chunks[Any]) -> AsyncIterator[Chunks[Any]]:
-    chunks = _Recording(step, handler, live)
+    chunks = _JournalingStream(step, handler, live)
     yield chunks
     if not step.finished:
         await chunks.finish(left=True)
 
 
-class _Recording:
+class _JournalingStream:
     def __init__(self, step: Step, handler: Handler, live: Chunks[Any]) -> None:
         self._step, self._live = step, live
         self._kind = chunk_type(handler.function)

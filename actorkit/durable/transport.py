@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..codec import Json
     from ..core.cell import Cell
     from ..core.inbox import Inbox
-    from .family import Members
+    from .family import FamilySupervisor
     from .subject import Subject
 
 
@@ -26,7 +26,7 @@ class Transport(Protocol):
     async def forget_on_other_nodes(self, subject: Subject) -> None:
         """Have every other node call `Purger.forget_here`, and wait until each has."""
 
-    def place_family(self, family: Members) -> None: ...
+    def place_family(self, family: FamilySupervisor) -> None: ...
     def place_pool(self, inbox: Inbox) -> None: ...
     async def place_actor(self, parent: Branch, path: str, make: Callable[[], Cell]) -> None: ...
     async def alone(

@@ -25,14 +25,14 @@ from ..core.supervised import is_doomed
 from ..core.timers import Alarm
 from ..core.turns import Turns
 from ..values import ATOMS, isolate
-from . import deaths, kinds, signals
+from . import crash_loop, kinds, signals
 from .fence import StoredFence
 from .inbox import DurableInbox
 from .interrupts import is_orphaned
 from .journal import Journal
-from .state import State
 from .store import Change, Conflict, Record, Rejected
-from .ticket import Ticket
+from .stored_message import StoredMessage
+from .stored_scratchpad import StoredScratchpad
 
 _WHILE_THE_STORE_FAILS = Backoff(initial=0.05, maximum=2)
 _DOOM_CHECK = 0.05
@@ -55,7 +55,7 @@ class DurableTurns(Turns):
     )
 
     inbox: DurableInbox
-    state: State
+    state: StoredScratchpad
 
     def __init__(self, cell: Cell, inbox: Inbox) -> None:
         super().__init__(cell, inbox)
@@ -63,7 +63,7 @@ class DurableTurns(Turns):
         """The latest checkpoint is new, or was changed by the lifespan, and is not stored yet."""
         self.wakings: dict[object, float | None] = {}
         """For each `wait_for`, when it times out; None if a member must not sleep in it."""
-        self.running: Ticket | None = None
+        self.running: StoredMessage | None = None
         """Whose handler is running."""
         self._ended: tuple[str, BaseException] | None = None
         """How the turn failed, until the store has been told."""
@@ -81,13 +81,19 @@ class DurableTurns(Turns):
     effect_log = journal
 
     def interrupt(self) -> None:
-        ticket = None if self.message is None or self._sealed else _ticket_of(self.message)
-        if ticket is None or ticket.suspect or not ticket.keeps_recorded_work():
+        stored_message = (
+            None if self.message is None or self._sealed else _stored_message_of(self.message)
+        )
+        if (
+            stored_message is None
+            or stored_message.suspect
+            or not stored_message.keeps_recorded_work()
+        ):
             self._interrupt_now()
         elif self.running is None:
-            ticket.mark_interrupted()  # Its handler is about to begin, and will catch up.
-        elif ticket.journal.is_catching_up():
-            ticket.mark_interrupted()
+            stored_message.mark_interrupted()  # Its handler is about to begin, and will catch up.
+        elif stored_message.journal.is_catching_up():
+            stored_message.mark_interrupted()
             self.limit_catching_up()
         else:
             self._interrupt_now()
@@ -139,11 +145,11 @@ class DurableTurns(Turns):
 
     def is_stalled(self) -> bool:
         """It waits for something that a closing system will not bring."""
-        return self._backing_off or (self.strand.paused and self.message is not None)
+        return self._backing_off or (self.wait_node.paused and self.message is not None)
 
     def on_pause(self) -> None:
         if self.running is not None:
-            deaths.excuse(self.running)
+            crash_loop.reset_crash_count(self.running)
             self.inbox.may_be_idle()
 
     async def wait_for(self, key: Key, signal: Signal[Any], timeout: float | None) -> Any:
@@ -161,7 +167,7 @@ class DurableTurns(Turns):
             or runtime.can_reach(path)
         ):
             return
-        runtime.expected[wait := Pausing(f"waits for {path} to be spawned", self.strand)] = path
+        runtime.expected[wait := Pausing(f"waits for {path} to be spawned", self.wait_node)] = path
         try:
             with anyio.move_on_after(runtime.root.policy.startup):
                 await wait.paused()
@@ -238,23 +244,29 @@ class DurableTurns(Turns):
 
     async def _take(self, message: Message) -> bool:
         """Whether the turn committed. If not, it leaves `message` set, or raises."""
-        ticket, handler, runtime = _ticket_of(message), message.handler, self.runtime
+        stored_message, handler, runtime = (
+            _stored_message_of(message),
+            message.handler,
+            self.runtime,
+        )
         self.message, message.taker, self.began = message, self, runtime.loop.time()
         await self.contexts.switch(message, runtime.root.context)
         current_turn.set(message)
         if self.inbox.family is not None:
             self.inbox.family.works(self.inbox)
         self.inbox.store_waiting_asks()
-        is_ready = not (ticket.storing or ticket.verdict or ticket.void or self.unsaved)
-        if not (is_ready or await self._make_ready(ticket)):
+        is_ready = not (
+            stored_message.storing or stored_message.verdict or stored_message.void or self.unsaved
+        )
+        if not (is_ready or await self._make_ready(stored_message)):
             return False
-        self.running = ticket
-        if runtime.tap is not None:
-            runtime.tap.turn_began(self, message, ticket.fields["arguments"])
-        ticket.begin_run()
-        if ticket.has_steps():
-            signals.reserve(ticket.journal)
-            if ticket.is_interrupted:
+        self.running = stored_message
+        if runtime.interceptor is not None:
+            runtime.interceptor.turn_began(self, message, stored_message.fields["arguments"])
+        stored_message.begin_run()
+        if stored_message.has_steps():
+            signals.reserve(stored_message.journal)
+            if stored_message.is_interrupted:
                 self.limit_catching_up()
         self._deadline.at = runtime.loop.time() + handler.timeout
         if self._deadline.at < self._deadline.alarm_at:
@@ -266,8 +278,8 @@ class DurableTurns(Turns):
             work = handler.function(self.actor, *args, **kwargs)
             streams = handler.kind == "stream"
             result = await (pump(work, self.hand_over) if streams else work)
-            if ticket.has_steps():
-                ticket.journal.divergence.check_at_the_end()
+            if stored_message.has_steps():
+                stored_message.journal.divergence.check_at_the_end()
         except BaseException as error:
             if self._obstacle is not None and isinstance(error, Exception):
                 return False  # However the handler passes it on, it is not the actor's crash.
@@ -282,28 +294,36 @@ class DurableTurns(Turns):
                 self._interrupt_now()
         for check in runtime.before_commit:
             check(self)
-        return not self._was_cut() and await self._commit(ticket, result)
+        return not self._was_cut() and await self._commit(stored_message, result)
 
-    async def _make_ready(self, ticket: Ticket) -> bool:
-        if ticket.storing is not None:
-            await ticket.storing.ended()
-        if is_orphaned(ticket):
-            ticket.mark_interrupted()
-        if ticket.is_interrupted and ticket.verdict is None and not ticket.keeps_recorded_work():
-            ticket.verdict = ("interrupted", self.inbox.interrupted_before(ticket.message))
-        if ticket.void or ticket.verdict is not None:
+    async def _make_ready(self, stored_message: StoredMessage) -> bool:
+        if stored_message.storing is not None:
+            await stored_message.storing.ended()
+        if is_orphaned(stored_message):
+            stored_message.mark_interrupted()
+        if (
+            stored_message.is_interrupted
+            and stored_message.verdict is None
+            and not stored_message.keeps_recorded_work()
+        ):
+            stored_message.verdict = (
+                "interrupted",
+                self.inbox.interrupted_before(stored_message.message),
+            )
+        if stored_message.void or stored_message.verdict is not None:
             return False
         try:
             if self.unsaved:
                 await self.save_checkpoint()
-            if ticket.suspect:
-                await deaths.count(ticket)
-            elif "turn" in ticket.fields and "cut" not in ticket.fields:
-                ticket.fields["cut"] = True  # A dead letter's old steps cannot show that it began.
-                await ticket.write([], rewrite=True).wait()
+            if stored_message.suspect:
+                await crash_loop.count(stored_message)
+            elif "turn" in stored_message.fields and "cut" not in stored_message.fields:
+                # A dead letter's old steps cannot show that it began.
+                stored_message.fields["cut"] = True
+                await stored_message.write([], rewrite=True).wait()
         except (StoreError, DataError) as obstacle:
             self.hold_back(obstacle)
-        return ticket.verdict is None and not self._was_cut()
+        return stored_message.verdict is None and not self._was_cut()
 
     def write_ledger(self, key: str, value: Json) -> None:
         """Writes keep their order, so this is on disk before whatever the turn writes next."""
@@ -316,45 +336,50 @@ class DurableTurns(Turns):
 
     async def hand_over(self, chunk: Any) -> None:
         if (reader := self._keep_chunk(chunk)) is not None:
-            await reader.hand_over(self.strand, chunk)
+            await reader.hand_over(self.wait_node, chunk)
         else:
             await self.runtime.loop.checkpoint()
 
     def _keep_chunk(self, chunk: Any) -> Stream[Any] | None:
         """Whoever asks again by id is owed the chunks from the first. Returns today's reader."""
-        ticket = self.running
-        assert ticket is not None
-        if ticket.id is not None and not isinstance(chunk, Fleeting):
-            handler = ticket.message.handler
+        stored_message = self.running
+        assert stored_message is not None
+        if stored_message.id is not None and not isinstance(chunk, Fleeting):
+            handler = stored_message.message.handler
             title, kind = f"{self.path}: a chunk of {handler.name}", chunk_type(handler.function)
-            ticket.add_chunk(self.inbox.storage.codec.encode(chunk, kind, title))
-        return ticket.reader()
+            stored_message.add_chunk(self.inbox.storage.codec.encode(chunk, kind, title))
+        return stored_message.reader()
 
-    async def _commit(self, ticket: Ticket, result: Any) -> bool:
-        message, handler, value = ticket.message, ticket.message.handler, None
-        if ticket.id is not None and handler.kind != "stream":
+    async def _commit(self, stored_message: StoredMessage, result: Any) -> bool:
+        message, handler, value = stored_message.message, stored_message.message.handler, None
+        if stored_message.id is not None and handler.kind != "stream":
             title, kind = f"{self.path}: the reply of {handler.name}", result_type(handler.function)
             value = self.inbox.storage.codec.encode(result, kind, title)
         result = isolate(result)
         try:
-            reply = None if ticket.id is None else ticket.reply(value=value)
-            await self._acknowledge(ticket, reply, keep=True)
+            reply = None if stored_message.id is None else stored_message.reply(value=value)
+            await self._acknowledge(stored_message, reply, keep=True)
         except StoreError as obstacle:
             self._obstacle = obstacle
             return False
-        ticket.succeed(result)
+        stored_message.succeed(result)
         self._turn_is_over(message)
-        if self.runtime.tap is not None:
-            self.runtime.tap.turn_ended(self, message, "returned", result)
+        if self.runtime.interceptor is not None:
+            self.runtime.interceptor.turn_ended(self, message, "returned", result)
         if self.runtime.events.listeners:
             self._report(message, "returned", None)
         return True
 
     async def _acknowledge(
-        self, ticket: Ticket, reply: Json, *, keep: bool, more: list[Change] | None = None
+        self,
+        stored_message: StoredMessage,
+        reply: Json,
+        *,
+        keep: bool,
+        more: list[Change] | None = None,
     ) -> None:
         """One transaction for the reply, the message's removal and, with `keep`, the scratchpad."""
-        changes, name = more or [], ticket.message.handler.name
+        changes, name = more or [], stored_message.message.handler.name
         fences: Sequence[StoredFence] = ()
         if keep and self.fences:
             self.check_fences()
@@ -372,7 +397,7 @@ class DurableTurns(Turns):
                 changes.append(kinds.delete_one(self.path, kinds.SIGNAL, stored.key))
         self._sealed, self._deadline.at = True, math.inf
         try:
-            await ticket.end(reply, changes).wait()
+            await stored_message.end(reply, changes).wait()
         except Conflict:
             for fence in fences:
                 fence.lose()
@@ -383,14 +408,14 @@ class DurableTurns(Turns):
             self.checkpoints.keep(saved)
             self.taken_signals, self.unsaved = (), False
         self._failures = 0
-        self.inbox.close_ticket(ticket, reply)
+        self.inbox.close_stored_message(stored_message, reply)
 
     def _turn_is_over(self, message: Message) -> None:
         self.message = message.taker = self._obstacle = self._ended = None
         self.taken_signals, self._sealed = (), False
-        deaths.end_isolation(ticket := _ticket_of(message))
-        if ticket not in self.inbox.tickets:
-            ticket.let_go()
+        crash_loop.end_isolation(stored_message := _stored_message_of(message))
+        if stored_message not in self.inbox.stored_messages:
+            stored_message.let_go()
         self.inbox.notify()
 
     def _conclude(self, message: Message, outcome: str, error: BaseException) -> None:
@@ -400,91 +425,107 @@ class DurableTurns(Turns):
         """Finish a turn that did not commit. This never raises, and is never cut short."""
         if self._ended is None or (message := self.message) is None:
             return
-        ticket, (outcome, error) = _ticket_of(message), self._ended
-        if ticket.verdict is not None:
-            await self._fail(ticket, *ticket.verdict)
+        stored_message, (outcome, error) = _stored_message_of(message), self._ended
+        if stored_message.verdict is not None:
+            await self._fail(stored_message, *stored_message.verdict)
         elif isinstance(self._obstacle, Rejected) and outcome != "interrupted":
-            await self._fail(ticket, "crashed", self._obstacle)  # No later attempt could succeed.
+            # No later attempt could succeed.
+            await self._fail(stored_message, "crashed", self._obstacle)
         elif self._obstacle is not None and outcome != "interrupted":
             self._roll_back()
-            self._put_off(ticket, self._obstacle)
+            self._put_off(stored_message, self._obstacle)
         elif outcome != "stopped":
-            await self._fail(ticket, outcome, error)
-        elif not ticket.void:
+            await self._fail(stored_message, outcome, error)
+        elif not stored_message.void:
             self._roll_back()
-            deaths.cut_off(ticket, self.crash)
+            crash_loop.cut_off(stored_message, self.crash)
             self._report(message, outcome, error)
-            self._keep_for_later(ticket, error, readers_wait=True)
+            self._keep_for_later(stored_message, error, readers_wait=True)
         self._turn_is_over(message)
 
-    async def _fail(self, ticket: Ticket, outcome: str, error: BaseException) -> None:
-        message, storage = ticket.message, self.inbox.storage
-        keep = outcome in message.handler.commits_if and ticket.has_run and ticket.verdict is None
+    async def _fail(
+        self, stored_message: StoredMessage, outcome: str, error: BaseException
+    ) -> None:
+        message, storage = stored_message.message, self.inbox.storage
+        keep = (
+            outcome in message.handler.commits_if
+            and stored_message.has_run
+            and stored_message.verdict is None
+        )
         if not keep:
             self._roll_back()
         heard = self.crashed(message, error) if outcome in ("crashed", "died") else error
-        reply = ticket.reply(error=encode_error(storage.codec, heard))
-        if outcome == "withdrawn" and not ticket.is_collected():
+        reply = stored_message.reply(error=encode_error(storage.codec, heard))
+        if outcome == "withdrawn" and not stored_message.is_collected():
             reply = None  # It never ran, so sending it again is no repeat.
         # A turn that has diverged is half done, and only its dead letter keeps its records.
         has_diverged = any(isinstance(each, ReplayDiverged) for each in leaves(error))
-        is_lost = outcome in ("crashed", "raised", "died") and (ticket.told or has_diverged)
-        letter_id, letter = storage.letters.write_for(ticket, error) if is_lost else ("", [])
+        is_lost = outcome in ("crashed", "raised", "died") and (stored_message.told or has_diverged)
+        letter_id, letter = (
+            storage.letters.write_for(stored_message, error) if is_lost else ("", [])
+        )
         try:
             try:
-                await self._acknowledge(ticket, reply, keep=keep, more=list(letter))
+                await self._acknowledge(stored_message, reply, keep=keep, more=list(letter))
             except Rejected:
                 self._roll_back()
-                letter_id = await self._drop(ticket, reply, letter_id, letter[:1])
+                letter_id = await self._drop(stored_message, reply, letter_id, letter[:1])
         except Exception as obstacle:
             if keep:
                 self._roll_back()
-            ticket.verdict = (outcome, error)
-            ticket.fail(heard)
-            self._put_off(ticket, obstacle)
+            stored_message.verdict = (outcome, error)
+            stored_message.fail(heard)
+            self._put_off(stored_message, obstacle)
             return
         if outcome != "withdrawn":
             self._report(message, outcome.replace("died", "crashed"), error)
         if is_lost:
-            self.runtime.bury(self.path, message, error, logged=outcome == "crashed", id=letter_id)
-        ticket.fail(heard)
+            self.runtime.add_dead_letter(
+                self.path, message, error, logged=outcome == "crashed", id=letter_id
+            )
+        stored_message.fail(heard)
 
-    async def _drop(self, ticket: Ticket, reply: Json, letter_id: str, letter: list[Change]) -> str:
+    async def _drop(
+        self, stored_message: StoredMessage, reply: Json, letter_id: str, letter: list[Change]
+    ) -> str:
         """The store rejects a part of the turn's ending, so store less. Returns the letter's id."""
-        ticket.journal.on_commit.clear()
+        stored_message.journal.on_commit.clear()
         with suppress(Rejected):
-            await self._acknowledge(ticket, reply, keep=False, more=letter)
+            await self._acknowledge(stored_message, reply, keep=False, more=letter)
             return letter_id
-        await self._acknowledge(ticket, None, keep=False)
+        await self._acknowledge(stored_message, None, keep=False)
         return ""
 
-    def _put_off(self, ticket: Ticket, obstacle: Exception) -> None:
+    def _put_off(self, stored_message: StoredMessage, obstacle: Exception) -> None:
         """The store fails, or holds what this code cannot read. The message is not to blame."""
-        heard = self.crashed(ticket.message, obstacle)
-        if ticket.verdict is None:
-            self._report(ticket.message, "crashed", obstacle)
+        heard = self.crashed(stored_message.message, obstacle)
+        if stored_message.verdict is None:
+            self._report(stored_message.message, "crashed", obstacle)
         if not isinstance(obstacle, StoreError):
             self.end(obstacle)
-        elif ticket.id is None and not ticket.told:  # Its asker could never learn of a later run.
-            ticket.verdict = ticket.verdict or ("withdrawn", obstacle)
-        if ticket.storing is None and not ticket.told:
-            self.inbox.close_ticket(ticket)
-            ticket.fail(heard)
+        elif stored_message.id is None and not stored_message.told:
+            # Its asker could never learn of a later run.
+            stored_message.verdict = stored_message.verdict or ("withdrawn", obstacle)
+        if stored_message.storing is None and not stored_message.told:
+            self.inbox.close_stored_message(stored_message)
+            stored_message.fail(heard)
             return
         self._backing_off = isinstance(obstacle, StoreError)
         self._failures += 1
-        self._keep_for_later(ticket, heard, readers_wait=False)
+        self._keep_for_later(stored_message, heard, readers_wait=False)
         if self._backing_off:
             self.inbox.turn_away_unstored(obstacle)
 
-    def _keep_for_later(self, ticket: Ticket, error: BaseException, *, readers_wait: bool) -> None:
+    def _keep_for_later(
+        self, stored_message: StoredMessage, error: BaseException, *, readers_wait: bool
+    ) -> None:
         if self.inbox.closed:
-            self.inbox.undeliverable(ticket.message, error)
+            self.inbox.undeliverable(stored_message.message, error)
         else:
-            ticket.fail_for_now(error, readers_wait=readers_wait)
-            self.inbox.queue_again(ticket.message, first=True)
+            stored_message.fail_for_now(error, readers_wait=readers_wait)
+            self.inbox.queue_again(stored_message.message, first=True)
 
 
-def _ticket_of(message: Message) -> Ticket:
-    assert isinstance(message.reply, Ticket)
+def _stored_message_of(message: Message) -> StoredMessage:
+    assert isinstance(message.reply, StoredMessage)
     return message.reply

@@ -19,11 +19,11 @@ from supervisors.policy import check_count
 from ..base import Deadlock
 from ..durable.current import current_journal
 from ..waitgraph import (
-    Strand,
     Wait,
     WaitList,
-    current_strand,
-    reconsider,
+    WaitNode,
+    current_wait_node,
+    recheck_wait,
     refresh_pause,
     stuck_behind,
 )
@@ -116,14 +116,14 @@ class _Branches(Wait):
 
     def __init__(self, calls: Sequence[Call[Any]]) -> None:
         self._waits: WaitList = {}
-        super().__init__(current_strand(), self._waits)
+        super().__init__(current_wait_node(), self._waits)
         self._unstarted = enumerate(calls)
-        self._running: dict[Strand, None] = {}
+        self._running: dict[WaitNode, None] = {}
         self._context = copy_context()
         self._group: TaskGroup
         self.errors: list[BaseException] = []
 
-    def blockers(self) -> Collection[Strand]:
+    def blockers(self) -> Collection[WaitNode]:
         return self._running
 
     def is_over(self) -> bool:
@@ -161,24 +161,24 @@ class _Branches(Wait):
         index, call = next(self._unstarted, (0, None))
         if call is None or self._group.cancel_scope.cancel_called:
             return False
-        strand = self.strand.branch()
-        strand.serves.append(self._waits)
-        self._running[strand] = None
-        self._group.create_task(self._run_branch(strand, index, call), context=self._context)
+        wait_node = self.wait_node.branch()
+        wait_node.serves.append(self._waits)
+        self._running[wait_node] = None
+        self._group.create_task(self._run_branch(wait_node, index, call), context=self._context)
         return True
 
-    async def _run_branch(self, strand: Strand, index: int, call: Call[Any]) -> None:
-        strand.bind()
+    async def _run_branch(self, wait_node: WaitNode, index: int, call: Call[Any]) -> None:
+        wait_node.bind()
         try:
             try:
                 value = await call()
             finally:
-                del self._running[strand]
-                strand.unbind()
+                del self._running[wait_node]
+                wait_node.unbind()
         except BaseException as error:
             if is_cancellation_by_scope(error):
                 raise
-            self.failed(as_crash(error, f"a branch of {strand.name}"))
+            self.failed(as_crash(error, f"a branch of {wait_node.name}"))
         else:
             self.succeeded(index, value)
             self._start_next()
@@ -207,8 +207,8 @@ class _Gather(_Branches):
 
     def _branch_ended(self) -> None:
         # It has lost no way forward, but those that are left may all be waiting for signals.
-        if self.strand.loop.signal_waits:
-            refresh_pause(self.strand)
+        if self.wait_node.loop.signal_waits:
+            refresh_pause(self.wait_node)
 
 
 class _Race(_Branches):
@@ -226,7 +226,7 @@ class _Race(_Branches):
     def failed(self, error: BaseException) -> None:
         self.errors.append(error)
         # If the others are stuck too, it is the same deadlock: it is reported once.
-        hopeless = isinstance(error, Deadlock) and stuck_behind(self.strand)
+        hopeless = isinstance(error, Deadlock) and stuck_behind(self.wait_node)
         if hopeless or not isinstance(error, Exception):
             self._group.cancel_scope.cancel()
 
@@ -236,4 +236,4 @@ class _Race(_Branches):
         super().raise_errors()
 
     def _branch_ended(self) -> None:
-        reconsider(self.strand)
+        recheck_wait(self.wait_node)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Generic, TypeVar
 
-from ..waitgraph import Parked, Strand, WaitList, current_strand, reconsider
+from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node, recheck_wait
 
 T = TypeVar("T")
 
@@ -16,31 +16,31 @@ class Drained(Exception):
 
 
 class Side:
-    """The strands that put into a buffer, or those that take from it, and the waits for them."""
+    """The wait nodes that put into a buffer, or those that take from it, and the waits for them."""
 
     def __init__(self, waiting_text: str) -> None:
         self.waiting_text = waiting_text
-        self.strands: dict[Strand, None] = {}
+        self.wait_nodes: dict[WaitNode, None] = {}
         self.complete = False
-        """Until all its strands are known, any task may turn out to be one."""
+        """Until all its wait nodes are known, any task may turn out to be one."""
         self.waits: WaitList = {}
 
-    def add(self, strand: Strand) -> None:
-        self.strands[strand] = None
-        strand.serves.append(self.waits)
+    def add(self, wait_node: WaitNode) -> None:
+        self.wait_nodes[wait_node] = None
+        wait_node.serves.append(self.waits)
 
-    def remove(self, strand: Strand) -> None:
-        del self.strands[strand]
-        strand.stop_serving(self.waits)
-        self.reconsider()
+    def remove(self, wait_node: WaitNode) -> None:
+        del self.wait_nodes[wait_node]
+        wait_node.stop_serving(self.waits)
+        self.recheck_wait()
 
-    def reconsider(self) -> None:
-        # They all wait for the same strands, so one check covers them.
+    def recheck_wait(self) -> None:
+        # They all wait for the same wait nodes, so one check covers them.
         if (wait := self._first_asleep()) is not None:
-            reconsider(wait.strand)
+            recheck_wait(wait.wait_node)
 
     async def wait(self) -> None:
-        wait = _AwaitingSide(current_strand(), self)
+        wait = _AwaitingSide(current_wait_node(), self)
         try:
             await wait.park()
         except BaseException:
@@ -65,12 +65,12 @@ class _AwaitingSide(Parked):
     # Deadlock goes to the user's code in the same cycle.
     breakable = False
 
-    def __init__(self, strand: Strand, side: Side) -> None:
-        super().__init__(strand, side.waits)
+    def __init__(self, wait_node: WaitNode, side: Side) -> None:
+        super().__init__(wait_node, side.waits)
         self._side = side
 
-    def blockers(self) -> Collection[Strand]:
-        return self._side.strands if self._side.complete else ()
+    def blockers(self) -> Collection[WaitNode]:
+        return self._side.wait_nodes if self._side.complete else ()
 
     def describe(self) -> str:
         return self._side.waiting_text

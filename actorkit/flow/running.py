@@ -28,7 +28,7 @@ from ..core import supervised
 from ..core.message import current_turn
 from ..core.parent import Parent, start_child
 from ..durable.current import storage_for
-from ..waitgraph import Strand, current_strand
+from ..waitgraph import WaitNode, current_wait_node
 from .buffer import Buffer, Drained
 from .results import Done, Failed, Progress, Result
 
@@ -60,7 +60,7 @@ async def running(
     durable: bool,
 ) -> AsyncIterator[Results[Any, Any]]:
     above = parent._children_branch()
-    run = _Run(above, place(above, name, "pipeline"), stages, items)
+    run = _PipelineRun(above, place(above, name, "pipeline"), stages, items)
     storage = storage_for(supervised.runtime_of(above), "a durable run") if durable else None
     await start_child(above, run)
     try:
@@ -80,7 +80,7 @@ async def running(
             storage.running.discard(run.path)
 
 
-class _Run(Branch):
+class _PipelineRun(Branch):
     """The supervisor of the workers. It is temporary, as half-read input cannot be read again."""
 
     def __init__(
@@ -116,7 +116,7 @@ class _Run(Branch):
         # Each item holds a place here until it is read, which bounds those that wait for order.
         places = sum(stage.workers + stage.capacity for stage in stages) + stages[-1].capacity
         self.in_flight = Buffer[None](places, "", "waits for the results to be read")
-        self._reader: Strand | None = None
+        self._reader: WaitNode | None = None
 
     async def start_workers(self) -> None:
         await self._start("input", self._feed, None, self._buffers[0])
@@ -135,17 +135,17 @@ class _Run(Branch):
         self.in_flight.consumers.complete = True
         for buffer in self._buffers:
             buffer.producers.complete = buffer.consumers.complete = True
-            if not buffer.producers.strands:
+            if not buffer.producers.wait_nodes:
                 buffer.close()
 
-    def read_by(self, strand: Strand | None) -> None:
-        if strand is not self._reader:
+    def read_by(self, wait_node: WaitNode | None) -> None:
+        if wait_node is not self._reader:
             for side in (self.output.consumers, self.in_flight.consumers):
-                if strand is not None:
-                    side.add(strand)
+                if wait_node is not None:
+                    side.add(wait_node)
                 if self._reader is not None:
                     side.remove(self._reader)
-            self._reader = strand
+            self._reader = wait_node
 
     def on_leaving(self) -> None:
         super().on_leaving()
@@ -161,14 +161,14 @@ class _Run(Branch):
         async def worker() -> None:
             current_turn.set(self._turn)  # Its tools have the priority and trace of that turn.
             await work()
-            if len(target.producers.strands) == 1 and target.producers.complete:
+            if len(target.producers.wait_nodes) == 1 and target.producers.complete:
                 target.close()
-            target.producers.remove(task.strand)
+            target.producers.remove(task.wait_node)
 
         task = supervised.Task(self, worker, name, "transient", None, None)
-        target.producers.add(task.strand)
+        target.producers.add(task.wait_node)
         if source is not None:
-            source.consumers.add(task.strand)
+            source.consumers.add(task.wait_node)
         await start_child(self, task)
 
     async def _feed(self) -> None:
@@ -239,7 +239,7 @@ class Results(Generic[Item, Value]):
     An error of the input itself is raised after the results of the items before it.
     """
 
-    def __init__(self, run: _Run, ordered: bool) -> None:
+    def __init__(self, run: _PipelineRun, ordered: bool) -> None:
         self._run = run
         self._ordered = ordered
         self._early: dict[int, Result] = {}
@@ -264,9 +264,9 @@ class Results(Generic[Item, Value]):
 
     async def _next(self) -> Result:
         run, position = self._run, self._done + self._failed
-        run.read_by(strand := current_strand())
+        run.read_by(wait_node := current_wait_node())
         if position % 16 == 0:  # Yielding for each result would make the stages move in step.
-            await strand.loop.checkpoint()
+            await wait_node.loop.checkpoint()
         try:
             number, result = position, self._early.pop(position, None)
             while result is None or (self._ordered and number != position):

@@ -11,10 +11,10 @@ from mailboxes import MailboxFull
 from ..base import ActorStopped, Deadlock, stored_as
 from ..core.current import current_runtime
 from ..core.inbox import Inbox
+from ..core.interceptor import is_recorded, noted
 from ..core.message import Message
 from ..core.ref import Ref
 from ..core.signals import fits
-from ..core.tap import is_recorded, noted
 from ..durable import kinds
 from ..durable.current import cluster_of, current_journal, storage_for
 from .branches import gather
@@ -150,5 +150,7 @@ async def _tell_in_its_own_time(ref: Ref[Any], method: Any, event: object) -> Ex
             return error
         if (inbox := ref._runtime.inboxes.get(ref.path)) is not None:
             message = inbox.compose("handler", method, (event,), {}, ref._options)
-            ref._runtime.bury(ref.path, message, error.with_traceback(None), logged=False)
+            ref._runtime.add_dead_letter(
+                ref.path, message, error.with_traceback(None), logged=False
+            )
     return None

@@ -15,15 +15,15 @@ from ..core.runtime import Runtime
 from ..durable import kinds
 from ..durable.store import Record
 from ..store.pages import Pages
-from ..waitgraph import current_strand
+from ..waitgraph import current_wait_node
 from .effects import Commit
 from .embedders import Embedder
-from .keeping import keeping_of
-from .likeness import compare
 from .merging import merge_in, superseding
 from .notes import Note, is_live, note_from, record_of, scope_of, wording_of
 from .search.catalogue import Edit, catalogue_for, vector_in
 from .search.ranking import Entry, Pool, Probe
+from .service import keeping_of
+from .similarity import compare
 
 Choice = Callable[[Note, list[Note]], list[Note]]
 """Picks what a note supersedes from those that are like it."""
@@ -161,13 +161,13 @@ async def vectors_of(
         if embedder is not None:
             return await embedder._vectors(texts, is_query=is_query)
     except Exception as error:
-        current_strand().loop.scrub(error)
+        current_wait_node().loop.scrub(error)
         warn("embedder", f"only words are used, because of {summary(error):.500}")
     return [None] * len(texts)
 
 
 def warn(name: str, text: str) -> None:
     logger.warning("memory: %r", text)
-    path, within = current_strand().name, current_origin()
+    path, within = current_wait_node().name, current_origin()
     if (runtime := current_runtime.get()) is not None:
         runtime.events.emit("memory", path, name=name, outcome="failed", detail=text, within=within)

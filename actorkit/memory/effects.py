@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..base import StoreError
-from ..core.tap import Effect, annotate, through_tap
+from ..core.interceptor import Effect, annotate, intercept
 from ..durable.current import current_journal
 from ..durable.step import Step
 from ..durable.store import Change
@@ -40,7 +40,7 @@ async def once(
         step = await journal.match_call(name, arguments)
         return await journal.run(step, partial(work, partial(_commit, step, returns)), returns)
 
-    result: T = await through_tap(Effect("tool", name, None, (), arguments, returns=returns), call)
+    result: T = await intercept(Effect("tool", name, None, (), arguments, returns=returns), call)
     return result
 
 

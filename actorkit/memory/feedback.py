@@ -13,16 +13,16 @@ from ..codec import dumps
 from ..core.system import System
 from ..durable.store import Record
 from ..trace import layout
-from ..trace.reader import NotFound, Shelf, open_trace
+from ..trace.reader import NotFound, TraceRecords, open_trace
 from ..trace.recorder import Recorder
 from ..trace.recording import fill_in
 from ..trace.spans import Fields
 from ..trace.timeline import beginning
 from ..trace.values import brief, untagged
 from .effects import Commit, once
-from .keeping import keeping_of
 from .notes import Note
 from .scopes import Caller, ScopeError, calling_actor
+from .service import keeping_of
 
 _COMPLAINTS = {
     "misunderstood": "The request was misunderstood.",
@@ -86,7 +86,7 @@ async def _attach(
     caller: Caller, run: Any, id: str | None, feedback: Feedback, commit: Commit
 ) -> Case:
     runtime, keeping = caller.runtime, keeping_of(caller.runtime)
-    if not isinstance(recorder := runtime.tap, Recorder) or id is None:
+    if not isinstance(recorder := runtime.interceptor, Recorder) or id is None:
         if isinstance(run, str):
             raise ValueError('a run\'s id needs the trace: write open_system(store="agents.db")')
         return _case_of(run, [])
@@ -116,7 +116,7 @@ def _case_of(result: Any, spans: list[Fields]) -> Case:
     return Case(result.run or "", result.agent, result.session, task, answer, tools)
 
 
-async def _case_in(shelf: Shelf, spans: list[Fields], caller: Caller) -> Case:
+async def _case_in(shelf: TraceRecords, spans: list[Fields], caller: Caller) -> Case:
     """That of the first turn which called a model, or else of the first."""
     turns = [it for it in spans if it["kind"] == "turn"]
     thinking = {it.get("turn") for it in spans if it["kind"] == "model"}

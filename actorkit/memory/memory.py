@@ -20,11 +20,11 @@ from .collection import Choice, Collection, vectors_of, warn
 from .effects import Commit, once
 from .embedders import Embedder
 from .feedback import Feedback, attach, lesson_from
-from .likeness import contradicted
 from .notes import NOTE_KINDS, Kind, Note, tags_from
 from .scopes import Caller, Scope, ScopeError, current_caller, standing_in
 from .search.catalogue import catalogue_for
 from .search.ranking import Pool, Probe, best_of
+from .similarity import contradicted
 from .summaries import summarised
 
 if TYPE_CHECKING:

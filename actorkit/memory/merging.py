@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from .likeness import compare
 from .notes import MOST_TAGS, Note, tags_from
 from .search.catalogue import Edit
 from .search.index import Index
 from .search.ranking import Entry
 from .search.words import telling
+from .similarity import compare
 
 _SUPERSEDED_KEPT = 5
 

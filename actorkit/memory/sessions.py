@@ -17,9 +17,9 @@ from ..durable.store import Change, Conflict, Expect, Record
 from ..trace.values import untagged
 from ..values import is_record
 from .effects import Commit, once
-from .keeping import HEAD, TURN, VALUE, erasure_of, keeping_of
 from .notes import Note, note_from, record_of
 from .scopes import Caller, current_caller, key_of, standing_in
+from .service import HEAD, TURN, VALUE, erasure_of, keeping_of
 
 _FORMAT = 1
 _TURNS_KEPT = 10_000

@@ -23,9 +23,9 @@ from ..durable import kinds
 from ..tools.breaker import BreakerOpen
 from ..tools.classifier import Diagnosed, classify
 from ..tools.retry import covers, next_pause
-from .book import Book
 from .plan import Plan
 from .receipt import Firing, Slot, Status
+from .receipt_log import ReceiptLog
 from .times import moment_of
 
 _LONGEST_REASON = 1000
@@ -38,9 +38,9 @@ class NotVerified(Diagnosed):
     pass
 
 
-class Worker:
-    def __init__(self, plan: Plan, book: Book) -> None:
-        self._plan, self._book, self._records = plan, book, book.records
+class SlotRunner:
+    def __init__(self, plan: Plan, receipt_log: ReceiptLog) -> None:
+        self._plan, self._receipt_log, self._records = plan, receipt_log, receipt_log.records
         self._current: Slot | None = None
         self._scope = anyio.CancelScope()
         self._stage = ""
@@ -55,15 +55,15 @@ class Worker:
             self._scope.cancel()
 
     async def run(self) -> None:
-        book = self._book
+        receipt_log = self._receipt_log
         while True:
-            slot = min(book.waiting(), key=_turn_of, default=None)
-            due = math.inf if slot is None else max(_turn_of(slot)[0], book.not_before)
+            slot = min(receipt_log.waiting(), key=_turn_of, default=None)
+            due = math.inf if slot is None else max(_turn_of(slot)[0], receipt_log.not_before)
             if slot is None or due > self._records.now():
-                await self._records.sleep_until(due, book)
+                await self._records.sleep_until(due, receipt_log)
                 continue
             if self._plan.missed == "skip" and self._has_waited_too_long(slot):
-                await book.close(slot, "skipped", "missed while it waited for its turn")
+                await receipt_log.close(slot, "skipped", "missed while it waited for its turn")
                 continue
             self._current, self._stage = slot, ""
             try:
@@ -91,14 +91,14 @@ class Worker:
                 with suppress(ActorStopped, StoreError):
                     await self._plan.ref.interrupt(self._message_id(slot))
             slot.sent_to = None
-        changes = self._book.hold_record()
+        changes = self._receipt_log.hold_record()
         if slot.sends and slot.sent_to is None:
             reply = kinds.reply_key(self._message_id(slot))
             changes.append(kinds.delete_one(self._plan.ref.path, kinds.REPLY, reply))
         if outcome is None:
-            await self._book.save(slot, *changes)
+            await self._receipt_log.save(slot, *changes)
         else:
-            await self._book.close(slot, *outcome, *changes)
+            await self._receipt_log.close(slot, *outcome, *changes)
 
     async def _carry_out(self, slot: Slot) -> Outcome:
         plan = self._plan
@@ -128,7 +128,8 @@ class Worker:
             slot.sent_to = "durable" if await ref._is_durable() else "plain"
             slot.sends += 1
         slot.status, slot.reason = "pending", "running"
-        await self._book.save(slot)  # Before it leaves, so that a restart knows that it may have.
+        # Before it leaves, so that a restart knows that it may have.
+        await self._receipt_log.save(slot)
         if slot.sent_to == "durable":
             ref = ref.options(message_id=self._message_id(slot))
         try:
@@ -154,7 +155,9 @@ class Worker:
         reason = str(error) if is_ours else f"{self._stage}: {summary(cause)}"[:_LONGEST_REASON]
         slot.kind, slot.failure = diagnosis.kind, reason
         if diagnosis.retry_after:
-            self._book.not_before = max(self._book.not_before, now + diagnosis.retry_after)
+            self._receipt_log.not_before = max(
+                self._receipt_log.not_before, now + diagnosis.retry_after
+            )
         was_cut_off = isinstance(cause, OutcomeUnknown | ReplayDiverged | Interrupted)
         if was_cut_off and self._plan.verify is None:
             slot.is_unknown = True

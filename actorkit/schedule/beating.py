@@ -122,16 +122,16 @@ class Beats:
         books, memory = self._routine.books, self.memory
         for _ in books:
             memory.next_job = (memory.next_job + 1) % len(books)
-            book = books[memory.next_job]
-            name = f"/{book.path}"  # Apart from the names of checks.
-            if name in memory.held or (slot := await book.oldest_failure()) is None:
+            receipt_log = books[memory.next_job]
+            name = f"/{receipt_log.path}"  # Apart from the names of checks.
+            if name in memory.held or (slot := await receipt_log.oldest_failure()) is None:
                 continue
-            if book.may_retry_unasked(slot):
-                return await book.retry(slot)
+            if receipt_log.may_retry_unasked(slot):
+                return await receipt_log.retry(slot)
             text = f"gave up on {moment_of(slot.slot).isoformat()}: {slot.reason}"
-            self._report("urgent", finding := Finding(text, True, book.path))
+            self._report("urgent", finding := Finding(text, True, receipt_log.path))
             self._alerts.hold(name, finding)
-            return await book.unlist(slot.key, memory.record(self._path))
+            return await receipt_log.unlist(slot.key, memory.record(self._path))
 
     async def _ping(self, ping: Tool[..., Any]) -> None:
         try:

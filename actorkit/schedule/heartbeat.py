@@ -80,7 +80,7 @@ async def start_heartbeat(
         per_beat,
         alert,
         quiet,
-        tuple(job._book for job in jobs),
+        tuple(job._receipt_log for job in jobs),
         None if ping is None else as_check(path, partial(_fetch, ping, timeout), 0, timeout),
         stagger,
         timeout,

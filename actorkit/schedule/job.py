@@ -18,10 +18,10 @@ from ..core.ref import Ref
 from ..core.supervised import runtime_of
 from ..store.records import records_of
 from ..tools.retry import Retry
-from .attempts import Worker
-from .book import Book
+from .attempts import SlotRunner
 from .plan import Missed, Overlap, Plan, as_check
 from .receipt import Firing, Receipt, as_json_line, key_of
+from .receipt_log import ReceiptLog
 from .singleton import start_alone
 from .ticking import tick
 from .times import Cron, Every
@@ -71,9 +71,9 @@ async def start_job(
         stagger,
         jitter,
     )
-    book = Book(records_of(runtime_of(branch)), plan)
-    child = await start_alone(parent, name, partial(_run, plan, book))
-    return Job(child, book)
+    receipt_log = ReceiptLog(records_of(runtime_of(branch)), plan)
+    child = await start_alone(parent, name, partial(_run, plan, receipt_log))
+    return Job(child, receipt_log)
 
 
 def path_under(parent: Parent, name: str) -> tuple[str, Any]:
@@ -84,24 +84,24 @@ def path_under(parent: Parent, name: str) -> tuple[str, Any]:
     return place(branch, name, ""), branch
 
 
-async def _run(plan: Plan, book: Book, *, task_status: TaskStatus[None]) -> None:
-    with book.records.running(plan.path):
-        await book.load()
+async def _run(plan: Plan, receipt_log: ReceiptLog, *, task_status: TaskStatus[None]) -> None:
+    with receipt_log.records.running(plan.path):
+        await receipt_log.load()
         task_status.started()
-        worker, book.is_followed = Worker(plan, book), True
+        worker, receipt_log.is_followed = SlotRunner(plan, receipt_log), True
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(worker.run)
-                await tick(plan, book, worker)
+                await tick(plan, receipt_log, worker)
         finally:
-            book.is_followed = False
+            receipt_log.is_followed = False
 
 
 class Job:
     """A supervised task that follows a schedule. `start_job` makes one."""
 
-    def __init__(self, child: Child, book: Book) -> None:
-        self._child, self._book = child, book
+    def __init__(self, child: Child, receipt_log: ReceiptLog) -> None:
+        self._child, self._receipt_log = child, receipt_log
 
     def __repr__(self) -> str:
         return f"<Job {self.path}>"
@@ -113,23 +113,25 @@ class Job:
     async def receipts(self, limit: int = 100, *, before: datetime | None = None) -> list[Receipt]:
         """The receipts of the last slots, or of those `before` a slot, oldest first."""
         check_count(f"{self.path}: limit", limit)
-        slots = await self._book.newest(limit, None if before is None else before.timestamp())
+        slots = await self._receipt_log.newest(
+            limit, None if before is None else before.timestamp()
+        )
         return [slot.receipt(self.path) for slot in slots]
 
     async def retry(self, slot: datetime) -> None:
         """Give a failed or skipped slot another attempt, as soon as the server allows."""
-        found = await self._book.find(key_of(slot.timestamp()))
+        found = await self._receipt_log.find(key_of(slot.timestamp()))
         if found is None or found.status not in ("failed", "skipped"):
             raise LookupError(f"{self.path} has no failed or skipped slot at {slot.isoformat()}")
-        if not self._book.is_followed:
+        if not self._receipt_log.is_followed:
             raise ActorStopped(f"{self.path} has stopped, or runs on another node", self.path)
-        await self._book.retry(found)
+        await self._receipt_log.retry(found)
 
     async def export_failures(self, file: str | os.PathLike[str]) -> int:
         """Write the receipts of failed slots as JSON Lines, oldest first, and say how many."""
         count = 0
         async with await anyio.open_file(file, "w", encoding="utf-8") as lines:
-            async for page in self._book.pages():
+            async for page in self._receipt_log.pages():
                 failures = [slot.receipt(self.path) for slot in page if slot.status == "failed"]
                 await lines.write("".join(map(as_json_line, failures)))
                 count += len(failures)

@@ -24,7 +24,7 @@ from ..durable.current import cluster_of
 from ..durable.fence import StoredFence
 from ..durable.store import Conflict, Expect, Record
 from ..store.records import records_of
-from ..waitgraph import Watched, current_strand
+from ..waitgraph import Watched, current_wait_node
 from .times import check_span
 
 LEASE, FENCE = "lease", "fence"
@@ -67,26 +67,26 @@ async def hold_lease(
         raise TypeError(f"hold_lease takes the system first, not {system!r}")
     check_name(name)
     check_span(f"the lease {name}: ttl", ttl)
-    tenure = await system._runtime.service(_Office).acquire(name, ttl, take_over)
+    held_lease = await system._runtime.service(_LeaseTable).acquire(name, ttl, take_over)
     try:
-        with anyio.CancelScope() as tenure.block:
-            yield Lease(name, tenure.fence)
-        tenure.check()
+        with anyio.CancelScope() as held_lease.block:
+            yield Lease(name, held_lease.fence)
+        held_lease.check()
     finally:
-        tenure.block = None
-        await tenure.leave()
+        held_lease.block = None
+        await held_lease.leave()
 
 
-class _Office(Watchable):
+class _LeaseTable(Watchable):
     """The leases that one system holds. It changes when any of them is let go."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self.runtime, self.records = runtime, records_of(runtime)
-        self.tenures: dict[str, _Tenure] = {}
+        self.tenures: dict[str, _HeldLease] = {}
         runtime.before_commit.append(Turns.check_fences)
 
-    async def acquire(self, name: str, ttl: float, take_over: bool) -> _Tenure:
+    async def acquire(self, name: str, ttl: float, take_over: bool) -> _HeldLease:
         await anyio.lowlevel.checkpoint()
         while True:
             record = await self.records.get(_OWNER, LEASE, name)
@@ -100,32 +100,34 @@ class _Office(Watchable):
             elif name in self.tenures or record == await self.records.get(_OWNER, LEASE, name):
                 await self._wait(name, held["until"])
 
-    async def _take(self, name: str, ttl: float, fence: int, old: Record | None) -> _Tenure:
-        tenure = _Tenure(self, name, ttl, fence, old and old.data)
-        await tenure.write(ttl, Record(_OWNER, FENCE, name, str(fence)))
+    async def _take(self, name: str, ttl: float, fence: int, old: Record | None) -> _HeldLease:
+        held_lease = _HeldLease(self, name, ttl, fence, old and old.data)
+        await held_lease.write(ttl, Record(_OWNER, FENCE, name, str(fence)))
         if (earlier := self.tenures.get(name)) is not None:
             earlier.lose()
-        self.tenures[name] = tenure
-        tenure.begin()
-        return tenure
+        self.tenures[name] = held_lease
+        held_lease.begin()
+        return held_lease
 
     async def _wait(self, name: str, until: float) -> None:
-        with Watched(current_strand(), {}, f"waits for the lease {name}", tuple, breakable=False):
+        with Watched(
+            current_wait_node(), {}, f"waits for the lease {name}", tuple, breakable=False
+        ):
             if cluster_of(self.runtime) is not None:  # Another node's release gives no notice.
                 until = min(until, self.records.now() + _LOOK_AGAIN)
             await self.records.sleep_until(until, self)
 
 
-class _Tenure(StoredFence):
+class _HeldLease(StoredFence):
     """It is also the `Fence` of the turns that it covers."""
 
     def __init__(
-        self, office: _Office, name: str, ttl: float, fence: int, data: str | None
+        self, table: _LeaseTable, name: str, ttl: float, fence: int, data: str | None
     ) -> None:
         self.name, self.fence = name, fence
         self.block: anyio.CancelScope | None = None
         self.message: Message | None = None
-        self._office, self._runtime, self._ttl = office, office.runtime, ttl
+        self._table, self._runtime, self._ttl = table, table.runtime, ttl
         self._data = data
         self._until = -math.inf
         self._alarm: Alarm | None = None
@@ -171,7 +173,7 @@ class _Tenure(StoredFence):
 
     async def write(self, seconds: float, *more: Record) -> None:
         """Compare and set. The time counts from before the write, so it is never overestimated."""
-        records, until = self._office.records, self._runtime.loop.time() + seconds
+        records, until = self._table.records, self._runtime.loop.time() + seconds
         data = json.dumps({"fence": self.fence, "until": records.now() + seconds if seconds else 0})
         expected = Expect(_OWNER, LEASE, self.name, self._data)
         await records.commit([expected, Record(_OWNER, LEASE, self.name, data), *more])
@@ -182,7 +184,7 @@ class _Tenure(StoredFence):
 
     async def leave(self) -> None:
         if self.message is not None and self.message.taker is self._turns:
-            self._office.notify()  # Another branch of the turn may be waiting for it.
+            self._table.notify()  # Another branch of the turn may be waiting for it.
             if not self._is_leaving:
                 self._is_leaving = True
                 self._runtime.start_soon(self._release_after_the_turn)
@@ -204,9 +206,9 @@ class _Tenure(StoredFence):
                 with suppress(StoreError):  # It has another holder, or will run out by itself.
                     await self.write(0)
         self._disarm()
-        if self._office.tenures.get(self.name) is self:
-            del self._office.tenures[self.name]
-        self._office.notify()
+        if self._table.tenures.get(self.name) is self:
+            del self._table.tenures[self.name]
+        self._table.notify()
 
     async def _renew(self) -> None:
         with self._renewing:

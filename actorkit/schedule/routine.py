@@ -14,7 +14,7 @@ from ..base import stored_as
 from ..core.ref import Ref
 from ..durable.store import Record
 from ..tools.tool import Tool
-from .book import Book
+from .receipt_log import ReceiptLog
 from .times import QuietHours
 
 HEARTBEAT = "heartbeat"
@@ -52,7 +52,7 @@ class Routine:
     per_beat: int
     alert: tuple[Ref[Any], Callable[..., Any]] | None
     quiet: QuietHours | None
-    books: tuple[Book, ...]
+    books: tuple[ReceiptLog, ...]
     ping: Tool[..., Any] | None
     stagger: float
     timeout: float

@@ -8,28 +8,30 @@ from collections import deque
 import anyio
 
 from ..core.events import logger
-from .attempts import Worker
-from .book import MOST_OPEN, Book
+from .attempts import SlotRunner
 from .plan import Plan
 from .receipt import Slot
+from .receipt_log import MOST_OPEN, ReceiptLog
 from .times import moment_of
 
 
-async def tick(plan: Plan, book: Book, worker: Worker) -> None:
+async def tick(plan: Plan, receipt_log: ReceiptLog, worker: SlotRunner) -> None:
     while True:
-        slot = plan.slot_after(book.cursor)
-        await book.records.sleep_until(math.inf if slot is None else slot + plan.delay_of(slot))
-        slots = await _slots_that_are_due(plan, book)
-        await _apply_policies(plan, book, worker, slots)
-        await book.add(slots)
-        await _drop_the_overtaken(plan, book, slots[-1])
+        slot = plan.slot_after(receipt_log.cursor)
+        await receipt_log.records.sleep_until(
+            math.inf if slot is None else slot + plan.delay_of(slot)
+        )
+        slots = await _slots_that_are_due(plan, receipt_log)
+        await _apply_policies(plan, receipt_log, worker, slots)
+        await receipt_log.add(slots)
+        await _drop_the_overtaken(plan, receipt_log, slots[-1])
 
 
-async def _slots_that_are_due(plan: Plan, book: Book) -> list[Slot]:
+async def _slots_that_are_due(plan: Plan, receipt_log: ReceiptLog) -> list[Slot]:
     """After a long absence, all but the last thousand share one receipt."""
-    now, first, count = book.records.now(), None, 0
+    now, first, count = receipt_log.records.now(), None, 0
     times: deque[float] = deque(maxlen=MOST_OPEN + 1)
-    time = plan.slot_after(book.cursor)
+    time = plan.slot_after(receipt_log.cursor)
     while time is not None and (not times or time + plan.delay_of(time) <= now):
         times.append(time)
         first, count, time = first or time, count + 1, plan.slot_after(time)
@@ -42,8 +44,10 @@ async def _slots_that_are_due(plan: Plan, book: Book) -> list[Slot]:
     return slots
 
 
-async def _apply_policies(plan: Plan, book: Book, worker: Worker, slots: list[Slot]) -> None:
-    latest, now = slots[-1], book.records.now()
+async def _apply_policies(
+    plan: Plan, receipt_log: ReceiptLog, worker: SlotRunner, slots: list[Slot]
+) -> None:
+    latest, now = slots[-1], receipt_log.records.now()
     is_late = now - latest.slot - plan.delay_of(latest.slot) > plan.grace
     missed = [slot for slot in (slots if is_late else slots[:-1]) if slot.due is not None]
     for slot in missed:
@@ -59,17 +63,17 @@ async def _apply_policies(plan: Plan, book: Book, worker: Worker, slots: list[Sl
         elif plan.overlap == "replace":
             worker.replace()
     waiting = [slot for slot in slots if slot.due is not None]
-    for slot in waiting[: max(len(book.open) + len(waiting) - MOST_OPEN, 0)]:
+    for slot in waiting[: max(len(receipt_log.open) + len(waiting) - MOST_OPEN, 0)]:
         _skip(slot, f"{MOST_OPEN:,} runs were already waiting")
 
 
-async def _drop_the_overtaken(plan: Plan, book: Book, latest: Slot) -> None:
+async def _drop_the_overtaken(plan: Plan, receipt_log: ReceiptLog, latest: Slot) -> None:
     """Slots pile up behind a slow retry or a suspension, and must not all run after it."""
     if plan.missed == "all" or plan.overlap == "queue" or latest.status == "skipped":
         return
-    for slot in book.waiting():
+    for slot in receipt_log.waiting():
         if slot.is_fresh and slot is not latest:
-            await book.close(slot, "skipped", "missed while it waited for its turn")
+            await receipt_log.close(slot, "skipped", "missed while it waited for its turn")
 
 
 def _skip(slot: Slot, reason: str) -> None:

@@ -47,7 +47,7 @@ _AWAY = (
 )
 
 
-class Link:
+class PostgresConnections:
     def __init__(self, store: PostgresStore, bridge: Bridge) -> None:
         self.title, self._store, self._bridge = store._title, store, bridge
         self._patience, self._patient_since = 0.0, -math.inf

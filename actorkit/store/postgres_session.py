@@ -24,7 +24,7 @@ from ..durable.store import (
 )
 from . import postgres_schema as schema
 from .bridge import open_bridge
-from .postgres_link import Link
+from .postgres_link import PostgresConnections
 from .postgres_migrations import prepare_schema
 from .postgres_names import index_form, index_range, is_long
 
@@ -52,7 +52,7 @@ WITH RECURSIVE found AS (
 @asynccontextmanager
 async def open_session(store: PostgresStore, purpose: str) -> AsyncIterator[PostgresSession]:
     async with open_bridge() as bridge:
-        session = PostgresSession(link := Link(store, bridge))
+        session = PostgresSession(link := PostgresConnections(store, bridge))
         try:
             with anyio.CancelScope(shield=True):
                 await link.open()
@@ -69,7 +69,7 @@ async def open_session(store: PostgresStore, purpose: str) -> AsyncIterator[Post
 class PostgresSession:
     """Any number of tasks may commit at once."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: PostgresConnections) -> None:
         self.link = link
         self.format = 0
         """Only a visitor can meet an old format, because it does not migrate the store."""

@@ -20,7 +20,7 @@ from .settings import settings
 from .simulation import Simulation
 
 if TYPE_CHECKING:
-    from .run import Run
+    from .run import SimulationRun
 
 # A seed is a schedule, plus this many times the point at which a fault strikes.
 _SCHEDULES = 2**32
@@ -84,10 +84,10 @@ def explore(
     runs = settings.runs or runs
     seed = (settings.seed or 0) if seed is None else seed
     _check(scenario, runs, seed, jumps, steps)
-    from .run import Plan, Run
+    from .run import Plan, SimulationRun
 
-    def run(schedule: int, point: int) -> Run:
-        return Run(Plan(scenario, jumps, steps, schedule, point)).go()
+    def run(schedule: int, point: int) -> SimulationRun:
+        return SimulationRun(Plan(scenario, jumps, steps, schedule, point)).go()
 
     schedules: set[int] = set()
     struck: set[int] = set()
@@ -113,7 +113,7 @@ class _Sweep:
         self._seed = seed
         self.first_points = 0
 
-    def runs(self, run: Callable[[int, int], Run]) -> Iterator[Run]:
+    def runs(self, run: Callable[[int, int], SimulationRun]) -> Iterator[SimulationRun]:
         point, schedule = divmod(self._seed, _SCHEDULES)
         clean = run(schedule, point)
         if clean.faults.struck:
@@ -131,7 +131,7 @@ class _Sweep:
             point = (point + 1) % (most + 1)
 
 
-def _failure(failed: Run, number: int) -> tuple[ScheduleFailure, BaseException | None]:
+def _failure(failed: SimulationRun, number: int) -> tuple[ScheduleFailure, BaseException | None]:
     from .shrinking import shrink
 
     plan = failed.plan
@@ -160,14 +160,14 @@ def _failure(failed: Run, number: int) -> tuple[ScheduleFailure, BaseException |
     return ScheduleFailure("\n\n".join(parts), seed, number, switches), problem.error
 
 
-def _replayed(failed: Run) -> Run | None:
+def _replayed(failed: SimulationRun) -> SimulationRun | None:
     """The same run again, with its timeline; or None, if it does not repeat."""
-    from .run import Run
+    from .run import SimulationRun
 
     order = failed.scheduler.order
     # Chance from outside may repeat a run by luck, so a cheap one must repeat several times.
     for _ in range(5 if len(order) < _TIMELINE_STEPS and not failed.outside else 1):
-        again = Run(failed.plan, timeline_from=failed.failed_at - _TIMELINE_STEPS).go()
+        again = SimulationRun(failed.plan, timeline_from=failed.failed_at - _TIMELINE_STEPS).go()
         kinds = {run.problem and run.problem.kind for run in (failed, again)}
         if len(kinds) > 1 or (again.scheduler.order != order and not failed.outside):
             return None

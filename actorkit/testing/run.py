@@ -49,7 +49,7 @@ class Plan:
     """Replaces the strategy."""
 
 
-class Run:
+class SimulationRun:
     """It is both the scheduler's `Watcher` and the core's `Simulator`."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Run:
         self._systems: list[Runtime] = []
         self._dice = random.Random(f"scenario {plan.schedule}")
 
-    def go(self) -> Run:
+    def go(self) -> SimulationRun:
         random.seed(self.plan.schedule)
         try:
             trio.run(self._main, clock=self.scheduler)

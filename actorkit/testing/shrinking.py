@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from .run import Plan, Run
+from .run import Plan, SimulationRun
 from .strategies import Surveyor
 
 # Both are counts, not seconds, so that a seed always shrinks to the same run.
@@ -13,7 +13,7 @@ _MOST_STEPS = 150_000
 
 
 class _Shrinker:
-    def __init__(self, failed: Run) -> None:
+    def __init__(self, failed: SimulationRun) -> None:
         assert failed.problem is not None
         self._kind = failed.problem.kind
         self._runs, self._steps = 0, 2 * len(failed.scheduler.order)
@@ -25,7 +25,7 @@ class _Shrinker:
     def attempt(self, plan: Plan) -> bool:
         if not self.has_budget():
             return False
-        run = Run(plan).go()
+        run = SimulationRun(plan).go()
         self._runs += 1
         self._steps += len(run.scheduler.order)
         if run.problem is None or run.problem.kind != self._kind:
@@ -47,7 +47,7 @@ class _Shrinker:
             size = size if progress and size == 1 else size // 2
 
 
-def shrink(failed: Run) -> Run:
+def shrink(failed: SimulationRun) -> SimulationRun:
     if failed.outside or not failed.scheduler.departures:
         return failed
     shrinker = _Shrinker(failed)
@@ -58,7 +58,7 @@ def shrink(failed: Run) -> Run:
         shrinker.remove_departures()
     # What is left may serve only to reach a moment that one other departure reaches at once.
     if len(shrinker.best.scheduler.departures) > 1 and shrinker.has_budget():
-        Run(plain, strategy=(surveyor := Surveyor())).go()
+        SimulationRun(plain, strategy=(surveyor := Surveyor())).go()
         for departure in surveyor.possible:
             if not shrinker.has_budget() or shrinker.attempt(
                 attrs.evolve(plain, departures=departure)

@@ -14,7 +14,7 @@ from supervisors.unwinding import noting_when_it_failed
 
 from ..base import awaiting_frames, run_each_step_with
 from ..core.events import Event
-from ..waitgraph import LIBRARIES, describe_activity, line_of_wait, strand_of
+from ..waitgraph import LIBRARIES, describe_activity, line_of_wait, wait_node_of
 
 _ROWS_KEPT = 40
 
@@ -56,19 +56,29 @@ class Cast:
             return (self._names[task], "ends", "") if task in self._names else None
         frames = _user_frames(task)
         source, place = line_of(*frames[-1]) if frames else ("", "")
-        strand, own = strand_of(task.context, task)
-        if strand is not None and own and strand.wait is not None and strand.wait.breakable:
-            source, place = describe_activity(strand), place or line_of_wait(strand)
+        wait_node, own = wait_node_of(task.context, task)
+        if (
+            wait_node is not None
+            and own
+            and wait_node.wait is not None
+            and wait_node.wait.breakable
+        ):
+            source, place = describe_activity(wait_node), place or line_of_wait(wait_node)
         if not source:
             return None
-        if strand is not None and strand.reporter is not None and own and strand.parent is None:
-            return strand.name, source[:70], place
+        if (
+            wait_node is not None
+            and wait_node.reporter is not None
+            and own
+            and wait_node.parent is None
+        ):
+            return wait_node.name, source[:70], place
         if task not in self._names:
             name = frames[0][0].f_code.co_name if frames else "branch"
             if task.name == "scenario":
                 name = task.name
-            elif strand is not None and strand.reporter is not None:
-                name = f"{strand.name}:{name}"
+            elif wait_node is not None and wait_node.reporter is not None:
+                name = f"{wait_node.name}:{name}"
             self._uses[name] += 1
             self._names[task] = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
         return self._names[task], source[:70], place

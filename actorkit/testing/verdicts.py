@@ -14,7 +14,7 @@ from ..base import Deadlock
 from ..core.asking import Asking
 from ..core.events import summary
 from ..core.runtime import Runtime
-from ..waitgraph import Strand
+from ..waitgraph import WaitNode
 from .timeline import is_users, line_of
 from .trio_internals import will_wake_by_itself
 
@@ -60,31 +60,31 @@ def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]
     for wait in (wait for inbox in inboxes for wait in inbox.waits):
         owed = isinstance(wait, Asking) and wait.message.first_serial <= last_serial
         if owed and not wait.is_over():
-            yield "An unanswered ask", f"{wait.strand.name} {wait.describe()}"
+            yield "An unanswered ask", f"{wait.wait_node.name} {wait.describe()}"
     for taker in (taker for inbox in inboxes for taker in inbox.takers):
         message, is_old = taker.message, taker.began + _LONG_ENOUGH < runtime.loop.time()
         if (
             message
             and message.first_serial <= last_serial
             and is_old
-            and not _may_move(taker.strand)
+            and not _may_move(taker.wait_node)
         ):
             yield "A hang", f"{taker.path}.{message.handler.name} waits with no timer set"
 
 
-def _may_move(start: Strand) -> bool:
+def _may_move(start: WaitNode) -> bool:
     """Whether a timer or a signal could wake one of its tasks, or one that those wait for."""
-    strands = [start]
-    for strand in strands:
-        if strand.paused or not isinstance(strand.task, Task):
+    wait_nodes = [start]
+    for wait_node in wait_nodes:
+        if wait_node.paused or not isinstance(wait_node.task, Task):
             return True
-        tasks = [strand.task]
+        tasks = [wait_node.task]
         for task in tasks:
             if will_wake_by_itself(task):
                 return True
             tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
-        for wait in strand.roster:
+        for wait in wait_node.roster:
             if isinstance(wait, Asking) and wait.message.options.delay:
                 return True
-            strands += [blocker for blocker in wait.blockers() if blocker not in strands]
+            wait_nodes += [blocker for blocker in wait.blockers() if blocker not in wait_nodes]
     return False

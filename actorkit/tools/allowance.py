@@ -16,7 +16,7 @@ from ..base import Loop
 from ..core.events import logger
 from ..core.message import current_priority
 from ..durable.store import Change, Delete, Record
-from .lasting import USE, GuardState
+from .guard_state import USE, GuardState
 
 if TYPE_CHECKING:
     from ..durable.writer import Write

@@ -15,7 +15,7 @@ from ..core.events import logger
 from ..durable.store import Record
 from .breaker import Breaker, BreakerOpen
 from .gate import Entrance, Gate, Pass
-from .lasting import GuardState, Lasting, check_guard_name
+from .guard_state import GuardState, StatefulGuard, check_guard_name
 
 _USUAL, _RECENT, _FEWEST = 1000, 20, 50
 # Below this, a call that takes three times as long is only noise.
@@ -56,7 +56,9 @@ class Baseline(Gate):
         if not isinstance(trips, Breaker | None):
             raise TypeError(f"{title}: trips takes a Breaker, not {trips!r}")
         self._trips = trips
-        self._lasting = Lasting("baseline", name, partial(_Samples, title=title, slower=slower))
+        self._lasting = StatefulGuard(
+            "baseline", name, partial(_Samples, title=title, slower=slower)
+        )
 
     def __repr__(self) -> str:
         return f"<Baseline {self.name}>" if self.name else "<Baseline>"

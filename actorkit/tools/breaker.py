@@ -14,7 +14,7 @@ from ..base import stored_as
 from .circuit import Circuit, Rules
 from .classifier import KINDS, Diagnosed, Diagnosis, FailureKind, classify
 from .gate import Entrance, Gate, Outlook, Pass, passes_held
-from .lasting import Lasting, check_guard_name
+from .guard_state import StatefulGuard, check_guard_name
 
 _LOOK_AGAIN = 0.5
 _NOT_THE_CALLERS_FAULT = tuple(kind for kind in KINDS if kind != "invalid_input")
@@ -97,7 +97,7 @@ class Breaker(Gate):
 
     def _keep_as(self, name: str | None) -> None:
         make = partial(Circuit, title=self._title, rules=self._rules)
-        self._lasting = Lasting("breaker", name, make)
+        self._lasting = StatefulGuard("breaker", name, make)
 
     def _for_key(self, label: str, id: str) -> Self:
         twin = copy.copy(self)

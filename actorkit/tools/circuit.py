@@ -18,7 +18,7 @@ from ..core.events import logger
 from ..durable.store import Record
 from ..durable.transport import Transport
 from .classifier import Diagnosis
-from .lasting import GuardState
+from .guard_state import GuardState
 
 
 class Rules(NamedTuple):
@@ -176,7 +176,7 @@ class Circuit(GuardState):
         if (
             runtime is None
             or self.open_until is None
-            or not (runtime.events.listeners or runtime.tap)
+            or not (runtime.events.listeners or runtime.interceptor)
         ):
             return
 

@@ -11,7 +11,7 @@ from typing import Any
 from supervisors.life import Watchable
 
 from .gate import Gate, Outlook
-from .lasting import wait_for
+from .guard_state import wait_for
 
 Outlooks = list[list[Callable[[], Outlook]]]
 

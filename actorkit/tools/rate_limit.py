@@ -17,7 +17,7 @@ from .allowance import SLACK, Allowance, Terms, Use
 from .breaker import BreakerOpen
 from .classifier import classify
 from .gate import Entrance, Gate, Outlook, Pass, current_entrance, open_entrance, passes_held
-from .lasting import Lasting, check_guard_name
+from .guard_state import StatefulGuard, check_guard_name
 from .replies import headers_of, wait_in_headers
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class RateLimit(Gate):
 
     def _keep_as(self, name: str | None) -> None:
         make = partial(Allowance, title=self._title, terms=self._terms)
-        self._lasting = Lasting("rate limit", name, make)
+        self._lasting = StatefulGuard("rate limit", name, make)
 
     def _for_key(self, label: str, id: str) -> Self:
         twin = copy.copy(self)

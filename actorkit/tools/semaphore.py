@@ -16,10 +16,10 @@ from supervisors.policy import check_count
 
 from ..base import Loop
 from ..core.current import current_runtime
+from ..core.interceptor import annotate
 from ..core.message import current_priority
-from ..core.tap import annotate
 from ..durable.current import cluster_of
-from ..waitgraph import Parked, Strand, WaitList, current_strand
+from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node
 from .gate import Gate
 from .keyed import Keys, guards_for
 from .secrets import Scrubber
@@ -96,16 +96,16 @@ class Semaphore(Generic[T]):
     def statistics(self) -> SemaphoreStatistics:
         state = self._state
         holders = [slot.holder.name for slot in state.slots if slot.holder] if state else []
-        waiters = [wait.strand.name for wait in state.line] if state else []
+        waiters = [wait.wait_node.name for wait in state.line] if state else []
         return SemaphoreStatistics(self._size, tuple(holders), tuple(waiters))
 
     def __repr__(self) -> str:
         return f"<Semaphore {self.name}: {self.statistics().free} of {self._size} free>"
 
     async def __aenter__(self) -> T:
-        strand = current_strand()
-        state, block = self._state_in(strand.loop), sys._getframe(1)
-        slot = await state.acquire(strand)
+        wait_node = current_wait_node()
+        state, block = self._state_in(wait_node.loop), sys._getframe(1)
+        slot = await state.acquire(wait_node)
         slot.block = block
         runtime = current_runtime.get() if self._is_named else None
         cluster = None if runtime is None or runtime.closed else cluster_of(runtime)
@@ -159,7 +159,7 @@ class Semaphore(Generic[T]):
     def _slot_to_release(self, block: FrameType) -> _Slot:
         own = [
             slot
-            for slot in (*reversed(current_strand().holds), *reversed(_still_held()))
+            for slot in (*reversed(current_wait_node().holds), *reversed(_still_held()))
             if isinstance(slot, _Slot) and slot.state.semaphore is self
         ]
         # An abandoned async generator is closed in a task that knows nothing of its past.
@@ -188,13 +188,13 @@ def lent_values() -> dict[str, Any]:
 class _Slot:
     __slots__ = ("state", "index", "lent", "holder", "block", "guards")
 
-    def __init__(self, state: _State, index: int, holder: Strand) -> None:
+    def __init__(self, state: _State, index: int, holder: WaitNode) -> None:
         self.state = state
         self.index = index
         self.lent: int | None = None
         """In a cluster: the index of the value that no other node has."""
         self.guards: AsyncExitStack | None = None
-        self.holder: Strand | None = holder
+        self.holder: WaitNode | None = holder
         self.block: FrameType | None = None
 
     @property
@@ -237,16 +237,16 @@ class _State:
             loop.simulator.leak_checks.append(lambda: [slot.describe_leak() for slot in self.slots])
         self._tickets = count()
 
-    async def acquire(self, strand: Strand) -> _Slot:
+    async def acquire(self, wait_node: WaitNode) -> _Slot:
         if len(self.slots) < self.size:
-            slot = self._give(strand)
+            slot = self._give(wait_node)
             try:
                 await checkpoint()
             except BaseException:
                 self.release(slot)
                 raise
             return slot
-        wait = _AwaitingSlot(strand, self, (-current_priority(), next(self._tickets)))
+        wait = _AwaitingSlot(wait_node, self, (-current_priority(), next(self._tickets)))
         insort(self.line, wait, key=_rank)
         try:
             return cast(_Slot, await wait.park())
@@ -270,27 +270,27 @@ class _State:
         while self.line:
             wait = self.line.pop(0)
             if not wait.is_over():
-                wait.wake(self._give(wait.strand))
+                wait.wake(self._give(wait.wait_node))
                 return
 
-    def _give(self, strand: Strand) -> _Slot:
-        slot = _Slot(self, self.spare.pop(0) if self.lends else 0, strand)
+    def _give(self, wait_node: WaitNode) -> _Slot:
+        slot = _Slot(self, self.spare.pop(0) if self.lends else 0, wait_node)
         self.slots[slot] = None
-        strand.holds.append(slot)
-        strand.serves.append(self.waits)
+        wait_node.holds.append(slot)
+        wait_node.serves.append(self.waits)
         return slot
 
 
 class _AwaitingSlot(Parked):
     __slots__ = ("_state", "rank", "through")
 
-    def __init__(self, strand: Strand, state: _State, rank: tuple[float, int]) -> None:
-        super().__init__(strand, state.waits)
+    def __init__(self, wait_node: WaitNode, state: _State, rank: tuple[float, int]) -> None:
+        super().__init__(wait_node, state.waits)
         self._state = state
         self.rank = rank
         self.through = state.semaphore.name
 
-    def blockers(self) -> Collection[Strand]:
+    def blockers(self) -> Collection[WaitNode]:
         return [slot.holder for slot in self._state.slots if slot.holder is not None]
 
     def describe(self) -> str:

@@ -22,7 +22,7 @@ from ..core.current import system_random
 from ..core.events import logger, summary
 from ..core.message import current_turn
 from ..values import isolate
-from ..waitgraph import WaitList, Watched, current_strand
+from ..waitgraph import WaitList, Watched, current_wait_node
 from .classifier import classify
 from .tool import Decorator, Tool, tool
 
@@ -72,9 +72,9 @@ class _Flight:
     """It has a task of its own, so that no caller's cancellation is the others'."""
 
     def __init__(self) -> None:
-        self.strand = current_strand().branch()
+        self.wait_node = current_wait_node().branch()
         self.waits: WaitList = {}
-        self.strand.serves.append(self.waits)
+        self.wait_node.serves.append(self.waits)
         self.scope = anyio.CancelScope()
         self.over = anyio.Event()
         self.callers = 0
@@ -97,7 +97,7 @@ class _Cache:
 
     async def get(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         await anyio.lowlevel.checkpoint()
-        loop = current_strand().loop
+        loop = current_wait_node().loop
         entry = self._entry_for(loop, self._key_of(args, kwargs))
         if loop.time() >= max(entry.fresh_until, entry.rests_until):
             if entry.flight is None:
@@ -133,9 +133,9 @@ class _Cache:
 
     async def _wait(self, entry: _Entry, flight: _Flight) -> None:
         flight.callers += 1
-        text, blockers = f"shares a call of {self._name}", [flight.strand]
+        text, blockers = f"shares a call of {self._name}", [flight.wait_node]
         try:
-            with Watched(current_strand(), flight.waits, text, lambda: blockers):
+            with Watched(current_wait_node(), flight.waits, text, lambda: blockers):
                 await flight.over.wait()
         finally:
             flight.callers -= 1
@@ -147,8 +147,8 @@ class _Cache:
 
     async def _fetch(self, entry: _Entry, flight: _Flight, call: Callable[[], Any]) -> None:
         current_turn.set(None)  # Each caller's turn records its own call.
-        flight.strand.bind()
-        time = flight.strand.loop.time
+        flight.wait_node.bind()
+        time = flight.wait_node.loop.time
         try:
             with flight.scope:
                 try:
@@ -161,13 +161,13 @@ class _Cache:
                     entry.error, entry.failures = None, 0
                     entry.fresh_until = time() + self._lifetime
         finally:
-            flight.strand.unbind()
+            flight.wait_node.unbind()
             if entry.flight is flight:
                 entry.flight = None
             flight.over.set()
 
     def _failed(self, entry: _Entry, error: BaseException, now: float) -> None:
-        current_strand().loop.scrub(error)
+        current_wait_node().loop.scrub(error)
         pause = pause_for(self._backoff, entry.failures, system_random())
         pause = max(pause, classify(error).retry_after or 0)
         entry.error = error if isinstance(error, Exception) else RuntimeError(summary(error))

@@ -11,7 +11,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from ..core.current import current_runtime
 from ..core.events import logger
-from ..waitgraph import WaitList, Watched, current_strand
+from ..waitgraph import WaitList, Watched, current_wait_node
 from .attempt import Attempt, Guard, holding, timed_out
 from .exits import raise_exit_as_error
 from .gate import Entrance, StartOver
@@ -24,7 +24,7 @@ class ThreadAttempt(Attempt):
         self, name: str, guards: Sequence[Guard], entrance: Entrance, timeout: float
     ) -> None:
         super().__init__(name, guards, entrance, timeout)
-        self._caller = current_strand()
+        self._caller = current_wait_node()
         self._keeper = self._caller.branch()
         self._waits: WaitList = {}
         self._keeper.serves.append(self._waits)

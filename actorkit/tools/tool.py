@@ -26,10 +26,10 @@ from supervisors.policy import check_choice, check_seconds
 
 from ..base import Simulator, explicit_name
 from ..core.current import current_runtime, system_random
+from ..core.interceptor import Effect, current_interceptor
 from ..core.message import current_origin, current_turn
-from ..core.tap import Effect, current_tap
 from ..durable.current import current_journal
-from ..waitgraph import current_strand
+from ..waitgraph import current_wait_node
 from . import progress
 from .attempt import Attempt, Guard, InlineAttempt
 from .breaker import BreakerOpen
@@ -167,11 +167,11 @@ class Tool(Generic[P, R]):
 
     def _invoke(self, args: Any, kwargs: Any, render: Render | None = None) -> Awaitable[Any]:
         """With `render`, its text is the result, also in a record."""
-        if (tap := current_tap()) is None:
+        if (interceptor := current_interceptor()) is None:
             return self._call_once(args, kwargs, render)
         function, returns = self._tool_function, None if render is None else str
         effect = Effect(self._effect_kind, self.__name__, function, args, kwargs, None, returns)
-        return tap.effect(effect, functools.partial(self._call_once, args, kwargs, render))
+        return interceptor.effect(effect, functools.partial(self._call_once, args, kwargs, render))
 
     def _call_once(self, args: Any, kwargs: Any, render: Render | None) -> Awaitable[Any]:
         """Not again, if a durable turn has its result."""
@@ -209,7 +209,7 @@ class Tool(Generic[P, R]):
     async def _call_with_retries(
         self, args: Any, kwargs: Any, render: Render | None, beginning: Beginning | None
     ) -> Any:
-        loop = current_strand().loop
+        loop = current_wait_node().loop
         (kind, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
         guards = (*bans_on_writing(), *self._guards) if self._writes else self._guards
         announce = None if beginning is None else beginning.announce
@@ -235,8 +235,8 @@ class Tool(Generic[P, R]):
                 pause = next_pause(self._retry, found, attempts_made, system_random(), **times)
                 if pause is None:
                     raise
-                if (tap := current_tap()) is not None:
-                    tap.retrying(error, loop.time() - attempt_began)
+                if (interceptor := current_interceptor()) is not None:
+                    interceptor.retrying(error, loop.time() - attempt_began)
             else:
                 return result if render is None else render(result)
             if beginning is not None and found.retry_after:
@@ -280,7 +280,7 @@ class Tool(Generic[P, R]):
             if outcome:
                 runtime.events.emit(
                     "tool_call",
-                    current_strand().name,
+                    current_wait_node().name,
                     name=self.__name__,
                     outcome=outcome,
                     duration=runtime.loop.time() - began,
@@ -292,7 +292,7 @@ class Tool(Generic[P, R]):
 def _time_left() -> float:
     """Until a cancel scope or the turn's timeout ends the caller."""
     left, message = anyio.current_effective_deadline() - anyio.current_time(), current_turn.get()
-    deadline = message and message.taker and message.taker.strand.deadline
+    deadline = message and message.taker and message.taker.wait_node.deadline
     return min(left, deadline.time_left()) if deadline else left
 
 

@@ -11,13 +11,15 @@ import attrs
 
 from ..durable.store import LAST_KEY, Record
 from . import layout
-from .reader import Shelf
+from .reader import TraceRecords
 from .spans import Fields, Span
 
 _RECORDS_AT_ONCE = 20
 
 
-async def batches_of(shelf: Shelf, run: str | None, since: float) -> AsyncIterator[list[Fields]]:
+async def batches_of(
+    shelf: TraceRecords, run: str | None, since: float
+) -> AsyncIterator[list[Fields]]:
     """The spans of one run, or those that ended `since`, or with 0 all."""
     if run is not None:
         spans, after = await shelf.spans(run, None)
@@ -37,7 +39,7 @@ async def batches_of(shelf: Shelf, run: str | None, since: float) -> AsyncIterat
             yield shelf.spans_in(records)
 
 
-async def _pages(shelf: Shelf, kind: str, first: str) -> AsyncIterator[list[Record]]:
+async def _pages(shelf: TraceRecords, kind: str, first: str) -> AsyncIterator[list[Record]]:
     while records := await shelf.read(kind, first, LAST_KEY, limit=_RECORDS_AT_ONCE):
         yield records
         first = f"{records[-1].key}\x01"

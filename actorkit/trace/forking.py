@@ -6,8 +6,8 @@ import os
 
 from ..codec import Json
 from ..durable import kinds
-from ..durable.state import plain_checkpoints
 from ..durable.store import Reader, Record, Store
+from ..durable.stored_scratchpad import plain_checkpoints
 from ..store.places import store_at
 from .reader import NotFound
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..base import explicit_name
 from ..codec import Json
-from ..core.blueprint import rollback, scratchpad_type_of
+from ..core.class_info import rollback, scratchpad_type_of
 from ..core.turns import Turns
 from ..values import field_names
 from .batches import Batches
@@ -78,7 +78,7 @@ class Lineage:
         self._cost = batches.keep(span, "state", state)
         if isinstance(state, Lost):  # The next try would be as dear, and fail as well.
             self._cost = _BYTES_FOR_A_TURN * _MOST_TURNS
-        if (version := turns.actor._actorkit_blueprint.version) > 1:
+        if (version := turns.actor._actorkit_class_info.version) > 1:
             span["version"] = version
         if getattr(turns.inbox, "family", None) is not None:
             span["member"] = True

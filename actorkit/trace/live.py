@@ -18,7 +18,14 @@ from ..core.runtime import Runtime
 from ..core.supervised import Supervised
 from ..core.tree import kind_of, state_of
 from ..durable.subject import Subject
-from ..waitgraph import LIBRARIES, Strand, Wait, describe_activity, line_of_wait, unsupervised_waits
+from ..waitgraph import (
+    LIBRARIES,
+    Wait,
+    WaitNode,
+    describe_activity,
+    line_of_wait,
+    unsupervised_waits,
+)
 from .masks import Masks
 from .opened import Open
 from .spans import CALLS, Fields
@@ -34,7 +41,7 @@ _SLOW = 0.2
 """For a turn that has run this long, it is worth finding the line at which it stands."""
 
 
-class Live:
+class LiveState:
     def __init__(self, runtime: Runtime, masks: Masks) -> None:
         self._runtime, self._masks = runtime, masks
         self.families: set[str] = set()
@@ -99,7 +106,7 @@ class Live:
         nodes = list(islice(self._below(self._runtime.root), _MOST_NODES))
         rows = {node.path: self._row(node, calls) for node in nodes}
         gone = (self._stopped | self._failed).items()
-        rosters = (node.strand.roster for node in nodes if isinstance(node, Supervised))
+        rosters = (node.wait_node.roster for node in nodes if isinstance(node, Supervised))
         waits = (wait for roster in (unsupervised_waits(loop), *rosters) for wait in roster)
         semaphores = sorted(map(_semaphore, loop.semaphores), key=lambda it: -it["waiting"])
         return {
@@ -146,16 +153,16 @@ class Live:
             if (opened := turns.traced and turns.traced.open) is not None:
                 more |= {"since": opened.span["start"], "run": opened.span["run"]}
             if runtime.loop.time() - turns.began > _SLOW:
-                more["at"] = _line_of(turns.strand)
+                more["at"] = _line_of(turns.wait_node)
         return row | {name: value for name, value in more.items() if value}
 
     def _wait(self, wait: Wait) -> Row:
         blockers = islice(wait.blockers(), _MOST_LISTED)
         return {
-            "waiter": wait.strand.name,
-            "text": self._masks.text("wait", describe_activity(wait.strand))[:1000],
-            "at": line_of_wait(wait.strand),
-            "for": sorted({each.name for each in blockers} - {wait.strand.name}),
+            "waiter": wait.wait_node.name,
+            "text": self._masks.text("wait", describe_activity(wait.wait_node))[:1000],
+            "at": line_of_wait(wait.wait_node),
+            "for": sorted({each.name for each in blockers} - {wait.wait_node.name}),
         }
 
 
@@ -207,9 +214,9 @@ def _semaphore(state: Any) -> Row:
     }
 
 
-def _line_of(strand: Strand) -> str | None:
+def _line_of(wait_node: WaitNode) -> str | None:
     """The innermost line of the user's code at which its task is suspended."""
-    task: Any = strand.task
+    task: Any = wait_node.task
     line = None
     for frame in awaiting_frames(getattr(task, "coro", None) or (task and task.get_coro())):
         if not frame.f_globals.get("__name__", "").startswith(LIBRARIES):

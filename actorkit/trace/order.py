@@ -10,7 +10,7 @@ from .timeline import beginning
 _OTHER_BRANCHES = 0.05
 
 
-class Order:
+class ReplayOrder:
     def __init__(self, calls: list[Fields]) -> None:
         ended = (it for it in calls if "beside" in it and it["outcome"] in ("returned", "raised"))
         ids = [it["id"] for it in sorted(ended, key=lambda it: it["start"] + it["duration"])]

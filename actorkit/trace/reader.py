@@ -20,9 +20,9 @@ from ..durable.kinds import reading
 from ..durable.store import LAST_KEY, OPENING, Reader, Record, Store
 from ..store.places import store_at
 from . import layout
+from .flusher import SIGN_OF_LIFE
 from .live import together
 from .recorder import Recorder
-from .scribe import SIGN_OF_LIFE
 from .spans import Fields, Run, Span, span_from
 from .timeline import in_order
 from .values import untagged
@@ -50,8 +50,8 @@ async def open_trace(source: Source) -> AsyncIterator[Trace]:
         storage = storage_for(source._runtime, "a trace")
         if source._runtime.closed:
             raise ValueError("this system has closed: pass its store instead")
-        if isinstance(tap := source._runtime.tap, Recorder):
-            tap.scribe.write_all()
+        if isinstance(interceptor := source._runtime.interceptor, Recorder):
+            interceptor.flusher.write_all()
         await storage.writer.settled()
         yield await Trace._of(storage.session)
     else:
@@ -62,12 +62,12 @@ async def open_trace(source: Source) -> AsyncIterator[Trace]:
 class Trace:
     """What `open_trace` gives."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: TraceRecords) -> None:
         self._shelf = shelf
 
     @classmethod
     async def _of(cls, reader: Reader) -> Trace:
-        await (shelf := Shelf(reader)).look()
+        await (shelf := TraceRecords(reader)).look()
         return cls(shelf)
 
     async def runs(
@@ -98,7 +98,7 @@ class Trace:
         return await gather_recording(self._shelf, run)
 
 
-class Shelf:
+class TraceRecords:
     """The queries, each of which reads about a page."""
 
     opening: Json

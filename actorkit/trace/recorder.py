@@ -1,4 +1,4 @@
-"""The tap that records."""
+"""The interceptor that records."""
 
 from __future__ import annotations
 
@@ -14,25 +14,25 @@ from supervisors.node import Node
 
 from ..codec import Json, chunk_type, encode_arguments, encode_error, result_type
 from ..core.events import DeadLetter, Event
+from ..core.interceptor import Effect, Interceptor, Opening, wait_reason
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
 from ..core.stream import Chunks
-from ..core.tap import Effect, Opening, Tap, wait_reason
 from ..core.turns import Turns
 from ..durable.current import storage_for
 from ..durable.storage import Storage
 from ..tools.classifier import classify
 from ..tracing import Tracing
 from ..values import is_record
-from ..waitgraph import current_strand
+from ..waitgraph import current_wait_node
 from . import layout
-from .chunks import Overheard
 from .errors import error_text, traceback_of
+from .flusher import TraceFlusher
 from .lineage import Lineage
 from .masks import Masks
 from .opened import Open
-from .scribe import Scribe
 from .spans import CALLS, Fields
+from .streams import RecordingStream
 from .values import CODEC, Lost, arguments_of, brief, exact, glimpse, shown
 
 T = TypeVar("T")
@@ -48,27 +48,27 @@ _current_call: ContextVar[Open | None] = ContextVar("actorkit.current_call", def
 
 async def start_recording(runtime: Runtime, tracing: Tracing) -> None:
     recorder = Recorder(storage_for(runtime, "a trace"), tracing)
-    await recorder.scribe.load()
+    await recorder.flusher.load()
     runtime.attach(recorder)
 
 
-class Recorder(Tap):
+class Recorder(Interceptor):
     def __init__(self, storage: Storage, tracing: Tracing) -> None:
         self._runtime, self._largest = storage.runtime, tracing.largest
         self._storage, self._clock = storage, storage.runtime.loop.time
         self.masks = Masks(storage.runtime.loop, tracing.redact)
-        self.scribe = Scribe(storage, self.masks, tracing.sinks)
-        self._batches, self._open = self.scribe.batches, self.scribe.open
+        self.flusher = TraceFlusher(storage, self.masks, tracing.sinks)
+        self._batches, self._open = self.flusher.batches, self.flusher.open
         self._failed: deque[int] = deque(maxlen=_FAILURES_REMEMBERED)
         """The messages whose dead letters will need no span of their own."""
 
     def start(self) -> None:
-        self.scribe.start()
+        self.flusher.start()
 
     def close(self, grace: float) -> None:
         for each in list(self._open):
             self._finish(each, "stopped")
-        self.scribe.close(grace)
+        self.flusher.close(grace)
 
     def hide(self, secrets: Sequence[str]) -> None:
         self.masks.hide(secrets)
@@ -135,7 +135,7 @@ class Recorder(Tap):
         call, heard = self._begin(effect), None
         try:
             async with opening() as live:
-                yield (heard := Overheard(live, self._largest))
+                yield (heard := RecordingStream(live, self._largest))
         except BaseException as error:
             if heard is None:
                 self._call_failed(call, error)
@@ -185,14 +185,14 @@ class Recorder(Tap):
         if event.run is not None:
             span |= {"run": event.run, "parent": event.turn}
         if event.kind == "deadlock":
-            self.scribe.live.saw_deadlock(span)
+            self.flusher.live.saw_deadlock(span)
         self._batches.add(span)
 
     def node_changed(self, what: str, node: Node, error: BaseException | None) -> None:
         text = None if error is None else self._cut("error", error_text(error))
-        self.scribe.live.node_changed(what, node, text)
+        self.flusher.live.node_changed(what, node, text)
 
-    def buried(self, letter: DeadLetter, message: Message, is_stored: bool) -> None:
+    def dead_letter_added(self, letter: DeadLetter, message: Message, is_stored: bool) -> None:
         span, call = self._span_of(letter.path, letter.path, message), (letter.args, letter.kwargs)
         given = glimpse(arguments_of(Effect("tell", "", message.handler.function, *call, to="")))
         if message.taker is None and message.serial not in self._failed:
@@ -250,7 +250,7 @@ class Recorder(Tap):
             span["to"] = effect.to
         if effect.delay:
             span["delay"] = effect.delay
-        if turns is not None and current_strand() is not turns.strand:
+        if turns is not None and current_wait_node() is not turns.wait_node:
             span["beside"] = True
         if effect.kind == "model":
             [request] = effect.args
@@ -272,7 +272,7 @@ class Recorder(Tap):
         id, now = self._new_id(), round(self._runtime.now(), 6)
         span = {"id": id, "run": id, "kind": kind, "name": name, "start": now}
         if parent is None:
-            return span | {"path": current_strand().name}
+            return span | {"path": current_wait_node().name}
         span |= {name: it for name in ("run", "path", "session") if (it := parent.span.get(name))}
         turn = parent.span["id"] if parent.span["kind"] == "turn" else parent.span.get("turn")
         return span | {"parent": parent.span["id"]} | ({"turn": turn} if turn else {})

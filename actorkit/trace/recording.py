@@ -15,7 +15,7 @@ from .timeline import in_order
 from .values import SUMMARY
 
 if TYPE_CHECKING:
-    from .reader import Shelf
+    from .reader import TraceRecords
 
 _FORMAT = 1
 _VALUES = ("input", "output", "state", "notes", "raised")
@@ -83,7 +83,7 @@ def is_lost(value: Json) -> bool:
     return isinstance(value, dict) and SUMMARY in value
 
 
-async def gather_recording(shelf: Shelf, run: str) -> Recording:
+async def gather_recording(shelf: TraceRecords, run: str) -> Recording:
     runs = {run: await shelf.all_spans(run)}
     wanted = {span["id"]: span for span in runs[run]}
     turns = [span for span in runs[run] if "after" in span]
@@ -103,7 +103,7 @@ async def gather_recording(shelf: Shelf, run: str) -> Recording:
     return Recording(run, shelf.opening["id"], list(wanted.values()))
 
 
-async def fill_in(shelf: Shelf, span: Fields, fields: tuple[str, ...] = _VALUES) -> None:
+async def fill_in(shelf: TraceRecords, span: Fields, fields: tuple[str, ...] = _VALUES) -> None:
     for field in fields:
         value: Json = span.get(field)
         if is_lost(value) and "key" in value:

@@ -14,8 +14,8 @@ from supervisors.policy import Policy, RestartBudget
 
 from ..base import DataError
 from ..codec import decode_arguments
-from ..core.blueprint import scratchpad_type_of
 from ..core.cell import Cell, Factory
+from ..core.class_info import scratchpad_type_of
 from ..core.current import current_runtime
 from ..core.family import key_for
 from ..core.handlers import handlers_named
@@ -25,9 +25,9 @@ from ..core.ref import Ref
 from ..core.runtime import Runtime
 from ..tracing import Redact
 from .recording import Recording, is_lost
+from .replay_interceptor import GRACE, ReplayInterceptor, Take
 from .spans import Fields, Span, span_from
 from .timeline import beginning
-from .understudy import GRACE, Take, Understudy
 
 
 @attrs.frozen
@@ -121,17 +121,17 @@ async def _replay_actor(
 ) -> list[Take]:
     """In a system of its own, with no store and no other actor."""
     runtime = Runtime(Policy("one_for_one", RestartBudget(), None, "stop", 5, 30), ())
-    runtime.attach(understudy := Understudy(runtime, recording, redact))
+    runtime.attach(replayer := ReplayInterceptor(runtime, recording, redact))
     token, takes = current_runtime.set(runtime), []
     scratchpads: dict[str, Any] = {}
     try:
         async with runtime.open():
             runtime.start_services()
             for turn in turns:
-                takes.append(take := understudy.next_take(turn))
+                takes.append(take := replayer.next_take(turn))
                 cell = await _actor_for(runtime, turn, factory)
                 try:
-                    await _run_again(cell, take, understudy, scratchpads)
+                    await _run_again(cell, take, replayer, scratchpads)
                 except DataError as error:
                     take.stop(turn, f"cannot begin as it did: {error}")
                 if take.is_stopped and take.difference is not None:
@@ -160,20 +160,20 @@ async def _actor_for(runtime: Runtime, turn: Fields, factory: Factory) -> Cell:
 
 
 async def _run_again(
-    cell: Cell, take: Take, understudy: Understudy, scratchpads: dict[str, Any]
+    cell: Cell, take: Take, replayer: ReplayInterceptor, scratchpads: dict[str, Any]
 ) -> None:
-    turn, inbox, codec = take.turn, cell.turns.inbox, understudy.codec
+    turn, inbox, codec = take.turn, cell.turns.inbox, replayer.codec
     if len(handlers := handlers_named(inbox.handlers, turn["name"])) != 1:
         raise DataError(f"{inbox.actor_class.__name__} has no such handler")
     [handler] = handlers
     given = _whole(turn, "input", "its arguments") or {}
     args, kwargs = decode_arguments(codec, "the message", handler.function, given)
-    take.scratchpad = _scratchpad_for(turn, cell.turns.actor, understudy, scratchpads)
+    take.scratchpad = _scratchpad_for(turn, cell.turns.actor, replayer, scratchpads)
     ref: Ref[Any] = Ref(inbox.runtime, cell.path)
     ref = ref.options(session=turn.get("session"))
     # A turn that was cut off might never end by itself.
     with anyio.move_on_after((turn.get("duration") or 0) + GRACE if take.was_cut else None):
-        with suppress(Exception):  # The understudy has heard how it ended.
+        with suppress(Exception):  # The replayer has heard how it ended.
             if handler.kind == "stream":
                 async with ref.stream(handler.function, *args, **kwargs) as chunks:
                     async for _ in chunks:
@@ -188,7 +188,7 @@ async def _run_again(
 
 
 def _scratchpad_for(
-    turn: Fields, actor: Any, understudy: Understudy, scratchpads: dict[str, Any]
+    turn: Fields, actor: Any, replayer: ReplayInterceptor, scratchpads: dict[str, Any]
 ) -> Any:
     if "after" in turn:
         if turn["after"][1] not in scratchpads:
@@ -197,10 +197,10 @@ def _scratchpad_for(
     if "state" not in turn:
         raise DataError("it never ran")
     data, version = _whole(turn, "state", "its scratchpad"), turn.get("version", 1)
-    if is_old := version < actor._actorkit_blueprint.version:
+    if is_old := version < actor._actorkit_class_info.version:
         data = actor.upgrade(data, version)
     kind = scratchpad_type_of(actor)
-    return understudy.codec.decode(data, kind, "the scratchpad", by_hand=is_old)
+    return replayer.codec.decode(data, kind, "the scratchpad", by_hand=is_old)
 
 
 def _whole(turn: Fields, field: str, title: str) -> Any:

@@ -18,10 +18,10 @@ from ..durable.store import DAY, LAST_KEY, Record
 from ..store.pages import Pages
 from . import layout
 from .differences import ABSENT, changes
+from .flusher import day_of
 from .forking import check_kept, checkpoints_of
-from .reader import NotFound, Shelf
+from .reader import NotFound, TraceRecords
 from .recording import fill_in
-from .scribe import day_of
 from .statistics import Statistics
 from .timeline import in_order
 from .values import brief, untagged
@@ -37,7 +37,7 @@ _MOST_WAITING = 200
 _MOST_CHANGES = 1000
 
 
-def status(shelf: Shelf) -> Report:
+def status(shelf: TraceRecords) -> Report:
     picture, facts = shelf.picture or {}, ("program", "pid", "host", "since")
     return {name: shelf.opening.get(name) for name in facts} | {
         "state": shelf.state,
@@ -48,7 +48,7 @@ def status(shelf: Shelf) -> Report:
     }
 
 
-async def tree(shelf: Shelf, after: str | None = None) -> Report:
+async def tree(shelf: TraceRecords, after: str | None = None) -> Report:
     picture = EMPTY_PICTURE | {
         name: it for name, it in (shelf.picture or {}).items() if name in EMPTY_PICTURE
     }
@@ -70,7 +70,7 @@ def laid_out(picture: Report) -> Report:
 
 
 async def waiting(
-    shelf: Shelf, path: str | None, after: str | None
+    shelf: TraceRecords, path: str | None, after: str | None
 ) -> tuple[list[Report], str | None]:
     """The signals that are waited for, also by actors that sleep, or whose program has ended."""
     start = "" if path is None else json.dumps([path])[:-1] + ","
@@ -90,7 +90,7 @@ async def waiting(
     return _by_age(found), None
 
 
-async def _still_waits(shelf: Shelf, span: Report) -> bool:
+async def _still_waits(shelf: TraceRecords, span: Report) -> bool:
     if not span["durable"]:
         return shelf.is_alive(span["id"])
     return bool(await shelf.reader.read(span["path"], [kinds.MESSAGE], limit=1))
@@ -101,13 +101,13 @@ def _by_age(waits: list[Report]) -> list[Report]:
 
 
 async def runs(
-    shelf: Shelf, limit: int, before: str | None, failed: bool, actor: str | None
+    shelf: TraceRecords, limit: int, before: str | None, failed: bool, actor: str | None
 ) -> Report:
     found, more = await shelf.runs(limit, before, failed, actor)
     return {"status": status(shelf), "runs": list(map(attrs.asdict, found)), "next": more}
 
 
-async def timeline(shelf: Shelf, run: str, after: str | None) -> Report:
+async def timeline(shelf: TraceRecords, run: str, after: str | None) -> Report:
     spans, more = await shelf.spans(run, after)
     rows = [
         attrs.asdict(shelf.public(span)) | {"depth": depth}
@@ -117,7 +117,7 @@ async def timeline(shelf: Shelf, run: str, after: str | None) -> Report:
     return {"run": head, "spans": rows, "feedback": await shelf.feedback(run), "next": more}
 
 
-async def one_span(shelf: Shelf, run: str, after: str | None, id: str) -> Report:
+async def one_span(shelf: TraceRecords, run: str, after: str | None, id: str) -> Report:
     """With its values whole. Of a request to a model, only what it added."""
     spans, _ = await shelf.spans(run, after)
     if (span := next((each for each in spans if each["id"] == id), None)) is None:
@@ -126,14 +126,14 @@ async def one_span(shelf: Shelf, run: str, after: str | None, id: str) -> Report
     return attrs.asdict(shelf.public(span))
 
 
-async def statistics(shelf: Shelf, days: int | None = None) -> Report:
+async def statistics(shelf: TraceRecords, days: int | None = None) -> Report:
     first, sums = "" if days is None else day_of(max(shelf.now - (days - 1) * DAY, 0)), Statistics()
     for record in await shelf.read(layout.STATISTICS, first, LAST_KEY):
         sums.merge(layout.parse(record))
     return sums.report()
 
 
-async def checkpoints(shelf: Shelf, path: str, pair: tuple[int, int] | None) -> Report:
+async def checkpoints(shelf: TraceRecords, path: str, pair: tuple[int, int] | None) -> Report:
     """With the changes between a pair of them, by default the last two."""
     found = {each["id"]: each for each in await checkpoints_of(shelf.reader, path)}
     was, now = pair or [*found][-2:][:1] + [*found][-1:]
@@ -158,7 +158,7 @@ async def checkpoints(shelf: Shelf, path: str, pair: tuple[int, int] | None) -> 
     }
 
 
-async def dead_letters(shelf: Shelf, limit: int, before: str | None) -> Report:
+async def dead_letters(shelf: TraceRecords, limit: int, before: str | None) -> Report:
     """The newest first. Only a durable actor's can be sent again from outside."""
     options: dict[str, Any] = {"limit": limit + 2, "backwards": True}
     records = await shelf.reader.read("", [kinds.LETTER], "", before or LAST_KEY, **options)
@@ -170,7 +170,7 @@ async def dead_letters(shelf: Shelf, limit: int, before: str | None) -> Report:
     return {"letters": list(map(_letter, records[:limit])), "next": more}
 
 
-async def receipts(shelf: Shelf, job: str | None, limit: int, before: str | None) -> Report:
+async def receipts(shelf: TraceRecords, job: str | None, limit: int, before: str | None) -> Report:
     """Of one job, the newest first; or else the latest of each."""
     listed = await shelf.reader.read(
         "", [kinds.LISTED_JOB], job or before or "", job or LAST_KEY, limit=limit + 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..codec import Json
-from .reader import Shelf
+from .reader import TraceRecords
 from .recording import Recording, fill_in, gather_recording, is_lost
 from .spans import Fields
 from .timeline import beginning
@@ -17,7 +17,7 @@ _REQUESTS_KEPT = 1000
 class Trajectories:
     """It remembers the last requests, which those of later runs extend."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: TraceRecords) -> None:
         self._shelf = shelf
         self._requests: dict[str, Fields] = {}
 

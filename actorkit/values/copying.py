@@ -43,18 +43,18 @@ class Immutable:
 class Copier:
     """Copies one value. What it shares within itself, cycles too, is shared in the copy."""
 
-    __slots__ = ("twins", "for_checkpoint")
+    __slots__ = ("copies", "for_checkpoint")
 
     def __init__(self, for_checkpoint: bool) -> None:
-        self.twins: dict[int, Any] = {}
+        self.copies: dict[int, Any] = {}
         self.for_checkpoint = for_checkpoint
 
     def __call__(self, value: T) -> T:
         kind: type = type(value)
         if kind in ATOMS or (method := _method_for(kind)) is None:
             return value
-        twin: T | None = self.twins.get(id(value))
-        return method(self, value) if twin is None else twin
+        duplicate: T | None = self.copies.get(id(value))
+        return method(self, value) if duplicate is None else duplicate
 
     def whole(self, value: T) -> T:
         try:
@@ -121,30 +121,30 @@ class _Frozen:
 
 
 def _copy_versioned(copier: Copier, value: Versioned) -> Versioned:
-    twin = value._checkpoint() if copier.for_checkpoint else value._clone(copier)
-    copier.twins[id(value)] = twin
-    return twin
+    duplicate = value._checkpoint() if copier.for_checkpoint else value._clone(copier)
+    copier.copies[id(value)] = duplicate
+    return duplicate
 
 
 def _copy_flat(copier: Copier, value: T) -> T:
-    twin = copier.twins[id(value)] = copy.copy(value)
-    return twin
+    duplicate = copier.copies[id(value)] = copy.copy(value)
+    return duplicate
 
 
 def _copy_sequence(copier: Copier, value: list[Any] | deque[Any]) -> list[Any] | deque[Any]:
-    twin = _copy_flat(copier, value)
+    duplicate = _copy_flat(copier, value)
     if not ATOMS.issuperset(map(type, value)):
-        twin.clear()
-        twin.extend([copier(item) for item in value])
-    return twin
+        duplicate.clear()
+        duplicate.extend([copier(item) for item in value])
+    return duplicate
 
 
 def _copy_dict(copier: Copier, value: dict[Any, Any]) -> dict[Any, Any]:
-    twin = _copy_flat(copier, value)
+    duplicate = _copy_flat(copier, value)
     for key, item in value.items():
         if type(item) not in ATOMS and (copied := copier(item)) is not item:
-            twin[key] = copied
-    return twin
+            duplicate[key] = copied
+    return duplicate
 
 
 def _copy_tuple(copier: Copier, value: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -171,8 +171,8 @@ def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
 
     def copy_record(copier: Copier, value: Any) -> Any:
         # Neither __init__ nor __setattr__ runs: converters and validators have had their say.
-        twin: Any = object.__new__(kind)
-        copier.twins[id(value)] = twin
+        duplicate: Any = object.__new__(kind)
+        copier.copies[id(value)] = duplicate
         fields = {}
         for name in slots:
             try:  # Not getattr, which would compute a cached_property of attrs.
@@ -184,10 +184,10 @@ def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
         for name, field in fields.items():
             copied = copier(field)
             changed = changed or copied is not field
-            object.__setattr__(twin, name, copied)
+            object.__setattr__(duplicate, name, copied)
         if not changed:
-            twin = copier.twins[id(value)] = value
-        return twin
+            duplicate = copier.copies[id(value)] = value
+        return duplicate
 
     return copy_record
 

@@ -83,11 +83,15 @@ class Log(Versioned, Sequence[T]):
         return self._draft.base
 
     def _checkpoint(self) -> Self:
-        twin = object.__new__(type(self))
-        twin._draft, twin._start, twin._stop = self._draft.checkpoint(), self._start, self._stop
-        return twin
+        duplicate = object.__new__(type(self))
+        duplicate._draft, duplicate._start, duplicate._stop = (
+            self._draft.checkpoint(),
+            self._start,
+            self._stop,
+        )
+        return duplicate
 
     def _clone(self, copy: Callable[[Any], Any]) -> Self:
-        twin = object.__new__(type(self))
-        Log.__init__(twin, map(copy, self._plain_items()))
-        return twin
+        duplicate = object.__new__(type(self))
+        Log.__init__(duplicate, map(copy, self._plain_items()))
+        return duplicate

@@ -94,13 +94,15 @@ class Table(Versioned, MutableMapping[K, V]):
         return self._draft.base
 
     def _checkpoint(self) -> Self:
-        twin = object.__new__(type(self))
-        twin._draft = self._draft.checkpoint()
-        twin._size = self._size
-        twin._next_place = twin._first_new_place = self._first_new_place = self._next_place
-        return twin
+        duplicate = object.__new__(type(self))
+        duplicate._draft = self._draft.checkpoint()
+        duplicate._size = self._size
+        duplicate._next_place = duplicate._first_new_place = self._first_new_place = (
+            self._next_place
+        )
+        return duplicate
 
     def _clone(self, copy: Callable[[Any], Any]) -> Self:
-        twin = object.__new__(type(self))
-        Table.__init__(twin, ((key, copy(value)) for key, value in self._plain_items()))
-        return twin
+        duplicate = object.__new__(type(self))
+        Table.__init__(duplicate, ((key, copy(value)) for key, value in self._plain_items()))
+        return duplicate

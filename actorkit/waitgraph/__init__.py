@@ -2,28 +2,35 @@
 
 from .deadlock import blockers_of, stuck_behind
 from .describe_waits import describe_activity, describe_waits_of, line_of_wait
-from .nodes import Strand, WaitList, current_strand, default_reporter, strand_of, unsupervised_waits
+from .nodes import (
+    WaitList,
+    WaitNode,
+    current_wait_node,
+    default_reporter,
+    unsupervised_waits,
+    wait_node_of,
+)
 from .pausing import end_pause, refresh_pause
-from .waits import LIBRARIES, TASK_BOTTOMS, Parked, Wait, Watched, reconsider
+from .waits import LIBRARIES, TASK_BOTTOMS, Parked, Wait, Watched, recheck_wait
 
 __all__ = [
     "LIBRARIES",
     "TASK_BOTTOMS",
     "Parked",
-    "Strand",
     "Wait",
     "WaitList",
+    "WaitNode",
     "Watched",
     "blockers_of",
-    "current_strand",
+    "current_wait_node",
     "default_reporter",
     "describe_activity",
     "describe_waits_of",
     "end_pause",
     "line_of_wait",
-    "reconsider",
+    "recheck_wait",
     "refresh_pause",
-    "strand_of",
     "stuck_behind",
     "unsupervised_waits",
+    "wait_node_of",
 ]

@@ -1,8 +1,8 @@
-"""Finding the strands that can never move, and freeing them.
+"""Finding the tasks that can never continue, and raising `Deadlock` in one of them.
 
-A strand can move if it is not waiting, or if one of its blockers can (each, for `needs_all`).
-The graph is checked whenever a strand loses a way forward, so a new deadlock always runs
-through the strand that is checked, and only what that one reaches need be looked at.
+A task can continue if it is not waiting, or if one of its blockers can continue. A wait with
+`needs_all` requires that of every blocker. The graph is checked whenever a task loses a way to
+continue. A new deadlock therefore includes that task, and only the nodes it reaches are searched.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from .describe_waits import describe_deadlock, names_in_cycle
 from .nodes import default_reporter
 
 if TYPE_CHECKING:
-    from .nodes import Strand
+    from .nodes import WaitNode
 
-Edges = Mapping["Strand", Collection["Strand"]]
+Edges = Mapping["WaitNode", Collection["WaitNode"]]
 
 
-def check_for_deadlock(start: Strand) -> None:
+def check_for_deadlock(start: WaitNode) -> None:
     """While `start` is deadlocked, raise `Deadlock` in one waiter on its cycle."""
     if (wait := start.wait) is not None and not wait.needs_all:
         for blocker in wait.blockers():
@@ -29,93 +29,95 @@ def check_for_deadlock(start: Strand) -> None:
                 return  # The usual case, without a search: the one that it waits for can move.
     while edges := stuck_behind(start):
         cycle = _cycle_from(start, edges)
-        waits = [strand.wait for strand in cycle if strand.wait and strand.wait.breakable]
+        waits = [
+            wait_node.wait for wait_node in cycle if wait_node.wait and wait_node.wait.breakable
+        ]
         if not waits:
             return
         victim = waits[0]
         error = Deadlock(describe_deadlock(cycle), names_in_cycle(cycle))
         victim.break_with(error)
-        reporters = (strand.reporter for strand in cycle if strand.reporter is not None)
+        reporters = (wait_node.reporter for wait_node in cycle if wait_node.reporter is not None)
         if (report := next(reporters, default_reporter.get())) is not None:
-            report(victim.strand.name, error)
+            report(victim.wait_node.name, error)
 
 
-def blockers_of(strand: Strand) -> Collection[Strand]:
-    """Whom the strand waits for, unless it is about to run anyway."""
-    wait = strand.wait
+def blockers_of(wait_node: WaitNode) -> Collection[WaitNode]:
+    """The nodes that this node waits for. There are none if its task is about to run anyway."""
+    wait = wait_node.wait
     if wait is None or wait.is_over():
         return ()
-    if wait.cancellable and strand.is_cancelled():
+    if wait.cancellable and wait_node.is_cancelled():
         return ()
     return wait.blockers()
 
 
-def stuck_behind(start: Strand) -> Edges:
-    """The stuck strands that `start` reaches, with their edges. Empty if `start` can move."""
+def stuck_behind(start: WaitNode) -> Edges:
+    """The stuck wait nodes that `start` reaches, with their edges. Empty if `start` can move."""
     edges = _explore(start)
     if not edges:
         return edges
-    waiting_for: defaultdict[Strand, list[Strand]] = defaultdict(list)
-    missing: dict[Strand, int] = {}
-    for strand, blockers in edges.items():
-        missing[strand] = len(blockers) if _needs_all(strand) else min(len(blockers), 1)
+    waiting_for: defaultdict[WaitNode, list[WaitNode]] = defaultdict(list)
+    missing: dict[WaitNode, int] = {}
+    for wait_node, blockers in edges.items():
+        missing[wait_node] = len(blockers) if _needs_all(wait_node) else min(len(blockers), 1)
         for blocker in blockers:
-            waiting_for[blocker].append(strand)
-    movers = [strand for strand, count in missing.items() if count == 0]
+            waiting_for[blocker].append(wait_node)
+    movers = [wait_node for wait_node, count in missing.items() if count == 0]
     for mover in movers:
-        for strand in waiting_for[mover]:
-            missing[strand] -= 1
-            if missing[strand] == 0:
-                movers.append(strand)
+        for wait_node in waiting_for[mover]:
+            missing[wait_node] -= 1
+            if missing[wait_node] == 0:
+                movers.append(wait_node)
     if missing[start] <= 0:
         return {}
     return {
-        strand: [blocker for blocker in blockers if missing[blocker] > 0]
-        for strand, blockers in edges.items()
-        if missing[strand] > 0
+        wait_node: [blocker for blocker in blockers if missing[blocker] > 0]
+        for wait_node, blockers in edges.items()
+        if missing[wait_node] > 0
     }
 
 
-def _needs_all(strand: Strand) -> bool:
-    return strand.wait is not None and strand.wait.needs_all
+def _needs_all(wait_node: WaitNode) -> bool:
+    return wait_node.wait is not None and wait_node.wait.needs_all
 
 
-def _explore(start: Strand) -> Edges:
+def _explore(start: WaitNode) -> Edges:
     """All that `start` reaches; or nothing, as soon as a mover is found that is enough for it."""
-    edges: dict[Strand, Collection[Strand]] = {}
+    edges: dict[WaitNode, Collection[WaitNode]] = {}
     stack = [(iter((start,)), True)]
     while stack:
         blockers, any_will_do = stack[-1]
-        strand = next(blockers, None)
-        if strand is None:
+        wait_node = next(blockers, None)
+        if wait_node is None:
             stack.pop()
-        elif strand not in edges:
-            further = edges[strand] = blockers_of(strand)
+        elif wait_node not in edges:
+            further = edges[wait_node] = blockers_of(wait_node)
             if further:
-                one_is_enough = len(further) == 1 or not _needs_all(strand)
+                one_is_enough = len(further) == 1 or not _needs_all(wait_node)
                 stack.append((iter(further), any_will_do and one_is_enough))
             elif any_will_do:
                 return {}
     return edges
 
 
-def _cycle_from(start: Strand, edges: Edges) -> list[Strand]:
-    """The strands that wait for each other, beginning with `start` if it is one of them."""
-    backwards: defaultdict[Strand, list[Strand]] = defaultdict(list)
-    for strand, blockers in edges.items():
+def _cycle_from(start: WaitNode, edges: Edges) -> list[WaitNode]:
+    """The wait nodes that wait for each other, beginning with `start` if it is one of them."""
+    backwards: defaultdict[WaitNode, list[WaitNode]] = defaultdict(list)
+    for wait_node, blockers in edges.items():
         for blocker in blockers:
-            backwards[blocker].append(strand)
+            backwards[blocker].append(wait_node)
     while True:
         leading_back = _reach(start, backwards)
         if any(blocker in leading_back for blocker in edges[start]):
-            return [strand for strand in _reach(start, edges) if strand in leading_back]
+            return [wait_node for wait_node in _reach(start, edges) if wait_node in leading_back]
         start = next(iter(edges[start]))
 
 
-def _reach(start: Strand, edges: Edges) -> dict[Strand, None]:
+def _reach(start: WaitNode, edges: Edges) -> dict[WaitNode, None]:
     found, queue = {start: None}, [start]
-    for strand in queue:
-        for other in edges[strand]:
+    for wait_node in queue:
+        for other in edges[wait_node]:
             if other not in found:
                 found[other] = None
                 queue.append(other)

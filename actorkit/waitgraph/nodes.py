@@ -38,7 +38,7 @@ class PausableDeadline(Protocol):
     def time_left(self) -> float: ...
 
 
-class Strand:
+class WaitNode:
     """One task, as the wait graph sees it. The task is either running or in one `Wait`."""
 
     __slots__ = (
@@ -72,7 +72,7 @@ class Strand:
         self.serves: list[WaitList] = []
         """The graph's edges in reverse: each wait that this node may block is in one of these."""
         self.holds: list[Holding] = []
-        self.parent: Strand | None = None
+        self.parent: WaitNode | None = None
         """The node that started this one as a branch, and waits for it."""
         self.paused = False
         """The task waits only for signals, directly or through other tasks."""
@@ -83,7 +83,7 @@ class Strand:
     def bind(self) -> None:
         """Make this the node of the calling task."""
         self.task, self.info = self.loop.current_task(), None
-        _current_strand.set(self)
+        _current_wait_node.set(self)
 
     def is_cancelled(self) -> bool:
         """Whether the next wait will raise. Until the first wait, only the task itself may ask."""
@@ -94,18 +94,20 @@ class Strand:
     def unbind(self) -> None:
         self.task = self.info = None
 
-    def branch(self) -> Strand:
+    def branch(self) -> WaitNode:
         """Make a node for a new task that works for this one."""
-        strand = Strand(self.name, self.loop, self.roster, self.reporter)
-        strand.parent = self
-        return strand
+        wait_node = WaitNode(self.name, self.loop, self.roster, self.reporter)
+        wait_node.parent = self
+        return wait_node
 
     def stop_serving(self, waits: WaitList) -> None:
         # The comparison is by identity, because two empty lists of waits are equal.
         del self.serves[next(i for i, served in enumerate(self.serves) if served is waits)]
 
 
-_current_strand: ContextVar[Strand | None] = ContextVar("actorkit.current_wait_node", default=None)
+_current_wait_node: ContextVar[WaitNode | None] = ContextVar(
+    "actorkit.current_wait_node", default=None
+)
 default_reporter: ContextVar[DeadlockReporter | None] = ContextVar(
     "actorkit.default_reporter", default=None
 )
@@ -118,13 +120,13 @@ def unsupervised_waits(loop: Loop) -> WaitList:
     return _unsupervised_waits.setdefault(loop, {})
 
 
-def current_strand() -> Strand:
+def current_wait_node() -> WaitNode:
     """Return the calling task's node. A task that actorkit did not start gets a new one.
 
     No edge leads to such a node from the task that started it, because that task may or may not
     be waiting for it. This is why a user's task group never causes a false deadlock.
     """
-    inherited = _current_strand.get()
+    inherited = _current_wait_node.get()
     try:
         if inherited is not None and inherited.task is inherited.loop.current_task():
             return inherited
@@ -132,16 +134,16 @@ def current_strand() -> Strand:
         pass  # The context was copied from an event loop of the other backend.
     unsupervised = unsupervised_waits(loop := current_loop())
     if inherited is not None and inherited.loop is loop and inherited.roster is not unsupervised:
-        strand = Strand(inherited.name, loop, inherited.roster, inherited.reporter)
+        wait_node = WaitNode(inherited.name, loop, inherited.roster, inherited.reporter)
     else:
         name = (anyio.get_current_task().name or "task").rpartition(".")[2]
         name = "task" if name in ("functools", "partial") else name  # It had no name of its own.
-        strand = Strand(f"<{name}>", loop, unsupervised)
-    strand.bind()
-    return strand
+        wait_node = WaitNode(f"<{name}>", loop, unsupervised)
+    wait_node.bind()
+    return wait_node
 
 
-def strand_of(context: Context, task: object) -> tuple[Strand | None, bool]:
+def wait_node_of(context: Context, task: object) -> tuple[WaitNode | None, bool]:
     """Return the node in another task's context, and whether it is that task's own node."""
-    strand = context.get(_current_strand)
-    return strand, strand is not None and strand.task is task
+    wait_node = context.get(_current_wait_node)
+    return wait_node, wait_node is not None and wait_node.task is task

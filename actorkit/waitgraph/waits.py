@@ -12,7 +12,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from ..base import Deadlock
 from .deadlock import check_for_deadlock
-from .nodes import Strand, WaitList
+from .nodes import WaitList, WaitNode
 from .pausing import end_pause, refresh_pause
 
 LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
@@ -21,9 +21,9 @@ TASK_BOTTOMS = frozenset({"asyncio.events", "asyncio.runners", "trio._core._run"
 
 
 class Wait:
-    """A strand waiting for one of its `blockers` to move on, or with `needs_all` for each."""
+    """A task's wait for any one of its `blockers`, or for all of them if `needs_all` is set."""
 
-    __slots__ = ("strand", "frame", "_listed_in")
+    __slots__ = ("wait_node", "frame", "_listed_in")
 
     needs_all = False
     breakable = True
@@ -32,12 +32,12 @@ class Wait:
     through: str | None = None
     """The name of the semaphore that it waits at."""
 
-    def __init__(self, strand: Strand, listed_in: WaitList) -> None:
-        self.strand = strand
+    def __init__(self, wait_node: WaitNode, listed_in: WaitList) -> None:
+        self.wait_node = wait_node
         self.frame: FrameType | None = None
         self._listed_in = listed_in
 
-    def blockers(self) -> Collection[Strand]:
+    def blockers(self) -> Collection[WaitNode]:
         """Whom it waits for. Empty if that is nobody in the graph."""
         raise NotImplementedError
 
@@ -52,23 +52,23 @@ class Wait:
         raise NotImplementedError
 
     def begin(self) -> None:
-        strand = self.strand
-        strand.wait = self
-        strand.roster[self] = self._listed_in[self] = None
-        if strand.info is None:
-            strand.info = anyio.get_current_task()
+        wait_node = self.wait_node
+        wait_node.wait = self
+        wait_node.roster[self] = self._listed_in[self] = None
+        if wait_node.info is None:
+            wait_node.info = anyio.get_current_task()
         self.frame = _user_frame()
-        if strand.serves:  # Otherwise nobody can wait for it, so it is in no cycle.
-            check_for_deadlock(strand)
-        if strand.loop.signal_waits:
-            refresh_pause(strand)
+        if wait_node.serves:  # Otherwise nobody can wait for it, so it is in no cycle.
+            check_for_deadlock(wait_node)
+        if wait_node.loop.signal_waits:
+            refresh_pause(wait_node)
 
     def end(self) -> None:
-        strand = self.strand
-        strand.wait = self.frame = None
-        del strand.roster[self], self._listed_in[self]
-        if strand.paused:
-            end_pause(strand)
+        wait_node = self.wait_node
+        wait_node.wait = self.frame = None
+        del wait_node.roster[self], self._listed_in[self]
+        if wait_node.paused:
+            end_pause(wait_node)
 
 
 def _user_frame() -> FrameType | None:
@@ -89,10 +89,10 @@ class Parked(Wait):
 
     __slots__ = ("future", "value", "error")
 
-    def __init__(self, strand: Strand, listed_in: WaitList) -> None:
-        self.strand = strand
+    def __init__(self, wait_node: WaitNode, listed_in: WaitList) -> None:
+        self.wait_node = wait_node
         self._listed_in = listed_in
-        self.future = strand.loop.create_future()
+        self.future = wait_node.loop.create_future()
         self.value: Any = None
         self.error: BaseException | None = None
 
@@ -114,7 +114,7 @@ class Parked(Wait):
 
     async def park(self) -> Any:
         # On asyncio, anyio cannot cancel a task that is always woken before it gets its chance.
-        if self.strand.is_cancelled():
+        if self.wait_node.is_cancelled():
             await checkpoint_if_cancelled()
         self.begin()
         try:
@@ -133,21 +133,21 @@ class Watched(Wait):
 
     def __init__(
         self,
-        strand: Strand,
+        wait_node: WaitNode,
         listed_in: WaitList,
         text: str,
-        blockers: Callable[[], Collection[Strand]],
+        blockers: Callable[[], Collection[WaitNode]],
         *,
         needs_all: bool = False,
         breakable: bool = True,
     ) -> None:
-        super().__init__(strand, listed_in)
+        super().__init__(wait_node, listed_in)
         self.needs_all, self.breakable = needs_all, breakable
         self._text, self._blockers = text, blockers
         self._scope = anyio.CancelScope() if breakable else None
         self._error: Deadlock | None = None
 
-    def blockers(self) -> Collection[Strand]:
+    def blockers(self) -> Collection[WaitNode]:
         return self._blockers()
 
     def describe(self) -> str:
@@ -179,8 +179,8 @@ class Watched(Wait):
                 raise self._error from None
 
 
-def reconsider(strand: Strand) -> None:
-    """Call when a strand that is still waiting may have lost a way forward."""
-    check_for_deadlock(strand)
-    if strand.loop.signal_waits:
-        refresh_pause(strand)
+def recheck_wait(wait_node: WaitNode) -> None:
+    """Call this when the blockers of a waiting task have changed, so that it may now be stuck."""
+    check_for_deadlock(wait_node)
+    if wait_node.loop.signal_waits:
+        refresh_pause(wait_node)

@@ -23,7 +23,7 @@ NEVER_STORED = {
     "CannotUnwind",
     "Drained",
     "InvalidSetting",
-    "Misfit",
+    "TypeMismatch",
     "NotRecorded",
     "Terminated",
     "Undecided",

@@ -5,7 +5,7 @@ from typing import Any
 from ..agent import Agent, Tools, checked_setup
 from ..budget import Budget, Meter
 from ..loop.conversation import Conversation
-from ..loop.run import Run
+from ..loop.run import AgentRun
 from ..messages import Message
 from ..models.model import Model
 
@@ -26,7 +26,9 @@ async def ask_once(
     """
     agent: Agent[Any] = Agent(model, instructions=instructions, tools=tools)
     agent._actorkit_output, agent.scratchpad = kind, Conversation()
-    run = Run(agent, *checked_setup(agent), budget, None if results is None else results.append)
+    run = AgentRun(
+        agent, *checked_setup(agent), budget, None if results is None else results.append
+    )
     try:
         return (await run.to_its_end(prompt)).output
     finally:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from ...base import NotRecorded, StoreError
 from ...core.events import summary
-from ...waitgraph import current_strand
+from ...waitgraph import current_wait_node
 from ..tooling.actions import Action, Toolset
 
 if TYPE_CHECKING:
     from ..agent import Agent
     from ..result import Result
-    from .run import Run
+    from .run import AgentRun
 
 
 class Aid(Toolset):
@@ -23,7 +23,7 @@ class Aid(Toolset):
     def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
         return ()
 
-    async def _before(self, run: Run, prompt: str) -> str | None:
+    async def _before(self, run: AgentRun, prompt: str) -> str | None:
         """A note for the model, which goes just before the prompt."""
         return None
 
@@ -32,12 +32,12 @@ class Aid(Toolset):
 
 
 @contextmanager
-def dispensable(run: Run, aid: Aid) -> Iterator[None]:
+def dispensable(run: AgentRun, aid: Aid) -> Iterator[None]:
     """A run without its memory is better than none."""
     try:
         yield
     except (NotRecorded, StoreError):
         raise
     except Exception as error:
-        current_strand().loop.scrub(error)
+        current_wait_node().loop.scrub(error)
         run.warn("memory", f"{type(aid).__name__} failed: {summary(error)}")

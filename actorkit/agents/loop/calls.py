@@ -15,18 +15,18 @@ from supervisors.errors import lone_error
 
 from ...base import DataError, NotRecorded, ReplayDiverged, stored_as
 from ...flow.branches import gather
-from ...waitgraph import current_strand
+from ...waitgraph import current_wait_node
 from ..approvals import has_recorded_request, is_approved
 from ..budget import Share
+from ..current import current_turns
 from ..decisions import Decisions
 from ..errors import ToolError
 from ..messages import Message, ToolCall, sendable, start_of, tokens_in
 from ..tooling.actions import NAME, Action, Arguments
 from ..tooling.shapes import rendered
-from ..whereabouts import current_turns
 
 if TYPE_CHECKING:
-    from .run import Run
+    from .run import AgentRun
 
 _MOST_CALLS = 64
 _ROOM_FOR_RESULTS = 0.3
@@ -57,7 +57,7 @@ def _new_ids(serial: int, number: int, taken: set[str]) -> Iterator[str]:
 class Call:
     """One call on its way to a result."""
 
-    def __init__(self, run: Run, asked: ToolCall, room: float, number: int) -> None:
+    def __init__(self, run: AgentRun, asked: ToolCall, room: float, number: int) -> None:
         self.run, self.asked, self._number = run, asked, number
         self.room = int(min(room, 1e9))
         """How many tokens of its result are shown."""
@@ -120,7 +120,7 @@ class Call:
                 if turns.is_held_back():
                     raise  # The store has failed, and the turn will run again.
                 await turns.cancel_if_caused_by_stop(failure)
-            current_strand().loop.scrub(failure)
+            current_wait_node().loop.scrub(failure)
             error = lone_error(failure)
             if isinstance(error, ReplayDiverged) and was_cut_off:
                 self.run.warn("tool", str(error))  # Its advice is for the developer.
@@ -216,7 +216,7 @@ class Call:
         raise ToolError("Cut off: the time for this task is up. It may have taken effect.")
 
 
-def calls_of(run: Run, asked: tuple[ToolCall, ...]) -> list[Call]:
+def calls_of(run: AgentRun, asked: tuple[ToolCall, ...]) -> list[Call]:
     context, policy = run.context, run.policy
     room: float = math.inf
     if policy.result_tokens is not None:
@@ -225,7 +225,7 @@ def calls_of(run: Run, asked: tuple[ToolCall, ...]) -> list[Call]:
     return [Call(run, each, room, number) for number, each in enumerate(asked)]
 
 
-async def carry_out(run: Run, calls: list[Call], allowed: Collection[str] | None) -> None:
+async def carry_out(run: AgentRun, calls: list[Call], allowed: Collection[str] | None) -> None:
     for call in calls[_MOST_CALLS:]:
         call.settle(f"Not run: make at most {_MOST_CALLS} calls at once.", "error")
     ready = [call for call in calls if call.result is None and call.prepare(allowed)]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..current import report
 from ..errors import ModelError
-from ..whereabouts import report
 from .summaries import summarise, where_to_cut
 
 if TYPE_CHECKING:
-    from .run import Run
+    from .run import AgentRun
 
 _STEPS_AFTER_A_FAILURE = 5
 _MOST_OVERFLOWS = 4
@@ -18,7 +18,7 @@ _AFTER_AN_OVERFLOW = 0.6
 
 
 class Fitting:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: AgentRun) -> None:
         self._run, self._context = run, run.context
         self._not_before = self._overflows = 0
 

@@ -16,7 +16,7 @@ def recorder(turns: Turns | None) -> Callable[[Message], object]:
     journal = journal_of(turns)
     if not journal:
         return id
-    storage, path = journal.ticket.inbox.storage, journal.ticket.inbox.path
+    storage, path = journal.stored_message.inbox.storage, journal.stored_message.inbox.path
 
     def record(message: Message) -> None:
         text = storage.codec.text_of(message, Message, f"{path}: a message")

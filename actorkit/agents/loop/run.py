@@ -16,8 +16,9 @@ from ...core.events import logger
 from ...durable.current import current_journal
 from ...durable.inspection import traits_of_tools
 from ...durable.place import entered
-from ...waitgraph import current_strand
+from ...waitgraph import current_wait_node
 from ..budget import Budget, Meter
+from ..current import about, own_turns, report, title_of
 from ..decisions import Decisions
 from ..errors import ContextOverflow, ModelError, NoAnswer, ToolError
 from ..messages import Delta, Message, Reply, Request, ToolCall, Usage, note, tokens_in, tokens_of
@@ -25,7 +26,6 @@ from ..models.model import Model
 from ..result import Ending, Result, StopReason
 from ..tooling.answers import FINAL_ANSWER
 from ..tooling.toolbox import Toolbox
-from ..whereabouts import about, own_turns, report, title_of
 from . import history
 from .aid import dispensable
 from .calls import Call, calls_of, carry_out, close, tidied
@@ -76,7 +76,7 @@ class _Settings:
     """The tokens of the instructions, the tools and the examples."""
 
 
-class Run:
+class AgentRun:
     def __init__(
         self,
         agent: Agent[Any],
@@ -89,7 +89,7 @@ class Run:
         self.meter, self.turns = Meter(budget), own_turns(agent)
         self._record = record or history.recorder(self.turns)
         self._whole: Message | None = None
-        self.clock = current_strand().loop.time
+        self.clock = current_wait_node().loop.time
         self.context = context = Context(agent.scratchpad, self._on_message)
         context.window = model.window
         context.preamble = tokens_in(agent.instructions) + toolbox.tokens
@@ -310,8 +310,8 @@ class Run:
         if delta.restarted:
             self._pieces.clear()
         self._pieces.append(delta.text)
-        if self.agent._actorkit_audience is not None:
-            await self.agent._actorkit_audience.show(delta)
+        if self.agent._actorkit_subscribers is not None:
+            await self.agent._actorkit_subscribers.show(delta)
 
     async def _act_on(
         self, reply: Reply, last: StopReason | None
@@ -383,8 +383,8 @@ class Run:
     def _on_message(self, message: Message) -> None:
         self._record(self._whole or message)
         self._whole = None
-        if self.agent._actorkit_audience is not None and message.role != "user":
-            self.agent._actorkit_audience.tell(message)
+        if self.agent._actorkit_subscribers is not None and message.role != "user":
+            self.agent._actorkit_subscribers.tell(message)
 
     def _result_of(self, ending: Ending, prompt: str) -> Result[Any]:
         title, meter = title_of(self.agent), self.meter

@@ -9,7 +9,7 @@ from supervisors.policy import Backoff, check_count
 
 from ...base import DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError, stored_as
 from ...core.events import logger, summary
-from ...core.tap import annotate, current_tap
+from ...core.interceptor import annotate, current_interceptor
 from ...tools.attempt import Guard
 from ...tools.rate_limit import limits_held
 from ...tools.retry import Retry
@@ -139,8 +139,8 @@ class Model(ABC):
         return Reply(reply.text, reply.calls, usage, reply.finish, reply.reasoning)
 
     def _hide_secrets(self) -> None:
-        if self._secrets and (tap := current_tap()) is not None:
-            tap.hide(self._secrets)
+        if self._secrets and (interceptor := current_interceptor()) is not None:
+            interceptor.hide(self._secrets)
 
     def _output_limit(self, request: Request) -> int:
         return min(self.max_tokens, request.max_tokens or self.max_tokens)

@@ -15,12 +15,12 @@ from ...core.parent import Parent
 from ...core.ref import Ref
 from ...core.turns import Turns
 from ...durable.current import journal_of
-from ..audience import Audience
 from ..budget import Budget, tighter
+from ..current import current_turns, own_turns
 from ..messages import Delta
 from ..participant import Participant
 from ..result import Result
-from ..whereabouts import current_turns, own_turns
+from ..subscribers import Subscribers
 
 Factory = Callable[[], Participant[Any]]
 
@@ -56,17 +56,17 @@ def turns_behind(ref: Ref[Any]) -> Turns:
 
 
 async def consult(
-    ref: Ref[Any], prompt: str, budget: Budget, audience: Audience | None = None
+    ref: Ref[Any], prompt: str, budget: Budget, subscribers: Subscribers | None = None
 ) -> Result[Any]:
     """If the caller is interrupted, so is the member, though a durable one would go on."""
     member = turns_behind(ref).actor
     if member.budget is not Participant.budget:
         budget = tighter(budget, member.budget)
     try:
-        if audience is None:
+        if subscribers is None:
             result: Result[Any] = await ref.ask(type(member).run, prompt, budget=budget)
             return result
-        return await _relay(ref.stream(type(member).run_stream, prompt, budget=budget), audience)
+        return await _relay(ref.stream(type(member).run_stream, prompt, budget=budget), subscribers)
     except anyio.get_cancelled_exc_class():
         if not ((turns := current_turns()) and turns.will_run_again()):
             with anyio.move_on_after(_WINDING_DOWN, shield=True), suppress(ActorStopped):
@@ -74,7 +74,7 @@ async def consult(
         raise
 
 
-async def _relay(stream: Any, audience: Audience) -> Result[Any]:
+async def _relay(stream: Any, subscribers: Subscribers) -> Result[Any]:
     results = []
     async with stream as updates:
         while True:
@@ -83,12 +83,12 @@ async def _relay(stream: Any, audience: Audience) -> Result[Any]:
                     if isinstance(update, Result):
                         results.append(update)
                     elif isinstance(update, Delta):
-                        await audience.show(update)
+                        await subscribers.show(update)
                     else:
-                        audience.tell(update)
+                        subscribers.tell(update)
                 return results[-1]
             except StreamRestarted:
-                await audience.show(Delta("", restarted=True))
+                await subscribers.show(Delta("", restarted=True))
 
 
 def name_for_one_task(parent: Parent, factory: Factory, stem: str) -> str | None:

@@ -12,17 +12,17 @@ from ...core.handlers import handler
 from ...core.ref import Ref
 from ...values import Log
 from ..approvals import Approval
-from ..audience import in_public
 from ..budget import Budget, Meter, Share
 from ..checks.asking import ask_once
+from ..current import about, current_session, own_turns, report, title_of
 from ..decisions import Decisions
 from ..errors import BadRequest, ModelError, ToolError
 from ..messages import Delta, Message, shortened
 from ..models.model import Model
 from ..participant import Participant, check_task, take_options
 from ..result import Ending, Result, StopReason
+from ..subscribers import in_public
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from ..whereabouts import about, current_session, own_turns, report, title_of
 from .members import Factory, consult, hire, sample, turns_behind
 from .worker import Worker
 
@@ -140,7 +140,7 @@ class Team(Participant[Dialogue]):
             if is_first:
                 dialogue.say(f"user: {prompt}")
             dialogue.speaker, is_first = name, False
-            result = await consult(ref, briefing, share, self._actorkit_audience)
+            result = await consult(ref, briefing, share, self._actorkit_subscribers)
             meter.add(result.usage, result.steps)
             meter.add_time(result.seconds)
             meter.judge_step(result.steps > 1)

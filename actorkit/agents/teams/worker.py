@@ -127,6 +127,6 @@ async def _forward_answer(call: Call, worker: str) -> str:
     if latest is None:
         raise ToolError(f"The latest task of {worker} failed, so there is no answer to forward.")
     run.end_with(latest)
-    if run.agent._actorkit_audience is not None:
-        await run.agent._actorkit_audience.show(Delta(latest.text))
+    if run.agent._actorkit_subscribers is not None:
+        await run.agent._actorkit_subscribers.show(Delta(latest.text))
     return "Forwarded."

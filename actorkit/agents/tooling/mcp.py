@@ -20,8 +20,8 @@ from supervisors.policy import Backoff, check_seconds, pause_for
 from ...base import needs_extra, stored_as
 from ...core.current import system_random
 from ...core.events import summary
+from ...core.interceptor import current_interceptor
 from ...core.parent import Child, Parent
-from ...core.tap import current_tap
 from ...tools.attempt import Guard
 from ...tools.retry import Retry
 from ...tools.secrets import Scrubber, credentials_in
@@ -69,12 +69,12 @@ async def start_mcp_server(
         raise TypeError(f"{name}: env is for a command, and headers are for a URL")
     if isinstance(only, str) or isinstance(approval, str):
         raise TypeError(f"{name}: only and approval take a list of names")
-    link = _Link(name, server, dict(env or {}), dict(headers or {}))
+    link = _Connection(name, server, dict(env or {}), dict(headers or {}))
     call: Tool[..., str] = Tool(link.call, None).options(
         guards=guards, timeout=timeout, retry=retry
     )
-    if (tap := current_tap()) is not None and tap.is_a_replay:
-        link.tools = _as_offered(name, tap.tools_on_record())
+    if (interceptor := current_interceptor()) is not None and interceptor.is_a_replay:
+        link.tools = _as_offered(name, interceptor.tools_on_record())
         link.child = await parent.start(anyio.sleep_forever, name=name)
         return MCPServer(link, call, only, approval)
     link.child = await parent.start(link.serve, name=name, restart="permanent")
@@ -91,7 +91,7 @@ class MCPServer(Toolset):
 
     def __init__(
         self,
-        link: _Link,
+        link: _Connection,
         call: Tool[..., str],
         only: Collection[str] | None,
         approval: bool | Collection[str],
@@ -134,7 +134,7 @@ class MCPServer(Toolset):
         return Action(spec, parse_object, perform, "tool", _as_they_are if is_asked else None)
 
 
-class _Link:
+class _Connection:
     child: Child
 
     def __init__(
@@ -148,8 +148,8 @@ class _Link:
         self._news = Watchable()
         secrets = (*credentials_in(headers), *(it for it in env.values() if len(it) >= 8))
         self._scrub = Scrubber(secrets)
-        if (tap := current_tap()) is not None:
-            tap.hide(secrets)
+        if (interceptor := current_interceptor()) is not None:
+            interceptor.hide(secrets)
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
         if not (before := self.connections) or not isinstance(self._server, str):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...base import stored_as
 from ...tools.tool import tool
+from ..current import family_member
 from ..errors import ToolError
-from ..whereabouts import family_member
 from .actions import Action, Toolset, built_in, check_tool_name
 from .folder import RESULTS, Folder
 

@@ -32,7 +32,7 @@ from .data import line_of
 if TYPE_CHECKING:
     from ...agents.agent import Agent
     from ...agents.loop.calls import Call
-    from ...agents.loop.run import Run
+    from ...agents.loop.run import AgentRun
 
 _MOST_ITEMS = 10_000
 _RECENT_MESSAGES = 4
@@ -112,7 +112,7 @@ class Prefetch(Aid):
             yield Action(_USE_TOOL, parse_object, _never, "relay")
         yield from (attrs.evolve(action, is_listed=False) for action in hidden.values())
 
-    async def _before(self, run: Run, prompt: str) -> str | None:
+    async def _before(self, run: AgentRun, prompt: str) -> str | None:
         recent = [it.text for it in run.context.shown if it.status == "ok" and it.role != "tool"]
         clues = [prompt, " ".join(text[:_LONGEST_CLUE] for text in recent[-_RECENT_MESSAGES:])]
         return await self._load(run, clues, again=False)
@@ -121,7 +121,7 @@ class Prefetch(Aid):
         """Load more tools, skills or documents, by what you need them for."""
         return await self._load(call.run, [need], again=True) or "Nothing fits."
 
-    async def _load(self, run: Run, clues: list[str], *, again: bool) -> str | None:
+    async def _load(self, run: AgentRun, clues: list[str], *, again: bool) -> str | None:
         offerings, context = self._offerings_of(run.agent), run.context
         wordings = [f"{each.name} {each.description}" for each in offerings]
 
@@ -211,7 +211,7 @@ def _title_of(name: str) -> str:
 
 
 @stored_as("_text_of")
-async def _text_of(run: Run, name: str, item: Skill | Document | None) -> str | None:
+async def _text_of(run: AgentRun, name: str, item: Skill | Document | None) -> str | None:
     if not isinstance(item, Document):
         return "" if item is None else item.instructions
     source, most = item.source, 8 * run.context.window

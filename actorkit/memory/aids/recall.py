@@ -18,7 +18,7 @@ from .data import block_of, line_of
 if TYPE_CHECKING:
     from ...agents.agent import Agent
     from ...agents.loop.calls import Call
-    from ...agents.loop.run import Run
+    from ...agents.loop.run import AgentRun
 
 _SHORT = 300
 
@@ -52,7 +52,7 @@ class Recall(Aid):
         tools = (self._search_memory, self._remember) if self._scope else ()
         return [built_in(each, "tool") for each in tools]
 
-    async def _before(self, run: Run, prompt: str) -> str | None:
+    async def _before(self, run: AgentRun, prompt: str) -> str | None:
         lessons = await self._find(prompt, self._lessons, "lesson", "note")
         examples = await self._find(prompt, self._examples, "example")
         notes = filter(None, (it for pair in zip_longest(lessons, examples) for it in pair))

@@ -16,7 +16,7 @@ from .data import block_of, line_of
 if TYPE_CHECKING:
     from ...agents.agent import Agent
     from ...agents.loop.calls import Call
-    from ...agents.loop.run import Run
+    from ...agents.loop.run import AgentRun
     from ...agents.result import Result
 
 _SHORT = 300
@@ -35,7 +35,7 @@ class SharedSession(Aid):
     def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
         return [built_in(each, "tool") for each in (_read_shared, _write_shared) if self._values]
 
-    async def _before(self, run: Run, prompt: str) -> str | None:
+    async def _before(self, run: AgentRun, prompt: str) -> str | None:
         if (session := _session()) is None:
             return None
         turns = await session.turns()

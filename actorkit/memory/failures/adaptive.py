@@ -11,7 +11,7 @@ from supervisors.policy import check_count, check_name, check_seconds
 
 from ...base import DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
 from ...core.current import current_runtime
-from ...core.tap import noted
+from ...core.interceptor import noted
 from ...durable.current import current_journal
 from ...tools.classifier import classify
 from ...tools.retry import Retry

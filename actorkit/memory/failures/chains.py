@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...durable.store import LAST_KEY
 from ...trace import layout
-from ...trace.reader import NotFound, Shelf
+from ...trace.reader import NotFound, TraceRecords
 from ...trace.spans import CALLS, SENDS, UNFINISHED, Fields
 from ...trace.timeline import in_order
 from .signatures import signature_in
@@ -44,7 +44,7 @@ def has_failed(span: Fields) -> bool:
 
 
 class Chains:
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: TraceRecords) -> None:
         self._shelf = shelf
         self._runs: dict[str, list[Fields]] = {}
         self._children: defaultdict[str, list[Fields]] = defaultdict(list)

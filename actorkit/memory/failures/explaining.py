@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ...trace.reader import Shelf, Source, open_trace
+from ...trace.reader import Source, TraceRecords, open_trace
 from ...trace.spans import Fields, Span
 from .chains import Chains, has_failed
 from .patterns import stored_pattern
@@ -73,7 +73,7 @@ async def why(source: Source, run: str) -> Explanation | None:
         return await explain(trace._shelf, run)
 
 
-async def explain(shelf: Shelf, run: str) -> Explanation | None:
+async def explain(shelf: TraceRecords, run: str) -> Explanation | None:
     chains = Chains(shelf)
     if not (chain := await chains.of_run(run)):
         return None

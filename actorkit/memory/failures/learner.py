@@ -25,7 +25,7 @@ from ...tools.classifier import classify
 from ...trace.errors import error_text
 from ...trace.masks import Masks
 from ...trace.recorder import Recorder
-from ...waitgraph import current_strand
+from ...waitgraph import current_wait_node
 from .habits import REFUSED, Change, Habits, News, Remedy
 from .patterns import HABITS, KEPT, OWNER, Pattern, Tally, record_of, stored_pattern
 from .signatures import signature_of
@@ -114,7 +114,7 @@ class Learner:
         change = news.change
         detail = f"{change.remedy}{f' to {change.to}' if change.to else ''}; {news.reason}"
         logger.info("%s: %s %r", self._name, news.outcome, detail)
-        path, within = current_strand().name, current_origin()
+        path, within = current_wait_node().name, current_origin()
         self._runtime.events.emit(
             "adaptation", path, name=self._name, outcome=news.outcome, detail=detail, within=within
         )
@@ -135,8 +135,12 @@ class Learner:
         return self._patterns[signature]
 
     def _signature(self, tool: str, error: BaseException) -> str:
-        tap = self._runtime.tap
-        masks = tap.masks if isinstance(tap, Recorder) else self._runtime.service(_masks_of)
+        interceptor = self._runtime.interceptor
+        masks = (
+            interceptor.masks
+            if isinstance(interceptor, Recorder)
+            else self._runtime.service(_masks_of)
+        )
         return signature_of(tool, masks.text("error", error_text(error)))
 
 

@@ -11,7 +11,7 @@ import attrs
 from ...codec import dumps
 from ...durable import kinds
 from ...durable.store import DAY, Reader, Record
-from ...trace.reader import NotFound, Shelf, Source, open_trace
+from ...trace.reader import NotFound, Source, TraceRecords, open_trace
 from .chains import Chains
 from .signatures import signature_in
 
@@ -65,7 +65,7 @@ async def failure_patterns(source: Source) -> list[Pattern]:
         return await patterns_on(trace._shelf)
 
 
-async def patterns_on(shelf: Shelf) -> list[Pattern]:
+async def patterns_on(shelf: TraceRecords) -> list[Pattern]:
     found: dict[str, Pattern] = {}
     chains = Chains(shelf)
     causes, room = defaultdict[str, Counter[str]](Counter), _SPANS_READ

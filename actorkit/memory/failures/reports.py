@@ -2,13 +2,13 @@
 
 import attrs
 
-from ...trace.reader import Shelf
+from ...trace.reader import TraceRecords
 from ...trace.reports import Report
 from .explaining import explain
 from .patterns import patterns_on
 
 
-async def why(shelf: Shelf, run: str) -> Report:
+async def why(shelf: TraceRecords, run: str) -> Report:
     if (found := await explain(shelf, run)) is None:
         return {"run": run, "chain": []}
     return attrs.asdict(found, recurse=False) | {
@@ -17,7 +17,7 @@ async def why(shelf: Shelf, run: str) -> Report:
     }
 
 
-async def patterns(shelf: Shelf) -> Report:
+async def patterns(shelf: TraceRecords) -> Report:
     rows = [
         attrs.asdict(each, recurse=False)
         | {"remedies": {name: it._asdict() for name, it in each.remedies.items()}}

@@ -17,8 +17,8 @@ from ...durable import kinds
 from ...durable.current import storage_of
 from ...durable.store import Change, Record
 from ...store.pages import Pages
-from ..keeping import keeping_of
 from ..notes import note_from, record_of
+from ..service import keeping_of
 from .index import Index
 from .ranking import Entry, Pool, Probe
 from .words import telling

@@ -21,7 +21,7 @@ from .ranking import REACH, Entry, Pool, Probe, rarity
 from .words import telling
 
 if TYPE_CHECKING:
-    from ...store.postgres_link import Connection, Link
+    from ...store.postgres_link import Connection, PostgresConnections
 
 _AT_ONCE = 500
 _TWINS, _TERMS_OF_A_TWIN = 8, 32
@@ -32,7 +32,7 @@ _SIDE = f"""(SELECT key FROM notes WHERE {_LIVE} AND source = it.source AND key 
 
 
 class PostgresCatalogue(Catalogue):
-    def __init__(self, runtime: Runtime, link: Link) -> None:
+    def __init__(self, runtime: Runtime, link: PostgresConnections) -> None:
         super().__init__(runtime)
         self._link, self._fetch = link, link.fetch
         self._pgvector = ""

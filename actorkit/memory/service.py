@@ -21,7 +21,7 @@ _SWEEP_EVERY = 60
 _SWEPT_AT_ONCE = 100
 
 
-class Keeping:
+class MemoryService:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.records, self.codec = runtime, records_of(runtime), codec_for(runtime)
         self._locks = [anyio.Lock(fast_acquire=True) for _ in range(_LOCKS)]
@@ -70,5 +70,5 @@ def erasure_of(session: str) -> list[Change]:
     ]
 
 
-def keeping_of(runtime: Runtime) -> Keeping:
-    return runtime.service(Keeping)
+def keeping_of(runtime: Runtime) -> MemoryService:
+    return runtime.service(MemoryService)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ..base import ActorStopped, StreamRestarted
 from ..codec import Json
-from .calls import Call, Calls
+from .calls import Call, RemoteCalls
 
 Outcome = Callable[[Json], Any]
 """Gives an answer's chunk, or raises its error."""
@@ -16,17 +16,17 @@ Outcome = Callable[[Json], Any]
 
 @asynccontextmanager
 async def open_stream(
-    calls: Calls, unit: str | None, envelope: Json, text: str, outcome: Outcome
-) -> AsyncIterator[FarChunks]:
+    calls: RemoteCalls, unit: str | None, envelope: Json, text: str, outcome: Outcome
+) -> AsyncIterator[RemoteStream]:
     with ExitStack() as stack:
-        yield FarChunks(
+        yield RemoteStream(
             stack, calls, lambda: calls.opened(unit, envelope | {"n": 0}, text), outcome
         )
 
 
-class FarChunks:
+class RemoteStream:
     def __init__(
-        self, stack: ExitStack, calls: Calls, opening: Callable[[], Any], outcome: Outcome
+        self, stack: ExitStack, calls: RemoteCalls, opening: Callable[[], Any], outcome: Outcome
     ):
         self._stack, self._calls, self._opening, self._outcome = stack, calls, opening, outcome
         self._call: Call = stack.enter_context(opening())

@@ -9,7 +9,7 @@ from supervisors.node import Node
 
 from ..core.cell import Cell
 from ..core.signals import Pausing
-from ..waitgraph import Strand
+from ..waitgraph import WaitNode
 from .cell import DurableCell
 from .inbox import DurableInbox
 
@@ -19,24 +19,31 @@ def is_working(inbox: DurableInbox) -> bool:
     turns = inbox.turns
     if inbox.visitors or not turns.cell.established:
         return True
-    return not turns.strand.paused if turns.message else bool(len(inbox.mailbox))
+    return not turns.wait_node.paused if turns.message else bool(len(inbox.mailbox))
 
 
 def next_work(inbox: DurableInbox) -> float:
-    stored = (ticket for ticket in inbox.tickets if ticket.storing is not None)
-    return min((ticket.fields.get("due", 0) for ticket in stored), default=math.inf)
+    stored = (
+        stored_message
+        for stored_message in inbox.stored_messages
+        if stored_message.storing is not None
+    )
+    return min((stored_message.fields.get("due", 0) for stored_message in stored), default=math.inf)
 
 
 def may_sleep_until(cell: DurableCell) -> float | None:
     turns, inbox = cell.turns, cell.turns.inbox
-    if any(ticket.is_awaited() or ticket.storing is None for ticket in inbox.tickets):
+    if any(
+        stored_message.is_awaited() or stored_message.storing is None
+        for stored_message in inbox.stored_messages
+    ):
         return None
     if turns.message is None:
         return None if has_work_below(cell) else next_work(inbox)
     # A turn that only waits for signals can be cut off, and run again when one comes.
     times = [time for time in turns.wakings.values() if time is not None]
     has_children = cell.children is not None and cell.children.children
-    if has_children or not 0 < len(times) == len(turns.wakings) == _signal_waits(cell.strand):
+    if has_children or not 0 < len(times) == len(turns.wakings) == _signal_waits(cell.wait_node):
         return None
     return min(times)
 
@@ -46,18 +53,18 @@ def has_work_below(node: Node) -> bool:
     for child in branch.children.values() if isinstance(branch, Branch) else ():
         if isinstance(child, Cell):
             inbox = child.turns.inbox
-            if child.turns.message or len(inbox.mailbox) or getattr(inbox, "tickets", None):
+            if child.turns.message or len(inbox.mailbox) or getattr(inbox, "stored_messages", None):
                 return True
         if has_work_below(child):
             return True
     return False
 
 
-def _signal_waits(strand: Strand) -> float:
+def _signal_waits(wait_node: WaitNode) -> float:
     """How many it is in, through `gather` and `race`; infinite if a branch does anything else."""
-    if isinstance(strand.wait, Pausing):
+    if isinstance(wait_node.wait, Pausing):
         return 1
-    branches = () if strand.wait is None else strand.wait.blockers()
-    if not branches or any(branch.parent is not strand for branch in branches):
+    branches = () if wait_node.wait is None else wait_node.wait.blockers()
+    if not branches or any(branch.parent is not wait_node for branch in branches):
         return math.inf
     return sum(map(_signal_waits, branches))

@@ -18,10 +18,10 @@ from ..core.inbox import Inbox
 from ..core.message import Message
 from ..durable.storage import Storage
 from ..durable.subject import Subject
-from ..waitgraph import current_strand
+from ..waitgraph import current_wait_node
 from .layout import group_of
+from .outbox import Outbox, reach
 from .placement import TICK, Placement
-from .post import Post, reach
 
 T = TypeVar("T")
 
@@ -31,10 +31,10 @@ class Moved(Exception):
     """This node does not have the actor, or not any more."""
 
 
-class Home:
-    def __init__(self, storage: Storage, placement: Placement, post: Post) -> None:
+class LocalDelivery:
+    def __init__(self, storage: Storage, placement: Placement, outbox: Outbox) -> None:
         self._storage, self._runtime = storage, storage.runtime
-        self._placement, self._post = placement, post
+        self._placement, self._outbox = placement, outbox
 
     def has(self, unit: str) -> bool:
         return self._placement.owner_of(unit) == self._placement.membership.name
@@ -45,17 +45,17 @@ class Home:
         path: str,
         work: Callable[[Inbox], Awaitable[T]],
         *,
-        post: bool = True,
+        outbox: bool = True,
     ) -> T:
-        """First what is in the post, which the same sender may have told before."""
+        """The outbox is delivered first, since it may hold earlier tells from this sender."""
         if unit is None:
             return await work(self._runtime.find(path))
         if not self.has(unit):
             raise Moved
         fence = self._placement.held[unit]
         try:
-            if post:
-                await self._post.deliver(unit, path)
+            if outbox:
+                await self._outbox.deliver(unit, path)
             if (inbox := await reach(self._placement, self._runtime, unit, path)) is None:
                 raise self._runtime.absent(path)
             return await work(inbox)
@@ -67,7 +67,7 @@ class Home:
     async def ask(self, inbox: Inbox, message: Message) -> Any:
         if message.handler.kind == "query":
             return await inbox.query(message)
-        message.reply = asking = Asking(current_strand(), inbox, message)
+        message.reply = asking = Asking(current_wait_node(), inbox, message)
         await inbox.send(message)
         try:
             return await asking.park()
@@ -80,10 +80,12 @@ class Home:
         if unit is None or not isinstance(argument, str | None):
             raise DataError(f"{path} takes no such order")
         if verb == "interrupt":
-            if argument is not None and self.has(unit):  # That message may be in the post.
+            if argument is not None and self.has(unit):  # That message may be in the outbox.
                 with anyio.move_on_after(4 * TICK), suppress(MailboxFull, ActorStopped):
-                    await self._post.deliver(unit, path)
-            return await self.visit(unit, path, lambda inbox: inbox.interrupt(argument), post=False)
+                    await self._outbox.deliver(unit, path)
+            return await self.visit(
+                unit, path, lambda inbox: inbox.interrupt(argument), outbox=False
+            )
         if not self.has(unit):
             raise Moved
         inbox, fence = self._runtime.inboxes.get(path), self._placement.held[unit]

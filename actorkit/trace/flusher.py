@@ -19,7 +19,7 @@ from ..durable.subject import Subject
 from ..store.pages import Pages
 from . import layout
 from .batches import Batches
-from .live import Live
+from .live import LiveState
 from .masks import Masks
 from .opened import Open
 from .spans import Fields, span_from
@@ -38,14 +38,14 @@ _BATCHES_FOR_A_SINK = 100
 _PICTURE_LASTS = 400 * DAY
 
 
-class Scribe:
+class TraceFlusher:
     def __init__(
         self, storage: Storage, masks: Masks, sinks: Sequence[Callable[[Any], Awaitable[object]]]
     ) -> None:
         self._storage, self._runtime = storage, storage.runtime
         self.batches = Batches(storage, masks, self._took)
         self.open: dict[Open, None] = {}
-        self.live = Live(storage.runtime, masks)
+        self.live = LiveState(storage.runtime, masks)
         self._feeds = [Feed(sink, _BATCHES_FOR_A_SINK) for sink in sinks]
         self._statistics, self._day, self._has_counted = Statistics(), self._today(), False
         self._picture_hash, self._pictured_at = 0, -math.inf

@@ -12,7 +12,7 @@ from ..core.message import Message, Options, current_origin
 from ..core.runtime import Runtime
 from ..durable.current import storage_for
 from ..durable.inbox import check_options
-from ..durable.ticket import fields_of, message_from
+from ..durable.stored_message import fields_of, message_from
 
 _TYPES: dict[str, Any] = {"handler": str, "arguments": dict, "run": str, "origin": list, "id": str}
 _TYPES |= {"session": str, "priority": int | float, "due": int | float}

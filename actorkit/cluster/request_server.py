@@ -19,10 +19,10 @@ from ..core.message import Message
 from ..core.stream import Stream
 from ..durable.storage import Storage
 from ..durable.subject import Subject
-from ..waitgraph import Strand, current_strand
-from . import letters
-from .home import Home, Moved
-from .mail import Mail
+from ..waitgraph import WaitNode, current_wait_node
+from . import messages
+from .channel import EnvelopeChannel
+from .local_delivery import LocalDelivery, Moved
 
 _MOST_SERVED = 20_000
 
@@ -32,15 +32,15 @@ class Served(Watchable):
 
     told = False
 
-    def __init__(self, desk: Desk, envelope: Json) -> None:
+    def __init__(self, server: RequestServer, envelope: Json) -> None:
         super().__init__()
-        self._desk, self.envelope = desk, envelope
+        self._server, self.envelope = server, envelope
         self.id: str = envelope["call"]
         self.asker: str = envelope["from"]
         self.wanted: int | None = envelope.get("n")
         self.last: Json = None
         self.scope: anyio.CancelScope | None = None
-        self.strand: Strand | None = None
+        self.wait_node: WaitNode | None = None
         self.queued: tuple[Inbox, Message] | None = None
         self.is_cancelled = False
 
@@ -52,29 +52,29 @@ class Served(Watchable):
             self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        self._desk.storage.runtime.loop.scrub(error)
-        self.finish(error=encode_error(self._desk.storage.codec, error))
+        self._server.storage.runtime.loop.scrub(error)
+        self.finish(error=encode_error(self._server.storage.codec, error))
 
     def abandoned(self) -> bool:
         return self.is_cancelled
 
     def encoded(self, message: Message, value: object, type_of: Callable[[Any], Any]) -> Json:
         title = f"{self.envelope['path']}: the reply of {message.handler.name}"
-        return self._desk.storage.codec.encode(value, type_of(message.handler.function), title)
+        return self._server.storage.codec.encode(value, type_of(message.handler.function), title)
 
     def say(self, **answer: Json) -> None:
         self.last = {"verb": "answer", "call": self.id, "n": self.wanted, **answer}
         self.last["path"] = self.envelope["path"]  # A large answer is stored, and may be purged.
-        self._desk.mail.to_node(self.asker, self.last)
+        self._server.channel.to_node(self.asker, self.last)
 
     def finish(self, **answer: Json) -> None:
-        if self._desk.served.get(self.id) is self:
-            del self._desk.served[self.id]
+        if self._server.served.get(self.id) is self:
+            del self._server.served[self.id]
             self.say(**answer)
 
     def cancel(self, is_a_deadlock: bool) -> None:
-        self.is_cancelled, wait = True, self.strand and self.strand.wait
-        self._desk.served.pop(self.id, None)
+        self.is_cancelled, wait = True, self.wait_node and self.wait_node.wait
+        self._server.served.pop(self.id, None)
         if is_a_deadlock and wait and wait.breakable:  # That takes a durable ask back.
             wait.break_with(Deadlock("its asker was in a deadlock"))
         elif self.scope is not None:
@@ -83,21 +83,26 @@ class Served(Watchable):
             self.queued[0].asker_left(self.queued[1], None)
 
 
-class Desk:
-    def __init__(self, storage: Storage, home: Home, mail: Mail) -> None:
-        self.storage, self._runtime, self._home, self.mail = storage, storage.runtime, home, mail
+class RequestServer:
+    def __init__(self, storage: Storage, local: LocalDelivery, channel: EnvelopeChannel) -> None:
+        self.storage, self._runtime, self._local, self.channel = (
+            storage,
+            storage.runtime,
+            local,
+            channel,
+        )
         self.served: dict[str, Served] = {}
 
     def take(self, envelope: Json, unit: str | None) -> None:
         if (served := self.served.get(envelope["call"])) is not None:
             if served.last is not None and served.last["n"] == envelope.get("n"):
-                self.mail.to_node(served.asker, served.last)
+                self.channel.to_node(served.asker, served.last)
             served.wanted = max(served.wanted or 0, envelope["n"]) if "n" in envelope else None
             return served.notify()
         served = self.served[envelope["call"]] = Served(self, envelope)
         if len(self.served) > _MOST_SERVED:
             served.fail(
-                MailboxFull(f"the node {self.mail.name} already serves {_MOST_SERVED:,} calls")
+                MailboxFull(f"the node {self.channel.name} already serves {_MOST_SERVED:,} calls")
             )
         elif served.wanted:  # A stream that began on another node.
             served.finish(lost=True)
@@ -116,16 +121,18 @@ class Desk:
             if is_gone(served.asker):
                 served.cancel(False)
             else:
-                calls[served.asker][served.id] = served.strand is not None and served.strand.paused
+                calls[served.asker][served.id] = (
+                    served.wait_node is not None and served.wait_node.paused
+                )
         for asker, own in calls.items():
-            self.mail.to_node(asker, {"verb": "working", "calls": own})
+            self.channel.to_node(asker, {"verb": "working", "calls": own})
 
     def _queue_at_once(self, served: Served) -> bool:
         envelope = served.envelope
         if (inbox := self._runtime.inboxes.get(envelope["path"])) is None or inbox.closed:
             return False
         try:
-            message = letters.read(inbox, envelope["message"], "handler")
+            message = messages.read(inbox, envelope["message"], "handler")
         except (ValueError, TypeError, LookupError):
             return False
         if message.options.message_id is not None or len(inbox.mailbox) >= inbox.mailbox.capacity:
@@ -134,19 +141,19 @@ class Desk:
         return inbox.send_nowait(message)
 
     async def _serve(self, served: Served, scope: anyio.CancelScope, unit: str | None) -> None:
-        served.strand, envelope = current_strand(), served.envelope
+        served.wait_node, envelope = current_wait_node(), served.envelope
         with scope:
             try:
                 if envelope["verb"] == "order":
                     order = envelope["path"], envelope["order"], envelope["argument"]
-                    served.finish(value=await self._home.order(unit, *order))
+                    served.finish(value=await self._local.order(unit, *order))
                 elif envelope["verb"] == "forget":
                     await self.storage.purger.forget_here(Subject.from_text(envelope["subject"]))
                     served.finish(value=None)
                 else:
                     work = partial(self._carry_out, served)
-                    await self._home.visit(
-                        unit, envelope["path"], work, post="query" not in envelope
+                    await self._local.visit(
+                        unit, envelope["path"], work, outbox="query" not in envelope
                     )
             except Moved:
                 served.finish(moved=True)
@@ -156,9 +163,9 @@ class Desk:
     async def _carry_out(self, served: Served, inbox: Inbox) -> None:
         verb, fields = served.envelope["verb"], served.envelope.get("message")
         try:
-            message = letters.read(inbox, fields, *_KINDS[verb])
+            message = messages.read(inbox, fields, *_KINDS[verb])
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            self.mail.refuse(error, inbox.path)
+            self.channel.refuse(error, inbox.path)
             raise DataError(f"{inbox.path} refuses the message: {error}") from None
         if verb == "tell":
             await inbox.send(message)
@@ -168,7 +175,7 @@ class Desk:
                 await self._relay(served, message, chunks)
         else:
             served.finish(
-                value=served.encoded(message, await self._home.ask(inbox, message), result_type)
+                value=served.encoded(message, await self._local.ask(inbox, message), result_type)
             )
 
     async def _relay(self, served: Served, message: Message, chunks: Stream[Any]) -> None:

@@ -38,7 +38,7 @@ class Effect(NamedTuple):
     delay: float = 0
 
 
-class Tap:
+class Interceptor:
     """`actorkit.trace` has one that records, and one that replays. None of its hooks raises."""
 
     is_a_replay = False
@@ -72,7 +72,7 @@ class Tap:
     def hide(self, secrets: Sequence[str]) -> None: ...
     def event(self, event: Event) -> None: ...
     def node_changed(self, what: str, node: Node, error: BaseException | None) -> None: ...
-    def buried(self, letter: DeadLetter, message: Message, is_stored: bool) -> None: ...
+    def dead_letter_added(self, letter: DeadLetter, message: Message, is_stored: bool) -> None: ...
     def start(self) -> None: ...
     def close(self, grace: float) -> None: ...
 
@@ -81,30 +81,34 @@ wait_reason: ContextVar[tuple[str, str] | None] = ContextVar("actorkit.wait_reas
 """The tool and the arguments that the caller's next signal is to approve."""
 
 
-def current_tap() -> Tap | None:
+def current_interceptor() -> Interceptor | None:
     runtime = current_runtime.get()
-    return None if runtime is None else runtime.tap
+    return None if runtime is None else runtime.interceptor
 
 
 def is_recorded() -> bool:
-    """Whether the caller is in a turn whose sends must pass a tap or an effect log."""
+    """Whether the caller is in a turn whose sends must pass an interceptor or an effect log."""
     message = current_turn.get()
     taker = None if message is None else message.taker
-    return taker is not None and not (taker.runtime.tap is None and taker.effect_log is None)
+    return taker is not None and not (
+        taker.runtime.interceptor is None and taker.effect_log is None
+    )
 
 
-def through_tap(effect: Effect, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-    tap = current_tap()
-    return work() if tap is None else tap.effect(effect, work)
+def intercept(effect: Effect, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    interceptor = current_interceptor()
+    return work() if interceptor is None else interceptor.effect(effect, work)
 
 
 def noted(name: str, value: T) -> T:
     """The same JSON value when a durable turn runs again, and in a replay."""
     if (log := current_effect_log()) is not None:
         value = log.note(name, value)
-    return value if (tap := current_tap()) is None else tap.note(name, value)
+    return (
+        value if (interceptor := current_interceptor()) is None else interceptor.note(name, value)
+    )
 
 
 def annotate(**facts: Any) -> None:
-    if (tap := current_tap()) is not None:
-        tap.annotate(facts)
+    if (interceptor := current_interceptor()) is not None:
+        interceptor.annotate(facts)

@@ -27,14 +27,14 @@ from ..durable.signals import signal_key
 from ..durable.step import Step
 from ..durable.storage import Storage
 from ..durable.store import LAST_KEY, Change, Record
-from ..waitgraph import Watched, current_strand
-from . import letters
+from ..waitgraph import Watched, current_wait_node
+from . import messages
+from .channel import EnvelopeChannel
 from .layout import POST, group_of, head_of
-from .mail import Mail
 from .placement import TICK, Placement
 
 SIGNALS = "\x02"
-"""After a path, it names the post of its signals, which no full mailbox holds up."""
+"""After a path, it names the outbox of its signals, which no full mailbox holds up."""
 
 _MOST_WAITING = 10_000
 _COUNT_EVERY = 500
@@ -51,15 +51,15 @@ class _Round:
         self.is_due = False
 
 
-class Post:
-    def __init__(self, storage: Storage, placement: Placement, mail: Mail) -> None:
+class Outbox:
+    def __init__(self, storage: Storage, placement: Placement, channel: EnvelopeChannel) -> None:
         self._storage, self._runtime = storage, storage.runtime
-        self._placement, self._mail = placement, mail
+        self._placement, self._channel = placement, channel
         self._rounds: WeakValueDictionary[str, _Round] = WeakValueDictionary()
         self._counts = Counter[str]()
         self._microsecond = 0
         self.may_have_some: dict[str, object] = {}
-        """The units whose post a sender on this node must not overtake: it may be its own."""
+        """The units whose outbox a sender on this node must not overtake: it may be its own."""
         placement.on_gain = self._senders_have_come
 
     def is_busy(self) -> bool:
@@ -69,7 +69,7 @@ class Post:
         path += SIGNALS * ("signal" in fields)
         await self._wait_for_room(unit, path)
         self._microsecond = max(self._microsecond + 1, int(self._runtime.now() * 1e6))
-        key = f"{path}\x01{self._microsecond:014x}{self._mail.name}"
+        key = f"{path}\x01{self._microsecond:014x}{self._channel.name}"
         changes = [Record(POST, unit, key, dumps(fields), due=0)]
         if step is not None and step.journal.running:
             step.fields["value"] = None
@@ -79,7 +79,7 @@ class Post:
                 await self._storage.session.commit(changes)
         self.may_have_some[unit] = self._microsecond
         if (owner := self._placement.owner_of(unit)) is not None:
-            self._mail.to_node(owner, {"verb": "post", "path": path})
+            self._channel.to_node(owner, {"verb": "post", "path": path})
 
     def deliver_soon(self, unit: str, path: str) -> None:
         round = self._rounds.setdefault(path, _Round())
@@ -144,7 +144,7 @@ class Post:
                 del self._counts[path]
                 break
             text = f"waits for room in the mailbox of {path}"
-            with Watched(current_strand(), {}, text, tuple, breakable=False):
+            with Watched(current_wait_node(), {}, text, tuple, breakable=False):
                 await anyio.sleep(4 * TICK)
         self._counts[path] += 1
 
@@ -167,7 +167,7 @@ class Post:
                 raise DataError(f"{path} has stopped, or was never started")
             await self._hand_to(inbox, fields, taken)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
-            self._mail.refuse(error, path, _if_sound(fields), taken)
+            self._channel.refuse(error, path, _if_sound(fields), taken)
             await self._storage.writer.settled()
 
     async def _hand_to(self, inbox: Inbox, fields: Json, taken: Change) -> None:
@@ -184,7 +184,7 @@ class Post:
             )
             await inbox.signal(key, Signal(key[0], object), value, PLAIN)
         else:
-            message = letters.read(inbox, fields, "handler")
+            message = messages.read(inbox, fields, "handler")
             if inbox.durable and message.options.message_id is None:
                 message.options = stored_with(message.options, None, taken)
                 return await inbox.send(message)
@@ -208,7 +208,7 @@ async def reach(placement: Placement, runtime: Runtime, unit: str, path: str) ->
 
 def _if_sound(fields: Json) -> Json:
     try:
-        letters.check(fields)
+        messages.check(fields)
     except (DataError, TypeError, AttributeError):
         return {"handler": "", "arguments": {}}
     return fields

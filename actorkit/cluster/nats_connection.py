@@ -32,19 +32,19 @@ Take = Callable[[bytes], None]
 
 
 @asynccontextmanager
-async def open_wire(cluster: Cluster) -> AsyncIterator[Wire]:
+async def open_connection(cluster: Cluster) -> AsyncIterator[NatsConnection]:
     async with open_bridge() as bridge:
-        wire = Wire(cluster, bridge)
+        connection = NatsConnection(cluster, bridge)
         try:
             with anyio.CancelScope(shield=True):
-                await bridge(wire.open())
-            yield wire
+                await bridge(connection.open())
+            yield connection
         finally:
             with anyio.CancelScope(shield=True):
-                await bridge(wire.close())
+                await bridge(connection.close())
 
 
-class Wire:
+class NatsConnection:
     """Its plain methods are for the system's event loop, and its async ones for asyncio's."""
 
     def __init__(self, cluster: Cluster, bridge: Bridge) -> None:

@@ -12,10 +12,10 @@ from .message import Message, Reply
 _IDS_REMEMBERED = 10_000
 
 
-class Receipt:
+class SharedReply:
     """The reply of a message that has an id."""
 
-    def __init__(self, receipts: Receipts, message: Message) -> None:
+    def __init__(self, receipts: Deduplicator, message: Message) -> None:
         self._receipts = receipts
         self.message_id = message.options.message_id
         self.handler = message.handler
@@ -61,11 +61,11 @@ class Receipt:
             asker.fail(self._error.with_traceback(self._traceback))  # Each raise lengthens it.
 
 
-class Receipts:
+class Deduplicator:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._open: dict[str | None, Receipt] = {}
-        self._finished: OrderedDict[str | None, Receipt] = OrderedDict()
+        self._open: dict[str | None, SharedReply] = {}
+        self._finished: OrderedDict[str | None, SharedReply] = OrderedDict()
 
     def knows(self, message: Message) -> bool:
         message_id = message.options.message_id
@@ -85,7 +85,7 @@ class Receipts:
         receipt.join(message.reply)
 
     def open(self, message: Message) -> None:
-        message.reply = self._open[message.options.message_id] = Receipt(self, message)
+        message.reply = self._open[message.options.message_id] = SharedReply(self, message)
 
     def unfinished(self, message_id: str) -> Message | None:
         receipt = self._open.get(message_id)
@@ -95,7 +95,7 @@ class Receipts:
         if self._open.get(message.options.message_id) is message.reply is not None:
             del self._open[message.options.message_id]
 
-    def finish(self, receipt: Receipt) -> None:
+    def finish(self, receipt: SharedReply) -> None:
         if self._open.get(receipt.message_id) is receipt:
             self._finished[receipt.message_id] = self._open.pop(receipt.message_id)
             if len(self._finished) > _IDS_REMEMBERED:

@@ -14,7 +14,7 @@ from ..core.stream import Chunks, Fleeting
 from ..values import isolate
 
 
-class Overheard:
+class RecordingStream:
     def __init__(self, live: Chunks[Any], largest: int) -> None:
         self._live, self._largest, self._is_full = live, largest, False
         self.chunks: list[Any] = []
@@ -26,7 +26,7 @@ class Overheard:
         return self._live.restarted
 
     def __aiter__(self) -> AsyncIterator[Any]:
-        return _Loop(self, aiter(self._live))
+        return _ChunkIterator(self, aiter(self._live))
 
     def __anext__(self) -> Awaitable[Any]:
         return self.hear(anext(self._live))
@@ -51,10 +51,10 @@ class Overheard:
         return chunk
 
 
-class _Loop:
+class _ChunkIterator:
     """The wait graph knows a stream's reader for as long as its own iterator lives."""
 
-    def __init__(self, heard: Overheard, iterator: AsyncIterator[Any]) -> None:
+    def __init__(self, heard: RecordingStream, iterator: AsyncIterator[Any]) -> None:
         self._heard, self._iterator = heard, iterator
 
     def __aiter__(self) -> Self:
@@ -64,7 +64,7 @@ class _Loop:
         return self._heard.hear(anext(self._iterator))
 
 
-class Recited:
+class ReplayedStream:
     restarted = False
 
     def __init__(self, chunks: Iterable[Any], at_the_end: Callable[[], Awaitable[object]]) -> None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Asker = Asking | Stream[Any]
 
 
-class Ticket:
+class StoredMessage:
     """It is the message's `Reply`. Its askers come and go, and it never depends on them."""
 
     __slots__ = (

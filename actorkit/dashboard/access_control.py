@@ -26,7 +26,7 @@ _HEADERS = {
 }
 
 
-class Door:
+class AccessControl:
     def __init__(self, app: ASGIApp, token: str | None, allowed_hosts: Collection[str]) -> None:
         if isinstance(allowed_hosts, str):
             raise TypeError(

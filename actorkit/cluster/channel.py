@@ -14,7 +14,7 @@ from ..durable import kinds
 from ..durable.storage import Storage
 from ..durable.store import Change, Record
 from .layout import LARGE, OWNER, number_of
-from .wire import Wire
+from .nats_connection import NatsConnection
 
 LARGEST = 256 * 1024
 _NAME = re.compile("[0-9a-z]{1,32}")
@@ -22,15 +22,22 @@ _LARGE_IS_KEPT = 3600
 _LETTERS_A_MINUTE = 100
 
 
-class Mail:
-    def __init__(self, storage: Storage, wire: Wire, take: Callable[[Json], None]) -> None:
-        self._storage, self._runtime, self.wire, self._take = storage, storage.runtime, wire, take
+class EnvelopeChannel:
+    def __init__(
+        self, storage: Storage, connection: NatsConnection, take: Callable[[Json], None]
+    ) -> None:
+        self._storage, self._runtime, self.connection, self._take = (
+            storage,
+            storage.runtime,
+            connection,
+            take,
+        )
         self._prefix, self.name = f"actorkit.{storage.id}", storage.runtime.id
         self._minute = self._letters = 0
 
     def start(self) -> None:
         for subject in (self.of_node(self.name), self.of_all()):
-            self.wire.subscribe(subject, self.arrived)
+            self.connection.subscribe(subject, self.arrived)
 
     def of_node(self, name: str) -> str:
         return f"{self._prefix}.node.{name}"
@@ -52,8 +59,8 @@ class Mail:
 
     def send(self, subject: str, envelope: Json) -> None:
         envelope["from"] = self.name
-        if len(text := dumps(envelope)) <= min(LARGEST, self.wire.largest):
-            return self.wire.send(subject, text.encode())
+        if len(text := dumps(envelope)) <= min(LARGEST, self.connection.largest):
+            return self.connection.send(subject, text.encode())
         key, until = self._storage.new_key(), self._runtime.now() + _LARGE_IS_KEPT
         pointer = {"verb": "large", "key": key}
         write = self._storage.writer.write([Record(OWNER, LARGE, key, text, None, until)])

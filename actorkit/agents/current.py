@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..core.current import current_runtime
+from ..core.interceptor import current_interceptor, noted
 from ..core.message import current_origin, current_turn
-from ..core.tap import current_tap, noted
 from ..core.turns import Turns
 from ..durable.current import storage_of
 from .result import PROMPT_KEPT
@@ -35,7 +35,9 @@ def family_member() -> str | None:
 
 
 def report(actor: object, name: str, outcome: str, detail: str | None = None) -> None:
-    if (runtime := current_runtime.get()) is not None and (runtime.events.listeners or runtime.tap):
+    if (runtime := current_runtime.get()) is not None and (
+        runtime.events.listeners or runtime.interceptor
+    ):
         path, within = title_of(actor), current_origin()
         runtime.events.emit("agent", path, name=name, outcome=outcome, detail=detail, within=within)
 
@@ -48,5 +50,5 @@ def current_session() -> str | None:
 def about(prompt: str) -> tuple[str | None, str | None, str]:
     """The last fields of a `Result`. Feedback needs them, and a kill may cost the trace its own."""
     origin = current_origin()
-    run = None if origin is None or current_tap() is None else noted("run", origin.run)
+    run = None if origin is None or current_interceptor() is None else noted("run", origin.run)
     return run, current_session(), prompt[:PROMPT_KEPT]

@@ -21,37 +21,37 @@ from ..core.ref import Ref
 from ..core.routes import Method, Route
 from ..core.signals import Key, Signal
 from ..core.stream import Chunks
-from ..durable import deaths, kinds
+from ..durable import crash_loop, kinds
 from ..durable.send_options import step_of, stored_with
 from ..durable.signals import signal_fields
 from ..durable.storage import Storage
 from ..durable.subject import Subject
-from . import letters
-from .calls import Calls
-from .home import Home, Moved
+from . import messages
+from .calls import RemoteCalls
+from .channel import EnvelopeChannel
 from .layout import head_of
-from .mail import Mail
+from .local_delivery import LocalDelivery, Moved
+from .outbox import SIGNALS, Outbox
 from .placement import Placement
-from .post import SIGNALS, Post
-from .reading import open_stream
+from .remote_stream import open_stream
 
 T = TypeVar("T")
 
 
-class Sending(Route):
+class ClusterRoute(Route):
     """The route to the cluster's actors. A `unit` of None means that the path is a pool."""
 
     def __init__(
         self,
         storage: Storage,
         placement: Placement,
-        home: Home,
-        post: Post,
-        calls: Calls,
-        mail: Mail,
+        local: LocalDelivery,
+        outbox: Outbox,
+        calls: RemoteCalls,
+        channel: EnvelopeChannel,
     ) -> None:
         self._storage, self._runtime, self._codec = storage, storage.runtime, storage.codec
-        self._home, self._post, self._calls, self._mail = home, post, calls, mail
+        self._local, self._outbox, self._calls, self._channel = local, outbox, calls, channel
         self._placement = placement
 
     def claims(self, path: str) -> bool:
@@ -73,7 +73,7 @@ class Sending(Route):
         async def here(inbox: Inbox) -> None:
             await inbox.send(inbox.compose("handler", method, *arguments, options))
 
-        handler = letters.handler_for(path, method, arguments, "handler")
+        handler = messages.handler_for(path, method, arguments, "handler")
         if unit is None:
             await _flush(options)
             options = stored_with(options)
@@ -81,31 +81,31 @@ class Sending(Route):
             with suppress(Moved):
                 await self._visit(unit, path, here)
                 return
-        fields = letters.written(self._runtime, path, handler, arguments, options)
+        fields = messages.written(self._runtime, path, handler, arguments, options)
         if unit is None:
             await self._call(
                 None, {"verb": "tell", "path": path, "message": fields}, f"tells {path}", handler
             )
         else:
-            await self._post.leave(unit, path, fields, step_of(options))
+            await self._outbox.leave(unit, path, fields, step_of(options))
 
     async def signal(self, ref: Ref[Any], key: Key, signal: Signal[T], value: T) -> None:
         unit, path = self._unit_of_actor(ref.path), ref.path
         fields = signal_fields(self._codec, path, signal, value, key[1])
-        await self._post.leave(unit, path, fields, step_of(ref._options))
-        if self._home.has(unit):
+        await self._outbox.leave(unit, path, fields, step_of(ref._options))
+        if self._local.has(unit):
             with suppress(Exception):  # It is stored, and is delivered when that can be.
-                await self._post.deliver(unit, path + SIGNALS)
+                await self._outbox.deliver(unit, path + SIGNALS)
 
     async def ask(self, ref: Ref[Any], method: Method, arguments: Arguments) -> object:
         unit, path, options = self._placement.unit_of(ref.path), ref.path, ref._options
 
         async def here(inbox: Inbox) -> Any:
-            return await self._home.ask(
+            return await self._local.ask(
                 inbox, inbox.compose(handler.kind, method, *arguments, options)
             )
 
-        handler = letters.handler_for(path, method, arguments, "handler", "query")
+        handler = messages.handler_for(path, method, arguments, "handler", "query")
         if handler.kind == "query":
             await checkpoint()  # Or a loop that polls it would starve the actor that it awaits.
         if step_of(options) is not None or (unit is not None and handler.kind != "query"):
@@ -113,7 +113,7 @@ class Sending(Route):
         if self._is_here(unit, path):
             with suppress(Moved):
                 return await self._visit(unit, path, here, is_a_query=handler.kind == "query")
-        fields = letters.written(self._runtime, path, handler, arguments, options)
+        fields = messages.written(self._runtime, path, handler, arguments, options)
         envelope: Json = {"verb": "ask", "path": path, "message": fields}
         envelope |= {"query": True} if handler.kind == "query" else {}
         return await self._call(unit, envelope, f"asks {path}.{handler.name}", handler)
@@ -123,8 +123,8 @@ class Sending(Route):
         self, ref: Ref[Any], method: Method, arguments: Arguments
     ) -> AsyncIterator[Chunks[Any]]:
         unit, path, options = self._placement.unit_of(ref.path), ref.path, ref._options
-        handler = letters.handler_for(path, method, arguments, "stream")
-        fields = letters.written(
+        handler = messages.handler_for(path, method, arguments, "stream")
+        fields = messages.written(
             self._runtime, path, handler, arguments, await self._repeatable(unit, handler, options)
         )
         envelope, text = (
@@ -154,9 +154,9 @@ class Sending(Route):
 
     async def order(self, path: str, verb: str, argument: Json = None) -> Any:
         unit = self._unit_of_actor(path)
-        if self._home.has(unit):
+        if self._local.has(unit):
             with suppress(Moved):
-                return await self._home.order(unit, path, verb, argument)
+                return await self._local.order(unit, path, verb, argument)
         envelope = {"verb": "order", "path": path, "order": verb, "argument": argument}
         return await self._call(unit, envelope, f"waits to {verb} {path}", None)
 
@@ -173,12 +173,12 @@ class Sending(Route):
 
     def _is_here(self, unit: str | None, path: str) -> bool:
         if unit is None:
-            return not self._mail.wire.is_connected and self._runtime.can_reach(path)
-        return self._home.has(unit)
+            return not self._channel.connection.is_connected and self._runtime.can_reach(path)
+        return self._local.has(unit)
 
     async def _visit(self, unit: str | None, path: str, work: Any, is_a_query: bool = False) -> Any:
-        return await self._home.visit(
-            unit, path, work, post=not is_a_query and unit in self._post.may_have_some
+        return await self._local.visit(
+            unit, path, work, outbox=not is_a_query and unit in self._outbox.may_have_some
         )
 
     async def _repeatable(self, unit: str | None, handler: Handler, options: Options) -> Options:
@@ -190,7 +190,7 @@ class Sending(Route):
         if step is not None:
             step.fields["sent"] = True
             await step.journal.flush(begun=None if step.recorded else step)
-            deaths.excuse(step.journal.ticket)
+            crash_loop.reset_crash_count(step.journal.stored_message)
         return attrs.evolve(
             stored_with(options), message_id=id or kinds.PASSING + self._storage.new_key()
         )

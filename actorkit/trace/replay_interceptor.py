@@ -1,4 +1,4 @@
-"""The tap of a replay: it answers a turn's effects from the record, and makes none of them."""
+"""The interceptor of a replay. It answers each effect from the recording, and performs none."""
 
 from __future__ import annotations
 
@@ -16,25 +16,25 @@ from supervisors.life import current_life
 from ..base import DataError
 from ..codec import Json, decode_error
 from ..core.handlers import declaration_of
+from ..core.interceptor import Effect, Interceptor, Opening
 from ..core.message import Message, current_turn
 from ..core.runtime import Runtime
 from ..core.stream import Chunks
 from ..core.system_codec import codec_for
-from ..core.tap import Effect, Opening, Tap
 from ..core.turns import Turns
 from ..tracing import Redact
 from ..values import snapshot
-from .chunks import Recited
 from .differences import ABSENT, changes
 from .errors import error_text
 from .lineage import whole_request
 from .masks import Masks
 from .matching import matches
-from .order import Order
+from .order import ReplayOrder
 from .recorder import result_type_of
 from .recording import Recording, is_lost
 from .spans import CALLS, SENDS, Fields
 from .statistics import group_of
+from .streams import ReplayedStream
 from .timeline import beginning
 from .values import Lost, arguments_of, brief, shown, unescaped
 
@@ -52,7 +52,7 @@ class Take:
     def __init__(self, turn: Fields, calls: list[Fields]) -> None:
         self.turn, self.calls = turn, calls
         """The calls that today's code has not made yet."""
-        self.order = Order(calls)
+        self.order = ReplayOrder(calls)
         notes = {} if is_lost(turn.get("notes")) else turn.get("notes", {})
         self.notes = {name: deque(values) for name, values in notes.items()}
         timed_out = turn.get("failure") == "timeout" and "passed its timeout" in turn["error"]
@@ -83,7 +83,7 @@ class Take:
             self.turns.interrupt()
 
 
-class Understudy(Tap):
+class ReplayInterceptor(Interceptor):
     is_a_replay = True
 
     def __init__(self, runtime: Runtime, recording: Recording, redact: Redact | None) -> None:
@@ -156,7 +156,7 @@ class Understudy(Tap):
     async def stream(self, effect: Effect, opening: Opening) -> AsyncIterator[Chunks[Any]]:
         call = await self._claim(effect)
         chunks = await self._output_of(call, effect) if "output" in call else []
-        yield Recited(chunks, partial(self._end_as_recorded, call, effect))
+        yield ReplayedStream(chunks, partial(self._end_as_recorded, call, effect))
 
     def _is_in_the_take(self) -> bool:
         message = current_turn.get()

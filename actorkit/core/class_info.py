@@ -26,7 +26,7 @@ class BuiltIn:
 
 
 @attrs.frozen
-class Blueprint:
+class ActorClassInfo:
     handlers: dict[Any, Handler]
     has_lifespan: bool
     scratchpad_type: Any
@@ -46,19 +46,19 @@ class Blueprint:
         return scratchpad
 
 
-def blueprint_of(cls: Any) -> Blueprint | None:
-    blueprint: Blueprint | None = getattr(cls, "_actorkit_blueprint", None)
-    return blueprint
+def class_info_of(cls: Any) -> ActorClassInfo | None:
+    class_info: ActorClassInfo | None = getattr(cls, "_actorkit_class_info", None)
+    return class_info
 
 
 def scratchpad_type(cls: type) -> Any:
     """The `S` of `Actor[S]`, followed through generic base classes."""
     for base in vars(cls).get("__orig_bases__", ()):
         origin = get_origin(base)
-        if (inherited := blueprint_of(origin)) is not None:
+        if (inherited := class_info_of(origin)) is not None:
             given = dict(zip(origin.__parameters__, get_args(base), strict=False))
             return given.get(inherited.scratchpad_type, inherited.scratchpad_type)
-    kinds = (known.scratchpad_type for base in cls.__bases__ if (known := blueprint_of(base)))
+    kinds = (known.scratchpad_type for base in cls.__bases__ if (known := class_info_of(base)))
     return next((kind for kind in kinds if not isinstance(kind, TypeVar)), None)
 
 
@@ -78,7 +78,7 @@ def _default(path: str, actor: str, kind: Any) -> Any:
 
 
 def scratchpad_type_of(actor: Any) -> Any:
-    kind = actor._actorkit_blueprint.scratchpad_type
+    kind = actor._actorkit_class_info.scratchpad_type
     if kind is None or kind is Any or isinstance(kind, TypeVar):
         kind = Any if actor.scratchpad is None else type(actor.scratchpad)
     return resolved(kind, type(actor))

@@ -19,7 +19,7 @@ from ..core.message import current_origin
 from ..durable.current import storage_of
 from ..durable.store import DAY, Change, Record
 from ..durable.transport import Transport
-from ..waitgraph import Watched, current_strand
+from ..waitgraph import Watched, current_wait_node
 
 if TYPE_CHECKING:
     from ..durable.storage import Storage
@@ -81,7 +81,7 @@ class GuardState(Watchable):
 
     def emit(self, kind: EventKind, outcome: str, detail: str | None = None) -> None:
         if (runtime := current_runtime.get()) is not None:
-            path, within = current_strand().name, current_origin()
+            path, within = current_wait_node().name, current_origin()
             runtime.events.emit(
                 kind, path, name=self.title, outcome=outcome, detail=detail, within=within
             )
@@ -90,14 +90,14 @@ class GuardState(Watchable):
 State = TypeVar("State", bound=GuardState)
 
 
-class Lasting(Generic[State]):
+class StatefulGuard(Generic[State]):
     def __init__(self, kind: str, name: str | None, make: Callable[[Loop], State]) -> None:
         self._owner = None if name is None else f"/{kind}/{name}"  # No actor's path begins so.
         self._make = make
         self._state: State | None = None
 
     async def state(self) -> State:
-        loop, state = current_strand().loop, self._state
+        loop, state = current_wait_node().loop, self._state
         if state is None or state.loop is not loop:
             if state is not None and state.has_waiters() and state.loop.runs_in_another_thread():
                 raise RuntimeError(
@@ -127,7 +127,7 @@ class Lasting(Generic[State]):
 
 async def wait_for(what: str, news: Watchable, until: float) -> None:
     """It shows in the tree. Time ends it, so it is never part of a deadlock."""
-    with Watched(current_strand(), {}, f"waits for {what}", tuple, breakable=False):
+    with Watched(current_wait_node(), {}, f"waits for {what}", tuple, breakable=False):
         with anyio.move_on_at(until + _MARGIN):
             await news.changed()
 

@@ -22,7 +22,7 @@ _KEPT_IN_MEMORY = 1000
 _PAGE = 500
 
 
-class Book(Watchable):
+class ReceiptLog(Watchable):
     def __init__(self, records: Records, plan: Plan) -> None:
         super().__init__()
         self.records, self._plan, self.path = records, plan, plan.path

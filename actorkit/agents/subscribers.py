@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 from ..core.turns import Turns
+from .current import own_turns
 from .messages import Delta, Message
-from .whereabouts import own_turns
 
 if TYPE_CHECKING:
     from .approvals import Approval
@@ -22,7 +22,7 @@ _PATIENCE = 10
 """For how long in all a durable run waits for its reader, on whom it must not depend."""
 
 
-class Audience:
+class Subscribers:
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
         self._patience = _PATIENCE if turns.inbox.durable else math.inf
@@ -49,8 +49,8 @@ async def in_public(participant: Participant[Any], run: Callable[[], Awaitable[T
             "run_stream is read only through ref.stream. To do more around a run, override `run`,"
             " which run_stream calls"
         )
-    participant._actorkit_audience = Audience(turns)
+    participant._actorkit_subscribers = Subscribers(turns)
     try:
         return await run()
     finally:
-        participant._actorkit_audience = None
+        participant._actorkit_subscribers = None

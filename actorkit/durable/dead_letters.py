@@ -13,8 +13,8 @@ from . import kinds
 from .inbox import DurableInbox
 from .revising import revise
 from .store import Change, Conflict, Expect, Record
+from .stored_message import StoredMessage, message_from
 from .subject import Subject
-from .ticket import Ticket, message_from
 
 if TYPE_CHECKING:
     from .storage import Storage
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _OF_THE_FIRST_TRY = ("deaths", "progress", "cut", "due", "interrupted")
 
 
-class Letters:
+class DeadLetterStore:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._earlier: dict[str, Record | DeadLetter] = {}
@@ -40,20 +40,24 @@ class Letters:
         self._earlier = {letter.id: letter for letter in letters}
         return letters
 
-    def write_for(self, ticket: Ticket, error: BaseException) -> tuple[str, list[Change]]:
+    def write_for(
+        self, stored_message: StoredMessage, error: BaseException
+    ) -> tuple[str, list[Change]]:
         storage = self._storage
         id, now = storage.new_key(), storage.runtime.now()
         expires = now + storage.retention.dead_letters
-        message = {name: it for name, it in ticket.fields.items() if name not in _OF_THE_FIRST_TRY}
+        message = {
+            name: it for name, it in stored_message.fields.items() if name not in _OF_THE_FIRST_TRY
+        }
         letter = {
-            "path": ticket.inbox.path,
+            "path": stored_message.inbox.path,
             "time": now,
-            "message": message | {"turn": ticket.turn},
+            "message": message | {"turn": stored_message.turn},
         }
         letter["error"] = encode_error(storage.codec, error)
         # What failed is tried anew. So is a wait, whose signal has been given back, unless it is
         # inside a call that will not run again.
-        recorded = ticket.journal.steps
+        recorded = stored_message.journal.steps
         done = {id for id, step in recorded.items() if "value" in step.fields}
         steps = {
             id: {name: it for name, it in step.fields.items() if name != "error"}
@@ -91,21 +95,23 @@ class Letters:
             fields = kinds.parse(record)["message"] | {"told": True, "time": storage.runtime.now()}
             if inbox.knows_id(fields.get("id")):
                 del fields["id"]
-            ticket = inbox.open_ticket(message_from(inbox, fields), storage.new_key(), fields)
+            stored_message = inbox.open_stored_message(
+                message_from(inbox, fields), storage.new_key(), fields
+            )
             for step_id, step in ({} if steps is None else kinds.parse(steps)).items():
-                ticket.journal.restore(step_id, step, written=False)
+                stored_message.journal.restore(step_id, step, written=False)
             changes = [Expect("", kinds.LETTER, id, record.data), *more]
             changes += [
                 kinds.delete_one("", kind, id) for kind in (kinds.LETTER, kinds.LETTER_STEPS)
             ]
-            if ticket.id is not None:
+            if stored_message.id is not None:
                 changes.append(
-                    kinds.delete_one(inbox.path, kinds.REPLY, kinds.reply_key(ticket.id))
+                    kinds.delete_one(inbox.path, kinds.REPLY, kinds.reply_key(stored_message.id))
                 )
-            write = ticket.journal.write(changes)
-            inbox.queue_again(ticket.message, first=False)
+            write = stored_message.journal.write(changes)
+            inbox.queue_again(stored_message.message, first=False)
             try:
-                await inbox.stored_or_void(ticket, write)
+                await inbox.stored_or_void(stored_message, write)
             except Conflict:  # Somebody else was quicker.
                 return False
         self._earlier.pop(id, None)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from ..base import DataError, StoreError
 from ..codec import (
-    SHELVED,
+    ENTRIES_KEY,
     Codec,
     Entries,
     Json,
-    Misfit,
     Pair,
+    TypeMismatch,
     difference,
     dumps,
     pack,
@@ -86,7 +86,7 @@ class Save:
             ]
 
 
-class _Shelver:
+class _EntryWriter:
     """Finds the collections in one record, and writes what has changed in them."""
 
     def __init__(self, save: Save, before: Sequence[Shelf]) -> None:
@@ -95,7 +95,7 @@ class _Shelver:
         self._save = save
         self._originals: dict[str, Any] = {}
 
-    def shelve(self, collection: Any, entry_type: Any) -> Json:
+    def store_entries(self, collection: Any, entry_type: Any) -> Json:
         version: Version = collection._draft.checkpoint().base
         shelf, is_table = self._shelf_for(version), isinstance(collection, Table)
         if shelf.version is not version:
@@ -107,18 +107,22 @@ class _Shelver:
             for key, old in before.items():
                 try:
                     self._replace(shelf, key, old, version.get(key), entry_type, is_table)
-                except Misfit as misfit:
+                except TypeMismatch as mismatch:
                     index = f"{key!r:.60}" if is_table else key - collection._start
-                    inner = misfit.place.removeprefix("[1]") if is_table else misfit.place
-                    misfit.place = f"[{index}]{inner}"
+                    inner = mismatch.place.removeprefix("[1]") if is_table else mismatch.place
+                    mismatch.place = f"[{index}]{inner}"
                     raise
             self._save.updates.append(partial(setattr, shelf, "version", version))
         self.shelves.append(shelf)
         self._originals[shelf.id] = collection
-        return {SHELVED: shelf.id, "of": "Table" if is_table else "Log", "size": len(collection)}
+        return {
+            ENTRIES_KEY: shelf.id,
+            "of": "Table" if is_table else "Log",
+            "size": len(collection),
+        }
 
     def original(self, marker: Json) -> Any:
-        return self._originals[marker[SHELVED]]
+        return self._originals[marker[ENTRIES_KEY]]
 
     def _shelf_for(self, version: Version) -> Shelf:
         for index, shelf in enumerate(self.unclaimed):
@@ -146,7 +150,7 @@ class _Shelver:
         if new is None or (old is not None and difference(old[1], new[1], exactly=True) is None):
             return
         place, value = new
-        inside = _Shelver(save, shelf.inner.get(place, ()))
+        inside = _EntryWriter(save, shelf.inner.get(place, ()))
         _, text = save.codec.write(Pair((key, value)) if is_table else value, kind, inside)
         self._put(shelf, place, text, replaces=old is not None)
         save.drop(inside.unclaimed)
@@ -168,7 +172,7 @@ def _superseded_by(record: Record) -> Garbage:
     return int(revision), Delete(record.owner, kinds.ENTRY, f"{prefix}/", f"{prefix}/{last:012}")
 
 
-class State:
+class StoredScratchpad:
     def __init__(self, codec: Codec, path: str, kind: Any, version: int) -> None:
         self._codec, self._path, self._kind, self._version = codec, path, kind, version
         self._title = f"{path}: scratchpad"
@@ -194,8 +198,8 @@ class State:
         save = Save(self._codec, self._path, revision)
         try:
             text, shelves = self._write(scratchpad, save)
-        except Misfit as misfit:
-            raise refusal(self._title, misfit) from misfit.__cause__
+        except TypeMismatch as mismatch:
+            raise refusal(self._title, mismatch) from mismatch.__cause__
         if id == self.id and hash(text) == self._text_hash and not save.changes:
             return save
         head = (
@@ -217,10 +221,10 @@ class State:
     def _write(self, scratchpad: object, save: Save) -> tuple[str, Sequence[Shelf]]:
         if not self._shelves and (text := self._codec.flat_text(scratchpad, self._kind)):
             return text, ()
-        shelver = _Shelver(save, self._shelves)
-        _, text = self._codec.write(scratchpad, self._kind, shelver)
-        save.drop(shelver.unclaimed)
-        return text, shelver.shelves
+        entry_store = _EntryWriter(save, self._shelves)
+        _, text = self._codec.write(scratchpad, self._kind, entry_store)
+        save.drop(entry_store.unclaimed)
+        return text, entry_store.shelves
 
     def _take_up(self, *state: Any) -> None:
         self.id, self._handler, self._revisions, self._shelves, self._garbage, self._text_hash = (
@@ -326,14 +330,14 @@ class _Inliner:
             return [self.inline(item, shelves) for item in data]
         if not isinstance(data, dict):
             return data
-        if SHELVED not in data:
+        if ENTRIES_KEY not in data:
             return {key: self.inline(item, shelves) for key, item in data.items()}
-        shelves.append(shelf := Shelf(data[SHELVED]))
+        shelves.append(shelf := Shelf(data[ENTRIES_KEY]))
         entries = Entries()
         entries.places, entries.of_table = [], data["of"] == "Table"
         for place, record in self._records_of(shelf):
             entry = kinds.parse(record)
-            if SHELVED in record.data:
+            if ENTRIES_KEY in record.data:
                 entry = self.inline(entry, shelf.inner.setdefault(place, []))
             entries.append(entry)
             entries.places.append(place)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Sends(Route):
+class JournalRoute(Route):
     """The route of a durable turn. It answers from the journal, or sends and records."""
 
     def __init__(self, journal: Journal) -> None:
@@ -146,7 +146,7 @@ class Sends(Route):
         return journal.running and inbox.durable and inbox.runtime is journal.turns.runtime
 
     def _id_of(self, step: Step) -> str:
-        return f"{kinds.COLLECTED}{self._journal.ticket.turn}/{step.id}"
+        return f"{kinds.COLLECTED}{self._journal.stored_message.turn}/{step.id}"
 
     def _forget_reply(self, ref: Ref[Any], step: Step) -> None:
         if step.finished and step.fields.get("sent"):

@@ -18,7 +18,7 @@ from supervisors.life import Watchable
 
 if TYPE_CHECKING:
     from ..core.runtime import Runtime
-    from .ticket import Ticket
+    from .stored_message import StoredMessage
 
 _MOST = 5
 _ISOLATED_FROM = 3
@@ -29,69 +29,70 @@ _LONGEST_WAIT = 300
 class _Suspects(Watchable):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
-        self.running: dict[Ticket, bool] = {}
+        self.running: dict[StoredMessage, bool] = {}
         """For each, whether it runs in isolation."""
 
-    def in_the_way(self, is_isolated: bool) -> list[Ticket]:
+    def in_the_way(self, is_isolated: bool) -> list[StoredMessage]:
         return [other for other, isolated in self.running.items() if isolated or is_isolated]
 
-    async def admit(self, ticket: Ticket, is_isolated: bool) -> None:
+    async def admit(self, stored_message: StoredMessage, is_isolated: bool) -> None:
         with anyio.move_on_after(_LONGEST_WAIT):
             while self.in_the_way(is_isolated):
                 await self.changed()
         for other in self.in_the_way(is_isolated):
-            excuse(other)
-        self.running[ticket], ticket.is_running_as_suspect = is_isolated, True
+            reset_crash_count(other)
+        self.running[stored_message], stored_message.is_running_as_suspect = is_isolated, True
 
 
-async def count(ticket: Ticket) -> None:
+async def count(stored_message: StoredMessage) -> None:
     """Before the first run of a suspect in this process. It may give the message its verdict."""
-    fields, progress = ticket.fields, ticket.journal.progress()
-    deaths = fields.get("deaths", int(ticket.inbox.storage.follows_a_kill))
+    fields, progress = stored_message.fields, stored_message.journal.progress()
+    deaths = fields.get("deaths", int(stored_message.inbox.storage.follows_a_kill))
     if deaths:
         fields["cut"] = True
     if progress > fields.get("progress", 0):
         deaths = 0
     if deaths >= _MOST:
         text = f"the process died {deaths} times in a row while it ran, and it recorded nothing new"
-        ticket.verdict = ("died", RuntimeError(text))
+        stored_message.verdict = ("died", RuntimeError(text))
     else:
         if deaths:
-            await ticket.inbox.runtime.service(_Suspects).admit(ticket, deaths >= _ISOLATED_FROM)
+            await stored_message.inbox.runtime.service(_Suspects).admit(
+                stored_message, deaths >= _ISOLATED_FROM
+            )
         fields |= {"deaths": deaths + 1, "progress": progress}
-        ticket.suspect = False
-        await ticket.write([], rewrite=True).wait()
+        stored_message.suspect = False
+        await stored_message.write([], rewrite=True).wait()
 
 
-def end_isolation(ticket: Ticket) -> None:
+def end_isolation(stored_message: StoredMessage) -> None:
     """Its turn has ended, made progress or begun to wait, so other suspects may run."""
-    if ticket.is_running_as_suspect:
-        ticket.is_running_as_suspect = False
-        suspects = ticket.inbox.runtime.service(_Suspects)
-        del suspects.running[ticket]
+    if stored_message.is_running_as_suspect:
+        stored_message.is_running_as_suspect = False
+        suspects = stored_message.inbox.runtime.service(_Suspects)
+        del suspects.running[stored_message]
         suspects.notify()
 
 
-def excuse(ticket: Ticket) -> None:
+def reset_crash_count(stored_message: StoredMessage) -> None:
     """It waits for others, so a death now is not its doing."""
-    end_isolation(ticket)
-    if ticket.fields.get("deaths") and not ticket.ending:
-        ticket.fields["deaths"] = 0
-        ticket.write([], rewrite=True)
+    end_isolation(stored_message)
+    if stored_message.fields.get("deaths") and not stored_message.ending:
+        stored_message.fields["deaths"] = 0
+        stored_message.write([], rewrite=True)
 
 
-def cut_off(ticket: Ticket, crash: BaseException | None) -> None:
+def cut_off(stored_message: StoredMessage, crash: BaseException | None) -> None:
     """Its turn was stopped in good order, unless that was by its own `sys.exit`."""
-    fields = ticket.fields
-    if ticket.has_run:
+    fields = stored_message.fields
+    if stored_message.has_run:
         fields["cut"] = True
     if isinstance(crash, SystemExit):
         fields["deaths"] = max(fields.get("deaths", 0), 1)
-    elif not (
-        ticket.suspect and fields.get("deaths")
-    ):  # A suspect that only waited keeps its count.
+    elif not (stored_message.suspect and fields.get("deaths")):
+        # A suspect that only waited keeps its count.
         fields["deaths"] = 0
-    if ticket.storing is not None:
-        ticket.write([], rewrite=True)
-        if ticket.journal.has_unwritten():
-            ticket.journal.write()
+    if stored_message.storing is not None:
+        stored_message.write([], rewrite=True)
+        if stored_message.journal.has_unwritten():
+            stored_message.journal.write()
