@@ -138,7 +138,8 @@ class Cell(Supervised):
     def _open_inbox(self) -> None:
         inbox = self.turns.inbox
         inbox.takers.append(self.turns)
-        inbox.wants_context |= bool(program_values_in(self.context))
+        if values := program_values_in(self.context):
+            inbox.variables = [*(dict(inbox.variables) | values).items()]
         if self._owns_inbox():
             inbox.node = self
         inbox.register()

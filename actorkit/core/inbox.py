@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextvars import copy_context
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +17,10 @@ from ..waitgraph import WaitList, WaitNode, Watched, current_wait_node, recheck_
 from .deduplication import Deduplicator
 from .delays import Delays
 from .handlers import Handler, Kind, misuse
-from .message import PLAIN, Message, Options, current_turn
+from .message import PLAIN, Message, Options, Snapshot, current_turn
 from .runtime import Runtime
 from .signals import Key, Signal, Signals
-from .turn_context import program_values_in
+from .turn_context import UNSET, take_snapshot
 
 if TYPE_CHECKING:
     from .turns import Turns
@@ -42,7 +41,7 @@ class Inbox(Watchable):
         "sleepers",
         "waits",
         "closed",
-        "wants_context",
+        "variables",
         "_deduplicator",
         "_delays",
         "_signals",
@@ -67,7 +66,9 @@ class Inbox(Watchable):
         self.takers: list[Turns] = []
         self.sleepers: list[Future] = []
         self.waits: WaitList = {}
-        self.closed = self.wants_context = False
+        self.closed = False
+        self.variables: Snapshot = ()
+        """The context variables that turns take from senders, with the last sender's values."""
         # Most actors never need these three.
         self._deduplicator: Deduplicator | None = None
         self._delays: Delays | None = None
@@ -116,8 +117,12 @@ class Inbox(Watchable):
         message.options = options
         message.origin = None if turn is None else turn.as_origin()
         message.reply = message.taker = None
-        if self.wants_context:
-            message.variables = program_values_in(copy_context())
+        if self.variables:  # Messages share one snapshot for as long as no value changes.
+            for variable, value in self.variables:
+                if variable.get(UNSET) is not value:
+                    self.variables = take_snapshot(dict(self.variables))
+                    break
+            message.variables = self.variables
         return message
 
     def offer(self, message: Message) -> bool:

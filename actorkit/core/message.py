@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -31,6 +32,9 @@ class Options:
 
 
 PLAIN = Options()
+
+Snapshot = Sequence[tuple[ContextVar[object], object]]
+"""Context variables with their values."""
 
 
 class Origin(NamedTuple):
@@ -80,7 +84,7 @@ class Message:
     reply: Reply | None
     taker: Turns | None
     """The actor that is handling it at this moment."""
-    variables: dict[ContextVar[object], object]
+    variables: Snapshot
     """The sender's values. It is set only if the actor's turns take any from their senders."""
 
     @property

@@ -14,23 +14,36 @@ The names of our own variables begin with the name of the package, and they pass
 from __future__ import annotations
 
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
 from ..base import run_each_step_with
-from .message import Message, current_turn
+from .message import Message, Snapshot, current_turn
 
 _INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")
 _SWITCH = object()
 
 _Values = dict[ContextVar[Any], object]
+UNSET = object()
+"""In a snapshot, the value of a variable that has none."""
 
 
 class TurnContexts:
     """The contexts of the turns of one life. Make it in the actor's task, before the lifespan."""
 
-    __slots__ = ("clean_size", "_inherited", "_path", "_at_start", "_fixed", "_base", "_current")
+    __slots__ = (
+        "clean_size",
+        "_inherited",
+        "_path",
+        "_at_start",
+        "_fixed",
+        "_base",
+        "_current",
+        "_applied",
+        "_expected",
+        "_size",
+    )
 
     def __init__(self, path: str) -> None:
         self._path, self._at_start = path, program_values_in(copy_context())
@@ -42,6 +55,10 @@ class TurnContexts:
         self._inherited = [each for each in self._at_start if each not in self._fixed]
         self.clean_size = -1
         """The size of a context that needs no replacing, or -1 if its size cannot show that."""
+        self._applied: Snapshot | None = None
+        self._expected: Snapshot = ()
+        self._size = -1
+        """These describe the last switch: the sender's values, all values, and the size."""
         _of_this_actor.set(self)
 
     def drive(self, turn_loop: Coroutine[object, None, None]) -> Awaitable[None]:
@@ -65,15 +82,32 @@ class TurnContexts:
 
         return run_each_step_with(run_step, turn_loop)
 
+    def must_switch(self, message: Message) -> bool:
+        """False if the last turn had the same values, and has changed none of them."""
+        if len(copy_context()) != self._size:
+            return True
+        if self._inherited and getattr(message, "variables", None) is not self._applied:
+            return True
+        for variable, value in self._expected:  # noqa: SIM110 (`any` would slow down every tell)
+            if variable.get(UNSET) is not value:
+                return True
+        return False
+
     @types.coroutine
     def switch(self, message: Message, of_the_system: Context) -> Generator[object, None, None]:
         """Go on in a new context, without suspending. A stored message has no sender's context."""
         assert self._base is not None
-        self._current = self._base.copy()
+        self._current = current = self._base.copy()
         if self._inherited:
-            source = getattr(message, "variables", of_the_system)
-            values = {each: source[each] for each in self._inherited if each in source}
-            self._current.run(_set_all, values)
+            self._applied = getattr(message, "variables", None)
+            source = of_the_system if self._applied is None else dict(self._applied)
+            values = {each: source.get(each, UNSET) for each in self._inherited}
+            current.run(_set_all, {key: it for key, it in values.items() if it is not UNSET})
+        if self.clean_size < 0:
+            self._expected = [
+                (it, current.get(it, UNSET)) for it in (*self._inherited, *self._fixed)
+            ]
+            self._size = len(current)
         yield _SWITCH
 
     def _set_by_lifespans(self, now: _Values) -> _Values:
@@ -90,6 +124,10 @@ _of_this_actor: ContextVar[TurnContexts | None] = ContextVar("actorkit.turn_cont
 
 def program_values_in(context: Context) -> _Values:
     return {key: it for key, it in context.items() if not key.name.startswith(_INFRASTRUCTURE)}
+
+
+def take_snapshot(variables: Iterable[ContextVar[object]]) -> Snapshot:
+    return [(variable, variable.get(UNSET)) for variable in variables]
 
 
 def _set_all(values: _Values) -> None:

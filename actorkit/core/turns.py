@@ -251,7 +251,7 @@ class Turns:
                 self.message = message
                 message.taker = self
                 self.began = now
-                if len(copy_context()) != clean_size:
+                if len(copy_context()) != clean_size and self.contexts.must_switch(message):
                     await self.contexts.switch(message, runtime.root.context)
                 current_turn.set(message)
                 deadline.at = due = now + handler.timeout

@@ -106,6 +106,17 @@ async def test_what_a_turn_sets_ends_with_it_and_the_lifespans_value_stays(start
             assert await ref.ask(Desk.who) == ("nobody", kept)
 
 
+async def test_each_turn_of_a_burst_starts_from_its_own_senders_value(start):
+    user.set("the spawner")
+    async with open_system(store=MemoryStore()) as system:
+        desk = await start(system, Desk)
+        for name in ("ann", "ann", "bob", "the spawner"):
+            user.set(name)
+            await desk.tell(Desk.log_in, "an intruder")
+            assert await desk.ask(Desk.who) == (name, "none")
+            assert await desk.ask(Desk.who) == (name, "none")
+
+
 async def test_children_keep_the_values_of_their_parents_lifespan():
     async with open_system() as system:
         await (await system.spawn(Connected, name="parent")).ask(Connected.hire)
