@@ -138,7 +138,7 @@ class _UnionCodec(TypeCodec):
         return {tag: [codec for codec in self.members if codec.tag == tag] for tag in tags}
 
     def write(self, value: Any) -> Json:
-        mismatchs = []
+        mismatches = []
         for codec in self.members:
             if codec.holds(value):
                 if len(self._by_tag[codec.tag]) > 1:
@@ -146,21 +146,21 @@ class _UnionCodec(TypeCodec):
                 try:
                     return codec.write(value)
                 except TypeMismatch as mismatch:
-                    mismatchs.append(mismatch)
-        raise mismatchs[0] if mismatchs else self.wrong_value(value)
+                    mismatches.append(mismatch)
+        raise mismatches[0] if mismatches else self.wrong_value(value)
 
     def read(self, data: Json) -> Any:
-        mismatchs = []
+        mismatches = []
         for codec in self._by_tag.get(tag_of(data)) or self._substitutes_for(data):
             try:
                 return codec.read(data)
             except TypeMismatch as mismatch:
-                mismatchs.append(mismatch)
-        if not mismatchs:
+                mismatches.append(mismatch)
+        if not mismatches:
             raise self.wrong_data(data)
-        if len(mismatchs) > 1 and not mismatchs[0].place:
+        if len(mismatches) > 1 and not mismatches[0].place:
             raise TypeMismatch(f"is declared as {name_of_type(self.kind)}, none of which fits")
-        raise mismatchs[0]
+        raise mismatches[0]
 
     def _substitutes_for(self, data: Json) -> list[TypeCodec]:
         """No member has the stored type. Another may take its place, if there is no choice."""

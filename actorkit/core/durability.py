@@ -56,6 +56,9 @@ class Durability(Protocol):
     ) -> None: ...
     def is_family(self, node: Node) -> bool: ...
     def member_keys(self, path: str) -> AsyncIterator[str]: ...
+    def is_member(self, path: str) -> bool:
+        """Whether the path is directly below a family, even one that is stopping."""
+
     def can_wake(self, path: str) -> bool:
         """Whether an actor with this path is started on demand in this process."""
 

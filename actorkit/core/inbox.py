@@ -315,6 +315,7 @@ class Inbox(Watchable):
 
     def unregister(self) -> None:
         self.close()
+        self.variables = ()  # A ref may outlive the actor, and must not keep these values alive.
         if self.runtime.inboxes.get(self.path) is self:
             del self.runtime.inboxes[self.path]
 

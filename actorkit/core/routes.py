@@ -56,7 +56,7 @@ class Route:
     def stream(
         self, ref: Ref[Any], method: Method, arguments: Arguments
     ) -> AbstractAsyncContextManager[Chunks[Any]]:
-        if ref._runtime.can_wake(ref.path):
+        if ref._runtime.is_member(ref.path):
             return _stream_once_awake(ref, method, arguments)
         return _open_stream(ref, ref._find(), method, arguments)
 

@@ -148,13 +148,14 @@ class Runtime(Tree):
             if self.is_known(path):
                 wait.wake()
 
-    def can_wake(self, path: str) -> bool:
-        return self.durability is not None and self.durability.can_wake(path)
+    def is_member(self, path: str) -> bool:
+        return self.durability is not None and self.durability.is_member(path)
 
     def can_reach(self, path: str) -> bool:
         """Whether the actor is running in this process, or can be woken here."""
-        inbox = self.inboxes.get(path)
-        return (inbox is not None and not inbox.closed) or self.can_wake(path)
+        if (inbox := self.inboxes.get(path)) is not None and not inbox.closed:
+            return True
+        return self.durability is not None and self.durability.can_wake(path)
 
     def is_known(self, path: str) -> bool:
         return self.can_reach(path) or self.route_to(path) is not None

@@ -161,6 +161,9 @@ class Storage:
     def member_keys(self, path: str) -> MemberKeys:
         return MemberKeys(self, path)
 
+    def is_member(self, path: str) -> bool:
+        return self.family_of(path) is not None
+
     def can_wake(self, path: str) -> bool:
         family = self.family_of(path)
         return family is not None and not family.leaving and family.is_ours(path.rpartition("/")[2])

@@ -46,7 +46,7 @@ class Topic(Generic[E]):
         inbox = None
         if (cluster := cluster_of(ref._runtime)) is not None and self._is_named:
             cluster.listen(self.name, self._take_from_afar)
-        if not ref._runtime.can_wake(ref.path) and ref._runtime.route_to(ref.path) is None:
+        if not ref._runtime.is_member(ref.path) and ref._runtime.route_to(ref.path) is None:
             inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
         if len(self._subscriptions) >= self._prune_at:
             self._prune()

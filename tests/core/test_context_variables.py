@@ -1,5 +1,7 @@
 """A turn never sees the context variables of another request."""
 
+import gc
+import weakref
 from contextlib import asynccontextmanager
 from contextvars import Context, ContextVar
 
@@ -115,6 +117,22 @@ async def test_each_turn_of_a_burst_starts_from_its_own_senders_value(start):
             await desk.tell(Desk.log_in, "an intruder")
             assert await desk.ask(Desk.who) == (name, "none")
             assert await desk.ask(Desk.who) == (name, "none")
+
+
+async def test_a_stopped_actor_lets_go_of_its_last_senders_value():
+    class Account:
+        pass
+
+    user.set("the spawner")
+    async with open_system() as system:
+        desk, account = await system.spawn(Desk), Account()
+        token, is_alive = user.set(account), weakref.ref(account)
+        await desk.ask(Desk.who)
+        user.reset(token)
+        await desk.stop()
+        Desk.seen = account = None
+        gc.collect()
+        assert is_alive() is None
 
 
 async def test_children_keep_the_values_of_their_parents_lifespan():

@@ -336,3 +336,23 @@ async def test_a_member_that_waits_without_a_timeout_is_not_woken_by_a_reopening
                 await users["ann"].tell(Clerk.work)
             await anyio.sleep(100)
     assert runs == ["ann"]
+
+
+async def test_a_sleeping_member_can_be_subscribed_while_its_family_stops():
+    topic, subscribed = Topic(str), []
+
+    class Reader(Actor):
+        @asynccontextmanager
+        async def lifespan(self):
+            yield
+            topic.subscribe(readers["asleep"], Reader.read)
+            subscribed.append(self.key)
+
+        @handler
+        async def read(self, news: str) -> None:
+            pass
+
+    async with open_system(store=MemoryStore()) as system:
+        readers = await system.family(Reader, name="readers")
+        await readers["awake"].ask(Reader.read, "hello")
+    assert subscribed == ["awake"]
