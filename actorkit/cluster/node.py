@@ -59,7 +59,7 @@ class OwnNode:
         )
         self._server = RequestServer(storage, local, channel)
         self._cycles = Cycles(runtime, self._calls, self._server, channel)
-        self._sending = ClusterRoute(storage, placement, local, outbox, self._calls, channel)
+        self._route = ClusterRoute(storage, placement, local, outbox, self._calls, channel)
         self._sharing = Sharing(storage, placement, channel)
         self.update, self.claim, self.settle = (
             self._sharing.update,
@@ -81,7 +81,7 @@ class OwnNode:
             raise StoreError("this node could not join its cluster: is the store writable?")
         self._storage.writer.on_fenced = self.placement.lose_the_lease
         self._storage.cluster = self
-        self._runtime.routes.append(self._sending)
+        self._runtime.routes.append(self._route)
 
     def start(self) -> None:
         self._has_started = True
@@ -154,10 +154,10 @@ class OwnNode:
         self._cycles.send_probes()
 
     def is_durable(self, path: str) -> bool:
-        return self.placement.unit_of(path) is not None
+        return self._route.is_placed(path)
 
     async def order(self, path: str, verb: str, argument: Json = None) -> Any:
-        return await self._sending.order(path, verb, argument)
+        return await self._route.order(path, verb, argument)
 
     def offered(self) -> list[str]:
         return list(self.placement.kinds)
@@ -165,7 +165,7 @@ class OwnNode:
     async def forget_on_other_nodes(self, subject: Subject) -> None:
         await self.placement.settle()  # A node may have just joined.
         for node in sorted(self.placement.membership.beats.keys() - {self._channel.name}):
-            await self._sending.forget(node, subject)
+            await self._route.forget(node, subject)
 
     # Placing.
 

@@ -56,9 +56,11 @@ class TurnContexts:
         self.clean_size = -1
         """The size of a context that needs no replacing, or -1 if its size cannot show that."""
         self._applied: Snapshot | None = None
+        """The sender's values from which the current context was made."""
         self._expected: Snapshot = ()
+        """The values that the current context had when it was made."""
         self._size = -1
-        """These describe the last switch: the sender's values, all values, and the size."""
+        """How many variables the current context had when it was made."""
         _of_this_actor.set(self)
 
     def drive(self, turn_loop: Coroutine[object, None, None]) -> Awaitable[None]:
@@ -104,9 +106,7 @@ class TurnContexts:
             values = {each: source.get(each, UNSET) for each in self._inherited}
             current.run(_set_all, {key: it for key, it in values.items() if it is not UNSET})
         if self.clean_size < 0:
-            self._expected = [
-                (it, current.get(it, UNSET)) for it in (*self._inherited, *self._fixed)
-            ]
+            self._expected = current.run(take_snapshot, [*self._inherited, *self._fixed])
             self._size = len(current)
         yield _SWITCH
 
