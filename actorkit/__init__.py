@@ -3,6 +3,7 @@
 from mailboxes import MailboxFull
 from supervisors import Backoff, GaveUp, RestartBudget
 
+from .actors import Actor, Family, Parent, Supervisor, System, TreeNode
 from .base import (
     ActorCrashed,
     ActorStopped,
@@ -14,38 +15,27 @@ from .base import (
     StoreError,
     StreamRestarted,
 )
-from .core.actor import Actor
-from .core.checkpoints import Checkpoint
-from .core.events import DeadLetter, Event
-from .core.family import Family
-from .core.handlers import handler, query
-from .core.parent import Parent, Supervisor
-from .core.ref import Ref
-from .core.signals import Signal
-from .core.system import System
-from .core.tree import TreeNode
-from .durable.store import Retention, Store
-from .flow.board import Board
-from .flow.branches import gather, named_branch, race
-from .flow.pipeline import Pipeline
-from .flow.pool import Pool
-from .flow.results import Done, Failed
-from .flow.topic import Topic
+from .core import Checkpoint, DeadLetter, Event, Ref, Signal, handler, query
+from .flow import Board, Done, Failed, Pipeline, Pool, Topic, gather, named_branch, race
 from .opening import open_system
-from .store.memory import MemoryStore
-from .store.postgres import PostgresStore
-from .store.sqlite import SQLiteStore
-from .tools.baseline import Baseline
-from .tools.breaker import Breaker, BreakerOpen
-from .tools.classifier import Diagnosis, classify
-from .tools.idempotency import idempotency_key
-from .tools.progress import report_progress
-from .tools.rate_limit import RateLimit
-from .tools.read_only import ReadOnly, read_only
-from .tools.retry import Retry
-from .tools.semaphore import Semaphore
-from .tools.shared import shared
-from .tools.tool import Tool, tool
+from .store import MemoryStore, PostgresStore, Retention, SQLiteStore, Store
+from .tools import (
+    Baseline,
+    Breaker,
+    BreakerOpen,
+    Diagnosis,
+    RateLimit,
+    ReadOnly,
+    Retry,
+    Semaphore,
+    Tool,
+    classify,
+    idempotency_key,
+    read_only,
+    report_progress,
+    shared,
+    tool,
+)
 from .values import Log, Table
 
 __all__ = [

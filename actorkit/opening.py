@@ -7,26 +7,22 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from supervisors.life import current_life
-from supervisors.policy import Backoff, Exhausted, Policy, RestartBudget, Strategy, check_seconds
+from supervisors import Backoff, RestartBudget
+from supervisors.lowlevel import Exhausted, Policy, Strategy, current_incarnation
+from supervisors.utils import check_seconds
 
-from .base import needs_extra
-from .cluster.settings import Cluster
-from .core.current import current_runtime
-from .core.events import Sink
-from .core.runtime import Runtime
-from .core.sigterm import stop_on_sigterm
-from .core.system import System
-from .durable.store import Retention, Store
-from .store.places import store_at
-from .tools.classifier import Classifier
+from .actors import System
+from .cluster import Cluster, join_cluster
+from .core import Runtime, Sink, current_runtime, noted, stop_on_sigterm
+from .durable import Purger, open_storage
+from .store import Retention, Store, store_at
+from .tools import Classifier
 from .tracing import Tracing
 from .waitgraph import default_reporter
 
 if TYPE_CHECKING:
-    from .cluster.node import OwnNode
-    from .durable.storage import Storage
-    from .durable.subject import Subject
+    from .cluster import OwnNode
+    from .durable import Storage, Subject
 
 # After SIGTERM, how much longer than the draining a cluster node may take to hand over its actors.
 _HANDOVER_SECONDS = 1.0
@@ -114,9 +110,9 @@ async def _open(
     outer = current_runtime.get()
     if outer is not None and outer.interceptor is not None and outer.interceptor.is_a_replay:
         raise RuntimeError("a replay cannot open another system: its tools would really run")
-    runtime, node = Runtime(policy, sinks), None
+    runtime, node = Runtime(policy, sinks, noted), None
     runtime.classifiers = classifiers
-    is_supervised = outer is not None and current_life.get() is not None
+    is_supervised = outer is not None and current_incarnation.get() is not None
     current_runtime.set(runtime)
     default_reporter.set(runtime.report_deadlock)
     try:
@@ -125,22 +121,15 @@ async def _open(
                 stop_on_sigterm(runtime.loop, is_supervised=is_supervised)
             )
             if store is not None:
-                from .durable.storage import Storage  # It is slow to import.
-
                 session = await stack.enter_async_context(
                     store._share() if cluster else store._own()
                 )
-                await (storage := Storage(runtime, session, retention)).open(
-                    is_shared=bool(cluster)
-                )
-                storage.purger.steps.append(_purge_trace)
+                storage = await open_storage(runtime, session, retention, is_shared=bool(cluster))
+                runtime.service(Purger).steps.append(_purge_trace)
                 if cluster is not None:
-                    with needs_extra("cluster", "A cluster"):
-                        from .cluster.node import join
-
-                    await (node := await stack.enter_async_context(join(storage, cluster))).open()
+                    node = await stack.enter_async_context(join_cluster(storage, cluster))
                 if trace is not None:
-                    from .trace.recorder import start_recording
+                    from .trace import start_recording
 
                     await start_recording(runtime, trace)
             async with runtime.open():
@@ -179,6 +168,6 @@ async def _drain_briefly(runtime: Runtime, node: "OwnNode | None", seconds: floa
 
 async def _purge_trace(storage: "Storage", subject: "Subject") -> None:
     """It runs with `trace=None` too, because an earlier system may have kept a trace."""
-    from .trace.purging import purge_trace
+    from .trace import purge_trace
 
     await purge_trace(storage, subject)

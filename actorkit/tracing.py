@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
 Redact = Callable[[str, str], str]
 

@@ -19,8 +19,7 @@ from typing import Annotated
 
 import attrs
 import uvicorn
-from fastapi import Body, Depends, FastAPI, HTTPException, Request
-from fastapi import Path as InPath
+from fastapi import Body, Depends, FastAPI, HTTPException, Path as InPath, Request
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import FileResponse, StreamingResponse
 

@@ -2,7 +2,7 @@
 
 from .errors import GaveUp
 from .handles import Child, Supervisor, open_supervisor
-from .life import until_stopped
+from .incarnation import until_stopped
 from .policy import Backoff, RestartBudget
 
 __all__ = [

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 
 class GaveUp(Exception):
@@ -15,22 +15,3 @@ class GaveUp(Exception):
 
 class NotRunning(RuntimeError):
     """A start failed because the child or its supervisor was stopped."""
-
-
-def lone_error(error: BaseException) -> BaseException:
-    """The error itself, out of any groups that hold nothing else."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
-
-
-def as_one_error(errors: Sequence[BaseException], title: str) -> BaseException:
-    return errors[0] if len(errors) == 1 else BaseExceptionGroup(title, errors)
-
-
-def leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            yield from leaves(member)
-    else:
-        yield error

@@ -7,11 +7,11 @@ from typing import Any
 
 from anyio.lowlevel import checkpoint
 
-from .branch import Branch
-from .logs import safe_logger
-from .node import Node, TaskFunction, TaskNode, place
+from .node import Node, TaskFunction, TaskNode, child_path
 from .policy import Backoff, Exhausted, Policy, Restart, RestartBudget, Strategy
+from .supervisor_node import SupervisorNode
 from .tree import Tree
+from .utils import safe_logger
 
 _logger = safe_logger("supervisors")
 
@@ -42,18 +42,18 @@ class Child:
         """Stop it for good, and wait for its clean-up. A cancellation ends only the wait."""
         self._node.begin_stop()
         await checkpoint()
-        await self._node.wait_gone()
+        await self._node.wait_terminated()
 
     async def join(self) -> None:
         """Wait until it has ended and will not be restarted."""
         await checkpoint()
-        await self._node.wait_gone()
+        await self._node.wait_terminated()
 
 
 class Supervisor(Child):
     """Starts, stops and restarts its children within a budget."""
 
-    _node: Branch
+    _node: SupervisorNode
 
     async def start(
         self,
@@ -86,7 +86,7 @@ class Supervisor(Child):
         startup: float | None = None,
     ) -> "Supervisor":
         """Start a supervisor as a child."""
-        policy = self._node.policy.for_branch(
+        policy = self._node.policy.for_subtree(
             shutdown,
             startup,
             strategy=strategy,
@@ -94,7 +94,7 @@ class Supervisor(Child):
             backoff=backoff,
             exhausted=exhausted,
         )
-        branch = Branch(self._node.tree, place(self._node, name, "supervisor"), policy)
+        branch = SupervisorNode(self._node.tree, child_path(self._node, name, "supervisor"), policy)
         await checkpoint()
         await self._node.add(branch)
         return Supervisor(branch)

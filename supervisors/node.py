@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from .errors import NotRunning
-from .life import Life, Watchable
-from .policy import RESTARTS, Restart, check_choice, check_name, check_seconds
-from .unwinding import noting_when_it_failed
+from .failure_time import track_failure_time
+from .incarnation import Incarnation
+from .policy import RESTARTS, Restart
+from .utils import Watchable, check_choice, check_name, check_seconds
 
 if TYPE_CHECKING:
-    from .branch import Branch
     from .recovery import Recovery
+    from .supervisor_node import SupervisorNode
     from .tree import Tree
 
 TaskFunction = Callable[..., Awaitable[object]]
@@ -35,16 +36,16 @@ class Node(Watchable):
         "shutdown",
         "startup",
         "context",
-        "life",
+        "incarnation",
         "recovery",
         "restarts",
         "value",
-        "established",
-        "leaving",
-        "gone",
+        "has_started",
+        "terminating",
+        "terminated",
     )
 
-    starts_in_line = True
+    starts_in_order = True
     """Whether its first start waits for its siblings' even where they are independent."""
     is_task = True
 
@@ -53,7 +54,7 @@ class Node(Watchable):
     ) -> None:
         super().__init__()
         self.tree = tree
-        self.parent: Branch | None = None
+        self.parent: SupervisorNode | None = None
         self.path = path
         self.name = path.rpartition("/")[2]
         self.restart = restart
@@ -61,109 +62,109 @@ class Node(Watchable):
         self.startup = startup
         # Each life starts from the context of the first start, not from that of a crashed life.
         self.context = copy_context()
-        self.life: Life | None = None
+        self.incarnation: Incarnation | None = None
         self.recovery: Recovery | None = None
         self.restarts = 0
         self.value: Any = None
-        self.established = False
+        self.has_started = False
         """Its first start succeeded."""
-        self.leaving = False
+        self.terminating = False
         """It will not be started again."""
-        self.gone = False
+        self.terminated = False
 
-    def prepare(self, life: Life) -> None:
+    def prepare(self, incarnation: Incarnation) -> None:
         """Called before the task of each life exists. An error here is a failed start."""
 
-    async def run(self, life: Life) -> None:
+    async def run(self, incarnation: Incarnation) -> None:
         raise NotImplementedError
 
-    def on_leaving(self) -> None:
+    def on_terminating(self) -> None:
         """Called once, as soon as it is certain that this is the last life."""
 
-    def on_gone(self) -> None:
+    def on_terminated(self) -> None:
         """Called once, when the last life is over."""
 
-    def launch(self) -> Life:
-        life = Life(self)
-        self.prepare(life)
-        self.life = life
-        life.begin()
-        return life
+    def launch(self) -> Incarnation:
+        incarnation = Incarnation(self)
+        self.prepare(incarnation)
+        self.incarnation = incarnation
+        incarnation.begin()
+        return incarnation
 
-    async def bring_up(self) -> BaseException | None:
+    async def start_incarnation(self) -> BaseException | None:
         """Start a life and wait until it is ready. Returns the error of a failed start."""
         try:
-            life = self.launch()
+            incarnation = self.launch()
         except Exception as error:
-            if self.established:
+            if self.has_started:
                 self.tree.report("crash", self, error)
             return error
-        if life.ready:
+        if incarnation.ready:
             return None
         with anyio.move_on_after(self.startup):
-            while not (life.ready or life.ended):
-                await life.changed()
-        if life.ready:
+            while not (incarnation.ready or incarnation.ended):
+                await incarnation.changed()
+        if incarnation.ready:
             return None
-        if not (life.ended or life.stopping):
-            life.fail(TimeoutError(f"{self.path} was not ready within {self.startup:g} s"))
-            life.request_stop()
-        await life.escort()
-        if life.error is not None:
-            return life.error
-        if life.stopping:
+        if not (incarnation.ended or incarnation.stopping):
+            incarnation.fail(TimeoutError(f"{self.path} was not ready within {self.startup:g} s"))
+            incarnation.request_stop()
+        await incarnation.enforce_shutdown()
+        if incarnation.error is not None:
+            return incarnation.error
+        if incarnation.stopping:
             return NotRunning(f"{self.path} was stopped before it was ready")
         return RuntimeError(f"{self.path} returned without calling task_status.started()")
 
     def became_ready(self, value: object) -> None:
         self.value = value
-        self.restarts += self.established
-        self.tree.report("restart" if self.established else "start", self)
-        self.established = True
+        self.restarts += self.has_started
+        self.tree.report("restart" if self.has_started else "start", self)
+        self.has_started = True
 
-    def life_ended(self, life: Life) -> None:
-        self.life = None
-        if life.error is not None and not isinstance(life.error, Exception):
-            self.tree.end_with(life.error)
-            self.leave()
-        elif life.error is not None and (self.established or self.leaving):
-            self.tree.report("crash", self, life.error)
-        elif life.ready:
+    def incarnation_ended(self, incarnation: Incarnation) -> None:
+        self.incarnation = None
+        if incarnation.error is not None and not isinstance(incarnation.error, Exception):
+            self.tree.end_with(incarnation.error)
+            self.mark_terminating()
+        elif incarnation.error is not None and (self.has_started or self.terminating):
+            self.tree.report("crash", self, incarnation.error)
+        elif incarnation.ready:
             self.tree.report("stop", self)
         if self.parent is None:
-            self.forget()
+            self.finish_termination()
         else:
-            self.parent.child_exited(self, life)
+            self.parent.child_exited(self, incarnation)
 
-    def leave(self) -> None:
-        if not self.leaving:
-            self.leaving = True
-            self.on_leaving()
+    def mark_terminating(self) -> None:
+        if not self.terminating:
+            self.terminating = True
+            self.on_terminating()
 
     def begin_stop(self) -> None:
         """Stop for good. The stop goes on whether or not anyone waits for it."""
-        self.leave()
+        self.mark_terminating()
         if self.recovery is not None:
             self.recovery.cancel()
-        if self.life is None:
-            self.forget()
-        elif not self.life.stopping:
-            self.life.request_stop()
-            self.tree.start_soon(self.life.escort)
+        if self.incarnation is None:
+            self.finish_termination()
+        elif not self.incarnation.stopping:
+            self.incarnation.request_stop()
+            self.tree.start_soon(self.incarnation.enforce_shutdown)
 
-    def forget(self) -> None:
-        if self.gone:
+    def finish_termination(self) -> None:
+        if self.terminated:
             return
-        self.leave()
-        self.gone = True
+        self.mark_terminating()
+        self.terminated = True
         self.context = Context()  # It leads to the starter's life, and from there to earlier ones.
         if self.parent is not None:
             self.parent.remove(self)
-        self.on_gone()
+        self.on_terminated()
         self.notify()
 
-    async def wait_gone(self) -> None:
-        while not self.gone:
+    async def wait_terminated(self) -> None:
+        while not self.terminated:
             await self.changed()
 
 
@@ -174,7 +175,7 @@ class TaskNode(Node):
 
     def __init__(
         self,
-        parent: Branch,
+        parent: SupervisorNode,
         function: TaskFunction,
         name: str | None,
         restart: Restart,
@@ -187,11 +188,11 @@ class TaskNode(Node):
                 f"start takes a function, so that it can be called again: pass"
                 f" {function.__name__} or partial({function.__name__}, ...), not its result"
             )
-        path = place(parent, name, name_of(function))
+        path = child_path(parent, name, name_of(function))
         if not callable(function):
             raise TypeError(f"{path}: start takes an async function, not {function!r}")
         super().__init__(
-            parent.tree, path, restart, *limits(parent, path, restart, shutdown, startup)
+            parent.tree, path, restart, *child_time_limits(parent, path, restart, shutdown, startup)
         )
         self._function = function
         signature = inspect.signature(function)
@@ -201,15 +202,15 @@ class TaskNode(Node):
         except TypeError as error:
             raise TypeError(f"{path}: {error}; give it with functools.partial") from None
 
-    async def run(self, life: Life) -> None:
-        restarted = self.established
-        work = self._function(task_status=life) if self._takes_status else self._function()
+    async def run(self, incarnation: Incarnation) -> None:
+        restarted = self.has_started
+        work = self._function(task_status=incarnation) if self._takes_status else self._function()
         if not inspect.isawaitable(work):
             raise TypeError(f"{self.path} must be an async function: write `async def`")
         if not self._takes_status:
-            life.started()
+            incarnation.started()
         # Watching costs a little at each await, so it begins with the first restart.
-        await (noting_when_it_failed(work, life) if restarted else work)
+        await (track_failure_time(work, incarnation) if restarted else work)
 
 
 def name_of(function: object) -> str:
@@ -218,7 +219,7 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-def place(parent: Branch, name: str | None, stem: str) -> str:
+def child_path(parent: SupervisorNode, name: str | None, stem: str) -> str:
     """The path of a new child, whose name is generated from `stem` if it has none."""
     if name is None:
         name = parent.tree.new_name(stem)
@@ -227,8 +228,12 @@ def place(parent: Branch, name: str | None, stem: str) -> str:
     return f"{parent.path}/{name}" if parent.path else name
 
 
-def limits(
-    parent: Branch, path: str, restart: Restart, shutdown: float | None, startup: float | None
+def child_time_limits(
+    parent: SupervisorNode,
+    path: str,
+    restart: Restart,
+    shutdown: float | None,
+    startup: float | None,
 ) -> tuple[float, float]:
     """Check a child's options, and return its `shutdown` and `startup`."""
     if restart not in RESTARTS:

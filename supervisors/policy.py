@@ -1,41 +1,17 @@
 """The options of supervisors and their children, checked where they are given."""
 
-import re
-from collections.abc import Collection
 from random import Random
 from typing import Any, Literal, get_args
 
 import attrs
+
+from .utils import check_choice, check_count, check_seconds
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 Restart = Literal["permanent", "transient", "temporary"]
 Exhausted = Literal["escalate", "stop"]
 
 RESTARTS = get_args(Restart)
-_GENERATED_ENDING = re.compile(r"~\d+$")
-
-
-def check_choice(option: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{option} must be one of {choices}, not {value!r}")
-
-
-def check_seconds(option: str, value: object, *, zero: bool = False) -> None:
-    if not isinstance(value, int | float) or not (value > 0 or (zero and value == 0)):
-        least = "0 or more" if zero else "more than 0"
-        raise ValueError(f"{option} must be {least} seconds, not {value!r}")
-
-
-def check_count(option: str, value: object, *, least: int = 1) -> None:
-    if not isinstance(value, int) or value < least:
-        raise ValueError(f"{option} must be a whole number of at least {least}, not {value!r}")
-
-
-def check_name(name: object) -> None:
-    if not isinstance(name, str) or not name or "/" in name or not name.isprintable():
-        raise ValueError(f"a name must be printable text without '/', not {name!r}")
-    if _GENERATED_ENDING.search(name):
-        raise ValueError(f"choose another name than {name!r}: generated names end like that")
 
 
 @attrs.frozen
@@ -65,7 +41,7 @@ class Backoff:
             raise ValueError(f"Backoff: jitter must be between 0 and 1, not {self.jitter!r}")
 
 
-def pause_for(backoff: Backoff | None, earlier_pauses: int, random: Random) -> float:
+def backoff_seconds(backoff: Backoff | None, earlier_pauses: int, random: Random) -> float:
     if backoff is None:
         return 0
     # The exponent is capped so that a long outage cannot overflow a float.
@@ -96,7 +72,7 @@ class Policy:
         if not isinstance(self.backoff, Backoff | None):
             raise TypeError(f"backoff must be a Backoff or None, not {self.backoff!r}")
 
-    def for_branch(
+    def for_subtree(
         self, shutdown: float | None = None, startup: float | None = None, **options: Any
     ) -> "Policy":
         """The policy of a supervisor below this one, which inherits only the time limits."""

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 import anyio
 
 from .errors import GaveUp
-from .history import History
-from .life import Life
+from .incarnation import Incarnation
 from .node import Node
-from .policy import pause_for
+from .policy import backoff_seconds
+from .restart_history import History
 
 if TYPE_CHECKING:
-    from .branch import Branch
+    from .supervisor_node import SupervisorNode
 
 
 class Recovery:
     """The restarts that share one budget: a child's under `one_for_one`, else the group's."""
 
-    def __init__(self, branch: Branch) -> None:
+    def __init__(self, branch: SupervisorNode) -> None:
         self._branch = branch
         self._alone = branch.policy.strategy == "one_for_one"
         self._history = History(branch.policy.budget)
@@ -31,17 +31,17 @@ class Recovery:
         self._cancelled = False
         self._revived: set[Node] = set()
 
-    def begin(self, child: Node, life: Life) -> None:
+    def begin(self, child: Node, incarnation: Incarnation) -> None:
         self._disturbed = True
         if self._scope is None:
-            self._history.went_down(min(life.ran_until, anyio.current_time()))
-            self._unpaid = (child, life.error)
+            self._history.went_down(min(incarnation.work_ended_at, anyio.current_time()))
+            self._unpaid = (child, incarnation.error)
             self._members = [child]
             self._scope = anyio.CancelScope()
             self._branch.tree.start_soon(self._run)
         elif child in self._revived and self._unpaid is None:
             # A sibling's death is absorbed, but not for ever: this one has been back already.
-            self._unpaid = (child, life.error)
+            self._unpaid = (child, incarnation.error)
 
     def cancel(self) -> None:
         # The scope is not enough: a task that has been woken runs on to its next await, and by
@@ -73,13 +73,13 @@ class Recovery:
         for child in self._affected():
             if self._disturbed or self._cancelled:
                 return
-            if child.leaving:
+            if child.terminating:
                 continue
             self._revived.add(child)
-            error = await child.bring_up()
-            if error is not None and not child.leaving:
-                if child.life is not None:
-                    await child.life.wait_ended()
+            error = await child.start_incarnation()
+            if error is not None and not child.terminating:
+                if child.incarnation is not None:
+                    await child.incarnation.wait_ended()
                 self._unpaid = self._unpaid or (child, error)
                 return
 
@@ -94,7 +94,7 @@ class Recovery:
         if len(self._history) == 1:
             return 0
         branch = self._branch
-        return pause_for(branch.policy.backoff, len(self._history) - 2, branch.tree.random)
+        return backoff_seconds(branch.policy.backoff, len(self._history) - 2, branch.tree.random)
 
     def _give_up(self, child: Node, crash: BaseException | None) -> None:
         branch, budget = self._branch, self._branch.policy.budget
@@ -107,7 +107,7 @@ class Recovery:
         error.__cause__ = crash
         branch.tree.report("give_up", child, error)
         if branch.policy.exhausted == "stop":
-            child.forget()
+            child.finish_termination()
         else:
             branch.give_up(error, self._history.downtime(anyio.current_time()))
 
@@ -116,19 +116,19 @@ class Recovery:
         if self._cancelled:
             return []
         members = self._members if self._alone else self._branch.children.values()
-        kept = [child for child in members if child.established and not child.gone]
+        kept = [child for child in members if child.has_started and not child.terminated]
         for index, child in enumerate(kept):
-            if child.life is None:
+            if child.incarnation is None:
                 return kept if self._branch.policy.strategy == "one_for_all" else kept[index:]
         return []
 
     async def _stop_affected(self) -> None:
         # More children may die meanwhile, which under rest_for_one widens the restart.
-        while running := [child for child in self._affected() if child.life is not None]:
+        while running := [child for child in self._affected() if child.incarnation is not None]:
             for child in reversed(running):
-                if (life := child.life) is not None and not self._cancelled:
+                if (incarnation := child.incarnation) is not None and not self._cancelled:
                     if child.restart == "temporary":
-                        child.leave()
-                    life.request_stop()
-                    await life.escort()
-                    await life.wait_ended()
+                        child.mark_terminating()
+                    incarnation.request_stop()
+                    await incarnation.enforce_shutdown()
+                    await incarnation.wait_ended()

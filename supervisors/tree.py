@@ -15,14 +15,14 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
-from .branch import Branch
 from .ctrl_c import first_ctrl_c_goes_to_the_main_task
-from .errors import as_one_error, lone_error
-from .life import as_crash, current_life, is_cancellation_by_scope
+from .incarnation import current_incarnation
 from .node import Node
 from .policy import Policy
+from .supervisor_node import SupervisorNode
+from .utils import as_crash, as_one_error, is_cancellation_by_scope, unwrap_single_error
 
-Happening = Literal["start", "stop", "crash", "restart", "give_up"]
+TreeEvent = Literal["start", "stop", "crash", "restart", "give_up"]
 
 
 class Tree:
@@ -30,13 +30,13 @@ class Tree:
         self.logger = logger
         self.random = random
         self.serials = itertools.count(1)
-        self.root = Branch(self, "", policy, on_give_up=self.end_with)
+        self.root = SupervisorNode(self, "", policy, on_give_up=self.end_with)
         self._errors: list[BaseException] = []
         self._block = anyio.CancelScope()
         self._native_loop = current_token().native_token
         self._tasks: TaskGroup
 
-    def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
+    def report(self, what: TreeEvent, node: Node, error: BaseException | None = None) -> None:
         if what == "crash":
             self.logger.error("%s crashed", node.path, exc_info=error)
         elif what == "give_up":
@@ -48,7 +48,7 @@ class Tree:
     def on_closed(self) -> None:
         """Called when the last child has ended."""
 
-    def start_task(self, life: Coroutine[Any, Any, None], node: Node) -> object:
+    def start_task(self, incarnation: Coroutine[Any, Any, None], node: Node) -> object:
         """Start the task of a life. The caller must keep what this returns until the life ends.
 
         The block waits for the root's life, as each life waits for those below it. So on asyncio a
@@ -57,9 +57,9 @@ class Tree:
         name = node.path or "root"
         if isinstance(self._native_loop, asyncio.AbstractEventLoop):
             return asyncio.Task(
-                life, loop=self._native_loop, name=name, context=node.context.copy()
+                incarnation, loop=self._native_loop, name=name, context=node.context.copy()
             )
-        return self._tasks.create_task(life, name=name, context=node.context)
+        return self._tasks.create_task(incarnation, name=name, context=node.context)
 
     def start_soon(self, chore: Callable[[], Awaitable[None]]) -> None:
         """Run a piece of the tree's own work. The block waits for it."""
@@ -67,7 +67,7 @@ class Tree:
 
     def end_with(self, error: BaseException) -> None:
         """Cancel the block, stop the children in order, and raise `error` from the block."""
-        self._keep(lone_error(error))
+        self._keep(unwrap_single_error(error))
         self._block.cancel()
         self.root.begin_stop()
 
@@ -97,7 +97,7 @@ class Tree:
         except anyio.get_cancelled_exc_class() as error:
             cancellation = error
         except BaseException as error:
-            self._keep(lone_error(error))  # trio delivers Ctrl-C through the task group.
+            self._keep(unwrap_single_error(error))  # trio delivers Ctrl-C through the task group.
         if self._errors:
             raise as_one_error(self._errors, "several errors ended the supervision tree")
         if cancellation is not None:
@@ -115,12 +115,12 @@ class Tree:
                 finally:
                     self.root.begin_stop()
                     try:
-                        await self.root.wait_gone()
+                        await self.root.wait_terminated()
                     finally:
                         self.on_closed()
 
     async def _do(self, chore: Callable[[], Awaitable[None]]) -> None:
-        current_life.set(None)
+        current_incarnation.set(None)
         try:
             await chore()
         except BaseException as error:

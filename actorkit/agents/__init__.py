@@ -66,3 +66,13 @@ __all__ = [
     "start_mcp_server",
     "verify",
 ]
+
+# For the other folders of actorkit. These names are not public.
+from .errors import ToolError as ToolError
+from .loop.aid import Aid as Aid
+from .loop.calls import Call as Call
+from .loop.context import Context as Context
+from .loop.run import AgentRun as AgentRun
+from .messages import shortened as shortened, start_of as start_of
+from .tooling.actions import Action as Action, Toolset as Toolset, built_in as built_in
+from .tooling.shapes import parse_object as parse_object, rendered as rendered

@@ -6,10 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
 
 from ..codec import resolved, substitute
-from ..core.handlers import handler, query
+from ..core import handler, query
 from .approvals import Approval
 from .budget import Budget
-from .current import current_session, own_turns, report
+from .current import current_session, own_turn_loop, report
 from .errors import BadRequest, ModelError
 from .loop import history, recovery
 from .loop.aid import Aid
@@ -117,7 +117,7 @@ class Agent(Participant[Conversation], Generic[Output]):
         """Go back to the last mark, with a note of the reason. False if no mark is left."""
         if not isinstance(reason, str):
             raise BadRequest(f"the reason is text, not {reason!r:.100}")
-        context = Context(self.scratchpad, history.recorder(own_turns(self)))
+        context = Context(self.scratchpad, history.recorder(own_turn_loop(self)))
         if has_moved := recovery.rewind(context, reason):
             context.save()
             report(self, "recovery", "returned")
@@ -140,12 +140,12 @@ class Agent(Participant[Conversation], Generic[Output]):
     @handler(raises=BadRequest)
     async def history(self, limit: int = 1000, *, skip: int = 0) -> list[Message]:
         """A durable agent's last messages, whole and in order, but for the newest `skip`."""
-        turns = own_turns(self)
-        if turns is None or not turns.inbox.durable:
+        turn_loop = own_turn_loop(self)
+        if turn_loop is None or not turn_loop.inbox.durable:
             raise BadRequest("only a durable agent keeps its history: ask for its conversation")
         if not all(isinstance(count, int) and count >= 0 for count in (limit, skip)):
             raise BadRequest(f"limit and skip are counts, not {limit!r} and {skip!r}")
-        return await history.read(turns, limit, skip)
+        return await history.read(turn_loop, limit, skip)
 
 
 def checked_setup(agent: Agent[Any]) -> tuple[Model, Toolbox]:
@@ -161,7 +161,7 @@ def checked_setup(agent: Agent[Any]) -> tuple[Model, Toolbox]:
     if not all(isinstance(each, Message) for each in agent.examples):
         raise TypeError(f"{title}.examples must be Messages")
     if (alias := vars(agent).get("__orig_class__")) is not None:  # As in `Agent[Verdict](model)`.
-        if (cell := getattr(agent, "_actorkit_cell", None)) and cell.turns.inbox.durable:
+        if (cell := getattr(agent, "_actorkit_cell", None)) and cell.turn_loop.inbox.durable:
             raise TypeError(f"a durable agent names its output in a class: class Mine({alias})")
         agent._actorkit_output = _output_of(alias)
     if agent._actorkit_toolbox is None or agent._actorkit_toolbox.edition != edition_of(agent):

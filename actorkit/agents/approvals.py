@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from supervisors.branch import Branch
+from supervisors.lowlevel import SupervisorNode
 
 from ..base import stored_as
-from ..core.cell import Cell
-from ..core.interceptor import wait_reason
-from ..core.turns import Turns
-from ..durable.current import current_journal, journal_of
-from ..tools.tool import Tool
-from .current import own_turns, report
+from ..core import ActorCell, TurnLoop, wait_reason
+from ..journal import current_journal, journal_of, will_run_again
+from ..tools import Tool
+from .current import own_turn_loop, report
 
 if TYPE_CHECKING:
     from .participant import Participant
@@ -42,11 +40,11 @@ class Approval:
 
 async def is_approved(agent: Participant[Any], name: str, arguments: str, timeout: float) -> bool:
     """Raises `TimeoutError` if nobody has answered."""
-    if (turns := own_turns(agent)) is None:
+    if (turn_loop := own_turn_loop(agent)) is None:
         raise RuntimeError("a call can wait for approval only in a spawned agent")
     # Should a re-run come to another call, the answer to this one must not fit it.
     id = blake2b(ascii((agent.system.new_id(), name, arguments)).encode(), digest_size=16)
-    approval = Approval(id.hexdigest(), turns.path, name, arguments)
+    approval = Approval(id.hexdigest(), turn_loop.path, name, arguments)
 
     @stored_as(_REQUEST)
     async def request_approval(id: str) -> None:
@@ -55,7 +53,7 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, timeou
 
     request: Tool[[str], None] = Tool(request_approval, None)
     request.__name__ = _REQUEST
-    with _listed(turns, approval):
+    with _listed(turn_loop, approval):
         _show(agent, approval)
         await request(approval.id)
         reason = wait_reason.set((name, arguments))
@@ -72,10 +70,10 @@ def has_recorded_request() -> bool:
 
 
 def waiting_below(node: object) -> Iterator[Approval]:
-    if isinstance(node, Cell):
-        yield from (Approval(**each["approval"]) for each in _entries(node.turns))
+    if isinstance(node, ActorCell):
+        yield from (Approval(**each["approval"]) for each in _entries(node.turn_loop))
         node = node.children
-    for child in node.children.values() if isinstance(node, Branch) else ():
+    for child in node.children.values() if isinstance(node, SupervisorNode) else ():
         yield from waiting_below(child)
 
 
@@ -88,25 +86,27 @@ def _show(agent: Participant[Any], approval: Approval) -> None:
 
 
 @contextmanager
-def _listed(turns: Turns, approval: Approval) -> Iterator[None]:
+def _listed(turn_loop: TurnLoop, approval: Approval) -> Iterator[None]:
     """In the ledger, so that a member which slept meanwhile can list it as soon as it wakes."""
 
     def others() -> list[Any]:
-        return [each for each in _entries(turns) if each["approval"]["id"] != approval.id]
+        return [each for each in _entries(turn_loop) if each["approval"]["id"] != approval.id]
 
-    message = None if (journal := journal_of(turns)) is None else journal.stored_message.key
-    turns.write_ledger(_KEY, [*others(), {"approval": attrs.asdict(approval), "message": message}])
+    message = None if (journal := journal_of(turn_loop)) is None else journal.owner.key
+    turn_loop.committer.write_ledger(
+        _KEY, [*others(), {"approval": attrs.asdict(approval), "message": message}]
+    )
     try:
         yield
     finally:
-        if not turns.will_run_again():
-            turns.write_ledger(_KEY, others())
+        if not will_run_again(turn_loop):
+            turn_loop.committer.write_ledger(_KEY, others())
 
 
-def _entries(turns: Turns) -> list[Any]:
-    entries = (turns.ledger or {}).get(_KEY, [])
+def _entries(turn_loop: TurnLoop) -> list[Any]:
+    entries = (turn_loop.ledger or {}).get(_KEY, [])
     unfinished = {
         None,
-        *(stored_message.key for stored_message in getattr(turns.inbox, "stored_messages", ())),
+        *(stored_message.key for stored_message in getattr(turn_loop.inbox, "stored_messages", ())),
     }
     return [each for each in entries if each["message"] in unfinished]

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import attrs
 
-from supervisors.policy import check_count, check_seconds
+from supervisors.utils import check_count, check_seconds
 
 from ..base import stored_as
-from ..core.interceptor import current_interceptor, noted
+from ..core import current_interceptor, noted
 from .messages import Usage
 from .result import StopReason
 

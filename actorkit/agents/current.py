@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from ..core.current import current_runtime
-from ..core.interceptor import current_interceptor, noted
-from ..core.message import current_origin, current_turn
-from ..core.turns import Turns
-from ..durable.current import storage_of
+from ..core import (
+    TurnLoop,
+    current_interceptor,
+    current_origin,
+    current_runtime,
+    current_turn_loop,
+    noted,
+)
+from ..durable import Families, storage_of
 from .result import PROMPT_KEPT
 
 
-def current_turns() -> Turns | None:
-    message = current_turn.get()
-    return None if message is None else message.taker
-
-
-def own_turns(actor: object) -> Turns | None:
+def own_turn_loop(actor: object) -> TurnLoop | None:
     """None unless the caller is in a turn of this very actor."""
-    turns = current_turns()
-    return turns if turns is not None and turns.actor is actor else None
+    turn_loop = current_turn_loop()
+    return turn_loop if turn_loop is not None and turn_loop.actor is actor else None
 
 
 def title_of(actor: object) -> str:
@@ -28,10 +27,19 @@ def title_of(actor: object) -> str:
 
 def family_member() -> str | None:
     """The path of the member that the caller is, or works below."""
-    if (turns := current_turns()) is None or (storage := storage_of(turns.runtime)) is None:
+    if (turn_loop := current_turn_loop()) is None or (
+        storage := storage_of(turn_loop.runtime)
+    ) is None:
         return None
-    family = next((it for it in storage.families if turns.path.startswith(f"{it}/")), None)
-    return family and f"{family}/{turns.path[len(family) + 1 :].partition('/')[0]}"
+    family = next(
+        (
+            it
+            for it in storage.runtime.service(Families).by_path
+            if turn_loop.path.startswith(f"{it}/")
+        ),
+        None,
+    )
+    return family and f"{family}/{turn_loop.path[len(family) + 1 :].partition('/')[0]}"
 
 
 def report(actor: object, name: str, outcome: str, detail: str | None = None) -> None:

@@ -11,8 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from ..durable.current import current_journal
-from ..durable.place import entered
+from ..journal import current_journal, entered
 
 T = TypeVar("T")
 
@@ -34,19 +33,19 @@ class Decisions:
         return self._journal is not None and self._journal.has_format_1_steps
 
     def has(self, name: str) -> bool:
-        return self._step is not None and name in self._step.fields.get("value", ())
+        return self._step is not None and self._step.finished and name in self._step.value
 
     def keep(self, name: str, value: T, kind: object = Any) -> T:
         """Return the recorded choice, or else record this one. It is written with the next call."""
         if (step := self._step) is None:
             return value
-        journal, choices = step.journal, step.fields.get("value", {})
-        title = f"{journal.turns.path}: the {name} of a run"
+        journal, choices = step.journal, step.value if step.finished else {}
+        title = f"{journal.turn_loop.path}: the {name} of a run"
         if name in choices:
             recorded: T = journal.codec.decode(choices[name], kind, title)
             return recorded
         choices = choices | {name: journal.codec.encode(value, kind, title)}
-        journal.record(step, value=choices, note=True)
+        journal.record_note(step, choices)
         return value
 
     async def keep_result(self, name: str, work: Callable[[], Awaitable[T]]) -> T:

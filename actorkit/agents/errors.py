@@ -1,5 +1,5 @@
 from ..base import stored_as
-from ..tools.classifier import Diagnosed, Diagnosis
+from ..tools import Diagnosed, Diagnosis
 
 
 @stored_as("actorkit.agents.errors.ModelError")

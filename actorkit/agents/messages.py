@@ -10,7 +10,7 @@ from typing import Any, Literal
 import attrs
 
 from ..base import stored_as
-from ..core.stream import Fleeting
+from ..core import TransientChunk
 from ..values import Immutable
 
 _BYTES_A_TOKEN = 4
@@ -56,7 +56,7 @@ def note(text: str) -> Message:
 
 
 @attrs.frozen
-class Delta(Fleeting, Immutable):
+class Delta(TransientChunk, Immutable):
     """A piece of a reply's text. If `restarted`, the reply's earlier pieces are void."""
 
     text: str

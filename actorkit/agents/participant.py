@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from ..core.actor import Actor
-from ..core.events import logger
-from ..core.handlers import query
-from ..core.signals import Signal
+from ..actors import Actor
+from ..core import Signal, logger, query
 from .approvals import Approval, waiting_below
 from .budget import Budget
 from .errors import BadRequest
@@ -37,7 +35,7 @@ class Participant(Actor[S]):
     @query
     def usage(self) -> Usage:
         """All that it and its team have ever spent. No rollback takes that back."""
-        return usage_of(self._actorkit_cell.turns)
+        return usage_of(self._actorkit_cell.turn_loop)
 
     @query
     def approvals(self) -> list[Approval]:

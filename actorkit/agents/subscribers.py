@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
-from ..core.turns import Turns
-from .current import own_turns
+from ..core import TurnLoop
+from .current import own_turn_loop
 from .messages import Delta, Message
 
 if TYPE_CHECKING:
@@ -23,33 +23,33 @@ _PATIENCE = 10
 
 
 class Subscribers:
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-        self._patience = _PATIENCE if turns.inbox.durable else math.inf
+    def __init__(self, turn_loop: TurnLoop) -> None:
+        self._turn_loop = turn_loop
+        self._patience = _PATIENCE if turn_loop.inbox.durable else math.inf
 
     async def show(self, delta: Delta) -> None:
         """In step with the reader, so that the text which is kept is the text that was seen."""
         if self._patience <= 0:
-            return self._turns.push(delta)
+            return self._turn_loop.committer.push_chunk(delta)
         began = anyio.current_time()
         with anyio.move_on_after(self._patience):
-            await self._turns.hand_over(delta)
+            await self._turn_loop.committer.send_chunk(delta)
         self._patience -= anyio.current_time() - began
 
     def tell(self, update: Message | Approval) -> None:
-        self._turns.push(update)
+        self._turn_loop.committer.push_chunk(update)
 
 
 async def in_public(participant: Participant[Any], run: Callable[[], Awaitable[T]]) -> T:
     """Its updates go straight to the reader: the run's cancel scopes must not span a `yield`."""
-    turns = own_turns(participant)
-    handler = turns and turns.message and turns.message.handler
-    if not (turns and handler and handler.function.__module__.startswith(__package__)):
+    turn_loop = own_turn_loop(participant)
+    handler = turn_loop and turn_loop.message and turn_loop.message.handler
+    if not (turn_loop and handler and handler.function.__module__.startswith(__package__)):
         raise RuntimeError(
             "run_stream is read only through ref.stream. To do more around a run, override `run`,"
             " which run_stream calls"
         )
-    participant._actorkit_subscribers = Subscribers(turns)
+    participant._actorkit_subscribers = Subscribers(turn_loop)
     try:
         return await run()
     finally:

@@ -7,8 +7,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from supervisors.node import Node
-    from supervisors.tree import Tree
+    from supervisors.lowlevel import Node, Tree
 
 
 class Simulator(Protocol):

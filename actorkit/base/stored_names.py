@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from mailboxes import MailboxClosed, MailboxEmpty, MailboxFull
-from supervisors.errors import GaveUp, NotRunning
+from supervisors import GaveUp
+from supervisors.lowlevel import NotRunning
 
 T = TypeVar("T")
 

@@ -8,16 +8,16 @@ from typing import Any
 import click
 
 from ..codec import dumps
-from ..durable import kinds
-from ..durable.requests import retry_request
-from ..store import migrating
-from ..store.places import store_at
-from ..store.postgres import PostgresStore, address_of
-from ..store.sqlite import SQLiteStore
-from ..trace import forking
-from ..trace import reports as report
-from ..trace.reader import NotFound, TraceRecords
-from ..trace.reports import Report
+from ..store import (
+    PostgresStore,
+    SQLiteStore,
+    address_of,
+    kinds,
+    migrate as copy_store,
+    retry_request,
+    store_at,
+)
+from ..trace import NotFound, Report, TraceRecords, fork as fork_actor, reports as report
 from .options import file_argument, reports, shelf_of
 from .terminal import say
 
@@ -89,7 +89,7 @@ async def retry(file: str, letter: str) -> Report:
 @reports(lambda it: say(f"{it['into']} holds {it['path']} as of checkpoint {it['checkpoint']}."))
 async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Report:
     """Copy a durable actor, as of a checkpoint, into a new store."""
-    chosen = await forking.fork(file, path, into, checkpoint=checkpoint)
+    chosen = await fork_actor(file, path, into, checkpoint=checkpoint)
     return {"path": path, "checkpoint": chosen, "into": address_of(into) if "://" in into else into}
 
 
@@ -99,7 +99,7 @@ async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Repor
 @reports(lambda it: say(f"{it['records']:,} records were copied. The file is as it was."))
 async def migrate(file: str, url: str) -> Report:
     """Copy a SQLite store, whole, into an empty PostgreSQL store. Neither may be in use."""
-    return {"records": await migrating.migrate(SQLiteStore(file), PostgresStore(url))}
+    return {"records": await copy_store(SQLiteStore(file), PostgresStore(url))}
 
 
 async def _leave(file: str, shelf: TraceRecords, request: str) -> Report:

@@ -9,9 +9,7 @@ import sys
 import attrs
 import click
 
-from ..trace import reports as report
-from ..trace.reader import NotFound, Trace, TraceRecords
-from ..trace.reports import Report
+from ..trace import NotFound, Report, Trace, TraceRecords, reports as report
 from . import views
 from .changing import fork, migrate, retry, signal
 from .exporting import export

@@ -6,10 +6,15 @@ from collections.abc import AsyncIterator
 import click
 
 from ..base import needs_extra
-from ..trace.exporting import as_log_line, batches_of
-from ..trace.otel import OpenTelemetry
-from ..trace.reader import NotFound, Trace, TraceRecords
-from ..trace.trajectories import Trajectories
+from ..trace import (
+    NotFound,
+    OpenTelemetry,
+    Trace,
+    TraceRecords,
+    Trajectories,
+    as_log_line,
+    batches_of,
+)
 from .options import file_argument, run, shelf_of, since_when
 
 _FORMATS = click.Choice(["jsonl", "otlp", "chat", "recording"], case_sensitive=False)

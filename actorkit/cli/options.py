@@ -14,13 +14,12 @@ from typing import Any
 import anyio
 import click
 
-from supervisors.logs import escape_controls
+from supervisors.utils import escape_controls
 
 from ..base import StoreError
-from ..core.credentials import mask_credentials
-from ..durable.kinds import reading
-from ..trace.reader import NotFound, TraceRecords, open_trace
-from ..trace.reports import Report
+from ..masking import mask_credentials
+from ..store import reading
+from ..trace import NotFound, Report, TraceRecords, open_trace
 
 MOST_IN_A_PAGE = 1000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}

@@ -12,11 +12,10 @@ from pathlib import Path
 
 import click
 
-from supervisors.logs import escape_controls
+from supervisors.utils import escape_controls
 
 from ..base import needs_extra
-from ..trace import reports as report
-from ..trace.reports import Report
+from ..trace import Report, reports as report
 from . import views
 from .options import file_argument, reports, run, shelf_of
 from .terminal import heading, say

@@ -12,16 +12,13 @@ import attrs
 
 from supervisors import Backoff
 
+from ..actors import Actor
 from ..base import ActorCrashed, Deadlock
-from ..core.actor import Actor
-from ..core.handlers import handler
-from ..core.signals import Signal
-from ..flow.branches import gather
+from ..core import Signal, handler
+from ..flow import gather
 from ..opening import open_system
 from ..schedule import Every, Firing, start_job
-from ..tools.retry import Retry
-from ..tools.semaphore import Semaphore
-from ..tools.tool import tool
+from ..tools import Retry, Semaphore, tool
 from ..values import Log, Table
 
 PRICES = {"kettle": 2500, "teapot": 4000, "cup": 600}

@@ -10,7 +10,7 @@ from datetime import datetime
 import click
 from rich.cells import cell_len, set_cell_size
 
-from supervisors.logs import escape_controls
+from supervisors.utils import escape_controls
 
 _COLOURS = dict.fromkeys(("crashed", "raised", "failed", "killed"), "red")
 _COLOURS |= dict.fromkeys(("running", "restarting", "pending", "starting"), "yellow")

@@ -7,8 +7,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from ..trace.reports import Report
-from ..trace.values import brief
+from ..trace import Report, brief
 from .terminal import heading, moment, say, say_lines, seconds, table
 
 _BAR = 20

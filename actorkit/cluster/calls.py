@@ -8,9 +8,8 @@ from contextlib import contextmanager
 
 from ..base import ActorStopped, Deadlock, OutcomeUnknown
 from ..codec import Json
-from ..core.runtime import Runtime
-from ..core.signals import Pausing
-from ..durable.kinds import PASSING_REPLIES_LAST
+from ..core import PausingWait, Runtime
+from ..journal import RESEND_REPLIES_KEPT
 from ..waitgraph import current_wait_node, refresh_pause
 from .channel import EnvelopeChannel
 from .layout import group_of
@@ -19,7 +18,7 @@ from .placement import TICK, Placement
 _SILENCE = 4 * TICK
 
 
-class Far(Pausing):
+class Far(PausingWait):
     """The turn's timeout stands still only while the other side waits for a signal."""
 
     __slots__ = ("call",)
@@ -116,7 +115,7 @@ class RemoteCalls:
                         f"no node answers for the pool {path}: it may or may not have done the work"
                     )
                     wait.fail(ActorStopped(text, path))
-            elif silence > PASSING_REPLIES_LAST / 2:
+            elif silence > RESEND_REPLIES_KEPT / 2:
                 wait.fail(OutcomeUnknown(f"no node has answered for {path} in {silence:,.0f} s"))
             elif (owner := self._placement.owner_of(call.unit)) is None:
                 if group_of(call.unit) not in self._placement.kinds:

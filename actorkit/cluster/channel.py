@@ -8,17 +8,15 @@ from collections.abc import Callable
 from functools import partial
 
 from ..base import DataError, StoreError
-from ..codec import Json, dumps, encode_error
-from ..core.events import DeadLetter, logger, summary
-from ..durable import kinds
-from ..durable.storage import Storage
-from ..durable.store import Change, Record
-from .layout import LARGE, OWNER, number_of
+from ..codec import Json, dumps
+from ..core import DeadLetter, logger, summary
+from ..durable import Storage, letter_record
+from ..store import Change, Record, kinds
+from .layout import number_of
 from .nats_connection import NatsConnection
 
 LARGEST = 256 * 1024
 _NAME = re.compile("[0-9a-z]{1,32}")
-_LARGE_IS_KEPT = 3600
 _LETTERS_A_MINUTE = 100
 
 
@@ -61,9 +59,11 @@ class EnvelopeChannel:
         envelope["from"] = self.name
         if len(text := dumps(envelope)) <= min(LARGEST, self.connection.largest):
             return self.connection.send(subject, text.encode())
-        key, until = self._storage.new_key(), self._runtime.now() + _LARGE_IS_KEPT
+        key, until = self._storage.new_key(), self._runtime.now() + kinds.LARGE.seconds_kept()
         pointer = {"verb": "large", "key": key}
-        write = self._storage.writer.write([Record(OWNER, LARGE, key, text, None, until)])
+        write = self._storage.writer.write(
+            [Record(kinds.CLUSTER, kinds.LARGE, key, text, None, until)]
+        )
         write.then(lambda error: None if error else self.send(subject, pointer))
 
     def arrived(self, data: bytes) -> None:
@@ -89,14 +89,7 @@ class EnvelopeChannel:
             runtime.now(),
             message or {"handler": "", "arguments": {}},
         )
-        letter = {
-            "path": path,
-            "time": now,
-            "message": message,
-            "error": encode_error(storage.codec, failure),
-        }
-        until = now + storage.retention.dead_letters
-        storage.writer.write([Record("", kinds.LETTER, id, dumps(letter), None, until), *more])
+        storage.writer.write([letter_record(storage, id, path, message, failure), *more])
         runtime.dead_letters.append(
             DeadLetter(path, message["handler"], (), {}, failure, None, None, now, id)
         )
@@ -114,7 +107,7 @@ class EnvelopeChannel:
 
     async def _fetch(self, key: str) -> None:
         try:
-            if (record := await self._storage.get(OWNER, LARGE, key)) is None:
+            if (record := await self._storage.get(kinds.CLUSTER, kinds.LARGE, key)) is None:
                 raise DataError("its content is no longer kept")
             self._take(json.loads(record.data))
         except StoreError:

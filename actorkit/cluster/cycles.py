@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from ..base import Deadlock
 from ..codec import Json
-from ..core.runtime import Runtime
+from ..core import Runtime
 from ..waitgraph import WaitNode, blockers_of, describe_activity, line_of_wait
 from .calls import Call, Far, RemoteCalls
 from .channel import EnvelopeChannel

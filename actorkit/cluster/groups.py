@@ -7,14 +7,11 @@ from typing import Any
 
 import anyio
 
-from supervisors.branch import Branch
-from supervisors.life import Watchable
+from supervisors.lowlevel import SupervisorNode
+from supervisors.utils import Watchable
 
-from ..core import supervised
-from ..core.cell import Cell
-from ..core.parent import start_child
-from ..durable.erasing import Eraser
-from ..durable.family import FamilySupervisor
+from ..core import ActorCell, start_child, stop_node
+from ..durable import Erasures, FamilySupervisor
 from .calls import Far
 from .layout import SHARDS, shard_of
 from .placement import TICK, Placement
@@ -27,13 +24,13 @@ _LONGEST_GRACE = 30
 class Shards:
     kind = "family"
 
-    def __init__(self, family: FamilySupervisor, placement: Placement, eraser: Eraser) -> None:
-        self._family, self._placement, self._eraser = family, placement, eraser
+    def __init__(self, family: FamilySupervisor, placement: Placement, erasures: Erasures) -> None:
+        self._family, self._placement, self._erasures = family, placement, erasures
         self.units = [f"{family.path}//{number:02}" for number in range(SHARDS)]
-        family.is_ours = lambda name: shard_of(family.path, name) in placement.held
+        family.is_on_this_node = lambda name: shard_of(family.path, name) in placement.held
 
     def gained(self, unit: str) -> None:
-        self._family.ring_again()
+        self._family.recheck_alarms()
 
     async def ready(self) -> None:
         pass
@@ -43,7 +40,9 @@ class Shards:
 
     def is_busy(self, unit: str) -> bool:
         old = anyio.current_time() - TICK
-        return any(_is_at_work(cell) and cell.turns.began < old for cell in self._cells_of(unit))
+        return any(
+            _is_at_work(cell) and cell.turn_loop.began < old for cell in self._cells_of(unit)
+        )
 
     async def vacate(self, unit: str) -> None:
         async with anyio.create_task_group() as tasks:
@@ -51,36 +50,36 @@ class Shards:
                 tasks.start_soon(_stop, cell, self._placement)
         # The next owner would wake a member that is only half erased.
         while self._placement.may_wait() and any(
-            self._is_in(unit, it) for it in self._eraser.paths
+            self._is_in(unit, it) for it in self._erasures.paths
         ):
             with anyio.move_on_after(TICK):
-                await self._eraser.changed()
+                await self._erasures.changed()
 
     def _is_in(self, unit: str, path: str) -> bool:
         family, *names = path.split("/")
         return bool(names) and shard_of(family, names[0]) == unit
 
-    def _cells_of(self, unit: str) -> list[Cell]:
+    def _cells_of(self, unit: str) -> list[ActorCell]:
         family = self._family
         return [cell for name, cell in family.cells() if shard_of(family.path, name) == unit]
 
 
-def _is_at_work(cell: Cell) -> bool:
+def _is_at_work(cell: ActorCell) -> bool:
     """What only waits for a signal, or for another node, loses nothing by running again."""
-    turns = cell.turns
-    return turns.message is not None and not (
-        turns.wait_node.paused or isinstance(turns.wait_node.wait, Far)
+    turn_loop = cell.turn_loop
+    return turn_loop.message is not None and not (
+        turn_loop.wait_node.paused or isinstance(turn_loop.wait_node.wait, Far)
     )
 
 
-async def _stop(cell: Cell, placement: Placement) -> None:
+async def _stop(cell: ActorCell, placement: Placement) -> None:
     """A turn that is cut off runs again elsewhere, so it is better that it ends here."""
     with anyio.move_on_after(_LONGEST_GRACE):
         while _is_at_work(cell) and placement.may_wait():
-            cell.turns.ending = True
+            cell.turn_loop.ending = True
             await anyio.sleep(_BRIEFLY)
     cell.begin_stop()
-    await cell.wait_gone()
+    await cell.wait_terminated()
 
 
 class Single(Watchable):
@@ -156,16 +155,16 @@ class Single(Watchable):
 
 
 async def keep_running(
-    parent: Branch, make: Callable[[], Cell], placement: Placement, *, task_status: Any
+    parent: SupervisorNode, make: Callable[[], ActorCell], placement: Placement, *, task_status: Any
 ) -> None:
     """The actor is its parent's own child, beside the task that runs this."""
     cell = make()
     await start_child(parent, cell)
     task_status.started()
     try:
-        await cell.wait_gone()
+        await cell.wait_terminated()
     finally:
         with anyio.CancelScope(shield=True):
-            if not (cell.gone or parent.is_about_to_stop(cell)):
+            if not (cell.terminated or parent.is_about_to_stop(cell)):
                 await _stop(cell, placement)
-            await supervised.stop(cell)
+            await stop_node(cell)

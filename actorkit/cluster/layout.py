@@ -3,12 +3,6 @@
 from functools import lru_cache
 from hashlib import blake2b
 
-from ..durable import kinds
-
-OWNER, NODE, BEAT, POST = kinds.CLUSTER, kinds.NODE, kinds.BEAT, kinds.POST
-UNIT, RETIRED, LARGE = kinds.UNIT, kinds.RETIRED, kinds.LARGE
-SLOT = "slot"
-
 SHARDS = 64
 
 

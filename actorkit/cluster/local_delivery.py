@@ -12,12 +12,8 @@ from mailboxes import MailboxFull
 
 from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
 from ..codec import Json
-from ..core import supervised
-from ..core.asking import Asking
-from ..core.inbox import Inbox
-from ..core.message import Message
-from ..durable.storage import Storage
-from ..durable.subject import Subject
+from ..core import Inbox, Message, PendingAsk, join_node, stop_node
+from ..durable import Eraser, Purger, Storage, Subject
 from ..waitgraph import current_wait_node
 from .layout import group_of
 from .outbox import Outbox, reach
@@ -60,14 +56,14 @@ class LocalDelivery:
                 raise self._runtime.absent(path)
             return await work(inbox)
         except (ActorStopped, ActorCrashed, StoreError):
-            if self._placement.held.get(unit) != fence or self._runtime.root.leaving:
+            if self._placement.held.get(unit) != fence or self._runtime.root.terminating:
                 raise Moved from None
             raise
 
     async def ask(self, inbox: Inbox, message: Message) -> Any:
         if message.handler.kind == "query":
             return await inbox.query(message)
-        message.reply = asking = Asking(current_wait_node(), inbox, message)
+        message.reply = asking = PendingAsk(current_wait_node(), inbox, message)
         await inbox.send(message)
         try:
             return await asking.park()
@@ -90,13 +86,13 @@ class LocalDelivery:
             raise Moved
         inbox, fence = self._runtime.inboxes.get(path), self._placement.held[unit]
         if verb == "erase":
-            await self._storage.eraser.erase_here(path)
+            await self._runtime.service(Eraser).erase_here(path)
         elif verb == "purge" and (subject := Subject.from_text(argument or "")).path == path:
-            await self._storage.purger.purge_here(subject)
+            await self._storage.runtime.service(Purger).purge_here(subject)
         elif verb not in ("stop", "join"):
             raise DataError(f"{path} takes no such order")
         elif inbox is not None:
-            await (supervised.stop if verb == "stop" else supervised.join)(inbox.node)
+            await (stop_node if verb == "stop" else join_node)(inbox.node)
             if verb == "join" and self._has_moved(unit, fence):
                 raise Moved
         return None

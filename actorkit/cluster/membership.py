@@ -16,11 +16,9 @@ from typing import Any
 import anyio
 
 from ..codec import Json, dumps
-from ..core.events import logger
-from ..durable import kinds
-from ..durable.storage import Storage
-from ..durable.store import Change, Conflict, Expect, Record
-from .layout import BEAT, NODE, OWNER
+from ..core import logger
+from ..durable import Storage
+from ..store import Change, Conflict, Expect, Record, kinds
 
 _SURE_FOR = 0.9
 
@@ -53,7 +51,7 @@ class Membership:
 
     async def join(self, facts: Json) -> None:
         life, began = await self._storage.next_generation(), self._runtime.loop.time()
-        own = Record(OWNER, NODE, self.name, str(life))
+        own = Record(kinds.CLUSTER, kinds.NODE, self.name, str(life))
         await self._storage.session.commit([own, self._beat(life, facts)])
         self._storage.writer.fence = Expect(*own[:4])
         self.life, self._sure_until = life, began + _SURE_FOR * self.lease
@@ -65,7 +63,10 @@ class Membership:
         self._sure_until = began + _SURE_FOR * self.lease
 
     def departure(self, name: str | None = None) -> list[Change]:
-        return [kinds.delete_one(OWNER, kind, name or self.name) for kind in (NODE, BEAT)]
+        return [
+            kinds.delete_one(kinds.CLUSTER, kind, name or self.name)
+            for kind in (kinds.NODE, kinds.BEAT)
+        ]
 
     async def take_note(self, records: list[Record]) -> bool:
         """End the leases that have run out, and say whether there were any."""
@@ -86,8 +87,8 @@ class Membership:
         for name in dead:
             with suppress(Conflict):
                 still = (
-                    Expect(OWNER, NODE, name, str(self.beats[name]["life"])),
-                    Expect(OWNER, BEAT, name, self._seen[name][0]),
+                    Expect(kinds.CLUSTER, kinds.NODE, name, str(self.beats[name]["life"])),
+                    Expect(kinds.CLUSTER, kinds.BEAT, name, self._seen[name][0]),
                 )
                 await self._storage.session.commit([*still, *self.departure(name)])
                 logger.warning(
@@ -110,4 +111,4 @@ class Membership:
             "pid": os.getpid(),
             "generation": self._storage.generation,
         }
-        return Record(OWNER, BEAT, self.name, dumps(own | facts))
+        return Record(kinds.CLUSTER, kinds.BEAT, self.name, dumps(own | facts))

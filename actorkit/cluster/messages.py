@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import attrs
+
 from ..base import DataError
 from ..codec import Arguments, Json, encode_arguments
-from ..core.handlers import Handler, declaration_of, misuse
-from ..core.inbox import Inbox
-from ..core.message import Message, Options, current_origin
-from ..core.runtime import Runtime
-from ..durable.current import storage_for
-from ..durable.inbox import check_options
-from ..durable.stored_message import fields_of, message_from
+from ..core import (
+    Handler,
+    Inbox,
+    Message,
+    Runtime,
+    SendOptions,
+    current_origin,
+    declaration_of,
+    misuse,
+)
+from ..durable import MessageRecord, check_options, message_from, record_of_message, storage_for
 
 _TYPES: dict[str, Any] = {"handler": str, "arguments": dict, "run": str, "origin": list, "id": str}
 _TYPES |= {"session": str, "priority": int | float, "due": int | float}
@@ -28,7 +34,7 @@ def handler_for(path: str, method: Any, given: Arguments, *kinds: str) -> Handle
 
 
 def written(
-    runtime: Runtime, path: str, handler: Handler, given: Arguments, options: Options
+    runtime: Runtime, path: str, handler: Handler, given: Arguments, options: SendOptions
 ) -> Json:
     title, message = f"{path}.{handler.name}", Message()
     check_options(title, options)
@@ -36,9 +42,8 @@ def written(
     message.handler, message.options, message.origin = handler, options, current_origin()
     message.reply = None
     codec = storage_for(runtime, "a cluster").codec
-    fields = fields_of(message, encode_arguments(codec, title, handler.function, given), runtime)
-    del fields["told"]
-    return fields
+    arguments = encode_arguments(codec, title, handler.function, given)
+    return attrs.evolve(record_of_message(message, arguments, runtime), told=False).to_json()
 
 
 def check(fields: Json) -> None:
@@ -55,6 +60,6 @@ def check(fields: Json) -> None:
 def read(inbox: Inbox, fields: Json, *kinds: str) -> Message:
     """Only a declared handler of the actor's own class, with arguments of its types."""
     check(fields)
-    message = message_from(inbox, fields, kinds)
+    message = message_from(inbox, MessageRecord.from_json(fields), kinds)
     message.options.check(inbox.path)
     return message

@@ -16,11 +16,12 @@ import nats.errors
 from anyio.lowlevel import current_token
 from nats.aio.client import Client
 
-from supervisors.policy import Backoff, pause_for
+from supervisors import Backoff
+from supervisors.lowlevel import backoff_seconds
 
-from ..core.events import logger
-from ..store.bridge import Bridge, open_bridge
-from ..tools.secrets import Scrubber, secrets_of
+from ..core import logger
+from ..masking import Scrubber, secrets_of
+from ..store import Bridge, open_bridge
 from .credentials import problem_with_credentials
 from .settings import Cluster, ClusterError
 
@@ -176,4 +177,4 @@ class NatsConnection:
 
 def _next_server(servers: list[Any], info: object) -> tuple[Any, float]:
     server = min(servers, key=lambda each: each.reconnects)
-    return server, pause_for(_WHILE_IT_IS_AWAY, server.reconnects, Random())
+    return server, backoff_seconds(_WHILE_IT_IS_AWAY, server.reconnects, Random())

@@ -2,47 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import anyio
 
-from supervisors.branch import Branch
+from supervisors.lowlevel import SupervisorNode
 
 from ..base import DataError, StoreError
 from ..codec import Json
-from ..core.cell import Cell
-from ..core.current import current_runtime
-from ..core.events import Feed
-from ..core.inbox import Inbox
-from ..core.parent import start_or_adopt
-from ..core.supervised import Task
-from ..durable.family import FamilySupervisor
-from ..durable.storage import Storage
-from ..durable.store import DAY, Record
-from ..durable.subject import Subject
+from ..core import (
+    ActorCell,
+    Inbox,
+    SinkFeed,
+    SupervisedTask,
+    current_runtime,
+    router_of,
+    start_or_adopt,
+)
+from ..durable import Families, FamilySupervisor, Storage, Subject
+from ..store import Record, kinds
 from .calls import RemoteCalls
 from .channel import EnvelopeChannel
 from .cycles import Cycles
 from .groups import Shards, Single, keep_running
-from .layout import OWNER, RETIRED
 from .local_delivery import LocalDelivery
-from .nats_connection import NatsConnection, open_connection
+from .nats_connection import NatsConnection
 from .outbox import Outbox
 from .placement import TICK, Placement
 from .request_server import RequestServer
 from .route import ClusterRoute
-from .settings import Cluster
 from .sharing import Sharing
 
 _BRIEFLY = 0.01
-
-
-@asynccontextmanager
-async def join(storage: Storage, cluster: Cluster) -> AsyncIterator[OwnNode]:
-    async with open_connection(cluster) as connection:
-        yield OwnNode(storage, connection, cluster._lease)
 
 
 class OwnNode:
@@ -67,7 +60,7 @@ class OwnNode:
             placement.settle,
         )
         self._topics: dict[str, dict[Callable[[Json], Awaitable[None]], None]] = {}
-        self._events: Feed[Json] = Feed(self._pass_to_topic)
+        self._events: SinkFeed[Json] = SinkFeed(self._pass_to_topic)
         self._strangers: dict[str, float] = {}
         self._chores = anyio.CancelScope()
         self._has_started = False
@@ -81,7 +74,8 @@ class OwnNode:
             raise StoreError("this node could not join its cluster: is the store writable?")
         self._storage.writer.on_fenced = self.placement.lose_the_lease
         self._storage.cluster = self
-        self._runtime.routes.append(self._route)
+        router_of(self._runtime).add(self._route)
+        self._runtime.service(Families).on_added = self.place_family
 
     def start(self) -> None:
         self._has_started = True
@@ -141,7 +135,7 @@ class OwnNode:
 
     def _tick(self) -> None:
         placement, now = self.placement, self._runtime.loop.time()
-        for path in [it for it in placement.pools if not self._runtime.can_reach(it)]:
+        for path in [it for it in placement.pools if not router_of(self._runtime).can_reach(it)]:
             placement.pools.discard(path)
             self._channel.connection.unsubscribe(self._channel.of_pool(path))
         # An asker that is not listed may have just joined, or be about to join again.
@@ -170,7 +164,7 @@ class OwnNode:
     # Placing.
 
     def place_family(self, family: FamilySupervisor) -> None:
-        self.placement.groups[family.path] = Shards(family, self.placement, self._storage.eraser)
+        self.placement.groups[family.path] = Shards(family, self.placement, self._storage.erasures)
         self.placement.sum_up()
 
     def place_pool(self, inbox: Inbox) -> None:
@@ -180,21 +174,28 @@ class OwnNode:
             self._channel.of_pool(inbox.path), self._channel.arrived, "workers"
         )
 
-    async def place_actor(self, parent: Branch, path: str, make: Callable[[], Cell]) -> None:
+    async def place_actor(
+        self, parent: SupervisorNode, path: str, make: Callable[[], ActorCell]
+    ) -> None:
         async def wait_for_its_turn(*, task_status: Any) -> None:
             await Single(path, "actor", self.placement).run(run, task_status)
 
         async def run(*, task_status: Any) -> None:
             await keep_running(parent, make, self.placement, task_status=task_status)
-            if not parent.leaving:  # It was stopped, or given up on: that holds for every node.
-                mark, until = self._storage.new_key(), self._runtime.now() + DAY
+            if not parent.terminating:  # It was stopped, or given up on: that holds for every node.
+                mark, until = (
+                    self._storage.new_key(),
+                    self._runtime.now() + kinds.RETIRED.seconds_kept(),
+                )
                 with suppress(StoreError):
                     await self.placement.membership.commit(
-                        [Record(OWNER, RETIRED, path, mark, None, until)]
+                        [Record(kinds.CLUSTER, kinds.RETIRED, path, mark, None, until)]
                     )
 
         name = f"{path.rpartition('/')[2]} (placement)"
-        await start_or_adopt(parent, Task(parent, wait_for_its_turn, name, "transient", None, None))
+        await start_or_adopt(
+            parent, SupervisedTask(parent, wait_for_its_turn, name, "transient", None, None)
+        )
 
     async def alone(
         self, path: str, work: Callable[..., Awaitable[None]], task_status: Any

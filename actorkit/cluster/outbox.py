@@ -14,23 +14,14 @@ from mailboxes import MailboxFull
 
 from ..base import ActorStopped, DataError, StoreError
 from ..codec import Json, dumps
-from ..core.events import logger
-from ..core.inbox import Inbox
-from ..core.message import PLAIN
-from ..core.ref import Ref
-from ..core.runtime import Runtime
-from ..core.signals import Signal
-from ..durable import kinds
-from ..durable.inbox import DurableInbox
-from ..durable.send_options import stored_with
-from ..durable.signals import signal_key
-from ..durable.step import Step
-from ..durable.storage import Storage
-from ..durable.store import LAST_KEY, Change, Record
+from ..core import DEFAULT_OPTIONS, Inbox, Ref, Runtime, Signal, logger
+from ..durable import DurableInbox, Storage, signal_key
+from ..journal import Step, stored_with
+from ..store import LAST_KEY, Change, Record, kinds
 from ..waitgraph import Watched, current_wait_node
 from . import messages
 from .channel import EnvelopeChannel
-from .layout import POST, group_of, head_of
+from .layout import group_of, head_of
 from .placement import TICK, Placement
 
 SIGNALS = "\x02"
@@ -70,9 +61,9 @@ class Outbox:
         await self._wait_for_room(unit, path)
         self._microsecond = max(self._microsecond + 1, int(self._runtime.now() * 1e6))
         key = f"{path}\x01{self._microsecond:014x}{self._channel.name}"
-        changes = [Record(POST, unit, key, dumps(fields), due=0)]
+        changes = [Record(kinds.POST, unit, key, dumps(fields), due=0)]
         if step is not None and step.journal.running:
-            step.fields["value"] = None
+            step.value = None
             await step.journal.write(changes, begun=step).wait()
         else:
             with anyio.CancelScope(shield=True):  # It takes no lease to send.
@@ -97,16 +88,16 @@ class Outbox:
 
     async def _deliver_page(self, unit: str, path: str) -> bool:
         """Returns whether there may be more."""
-        actor, eraser = path.removesuffix(SIGNALS), self._storage.eraser
-        await eraser.wait_for(actor)
-        erasures = eraser.begun
+        actor, erasures = path.removesuffix(SIGNALS), self._storage.erasures
+        await erasures.wait_for(actor)
+        begun = erasures.begun
         page = await self._read(unit, path, _AT_ONCE)
         for record in page:
             # After an erasure has begun, the page may hold messages that have been deleted.
-            if eraser.begun != erasures:
+            if erasures.begun != begun:
                 return True
             inbox = await reach(self._placement, self._runtime, unit, actor)
-            if eraser.begun != erasures:
+            if erasures.begun != begun:
                 return True
             await self._deliver(inbox, actor, record)
         return len(page) == _AT_ONCE
@@ -115,7 +106,7 @@ class Outbox:
         """For what a lost notification, or the last owner, has left."""
         session, units = self._storage.session, list(self._placement.held)
         before = dict(self.may_have_some)
-        found = await session.read(POST, units, limit=_AT_ONCE) if units else []
+        found = await session.read(kinds.POST, units, limit=_AT_ONCE) if units else []
         if not found:
             self.may_have_some = {
                 unit: it for unit, it in self.may_have_some.items() if before.get(unit) != it
@@ -124,7 +115,7 @@ class Outbox:
             found = []
             for unit in units:
                 first = ""
-                while page := await session.read(POST, [unit], first, limit=_AT_ONCE):
+                while page := await session.read(kinds.POST, [unit], first, limit=_AT_ONCE):
                     found += page
                     first = _ends_of(_path_of(page[-1]))[1]
         for unit, path in dict.fromkeys((it.kind, _path_of(it)) for it in found):
@@ -134,7 +125,7 @@ class Outbox:
         self.may_have_some = dict.fromkeys(self._placement.held, object())
 
     async def _read(self, unit: str, path: str, limit: int) -> list[Record]:
-        return await self._storage.session.read(POST, [unit], *_ends_of(path), limit=limit)
+        return await self._storage.session.read(kinds.POST, [unit], *_ends_of(path), limit=limit)
 
     async def _wait_for_room(self, unit: str, path: str) -> None:
         if len(self._counts) > _PATHS_REMEMBERED:
@@ -182,7 +173,7 @@ class Outbox:
                 signal_key(codec, inbox.path, signal),
                 codec.decode(signal["value"], Any, inbox.path),
             )
-            await inbox.signal(key, Signal(key[0], object), value, PLAIN)
+            await inbox.signal(key, Signal(key[0], object), value, DEFAULT_OPTIONS)
         else:
             message = messages.read(inbox, fields, "handler")
             if inbox.durable and message.options.message_id is None:

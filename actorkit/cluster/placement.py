@@ -11,15 +11,14 @@ from typing import Protocol
 
 import anyio
 
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from ..base import StoreError
 from ..codec import Json, dumps
-from ..core.events import logger
-from ..durable import kinds
-from ..durable.storage import Storage
-from ..durable.store import Change, Conflict, Expect, Record
-from .layout import BEAT, OWNER, RETIRED, UNIT, group_of, number_of, shard_of
+from ..core import logger
+from ..durable import Storage
+from ..store import Change, Conflict, Expect, Record, kinds
+from .layout import group_of, number_of, shard_of
 from .membership import Membership
 
 TICK = 0.25
@@ -183,14 +182,16 @@ class Placement(Watchable):
         groups = list(self.groups.items())
         membership, records = (
             self.membership,
-            await self._storage.session.read(OWNER, [BEAT, RETIRED, UNIT]),
+            await self._storage.session.read(
+                kinds.CLUSTER, [kinds.BEAT, kinds.RETIRED, kinds.UNIT]
+            ),
         )
-        if await membership.take_note([it for it in records if it.kind == BEAT]):
+        if await membership.take_note([it for it in records if it.kind == kinds.BEAT]):
             self._tell_the_others()
-        self._records = {it.key: it for it in records if it.kind == UNIT}
+        self._records = {it.key: it for it in records if it.kind == kinds.UNIT}
         tenures = {unit: _tenure_in(it.data) for unit, it in self._records.items()}
         self._owners = {unit: it[0] for unit, it in tenures.items() if membership.is_alive(*it)}
-        marks = {it.key: it.data for it in records if it.kind == RETIRED}
+        marks = {it.key: it.data for it in records if it.kind == kinds.RETIRED}
         for name, group in groups:
             group.saw_its_retirement(marks.get(name))
         self.sum_up()
@@ -218,14 +219,14 @@ class Placement(Watchable):
         for unit in wanted:
             old = self._records.get(unit)
             changes += [
-                Expect(OWNER, UNIT, unit, old.data if old else None),
-                Record(OWNER, UNIT, unit, data),
+                Expect(kinds.CLUSTER, kinds.UNIT, unit, old.data if old else None),
+                Record(kinds.CLUSTER, kinds.UNIT, unit, data),
             ]
         await membership.commit(changes)
         self._storage.follows_a_kill |= any(unit in self._records for unit in wanted)
         for unit in wanted if membership.life == life else ():
             self._records[unit], self._owners[unit] = (
-                Record(OWNER, UNIT, unit, data),
+                Record(kinds.CLUSTER, kinds.UNIT, unit, data),
                 membership.name,
             )
             if (group := self.groups.get(group_of(unit))) is None:

@@ -10,15 +10,12 @@ from typing import Any
 import anyio
 
 from mailboxes import MailboxFull
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from ..base import DataError, Deadlock, StreamRestarted
 from ..codec import Json, chunk_type, encode_error, result_type
-from ..core.inbox import Inbox
-from ..core.message import Message
-from ..core.stream import Stream
-from ..durable.storage import Storage
-from ..durable.subject import Subject
+from ..core import Inbox, Message, Stream
+from ..durable import Purger, Storage, Subject
 from ..waitgraph import WaitNode, current_wait_node
 from . import messages
 from .channel import EnvelopeChannel
@@ -148,7 +145,9 @@ class RequestServer:
                     order = envelope["path"], envelope["order"], envelope["argument"]
                     served.finish(value=await self._local.order(unit, *order))
                 elif envelope["verb"] == "forget":
-                    await self.storage.purger.forget_here(Subject.from_text(envelope["subject"]))
+                    await self.storage.runtime.service(Purger).forget_here(
+                        Subject.from_text(envelope["subject"])
+                    )
                     served.finish(value=None)
                 else:
                     work = partial(self._carry_out, served)

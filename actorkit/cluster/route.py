@@ -11,21 +11,24 @@ import anyio
 import attrs
 from anyio.lowlevel import checkpoint
 
-from supervisors.life import current_life
+from supervisors.lowlevel import current_incarnation
 
 from ..codec import Arguments, Json, chunk_type, decode_error, result_type
-from ..core.handlers import Handler
-from ..core.inbox import Inbox
-from ..core.message import Options
-from ..core.ref import Ref
-from ..core.routes import Method, Route
-from ..core.signals import Key, Signal
-from ..core.stream import Chunks
-from ..durable import crash_loop, kinds
-from ..durable.send_options import step_of, stored_with
-from ..durable.signals import signal_fields
-from ..durable.storage import Storage
-from ..durable.subject import Subject
+from ..core import (
+    Chunks,
+    Handler,
+    Inbox,
+    Method,
+    Ref,
+    Route,
+    SendOptions,
+    Signal,
+    SignalKey,
+    router_of,
+)
+from ..durable import Storage, Subject
+from ..journal import RESEND_PREFIX, step_of, stored_with
+from ..store import signal_fields
 from . import messages
 from .calls import RemoteCalls
 from .channel import EnvelopeChannel
@@ -60,8 +63,12 @@ class ClusterRoute(Route):
         if (unit := self._placement.unit_of(path)) is None:
             return False
         # An actor and its children are always together, so they send to each other directly.
-        life = current_life.get()
-        own = "" if life is None or life.node.tree is not self._runtime else life.node.path
+        incarnation = current_incarnation.get()
+        own = (
+            ""
+            if incarnation is None or incarnation.node.tree is not self._runtime
+            else incarnation.node.path
+        )
         return not f"{own}/".startswith(f"{head_of(path, unit)}/")
 
     def is_placed(self, path: str) -> bool:
@@ -71,7 +78,7 @@ class ClusterRoute(Route):
         unit, path, options = self._placement.unit_of(ref.path), ref.path, ref._options
 
         async def here(inbox: Inbox) -> None:
-            await inbox.send(inbox.compose("handler", method, *arguments, options))
+            await inbox.send(inbox.make_message("handler", method, *arguments, options))
 
         handler = messages.handler_for(path, method, arguments, "handler")
         if unit is None:
@@ -89,7 +96,7 @@ class ClusterRoute(Route):
         else:
             await self._outbox.leave(unit, path, fields, step_of(options))
 
-    async def signal(self, ref: Ref[Any], key: Key, signal: Signal[T], value: T) -> None:
+    async def signal(self, ref: Ref[Any], key: SignalKey, signal: Signal[T], value: T) -> None:
         unit, path = self._unit_of_actor(ref.path), ref.path
         fields = signal_fields(self._codec, path, signal, value, key[1])
         await self._outbox.leave(unit, path, fields, step_of(ref._options))
@@ -102,7 +109,7 @@ class ClusterRoute(Route):
 
         async def here(inbox: Inbox) -> Any:
             return await self._local.ask(
-                inbox, inbox.compose(handler.kind, method, *arguments, options)
+                inbox, inbox.make_message(handler.kind, method, *arguments, options)
             )
 
         handler = messages.handler_for(path, method, arguments, "handler", "query")
@@ -173,7 +180,9 @@ class ClusterRoute(Route):
 
     def _is_here(self, unit: str | None, path: str) -> bool:
         if unit is None:
-            return not self._channel.connection.is_connected and self._runtime.can_reach(path)
+            return not self._channel.connection.is_connected and router_of(self._runtime).can_reach(
+                path
+            )
         return self._local.has(unit)
 
     async def _visit(self, unit: str | None, path: str, work: Any, is_a_query: bool = False) -> Any:
@@ -181,18 +190,20 @@ class ClusterRoute(Route):
             unit, path, work, outbox=not is_a_query and unit in self._outbox.may_have_some
         )
 
-    async def _repeatable(self, unit: str | None, handler: Handler, options: Options) -> Options:
+    async def _repeatable(
+        self, unit: str | None, handler: Handler, options: SendOptions
+    ) -> SendOptions:
         """With an id, by which the next owner knows it, and its reply."""
         step, id = step_of(options), options.message_id
         if unit is None or handler.kind == "query":
             await _flush(options)
             return stored_with(options)
         if step is not None:
-            step.fields["sent"] = True
+            step.sent = True
             await step.journal.flush(begun=None if step.recorded else step)
-            crash_loop.reset_crash_count(step.journal.stored_message)
+            step.journal.owner.reset_crash_count()
         return attrs.evolve(
-            stored_with(options), message_id=id or kinds.PASSING + self._storage.new_key()
+            stored_with(options), message_id=id or RESEND_PREFIX + self._storage.new_key()
         )
 
     async def _call(
@@ -219,7 +230,7 @@ class ClusterRoute(Route):
         )
 
 
-async def _flush(options: Options) -> None:
+async def _flush(options: SendOptions) -> None:
     """What the message was computed from must be on disk before it leaves."""
     if (step := step_of(options)) is not None:
         await step.journal.flush()

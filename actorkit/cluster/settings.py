@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from supervisors.policy import check_seconds
+from supervisors.utils import check_seconds
 
 from ..base import stored_as
-from ..store.postgres import address_of
+from ..store import address_of
 
 _SCHEMES = ("nats://", "tls://", "ws://", "wss://")
 _SHORTEST_LEASE = 1

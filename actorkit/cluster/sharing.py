@@ -9,20 +9,16 @@ from functools import partial
 
 import anyio
 
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from ..base import StoreError
 from ..codec import Json, dumps
-from ..durable import kinds
-from ..durable.storage import Storage
-from ..durable.store import DAY, Conflict, Expect, Record
+from ..durable import Storage
+from ..store import Conflict, Expect, Record, kinds
 from ..waitgraph import Watched, current_wait_node
 from .channel import EnvelopeChannel
-from .layout import BEAT, OWNER, SLOT
 from .placement import TICK, Placement
 
-_SHARED = "shared"
-_KEPT_UNUSED = 400 * DAY
 _TO_LET_ANOTHER_IN = 0.02
 
 
@@ -43,13 +39,22 @@ class Sharing:
 
     async def update(self, owner: str, change: Callable[[Json], Json]) -> Json:
         while True:
-            record = await self._storage.get(owner, _SHARED, "")
+            record = await self._storage.get(owner, kinds.SHARED_GUARD, "")
             old = None if record is None else record.data
             if (new := change(json.loads(old or "{}"))) is None:
                 return json.loads(old or "{}")
-            after = Record(owner, _SHARED, "", dumps(new), None, self._runtime.now() + _KEPT_UNUSED)
+            after = Record(
+                owner,
+                kinds.SHARED_GUARD,
+                "",
+                dumps(new),
+                None,
+                self._runtime.now() + kinds.SHARED_GUARD.seconds_kept(),
+            )
             with suppress(Conflict), anyio.CancelScope(shield=True):
-                await self._storage.session.commit([Expect(owner, _SHARED, "", old), after])
+                await self._storage.session.commit(
+                    [Expect(owner, kinds.SHARED_GUARD, "", old), after]
+                )
                 return new
 
     async def claim(self, name: str, indexes: list[int]) -> tuple[int, Callable[[], None]]:
@@ -80,8 +85,8 @@ class Sharing:
     ) -> tuple[int, Callable[[], None]] | None:
         """Beats are read after the slots, so a holder that is not listed is dead."""
         own, prefix = self._membership, f"{dumps(name)} "
-        slots = await self._storage.session.read(OWNER, [SLOT], prefix, f"{prefix}~")
-        beats = await self._storage.session.read(OWNER, [BEAT]) if slots else []
+        slots = await self._storage.session.read(kinds.CLUSTER, [kinds.SLOT], prefix, f"{prefix}~")
+        beats = await self._storage.session.read(kinds.CLUSTER, [kinds.BEAT]) if slots else []
         alive = {dumps([it.key, kinds.parse(it)["life"]]) for it in beats if it.key != own.name}
         holders = {int(it.key[len(prefix) :]): it.data for it in slots}
         index = next(
@@ -89,7 +94,7 @@ class Sharing:
         )
         if index is None or not own.life:
             return None
-        record = Record(OWNER, SLOT, f"{prefix}{index}", dumps([own.name, own.life]))
+        record = Record(kinds.CLUSTER, kinds.SLOT, f"{prefix}{index}", dumps([own.name, own.life]))
         try:
             await own.commit([Expect(*record[:3], holders.get(index)), record])
         except Conflict:

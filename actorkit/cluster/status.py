@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import attrs
 
-from ..core.ref import Ref
-from ..core.runtime import Runtime
-from ..core.system import System
-from ..durable import kinds
-from ..durable.current import cluster_of, storage_for
-from .layout import BEAT, OWNER, UNIT
+from ..actors import System
+from ..core import Ref, Runtime
+from ..durable import cluster_of, storage_for
+from ..store import kinds
 
 if TYPE_CHECKING:
     from .node import OwnNode
@@ -50,10 +48,12 @@ async def owner_of(ref: Ref[Any]) -> str | None:
     """
     if (unit := _node_of(ref._runtime).placement.unit_of(ref.path)) is None:
         raise ValueError(f"{ref.path} is not a durable actor or a member, so it has no owner")
-    records = await storage_for(ref._runtime, "a cluster").session.read(OWNER, [BEAT, UNIT])
+    records = await storage_for(ref._runtime, "a cluster").session.read(
+        kinds.CLUSTER, [kinds.BEAT, kinds.UNIT]
+    )
     found = {(it.kind, it.key): kinds.parse(it) for it in records}
-    tenure = found.get((UNIT, unit), {})
-    beat = found.get((BEAT, tenure.get("node", "")))
+    tenure = found.get((kinds.UNIT, unit), {})
+    beat = found.get((kinds.BEAT, tenure.get("node", "")))
     return tenure["node"] if beat is not None and beat["life"] == tenure["life"] else None
 
 

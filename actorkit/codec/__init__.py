@@ -1,69 +1,45 @@
 """Converting values to and from JSON by their declared types, and making digests of them."""
 
-from .arguments import Arguments, decode_arguments, encode_arguments
-from .codec import Codec, dumps, refusal
-from .containers import Pair
-from .context import ENTRIES_KEY, Entries
+from .arguments import (
+    Arguments as Arguments,
+    decode_arguments as decode_arguments,
+    encode_arguments as encode_arguments,
+)
+from .codec import Codec as Codec, dumps as dumps, refusal as refusal
+from .containers import Pair as Pair
+from .context import ENTRIES_KEY as ENTRIES_KEY, Entries as Entries
 from .digests import (
-    Fingerprint,
-    canonical_text,
-    digest,
-    fingerprint,
-    likeness,
-    named,
-    outline,
-    title_of,
+    Fingerprint as Fingerprint,
+    canonical_text as canonical_text,
+    digest as digest,
+    fingerprint as fingerprint,
+    likeness as likeness,
+    named as named,
+    outline as outline,
+    title_of as title_of,
 )
-from .exceptions import decode_error, encode_error
-from .measuring import MOST_BYTES, difference, is_larger, too_large
-from .scalars import TEXTS
-from .type_codec import TAG, TAGGED, Json, TypeMismatch, pack, tag_of
+from .exceptions import decode_error as decode_error, encode_error as encode_error
+from .measuring import (
+    MOST_BYTES as MOST_BYTES,
+    difference as difference,
+    is_larger as is_larger,
+    too_large as too_large,
+)
+from .scalars import TEXTS as TEXTS
+from .type_codec import (
+    TAG as TAG,
+    TAGGED as TAGGED,
+    Json as Json,
+    TypeMismatch as TypeMismatch,
+    pack as pack,
+    tag_of as tag_of,
+)
 from .type_hints import (
-    Undefined,
-    chunk_type,
-    hints_of,
-    plain_function,
-    resolved,
-    result_type,
-    substitute,
+    Undefined as Undefined,
+    chunk_type as chunk_type,
+    hints_of as hints_of,
+    plain_function as plain_function,
+    resolved as resolved,
+    result_type as result_type,
+    substitute as substitute,
 )
-
-__all__ = [
-    "ENTRIES_KEY",
-    "MOST_BYTES",
-    "TAG",
-    "TAGGED",
-    "TEXTS",
-    "Arguments",
-    "Codec",
-    "Entries",
-    "Fingerprint",
-    "Json",
-    "Pair",
-    "TypeMismatch",
-    "Undefined",
-    "canonical_text",
-    "chunk_type",
-    "decode_arguments",
-    "decode_error",
-    "difference",
-    "digest",
-    "dumps",
-    "encode_arguments",
-    "encode_error",
-    "fingerprint",
-    "hints_of",
-    "is_larger",
-    "likeness",
-    "named",
-    "outline",
-    "pack",
-    "plain_function",
-    "refusal",
-    "resolved",
-    "result_type",
-    "substitute",
-    "tag_of",
-    "title_of",
-    "too_large",
-]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from typing import Any, NotRequired, Required, TypeVar, get_args, get_origin, get_type_hints
 
@@ -106,5 +106,5 @@ def result_type(function: Any) -> Any:
     )
 
 
-def chunk_type(generator: Callable[..., AsyncIterator[Any]]) -> Any:
+def chunk_type(generator: Callable[..., object]) -> Any:
     return next(iter(get_args(result_type(generator))), Any)

@@ -1,1 +1,112 @@
-"""Actors, their turns and their wait graph. Users import these names from `actorkit`."""
+"""Mailboxes, refs and the turn loop. docs/architecture.md follows a message through them."""
+
+from .actor_cell import (
+    ActorCell as ActorCell,
+    BuiltInHandlers as BuiltInHandlers,
+    Factory as Factory,
+    cell_of as cell_of,
+    rollback as rollback,
+)
+from .checkpoints import (
+    KEPT as KEPT,
+    Checkpoint as Checkpoint,
+    Checkpoints as Checkpoints,
+    unknown_checkpoint as unknown_checkpoint,
+)
+from .children import (
+    SupervisedTask as SupervisedTask,
+    is_about_to_stop as is_about_to_stop,
+    runtime_of as runtime_of,
+    start_child as start_child,
+    start_or_adopt as start_or_adopt,
+)
+from .class_info import (
+    ActorClassInfo as ActorClassInfo,
+    scratchpad_type as scratchpad_type,
+    scratchpad_type_of as scratchpad_type_of,
+)
+from .committer import (
+    CommitCondition as CommitCondition,
+    ExternalCommitter as ExternalCommitter,
+    Failure as Failure,
+)
+from .current import (
+    annotate as annotate,
+    current_interceptor as current_interceptor,
+    intercept as intercept,
+    is_recorded as is_recorded,
+    noted as noted,
+    system_random as system_random,
+    system_time as system_time,
+)
+from .events import (
+    CYCLE_SEPARATOR as CYCLE_SEPARATOR,
+    DeadLetter as DeadLetter,
+    Event as Event,
+    EventKind as EventKind,
+    Sink as Sink,
+    SinkFeed as SinkFeed,
+    logger as logger,
+    summary as summary,
+)
+from .handlers import (
+    Handler as Handler,
+    declaration_of as declaration_of,
+    handler as handler,
+    handlers_named as handlers_named,
+    handlers_of as handlers_of,
+    misuse as misuse,
+    query as query,
+)
+from .inbox import Inbox as Inbox
+from .interceptor import (
+    Effect as Effect,
+    Interceptor as Interceptor,
+    OpenStream as OpenStream,
+    wait_reason as wait_reason,
+)
+from .message import (
+    DEFAULT_OPTIONS as DEFAULT_OPTIONS,
+    Message as Message,
+    Origin as Origin,
+    SendOptions as SendOptions,
+    current_origin as current_origin,
+    current_priority as current_priority,
+    current_turn as current_turn,
+)
+from .pending_ask import PendingAsk as PendingAsk
+from .process_exit import Terminated as Terminated
+from .ref import Ref as Ref
+from .routes import (
+    LOCAL_ROUTE as LOCAL_ROUTE,
+    Activator as Activator,
+    Method as Method,
+    Route as Route,
+    router_of as router_of,
+)
+from .runtime import (
+    DEAD_LETTERS_KEPT as DEAD_LETTERS_KEPT,
+    Runtime as Runtime,
+    current_runtime as current_runtime,
+)
+from .signals import (
+    PausingWait as PausingWait,
+    Signal as Signal,
+    SignalKey as SignalKey,
+    check_value as check_value,
+    has_shallow_type as has_shallow_type,
+    key_of as key_of,
+)
+from .sigterm import (
+    leave_sigterm_to_parent as leave_sigterm_to_parent,
+    stop_on_sigterm as stop_on_sigterm,
+)
+from .stream import Chunks as Chunks, Stream as Stream, TransientChunk as TransientChunk
+from .supervised_node import (
+    SupervisedNode as SupervisedNode,
+    join_node as join_node,
+    stop_node as stop_node,
+)
+from .system_codec import codec_for as codec_for
+from .timers import Alarm as Alarm
+from .turn_loop import TurnLoop as TurnLoop, current_turn_loop as current_turn_loop

@@ -32,7 +32,13 @@ KEPT = 3
 
 @attrs.frozen
 class Checkpoint:
-    """A committed scratchpad, and the handler whose turn left it so (None for the first)."""
+    """A copy of a committed scratchpad, as `ref.checkpoints()` returns it.
+
+    Attributes:
+        id: The number to pass to `ref.rollback`.
+        handler: The name of the handler whose turn committed it, or None for the first state.
+        scratchpad: The copy.
+    """
 
     id: int
     handler: str | None
@@ -41,7 +47,7 @@ class Checkpoint:
 
 class _Copied(NamedTuple):
     handler: str | None
-    scratchpad: Any
+    scratchpad: object
 
 
 # Both begin with the name of the handler.
@@ -49,7 +55,7 @@ _Saved = Flat | _Copied
 
 
 class Checkpoints:
-    """The last three states. Nothing that is kept here is ever handed out."""
+    """An actor's last three committed scratchpads. Callers only ever get copies of them."""
 
     __slots__ = ("_path", "_kind", "_flatten", "_saved", "_latest_id", "_warned")
 
@@ -68,7 +74,7 @@ class Checkpoints:
         self._latest_id += 1
 
     def prepare(self, handler: str | None, scratchpad: object) -> _Saved:
-        """With `keep`, a commit in two halves: a store has its say between them."""
+        """The first half of `commit`, for an external committer. `keep` is the second half."""
         return self._flatten(handler, scratchpad) or _Copied(handler, self._copy(scratchpad))
 
     def keep(self, saved: _Saved) -> None:
@@ -79,25 +85,25 @@ class Checkpoints:
         """Make a change from outside any turn part of the latest checkpoint."""
         self._saved[-1] = _Copied(self._saved[-1][0], self._copy(scratchpad))
 
-    def latest(self) -> Any:
-        return self._revive(self._saved[-1], snapshot)
+    def latest(self) -> object:
+        return self._rebuild(self._saved[-1], snapshot)
 
-    def restore(self, checkpoint_id: int) -> Any:
+    def restore(self, checkpoint_id: int) -> object:
         kept = self._by_id()
         if checkpoint_id not in kept:
             raise unknown_checkpoint(self._path, checkpoint_id, [*kept])
-        return self._revive(kept[checkpoint_id], snapshot)
+        return self._rebuild(kept[checkpoint_id], snapshot)
 
     def list(self) -> list[Checkpoint]:
         return [
-            Checkpoint(id, saved[0], self._revive(saved, isolate))
+            Checkpoint(id, saved[0], self._rebuild(saved, isolate))
             for id, saved in self._by_id().items()
         ]
 
     def _by_id(self) -> dict[int, _Saved]:
         return dict(enumerate(self._saved, self._latest_id + 1 - len(self._saved)))
 
-    def _revive(self, saved: _Saved, copier: Callable[[Any], Any]) -> Any:
+    def _rebuild(self, saved: _Saved, copier: Callable[[object], object]) -> object:
         if isinstance(saved, _Copied):
             return copier(saved.scratchpad)
         return unflatten(self._kind, saved)
@@ -127,12 +133,12 @@ def unknown_checkpoint(path: str, wanted: int, kept: list[int]) -> UnknownCheckp
 
 def _weight(copier: Copier) -> int:
     weight = 0
-    for twin in copier.copies.values():
-        weight += _CONTAINER_WEIGHT + (0 if isinstance(twin, Versioned) else length_hint(twin))
+    for copy in copier.copies.values():
+        weight += _CONTAINER_WEIGHT + (0 if isinstance(copy, Versioned) else length_hint(copy))
     return weight
 
 
-def _heaviest_field(scratchpad: Any) -> str:
+def _heaviest_field(scratchpad: object) -> str:
     def weigh(name: str) -> int:
         copier = Copier(for_checkpoint=True)
         copier(getattr(scratchpad, name, None))

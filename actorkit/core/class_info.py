@@ -1,38 +1,39 @@
-"""What actorkit knows of an actor class. It is kept apart, to leave users their attribute names."""
+"""What actorkit works out about an actor class, once, when the class is defined."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ForwardRef, TypeVar, get_args, get_origin
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ClassVar, ForwardRef, Protocol, TypeVar, get_args, get_origin
 
 import attrs
 
-from ..base import DataError, stored_as
-from ..codec import resolved
+from ..codec import Json, resolved
 from ..values import ATOMS, is_copied, isolate
-from .checkpoints import UnknownCheckpoint
-from .handlers import Handler, handler
+from .handlers import Handler
 
 
-@handler(raises=(UnknownCheckpoint, DataError))
-@stored_as("$rollback")  # The prefix keeps it apart from a user's handler of this name.
-async def rollback(actor: Any, checkpoint_id: int) -> None:
-    """The one handler that every actor has."""
-    actor.scratchpad = await actor._actorkit_cell.turns.scratchpad_at(checkpoint_id)
+class ActorInstance(Protocol):
+    """What the core needs from an instance of `Actor`."""
 
+    _actorkit_class_info: ClassVar[ActorClassInfo]
+    scratchpad: Any
 
-class BuiltIn:
-    rollback = rollback
+    def lifespan(self) -> AbstractAsyncContextManager[None]: ...
+
+    def upgrade(self, data: Json, version: int) -> Json: ...
 
 
 @attrs.frozen
 class ActorClassInfo:
-    handlers: dict[Any, Handler]
+    """It is one attribute of the class, which leaves all other attribute names to the user."""
+
+    handlers: dict[object, Handler]
     has_lifespan: bool
     scratchpad_type: Any
     version: int = 1
 
-    def first_scratchpad(self, path: str, actor: Any) -> Any:
+    def first_scratchpad(self, path: str, actor: object) -> object:
         if hasattr(actor, "scratchpad"):
             scratchpad = isolate(actor.scratchpad)
         else:
@@ -46,12 +47,12 @@ class ActorClassInfo:
         return scratchpad
 
 
-def class_info_of(cls: Any) -> ActorClassInfo | None:
+def class_info_of(cls: object) -> ActorClassInfo | None:
     class_info: ActorClassInfo | None = getattr(cls, "_actorkit_class_info", None)
     return class_info
 
 
-def scratchpad_type(cls: type) -> Any:
+def scratchpad_type(cls: type) -> object:
     """The `S` of `Actor[S]`, followed through generic base classes."""
     for base in vars(cls).get("__orig_bases__", ()):
         origin = get_origin(base)
@@ -62,12 +63,12 @@ def scratchpad_type(cls: type) -> Any:
     return next((kind for kind in kinds if not isinstance(kind, TypeVar)), None)
 
 
-def _default(path: str, actor: str, kind: Any) -> Any:
+def _default(path: str, actor: str, kind: Any) -> object:
     if kind is None or kind is Any or isinstance(kind, TypeVar):
         return None
     if isinstance(kind, ForwardRef):
         raise TypeError(f"{path}: define the scratchpad's class before {actor}, without quotes")
-    make: Callable[[], Any] = get_origin(kind) or kind
+    make: Callable[[], object] = get_origin(kind) or kind
     try:
         return make()
     except TypeError as error:
@@ -77,7 +78,7 @@ def _default(path: str, actor: str, kind: Any) -> Any:
         ) from None
 
 
-def scratchpad_type_of(actor: Any) -> Any:
+def scratchpad_type_of(actor: ActorInstance) -> Any:
     kind = actor._actorkit_class_info.scratchpad_type
     if kind is None or kind is Any or isinstance(kind, TypeVar):
         kind = Any if actor.scratchpad is None else type(actor.scratchpad)

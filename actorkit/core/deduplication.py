@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from typing import Any
 
 from ..values import isolate
-from .asking import Asking
-from .message import Message, Reply
+from .message import Message, ReplyTarget
+from .pending_ask import PendingAsk
 
 _IDS_REMEMBERED = 10_000
 
@@ -15,18 +14,18 @@ _IDS_REMEMBERED = 10_000
 class SharedReply:
     """The reply of a message that has an id."""
 
-    def __init__(self, receipts: Deduplicator, message: Message) -> None:
-        self._receipts = receipts
+    def __init__(self, deduplicator: Deduplicator, message: Message) -> None:
+        self._deduplicator = deduplicator
         self.message_id = message.options.message_id
         self.handler = message.handler
         self.message: Message | None = message
-        """None once it is finished."""
+        """None once the message has been handled."""
         self.told = message.reply is None
-        self.askers: list[Reply] = [] if message.reply is None else [message.reply]
-        self._value: Any = None
+        self.askers: list[ReplyTarget] = [] if message.reply is None else [message.reply]
+        self._value: object = None
         self._error: BaseException | None = None
 
-    def succeed(self, value: Any) -> None:
+    def succeed(self, value: object) -> None:
         self._value = value
         self._finish()
 
@@ -37,28 +36,28 @@ class SharedReply:
     def abandoned(self) -> bool:
         return not self.told and all(asker.abandoned() for asker in self.askers)
 
-    def join(self, asker: Reply | None) -> None:
+    def join(self, asker: ReplyTarget | None) -> None:
         if asker is None:
             self.told = True
         elif self.message is None:
             self._answer(asker)
         else:
-            assert isinstance(asker, Asking)
+            assert isinstance(asker, PendingAsk)
             asker.message = self.message
             self.askers = [*(other for other in self.askers if not other.abandoned()), asker]
 
     def _finish(self) -> None:
         self.message = None
-        self._receipts.finish(self)
+        self._deduplicator.finish(self)
         for asker in self.askers:
             self._answer(asker)
         self.askers = []
 
-    def _answer(self, asker: Reply) -> None:
+    def _answer(self, asker: ReplyTarget) -> None:
         if self._error is None:
             asker.succeed(isolate(self._value))
         else:
-            asker.fail(self._error.with_traceback(self._traceback))  # Each raise lengthens it.
+            asker.fail(self._error.with_traceback(self._traceback))  # Raising adds frames.
 
 
 class Deduplicator:
@@ -69,34 +68,34 @@ class Deduplicator:
 
     def knows(self, message: Message) -> bool:
         message_id = message.options.message_id
-        if (receipt := self._open.get(message_id)) is not None:
-            return not receipt.abandoned()  # Else it is about to be withdrawn.
+        if (shared := self._open.get(message_id)) is not None:
+            return not shared.abandoned()  # An abandoned message is about to be withdrawn.
         return message_id in self._finished
 
     def join(self, message: Message) -> None:
         """Attach the sender to the first message with this id."""
         message_id = message.options.message_id
-        receipt = self._open.get(message_id) or self._finished[message_id]
-        if receipt.handler is not message.handler or message.handler.kind == "stream":
+        shared = self._open.get(message_id) or self._finished[message_id]
+        if shared.handler is not message.handler or message.handler.kind == "stream":
             raise ValueError(
                 f"{self._path}: the message_id {message_id!r} was already used for"
-                f" {receipt.handler.name}; give this message another"
+                f" {shared.handler.name}; give this message another"
             )
-        receipt.join(message.reply)
+        shared.join(message.reply)
 
     def open(self, message: Message) -> None:
         message.reply = self._open[message.options.message_id] = SharedReply(self, message)
 
     def unfinished(self, message_id: str) -> Message | None:
-        receipt = self._open.get(message_id)
-        return None if receipt is None else receipt.message
+        shared = self._open.get(message_id)
+        return None if shared is None else shared.message
 
     def forget(self, message: Message) -> None:
         if self._open.get(message.options.message_id) is message.reply is not None:
             del self._open[message.options.message_id]
 
-    def finish(self, receipt: SharedReply) -> None:
-        if self._open.get(receipt.message_id) is receipt:
-            self._finished[receipt.message_id] = self._open.pop(receipt.message_id)
+    def finish(self, shared: SharedReply) -> None:
+        if self._open.get(shared.message_id) is shared:
+            self._finished[shared.message_id] = self._open.pop(shared.message_id)
             if len(self._finished) > _IDS_REMEMBERED:
                 self._finished.popitem(last=False)

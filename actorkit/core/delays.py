@@ -20,23 +20,23 @@ class Delays:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self._timers = inbox.runtime.timers
-        self._early: dict[Message, Alarm] = {}
+        self._not_due: dict[Message, Alarm] = {}
         self._overdue: dict[Message, None] = {}
-        """Due, but waiting for room in the mailbox."""
+        """The messages that are due, and wait for room in the mailbox."""
         self._admitting = False
 
     def hold(self, message: Message) -> None:
-        if len(self._early) + len(self._overdue) >= _MOST_DELAYED:
+        if len(self._not_due) + len(self._overdue) >= _MOST_DELAYED:
             raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
         self.restore(message)
 
     def restore(self, message: Message) -> None:
         due = self._inbox.runtime.loop.time() + message.options.delay
-        self._early[message] = self._timers.call_at(due, partial(self._fall_due, message))
+        self._not_due[message] = self._timers.call_at(due, partial(self._on_due, message))
 
     def release(self, message: Message) -> bool:
-        if message in self._early:
-            self._timers.cancel(self._early.pop(message))
+        if message in self._not_due:
+            self._timers.cancel(self._not_due.pop(message))
             return True
         if message not in self._overdue:
             return False
@@ -44,13 +44,13 @@ class Delays:
         return True
 
     def release_all(self) -> list[Message]:
-        messages = [*self._overdue, *self._early]
+        messages = [*self._overdue, *self._not_due]
         for message in messages:
             self.release(message)
         return messages
 
-    def _fall_due(self, message: Message) -> None:
-        del self._early[message]
+    def _on_due(self, message: Message) -> None:
+        del self._not_due[message]
         try:
             if not self._overdue and self._inbox.enqueue(message):
                 return

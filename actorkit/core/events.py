@@ -1,25 +1,21 @@
-"""Records of what happened, and their way to the log and to the sinks."""
+"""Events and dead letters, and the delivery of events to the sinks."""
 
 from __future__ import annotations
 
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import anyio
 import attrs
 
 from mailboxes import Mailbox
-from supervisors.life import as_crash, is_cancellation_by_scope
-from supervisors.logs import MULTILINE, safe_logger
+from supervisors.utils import MULTILINE, as_crash, is_cancellation_by_scope, safe_logger
 
 from ..base import Deadlock
-from .credentials import mask_credentials
+from ..masking import mask_credentials
 from .message import Origin, current_origin
-
-if TYPE_CHECKING:
-    from .interceptor import Interceptor
 
 T = TypeVar("T")
 
@@ -48,7 +44,7 @@ EventKind = Literal[
     "adaptation",
 ]
 
-CYCLE_GAP = " -> "
+CYCLE_SEPARATOR = " -> "
 _SINK_BACKLOG = 10_000
 
 
@@ -91,10 +87,11 @@ class DeadLetter:
 
 class Events:
     def __init__(self, sinks: Iterable[Sink], now: Callable[[], float]) -> None:
-        self.feeds = [Feed(sink) for sink in sinks]
+        self.feeds = [SinkFeed(sink) for sink in sinks]
         self.listeners: list[Callable[[Event], object]] = [feed.take for feed in self.feeds]
         """Called at once with each event, so they must be quick and must not raise."""
-        self.interceptor: Interceptor | None = None
+        self.on_event: Callable[[Event], None] | None = None
+        """The interceptor's `event` hook."""
         self._now = now
 
     def emit(
@@ -110,9 +107,9 @@ class Events:
         cause: str | None = None,
         detail: str | None = None,
     ) -> None:
-        # An interceptor has hooks of its own for these two, which also give it their values.
-        interceptor = None if kind in ("turn", "tool_call") else self.interceptor
-        if not (self.listeners or interceptor):
+        # An interceptor learns of these two kinds through other hooks, with their values.
+        on_event = None if kind in ("turn", "tool_call") else self.on_event
+        if not (self.listeners or on_event):
             return
         _, turn, run, session, _ = within or (None,) * 5
         event = Event(
@@ -132,12 +129,12 @@ class Events:
         )
         for listener in self.listeners:
             listener(event)
-        if interceptor is not None:
-            interceptor.event(event)
+        if on_event is not None:
+            on_event(event)
 
     def deadlock(self, path: str, error: Deadlock) -> None:
         logger.error("Deadlock: %s", error, extra=MULTILINE)
-        cycle = CYCLE_GAP.join(error.cycle)
+        cycle = CYCLE_SEPARATOR.join(error.cycle)
         self.emit("deadlock", path, error=error, within=current_origin(), detail=cycle)
 
     def close(self, grace: float) -> None:
@@ -153,7 +150,7 @@ def _masked_traceback(error: BaseException) -> str:
     return mask_credentials("".join(traceback.format_exception(error)))
 
 
-class Feed(Generic[T]):
+class SinkFeed(Generic[T]):
     """A sink with a task and a backlog of its own, so that nothing waits for it."""
 
     def __init__(self, sink: Callable[[T], Awaitable[object]], backlog: int = _SINK_BACKLOG):
@@ -201,5 +198,5 @@ class Feed(Generic[T]):
 
 
 def _is_worth_logging(count: int) -> bool:
-    """The 1st, 10th, 100th... time."""
+    """True for 1, 10, 100 and so on."""
     return str(count).rstrip("0") == "1"

@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from supervisors.policy import check_choice, check_seconds
+from supervisors.utils import check_choice, check_seconds
 
 from ..base import Deadlock, explicit_name
 
-F = TypeVar("F", bound=Callable[..., Any])
-Kind = Literal["handler", "stream", "query"]
-Ending = Literal["rollback", "commit"]
+F = TypeVar("F", bound=Callable[..., object])
+HandlerKind = Literal["handler", "stream", "query"]
+OnFailure = Literal["rollback", "commit"]
 Raises = type[Exception] | tuple[type[Exception], ...]
 
 _MARK = "__actorkit_handler__"
@@ -44,7 +44,7 @@ class Handler:
     def __init__(
         self,
         function: Callable[..., Any],
-        kind: Kind,
+        kind: HandlerKind,
         timeout: float = math.inf,
         raises: tuple[type[Exception], ...] = (),
         commits_if: tuple[str, ...] = (),
@@ -54,7 +54,7 @@ class Handler:
         """The attribute of the actor's class that holds it."""
         self.stored_name = explicit_name(function) or self.name
         self.aliases: tuple[str, ...] = ()
-        """Other attributes that hold it, by which stored messages can also find it."""
+        """The other attributes that hold it. A saved message may name any of them."""
         self.kind = kind
         self.timeout = timeout
         self.raises = (*raises, Deadlock)
@@ -65,8 +65,8 @@ class Handler:
         self._signature = inspect.signature(function)
         self._shapes: set[tuple[object, ...]] = set()
 
-    def check_call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Raise in the sender what would otherwise crash the actor."""
+    def check_call(self, path: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        """Check the arguments in the sender, so that a wrong call does not crash the actor."""
         shape = (len(args), *kwargs)
         if shape in self._shapes:
             return
@@ -88,8 +88,8 @@ def handler(
     *,
     timeout: float | None = 300,
     raises: Raises = (),
-    interrupted: Ending = "rollback",
-    raised: Ending = "rollback",
+    interrupted: OnFailure = "rollback",
+    raised: OnFailure = "rollback",
 ) -> Callable[[F], F]: ...
 def handler(
     function: F | None = None,
@@ -97,14 +97,24 @@ def handler(
     *,
     timeout: float | None = 300,
     raises: Raises = (),
-    interrupted: Ending = "rollback",
-    raised: Ending = "rollback",
+    interrupted: OnFailure = "rollback",
+    raised: OnFailure = "rollback",
 ) -> F | Callable[[F], F]:
     """Declare an async method, or an async generator, as one that takes messages.
 
-    A turn that passes its `timeout` is a crash. An error in `raises` is not: it goes to the
-    asker, and the actor goes on. With `interrupted="commit"`, an interrupted turn keeps what it
-    has changed in the scratchpad; `raised` says the same for an error in `raises`.
+    Args:
+        function: The method, if the decorator is used without parentheses.
+        timeout: How many seconds a turn may take before the actor crashes, or None for no limit.
+        raises: The errors that go to the asker without crashing the actor.
+        interrupted: `"commit"` keeps what an interrupted turn has changed in the scratchpad.
+        raised: `"commit"` keeps the changes of a turn that raised one of the errors in `raises`.
+
+    Returns:
+        The method itself, or a decorator if no method was given.
+
+    Raises:
+        TypeError: The method is not async, or `raises` holds something that is no exception class.
+        ValueError: Another option is invalid.
     """
 
     def declare(function: F) -> F:
@@ -134,7 +144,17 @@ def handler(
 
 
 def query(function: F, /) -> F:
-    """Declare a plain method that reads the last committed scratchpad, and is answered at once."""
+    """Declare a plain method that reads the last committed scratchpad, and is answered at once.
+
+    Args:
+        function: The method. It does not wait in the mailbox, and its changes are discarded.
+
+    Returns:
+        The method itself.
+
+    Raises:
+        TypeError: The method is async.
+    """
     name = _name_of(function, "@query")
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{name} is async: write a plain `def`, or use @handler if it must await")
@@ -160,9 +180,9 @@ def _name_of(function: object, decorator: str) -> str:
     return function.__qualname__.rpartition("<locals>.")[2]
 
 
-def handlers_of(cls: type) -> dict[Any, Handler]:
+def handlers_of(cls: type) -> dict[object, Handler]:
     """Map each declared function, a base class's too, to the method that `cls` runs for it."""
-    table: dict[Any, Handler] = {}
+    table: dict[object, Handler] = {}
     by_method: dict[object, Handler] = {}
     for base in cls.__mro__:
         for name, function in vars(base).items():
@@ -182,7 +202,7 @@ def handlers_of(cls: type) -> dict[Any, Handler]:
     return table
 
 
-def _handler_in_class(cls: type, attribute: str, method: Callable[..., Any]) -> Handler:
+def _handler_in_class(cls: type, attribute: str, method: Callable[..., object]) -> Handler:
     """The handler for `method`, under a name that no other handler of the class has."""
     declared: Handler = getattr(method, _MARK)
     # The functions that one factory returns all have the same `__name__`.
@@ -198,8 +218,8 @@ def _handler_in_class(cls: type, attribute: str, method: Callable[..., Any]) -> 
     return own
 
 
-def handlers_named(table: dict[Any, Handler], stored_name: str) -> list[Handler]:
-    """The handlers that a stored message of this name may be for.
+def handlers_named(table: dict[object, Handler], stored_name: str) -> list[Handler]:
+    """The handlers that a saved message with this name may be for.
 
     There can be several only for a message of format 1, which has its function's `__name__`.
     """
@@ -216,7 +236,7 @@ def handlers_named(table: dict[Any, Handler], stored_name: str) -> list[Handler]
 
 
 def misuse(cls: type, path: str, method: object, found: Handler | None) -> TypeError:
-    """Say why `method` cannot be sent to this actor in this way."""
+    """Return an error that says why `method` cannot be sent to this actor in this way."""
     if found is not None:
         return TypeError(f"{path}: {cls.__name__}.{found.name} {_HOW_TO_CALL[found.kind]}")
     if inspect.iscoroutine(method):

@@ -1,35 +1,40 @@
-"""An address: the messages for one actor, or for the workers of one pool."""
+"""What a path leads to: the mailbox of one actor or pool, with its ids, delays and signals."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
-from mailboxes import Mailbox, MailboxClosed, MailboxFull
-from mailboxes.mailbox import Overflow
-from supervisors.life import Watchable
-from supervisors.node import Node
+from mailboxes import Mailbox, MailboxClosed, MailboxFull, Overflow
+from supervisors.lowlevel import Node
+from supervisors.utils import Watchable
 
 from ..base import ActorStopped, Future, Interrupted
+from ..codec import Arguments
 from ..values import ATOMS, isolate
 from ..waitgraph import WaitList, WaitNode, Watched, current_wait_node, recheck_wait
 from .deduplication import Deduplicator
 from .delays import Delays
-from .handlers import Handler, Kind, misuse
-from .message import PLAIN, Message, Options, Snapshot, current_turn
+from .handlers import Handler, HandlerKind, misuse
+from .message import DEFAULT_OPTIONS, Message, SendOptions, Snapshot, current_turn
 from .runtime import Runtime
-from .signals import Key, Signal, Signals
+from .signals import Signal, SignalKey, Signals
 from .turn_context import UNSET, take_snapshot
 
 if TYPE_CHECKING:
-    from .turns import Turns
+    from .turn_loop import TurnLoop
 
 
-_NO_KEYWORDS: dict[str, Any] = {}
+T = TypeVar("T")
+
+_NO_KEYWORDS: dict[str, object] = {}
+NO_ARGUMENTS: Arguments = ((), _NO_KEYWORDS)
 
 
 class Inbox(Watchable):
+    """It outlives the restarts of its actor. It notifies its watchers when a turn ends."""
+
     __slots__ = (
         "runtime",
         "path",
@@ -37,8 +42,8 @@ class Inbox(Watchable):
         "mailbox",
         "actor_class",
         "handlers",
-        "takers",
-        "sleepers",
+        "turn_loops",
+        "idle_waiters",
         "waits",
         "closed",
         "variables",
@@ -50,7 +55,7 @@ class Inbox(Watchable):
     durable = False
 
     node: Node
-    """What is stopped and joined through a ref."""
+    """The actor or the pool. `ref.stop` and `ref.join` act on it."""
 
     def __init__(self, runtime: Runtime, path: str, capacity: int, overflow: Overflow) -> None:
         super().__init__()
@@ -62,14 +67,15 @@ class Inbox(Watchable):
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         self.actor_class: type = object
-        self.handlers: dict[Any, Handler] = {}
-        self.takers: list[Turns] = []
-        self.sleepers: list[Future] = []
+        self.handlers: dict[object, Handler] = {}
+        self.turn_loops: list[TurnLoop] = []
+        """One for an actor, and one for each worker of a pool."""
+        self.idle_waiters: list[Future] = []
         self.waits: WaitList = {}
         self.closed = False
         self.variables: Snapshot = ()
         """The context variables that turns take from senders, with the last sender's values."""
-        # Most actors never need these three.
+        # These three are made on first use, because most actors never need them.
         self._deduplicator: Deduplicator | None = None
         self._delays: Delays | None = None
         self._signals: Signals | None = None
@@ -89,14 +95,15 @@ class Inbox(Watchable):
         self._signals = self._signals or Signals(self.path)
         return self._signals
 
-    def compose(
+    def make_message(
         self,
-        kind: Kind,
+        kind: HandlerKind,
         method: object,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        options: Options,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        options: SendOptions,
     ) -> Message:
+        """Check the call, and copy the arguments so that the sender cannot change them later."""
         handler = self.handlers.get(method)
         if handler is None or handler.kind != kind:
             raise self.misuse(method)
@@ -116,7 +123,7 @@ class Inbox(Watchable):
         message.kwargs = kwargs
         message.options = options
         message.origin = None if turn is None else turn.as_origin()
-        message.reply = message.taker = None
+        message.reply = message.consumer = None
         if self.variables:  # Messages share one snapshot for as long as no value changes.
             for variable, value in self.variables:
                 if variable.get(UNSET) is not value:
@@ -126,12 +133,12 @@ class Inbox(Watchable):
         return message
 
     def offer(self, message: Message) -> bool:
-        """Take the message at once if that is possible; if not, `send` must take it."""
-        if message.options is not PLAIN:
+        """The fast path: queue the message without an await. If this returns False, use `send`."""
+        if message.options is not DEFAULT_OPTIONS:
             return False
         if message.serial >= self.runtime.yield_at and message.reply is None:
-            return False  # An asker need not end a burst: it is about to wait anyway.
-        if self.sleepers:
+            return False  # The sender must yield. An asker is about to do that anyway.
+        if self.idle_waiters:
             self.check_thread()
             self.wake_one()
         try:
@@ -141,7 +148,7 @@ class Inbox(Watchable):
         return True
 
     async def send(self, message: Message) -> None:
-        """Take the message, or raise. If this is cancelled, nothing was sent."""
+        """Queue the message, or raise. If this is cancelled, nothing was sent."""
         self.check_thread()
         if message.serial >= self.runtime.yield_at:
             await self.runtime.end_burst()
@@ -155,7 +162,7 @@ class Inbox(Watchable):
                     self.deduplicator.open(message)
 
     def send_nowait(self, message: Message) -> bool:
-        """Take the message, or raise, or return False if its sender has to wait for room."""
+        """Queue the message, or raise, or return False if its sender has to wait for room."""
         if self.closed:
             raise self.runtime.absent(self.path)
         options, reply = message.options, message.reply
@@ -190,28 +197,33 @@ class Inbox(Watchable):
     async def wait_for_room(self, message: Message) -> None:
         text = f"waits for room in the mailbox of {self.path}"
         try:
-            with Watched(current_wait_node(), self.waits, text, self._holding_up_senders):
+            with Watched(current_wait_node(), self.waits, text, self._blockers_of_senders):
                 await self.mailbox.put(message, message.options.priority)
         except MailboxClosed:
             raise self.runtime.absent(self.path) from None
         self.room_was_taken()
 
     def room_was_taken(self) -> None:
-        """A sender that waited has got in. For the others, the room that they saw is gone."""
+        """A waiting sender has filled a free place, so the other waiting senders may be stuck."""
         self.wake_one()
-        for taker in self.takers:
-            recheck_wait(taker.wait_node)
+        for turn_loop in self.turn_loops:
+            recheck_wait(turn_loop.wait_node)
 
     def wake_one(self) -> None:
-        while self.sleepers:
-            sleeper = self.sleepers.pop(0)
-            if not sleeper.done():
-                sleeper.set_result(None)
+        while self.idle_waiters:
+            waiter = self.idle_waiters.pop(0)
+            if not waiter.done():
+                waiter.set_result(None)
                 return
 
+    def consumer_left(self) -> None:
+        self.idle_waiters[:] = [each for each in self.idle_waiters if not each.done()]
+        if len(self.mailbox):
+            self.wake_one()  # In a pool, the worker that left may have been woken for a message.
+
     def wait_nodes(self) -> Collection[WaitNode]:
-        """Those that a queued message waits for."""
-        return [wait_node for taker in self.takers for wait_node in taker.cell.standing_for()]
+        """The wait nodes that a queued message is waiting for."""
+        return [node for loop in self.turn_loops for node in loop.node.blocking_wait_nodes()]
 
     def misuse(self, method: object) -> TypeError:
         return misuse(self.actor_class, self.path, method, self.handlers.get(method))
@@ -226,51 +238,53 @@ class Inbox(Watchable):
                 " anyio.from_thread"
             )
 
-    async def signal(self, key: Key, signal: Signal[Any], value: object, options: Options) -> None:
+    async def signal(
+        self, key: SignalKey, signal: Signal[T], value: T, options: SendOptions
+    ) -> None:
         self.signals.check(key, signal, value)
         self.signals.keep(key, isolate(value))
 
     async def entered(self) -> None:
-        """Wait for the lifespan of an actor that the caller may just have woken."""
+        """Wait until the lifespan has been entered, if the actor has only just been activated."""
 
     async def wait_for_descendant(self, path: str) -> None:
         """Wait if a turn that runs again is about to spawn the actor at `path` again."""
 
-    async def query(self, message: Message) -> Any:
+    async def query(self, message: Message) -> object:
         await self.entered()
-        taker = next((taker for taker in self.takers if taker.message is None), self.takers[0])
-        return taker.answer(message.handler, message.args, message.kwargs)
+        idle = (each for each in self.turn_loops if each.message is None)
+        return next(idle, self.turn_loops[0]).answer_query(message)
 
     def asker_left(self, message: Message, error: BaseException | None) -> None:
-        """`error` is what its wait was broken with, if it was not cancelled."""
+        """An asker has stopped waiting. `error` is None if it was cancelled."""
         if message.reply is not None and message.reply.abandoned():
             self.withdraw(message)
 
     def withdraw(self, message: Message) -> None:
-        """Nobody wants the answer any more."""
+        """Remove the message or interrupt its turn, because nobody wants the reply any more."""
         self.forget_id(message)
-        if message.taker is not None:
-            message.taker.interrupt()
+        if message.consumer is not None:
+            message.consumer.interrupt()
         else:
-            self._take_out(message)
+            self.remove_queued(message)
 
     async def interrupt(self, message_id: str | None) -> bool:
         running = [
-            (taker, message)
-            for taker in self.takers
-            if (message := taker.message) and message_id in (None, message.options.message_id)
+            (turn_loop, message)
+            for turn_loop in self.turn_loops
+            if (message := turn_loop.message) and message_id in (None, message.options.message_id)
         ]
-        for taker, _ in running:
-            taker.interrupt()
-        for taker, message in running:
-            await taker.wait_for_end_of(message)
+        for turn_loop, _ in running:
+            turn_loop.interrupt()
+        for turn_loop, message in running:
+            await turn_loop.wait_for_end_of(message)
         if running or message_id is None:
             return bool(running)
         return self._interrupt_waiting(message_id)
 
     def _interrupt_waiting(self, message_id: str) -> bool:
         message = self.deduplicator.unfinished(message_id)
-        if message is None or not self._take_out(message):
+        if message is None or not self.remove_queued(message):
             return False
         assert message.reply is not None
         message.reply.fail(self.interrupted_before(message))
@@ -281,7 +295,7 @@ class Inbox(Watchable):
         return Interrupted(text, self.path)
 
     def undeliverable(self, message: Message, error: BaseException) -> None:
-        self.forget_id(message)  # It never ran, so sending it again is no repeat.
+        self.forget_id(message)  # It never ran, so its id may be used again.
         reply = message.reply
         if reply is None or reply.told:
             self.runtime.add_dead_letter(self.path, message, error, logged=False)
@@ -289,10 +303,10 @@ class Inbox(Watchable):
             reply.fail(error)
 
     def has_pending_work(self, last_serial: int) -> bool:
-        """Whether a message from a trace that began by then is queued or being handled."""
+        """Whether it has a message of a run that began at or before the serial `last_serial`."""
         return any(
-            taker.message is not None and taker.message.first_serial <= last_serial
-            for taker in self.takers
+            turn_loop.message is not None and turn_loop.message.first_serial <= last_serial
+            for turn_loop in self.turn_loops
         ) or any(message.first_serial <= last_serial for message in self.mailbox.queued())
 
     def close(self) -> None:
@@ -319,11 +333,11 @@ class Inbox(Watchable):
         if self.runtime.inboxes.get(self.path) is self:
             del self.runtime.inboxes[self.path]
 
-    def _holding_up_senders(self) -> Collection[WaitNode]:
+    def _blockers_of_senders(self) -> Collection[WaitNode]:
         full = len(self.mailbox) >= self.mailbox.capacity
         return self.wait_nodes() if full else ()
 
-    def _take_out(self, message: Message) -> bool:
+    def remove_queued(self, message: Message) -> bool:
         found = bool(message.options.delay) and self.delays.release(message)
         found = found or self.mailbox.remove(message)
         self.notify()

@@ -1,22 +1,23 @@
+"""A message on its way to a handler, and the protocols of those that send and handle it."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
 
-from supervisors.policy import check_seconds
+from supervisors.utils import check_seconds
 
+from ..waitgraph import WaitNode
 from .handlers import Handler
-
-if TYPE_CHECKING:
-    from .durability import EffectLog
-    from .turns import Turns
 
 
 @attrs.frozen
-class Options:
+class SendOptions:
+    """What `ref.options(...)` sets."""
+
     priority: float = 0
     message_id: str | None = None
     delay: float = 0
@@ -31,37 +32,55 @@ class Options:
                 raise TypeError(f"{path}: {option} must be text, not {value!r}")
 
 
-PLAIN = Options()
+DEFAULT_OPTIONS = SendOptions()
 
 Snapshot = Sequence[tuple[ContextVar[object], object]]
 """Context variables with their values."""
 
 
 class Origin(NamedTuple):
-    """What a turn hands on to the messages that it sends."""
+    """Which turn sent a message. A *run* is an outside message with all the turns it causes."""
 
     sender: str | None
     turn: str | None
     run: str
     session: str | None
     first_serial: int
-    """The serial of the message from outside that began the run; 0 if it was stored."""
+    """The serial of the message that began the run, or 0 if this system did not send it."""
 
 
-class Reply(Protocol):
-    """Where the outcome of a message goes. A plain `tell` has none."""
+class ReplyTarget(Protocol):
+    """Receives the outcome of a message. A `tell` without a message id has none."""
 
     @property
     def told(self) -> bool:
-        """Someone sent it without waiting, so its failure must become a dead letter."""
+        """Whether a sender is not waiting, so that a failure must become a dead letter."""
 
-    def succeed(self, value: Any) -> None: ...
+    def succeed(self, value: object) -> None: ...
+
     def fail(self, error: BaseException) -> None: ...
-    def abandoned(self) -> bool: ...
+
+    def abandoned(self) -> bool:
+        """Whether nobody wants the outcome any more, so that the turn can be skipped."""
+
+
+class Consumer(Protocol):
+    """What a message knows about the `TurnLoop` that is handling it."""
+
+    path: str
+    system_id: str
+    wait_node: WaitNode
+
+    def interrupt(self) -> None: ...
+
+    async def wait_for_end_of(self, message: Message) -> None: ...
 
 
 class Message:
-    """`Inbox.compose` makes it and fills it in: an `__init__` would be a tenth of a tell."""
+    """One call of a handler. `Inbox.make_message` sets the attributes.
+
+    There is no `__init__`, because calling one would make a `tell` a tenth slower.
+    """
 
     __slots__ = (
         "serial",
@@ -71,27 +90,28 @@ class Message:
         "options",
         "origin",
         "reply",
-        "taker",
+        "consumer",
         "variables",
     )
 
     serial: int
     handler: Handler
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    options: Options
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    options: SendOptions
     origin: Origin | None
-    reply: Reply | None
-    taker: Turns | None
-    """The actor that is handling it at this moment."""
+    reply: ReplyTarget | None
+    consumer: Consumer | None
+    """None before and after the message's turn."""
     variables: Snapshot
-    """The sender's values. It is set only if the actor's turns take any from their senders."""
+    """The sender's context variables. It is set only if the actor's turns inherit any."""
 
     @property
     def first_serial(self) -> int:
         return self.serial if self.origin is None else self.origin.first_serial
 
     def lineage(self, path: str, system_id: str) -> Origin:
+        """The origin of whatever the actor at `path` sends while it handles this message."""
         turn, origin = f"{system_id}-{self.serial}", self.origin
         if origin is None:
             return Origin(path, turn, turn, self.options.session, self.serial)
@@ -99,22 +119,18 @@ class Message:
         return Origin(path, turn, origin.run, session, origin.first_serial)
 
     def as_origin(self) -> Origin | None:
-        """None once the turn is over: a task that it left behind no longer speaks for it."""
-        taker = self.taker
-        return None if taker is None else self.lineage(taker.path, taker.runtime.id)
+        """None after the turn, because a task that the turn left behind is not part of it."""
+        consumer = self.consumer
+        return None if consumer is None else self.lineage(consumer.path, consumer.system_id)
 
 
 current_turn: ContextVar[Message | None] = ContextVar("actorkit.current_turn", default=None)
+"""The message whose turn the running code is part of."""
 
 
 def current_priority() -> float:
     message = current_turn.get()
     return 0 if message is None else message.options.priority
-
-
-def current_effect_log() -> EffectLog | None:
-    message = current_turn.get()
-    return None if message is None or message.taker is None else message.taker.effect_log
 
 
 def current_origin() -> Origin | None:

@@ -16,7 +16,7 @@ from functools import partial
 from types import TracebackType
 from typing import NoReturn
 
-from supervisors.errors import leaves
+from supervisors.utils import leaf_errors
 
 from .events import logger
 
@@ -76,7 +76,7 @@ def hide_tracebacks_of_terminated(native_loop: object) -> None:
 
 def _is_only_terminated(error: object) -> bool:
     return isinstance(error, BaseException) and all(
-        isinstance(leaf, Terminated) for leaf in leaves(error)
+        isinstance(leaf, Terminated) for leaf in leaf_errors(error)
     )
 
 

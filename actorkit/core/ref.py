@@ -1,3 +1,5 @@
+"""`Ref`, the handle through which every message is sent."""
+
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
@@ -10,13 +12,12 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from ..base import ActorStopped, stored_as
 from ..values import Address
 from ..waitgraph import current_wait_node
-from .asking import Asking
-from .cell import Cell
+from .actor_cell import ActorCell, rollback
 from .checkpoints import Checkpoint
-from .class_info import rollback
 from .inbox import Inbox
-from .message import PLAIN, Message, Options
-from .routes import LOCAL, route_from_caller, route_to
+from .message import DEFAULT_OPTIONS, Message, SendOptions
+from .pending_ask import PendingAsk
+from .routes import LOCAL_ROUTE, Route, Router, route_from_caller, router_of
 from .runtime import Runtime
 from .signals import Signal, key_of
 from .stream import Chunks
@@ -36,7 +37,7 @@ class Ref(Address, Generic[A_co]):
 
     __slots__ = ("_runtime", "_options", "_inbox")
 
-    def __init__(self, runtime: Runtime, path: str, options: Options = PLAIN) -> None:
+    def __init__(self, runtime: Runtime, path: str, options: SendOptions = DEFAULT_OPTIONS) -> None:
         self._runtime = runtime
         self._path = path
         self._options = options
@@ -92,12 +93,12 @@ class Ref(Address, Generic[A_co]):
         It suspends only when the mailbox is full, and once in a long burst. If it is cancelled
         there, nothing was sent. To a durable actor, it returns once the message is on disk.
         """
-        inbox = self._inbox
+        inbox = self._inbox  # A cached inbox is the fast path. Without one, a route is chosen.
         if inbox is None or inbox.closed:
-            if (route := route_from_caller(self)) is not LOCAL:
+            if (route := route_from_caller(self)) is not LOCAL_ROUTE:
                 return await route.tell(self, method, (args, kwargs))
             inbox = await self._reach()
-        message = inbox.compose("handler", method, args, kwargs, self._options)
+        message = inbox.make_message("handler", method, args, kwargs, self._options)
         if not inbox.offer(message):
             await inbox.send(message)
 
@@ -121,17 +122,19 @@ class Ref(Address, Generic[A_co]):
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
-            if (route := route_from_caller(self)) is not LOCAL:
+            if (route := route_from_caller(self)) is not LOCAL_ROUTE:
                 return await route.ask(self, method, (args, kwargs))
             inbox = await self._reach()
         handler = inbox.handlers.get(method)
         if handler is not None and handler.kind == "query":
-            return await self._query(inbox.compose("query", method, args, kwargs, PLAIN))
+            return await self._query(
+                inbox.make_message("query", method, args, kwargs, DEFAULT_OPTIONS)
+            )
         wait_node = current_wait_node()
         if wait_node.is_cancelled():
             await checkpoint_if_cancelled()
-        message = inbox.compose("handler", method, args, kwargs, self._options)
-        message.reply = asking = Asking(wait_node, inbox, message)
+        message = inbox.make_message("handler", method, args, kwargs, self._options)
+        message.reply = asking = PendingAsk(wait_node, inbox, message)
         if not inbox.offer(message):
             await inbox.send(message)
             if asking.is_over():
@@ -168,7 +171,7 @@ class Ref(Address, Generic[A_co]):
         Returns once the turn and its async tools have ended, with whether there was any.
         """
         await checkpoint()
-        return await route_to(self).interrupt(self, message_id)
+        return await self._route.interrupt(self, message_id)
 
     async def stop(self) -> None:
         """Stop the actor for good, cutting off its turn, and wait for its clean-up.
@@ -177,19 +180,23 @@ class Ref(Address, Generic[A_co]):
         Stopping a stopped actor does nothing, and a cancellation ends only the wait.
         """
         self._check_open()
-        await route_to(self).stop(self)
+        await self._route.stop(self)
 
     async def join(self) -> None:
         """Wait until the actor has stopped for good. A restart does not count."""
         self._check_open()
-        await route_to(self).join(self)
+        await self._route.join(self)
 
     async def checkpoints(self) -> list[Checkpoint]:
         """Copies of the last three committed scratchpads, oldest first."""
         await checkpoint()
-        if self._is_placed() and not self._runtime.can_reach(self._path):
+        if self._is_placed() and not self._router.can_reach(self._path):
             raise TypeError(f"{self._path} is on another node: run `actorkit checkpoints`")
-        return await (await self._reach_single("checkpoints")).takers[0].list_checkpoints()
+        return (
+            await (await self._reach_single("checkpoints"))
+            .turn_loops[0]
+            .committer.list_checkpoints()
+        )
 
     async def rollback(self, checkpoint_id: int) -> None:
         """Put the scratchpad back as it was at a checkpoint.
@@ -204,6 +211,14 @@ class Ref(Address, Generic[A_co]):
             await self._reach_single("rollback")
         await self.ask(rollback, checkpoint_id)
 
+    @property
+    def _router(self) -> Router:
+        return router_of(self._runtime)
+
+    @property
+    def _route(self) -> Route:
+        return self._router.route_to(self._path)
+
     def _bound_to(self, inbox: Inbox) -> Ref[A_co]:
         """The same ref, but it leads straight to the inbox, past every route. Use it at once."""
         direct: Ref[A_co] = Ref(self._runtime, self._path, self._options)
@@ -211,10 +226,10 @@ class Ref(Address, Generic[A_co]):
         return direct
 
     def _is_placed(self) -> bool:
-        return route_to(self).is_placed(self._path)
+        return self._route.is_placed(self._path)
 
     async def _is_durable(self) -> bool:
-        if (route := route_to(self)) is not LOCAL:
+        if (route := self._route) is not LOCAL_ROUTE:
             return route.is_placed(self._path)
         return (await self._reach()).durable
 
@@ -222,21 +237,21 @@ class Ref(Address, Generic[A_co]):
         self._inbox = None
         inbox = self._runtime.find(self._path)
         inbox.check_thread()
-        if self._runtime.direct_refs and not self._runtime.routes:
+        if self._runtime.direct_refs:
             self._inbox = inbox
         elif (simulator := self._runtime.loop.simulator) is not None:
             simulator.check_alive()
         return inbox
 
     async def _reach(self, patience: float | None = None) -> Inbox:
-        """The inbox, which may have to be woken. Use it before the next await."""
+        """Return the inbox, and activate its actor if needed. Use it before the next await."""
         inbox = self._runtime.inboxes.get(self._path)
-        if (inbox is None or inbox.closed) and self._runtime.durability is not None:
-            await self._runtime.durability.wake(self._path, patience)
+        if inbox is None or inbox.closed:
+            await self._router.activator.activate(self._path, patience)
         try:
             return self._find()
         except ActorStopped:
-            await checkpoint()  # Or a loop that tries again would never let the actor come back.
+            await checkpoint()  # Otherwise a retry loop would never let the actor start.
             raise
 
     def _check_open(self) -> None:
@@ -245,10 +260,10 @@ class Ref(Address, Generic[A_co]):
 
     async def _reach_single(self, verb: str) -> Inbox:
         inbox = await self._reach()
-        if not isinstance(inbox.node, Cell):
+        if not isinstance(inbox.node, ActorCell):
             raise TypeError(f"{self._path} is a pool, with a scratchpad for each worker: no {verb}")
         return inbox
 
-    async def _query(self, message: Message) -> Any:
-        await checkpoint()  # Or a loop that polls a query would starve the actor that it awaits.
+    async def _query(self, message: Message) -> object:
+        await checkpoint()  # Otherwise a loop that polls a query would starve the actor.
         return await (await self._reach()).query(message)

@@ -1,4 +1,4 @@
-"""How a message gets from a ref to its actor. `route_from_caller` makes that choice."""
+"""The seam that decides where a message goes. `route_from_caller` makes that choice."""
 
 from __future__ import annotations
 
@@ -9,32 +9,33 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from anyio.lowlevel import checkpoint
 
-from supervisors.life import current_life
-from supervisors.node import name_of
+from supervisors.lowlevel import current_incarnation, name_of
 
 from ..codec import Arguments
-from . import supervised
-from .cell import Cell
+from .actor_cell import ActorCell
+from .current import current_interceptor, is_recorded
 from .inbox import Inbox
-from .interceptor import Effect, Interceptor, current_interceptor, is_recorded
-from .message import current_effect_log
-from .signals import Key, Signal
+from .interceptor import Effect, Interceptor
+from .runtime import Runtime
+from .signals import Signal, SignalKey
 from .stream import Chunks, Stream
+from .supervised_node import join_node, stop_node
+from .turn_loop import current_turn_loop
 
 if TYPE_CHECKING:
     from .ref import Ref
 
 T = TypeVar("T")
-
 Method = Callable[..., object]
 """A handler or a query, as it is written in its class."""
 
 
 class Route:
-    """Delivers to a mailbox in this process.
+    """Delivers to an inbox in this process.
 
-    For another kind of destination, override `claims` and the operations that differ, and add an
-    instance to `Runtime.routes` before any ref is used.
+    For another kind of destination, override `claims` and the operations that differ. Then pass an
+    instance to `Router.add`, before any ref is used. An operation gets the sender's ref, whose
+    `path` is the destination, and the arguments as a pair of `args` and `kwargs`.
     """
 
     def claims(self, path: str) -> bool:
@@ -45,66 +46,119 @@ class Route:
         """Whether the path belongs to a single durable actor, which may be in another process."""
         return False
 
-    async def tell(self, ref: Ref[Any], method: Method, arguments: Arguments) -> None:
+    async def tell(self, ref: Ref[object], method: Method, arguments: Arguments) -> None:
         direct = ref._bound_to(await ref._reach())
         await direct.tell(method, *arguments[0], **arguments[1])  # type: ignore[arg-type]
 
-    async def ask(self, ref: Ref[Any], method: Method, arguments: Arguments) -> object:
+    async def ask(self, ref: Ref[object], method: Method, arguments: Arguments) -> object:
         direct = ref._bound_to(await ref._reach())
         return await direct.ask(method, *arguments[0], **arguments[1])
 
     def stream(
-        self, ref: Ref[Any], method: Method, arguments: Arguments
+        self, ref: Ref[object], method: Method, arguments: Arguments
     ) -> AbstractAsyncContextManager[Chunks[Any]]:
-        if ref._runtime.is_member(ref.path):
-            return _stream_once_awake(ref, method, arguments)
+        if ref._router.activator.manages(ref.path):
+            return _stream_once_active(ref, method, arguments)
         return _open_stream(ref, ref._find(), method, arguments)
 
-    async def signal(self, ref: Ref[Any], key: Key, signal: Signal[T], value: T) -> None:
+    async def signal(self, ref: Ref[object], key: SignalKey, signal: Signal[T], value: T) -> None:
         await (await ref._reach(patience=0)).signal(key, signal, value, ref._options)
 
-    async def interrupt(self, ref: Ref[Any], message_id: str | None) -> bool:
+    async def interrupt(self, ref: Ref[object], message_id: str | None) -> bool:
         return await (await ref._reach(patience=0)).interrupt(message_id)
 
-    async def stop(self, ref: Ref[Any]) -> None:
-        inbox, life = ref._runtime.inboxes.get(ref.path), current_life.get()
+    async def stop(self, ref: Ref[object]) -> None:
+        inbox, caller = ref._runtime.inboxes.get(ref.path), current_incarnation.get()
         if inbox is None:
             await checkpoint()
-        elif life and life.node is inbox.node and isinstance(inbox.node, Cell):
+        elif caller and caller.node is inbox.node and isinstance(inbox.node, ActorCell):
             inbox.node.stop_after_this_turn()
         else:
-            await supervised.stop(inbox.node)
+            await stop_node(inbox.node)
 
-    async def join(self, ref: Ref[Any]) -> None:
+    async def join(self, ref: Ref[object]) -> None:
         inbox = ref._runtime.inboxes.get(ref.path)
-        await (checkpoint() if inbox is None else supervised.join(inbox.node))
+        await (checkpoint() if inbox is None else join_node(inbox.node))
 
 
-LOCAL = Route()
+LOCAL_ROUTE = Route()
 
 
-def route_to(ref: Ref[Any]) -> Route:
-    """The route to the actor, whoever is sending."""
-    return ref._runtime.route_to(ref.path) or LOCAL
+class Activator:
+    """Starts actors in this process when a message is sent to them. This one starts none."""
+
+    def manages(self, path: str) -> bool:
+        """Whether the path is of the kind that is started on demand, even if not right now."""
+        return False
+
+    def can_activate(self, path: str) -> bool:
+        return False
+
+    async def activate(self, path: str, patience: float | None) -> None:
+        """Start the actor if that is possible. It stays in memory until the caller's next await.
+
+        `patience` is how many seconds to wait for room among the running actors before exceeding
+        their limit. None leaves that to the activator.
+        """
 
 
-def route_from_caller(ref: Ref[Any]) -> Route:
-    """A message from a turn passes the interceptor, then the effect log, and then `route_to`."""
-    if not is_recorded():
-        return route_to(ref)
-    log, interceptor = current_effect_log(), current_interceptor()
-    route = route_to(ref) if log is None else log.route
+class Router:
+    """The routes of one system. `router_of` returns it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.routes: tuple[Route, ...] = ()
+        self.activator = Activator()
+        self.route_of_turn: Callable[[], Route | None] = lambda: None
+        """Returns a route that must take all that the calling turn sends, whatever the path."""
+
+    def add(self, route: Route) -> None:
+        """The first route that claims a path takes its messages."""
+        self.routes += (route,)
+        self._runtime.direct_refs = False
+
+    def route_to(self, path: str) -> Route:
+        """The route to the path, whoever is sending."""
+        for route in self.routes:
+            if not self._runtime.closed and route.claims(path):
+                return route
+        return LOCAL_ROUTE
+
+    def can_reach(self, path: str) -> bool:
+        """Whether the actor is running in this process, or can be activated here."""
+        inbox = self._runtime.inboxes.get(path)
+        return (inbox is not None and not inbox.closed) or self.activator.can_activate(path)
+
+    def is_known(self, path: str) -> bool:
+        return self.can_reach(path) or self.route_to(path) is not LOCAL_ROUTE
+
+
+def router_of(runtime: Runtime) -> Router:
+    return runtime.service(Router)
+
+
+def route_from_caller(ref: Ref[object]) -> Route:
+    """Return the first route that a message from the running task takes.
+
+    A message from a turn passes the interceptor first, and then `Router.route_of_turn`.
+    """
+    if (turn_loop := current_turn_loop()) is None or not is_recorded():
+        return ref._route
+    route = router_of(turn_loop.runtime).route_of_turn() or ref._route
+    interceptor = current_interceptor()
     return route if interceptor is None else _InterceptedRoute(interceptor, route)
 
 
-def _open_stream(ref: Ref[Any], inbox: Inbox, method: Method, arguments: Arguments) -> Stream[Any]:
-    return Stream(inbox, inbox.compose("stream", method, *arguments, ref._options))
+def _open_stream(
+    ref: Ref[object], inbox: Inbox, method: Method, arguments: Arguments
+) -> Stream[object]:
+    return Stream(inbox, inbox.make_message("stream", method, *arguments, ref._options))
 
 
 @asynccontextmanager
-async def _stream_once_awake(
-    ref: Ref[Any], method: Method, arguments: Arguments
-) -> AsyncIterator[Chunks[Any]]:
+async def _stream_once_active(
+    ref: Ref[object], method: Method, arguments: Arguments
+) -> AsyncIterator[Chunks[object]]:
     async with _open_stream(ref, await ref._reach(), method, arguments) as chunks:
         yield chunks
 
@@ -115,26 +169,26 @@ class _InterceptedRoute(Route):
     def __init__(self, interceptor: Interceptor, route: Route) -> None:
         self._interceptor, self._route = interceptor, route
 
-    async def tell(self, ref: Ref[Any], method: Method, arguments: Arguments) -> None:
+    async def tell(self, ref: Ref[object], method: Method, arguments: Arguments) -> None:
         send = partial(self._route.tell, ref, method, arguments)
         await self._interceptor.effect(_effect("tell", ref, method, arguments), send)
 
-    async def ask(self, ref: Ref[Any], method: Method, arguments: Arguments) -> object:
+    async def ask(self, ref: Ref[object], method: Method, arguments: Arguments) -> object:
         send = partial(self._route.ask, ref, method, arguments)
         return await self._interceptor.effect(_effect("ask", ref, method, arguments), send)
 
     def stream(
-        self, ref: Ref[Any], method: Method, arguments: Arguments
-    ) -> AbstractAsyncContextManager[Chunks[Any]]:
-        opening = partial(self._route.stream, ref, method, arguments)
-        return self._interceptor.stream(_effect("stream", ref, method, arguments), opening)
+        self, ref: Ref[object], method: Method, arguments: Arguments
+    ) -> AbstractAsyncContextManager[Chunks[object]]:
+        open_stream = partial(self._route.stream, ref, method, arguments)
+        return self._interceptor.stream(_effect("stream", ref, method, arguments), open_stream)
 
-    async def signal(self, ref: Ref[Any], key: Key, signal: Signal[T], value: T) -> None:
+    async def signal(self, ref: Ref[object], key: SignalKey, signal: Signal[T], value: T) -> None:
         effect = Effect("signal", signal.name, None, (), {"value": value, "id": key[1]}, ref.path)
         await self._interceptor.effect(effect, partial(self._route.signal, ref, key, signal, value))
 
 
 def _effect(
-    verb: Literal["tell", "ask", "stream"], ref: Ref[Any], method: Method, arguments: Arguments
+    verb: Literal["tell", "ask", "stream"], ref: Ref[object], method: Method, arguments: Arguments
 ) -> Effect:
     return Effect(verb, name_of(method), method, *arguments, ref.path, None, ref._options.delay)

@@ -1,46 +1,64 @@
-"""What the actors of one system share."""
+"""What the actors of one system share: its clock, timers, inboxes, events and plug-ins."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from random import Random
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
 
-from supervisors.life import Watchable
-from supervisors.node import Node
-from supervisors.policy import Policy
-from supervisors.tree import Happening, Tree
+from supervisors.lowlevel import Node, Policy, Tree, TreeEvent
+from supervisors.utils import Watchable
 
 from ..base import ActorStopped, current_loop, linked_errors
 from ..waitgraph import WaitNode
-from .durability import Drainable, Durability
 from .events import DeadLetter, Events, Sink, logger, summary
-from .interceptor import Interceptor, noted
+from .interceptor import Interceptor
 from .message import Message
+from .signals import PausingWait
 from .timers import Timers
 
 if TYPE_CHECKING:
     from .inbox import Inbox
-    from .routes import Route
-    from .signals import Pausing
-    from .turns import Turns
+    from .turn_loop import TurnLoop
 
 T = TypeVar("T")
 
 DEAD_LETTERS_KEPT = 1000
 _TRACEBACKS_KEPT = 50
-# What a lagging sink gets after an error or Ctrl-C.
-_HASTY_GRACE = 0.5
-
+# How many seconds a slow sink gets for its last events after an error or Ctrl-C.
+_SHORT_GRACE = 0.5
 _BURST = 200
 
 
+class Plugin(Protocol):
+    """A part of a system that has background tasks. Plug-ins are closed in reverse order."""
+
+    def start(self) -> None: ...
+
+    def close(self, grace: float) -> None:
+        """Called when the last actor has stopped. Tasks may go on for `grace` more seconds."""
+
+
+class Drainable(Protocol):
+    """Something with work that a system should finish before it closes."""
+
+    def has_pending_work(self, last_serial: int) -> bool: ...
+
+    async def changed(self) -> None: ...
+
+
 class Runtime(Tree):
-    def __init__(self, policy: Policy, sinks: Iterable[Sink]) -> None:
+    """The supervision tree of one system. The public `System` is a thin handle on it."""
+
+    def __init__(
+        self, policy: Policy, sinks: Iterable[Sink], note: Callable[[str, str], str]
+    ) -> None:
+        """`note` is `noted`, which makes a generated name the same in every run of a turn."""
         self.loop = current_loop()
         simulator = self.loop.simulator
         super().__init__(policy, logger, Random() if simulator is None else simulator.new_random())
@@ -50,91 +68,109 @@ class Runtime(Tree):
         self.report_deadlock = self.events.deadlock
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
-        self.durability: Durability | None = None
-        self.interceptor: Interceptor | None = None
-        self.routes: list[Route] = []
-        """The first route that claims a path takes its messages. Other paths are local."""
         self.arrivals = Watchable()
-        """Changes when a path becomes reachable."""
-        self.expected: dict[Pausing, str] = {}
-        """The paths that resumed turns are waiting for."""
+        """Notified when a path becomes reachable."""
+        self.expected: dict[PausingWait, Callable[[], bool]] = {}
+        """Turns that wait for a path. Each is woken by the first arrival that passes its test."""
         self.direct_refs = simulator is None
-        """Whether a ref may remember its inbox, and so skip the routes and the simulator."""
+        """Whether a ref may cache its inbox, and so skip the router and the simulator."""
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
-        self._with_tracebacks: deque[BaseException] = deque()
         self.leftover_threads: dict[WaitNode, None] = {}
+        """The threads of cancelled tool calls that are still running."""
         self.classifiers: tuple[Callable[[BaseException], object], ...] = ()
-        self._services: dict[object, Any] = {}
         self.closed = self.drained = False
         self.ending = Watchable()
-        """Changes when the last child has gone."""
+        """Notified when the last child has stopped."""
         self.sent = 0
+        """The serial of the latest message."""
         self.burst = _BURST if simulator is None else 1
         """How many messages a task may send, or an actor handle, before it lets others run."""
         self.yield_at = self.burst
-        """The value of `sent` at which a sender must yield. Any actor that runs moves it on."""
-        self.before_commit: list[Callable[[Turns], None]] = []
-        """Each may refuse a turn's commit, by ending or interrupting the turn."""
+        """The value of `sent` at which a sender must yield. Each actor that runs raises it."""
+
+        self.plugins: list[Plugin] = []
+        self.interceptor: Interceptor | None = None
+        self.drainables: list[Drainable] = []
+        """What `drain` waits for, besides the inboxes."""
+        self.before_commit: list[Callable[[TurnLoop], None]] = []
+        """Each can refuse a commit, by raising or by ending or interrupting the turn."""
         self.after_turn: list[Callable[[str, Message, str], None]] = []
-        """Each is given the path, the message and the outcome, while there are listeners."""
+        """Each is given the path, the message and the outcome, if events have any listener."""
+        self._services: dict[object, Any] = {}
+        self._note = note
+        self._with_tracebacks: deque[BaseException] = deque()
         if simulator is not None:
             simulator.system_opened(self)
 
     def new_name(self, stem: str) -> str:
-        name = super().new_name(stem) if self.durability is None else self.durability.new_name(stem)
-        return noted(f"the name of {stem}", name)
+        return self._note(f"the name of {stem}", super().new_name(stem))
 
-    def attach(self, interceptor: Interceptor) -> None:
-        self.interceptor = self.events.interceptor = interceptor
+    # Extension points.
+
+    def set_interceptor(self, interceptor: Interceptor) -> None:
+        self.interceptor, self.events.on_event = interceptor, interceptor.event
+        self.plugins.append(interceptor)
         self.direct_refs = False
 
     def service(self, make: Callable[[Runtime], T]) -> T:
-        """What a higher folder keeps for each system, made when it is first wanted."""
+        """Return this system's one result of `make`, which is called at the first request."""
         if make not in self._services:
             self._services[make] = make(self)
         service: T = self._services[make]
         return service
 
-    def durability_for(self, what: str) -> Durability:
-        if self.durability is None:
-            raise ValueError(f'{what} needs a store: write open_system(store="agents.db")')
-        return self.durability
-
-    async def end_burst(self) -> None:
-        await self.loop.checkpoint()
-        self.yield_at = self.sent + self.burst
+    # Opening and closing.
 
     def start_services(self) -> None:
         self.start_soon(self.timers.run)
         for feed in self.events.feeds:
             self.start_soon(feed.run)
-        if self.durability is not None:
-            self.durability.start_services()
-        if self.interceptor is not None:
-            self.interceptor.start()
+        for plugin in self.plugins:
+            plugin.start()
+
+    async def drain(self, seconds: float) -> None:
+        """Wait for the messages accepted so far, and for the messages that their turns send."""
+        last = self.sent
+
+        def busy() -> list[Drainable]:
+            all_of_them: list[Drainable] = [*self.inboxes.values(), *self.drainables]
+            return [each for each in all_of_them if each.has_pending_work(last)]
+
+        with anyio.move_on_after(seconds):
+            while drainables := busy():
+                for drainable in drainables:
+                    while drainable.has_pending_work(last):
+                        await drainable.changed()
+        self.drained = True
+        if self.loop.simulator is not None:
+            self.loop.simulator.system_drained(self, last)
 
     def on_closed(self) -> None:
         self.closed = True
         self.ending.notify()
         self.timers.close()
-        grace = min(self.root.policy.shutdown, math.inf if self.drained else _HASTY_GRACE)
-        if self.interceptor is not None:
-            self.interceptor.close(grace)
-        if self.durability is not None:
-            self.durability.close()
+        grace = min(self.root.policy.shutdown, math.inf if self.drained else _SHORT_GRACE)
+        for plugin in reversed(self.plugins):
+            plugin.close(grace)
         self.events.close(grace)
 
-    def report(self, what: Happening, node: Node, error: BaseException | None = None) -> None:
+    def report(self, what: TreeEvent, node: Node, error: BaseException | None = None) -> None:
         if error is not None:
             self.loop.scrub(error)
             if what == "crash" and self.loop.simulator is not None:
                 self.loop.simulator.child_crashed(node, error)
         super().report(what, node, error)
-        # The branch that holds an actor's children has no parent, and is not news.
+        # The hidden supervisor of an actor's children has no parent, and gets no events.
         if node.parent is not None:
             if self.interceptor is not None:
                 self.interceptor.node_changed(what, node, error)
             self.events.emit(what, node.path, error=error)
+
+    # Sending.
+
+    async def end_burst(self) -> None:
+        await self.loop.checkpoint()
+        self.yield_at = self.sent + self.burst
 
     def find(self, path: str) -> Inbox:
         inbox = self.inboxes.get(path)
@@ -142,42 +178,27 @@ class Runtime(Tree):
             return inbox
         raise self.absent(path)
 
-    def arrived(self) -> None:
-        self.arrivals.notify()
-        for wait, path in self.expected.items():
-            if self.is_known(path):
-                wait.wake()
-
-    def is_member(self, path: str) -> bool:
-        return self.durability is not None and self.durability.is_member(path)
-
-    def can_reach(self, path: str) -> bool:
-        """Whether the actor is running in this process, or can be woken here."""
-        if (inbox := self.inboxes.get(path)) is not None and not inbox.closed:
-            return True
-        return self.durability is not None and self.durability.can_wake(path)
-
-    def is_known(self, path: str) -> bool:
-        return self.can_reach(path) or self.route_to(path) is not None
-
-    def route_to(self, path: str) -> Route | None:
-        """The route that claims the path, or None if its messages go to a local mailbox."""
-        for route in self.routes:
-            if not self.closed and route.claims(path):
-                return route
-        return None
-
     def absent(self, path: str) -> ActorStopped:
+        """The error for a path that has no actor."""
         if self.closed:
             text = f"{path} ended with its system: use its ref inside the open_system block"
         else:
             text = f"{path} has stopped, or was never started: spawn an actor with that name"
         return ActorStopped(text, path)
 
+    def arrived(self) -> None:
+        """Call this when a path has become reachable."""
+        self.arrivals.notify()
+        for wait, has_arrived in self.expected.items():
+            if has_arrived():
+                wait.wake()
+
+    # Dead letters.
+
     def add_dead_letter(
         self, path: str, message: Message, error: BaseException, *, logged: bool, id: str = ""
     ) -> None:
-        """Make a dead letter. `logged` says that the error's traceback is logged elsewhere."""
+        """`logged` says that the error's traceback is already in the log."""
         origin, name = message.origin, message.handler.name
         sender = None if origin is None else origin.sender
         letter = DeadLetter(
@@ -193,9 +214,8 @@ class Runtime(Tree):
         )
         self.dead_letters.append(letter)
         self._limit_tracebacks(error)
-        within = message.lineage(path, self.id)
         if self.interceptor is not None:
-            self.interceptor.dead_letter_added(letter, message, is_stored=bool(id))
+            self.interceptor.dead_letter_added(letter, message, bool(id))
         logger.warning(
             "dead letter for %s.%s%s: %s",
             path,
@@ -209,9 +229,13 @@ class Runtime(Tree):
             path,
             name=name,
             error=error,
-            within=within,
+            within=message.lineage(path, self.id),
             cause=None if origin is None else origin.turn,
         )
+
+    def remove_dead_letter(self, id: str) -> None:
+        others = (letter for letter in self.dead_letters if letter.id != id)
+        self.dead_letters = deque(others, maxlen=DEAD_LETTERS_KEPT)
 
     def _limit_tracebacks(self, newest: BaseException) -> None:
         """A traceback keeps its actor alive, with the scratchpads of all its checkpoints."""
@@ -222,22 +246,5 @@ class Runtime(Tree):
             for each in linked_errors(kept.popleft()):
                 each.with_traceback(None)  # A frozen error would refuse an assignment.
 
-    def forget_letter(self, id: str) -> None:
-        others = (letter for letter in self.dead_letters if letter.id != id)
-        self.dead_letters = deque(others, maxlen=DEAD_LETTERS_KEPT)
 
-    async def drain(self, seconds: float) -> None:
-        """Wait for the messages accepted so far, and for those that their turns send."""
-        last = self.sent
-        with anyio.move_on_after(seconds):
-            while busy := [each for each in self._drainables() if each.has_pending_work(last)]:
-                for drainable in busy:
-                    while drainable.has_pending_work(last):
-                        await drainable.changed()
-        self.drained = True
-        if self.loop.simulator is not None:
-            self.loop.simulator.system_drained(self, last)
-
-    def _drainables(self) -> list[Drainable]:
-        others = () if self.durability is None else self.durability.drainables()
-        return [*self.inboxes.values(), *others]
+current_runtime: ContextVar[Runtime | None] = ContextVar("actorkit.current_runtime", default=None)

@@ -1,4 +1,4 @@
-"""Values that reach a turn in progress, past the mailbox."""
+"""Signals: values that reach a turn in progress without going through the mailbox."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from mailboxes import MailboxFull
-from supervisors.policy import check_name
+from supervisors.utils import check_name
 
 from ..waitgraph import Parked, WaitNode, current_wait_node, end_pause, refresh_pause
 
@@ -19,12 +19,20 @@ T = TypeVar("T")
 
 _MOST_KEPT = 10_000
 
-Key = tuple[str, object]
-Taken = tuple[Key, Any]
+SignalKey = tuple[str, object]
+TakenSignal = tuple[SignalKey, object]
 
 
 class Signal(Generic[T]):
-    """Names a kind of signal, and the type of its value."""
+    """A kind of signal, for `ref.signal` and `Actor.wait_for`.
+
+    Args:
+        name: Identifies the signal. It is printable text without a slash.
+        type: The type of the signal's value.
+
+    Raises:
+        ValueError: The name is invalid.
+    """
 
     __slots__ = ("name", "type")
 
@@ -37,7 +45,7 @@ class Signal(Generic[T]):
         return f"Signal({self.name!r}, {getattr(self.type, '__name__', self.type)})"
 
 
-def key_of(path: str, signal: object, id: object) -> Key:
+def key_of(path: str, signal: object, id: object) -> SignalKey:
     if not isinstance(signal, Signal):
         raise TypeError(f"{path}: pass a Signal, as in Signal({signal!r}, bool), not {signal!r}")
     if not isinstance(id, Hashable):
@@ -46,14 +54,14 @@ def key_of(path: str, signal: object, id: object) -> Key:
 
 
 def check_value(path: str, signal: Signal[T], value: T) -> None:
-    if not fits(value, signal.type):
+    if not has_shallow_type(value, signal.type):
         raise TypeError(f"{path}: {signal!r} cannot carry a {type(value).__name__}")
 
 
-def fits(value: object, kind: Any) -> bool:
-    """A shallow check, which passes whatever `isinstance` cannot judge."""
+def has_shallow_type(value: object, kind: Any) -> bool:
+    """A shallow type check. It accepts the value if `isinstance` cannot check the type."""
     if get_origin(kind) is UnionType:
-        return any(fits(value, member) for member in get_args(kind))
+        return any(has_shallow_type(value, member) for member in get_args(kind))
     try:
         return isinstance(value, (float, int) if kind is float else get_origin(kind) or kind)
     except TypeError:
@@ -61,60 +69,62 @@ def fits(value: object, kind: Any) -> bool:
 
 
 class Signals:
-    """The signals of one address that no turn has consumed."""
+    """The signals of one inbox that no turn has consumed."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._kept: dict[Key, deque[Any]] = {}
+        self._kept: dict[SignalKey, deque[object]] = {}
         self._count = 0
-        self._waiting: dict[Key, list[Pausing]] = {}
+        self._waiting: dict[SignalKey, list[PausingWait]] = {}
 
-    def check(self, key: Key, signal: Signal[T], value: T) -> None:
+    def check(self, key: SignalKey, signal: Signal[T], value: T) -> None:
         check_value(self._path, signal, value)
         self.check_room(key)
 
-    def check_room(self, key: Key) -> None:
+    def check_room(self, key: SignalKey) -> None:
         if self._count >= _MOST_KEPT and (key not in self._waiting or key in self._kept):
             raise MailboxFull(
                 f"{self._path} already keeps {_MOST_KEPT:,} signals that no turn took"
             )
 
-    def keep(self, key: Key, value: object) -> None:
+    def keep(self, key: SignalKey, value: object) -> None:
         self._kept.setdefault(key, deque()).append(value)
         self._added(key)
 
-    def has(self, key: Key) -> bool:
+    def has(self, key: SignalKey) -> bool:
         return key in self._kept
 
-    def all(self) -> list[Taken]:
+    def all(self) -> list[TakenSignal]:
         return [(key, value) for key, values in self._kept.items() for value in values]
 
-    def remove(self, key: Key, value: object) -> None:
+    def remove(self, key: SignalKey, value: object) -> None:
         self._count -= 1
         self._kept[key].remove(value)
         if not self._kept[key]:
             del self._kept[key]
 
-    def give_back(self, taken: tuple[Taken, ...]) -> None:
-        """Undo what a turn took, because it did not commit."""
+    def give_back(self, taken: tuple[TakenSignal, ...]) -> None:
+        """Put back the signals that an aborted turn had taken."""
         for key, value in reversed(taken):
             self._kept.setdefault(key, deque()).appendleft(value)
             self._added(key)
 
-    async def take(self, key: Key, actor: WaitNode, timeout: float | None, spent: float = 0) -> Any:
+    async def take(
+        self, key: SignalKey, actor: WaitNode, timeout: float | None, spent: float = 0
+    ) -> object:
         """Wait for a signal. If this is cancelled, it has taken nothing."""
         if key not in self._kept:
             with anyio.move_on_after(None if timeout is None else max(timeout - spent, 0)):
                 while key not in self._kept:
                     await self._wait(key, actor)
-                    await checkpoint_if_cancelled()  # It may have lost a race in this very tick.
+                    await checkpoint_if_cancelled()  # It may have just lost a `race`.
         if key not in self._kept:
             raise TimeoutError(f"{self._path} got no signal {_label(key)} within {timeout:g} s")
         self.remove(key, value := self._kept[key][0])
         return value
 
-    async def _wait(self, key: Key, actor: WaitNode) -> None:
-        wait = Pausing(f"waits for the signal {_label(key)}", actor)
+    async def _wait(self, key: SignalKey, actor: WaitNode) -> None:
+        wait = PausingWait(f"waits for the signal {_label(key)}", actor)
         self._waiting.setdefault(key, []).append(wait)
         try:
             await wait.paused()
@@ -123,19 +133,19 @@ class Signals:
             if not self._waiting[key]:
                 del self._waiting[key]
 
-    def _added(self, key: Key) -> None:
+    def _added(self, key: SignalKey) -> None:
         self._count += 1
         for wait in self._waiting.get(key, ()):
             wait.wake()
 
 
-def _label(key: Key) -> str:
+def _label(key: SignalKey) -> str:
     name, id = key
     return name if id is None else f"{name} (id={id!r})"
 
 
-class Pausing(Parked):
-    """A wait for the outside world, in which the timeouts of turns stand still."""
+class PausingWait(Parked):
+    """A wait for the outside world. The timeouts of the turns that depend on it are paused."""
 
     __slots__ = ("_text", "_actor", "_pausing")
 
@@ -158,7 +168,7 @@ class Pausing(Parked):
         finally:
             self._resume()
 
-    def wake(self, value: Any = None) -> None:
+    def wake(self, value: object = None) -> None:
         super().wake(value)
         self._resume()  # At once, so that a closing system sees that there is work.
 

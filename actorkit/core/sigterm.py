@@ -26,7 +26,7 @@ from .process_exit import (
     hide_tracebacks_of_terminated,
 )
 
-# Docker kills after 10 s. This leaves time for the children's clean-up and for the store.
+# Docker kills after 10 s. This leaves time for the children's clean-up and for plug-ins to close.
 _DRAIN_SECONDS = 3.0
 # `timeout` and some launchers send one request twice: to the process, and to its whole group.
 _DUPLICATE_SECONDS = 1.0

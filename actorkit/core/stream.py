@@ -6,25 +6,22 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import aclosing
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from anyio.lowlevel import checkpoint
 
 from ..base import StreamRestarted
 from ..values import isolate
 from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node
-from .asking import AwaitingActor
 from .message import Message
-
-if TYPE_CHECKING:
-    from .inbox import Inbox
+from .pending_ask import AwaitingActor, Recipient
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Fleeting:
-    """A chunk that only a live reader gets. It is never stored."""
+class TransientChunk:
+    """The base of chunks that only a reader who is present gets. They are never recorded."""
 
     __slots__ = ()
 
@@ -34,16 +31,16 @@ class Chunks(Protocol[T_co]):
 
     @property
     def restarted(self) -> bool:
-        """The durable turn behind it was cut off once, and has begun again."""
+        """Whether the durable turn that produces the chunks was cut off and has begun again."""
 
     def __aiter__(self) -> AsyncIterator[T_co]: ...
     def __anext__(self) -> Awaitable[T_co]: ...
 
 
-async def pump(
+async def forward_chunks(
     generator: AsyncGenerator[T, None], take: Callable[[T], Awaitable[None]]
 ) -> T | None:
-    """The actor's side of a stream. Returns the last chunk, for the trace."""
+    """Run a stream's handler, and pass each chunk to `take`. Returns the last chunk."""
     chunk = None
     async with aclosing(generator):
         step = generator.asend(None)
@@ -51,7 +48,7 @@ async def pump(
             try:
                 chunk = await step
             except StopAsyncIteration:
-                return None if isinstance(chunk, Fleeting) else chunk
+                return None if isinstance(chunk, TransientChunk) else chunk
             try:
                 await take(chunk)
             except BaseException as error:
@@ -62,15 +59,15 @@ async def pump(
 
 
 class Stream(Generic[T]):
-    """The two sides move in step, as with a local generator: it resumes when more is wanted."""
+    """As with a local generator, the handler resumes only when the reader wants the next chunk."""
 
     told = False
 
-    def __init__(self, inbox: Inbox, message: Message) -> None:
+    def __init__(self, inbox: Recipient, message: Message) -> None:
         self._inbox, self.message = inbox, message
         self.restarted = False
         self._chunks: deque[T] = deque()
-        self._has_read = self._must_hear_of_restart = False
+        self._has_read = self._must_report_restart = False
         self._error: BaseException | None = None
         self._entered = self._finished = self._left = False
         self._reader: WaitNode | None = None
@@ -100,10 +97,10 @@ class Stream(Generic[T]):
             if self._yielding is not None:
                 self._yielding.wake()
         elif not self._finished:
-            taker = self.message.taker
+            consumer = self.message.consumer
             self._inbox.withdraw(self.message)
-            if taker is not None and (kind is None or issubclass(kind, Exception)):
-                await taker.wait_for_end_of(self.message)
+            if consumer is not None and (kind is None or issubclass(kind, Exception)):
+                await consumer.wait_for_end_of(self.message)
 
     def __aiter__(self) -> AsyncIterator[T]:
         return _StreamIterator(self)
@@ -126,8 +123,8 @@ class Stream(Generic[T]):
                 await self._reading.park()
             finally:
                 self._reading = None
-        if self._must_hear_of_restart:
-            self._has_read = self._must_hear_of_restart = False
+        if self._must_report_restart:
+            self._has_read = self._must_report_restart = False
             raise StreamRestarted(f"{self._title()} starts again from its first chunk")
         if self._chunks:
             self._has_read = True
@@ -135,7 +132,7 @@ class Stream(Generic[T]):
         error, self._error = self._error, None
         raise error or StopAsyncIteration
 
-    def succeed(self, value: Any) -> None:
+    def succeed(self, value: object) -> None:
         self._finished = True
         if self._reading is not None:
             self._reading.wake()
@@ -151,7 +148,7 @@ class Stream(Generic[T]):
         self._chunks.extend(chunks)
 
     def restart(self) -> None:
-        self.restarted, self._must_hear_of_restart = True, self._has_read
+        self.restarted, self._must_report_restart = True, self._has_read
         self._chunks.clear()
 
     def push(self, chunk: T) -> None:
@@ -159,7 +156,7 @@ class Stream(Generic[T]):
         if self._reading is not None:
             self._reading.wake()
 
-    async def hand_over(self, wait_node: WaitNode, chunk: T) -> None:
+    async def send(self, wait_node: WaitNode, chunk: T) -> None:
         self.push(chunk)
         self._yielding = _AwaitingReader(wait_node, self._waits, self)
         try:
@@ -199,10 +196,10 @@ class _StreamIterator(Generic[T]):
 class _AwaitingReader(Parked):
     __slots__ = ("_stream",)
 
-    # Its reader gets the error instead, at the line that waits for this actor.
+    # In a deadlock the reader gets the error, at the line that waits for this actor.
     breakable = False
 
-    def __init__(self, wait_node: WaitNode, listed_in: WaitList, stream: Stream[Any]) -> None:
+    def __init__(self, wait_node: WaitNode, listed_in: WaitList, stream: Stream[T]) -> None:
         super().__init__(wait_node, listed_in)
         self._stream = stream
 

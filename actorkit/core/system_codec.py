@@ -11,7 +11,7 @@ from .runtime import Runtime
 
 
 def codec_for(runtime: Runtime | None) -> Codec:
-    """Without a system, it reads refs that lead nowhere, and knows no secrets."""
+    """Without a system, the codec knows no secrets, and the refs that it decodes are unusable."""
     return Codec(_SystemHost(runtime))
 
 

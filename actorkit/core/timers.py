@@ -1,4 +1,4 @@
-"""One task that watches every deadline of a system: a cancel scope for each would be slow."""
+"""One task watches every deadline of a system, because a cancel scope for each would be slow."""
 
 from __future__ import annotations
 
@@ -6,36 +6,44 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import anyio
 
-# When, a tie-breaker, and the callback, which is None once it has rung or been cancelled.
-Alarm = list[Any]
+from ..base import Loop
+
+
+class Alarm:
+    """A scheduled call. Pass it to `Timers.cancel` to prevent the call."""
+
+    __slots__ = ("callback",)
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.callback: Callable[[], None] | None = callback
+        """None once it has been called or cancelled."""
 
 
 class Timers:
     def __init__(self) -> None:
-        self._heap: list[Alarm] = []
+        self._heap: list[tuple[float, int, Alarm]] = []
         self._order = itertools.count()
         self._cancelled = 0
         self._closed = False
         self._sleep = anyio.CancelScope()
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Alarm:
-        alarm = [when, next(self._order), callback]
-        heapq.heappush(self._heap, alarm)
+        heapq.heappush(self._heap, (when, next(self._order), alarm := Alarm(callback)))
         if when < self._sleep.deadline:
             self._sleep.cancel()
         return alarm
 
     def cancel(self, alarm: Alarm) -> None:
-        if alarm[2] is None:
+        if alarm.callback is None:
             return
-        alarm[2] = None
+        alarm.callback = None
         self._cancelled += 1
         if self._cancelled * 2 > len(self._heap):
-            self._heap = [alarm for alarm in self._heap if alarm[2] is not None]
+            self._heap = [entry for entry in self._heap if entry[2].callback is not None]
             heapq.heapify(self._heap)
             self._cancelled = 0
 
@@ -48,13 +56,69 @@ class Timers:
             self._sleep = anyio.CancelScope(deadline=self._heap[0][0] if self._heap else math.inf)
             with self._sleep:
                 await anyio.sleep_forever()
-            self._ring(anyio.current_time())
+            self._call_due(anyio.current_time())
 
-    def _ring(self, now: float) -> None:
+    def _call_due(self, now: float) -> None:
         while self._heap and self._heap[0][0] <= now:
-            alarm = heapq.heappop(self._heap)
-            callback, alarm[2] = alarm[2], None
+            _, _, alarm = heapq.heappop(self._heap)
+            callback, alarm.callback = alarm.callback, None
             if callback is None:
                 self._cancelled -= 1
             else:
                 callback()
+
+
+class _DeadlineOwner(Protocol):
+    def on_timeout(self) -> None: ...
+
+    def on_pause(self) -> None: ...
+
+
+class Deadline:
+    """The timeout of an actor's turns.
+
+    A turn only sets the number `at`. One alarm serves many turns: if it fires before the current
+    turn is due, it is scheduled again.
+    """
+
+    __slots__ = ("at", "alarm_at", "_alarm", "_remaining", "_timers", "_loop", "_owner")
+
+    def __init__(self, timers: Timers, loop: Loop, owner: _DeadlineOwner) -> None:
+        self.at = self.alarm_at = math.inf
+        self._alarm: Alarm | None = None
+        self._remaining: float | None = None
+        self._timers, self._loop, self._owner = timers, loop, owner
+
+    def arm(self) -> None:
+        """Call this after setting `at` to a time before `alarm_at`."""
+        self.disarm()
+        self.alarm_at = self.at
+        self._alarm = self._timers.call_at(self.at, self._on_alarm)
+
+    def disarm(self) -> None:
+        if self._alarm is not None:
+            self._timers.cancel(self._alarm)
+        self._alarm, self.alarm_at = None, math.inf
+
+    def time_left(self) -> float:
+        return self.at - self._loop.time()
+
+    def pause(self) -> None:
+        if self._remaining is None:
+            self._remaining, self.at = self.time_left(), math.inf
+            self._owner.on_pause()
+
+    def resume(self) -> None:
+        if self._remaining is not None:
+            if self.at == math.inf:  # Otherwise another turn has begun since the pause.
+                self.at = self._loop.time() + self._remaining
+            self._remaining = None
+            if self.at < self.alarm_at:
+                self.arm()
+
+    def _on_alarm(self) -> None:
+        self._alarm, self.alarm_at = None, math.inf
+        if self.at <= self._loop.time():
+            self._owner.on_timeout()
+        elif self.at < math.inf:
+            self.arm()

@@ -30,7 +30,7 @@ UNSET = object()
 
 
 class TurnContexts:
-    """The contexts of the turns of one life. Make it in the actor's task, before the lifespan."""
+    """The contexts of one incarnation's turns. Make it in the actor's task, before the lifespan."""
 
     __slots__ = (
         "clean_size",
@@ -76,7 +76,7 @@ class TurnContexts:
             self.clean_size = len(own)
         self._base, self._current, self._at_start = own, own.copy(), {}
 
-        def run_step(resume: Callable[[Any], object], value: object) -> object:
+        def run_step(resume: Callable[[object], object], value: object) -> object:
             request = self._current.run(resume, value)
             while request is _SWITCH:
                 request = self._current.run(turn_loop.send, None)
@@ -97,7 +97,7 @@ class TurnContexts:
 
     @types.coroutine
     def switch(self, message: Message, of_the_system: Context) -> Generator[object, None, None]:
-        """Go on in a new context, without suspending. A stored message has no sender's context."""
+        """Change context without suspending. A message with no sender gets the system's values."""
         assert self._base is not None
         self._current = current = self._base.copy()
         if self._inherited:

@@ -5,15 +5,11 @@ from collections.abc import Awaitable, Callable, Collection
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..actors import System
 from ..base import StoreError, needs_extra
-from ..core.system import System
 from ..memory.failures import reports as failures
-from ..store.places import store_at
-from ..trace import reports
-from ..trace.live import LiveState
-from ..trace.masks import Masks
-from ..trace.reader import NotFound, Source, TraceRecords, open_trace
-from ..trace.reports import Report
+from ..store import store_at
+from ..trace import LiveState, Masks, NotFound, Report, Source, TraceRecords, open_trace, reports
 
 with needs_extra("dashboard", "actorkit.dashboard"):
     from starlette.datastructures import QueryParams

@@ -2,31 +2,62 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import attrs
 
 from ..base import DataError
 from ..codec import Json, decode_error, dumps, encode_error
-from ..core.events import DeadLetter
-from ..core.ref import Ref
-from ..core.runtime import DEAD_LETTERS_KEPT
-from . import kinds
+from ..core import DEAD_LETTERS_KEPT, DeadLetter, Ref, Runtime
+from ..store import ABSENT, Change, Conflict, Expect, Record, kinds
 from .inbox import DurableInbox
+from .message_records import MessageRecord, message_from
 from .revising import revise
-from .store import Change, Conflict, Expect, Record
-from .stored_message import StoredMessage, message_from
+from .storage import Storage, storage_for
+from .stored_message import StoredMessage
 from .subject import Subject
 
-if TYPE_CHECKING:
-    from .storage import Storage
 
-_OF_THE_FIRST_TRY = ("deaths", "progress", "cut", "due", "interrupted")
+def letter_record(
+    storage: Storage, id: str, path: str, message: Json, error: BaseException
+) -> Record:
+    now, encoded = storage.runtime.now(), encode_error(storage.codec, error)
+    data = dumps({"path": path, "time": now, "message": message, "error": encoded})
+    expires = now + kinds.LETTER.seconds_kept(storage.retention)
+    return Record(kinds.SYSTEM, kinds.LETTER, id, data, None, expires)
+
+
+def dead_letter_for(stored: StoredMessage, error: BaseException) -> tuple[str, list[Change]]:
+    """Return the id of a new dead letter, and the records of the letter and of its steps."""
+    storage, recorded = stored.inbox.storage, stored.journal.steps
+    fresh = attrs.evolve(
+        stored.record,
+        turn=stored.turn,
+        due=None,
+        cut=False,
+        interrupted=False,
+        deaths=None,
+        progress=0,
+    )
+    letter = letter_record(storage, storage.new_key(), stored.inbox.path, fresh.to_json(), error)
+    # A retry makes the failed calls again, unless only their results could not be stored. It waits
+    # again for each signal, which was given back, unless the wait is inside a finished call.
+    done = {id for id, step in recorded.items() if step.value is not ABSENT}
+    steps = {
+        id: attrs.evolve(step, error=ABSENT).to_json()
+        for id, step in recorded.items()
+        if (step.error is ABSENT or step.took_effect)
+        and (step.since is None or done & {*step.lane})
+    }
+    of_steps = [letter._replace(kind=kinds.LETTER_STEPS, data=dumps(steps))] if steps else []
+    return letter.key, [letter, *of_steps]
 
 
 class DeadLetterStore:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, runtime: Runtime) -> None:
+        self._storage = storage_for(runtime, "a dead letter")
         self._earlier: dict[str, Record | DeadLetter] = {}
-        """Each is read when it is first wanted, which keeps the opening quick."""
+        """The letters of earlier systems. Each is decoded on first use, so opening is quick."""
 
     async def load(self) -> None:
         session, now = self._storage.session, self._storage.runtime.now()
@@ -40,47 +71,18 @@ class DeadLetterStore:
         self._earlier = {letter.id: letter for letter in letters}
         return letters
 
-    def write_for(
-        self, stored_message: StoredMessage, error: BaseException
-    ) -> tuple[str, list[Change]]:
-        storage = self._storage
-        id, now = storage.new_key(), storage.runtime.now()
-        expires = now + storage.retention.dead_letters
-        message = {
-            name: it for name, it in stored_message.fields.items() if name not in _OF_THE_FIRST_TRY
-        }
-        letter = {
-            "path": stored_message.inbox.path,
-            "time": now,
-            "message": message | {"turn": stored_message.turn},
-        }
-        letter["error"] = encode_error(storage.codec, error)
-        # What failed is tried anew. So is a wait, whose signal has been given back, unless it is
-        # inside a call that will not run again.
-        recorded = stored_message.journal.steps
-        done = {id for id, step in recorded.items() if "value" in step.fields}
-        steps = {
-            id: {name: it for name, it in step.fields.items() if name != "error"}
-            for id, step in recorded.items()
-            # A call whose result could not be stored stays, as one that has begun.
-            if ("error" not in step.fields or "took effect" in step.fields)
-            and ("since" not in step.fields or done & {*step.lane})
-        }
-        changes: list[Change] = [Record("", kinds.LETTER, id, dumps(letter), None, expires)]
-        if steps:
-            changes.append(Record("", kinds.LETTER_STEPS, id, dumps(steps), None, expires))
-        return id, changes
-
     async def retry(self, id: str) -> bool:
-        """False if the store has no such letter."""
+        """Send a dead letter again. Returns False if the store has no such letter."""
         if (record := await self._storage.get("", kinds.LETTER, id)) is None:
             return False
-        ref: Ref[Any] = Ref(self._storage.runtime, kinds.parse(record)["path"])
-        if ref._is_placed() and not ref._runtime.can_reach(ref.path):
-            session: Any = self._storage.session  # Its node picks this up.
-            await session.leave(dumps({"path": ref.path, "retry": id}), ref._runtime.now())
+        ref: Ref[object] = Ref(self._storage.runtime, kinds.parse(record)["path"])
+        if ref._is_placed() and not ref._router.can_reach(ref.path):
+            # The actor's node picks this request up.
+            await self._storage.session.leave(
+                dumps({"path": ref.path, "retry": id}), ref._runtime.now()
+            )
             self._earlier.pop(id, None)
-            ref._runtime.forget_letter(id)
+            ref._runtime.remove_dead_letter(id)
             return True
         if not isinstance(inbox := await ref._reach(), DurableInbox):
             raise TypeError(f"{ref.path} is no longer durable: spawn it with durable=True")
@@ -88,34 +90,33 @@ class DeadLetterStore:
 
     async def send_to(self, inbox: DurableInbox, record: Record, more: list[Change]) -> bool:
         storage, id = self._storage, record.key
-        with inbox.visited():
+        with inbox.kept_awake():
             steps = await storage.get("", kinds.LETTER_STEPS, id)
             if inbox.closed:
                 raise storage.runtime.absent(inbox.path)
-            fields = kinds.parse(record)["message"] | {"told": True, "time": storage.runtime.now()}
-            if inbox.knows_id(fields.get("id")):
-                del fields["id"]
-            stored_message = inbox.open_stored_message(
-                message_from(inbox, fields), storage.new_key(), fields
-            )
+            fresh = MessageRecord.from_json(kinds.parse(record)["message"])
+            fresh.told, fresh.time = True, storage.runtime.now()
+            if inbox.knows_id(fresh.id):
+                fresh.id = None
+            stored = inbox.open_stored_message(message_from(inbox, fresh), storage.new_key(), fresh)
             for step_id, step in ({} if steps is None else kinds.parse(steps)).items():
-                stored_message.journal.restore(step_id, step, written=False)
+                stored.journal.restore(step_id, step, written=False)
             changes = [Expect("", kinds.LETTER, id, record.data), *more]
             changes += [
                 kinds.delete_one("", kind, id) for kind in (kinds.LETTER, kinds.LETTER_STEPS)
             ]
-            if stored_message.id is not None:
+            if stored.id is not None:
                 changes.append(
-                    kinds.delete_one(inbox.path, kinds.REPLY, kinds.reply_key(stored_message.id))
+                    kinds.delete_one(inbox.path, kinds.REPLY, kinds.reply_key(stored.id))
                 )
-            write = stored_message.journal.write(changes)
-            inbox.queue_again(stored_message.message, first=False)
+            write = stored.journal.write(changes)
+            inbox.queue_again(stored.message, first=False)
             try:
-                await inbox.stored_or_void(stored_message, write)
-            except Conflict:  # Somebody else was quicker.
+                await inbox.wait_until_stored(stored, write)
+            except Conflict:  # Another caller has already sent it.
                 return False
         self._earlier.pop(id, None)
-        storage.runtime.forget_letter(id)
+        storage.runtime.remove_dead_letter(id)
         return True
 
     async def delete(self, subject: Subject) -> set[str]:
@@ -139,24 +140,24 @@ class DeadLetterStore:
             is_own = subject.owns(letter.path) or subject.owns(letter.sender)
             if is_own or letter.id in subject.letters:
                 self._earlier.pop(letter.id, None)
-                runtime.forget_letter(letter.id)
+                runtime.remove_dead_letter(letter.id)
 
     def _read(self, record: Record) -> DeadLetter:
         letter: Json = kinds.parse(record)
-        message = letter["message"]
+        message = MessageRecord.from_json(letter["message"])
         return DeadLetter(
             letter["path"],
-            message["handler"],
+            message.handler,
             (),
-            {name: self._plain(data) for name, data in message["arguments"].items()},
+            {name: self._plain(data) for name, data in message.arguments.items()},
             decode_error(self._storage.codec, letter["error"]),
-            message.get("id"),
-            message.get("origin", [None])[0],
+            message.id,
+            message.sender,
             letter["time"],
             record.key,
         )
 
-    def _plain(self, data: Json) -> Any:
+    def _plain(self, data: Json) -> object:
         """Without the handler, the user's own classes are unknown, and stay JSON."""
         try:
             return self._storage.codec.decode(data, Any, "")

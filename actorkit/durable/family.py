@@ -10,33 +10,25 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 import attrs
 
-from supervisors.branch import Branch
-from supervisors.life import Life, Watchable, current_life
+from supervisors.lowlevel import Incarnation, SupervisorNode, current_incarnation
+from supervisors.utils import Watchable
 
 from ..base import ActorStopped, StoreError
-from ..core import supervised
-from ..core.cell import Factory
-from ..core.events import logger
-from ..core.family import is_member_name
-from ..core.message import current_turn
-from ..core.timers import Alarm
-from . import kinds
-from .cell import DurableCell
+from ..core import Activator, Alarm, Factory, Runtime, current_turn, logger, stop_node
+from ..store import Change, Record, kinds
+from .cell import DurableActorCell
 from .inbox import DurableInbox
+from .member_names import is_member_name
 from .passivation import has_work_below, is_working, may_sleep_until, next_work
-from .store import Change, Record
-
-if TYPE_CHECKING:
-    from .storage import Storage
+from .storage import Storage
 
 _ALARMS_AT_ONCE = 200
-# When a member that failed to start, or was stopped with work left, is woken for it.
-_SECOND_CHANCE = 60
+# After this long, a member that failed to start, or was stopped with work left, is woken again.
+_RETRY_SECONDS = 60
 _AFTER_A_FAILED_START = 1.0
 # Another actor waits no longer for room, because the members may all be waiting for it.
 _PATIENCE_IN_A_TURN = 1.0
@@ -44,18 +36,18 @@ _PATIENCE_IN_A_TURN = 1.0
 
 @attrs.define(eq=False)
 class _Member:
-    cell: DurableCell
+    cell: DurableActorCell
     has_alarm: bool
     opened: anyio.Event = attrs.Factory(anyio.Event)
     """Its inbox is open, or it has failed."""
     error: Exception | None = None
-    wanted: int = 0
+    waiting_senders: int = 0
     children_due: float = math.inf
     wake_at: float | None = None
     """Set when it is put to sleep."""
 
 
-class FamilySupervisor(Branch):
+class FamilySupervisor(SupervisorNode):
     def __init__(
         self, storage: Storage, path: str, factory: Factory, awake: int, idle: float, capacity: int
     ) -> None:
@@ -66,49 +58,46 @@ class FamilySupervisor(Branch):
         self.context = self._runtime.root.context.copy()
         self._factory, self._awake, self._idle, self._capacity = factory, awake, idle, capacity
         self._members: dict[str, _Member] = {}
-        self._going = 0
-        self._resting: OrderedDict[str, float] = OrderedDict()
-        """Since when each has had nothing to do, or only waited for signals."""
+        self._passivating = 0
+        self._idle_since: OrderedDict[str, float] = OrderedDict()
+        """Since when each idle member has had no work, or has only waited for signals."""
         self._idle_timer: Alarm | None = None
-        self._line = anyio.Lock(fast_acquire=True)
+        self._admission = anyio.Lock(fast_acquire=True)
         self._room = Watchable()
         self._next_alarm = -math.inf
-        self._ringing = True
+        self._is_reading_alarms = True
         self._alarms = anyio.CancelScope()
-        self._nap = anyio.CancelScope()
-        self.is_ours: Callable[[str], bool] = lambda name: True
-        """In a cluster, the other members are other nodes'."""
+        self._alarm_sleep = anyio.CancelScope()
+        self.is_on_this_node: Callable[[str], bool] = lambda name: True
+        """A cluster replaces this. It takes the name of a member."""
 
-    def cells(self) -> list[tuple[str, DurableCell]]:
+    def cells(self) -> list[tuple[str, DurableActorCell]]:
         return [(name, member.cell) for name, member in self._members.items()]
 
-    def ring_again(self) -> None:
+    def recheck_alarms(self) -> None:
         self._next_alarm = -math.inf
-        self._nap.cancel()
+        self._alarm_sleep.cancel()
 
-    def prepare(self, life: Life) -> None:
-        if not self.established:
-            self._storage.families[self.path] = self
-            if self._storage.cluster is not None:
-                self._storage.cluster.place_family(self)
-            self._runtime.start_soon(self._ring_alarms)
+    def prepare(self, incarnation: Incarnation) -> None:
+        if not self.has_started:
+            self._runtime.service(Families).add(self)
+            self._runtime.start_soon(self._watch_alarms)
             self._runtime.arrived()
-        super().prepare(life)
+        super().prepare(incarnation)
 
-    def on_leaving(self) -> None:
-        super().on_leaving()
+    def on_terminating(self) -> None:
+        super().on_terminating()
         self._alarms.cancel()
         self._room.notify()
 
-    def on_gone(self) -> None:
-        super().on_gone()
-        if self._storage.families.get(self.path) is self:
-            del self._storage.families[self.path]
+    def on_terminated(self) -> None:
+        super().on_terminated()
+        self._runtime.service(Families).remove(self)
 
     def has_pending_work(self, last_serial: int) -> bool:
         waking = any(not member.opened.is_set() for member in self._members.values())
-        due = self._ringing or self._next_alarm <= self._runtime.now()
-        return not self.leaving and (due or waking or self._going > 0)
+        due = self._is_reading_alarms or self._next_alarm <= self._runtime.now()
+        return not self.terminating and (due or waking or self._passivating > 0)
 
     # Waking.
 
@@ -117,40 +106,40 @@ class FamilySupervisor(Branch):
         name = path.rpartition("/")[2]
         if not is_member_name(name):
             return
-        while not self.leaving and self.is_ours(name):
+        while not self.terminating and self.is_on_this_node(name):
             member = self._members.get(name)
             if member is None and self._is_being_erased(name):
-                await self._storage.eraser.wait_for(path)
+                await self._storage.erasures.wait_for(path)
                 continue
             if member is None:
                 member = await self._admit(name, self._patience() if patience is None else patience)
             if member is None:
                 continue
-            if member.cell.leaving and member.opened.is_set() and member.error is None:
+            if member.cell.terminating and member.opened.is_set() and member.error is None:
                 if _is_called_from(path):
                     break  # Its own clean-up would wait for itself.
-                await member.cell.wait_gone()
+                await member.cell.wait_terminated()
                 continue
-            member.wanted += 1
+            member.waiting_senders += 1
             try:
                 await member.opened.wait()
             finally:
-                member.wanted -= 1
-                self.rests(member.cell.turns.inbox)
+                member.waiting_senders -= 1
+                self.mark_idle(member.cell.inbox)
             if member.error is not None:
                 raise member.error
-            if not member.cell.turns.inbox.closed:
+            if not member.cell.inbox.closed:
                 return
-            if not member.cell.established:
+            if not member.cell.has_started:
                 raise ActorStopped(f"{path} failed to start: the log has the reason", path)
 
     def _is_being_erased(self, name: str) -> bool:
-        return self._storage.eraser.is_erasing(f"{self.path}/{name}")
+        return self._storage.erasures.overlaps(f"{self.path}/{name}")
 
     async def stop_member(self, name: str) -> None:
         if (member := self._members.get(name)) is not None:
             await member.opened.wait()
-            await supervised.stop(member.cell)
+            await stop_node(member.cell)
 
     def _patience(self) -> float:
         if _is_called_from(self.path):
@@ -158,22 +147,22 @@ class FamilySupervisor(Branch):
         return math.inf if current_turn.get() is None else _PATIENCE_IN_A_TURN
 
     async def _admit(self, name: str, patience: float, has_alarm: bool = False) -> _Member | None:
-        """Begin to start the member, unless somebody else has meanwhile."""
-        if (self._line.locked() or not self._make_room()) and patience:
+        """Wait for room and begin to start the member. Returns None if that is no longer needed."""
+        if (self._admission.locked() or not self._make_room()) and patience:
             with anyio.move_on_after(patience):
-                async with self._line:
-                    while not (self.leaving or name in self._members or self._make_room()):
+                async with self._admission:
+                    while not (self.terminating or name in self._members or self._make_room()):
                         await self._room.changed()
         elif not patience:
             self._make_room()
-        if self.leaving or name in self._members or not self.is_ours(name):
+        if self.terminating or name in self._members or not self.is_on_this_node(name):
             return None
         if self._is_being_erased(name):
             return None
         path, policy = f"{self.path}/{name}", self.policy
-        inbox = DurableInbox(self._storage, path, self._capacity, "wait", self)
-        cell = DurableCell(inbox, path, self._factory, "transient", policy.shutdown, policy.startup)
-        cell.context = self.context.copy()  # Not that of whoever happened to wake it.
+        inbox = DurableInbox(self._storage, path, self._capacity, "wait", family=self)
+        cell = DurableActorCell(inbox, self._factory, "transient", policy.shutdown, policy.startup)
+        cell.context = self.context.copy()  # It must not inherit the sender's variables.
         member = self._members[name] = _Member(cell, has_alarm)
         # In a task of its own, so that one sender's cancellation does not fail the others.
         self._runtime.start_soon(partial(self._start, member))
@@ -184,14 +173,14 @@ class FamilySupervisor(Branch):
             await self.add(member.cell)
         except Exception as error:
             path = member.cell.path
-            if not self.leaving:
+            if not self.terminating:
                 logger.error("%s failed to start", path, exc_info=error)
             if not member.opened.is_set():
-                member.error = self._runtime.absent(path) if self.leaving else error
+                member.error = self._runtime.absent(path) if self.terminating else error
             if member.cell.parent is None:  # It was never added.
-                member.cell.forget()
+                member.cell.finish_termination()
         else:
-            self.rests(member.cell.turns.inbox)
+            self.mark_idle(member.cell.inbox)
         member.opened.set()
         self.notify()
 
@@ -200,7 +189,9 @@ class FamilySupervisor(Branch):
         member.opened.set()
         self.notify()
         if len(inbox.mailbox) and not member.has_alarm:
-            self._storage.writer.write(inbox.alarm())  # It may have been set for a later day.
+            self._storage.writer.write(
+                inbox.alarm_changes()
+            )  # It may have been set for a later day.
 
     # Alarms.
 
@@ -215,9 +206,9 @@ class FamilySupervisor(Branch):
         member.has_alarm = True
         return [self._alarm(name, self._runtime.now())]
 
-    def child_gone(self, inbox: DurableInbox) -> None:
+    def child_terminated(self, inbox: DurableInbox) -> None:
         member = self._members.get(inbox.path.split("/")[1])
-        if member is not None and member.cell.leaving:
+        if member is not None and member.cell.terminating:
             member.children_due = min(member.children_due, next_work(inbox))
 
     def _alarm(self, name: str, due: float) -> Change:
@@ -225,21 +216,21 @@ class FamilySupervisor(Branch):
             return kinds.delete_one(self.path, kinds.ALARM, name)
         return Record(self.path, kinds.ALARM, name, "null", due)
 
-    async def _ring_alarms(self) -> None:
+    async def _watch_alarms(self) -> None:
         now = self._runtime.now
         with self._alarms:
             while True:
-                self._ringing, self._next_alarm = True, math.inf
+                self._is_reading_alarms, self._next_alarm = True, math.inf
                 try:
                     if await self._wake_those_due():
                         continue
                 except StoreError as error:
                     logger.error("%s cannot read its alarms: %s", self.path, error)
-                    self._next_alarm = now() + _SECOND_CHANCE
-                self._ringing = False
+                    self._next_alarm = now() + _RETRY_SECONDS
+                self._is_reading_alarms = False
                 self.notify()
                 while now() < self._next_alarm:
-                    with anyio.CancelScope() as self._nap:
+                    with anyio.CancelScope() as self._alarm_sleep:
                         await anyio.sleep(max(self._next_alarm - now(), 0.001))
 
     async def _wake_those_due(self) -> bool:
@@ -254,7 +245,7 @@ class FamilySupervisor(Branch):
             if alarm.due > self._runtime.now():
                 self._next_alarm = min(self._next_alarm, alarm.due)
                 break
-            if self.is_ours(alarm.key) and not self._is_being_erased(alarm.key):
+            if self.is_on_this_node(alarm.key) and not self._is_being_erased(alarm.key):
                 woken.append(await self._admit(alarm.key, math.inf, has_alarm=True))
         for member in filter(None, woken):
             await member.opened.wait()
@@ -264,85 +255,125 @@ class FamilySupervisor(Branch):
 
     def _are_all_for_others(self, alarms: list[Record]) -> bool:
         is_due = (alarms[-1].due or 0) <= self._runtime.now()
-        return is_due and all(it.key in self._members or not self.is_ours(it.key) for it in alarms)
+        return is_due and all(
+            it.key in self._members or not self.is_on_this_node(it.key) for it in alarms
+        )
 
     # Sleeping.
 
-    def works(self, inbox: DurableInbox) -> None:
-        self._resting.pop(inbox.node.name, None)
+    def mark_busy(self, inbox: DurableInbox) -> None:
+        self._idle_since.pop(inbox.node.name, None)
 
-    def rests(self, inbox: DurableInbox) -> None:
-        if inbox.closed or not inbox.takers or is_working(inbox):
+    def mark_idle(self, inbox: DurableInbox) -> None:
+        if inbox.closed or not inbox.turn_loops or is_working(inbox):
             return
-        self._resting[inbox.node.name] = self._runtime.loop.time()
-        self._resting.move_to_end(inbox.node.name)
+        self._idle_since[inbox.node.name] = self._runtime.loop.time()
+        self._idle_since.move_to_end(inbox.node.name)
         self._room.notify()
-        self._watch_the_idle()
+        self._set_idle_timer()
 
-    def member_gone(self, inbox: DurableInbox) -> None:
+    def member_terminated(self, inbox: DurableInbox) -> None:
         name = inbox.path.rpartition("/")[2]
         member = self._members.pop(name)
-        self._resting.pop(name, None)
-        self._going -= member.wake_at is not None
-        due = self._next_waking(member, inbox)
+        self._idle_since.pop(name, None)
+        self._passivating -= member.wake_at is not None
+        due = self._next_wake_time(member, inbox)
         if member.has_alarm or due < math.inf or inbox.stored_messages:
             self._storage.writer.write([self._alarm(name, due)])
-        elif not inbox.takers:  # It never read its messages, and its alarm may have been skipped.
-            due = self._runtime.now() + _SECOND_CHANCE
+        elif (
+            not inbox.turn_loops
+        ):  # It never read its messages, and its alarm may have been skipped.
+            due = self._runtime.now() + _RETRY_SECONDS
         if due < self._next_alarm:
             self._next_alarm = due
-            self._nap.cancel()
+            self._alarm_sleep.cancel()
         self._room.notify()
         self.notify()
 
-    def _next_waking(self, member: _Member, inbox: DurableInbox) -> float:
+    def _next_wake_time(self, member: _Member, inbox: DurableInbox) -> float:
         if member.wake_at is not None:
             return member.wake_at
         now = self._runtime.now()
-        is_handed_on = self.leaving or not self.is_ours(inbox.path.rpartition("/")[2])
-        is_unread = member.has_alarm and not member.cell.established
+        is_handed_over = self.terminating or not self.is_on_this_node(inbox.path.rpartition("/")[2])
+        is_unread = member.has_alarm and not member.cell.has_started
         due = now if is_unread else min(next_work(inbox), member.children_due)
-        return due if due > now else now + (0 if is_handed_on else _SECOND_CHANCE)
+        return due if due > now else now + (0 if is_handed_over else _RETRY_SECONDS)
 
     def _make_room(self) -> bool:
-        """Those that wait for a signal and cannot sleep do not count: they may wait for days."""
-        for _ in range(len(self._resting)):
-            if len(self._members) - self._going < self._awake:
+        """Members that wait for a signal and cannot sleep do not count: they may wait for days."""
+        for _ in range(len(self._idle_since)):
+            if len(self._members) - self._passivating < self._awake:
                 return True
-            self._try_sleep(next(iter(self._resting)))
-        return len(self._members) - self._going - len(self._resting) < self._awake
+            self._try_passivate(next(iter(self._idle_since)))
+        return len(self._members) - self._passivating - len(self._idle_since) < self._awake
 
-    def _watch_the_idle(self) -> None:
-        if self._idle_timer is None and self._resting:
-            since = next(iter(self._resting.values()))
+    def _set_idle_timer(self) -> None:
+        if self._idle_timer is None and self._idle_since:
+            since = next(iter(self._idle_since.values()))
             when = since + max(self._idle, 0.001)
-            self._idle_timer = self._runtime.timers.call_at(when, self._sleep_the_idle)
+            self._idle_timer = self._runtime.timers.call_at(when, self._passivate_idle_members)
 
-    def _sleep_the_idle(self) -> None:
+    def _passivate_idle_members(self) -> None:
         self._idle_timer, now = None, self._runtime.loop.time()
-        for _ in range(len(self._resting)):
-            name, since = next(iter(self._resting.items()))
+        for _ in range(len(self._idle_since)):
+            name, since = next(iter(self._idle_since.items()))
             if since + max(self._idle, 0.001) > now:
                 break
-            self._try_sleep(name)
-        self._watch_the_idle()
+            self._try_passivate(name)
+        self._set_idle_timer()
 
-    def _try_sleep(self, name: str) -> None:
-        """Either way, it is no longer the first of those that rest."""
+    def _try_passivate(self, name: str) -> None:
+        """Whether or not this succeeds, the member leaves the front of `_idle_since`."""
         member = self._members[name]
-        inbox = member.cell.turns.inbox
-        del self._resting[name]
+        inbox = member.cell.inbox
+        del self._idle_since[name]
         if inbox.closed or is_working(inbox):
             return
-        if member.wanted or (wake_at := may_sleep_until(member.cell)) is None:
-            # Looked at again after a while, which is at least a second.
-            self._resting[name] = self._runtime.loop.time() + max(1 - self._idle, 0)
+        if member.waiting_senders or (wake_at := may_sleep_until(member.cell)) is None:
+            # It is checked again after the idle time, and after no less than a second.
+            self._idle_since[name] = self._runtime.loop.time() + max(1 - self._idle, 0)
             return
         member.wake_at = wake_at
-        self._going += 1
+        self._passivating += 1
         member.cell.begin_stop()
 
 
+class Families(Activator):
+    """The families of one system."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.by_path: dict[str, FamilySupervisor] = {}
+        self.on_added: Callable[[FamilySupervisor], None] = lambda family: None
+
+    def add(self, family: FamilySupervisor) -> None:
+        self.by_path[family.path] = family
+        self._runtime.drainables.append(family)
+        self.on_added(family)
+
+    def remove(self, family: FamilySupervisor) -> None:
+        if self.by_path.get(family.path) is family:
+            self._runtime.drainables.remove(self.by_path.pop(family.path))
+
+    def of_member(self, path: str) -> FamilySupervisor | None:
+        return self.by_path.get(path.rpartition("/")[0])
+
+    def above(self, path: str) -> FamilySupervisor | None:
+        """The family at or above the path."""
+        return self.by_path.get(path.partition("/")[0])
+
+    def manages(self, path: str) -> bool:
+        return self.of_member(path) is not None
+
+    def can_activate(self, path: str) -> bool:
+        family, name = self.of_member(path), path.rpartition("/")[2]
+        return family is not None and not family.terminating and family.is_on_this_node(name)
+
+    async def activate(self, path: str, patience: float | None) -> None:
+        if (family := self.of_member(path)) is not None:
+            await family.wake(path, patience)
+
+
 def _is_called_from(path: str) -> bool:
-    life = current_life.get()
-    return life is not None and f"{life.node.path}/".startswith(f"{path}/")
+    incarnation = current_incarnation.get()
+    return incarnation is not None and f"{incarnation.node.path}/".startswith(f"{path}/")

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
-from ..core.family import is_member_name, key_for
-from .store import LAST_KEY
-
-if TYPE_CHECKING:
-    from .storage import Storage
+from ..store import LAST_KEY
+from .member_names import is_member_name, member_key
+from .storage import Storage
 
 _OWNERS_IN_A_PAGE = 500
 
@@ -32,7 +29,7 @@ class MemberKeys(AsyncIterator[str]):
             name = below.partition("/")[0]
             if name not in self._seen and is_member_name(name):
                 self._seen.append(name)
-                return key_for(name)
+                return member_key(name)
         raise StopAsyncIteration
 
     async def _read_page(self) -> bool:

@@ -6,27 +6,27 @@ Each step can be repeated, so a purge that fails half way is completed by callin
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING
 
 import attrs
 
-from supervisors.life import current_life
+from supervisors.lowlevel import current_incarnation
 
 from ..codec import Json
-from . import kinds
-from .erasing import check_path, still_running
+from ..core import Runtime
+from ..store import Change, Record, kinds
+from .dead_letters import DeadLetterStore
+from .erasing import Eraser, check_path, still_running
+from .family import Families
 from .revising import revise
-from .store import Change, DeleteAll, Record
+from .storage import Storage, storage_for
 from .subject import Subject
-
-if TYPE_CHECKING:
-    from .storage import Storage
 
 
 class Purger:
-    def __init__(self, storage: Storage) -> None:
-        self._storage, self._runtime = storage, storage.runtime
-        self.listeners: list[Callable[[Subject], None]] = [storage.letters.forget]
+    def __init__(self, runtime: Runtime) -> None:
+        self._storage, self._runtime = storage_for(runtime, "purge"), runtime
+        self._eraser, self._letters = runtime.service(Eraser), runtime.service(DeadLetterStore)
+        self.listeners: list[Callable[[Subject], None]] = [self._letters.forget]
         """Each drops what it holds of the subject in memory, or hands it to the writer."""
         self.steps: list[Callable[[Storage, Subject], Awaitable[None]]] = []
         """Each removes the subject from records whose layout only a higher package knows."""
@@ -37,27 +37,36 @@ class Purger:
         ids = list(sessions) if isinstance(sessions, Iterable) else [sessions]
         if isinstance(sessions, str) or not all(isinstance(id, str) for id in ids):
             raise TypeError('purge: sessions takes a list of ids, as in sessions=["chat-17"]')
-        subject, life = Subject(path, frozenset(ids), failure_patterns), current_life.get()
-        if life is not None and life.node.tree is self._runtime and subject.owns(life.node.path):
-            raise ValueError(f"{life.node.path} cannot purge itself: tell another actor to do it")
+        subject, incarnation = (
+            Subject(path, frozenset(ids), failure_patterns),
+            current_incarnation.get(),
+        )
+        if (
+            incarnation is not None
+            and incarnation.node.tree is self._runtime
+            and subject.owns(incarnation.node.path)
+        ):
+            raise ValueError(
+                f"{incarnation.node.path} cannot purge itself: tell another actor to do it"
+            )
         cluster = self._storage.cluster
-        if cluster is not None and await self._storage.eraser.is_placed(path):
+        if cluster is not None and await self._eraser.is_placed(path):
             await cluster.order(path, "purge", subject.to_text())
         else:
             await self.purge_here(subject)
 
     async def purge_here(self, subject: Subject) -> None:
         storage, path = self._storage, subject.path
-        with storage.eraser.keeping_asleep(path):
-            if (family := self._storage.family_of(path)) is not None:
+        with self._eraser.keeping_asleep(path):
+            if (family := self._runtime.service(Families).of_member(path)) is not None:
                 await family.stop_member(path.rpartition("/")[2])
             if path in self._runtime.inboxes:
                 raise still_running(path, path)
-            await storage.eraser.erase_here(path)
+            await self._eraser.erase_here(path)
             for id in sorted(subject.sessions):
-                await storage.writer.write(_deletion_of_session(id)).wait()
+                await storage.writer.write(kinds.erasure_of(kinds.session_owner(id))).wait()
             await self.forget_everywhere(subject)
-            if letters := await storage.letters.delete(subject):
+            if letters := await self._letters.delete(subject):
                 await self.forget_everywhere(attrs.evolve(subject, letters=frozenset(letters)))
             for step in self.steps:
                 await step(storage, subject)
@@ -106,9 +115,3 @@ def signatures_in(fields: Json) -> list[str]:
     changes = (change["signature"] for change in fields.get("changes", ()))
     others = *fields.get("causes", ()), *fields.get("recent", ()), *fields.get("resting", ())
     return [fields.get("signature", ""), *changes, *others]
-
-
-def _deletion_of_session(id: str) -> list[Change]:
-    owner = kinds.session_owner(id)
-    marks = (kinds.EDITION, kinds.SESSION_IN_USE)
-    return [DeleteAll(owner), *(kinds.delete_one(kinds.MEMORY, kind, owner) for kind in marks)]

@@ -1,62 +1,47 @@
 """What other processes leave in the store's inbox: signals, and dead letters to send again.
 
-A request stays there until its actor runs, and goes in the transaction that carries it out.
+A request stays there until its actor runs, and is removed in the transaction that carries it out.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Hashable
 from contextlib import suppress
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 import anyio
 
 from mailboxes import MailboxFull
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from ..base import ActorStopped, DataError, StoreError
 from ..codec import Json, dumps
-from ..core.events import logger, summary
-from ..core.ref import Ref
-from ..core.signals import Signal, key_of
-from ..core.system_codec import codec_for
-from . import kinds
+from ..core import Ref, Runtime, logger, router_of, summary
+from ..store import Conflict, Dismiss, InboxRequest, kinds
+from .dead_letters import DeadLetterStore
 from .inbox import DurableInbox
-from .signals import signal_fields, signal_key
-from .store import Conflict, Dismiss, Reader, Request
+from .signals import signal_key
+from .storage import storage_for
 from .subject import is_within
-
-if TYPE_CHECKING:
-    from .storage import Storage
 
 _AFTER_A_FAILURE = 1.0
 
 
-def signal_request(path: str, signal: Signal[Any], value: object, id: Hashable) -> str:
-    if not (isinstance(path, str) and all(path.split("/"))):
-        raise TypeError(f"signal takes an actor's path, such as 'team/writer', not {path!r}")
-    key_of(path, signal, id)
-    return dumps({"path": path, **signal_fields(codec_for(None), path, signal, value, id)})
-
-
-async def retry_request(reader: Reader, id: str) -> str:
-    if not isinstance(id, str):
-        raise TypeError(f"write retry(letter.id), not retry({id!r})")
-    for record in await reader.read("", [kinds.LETTER], id, id):
-        return dumps({"path": kinds.parse(record)["path"], "retry": id})
-    raise LookupError(f"the store has no dead letter {id!r}: was it sent again already?")
+class _Waiting(NamedTuple):
+    id: int
+    data: Json
+    expires: float
 
 
 class Requests(Watchable):
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         super().__init__()
-        self._storage, self._runtime = storage, storage.runtime
-        self._waiting: dict[str, list[tuple[int, Json, float]]] = {}
-        """By path: the id, the fields and the expiry of each."""
-        self._delivering: dict[object, tuple[str, list[tuple[int, Json, float]]]] = {}
+        self._storage, self._runtime = storage_for(runtime, "a request"), runtime
+        self._waiting: dict[str, list[_Waiting]] = {}
+        """By the path of their actor."""
+        self._delivering: dict[object, tuple[str, list[_Waiting]]] = {}
         """The path and the remaining requests of each delivery in progress."""
         self._reading = anyio.Lock(fast_acquire=True)
         self._next_expiry = math.inf
@@ -67,7 +52,10 @@ class Requests(Watchable):
     def has_pending_work(self, last_serial: int) -> bool:
         return self._busy or (not self._failed and bool(self._deliverable()))
 
-    def close(self) -> None:
+    def start(self) -> None:
+        self._runtime.start_soon(self._run)
+
+    def close(self, grace: float) -> None:
         self._scope.cancel()
 
     async def discard(self, path: str) -> None:
@@ -90,17 +78,19 @@ class Requests(Watchable):
         requests = await self._storage.session.requests(0 if is_shared else self._last_id)
         if is_shared:
             ids, waiting = {request.id for request in requests}, self._waiting.items()
-            left = ((path, [it for it in own if it[0] in ids]) for path, own in waiting)
+            left = ((path, [it for it in own if it.id in ids]) for path, own in waiting)
             self._waiting = {path: own for path, own in left if own}
         for request in [each for each in requests if each.id > self._last_id]:
             self._last_id, fields = request.id, self._parse(request)
-            expires = request.time + self._storage.retention.dead_letters
+            expires = request.time + kinds.LETTER.seconds_kept(self._storage.retention)
             self._next_expiry = min(self._next_expiry, expires)
-            self._waiting.setdefault(fields["path"], []).append((request.id, fields, expires))
+            self._waiting.setdefault(fields["path"], []).append(
+                _Waiting(request.id, fields, expires)
+            )
         if self._next_expiry < self._runtime.now():
-            self._drop_the_stale()
+            self._drop_expired()
 
-    def _drop_the_stale(self) -> None:
+    def _drop_expired(self) -> None:
         now, waiting = self._runtime.now(), self._waiting
         self._waiting, self._next_expiry = {}, math.inf
         for id, fields, expires in chain.from_iterable(waiting.values()):
@@ -109,9 +99,9 @@ class Requests(Watchable):
                 self._storage.writer.write([Dismiss(id)])
             else:
                 self._next_expiry = min(self._next_expiry, expires)
-                self._waiting.setdefault(fields["path"], []).append((id, fields, expires))
+                self._waiting.setdefault(fields["path"], []).append(_Waiting(id, fields, expires))
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         with self._scope:
             while True:
                 self._busy, self._failed = bool(self._deliverable()), False
@@ -128,7 +118,7 @@ class Requests(Watchable):
         requests = self._waiting.pop(inbox.path, [])
         self._delivering[token := object()] = inbox.path, requests
         try:
-            with inbox.visited():
+            with inbox.kept_awake():
                 while requests and not inbox.closed:
                     with suppress(Conflict):  # The actor's last node has carried it out.
                         await self._carry_out(inbox, *requests[0][:2])
@@ -141,7 +131,7 @@ class Requests(Watchable):
                 self._waiting[inbox.path] = requests + self._waiting.get(inbox.path, [])
 
     async def _wait(self) -> None:
-        """For a new request, or for an actor that one is waiting for."""
+        """Wait for a new request, or for the actor of a waiting request to start."""
         if self._deliverable():
             return await anyio.lowlevel.checkpoint()
         if not self._waiting:
@@ -162,9 +152,9 @@ class Requests(Watchable):
         return [
             path
             for path in self._waiting
-            if runtime.can_reach(path)
+            if router_of(runtime).can_reach(path)
             and getattr(runtime.inboxes.get(path), "durable", True)
-            and not self._storage.eraser.is_erasing(path)
+            and not self._storage.erasures.overlaps(path)
         ]
 
     async def _deliver_all(self) -> None:
@@ -181,7 +171,7 @@ class Requests(Watchable):
         if "signal" in fields:
             signal = {name: fields.get(name) for name in ("signal", "id", "value")}
             return await inbox.store_signal(signal, [Dismiss(id)])
-        letters = self._storage.letters
+        letters = self._runtime.service(DeadLetterStore)
         record = await self._storage.get("", kinds.LETTER, fields["retry"])
         try:
             is_there = record is not None and kinds.parse(record)["path"] == inbox.path
@@ -192,8 +182,8 @@ class Requests(Watchable):
             logger.error("request %d: %s", id, error)
         await self._storage.writer.write([Dismiss(id)]).wait()
 
-    def _parse(self, request: Request) -> Json:
-        """One that makes no sense is left where it is, until it is stale."""
+    def _parse(self, request: InboxRequest) -> Json:
+        """A malformed request gets a path that no actor has, and stays until it expires."""
         try:
             fields = json.loads(request.data)
             verb = "signal" if "signal" in fields else "retry"

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from .store import Change, Conflict, Expect, Record
-
-if TYPE_CHECKING:
-    from .storage import Storage
+from ..store import Change, Conflict, Expect, Record
+from .storage import Storage
 
 # Small, because one record may hold megabytes.
 PAGE_SIZE = 50

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 
 from ..base import DataError
 from ..codec import Codec, Json
-from ..core.events import logger
-from ..core.signals import Key, Signal, check_value
+from ..core import Signal, SignalKey, logger
+from ..journal import Journal, Step
 
-if TYPE_CHECKING:
-    from .journal import Journal
-    from .step import Step
+T = TypeVar("T")
 
 
 class StoredSignal(NamedTuple):
@@ -23,71 +21,69 @@ class StoredSignal(NamedTuple):
     """It stays JSON until a turn takes it, because only `wait_for` knows its type."""
 
 
-def signal_fields(codec: Codec, path: str, signal: Signal[Any], value: object, id: object) -> Json:
-    check_value(path, signal, value)
-    title = f"{path}: the signal {signal.name}"
-    return {
-        "signal": signal.name,
-        "id": codec.encode(id, Any, f"{title}: id"),
-        "value": codec.encode(value, signal.type, title),
-    }
-
-
-def signal_key(codec: Codec, path: str, fields: Json) -> Key:
+def signal_key(codec: Codec, path: str, fields: Json) -> SignalKey:
     name = fields["signal"]
     return name, codec.decode(fields.get("id"), Any, f"{path}: the id of the signal {name}")
 
 
 def reserve(journal: Journal) -> None:
-    """What an earlier run took is this turn's, also if the wait is inside a finished call."""
-    turns = journal.turns
-    if keys := {
-        step.fields["signal"] for step in journal.steps.values() if "signal" in step.fields
-    }:
-        for key, stored in [each for each in turns.inbox.signals.all() if each[1].key in keys]:
-            turns.inbox.signals.remove(key, stored)
-            turns.taken_signals += ((key, stored),)
+    """Take again the signals that an earlier run took, also inside calls that will be skipped."""
+    turn_loop = journal.turn_loop
+    if keys := {step.signal for step in journal.steps.values() if step.signal}:
+        for key, stored in turn_loop.inbox.signals.all():
+            if isinstance(stored, StoredSignal) and stored.key in keys:
+                turn_loop.inbox.signals.remove(key, stored)
+                turn_loop.taken_signals += ((key, stored),)
 
 
-async def wait_for(journal: Journal, key: Key, signal: Signal[Any], timeout: float | None) -> Any:
+async def wait_for(
+    journal: Journal,
+    key: SignalKey,
+    signal: Signal[T],
+    timeout: float | None,
+    wake_times: dict[Step, float | None],
+) -> object:
     """The timeout counts from the first run's wait, and a re-run gets the same outcome."""
-    turns, step = journal.turns, await journal.match_call(f"wait_for {signal.name}", key[1])
+    turn_loop, step = journal.turn_loop, await journal.match_call(f"wait_for {signal.name}", key[1])
     if step.finished:
         return journal.replay(step, signal.type)
     await journal.before_a_new_call()
-    title, now = f"{turns.path}: the signal {signal.name}", turns.runtime.now()
+    title, now = f"{turn_loop.path}: the signal {signal.name}", turn_loop.runtime.now()
     journal.codec.encode(key[1], Any, f"{title}: id")
     if not step.recorded:
-        journal.record(step, since=now)
-    ends = math.inf if timeout is None else step.fields["since"] + timeout
-    # A sleep would cut off a tool around this wait, and begin the user's own deadline anew.
-    has_deadline = anyio.current_effective_deadline() - turns.runtime.loop.time() < ends - now
-    turns.wakings[step] = None if journal.place().scope or has_deadline else ends
+        step.since = now
+        journal.record(step)
+    ends = math.inf if timeout is None else (step.since or 0) + timeout
+    # Passivation would cancel a tool around this wait, and restart the user's own deadline.
+    has_deadline = anyio.current_effective_deadline() - turn_loop.runtime.loop.time() < ends - now
+    wake_times[step] = None if journal.place().scope or has_deadline else ends
     try:
         return await _take(journal, step, key, signal, timeout)
     except TimeoutError as error:
         journal.record_error(step, error)
         raise
     finally:
-        del turns.wakings[step]
+        del wake_times[step]
 
 
 async def _take(
-    journal: Journal, step: Step, key: Key, signal: Signal[Any], timeout: float | None
-) -> Any:
-    turns, codec = journal.turns, journal.codec
-    title = f"{turns.path}: the signal {signal.name}"
+    journal: Journal, step: Step, key: SignalKey, signal: Signal[T], timeout: float | None
+) -> object:
+    turn_loop, codec = journal.turn_loop, journal.codec
+    title = f"{turn_loop.path}: the signal {signal.name}"
     while True:
-        if not turns.inbox.signals.has(key):
+        if not turn_loop.inbox.signals.has(key):
             await journal.flush()
-        spent = turns.runtime.now() - step.fields["since"]
-        stored = await turns.inbox.signals.take(key, turns.wait_node, timeout, spent)
+        spent = turn_loop.runtime.now() - (step.since or 0)
+        stored = await turn_loop.inbox.signals.take(key, turn_loop.wait_node, timeout, spent)
+        assert isinstance(stored, StoredSignal)
         try:
             value = codec.decode(stored.data, signal.type, title, by_hand=True)
             data = codec.encode(value, signal.type, title)
         except DataError as error:
             logger.error("%s, and the turn waits for another", error)
         else:
-            turns.taken_signals += ((key, stored),)
-            journal.record(step, value=data, signal=stored.key)
+            turn_loop.taken_signals += ((key, stored),)
+            step.value, step.signal = data, stored.key
+            journal.record(step)
             return value

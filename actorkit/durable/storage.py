@@ -1,4 +1,4 @@
-"""A system's side of its store: what all its durable actors share."""
+"""A system's connection to its store, which all that is durable in the system shares."""
 
 from __future__ import annotations
 
@@ -7,54 +7,47 @@ import os
 import socket
 import string
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mailboxes.mailbox import Overflow
-from supervisors.branch import Branch
-from supervisors.node import Node
-from supervisors.policy import Restart
-
 from ..codec import dumps
-from ..core.cell import Cell, Factory
-from ..core.durability import Drainable
-from ..core.events import DeadLetter, logger
-from ..core.parent import start_or_adopt
-from ..core.runtime import Runtime
-from ..core.system_codec import codec_for
-from . import kinds
-from .cell import DurableCell
-from .dead_letters import DeadLetterStore
-from .erasing import Eraser
-from .family import FamilySupervisor
-from .inbox import DurableInbox
-from .member_keys import MemberKeys
-from .purging import Purger
-from .requests import Requests
-from .store import OPENING, Change, Conflict, Delete, Expect, Record, Retention, Session
+from ..core import Runtime, codec_for, logger
+from ..store import (
+    OPENING,
+    Change,
+    Conflict,
+    Delete,
+    Expect,
+    Record,
+    Retention,
+    StoreSession,
+    Writer,
+    kinds,
+)
+from .erasures import Erasures
 from .transport import Transport
-from .writer import Writer
 
 
 class Storage:
+    """It is a `Plugin` of the system's `Runtime`. `open_storage` makes it."""
+
     id: str
-    """Random, and the same for the whole life of the store."""
+    """Random, and the same for as long as the store exists."""
     generation: int
     """Higher than that of any system that has opened the store before."""
     follows_a_kill = False
 
-    def __init__(self, runtime: Runtime, session: Session, retention: Retention) -> None:
+    def __init__(
+        self, runtime: Runtime, session: StoreSession, retention: Retention, is_shared: bool
+    ) -> None:
         self.runtime, self.session, self.retention = runtime, session, retention
         self.codec = codec_for(runtime)
         self.writer = Writer(runtime.loop, session)
-        self.letters = DeadLetterStore(self)
-        self.requests = Requests(self)
-        self.eraser, self.purger = Eraser(self), Purger(self)
         self.cluster: Transport | None = None
-        self.families: dict[str, FamilySupervisor] = {}
+        self.erasures = Erasures()
+        self._is_shared = is_shared
         self.running: set[str] = set()
         """The paths of the durable actors and pipelines that are in memory."""
         self.guards: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -62,20 +55,18 @@ class Storage:
         self._serials = itertools.count(1)
         self._since = datetime.fromtimestamp(runtime.now(), UTC).isoformat(timespec="seconds")
 
-    async def open(self, *, is_shared: bool) -> None:
-        self._is_shared = is_shared
+    async def open(self) -> None:
         self.generation = await self.next_generation()
-        # Short, since people type the ids of runs, and in order, since they are listed by it.
+        # This id begins the id of each run. People type those, and runs are listed in their order.
         letters = self.runtime.random.choices(string.ascii_lowercase, k=3)
         self.runtime.id = f"{self.generation}{''.join(letters)}"
-        if not is_shared and await self.session.soonest(kinds.POST, 1):
+        # Refs outlive a process, so a generated name must differ from all earlier ones.
+        self.runtime.serials = itertools.count(self.generation * 10**9 + 1)
+        if not self._is_shared and await self.session.soonest(kinds.POST, 1):
             logger.warning("the store holds messages that only a node delivers: pass cluster=...")
-        await self.letters.load()
-        await self.requests.read_new()
-        self.runtime.durability, self.runtime.direct_refs = self, False
 
     async def next_generation(self) -> int:
-        """A system that is alone ends a cluster's leases, and a node ends its fence."""
+        """Take the store over from a system that was alone in it, or from a whole cluster."""
         while True:
             record = await self.get(*OPENING)
             before = {} if record is None else kinds.parse(record)
@@ -98,14 +89,12 @@ class Storage:
                     self.writer.fence = Expect(*opening[:4])
                 return epoch
 
-    def start_services(self) -> None:
+    def start(self) -> None:
         self.runtime.start_soon(self.writer.run)
-        self.runtime.start_soon(self.requests.run)
 
-    def close(self) -> None:
+    def close(self, grace: float) -> None:
         if self.cluster is not None:
             self.cluster.close()
-        self.requests.close()
         if not self._is_shared:
             self.writer.write([self._opening(self.generation, closed=True)])
         self.writer.close()
@@ -120,76 +109,6 @@ class Storage:
     async def get(self, owner: str, kind: str, key: str) -> Record | None:
         return next(iter(await self.session.read(owner, [kind], key, key)), None)
 
-    def family_of(self, path: str) -> FamilySupervisor | None:
-        """The family of which the path is a member."""
-        return self.families.get(path.rpartition("/")[0])
-
-    def family_above(self, path: str) -> FamilySupervisor | None:
-        """The family at or above the path."""
-        return self.families.get(path.partition("/")[0])
-
-    # The rest of the core's `Durability` protocol.
-
-    async def spawn(
-        self,
-        parent: Branch,
-        path: str,
-        factory: Factory,
-        capacity: int,
-        overflow: Overflow,
-        rules: tuple[Restart, float, float],
-    ) -> None:
-        def new_cell() -> Cell:
-            return DurableCell(DurableInbox(self, path, capacity, overflow), path, factory, *rules)
-
-        cell = new_cell()  # This checks the options, even if another node is to run the actor.
-        if self.cluster is None or self.cluster.is_durable(parent.path):
-            await start_or_adopt(parent, cell)
-        else:
-            await self.cluster.place_actor(parent, path, new_cell)
-
-    async def start_family(
-        self, parent: Branch, path: str, factory: Factory, awake: int, idle: float, capacity: int
-    ) -> None:
-        await start_or_adopt(parent, FamilySupervisor(self, path, factory, awake, idle, capacity))
-        if self.cluster is not None:
-            await self.cluster.settle()
-
-    def is_family(self, node: Node) -> bool:
-        return self.families.get(node.path) is node
-
-    def member_keys(self, path: str) -> MemberKeys:
-        return MemberKeys(self, path)
-
-    def is_member(self, path: str) -> bool:
-        return self.family_of(path) is not None
-
-    def can_wake(self, path: str) -> bool:
-        family = self.family_of(path)
-        return family is not None and not family.leaving and family.is_ours(path.rpartition("/")[2])
-
-    async def wake(self, path: str, patience: float | None) -> None:
-        if (family := self.family_of(path)) is not None:
-            await family.wake(path, patience)
-
-    async def erase(self, path: str) -> None:
-        await self.eraser.erase(path)
-
-    async def purge(self, path: str, sessions: Iterable[str], failure_patterns: bool) -> None:
-        await self.purger.purge(path, sessions, failure_patterns)
-
-    def earlier_dead_letters(self) -> list[DeadLetter]:
-        return self.letters.of_earlier_systems()
-
-    async def retry_dead_letter(self, id: str) -> bool:
-        return await self.letters.retry(id)
-
-    def new_name(self, stem: str) -> str:
-        return f"{stem}~{self.generation * 10**9 + next(self.runtime.serials)}"
-
-    def drainables(self) -> list[Drainable]:
-        return [*self.families.values(), self.requests]
-
     def _opening(self, generation: int, closed: bool) -> Record:
         data = {
             "id": self.id,
@@ -201,6 +120,22 @@ class Storage:
             "since": self._since,
         }
         return Record(*OPENING, dumps(data | ({"cluster": True} if self._is_shared else {})))
+
+
+def storage_of(runtime: Runtime | None) -> Storage | None:
+    first = runtime.plugins[0] if runtime is not None and runtime.plugins else None
+    return first if isinstance(first, Storage) else None  # Other plug-ins need it, so it is first.
+
+
+def storage_for(runtime: Runtime, what: str) -> Storage:
+    """Raises a ValueError that names `what` if the system has no store."""
+    if (storage := storage_of(runtime)) is None:
+        raise ValueError(f'{what} needs a store: write open_system(store="agents.db")')
+    return storage
+
+
+def cluster_of(runtime: Runtime | None) -> Transport | None:
+    return None if (storage := storage_of(runtime)) is None else storage.cluster
 
 
 def _program() -> str:

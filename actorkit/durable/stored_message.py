@@ -1,121 +1,112 @@
-"""A durable message, from when it is accepted until the store knows how it ended."""
+"""A durable actor's message, from when it is accepted until the store has its outcome."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
 import attrs
 
 from ..base import DataError, StoreError
-from ..codec import MOST_BYTES, Json, decode_arguments, dumps, too_large
-from ..core.asking import Asking
-from ..core.handlers import handlers_named
-from ..core.inbox import Inbox
-from ..core.message import PLAIN, Message, Options, Origin
-from ..core.stream import Stream
+from ..codec import MOST_BYTES, Json, dumps, too_large
+from ..core import Failure, Message, PendingAsk, Stream
+from ..journal import COLLECTED_PREFIX, RESEND_PREFIX, RESEND_REPLIES_KEPT, Journal
+from ..store import ABSENT, Change, Record, Write, kinds
 from ..values import isolate
-from . import kinds
-from .current import storage_for
-from .journal import Journal
-from .store import Change, Record
-from .writer import Write
+from . import crash_loop
+from .message_records import MessageRecord, ReplyRecord
 
 if TYPE_CHECKING:
-    from ..core.runtime import Runtime
     from .inbox import DurableInbox
 
-Asker = Asking | Stream[Any]
+Asker = PendingAsk | Stream[object]
+
+DurableFailure = Failure | Literal["died", "withdrawn"]
+"""`died` has killed the process too often, and `withdrawn` was taken back before its turn."""
 
 
 class StoredMessage:
-    """It is the message's `Reply`. Its askers come and go, and it never depends on them."""
+    """The `ReplyTarget` of a durable message. The message is handled even if every asker leaves.
+
+    A `tell` is written before it returns. An `ask` is written only with the first write of its
+    turn, so a turn that makes no call needs just one commit.
+    """
 
     __slots__ = (
         "inbox",
         "message",
         "key",
         "id",
-        "fields",
+        "record",
         "askers",
-        "storing",
-        "void",
-        "suspect",
+        "first_write",
+        "last_write",
+        "is_refused",
+        "is_suspect",
         "is_running_as_suspect",
-        "verdict",
+        "known_failure",
         "chunks",
         "has_run",
-        "for_clean_up",
-        "_journal",
-        "last_write",
+        "is_from_clean_up",
         "ending",
+        "_journal",
         "_chunk_bytes",
     )
 
-    def __init__(self, inbox: DurableInbox, message: Message, key: str, fields: Json) -> None:
+    def __init__(
+        self, inbox: DurableInbox, message: Message, key: str, record: MessageRecord
+    ) -> None:
         self.inbox, self.message, self.key = inbox, message, key
-        self.id: str | None = fields.get("id")
-        self.fields = fields
-        """Its record. Those that have their usual values are left out."""
+        self.record, self.id = record, record.id
         self.askers: dict[Asker, bool] = {}
-        """For each, whether it is a durable turn, which waits through a restart."""
-        self.storing: Write | None = None
-        """The write that stores it. An ask has none until its turn first writes."""
-        self.void = False
-        """Its sender was told that it could not be stored."""
-        self.suspect = False
-        """Its turn may be what ended the last process."""
+        """For each asker, whether it is a durable turn, which keeps waiting through a restart."""
+        self.first_write: Write | None = None
+        """The write that stores the message."""
+        self.last_write = inbox.storage.writer.nothing
+        self.is_refused = False
+        """Its sender has been told that it could not be stored, so it must not run."""
+        self.is_suspect = False
+        """Its turn may have killed the last process. See `crash_loop`."""
         self.is_running_as_suspect = False
-        self.verdict: tuple[str, BaseException] | None = None
-        """It has failed and will not run again, but the store does not know that yet."""
+        self.known_failure: tuple[DurableFailure, BaseException] | None = None
+        """It has failed and will not run again, but that is not in the store yet."""
         self.chunks: list[Json] = []
         self.has_run = False
-        self.for_clean_up = False
-        """Its asker is stopping."""
-        self._journal: Journal | None = None
-        self.last_write = inbox.storage.writer.nothing
+        self.is_from_clean_up = False
+        """Its asker is stopping, so the stop is waiting for this turn."""
         self.ending = False
-        """Its acknowledgement is being written, so nothing more may be."""
+        """Its outcome is being written, so nothing else may be written for it."""
+        self._journal: Journal | None = None
         self._chunk_bytes = 0
 
-    @property
-    def told(self) -> bool:
-        """Nobody will hear of its failure, unless it becomes a dead letter."""
-        return "told" in self.fields or not (self.is_collected() or self.is_awaited())
+    # Its turn.
 
     @property
     def turn(self) -> str:
-        """Names its recorded calls, which stay its own when it is sent again as a dead letter."""
-        turn: str = self.fields.get("turn", self.key)
-        return turn
+        return self.record.turn or self.key
 
     @property
     def journal(self) -> Journal:
-        self._journal = self._journal or Journal(self)
+        if self._journal is None:
+            storage = self.inbox.storage
+            self._journal = Journal(self, self.inbox.committer, storage.codec, storage.id)
         return self._journal
 
     def has_steps(self) -> bool:
         return self._journal is not None and bool(self._journal.steps)
 
     def has_begun(self) -> bool:
-        """Then it must go on from the scratchpad that it began with, ahead of any other."""
-        return "cut" in self.fields or (self.has_steps() and "turn" not in self.fields)
+        """If so, it must run before any other message, from the scratchpad that it began with."""
+        return self.record.cut or (self.has_steps() and self.record.turn is None)
 
-    @property
-    def is_interrupted(self) -> bool:
-        """Its turn may still read its recorded results, but makes no further call."""
-        return "interrupted" in self.fields
-
-    def mark_interrupted(self) -> None:
-        """The mark is stored, so that a stop or a kill cannot bring the turn back."""
-        if not (self.is_interrupted or self.ending):
-            self.fields["interrupted"] = True
-            if self.storing is not None:
-                self.write([], rewrite=True)
-
-    def keeps_recorded_work(self) -> bool:
-        """Whether its turn must catch up with an earlier run before an interruption ends it."""
-        return "interrupted" in self.message.handler.commits_if and self.has_steps()
+    def begin_run(self) -> None:
+        if self._journal is not None:
+            self._journal.begin_run()
+        if self.has_run or self.has_steps():
+            self.record.cut = True
+        self.has_run, self.chunks, self._chunk_bytes = True, [], 0
+        if self.record.cut and (reader := self.reader()) is not None:
+            reader.restart()
 
     def will_start(self, path: str) -> bool:
         """Whether an earlier run started this child, and not inside a call that has finished."""
@@ -123,50 +114,61 @@ class StoredMessage:
         done = {id for id, step in steps.items() if step.finished and not step.is_note}
         return any(it.name == f"start {path}" and done.isdisjoint(it.lane) for it in steps.values())
 
-    def was_stored(self) -> None:
-        self.storing = self.last_write
-
-    def refreshed(self) -> Message:
-        """The message, with what is left of its delay."""
-        delay = max(self.fields.get("due", 0) - self.inbox.runtime.now(), 0)
-        self.message.options = attrs.evolve(self.message.options, delay=delay)
-        return self.message
-
-    def begin_run(self) -> None:
-        if self._journal is not None:
-            self._journal.begin_run()
-        if self.has_run or self.has_steps():
-            self.fields["cut"] = True
-        self.has_run, self.chunks, self._chunk_bytes = True, [], 0
-        if "cut" in self.fields and (reader := self.reader()) is not None:
-            reader.restart()
-
-    def let_go(self) -> None:
-        """It is over. Cycles that are left to the garbage collector cost a sixth of a turn."""
-        self.message.reply = self._journal = None
-
     def add_chunk(self, chunk: Json) -> None:
         self._chunk_bytes += len(dumps(chunk)) + 1
         if self._chunk_bytes > MOST_BYTES:
             raise DataError(f"{self.inbox.path}: a stream with a message_id {too_large()}")
         self.chunks.append(chunk)
 
-    def reply(self, **outcome: Json) -> Json:
-        """What a later ask with the same id gets: a `value` or an `error`."""
-        if self.message.handler.kind == "stream":
-            outcome |= {"chunks": self.chunks, "cut": "cut" in self.fields}
-        return {"handler": self.fields["handler"], **outcome}
+    def with_remaining_delay(self) -> Message:
+        delay = max((self.record.due or 0) - self.inbox.runtime.now(), 0)
+        self.message.options = attrs.evolve(self.message.options, delay=delay)
+        return self.message
+
+    def end_isolation(self) -> None:
+        crash_loop.end_isolation(self)
+
+    def reset_crash_count(self) -> None:
+        crash_loop.reset_crash_count(self)
+
+    def break_cycles(self) -> None:
+        """Leaving its reference cycles to the garbage collector would slow a turn by a sixth."""
+        self.message.reply = self._journal = None
+
+    # Interruptions.
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self.record.interrupted
+
+    def mark_interrupted(self) -> None:
+        """The mark is stored, so that a stop or a kill cannot bring the turn back."""
+        if not (self.is_interrupted or self.ending):
+            self.record.interrupted = True
+            if self.is_stored:
+                self.rewrite()
+
+    def keeps_recorded_work(self) -> bool:
+        """Whether its turn must catch up with an earlier run before an interruption ends it."""
+        return "interrupted" in self.message.handler.commits_if and self.has_steps()
 
     def is_withdrawn(self) -> bool:
-        return self.verdict is not None and self.verdict[0] == "withdrawn"
+        return self.known_failure is not None and self.known_failure[0] == "withdrawn"
+
+    # Its askers.
+
+    @property
+    def told(self) -> bool:
+        return self.record.told or not (self.is_collected() or self.is_awaited())
 
     def is_collected(self) -> bool:
-        return self.id is not None and self.id.startswith(kinds.COLLECTED)
+        """Whether a durable turn asked it, and will collect the reply even after a restart."""
+        return self.id is not None and self.id.startswith(COLLECTED_PREFIX)
 
     def is_awaited(self) -> bool:
         return not all(asker.abandoned() for asker in self.askers)
 
-    def reader(self) -> Stream[Any] | None:
+    def reader(self) -> Stream[object] | None:
         readers = (asker for asker in self.askers if isinstance(asker, Stream))
         return next((reader for reader in readers if not reader.abandoned()), None)
 
@@ -179,115 +181,83 @@ class StoredMessage:
     def abandoned(self) -> bool:
         return False
 
-    def succeed(self, value: Any) -> None:
+    def succeed(self, value: object) -> None:
         for asker in self.askers:
             asker.succeed(isolate(value))
         self.askers = {}
 
     def fail(self, error: BaseException) -> None:
-        """Its askers stop waiting, whether or not the message is over."""
+        """Give the error to all its askers. The message itself may still run later."""
         for asker in self.askers:
             asker.fail(error)
         self.askers = {}
 
     def fail_for_now(self, error: BaseException, *, readers_wait: bool) -> None:
+        """Give the error to the askers that do not wait for the turn to run again."""
         for asker, is_durable in list(self.askers.items()):
             if not (is_durable or (readers_wait and isinstance(asker, Stream))):
                 asker.fail(error)
                 del self.askers[asker]
 
-    def record(self) -> list[Change]:
-        record = Record(self.inbox.path, kinds.MESSAGE, self.key, dumps(self.fields))
-        return [record, *self.inbox.alarm()]
+    # Its writes. Each depends on the one before, and fails if that one has failed.
 
-    def write(self, changes: Sequence[Change], *, rewrite: bool = False) -> Write:
-        """Make changes that presuppose the message, and so store it first if need be."""
-        own = self.record() if rewrite or self.storing is None else []
-        write = self.inbox.storage.writer.write([*own, *changes], self.last_write)
-        self.rides_on(write)
-        return write
+    @property
+    def is_stored(self) -> bool:
+        """Also true while the write is in progress."""
+        return self.first_write is not None
 
-    def rides_on(self, write: Write) -> None:
+    def own_changes(self) -> list[Change]:
+        record = Record(self.inbox.path, kinds.MESSAGE, self.key, dumps(self.record.to_json()))
+        return [record, *self.inbox.alarm_changes()]
+
+    def write(self, changes: Sequence[Change] = ()) -> Write:
+        """Write the changes, and the message too if it is not stored yet."""
+        return self._write(changes if self.is_stored else [*self.own_changes(), *changes])
+
+    def rewrite(self) -> Write:
+        """Store a change to `record`."""
+        return self._write(self.own_changes())
+
+    def _write(self, changes: Sequence[Change]) -> Write:
+        self.follow(self.inbox.storage.writer.write(changes, self.last_write))
+        return self.last_write
+
+    def follow(self, write: Write) -> None:
+        """Make this its latest write. If it is the first, it must contain `own_changes`."""
         self.last_write = write
-        if self.storing is None:
-            self.storing = write
-            write.then(self._stored)
+        if self.first_write is None:
+            self.first_write = write
+            write.then(self._on_first_write)
 
-    def end(self, reply: Json | None, more: Sequence[Change] = ()) -> Write:
-        """Acknowledge it. The reply is kept only if it has an id to be asked for by."""
+    def _on_first_write(self, error: StoreError | None) -> None:
+        if error is not None:
+            self.first_write = None
+
+    def reply(self, *, value: Json = ABSENT, error: Json = ABSENT) -> ReplyRecord:
+        """What a later ask with the same id gets."""
+        is_cut = self.record.cut and self.message.handler.kind == "stream"
+        return ReplyRecord(self.record.handler, value, error, self.chunks, is_cut)
+
+    def end(self, reply: ReplyRecord | None, more: Sequence[Change] = ()) -> Write:
+        """Delete the message and its journal. The reply is kept if the message has an id."""
         inbox, changes = self.inbox, list(more)
-        if self.storing is not None:
+        if self.is_stored:
             changes.append(kinds.delete_one(inbox.path, kinds.MESSAGE, self.key))
-            changes += inbox.alarm(without=self)
+            changes += inbox.alarm_changes(without=self)
         if self._journal is not None:
             changes += self._journal.last_changes()
         if self.id is not None and reply is not None:
-            retention = inbox.storage.retention
-            seconds = retention.dead_letters if self.is_collected() else retention.message_ids
-            seconds = kinds.PASSING_REPLIES_LAST if self.id.startswith(kinds.PASSING) else seconds
-            text, until = dumps(reply), inbox.runtime.now() + seconds
-            key = kinds.reply_key(self.id)
-            changes.append(Record(inbox.path, kinds.REPLY, key, text, None, until))
+            # A reply that a turn has yet to collect lasts as long as that turn's dead letter would.
+            kept_like = kinds.LETTER if self.is_collected() else kinds.REPLY
+            seconds = kept_like.seconds_kept(inbox.storage.retention)
+            seconds = RESEND_REPLIES_KEPT if self.id.startswith(RESEND_PREFIX) else seconds
+            key, text = kinds.reply_key(self.id), dumps(reply.to_json())
+            expires = inbox.runtime.now() + seconds
+            changes.append(Record(inbox.path, kinds.REPLY, key, text, None, expires))
         self.ending = True
         self.last_write = inbox.storage.writer.write(changes)
-        self.last_write.then(self._ended)
+        self.last_write.then(self._on_ended)
         return self.last_write
 
-    def _ended(self, error: StoreError | None) -> None:
+    def _on_ended(self, error: StoreError | None) -> None:
         self.ending = error is None
-
-    def _stored(self, error: StoreError | None) -> None:
-        if error is not None:
-            self.storing = None
-
-
-def fields_of(message: Message, arguments: Json, runtime: Runtime) -> Json:
-    options, origin, now = message.options, message.origin, runtime.now()
-    fields = {"handler": message.handler.stored_name, "arguments": arguments, "time": now}
-    if message.reply is None:
-        fields["told"] = True
-    if origin is None:
-        fields["run"] = f"{runtime.id}-{message.serial}"
-    else:
-        fields["origin"] = origin[:4]
-    if options is not PLAIN:
-        due = options.delay and now + options.delay
-        given = {"priority": options.priority, "due": due, "session": options.session}
-        fields |= {name: value for name, value in given.items() if value}
-        if options.message_id is not None:
-            fields["id"] = options.message_id
-    return fields
-
-
-def message_from(
-    inbox: Inbox, fields: Json, wanted: Collection[str] = ("handler", "stream")
-) -> Message:
-    """Raises `DataError` if today's code has no place for it."""
-    name, runtime = fields["handler"], inbox.runtime
-    title = f"{inbox.path}: the stored message {name}"
-    handlers = [each for each in handlers_named(inbox.handlers, name) if each.kind in wanted]
-    if len(handlers) > 1:
-        raise DataError(
-            f"{title} could be for {' or '.join(each.name for each in handlers)}, which were made"
-            f" from one function. What is stored is kept: add the line `{name} = <the right"
-            f" handler>` to {inbox.actor_class.__name__} until its messages are done"
-        )
-    if not handlers:
-        raise DataError(
-            f"{title} has no handler in {inbox.actor_class.__name__}. What is stored is kept:"
-            " bring the handler back until its messages are done"
-        )
-    [handler] = handlers
-    message = Message()
-    message.serial = runtime.sent = runtime.sent + 1
-    message.handler = handler
-    codec, function = storage_for(runtime, title).codec, handler.function
-    message.args, message.kwargs = decode_arguments(codec, title, function, fields["arguments"])
-    delay = max(fields.get("due", 0) - runtime.now(), 0)
-    priority, session = fields.get("priority", 0), fields.get("session")
-    message.options = Options(priority, fields.get("id"), delay, session)
-    run = fields.get("run") or f"{runtime.id}-{message.serial}"
-    sender, turn, run, session = fields.get("origin") or (None, None, run, session)
-    message.origin = Origin(sender, turn, run, session, first_serial=0)
-    message.reply = message.taker = None
-    return message

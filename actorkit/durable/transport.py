@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from supervisors.branch import Branch
+from anyio.abc import TaskStatus
 
-    from ..codec import Json
-    from ..core.cell import Cell
-    from ..core.inbox import Inbox
-    from .family import FamilySupervisor
-    from .subject import Subject
+from supervisors.lowlevel import SupervisorNode
+
+from ..codec import Json
+from ..core import ActorCell, Inbox
+from .subject import Subject
 
 
 class Transport(Protocol):
     def is_durable(self, path: str) -> bool: ...
-    async def order(self, path: str, verb: str, argument: Json = None) -> Any:
+    async def order(self, path: str, verb: str, argument: Json = None) -> Json:
         """Have the actor's node erase or purge it."""
 
     def offered(self) -> list[str]:
@@ -26,11 +25,12 @@ class Transport(Protocol):
     async def forget_on_other_nodes(self, subject: Subject) -> None:
         """Have every other node call `Purger.forget_here`, and wait until each has."""
 
-    def place_family(self, family: FamilySupervisor) -> None: ...
     def place_pool(self, inbox: Inbox) -> None: ...
-    async def place_actor(self, parent: Branch, path: str, make: Callable[[], Cell]) -> None: ...
+    async def place_actor(
+        self, parent: SupervisorNode, path: str, make: Callable[[], ActorCell]
+    ) -> None: ...
     async def alone(
-        self, path: str, work: Callable[..., Awaitable[None]], task_status: Any
+        self, path: str, work: Callable[..., Awaitable[None]], task_status: TaskStatus[None]
     ) -> None:
         """Run a supervised task's function on one node at a time."""
 

@@ -1,1 +1,8 @@
 """Ways to run work side by side, and to share its results."""
+
+from .board import Board as Board
+from .branches import gather as gather, named_branch as named_branch, race as race
+from .pipeline import Pipeline as Pipeline
+from .pool import Pool as Pool
+from .results import Done as Done, Failed as Failed
+from .topic import Topic as Topic

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from ..base import Loop, current_loop
 from ..values import isolate

@@ -12,12 +12,10 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from supervisors.errors import as_one_error
-from supervisors.life import as_crash, is_cancellation_by_scope
-from supervisors.policy import check_count
+from supervisors.utils import as_crash, as_one_error, check_count, is_cancellation_by_scope
 
 from ..base import Deadlock
-from ..durable.current import current_journal
+from ..journal import JournaledCalls, current_journal
 from ..waitgraph import (
     Wait,
     WaitList,
@@ -42,7 +40,9 @@ async def gather(*calls: Call[T], limit: int | None = None) -> list[T]:
     if limit is not None:
         check_count("gather: limit", limit)
     run, journal = partial(_gather, limit=limit), current_journal()
-    results: list[T] = await (run(calls) if journal is None else journal.calls.gather(calls, run))
+    results: list[T] = await (
+        run(calls) if journal is None else JournaledCalls(journal).gather(calls, run)
+    )
     return results
 
 
@@ -63,7 +63,9 @@ async def race(*calls: Call[T]) -> T:
         raise ValueError("race needs at least one call")
     journal = current_journal()
     winner: T = (
-        (await _race(calls))[1] if journal is None else await journal.calls.race(calls, _race)
+        (await _race(calls))[1]
+        if journal is None
+        else await JournaledCalls(journal).race(calls, _race)
     )
     return winner
 
@@ -93,7 +95,7 @@ def named_branch(name: object) -> AbstractContextManager[None]:
         ValueError: Another task is inside a branch of this name.
     """
     journal = current_journal()
-    return nullcontext() if journal is None else journal.calls.named_branch(name)
+    return nullcontext() if journal is None else JournaledCalls(journal).named_branch(name)
 
 
 def _check_calls(name: str, calls: Sequence[object]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeVar, overload
 
-from supervisors.node import name_of
-from supervisors.policy import check_count
+from supervisors.lowlevel import name_of
+from supervisors.utils import check_count
 
-from ..core.parent import Parent
+from ..actors import Parent
 from .running import Results, Stage, running
 
 Item = TypeVar("Item")

@@ -6,18 +6,14 @@ from typing import Any, Generic, TypeVar
 import anyio
 import attrs
 
-from mailboxes.mailbox import Overflow
-from supervisors.branch import Branch
-from supervisors.node import name_of, place
-from supervisors.policy import Backoff, Policy, RestartBudget, check_count
+from mailboxes import Overflow
+from supervisors import Backoff, RestartBudget
+from supervisors.lowlevel import Policy, SupervisorNode, child_path, name_of
+from supervisors.utils import check_count
 
-from ..core import supervised
-from ..core.actor import Actor
-from ..core.cell import Cell
-from ..core.inbox import Inbox
-from ..core.parent import Parent, check_factory, start_child, start_or_adopt
-from ..core.ref import Ref
-from ..durable.current import cluster_of
+from ..actors import Actor, Parent, check_factory
+from ..core import ActorCell, Inbox, Ref, runtime_of, start_child, start_or_adopt, stop_node
+from ..durable import cluster_of
 
 A = TypeVar("A", bound=Actor[Any])
 
@@ -53,10 +49,8 @@ class Pool(Generic[A]):
         overflow: Overflow = "wait",
     ) -> Ref[A]:
         """Start all the workers under `parent`. If this fails or is cancelled, none is left."""
-        above = parent._children_branch()
-        inbox = Inbox(
-            supervised.runtime_of(above), place(above, name, self._stem), capacity, overflow
-        )
+        above = parent._supervisor_node()
+        inbox = Inbox(runtime_of(above), child_path(above, name, self._stem), capacity, overflow)
         shutdown, startup = above.policy.shutdown, above.policy.startup
         pool = _PoolBranch(inbox, attrs.evolve(self._policy, shutdown=shutdown, startup=startup))
         if await start_or_adopt(above, pool) is not pool:
@@ -65,11 +59,11 @@ class Pool(Generic[A]):
             for number in range(1, self._workers + 1):
                 path = f"{inbox.path}/worker-{number}"
                 await start_child(
-                    pool, Cell(inbox, path, self._factory, "permanent", shutdown, startup)
+                    pool, ActorCell(inbox, path, self._factory, "permanent", shutdown, startup)
                 )
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await supervised.stop(pool)
+                await stop_node(pool)
             raise
         cluster, is_an_actors = cluster_of(inbox.runtime), _is_below_an_actor(above)
         if cluster is not None and name is not None and not is_an_actors:
@@ -78,22 +72,22 @@ class Pool(Generic[A]):
         return Ref(inbox.runtime, inbox.path)
 
 
-def _is_below_an_actor(branch: Branch) -> bool:
+def _is_below_an_actor(branch: SupervisorNode) -> bool:
     while branch.parent is not None:
         branch = branch.parent
     return branch is not branch.tree.root
 
 
-class _PoolBranch(Branch):
+class _PoolBranch(SupervisorNode):
     def __init__(self, inbox: Inbox, policy: Policy) -> None:
         super().__init__(inbox.runtime, inbox.path, policy)
         self._inbox = inbox
         inbox.node = self
 
-    def on_leaving(self) -> None:
-        super().on_leaving()
+    def on_terminating(self) -> None:
+        super().on_terminating()
         self._inbox.close()
 
-    def on_gone(self) -> None:
-        super().on_gone()
+    def on_terminated(self) -> None:
+        super().on_terminated()
         self._inbox.unregister()

@@ -7,9 +7,8 @@ from typing import Any
 
 from ..base import DataError, StoreError
 from ..codec import Fingerprint, decode_error, dumps, encode_error, fingerprint, result_type
-from ..durable import kinds
-from ..durable.storage import Storage
-from ..durable.store import Expire, Record
+from ..durable import Storage
+from ..store import Expire, Record, kinds
 from .results import Done, Failed, Result
 
 
@@ -69,7 +68,7 @@ class Ledger:
 
     def finish(self) -> None:
         storage = self._storage
-        until = storage.runtime.now() + storage.retention.pipelines
+        until = storage.runtime.now() + kinds.RESULT.seconds_kept(storage.retention)
         storage.writer.write([Expire(self._path, kinds.RESULT, until)])
 
     def _read(self, item: object, data: Any) -> Result:

@@ -19,15 +19,14 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import anyio
 import attrs
 
-from supervisors.branch import Branch
-from supervisors.life import as_crash, is_cancellation_by_scope, until_stopped
-from supervisors.node import place
+from supervisors import until_stopped
+from supervisors.lowlevel import SupervisorNode, child_path
+from supervisors.utils import as_crash, is_cancellation_by_scope
 
+from ..actors import Parent
 from ..base import ActorStopped
-from ..core import supervised
-from ..core.message import current_turn
-from ..core.parent import Parent, start_child
-from ..durable.current import storage_for
+from ..core import SupervisedTask, current_turn, runtime_of, start_child, stop_node
+from ..durable import storage_for
 from ..waitgraph import WaitNode, current_wait_node
 from .buffer import Buffer, Drained
 from .results import Done, Failed, Progress, Result
@@ -59,9 +58,9 @@ async def running(
     name: str | None,
     durable: bool,
 ) -> AsyncIterator[Results[Any, Any]]:
-    above = parent._children_branch()
-    run = _PipelineRun(above, place(above, name, "pipeline"), stages, items)
-    storage = storage_for(supervised.runtime_of(above), "a durable run") if durable else None
+    above = parent._supervisor_node()
+    run = _PipelineRun(above, child_path(above, name, "pipeline"), stages, items)
+    storage = storage_for(runtime_of(above), "a durable run") if durable else None
     await start_child(above, run)
     try:
         if storage is not None:
@@ -75,22 +74,22 @@ async def running(
     finally:
         run.read_by(None)
         with anyio.CancelScope(shield=True):
-            await supervised.stop(run)
+            await stop_node(run)
         if storage is not None:
             storage.running.discard(run.path)
 
 
-class _PipelineRun(Branch):
+class _PipelineRun(SupervisorNode):
     """The supervisor of the workers. It is temporary, as half-read input cannot be read again."""
 
     def __init__(
         self,
-        above: Branch,
+        above: SupervisorNode,
         path: str,
         stages: Sequence[Stage],
         items: Iterable[Any] | AsyncIterable[Any],
     ) -> None:
-        policy = above.policy.for_branch(together=True)
+        policy = above.policy.for_subtree(together=True)
         super().__init__(above.tree, path, policy, "temporary")
         self._stages, self._items = stages, items
         self._turn = current_turn.get()
@@ -147,8 +146,8 @@ class _PipelineRun(Branch):
                     side.remove(self._reader)
             self._reader = wait_node
 
-    def on_leaving(self) -> None:
-        super().on_leaving()
+    def on_terminating(self) -> None:
+        super().on_terminating()
         self.output.close()
 
     async def _start(
@@ -165,7 +164,7 @@ class _PipelineRun(Branch):
                 target.close()
             target.producers.remove(task.wait_node)
 
-        task = supervised.Task(self, worker, name, "transient", None, None)
+        task = SupervisedTask(self, worker, name, "transient", None, None)
         target.producers.add(task.wait_node)
         if source is not None:
             source.consumers.add(task.wait_node)
@@ -274,7 +273,7 @@ class Results(Generic[Item, Value]):
                     self._early[number] = result
                 number, result = await run.output.get()
         except Drained:
-            if run.leaving and not (run.fed_all and position == run.total):
+            if run.terminating and not (run.fed_all and position == run.total):
                 raise ActorStopped(f"{run.path} was stopped before its end", run.path) from None
             error, run.input_error = run.input_error, None
             if error is None:

@@ -9,14 +9,19 @@ from anyio.lowlevel import checkpoint
 from mailboxes import MailboxFull
 
 from ..base import ActorStopped, Deadlock, stored_as
-from ..core.current import current_runtime
-from ..core.inbox import Inbox
-from ..core.interceptor import is_recorded, noted
-from ..core.message import Message
-from ..core.ref import Ref
-from ..core.signals import fits
-from ..durable import kinds
-from ..durable.current import cluster_of, current_journal, storage_for
+from ..core import (
+    LOCAL_ROUTE,
+    Inbox,
+    Message,
+    Ref,
+    current_runtime,
+    has_shallow_type,
+    is_recorded,
+    noted,
+    router_of,
+)
+from ..durable import cluster_of, storage_for
+from ..journal import RESEND_PREFIX, current_journal
 from .branches import gather
 
 A = TypeVar("A")
@@ -46,7 +51,7 @@ class Topic(Generic[E]):
         inbox = None
         if (cluster := cluster_of(ref._runtime)) is not None and self._is_named:
             cluster.listen(self.name, self._take_from_afar)
-        if not ref._runtime.is_member(ref.path) and ref._runtime.route_to(ref.path) is None:
+        if not ref._router.activator.manages(ref.path) and ref._route is LOCAL_ROUTE:
             inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
         if len(self._subscriptions) >= self._prune_at:
             self._prune()
@@ -63,18 +68,18 @@ class Topic(Generic[E]):
 
         If this is cancelled while it waits for room, only the full subscribers miss the event.
         """
-        if not fits(event, self._type):
+        if not has_shallow_type(event, self._type):
             raise TypeError(f"the topic {self.name} cannot carry a {type(event).__name__}")
         await checkpoint()
         self._prune()
         runtime = current_runtime.get()
         if runtime is None or (cluster := cluster_of(runtime)) is None or not self._is_named:
             return await self._tell_all(event, None, ())
-        id = noted("an event's id", f"{kinds.PASSING}{runtime.random.getrandbits(96):024x}")
+        id = noted("an event's id", f"{RESEND_PREFIX}{runtime.random.getrandbits(96):024x}")
         told = [
             [ref.path, method.__name__]
             for ref, method in self._subscriptions
-            if runtime.route_to(ref.path)
+            if router_of(runtime).route_to(ref.path) is not LOCAL_ROUTE
         ]
         data = {
             "id": id,
@@ -121,13 +126,13 @@ class Topic(Generic[E]):
         self._subscriptions = {
             (ref, method): inbox
             for (ref, method), inbox in self._subscriptions.items()
-            if (ref._runtime.is_known(ref.path) if inbox is None else not inbox.closed)
+            if (ref._router.is_known(ref.path) if inbox is None else not inbox.closed)
         }
 
 
 def _compose(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Message]:
     inbox = ref._find()
-    return inbox, inbox.compose("handler", method, (event,), {}, ref._options)
+    return inbox, inbox.make_message("handler", method, (event,), {}, ref._options)
 
 
 @stored_as("_send_when_there_is_room")
@@ -149,7 +154,7 @@ async def _tell_in_its_own_time(ref: Ref[Any], method: Any, event: object) -> Ex
         if not isinstance(error, MailboxFull | ActorStopped):
             return error
         if (inbox := ref._runtime.inboxes.get(ref.path)) is not None:
-            message = inbox.compose("handler", method, (event,), {}, ref._options)
+            message = inbox.make_message("handler", method, (event,), {}, ref._options)
             ref._runtime.add_dead_letter(
                 ref.path, message, error.with_traceback(None), logged=False
             )

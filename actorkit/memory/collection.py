@@ -8,13 +8,8 @@ from typing import Any
 
 import attrs
 
-from ..core.current import current_runtime
-from ..core.events import logger, summary
-from ..core.message import current_origin
-from ..core.runtime import Runtime
-from ..durable import kinds
-from ..durable.store import Record
-from ..store.pages import Pages
+from ..core import Runtime, current_origin, current_runtime, logger, summary
+from ..store import Pages, Record, kinds
 from ..waitgraph import current_wait_node
 from .effects import Commit
 from .embedders import Embedder

@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..base import StoreError
-from ..core.interceptor import Effect, annotate, intercept
-from ..durable.current import current_journal
-from ..durable.step import Step
-from ..durable.store import Change
-from ..store.records import records_of
+from ..core import Effect, annotate, intercept
+from ..durable import records_of
+from ..journal import Step, current_journal
+from ..store import ABSENT, Change
 from .scopes import Caller, calling_actor
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ async def once(
             owners = {"actor": caller.actor, "session": caller.session}
             annotate(**{field: owner for field, owner in owners.items() if owner is not None})
         journal = current_journal()
-        if journal is None or journal.turns.runtime is not runtime:
+        if journal is None or journal.turn_loop.runtime is not runtime:
             return await work(lambda changes, _: records_of(runtime).commit(changes))
         step = await journal.match_call(name, arguments)
         return await journal.run(step, partial(work, partial(_commit, step, returns)), returns)
@@ -46,9 +45,9 @@ async def once(
 
 async def _commit(step: Step, kind: Any, changes: Sequence[Change], value: object) -> None:
     journal = step.journal
-    step.fields["value"] = journal.codec.encode(value, kind, journal.title_of(step))
+    step.value = journal.codec.encode(value, kind, journal.title_of(step))
     try:
         await journal.write(changes, begun=step).wait()
     except StoreError:
-        del step.fields["value"]
+        step.value = ABSENT
         raise

@@ -7,13 +7,10 @@ from typing import Any
 
 from anyio import to_thread
 
-from supervisors.policy import Backoff
+from supervisors import Backoff
 
 from ..base import needs_extra
-from ..tools.attempt import Guard
-from ..tools.retry import Retry
-from ..tools.semaphore import Semaphore
-from ..tools.tool import Tool
+from ..tools import Guard, Retry, Semaphore, Tool
 
 _SMALL_MODEL = "Xenova/all-MiniLM-L6-v2"
 # OpenAI takes 8,192 tokens in a text and 300,000 in a request, and a token is at least a byte.
@@ -125,7 +122,7 @@ class OpenAIEmbedder(Embedder):
         with needs_extra("openai", "OpenAIEmbedder"):
             import openai  # noqa: F401
 
-        from ..agents.models.openai import OpenAIModel
+        from ..agents import OpenAIModel
 
         guards = [*guards, api_key] if isinstance(api_key, Semaphore) else guards
         super().__init__(name, floor=floor, guards=guards, timeout=timeout, retry=retry)

@@ -6,19 +6,24 @@ from typing import Any, Literal
 
 import attrs
 
-from supervisors.policy import check_choice
+from supervisors.utils import check_choice
 
+from ..actors import System
 from ..base import stored_as
 from ..codec import dumps
-from ..core.system import System
-from ..durable.store import Record
-from ..trace import layout
-from ..trace.reader import NotFound, TraceRecords, open_trace
-from ..trace.recorder import Recorder
-from ..trace.recording import fill_in
-from ..trace.spans import Fields
-from ..trace.timeline import beginning
-from ..trace.values import brief, untagged
+from ..store import Record, kinds
+from ..trace import (
+    Fields,
+    NotFound,
+    Recorder,
+    TraceRecords,
+    beginning,
+    brief,
+    fill_in,
+    key_of_run,
+    open_trace,
+    untagged,
+)
 from .effects import Commit, once
 from .notes import Note
 from .scopes import Caller, ScopeError, calling_actor
@@ -101,11 +106,11 @@ async def _attach(
         )
     fields = attrs.asdict(feedback) | {"agent": case.actor, "time": runtime.now()}
     key, until = (
-        f"{layout.key_of(id)}/{keeping.new_id()}",
-        runtime.now() + keeping.records.retention.trace,
+        f"{key_of_run(id)}/{keeping.new_id()}",
+        runtime.now() + kinds.TRACE_FEEDBACK.seconds_kept(keeping.records.retention),
     )
     data = dumps(recorder.masks.json("feedback", fields))
-    await commit([Record(layout.OWNER, layout.FEEDBACK, key, data, None, until)], case)
+    await commit([Record(kinds.TRACE, kinds.TRACE_FEEDBACK, key, data, None, until)], case)
     return case
 
 

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
-from supervisors.policy import check_choice, check_count
+from supervisors.utils import check_choice, check_count
 
-from ..core.system import System
-from ..durable import kinds
-from ..store.pages import Pages
-from ..store.records import records_of
+from ..actors import System
+from ..durable import records_of
+from ..store import Pages, kinds
 from . import lesson_files
 from .collection import Choice, Collection, vectors_of, warn
 from .effects import Commit, once

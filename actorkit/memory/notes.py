@@ -7,12 +7,11 @@ from typing import Any, Literal, get_args
 
 import attrs
 
-from supervisors.policy import check_choice
+from supervisors.utils import check_choice
 
 from ..base import stored_as
 from ..codec import dumps
-from ..durable import kinds
-from ..durable.store import Record
+from ..store import Record, kinds
 from ..values import Immutable
 from .scopes import GLOBAL, SESSION, Scope
 

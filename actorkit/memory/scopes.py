@@ -6,16 +6,13 @@ import json
 import re
 from typing import Literal, NamedTuple, get_args
 
-from supervisors.life import current_life
-from supervisors.policy import check_choice
+from supervisors.lowlevel import current_incarnation
+from supervisors.utils import check_choice
 
+from ..actors import System
 from ..base import stored_as
-from ..core.cell import Cell
-from ..core.current import current_runtime
-from ..core.message import current_origin, current_turn
-from ..core.runtime import Runtime
-from ..core.system import System
-from ..durable import kinds
+from ..core import ActorCell, Runtime, current_origin, current_runtime, current_turn
+from ..store import kinds
 
 Scope = Literal["private", "session", "global"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
@@ -60,19 +57,21 @@ def key_of(what: str, name: str) -> str:
 
 
 def calling_actor() -> Caller | None:
-    life = current_life.get()
-    if life is None or not isinstance(cell := life.node, Cell):
+    incarnation = current_incarnation.get()
+    if incarnation is None or not isinstance(cell := incarnation.node, ActorCell):
         return None
     # A child's lifespan inherits the turn that spawned it, but is no part of that.
-    message, turns = current_turn.get(), cell.turns
-    origin = current_origin() if message is not None and message.taker is turns else None
-    return Caller(turns.runtime, _lasting_path(cell), None if origin is None else origin.session)
+    message, turn_loop = current_turn.get(), cell.turn_loop
+    origin = current_origin() if message is not None and message.consumer is turn_loop else None
+    return Caller(
+        turn_loop.runtime, _lasting_path(cell), None if origin is None else origin.session
+    )
 
 
-def _lasting_path(cell: Cell) -> str:
+def _lasting_path(cell: ActorCell) -> str:
     """An agent's worker has a new name for each task, and should remember the last."""
-    if (boss := getattr(cell.turns.actor, "_actorkit_boss", None)) is None:
-        return cell.turns.inbox.path
+    if (boss := getattr(cell.turn_loop.actor, "_actorkit_boss", None)) is None:
+        return cell.turn_loop.inbox.path
     return f"{_lasting_path(boss._actorkit_cell)}/{_FOR_ONE_TASK.sub('', cell.name)}"
 
 

@@ -7,14 +7,10 @@ from zlib import crc32
 
 import anyio
 
-from ..core.runtime import Runtime
-from ..core.system_codec import codec_for
-from ..durable import kinds
-from ..durable.store import Change, Conflict, Delete, Expect, Record
-from ..store.records import records_of
+from ..core import Runtime, codec_for
+from ..durable import records_of
+from ..store import Change, Conflict, Expect, Record, kinds
 from .scopes import SESSION
-
-HEAD, VALUE, TURN = "head", "value", "turn"
 
 _LOCKS = 64
 _SWEEP_EVERY = 60
@@ -46,28 +42,19 @@ class MemoryService:
             return []
         if (now := self.runtime.now()) >= self._sweep_at:
             await self._sweep(now, but=owner)
-        due = now + self.records.retention.sessions
+        due = now + kinds.SESSION_IN_USE.seconds_kept(self.records.retention)
         return [Record(kinds.MEMORY, kinds.SESSION_IN_USE, owner, self.new_mark(), due)]
 
     async def _sweep(self, now: float, but: str) -> None:
         self._sweep_at = now + _SWEEP_EVERY
         oldest = await self.records.session.soonest(kinds.MEMORY, _SWEPT_AT_ONCE)
         over = [it for it in oldest if it.due is not None and it.due <= now and it.key != but]
-        changes = [each for it in over for each in (Expect(*it[:4]), *erasure_of(it.key))]
+        changes = [each for it in over for each in (Expect(*it[:4]), *kinds.erasure_of(it.key))]
         if changes:
             with suppress(Conflict):  # One has just been written again.
                 await self.records.commit(changes)
         if len(over) >= _SWEPT_AT_ONCE - 1:
             self._sweep_at = now
-
-
-def erasure_of(session: str) -> list[Change]:
-    own = [Delete(session, kind) for kind in (HEAD, VALUE, TURN)]
-    return [
-        *own,
-        *kinds.erasure_of_notes(session),
-        kinds.delete_one(kinds.MEMORY, kinds.SESSION_IN_USE, session),
-    ]
 
 
 def keeping_of(runtime: Runtime) -> MemoryService:

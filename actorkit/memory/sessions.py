@@ -7,19 +7,18 @@ from typing import Any, Self
 
 import attrs
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
+from ..actors import System
 from ..base import DataError, stored_as
 from ..codec import dumps
-from ..core.system import System
-from ..durable import kinds
-from ..durable.store import Change, Conflict, Expect, Record
-from ..trace.values import untagged
+from ..store import Change, Conflict, Expect, Record, kinds
+from ..trace import untagged
 from ..values import is_record
 from .effects import Commit, once
 from .notes import Note, note_from, record_of
 from .scopes import Caller, current_caller, key_of, standing_in
-from .service import HEAD, TURN, VALUE, erasure_of, keeping_of
+from .service import keeping_of
 
 _FORMAT = 1
 _TURNS_KEPT = 10_000
@@ -94,19 +93,24 @@ class Session:
     async def get(self, name: str, default: Any = None, *, type: Any = Any) -> Any:
         """A value of an attrs class or a dataclass needs its `type`."""
         key = key_of("a value", name)
-        found = await self._read("get", {"name": name}, VALUE, key, key)
+        found = await self._read("get", {"name": name}, kinds.SESSION_VALUE, key, key)
         return self._value_in(found[0][1], name, type) if found else default
 
     async def values(self) -> dict[str, Any]:
         """All of them, as plain JSON."""
-        found = ((json.loads(key), text) for key, text in await self._read("values", {}, VALUE))
+        found = (
+            (json.loads(key), text)
+            for key, text in await self._read("values", {}, kinds.SESSION_VALUE)
+        )
         return {name: untagged(json.loads(text)) for name, text in found}
 
     async def set(self, name: str, value: object) -> None:
         """The last write wins. None removes the name."""
         self._text(name, str, "a value's name")
         kind = type(value) if is_record(type(value)) else Any
-        record = Record(self._owner, VALUE, key_of("a value", name), self._text(value, kind, name))
+        record = Record(
+            self._owner, kinds.SESSION_VALUE, key_of("a value", name), self._text(value, kind, name)
+        )
 
         async def plan(head: _Head) -> tuple[list[Change], None]:
             head.values += (value is not None) - (await self._records.get(*record[:3]) is not None)
@@ -123,15 +127,22 @@ class Session:
 
         async def plan(head: _Head) -> tuple[list[Change], None]:
             head.turns += 1
-            oldest = kinds.delete_one(self._owner, TURN, f"{head.turns - _TURNS_KEPT:012}")
-            return [Record(self._owner, TURN, f"{head.turns:012}", data), oldest], None
+            oldest = kinds.delete_one(
+                self._owner, kinds.SESSION_TURN, f"{head.turns - _TURNS_KEPT:012}"
+            )
+            return [
+                Record(self._owner, kinds.SESSION_TURN, f"{head.turns:012}", data),
+                oldest,
+            ], None
 
         await self._write("add_turn", {"role": role, "text": text}, type(None), plan)
 
     async def turns(self, limit: int = 100) -> list[SessionTurn]:
         """The last ones, in order."""
         check_count("turns: limit", limit)
-        found = await self._read("turns", {"limit": limit}, TURN, limit=limit, backwards=True)
+        found = await self._read(
+            "turns", {"limit": limit}, kinds.SESSION_TURN, limit=limit, backwards=True
+        )
         return [SessionTurn(**json.loads(text)) for _, text in reversed(found)]
 
     async def advance(self, agent: str | None = None) -> Position:
@@ -146,19 +157,24 @@ class Session:
         return position
 
     async def position(self) -> Position:
-        found = await self._read("position", {}, HEAD)
+        found = await self._read("position", {}, kinds.SESSION_HEAD)
         return self._head_in(found[0][1] if found else None).position
 
     async def snapshot(self) -> str:
         """All of it, with its notes, as JSON."""
 
         async def work(_: Commit) -> str:
-            records = await self._records.session.read(self._owner, [HEAD, TURN, VALUE, kinds.NOTE])
+            records = await self._records.session.read(
+                self._owner,
+                [kinds.SESSION_HEAD, kinds.SESSION_TURN, kinds.SESSION_VALUE, kinds.NOTE],
+            )
             snapshot = _Snapshot(
                 _FORMAT,
-                self._head_in(next((it.data for it in records if it.kind == HEAD), None)).position,
-                [SessionTurn(**kinds.parse(it)) for it in records if it.kind == TURN],
-                {json.loads(it.key): it.data for it in records if it.kind == VALUE},
+                self._head_in(
+                    next((it.data for it in records if it.kind == kinds.SESSION_HEAD), None)
+                ).position,
+                [SessionTurn(**kinds.parse(it)) for it in records if it.kind == kinds.SESSION_TURN],
+                {json.loads(it.key): it.data for it in records if it.kind == kinds.SESSION_VALUE},
                 [note_from(it) for it in records if it.kind == kinds.NOTE],
             )
             return dumps(attrs.asdict(snapshot))
@@ -169,10 +185,13 @@ class Session:
         """Replace all of it by a snapshot, which may be of another session or store."""
         owner, given = self._owner, self._snapshot_in(snapshot)
         records = [
-            Record(owner, VALUE, key_of("a value", name), it) for name, it in given.values.items()
+            Record(owner, kinds.SESSION_VALUE, key_of("a value", name), it)
+            for name, it in given.values.items()
         ]
         for number, turn in enumerate(given.turns, 1):
-            records.append(Record(owner, TURN, f"{number:012}", self._turn_text(turn)))
+            records.append(
+                Record(owner, kinds.SESSION_TURN, f"{number:012}", self._turn_text(turn))
+            )
         records += [
             record_of(owner, attrs.evolve(it, id=self._keeping.new_id())) for it in given.notes
         ]
@@ -184,7 +203,7 @@ class Session:
                 len(given.values),
             )
             edition = Record(kinds.MEMORY, kinds.EDITION, owner, self._keeping.new_mark())
-            return [*erasure_of(owner), *records, edition], None
+            return [*kinds.erasure_of(owner), *records, edition], None
 
         await self._write("restore", {"snapshot": snapshot}, type(None), plan)
 
@@ -193,7 +212,7 @@ class Session:
 
         async def work(commit: Commit) -> None:
             async with self._keeping.lock_of(self._owner):
-                await commit(erasure_of(self._owner), None)
+                await commit(kinds.erasure_of(self._owner), None)
 
         await once(self._caller(), "session.erase", {}, type(None), work)
 
@@ -214,10 +233,14 @@ class Session:
             async with self._keeping.lock_of(self._owner):
                 while True:
                     touch = await self._keeping.touch(self._owner)
-                    record = await self._records.get(self._owner, HEAD)
-                    before = Expect(self._owner, HEAD, "", None if record is None else record.data)
+                    record = await self._records.get(self._owner, kinds.SESSION_HEAD)
+                    before = Expect(
+                        self._owner, kinds.SESSION_HEAD, "", None if record is None else record.data
+                    )
                     changes, value = await plan(head := self._head_in(before.data))
-                    after = Record(self._owner, HEAD, "", self._text(head, _Head, "the position"))
+                    after = Record(
+                        self._owner, kinds.SESSION_HEAD, "", self._text(head, _Head, "the position")
+                    )
                     with suppress(Conflict):  # Another process has written meanwhile.
                         await commit([before, *changes, after, *touch], value)
                         return value

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from ..core.events import logger
+from ..core import logger
 from .notes import Note
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ async def summarised(note: Note, model: Model | None) -> Note:
     """If the model fails, the note goes without."""
     if model is None or note.summary or len(note.text) < _WORTH_A_SUMMARY:
         return note
-    from ..agents.errors import ModelError
-    from ..agents.messages import Message, Request, start_of
+    from ..agents import Message, ModelError, Request, start_of
 
     message = Message("user", start_of(note.text, model.window // 2))
     try:

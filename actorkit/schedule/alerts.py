@@ -9,13 +9,11 @@ from typing import Any
 
 import attrs
 
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from ..base import ActorStopped, StoreError
-from ..core.events import logger, summary
-from ..core.inbox import Inbox
-from ..core.ref import Ref
-from ..store.records import Records
+from ..core import LOCAL_ROUTE, Inbox, Ref, logger, summary
+from ..durable import SystemRecords
 from .routine import Finding, Memory, Routine
 from .times import moment_of
 
@@ -26,7 +24,7 @@ _LOOK_FOR_THE_END_OF_QUIET = 60
 class Alerts(Watchable):
     """An alert is stored before it is sent, and kept until its handler has returned."""
 
-    def __init__(self, records: Records, routine: Routine, memory: Memory) -> None:
+    def __init__(self, records: SystemRecords, routine: Routine, memory: Memory) -> None:
         super().__init__()
         self._records, self._routine, self._memory = records, routine, memory
 
@@ -76,7 +74,7 @@ class Alerts(Watchable):
 
 async def _interrupt_with(ref: Ref[Any], method: Callable[..., Any], finding: Finding) -> None:
     """The alert is queued first, so that no other message gets in between."""
-    if ref._runtime.route_to(ref.path) is not None:
+    if ref._route is not LOCAL_ROUTE:
         # A remote mailbox cannot be rearranged, so the interrupt has to come first.
         if ref._is_placed():
             await ref.interrupt()
@@ -94,6 +92,6 @@ async def _interrupt_with(ref: Ref[Any], method: Callable[..., Any], finding: Fi
 
 def _make_way(inbox: Inbox, method: object) -> None:
     """Unless a pool has a worker to spare, or the turn is about another alert."""
-    messages = [taker.message for taker in inbox.takers]
+    messages = [turn_loop.message for turn_loop in inbox.turn_loops]
     if all(messages) and (first := messages[0]) and first.handler is not inbox.handlers.get(method):
-        inbox.takers[0].interrupt()
+        inbox.turn_loops[0].interrupt()

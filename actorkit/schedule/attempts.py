@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import anyio
 
-from supervisors.node import name_of
+from supervisors.lowlevel import name_of
 
 from ..base import (
     ActorCrashed,
@@ -18,11 +18,10 @@ from ..base import (
     StoreError,
     stored_as,
 )
-from ..core.events import summary
-from ..durable import kinds
-from ..tools.breaker import BreakerOpen
-from ..tools.classifier import Diagnosed, classify
-from ..tools.retry import covers, next_pause
+from ..core import summary
+from ..journal import COLLECTED_PREFIX
+from ..store import kinds
+from ..tools import BreakerOpen, Diagnosed, classify, covers, next_pause
 from .plan import Plan
 from .receipt import Firing, Slot, Status
 from .receipt_log import ReceiptLog
@@ -180,7 +179,7 @@ class SlotRunner:
 
     def _message_id(self, slot: Slot) -> str:
         """Of the kind whose reply is kept until it is collected, and makes no dead letter."""
-        return f"{kinds.COLLECTED}{self._plan.path}@{slot.key}#{slot.sends}"
+        return f"{COLLECTED_PREFIX}{self._plan.path}@{slot.key}#{slot.sends}"
 
 
 def _turn_of(slot: Slot) -> tuple[float, float]:

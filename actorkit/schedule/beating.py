@@ -12,12 +12,13 @@ import attrs
 from anyio.abc import TaskStatus
 
 from ..base import StoreError
-from ..core.events import logger, summary
-from ..flow.branches import gather
-from ..store.records import Records
-from ..tools.tool import Tool
+from ..core import logger, summary
+from ..durable import SystemRecords
+from ..flow import gather
+from ..store import kinds
+from ..tools import Tool
 from .alerts import Alerts
-from .routine import HEARTBEAT, Finding, Memory, Routine
+from .routine import Finding, Memory, Routine
 from .times import moment_of, share_of
 
 _LONGEST_TEXT = 2000
@@ -26,7 +27,7 @@ _LONGEST_TEXT = 2000
 class Beats:
     _alerts: Alerts
 
-    def __init__(self, records: Records, routine: Routine) -> None:
+    def __init__(self, records: SystemRecords, routine: Routine) -> None:
         self.records, self._routine, self._path = records, routine, routine.path
         self.memory = Memory()
         self.is_running = False
@@ -48,7 +49,9 @@ class Beats:
 
     async def _load(self) -> None:
         routine = self._routine
-        memory = self.memory = Memory(**await self.records.get_json(self._path, HEARTBEAT) or {})
+        memory = self.memory = Memory(
+            **await self.records.get_json(self._path, kinds.HEARTBEAT) or {}
+        )
         for by_name in (memory.last_ran, memory.findings):
             for gone in by_name.keys() - routine.checks.keys():
                 del by_name[gone]

@@ -10,12 +10,11 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from supervisors.policy import check_count, check_seconds
+from supervisors.utils import check_count, check_seconds
 
-from ..core.parent import Child, Parent
-from ..core.ref import Ref
-from ..core.supervised import runtime_of
-from ..store.records import records_of
+from ..actors import Child, Parent
+from ..core import Ref, runtime_of
+from ..durable import records_of
 from .beating import Beats
 from .job import Job, path_under
 from .plan import as_check, check_target

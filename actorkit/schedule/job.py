@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskStatus
 
-from supervisors.node import name_of, place
-from supervisors.policy import Backoff, check_count, check_name, check_seconds
+from supervisors import Backoff
+from supervisors.lowlevel import child_path, name_of
+from supervisors.utils import check_count, check_name, check_seconds
 
+from ..actors import Child, Parent
 from ..base import ActorStopped
-from ..core.parent import Child, Parent
-from ..core.ref import Ref
-from ..core.supervised import runtime_of
-from ..store.records import records_of
-from ..tools.retry import Retry
+from ..core import Ref, runtime_of
+from ..durable import records_of
+from ..tools import Retry
 from .attempts import SlotRunner
 from .plan import Missed, Overlap, Plan, as_check
 from .receipt import Firing, Receipt, as_json_line, key_of
@@ -80,8 +80,8 @@ def path_under(parent: Parent, name: str) -> tuple[str, Any]:
     if not isinstance(parent, Parent):
         raise TypeError(f"the first argument is a system, a supervisor or an actor, not {parent!r}")
     check_name(name)
-    branch = parent._children_branch()
-    return place(branch, name, ""), branch
+    branch = parent._supervisor_node()
+    return child_path(branch, name, ""), branch
 
 
 async def _run(plan: Plan, receipt_log: ReceiptLog, *, task_status: TaskStatus[None]) -> None:

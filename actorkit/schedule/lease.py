@@ -9,27 +9,26 @@ from contextlib import asynccontextmanager, suppress
 
 import anyio
 
-from supervisors.life import Watchable, current_life
-from supervisors.policy import check_name
+from supervisors.lowlevel import current_incarnation
+from supervisors.utils import Watchable, check_name
 
+from ..actors import System
 from ..base import StoreError, stored_as
-from ..core.cell import Cell
-from ..core.events import logger
-from ..core.message import Message, current_turn
-from ..core.runtime import Runtime
-from ..core.system import System
-from ..core.timers import Alarm
-from ..core.turns import Turns
-from ..durable.current import cluster_of
-from ..durable.fence import StoredFence
-from ..durable.store import Conflict, Expect, Record
-from ..store.records import records_of
+from ..core import (
+    ActorCell,
+    Alarm,
+    Message,
+    Runtime,
+    TurnLoop,
+    current_turn,
+    current_turn_loop,
+    logger,
+)
+from ..durable import StoredCommitCondition, cluster_of, records_of
+from ..store import Conflict, Expect, Record, kinds
 from ..waitgraph import Watched, current_wait_node
 from .times import check_span
 
-LEASE, FENCE = "lease", "fence"
-
-_OWNER = "/leases"
 _RENEWALS = 3
 _LOOK_AGAIN = 0.25
 
@@ -84,12 +83,12 @@ class _LeaseTable(Watchable):
         super().__init__()
         self.runtime, self.records = runtime, records_of(runtime)
         self.tenures: dict[str, _HeldLease] = {}
-        runtime.before_commit.append(Turns.check_fences)
+        runtime.before_commit.append(TurnLoop.check_commit_conditions)
 
     async def acquire(self, name: str, ttl: float, take_over: bool) -> _HeldLease:
         await anyio.lowlevel.checkpoint()
         while True:
-            record = await self.records.get(_OWNER, LEASE, name)
+            record = await self.records.get(kinds.LEASES, kinds.LEASE, name)
             if (own := self.tenures.get(name)) is not None and own.is_kept_for(current_turn.get()):
                 own.check()
                 return own
@@ -97,12 +96,14 @@ class _LeaseTable(Watchable):
             if take_over or held["until"] <= self.records.now():
                 with suppress(Conflict):
                     return await self._take(name, ttl, held["fence"] + 1, record)
-            elif name in self.tenures or record == await self.records.get(_OWNER, LEASE, name):
+            elif name in self.tenures or record == await self.records.get(
+                kinds.LEASES, kinds.LEASE, name
+            ):
                 await self._wait(name, held["until"])
 
     async def _take(self, name: str, ttl: float, fence: int, old: Record | None) -> _HeldLease:
         held_lease = _HeldLease(self, name, ttl, fence, old and old.data)
-        await held_lease.write(ttl, Record(_OWNER, FENCE, name, str(fence)))
+        await held_lease.write(ttl, Record(kinds.LEASES, kinds.FENCE, name, str(fence)))
         if (earlier := self.tenures.get(name)) is not None:
             earlier.lose()
         self.tenures[name] = held_lease
@@ -118,8 +119,8 @@ class _LeaseTable(Watchable):
             await self.records.sleep_until(until, self)
 
 
-class _HeldLease(StoredFence):
-    """It is also the `Fence` of the turns that it covers."""
+class _HeldLease(StoredCommitCondition):
+    """It is also the `CommitCondition` of the turns that it covers."""
 
     def __init__(
         self, table: _LeaseTable, name: str, ttl: float, fence: int, data: str | None
@@ -131,7 +132,7 @@ class _HeldLease(StoredFence):
         self._data = data
         self._until = -math.inf
         self._alarm: Alarm | None = None
-        self._turns: Turns | None = None
+        self._turn_loop: TurnLoop | None = None
         self._is_lost = self._is_leaving = False
         self._renewing = anyio.CancelScope()
         self._writing = anyio.Lock(fast_acquire=True)
@@ -150,7 +151,7 @@ class _HeldLease(StoredFence):
         return self.message is None or self.message is message
 
     def condition(self) -> Expect:
-        return Expect(_OWNER, FENCE, self.name, str(self.fence))
+        return Expect(kinds.LEASES, kinds.FENCE, self.name, str(self.fence))
 
     def lose(self) -> None:
         if not self._is_lost:
@@ -162,28 +163,28 @@ class _HeldLease(StoredFence):
             self._runtime.events.emit("lease", "", name=self.name, outcome="lost")
 
     def begin(self) -> None:
-        message, life = current_turn.get(), current_life.get()
-        if message is not None and message.taker is not None:
-            self.message, self._turns = message, message.taker
-        elif life is not None and isinstance(life.node, Cell):
-            self._turns = life.node.turns
-        if self._turns is not None:
-            self._turns.fences += (self,)
+        message, incarnation = current_turn.get(), current_incarnation.get()
+        if (turn_loop := current_turn_loop()) is not None:
+            self.message, self._turn_loop = message, turn_loop
+        elif incarnation is not None and isinstance(incarnation.node, ActorCell):
+            self._turn_loop = incarnation.node.turn_loop
+        if self._turn_loop is not None:
+            self._turn_loop.commit_conditions += (self,)
         self._runtime.start_soon(self._renew)
 
     async def write(self, seconds: float, *more: Record) -> None:
         """Compare and set. The time counts from before the write, so it is never overestimated."""
         records, until = self._table.records, self._runtime.loop.time() + seconds
         data = json.dumps({"fence": self.fence, "until": records.now() + seconds if seconds else 0})
-        expected = Expect(_OWNER, LEASE, self.name, self._data)
-        await records.commit([expected, Record(_OWNER, LEASE, self.name, data), *more])
+        expected = Expect(kinds.LEASES, kinds.LEASE, self.name, self._data)
+        await records.commit([expected, Record(kinds.LEASES, kinds.LEASE, self.name, data), *more])
         self._data, self._until = data, until
         self._disarm()
         if seconds and not self._is_lost:
             self._alarm = self._runtime.timers.call_at(until, self.lose)
 
     async def leave(self) -> None:
-        if self.message is not None and self.message.taker is self._turns:
+        if self.message is not None and self.message.consumer is self._turn_loop:
             self._table.notify()  # Another branch of the turn may be waiting for it.
             if not self._is_leaving:
                 self._is_leaving = True
@@ -192,15 +193,17 @@ class _HeldLease(StoredFence):
             await self._release()
 
     async def _release_after_the_turn(self) -> None:
-        assert self._turns is not None
-        while self._turns.message is self.message or self.block is not None:
-            await self._turns.inbox.changed()
+        assert self._turn_loop is not None
+        while self._turn_loop.message is self.message or self.block is not None:
+            await self._turn_loop.inbox.changed()
         await self._release()
 
     async def _release(self) -> None:
         self._renewing.cancel()
-        if self._turns is not None:
-            self._turns.fences = tuple(fence for fence in self._turns.fences if fence is not self)
+        if self._turn_loop is not None:
+            self._turn_loop.commit_conditions = tuple(
+                fence for fence in self._turn_loop.commit_conditions if fence is not self
+            )
         with anyio.CancelScope(shield=True):
             async with self._writing:
                 with suppress(StoreError):  # It has another holder, or will run out by itself.

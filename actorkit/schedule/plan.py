@@ -8,12 +8,10 @@ from typing import Any, Literal
 
 import attrs
 
-from supervisors.policy import check_choice, check_seconds
+from supervisors.utils import check_choice, check_seconds
 
-from ..core.handlers import declaration_of
-from ..core.ref import Ref
-from ..tools.retry import Retry
-from ..tools.tool import Tool, tool
+from ..core import Ref, declaration_of
+from ..tools import Retry, Tool, tool
 from .times import Cron, Every, check_span, moment_of, share_of
 
 Missed = Literal["latest", "all", "skip"]

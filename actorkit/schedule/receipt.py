@@ -9,7 +9,7 @@ from typing import Any, Literal
 import attrs
 
 from ..base import stored_as
-from ..tools.classifier import FailureKind
+from ..tools import FailureKind
 from .times import moment_of
 
 Status = Literal["pending", "done", "failed", "skipped"]

@@ -8,16 +8,14 @@ from typing import Any
 
 import attrs
 
-from supervisors.node import name_of
+from supervisors.lowlevel import name_of
 
 from ..base import stored_as
-from ..core.ref import Ref
-from ..durable.store import Record
-from ..tools.tool import Tool
+from ..core import Ref
+from ..store import Record, kinds
+from ..tools import Tool
 from .receipt_log import ReceiptLog
 from .times import QuietHours
-
-HEARTBEAT = "heartbeat"
 
 
 @stored_as("Finding")
@@ -75,4 +73,4 @@ class Memory:
     next_job: int = 0
 
     def record(self, path: str) -> Record:
-        return Record(path, HEARTBEAT, "", json.dumps(attrs.asdict(self)))
+        return Record(path, kinds.HEARTBEAT, "", json.dumps(attrs.asdict(self)))

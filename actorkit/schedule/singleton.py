@@ -4,17 +4,17 @@ from collections.abc import Awaitable, Callable
 
 from anyio.abc import TaskStatus
 
-from supervisors.node import place
+from supervisors.lowlevel import child_path
 
-from ..core.parent import Child, Parent
-from ..core.supervised import runtime_of
-from ..durable.current import cluster_of
+from ..actors import Child, Parent
+from ..core import runtime_of
+from ..durable import cluster_of
 
 
 async def start_alone(parent: Parent, name: str, work: Callable[..., Awaitable[None]]) -> Child:
     """A permanent task. In a cluster it runs on one of the nodes that start it."""
-    branch = parent._children_branch()
-    path, cluster = place(branch, name, ""), cluster_of(runtime_of(branch))
+    branch = parent._supervisor_node()
+    path, cluster = child_path(branch, name, ""), cluster_of(runtime_of(branch))
 
     async def run(*, task_status: TaskStatus[None]) -> None:
         await (

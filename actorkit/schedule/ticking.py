@@ -7,7 +7,7 @@ from collections import deque
 
 import anyio
 
-from ..core.events import logger
+from ..core import logger
 from .attempts import SlotRunner
 from .plan import Plan
 from .receipt import Slot

@@ -8,7 +8,7 @@ from functools import cache
 from hashlib import blake2b
 from zoneinfo import ZoneInfo, available_timezones
 
-from supervisors.policy import check_seconds
+from supervisors.utils import check_seconds
 
 from ..base import needs_extra
 

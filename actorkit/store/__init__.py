@@ -1,1 +1,42 @@
-"""The stores, and the bridge that lets asyncio libraries serve trio."""
+"""The `Store` interface, the kinds of records, and the SQLite, PostgreSQL and in-memory stores."""
+
+from typing import TYPE_CHECKING
+
+from .bridge import Bridge as Bridge, open_bridge as open_bridge
+from .interface import (
+    LAST_KEY as LAST_KEY,
+    OPENING as OPENING,
+    Change as Change,
+    Conflict as Conflict,
+    Delete as Delete,
+    Dismiss as Dismiss,
+    Expect as Expect,
+    Expire as Expire,
+    InboxRequest as InboxRequest,
+    Reader as Reader,
+    Record as Record,
+    Rejected as Rejected,
+    Store as Store,
+    StoreSession as StoreSession,
+)
+from .json_records import (
+    ABSENT as ABSENT,
+    NOT_STORED as NOT_STORED,
+    JsonRecord as JsonRecord,
+    stored_under as stored_under,
+)
+from .kinds import delete_one as delete_one, reading as reading
+from .locations import store_at as store_at
+from .memory import MemoryStore as MemoryStore, Tables as Tables
+from .migrating import migrate as migrate
+from .pages import Pages as Pages
+from .postgres import PostgresStore as PostgresStore, address_of as address_of
+from .postgres_names import index_form as index_form
+from .postgres_schema import VECTORS as VECTORS
+from .requests import retry_request as retry_request, signal_fields as signal_fields
+from .retention import DAY as DAY, Retention as Retention
+from .sqlite import SQLiteStore as SQLiteStore
+from .writer import Write as Write, Writer as Writer
+
+if TYPE_CHECKING:  # Importing these needs an extra.
+    from .postgres_link import Connection as Connection, PostgresConnections as PostgresConnections

@@ -13,7 +13,7 @@ import anyio
 from anyio.from_thread import start_blocking_portal
 from anyio.lowlevel import current_token
 
-from supervisors.ctrl_c import first_ctrl_c_goes_to_the_main_task
+from supervisors.lowlevel import first_ctrl_c_goes_to_the_main_task
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from itertools import islice
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ..durable.store import (
+from .interface import (
     LAST_KEY,
     MOST_REQUESTS,
     Change,
@@ -19,9 +19,9 @@ from ..durable.store import (
     Dismiss,
     Expect,
     Expire,
+    InboxRequest,
     Record,
     Rejected,
-    Request,
     Store,
     already_open,
     inbox_is_full,
@@ -66,7 +66,7 @@ class Tables:
         self._keys: dict[tuple[str, str], list[str]] = {}
         self._due: dict[RecordId, float] = {}
         self._expiring: dict[RecordId, float] = {}
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, InboxRequest] = {}
         self._last_request = 0
 
     async def read(
@@ -145,11 +145,11 @@ class Tables:
         if len(self._requests) >= MOST_REQUESTS:
             raise inbox_is_full(_TITLE)
         self._last_request += 1
-        self._requests[self._last_request] = Request(self._last_request, data, time)
+        self._requests[self._last_request] = InboxRequest(self._last_request, data, time)
         if self.new_request is not None:
             self.new_request.set()
 
-    async def requests(self, after: int) -> list[Request]:
+    async def requests(self, after: int) -> list[InboxRequest]:
         return [request for request in self._requests.values() if request.id > after]
 
     async def wait_for_requests(self, after: int) -> None:

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
-from ..durable.store import LAST_KEY, Reader, Record
+from .interface import LAST_KEY, Reader, Record
 
 T = TypeVar("T")
 

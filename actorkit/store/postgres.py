@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ..base import needs_extra
-from ..durable.store import Session, Store, Visit
+from .interface import Store, StoreClient, StoreSession
 from .postgres_url import is_postgres_url
 
 if TYPE_CHECKING:
@@ -43,13 +43,13 @@ class PostgresStore(Store):
     def __repr__(self) -> str:
         return f"<PostgresStore {address_of(self._url)}, schema {self._schema}>"
 
-    def _own(self) -> AbstractAsyncContextManager[Session]:
+    def _own(self) -> AbstractAsyncContextManager[StoreSession]:
         return self._open("own")
 
-    def _share(self) -> AbstractAsyncContextManager[Session]:
+    def _share(self) -> AbstractAsyncContextManager[StoreSession]:
         return self._open("share")
 
-    def _visit(self) -> AbstractAsyncContextManager[Visit]:
+    def _visit(self) -> AbstractAsyncContextManager[StoreClient]:
         return self._open("visit")
 
     def _open(self, purpose: str) -> AbstractAsyncContextManager[PostgresSession]:

@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 import asyncpg
 
-from supervisors.policy import Backoff, pause_for
+from supervisors import Backoff
+from supervisors.lowlevel import backoff_seconds
 
 from ..base import StoreError
-from ..core.events import logger
-from ..durable.store import Busy, Conflict, Rejected
-from ..tools.secrets import Scrubber, secrets_of
+from ..core import logger
+from ..masking import Scrubber, secrets_of
 from . import postgres_schema as schema
 from .bridge import Bridge
+from .interface import Busy, Conflict, Rejected
 from .postgres_pooler import check_pool_mode
 from .postgres_url import CHANNEL_BINDING, InvalidSetting, connect_arguments
 
@@ -158,7 +159,7 @@ class PostgresConnections:
         if not self._is_away:
             self._is_away = True
             logger.warning("%s is away, and is waited for: %s", self.title, self._words(error))
-        await anyio.sleep(pause_for(_WHILE_IT_IS_AWAY, failures, Random()))
+        await anyio.sleep(backoff_seconds(_WHILE_IT_IS_AWAY, failures, Random()))
 
     async def _apart(self, work: Work[T]) -> T:
         """In a task of its own: anyio would cancel each await of the pool's clean-up."""

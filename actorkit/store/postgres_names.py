@@ -6,7 +6,7 @@ form* of each name. If that differs from the name, a `long_*` column holds the w
 
 from hashlib import sha256
 
-from ..durable.store import LAST_KEY
+from .interface import LAST_KEY
 
 # Three names of 200 four-byte characters, each with its digest, fit into one index entry.
 PREFIX_LENGTH = 200

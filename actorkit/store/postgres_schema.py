@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..durable.store import Change, Delete, DeleteAll, Expect, Expire, Record
+from .interface import Change, Delete, DeleteAll, Expect, Expire, Record
 from .postgres_names import index_form, index_range, name_columns
 
 CONFLICT = "AK001"

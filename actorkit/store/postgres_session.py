@@ -12,18 +12,18 @@ from uuid import uuid4
 
 import anyio
 
-from ..durable.store import (
+from . import postgres_schema as schema
+from .bridge import open_bridge
+from .interface import (
     LAST_KEY,
     MOST_REQUESTS,
     Change,
+    InboxRequest,
     Record,
     Rejected,
-    Request,
     already_open,
     inbox_is_full,
 )
-from . import postgres_schema as schema
-from .bridge import open_bridge
 from .postgres_link import PostgresConnections
 from .postgres_migrations import prepare_schema
 from .postgres_names import index_form, index_range, is_long
@@ -155,9 +155,9 @@ class PostgresSession:
     async def compact(self) -> None:
         """The server's own vacuum does this: forcing it would lock out every other node."""
 
-    async def requests(self, after: int) -> list[Request]:
+    async def requests(self, after: int) -> list[InboxRequest]:
         sql = "SELECT id, data, time FROM inbox WHERE id > $1 ORDER BY id"
-        return [Request(*row) for row in await self.link.fetch(sql, after)]
+        return [InboxRequest(*row) for row in await self.link.fetch(sql, after)]
 
     async def wait_for_requests(self, after: int) -> None:
         await anyio.sleep(_POLL)

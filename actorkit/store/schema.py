@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ..durable.store import Change, Delete, DeleteAll, Expect, Expire, Record
+from .interface import Change, Delete, DeleteAll, Expect, Expire, Record
 
 APPLICATION_ID = int.from_bytes(b"actk")
 

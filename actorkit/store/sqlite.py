@@ -5,9 +5,9 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from supervisors.policy import check_choice, check_seconds
+from supervisors.utils import check_choice, check_seconds
 
-from ..durable.store import Reader, Session, Store, Visit
+from .interface import Reader, Store, StoreClient, StoreSession
 
 if TYPE_CHECKING:
     from .sqlite_session import SQLiteSession
@@ -42,10 +42,10 @@ class SQLiteStore(Store):
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self._path)!r})"
 
-    def _own(self) -> AbstractAsyncContextManager[Session]:
+    def _own(self) -> AbstractAsyncContextManager[StoreSession]:
         return self._open("own")
 
-    def _visit(self) -> AbstractAsyncContextManager[Visit]:
+    def _visit(self) -> AbstractAsyncContextManager[StoreClient]:
         return self._open("visit")
 
     def _read(self) -> AbstractAsyncContextManager[Reader]:

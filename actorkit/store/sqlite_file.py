@@ -11,9 +11,9 @@ import aiosqlite
 import anyio
 
 from ..base import StoreError
-from ..durable.store import already_open
 from . import locks, schema
 from .bridge import open_bridge
+from .interface import already_open
 from .sqlite_session import SQLiteSession
 
 # Checking every page takes time in proportion to the file. In a larger one, damage is found by

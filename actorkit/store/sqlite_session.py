@@ -11,19 +11,19 @@ import aiosqlite
 import anyio
 
 from ..base import StoreError
-from ..durable.store import (
+from . import schema
+from .bridge import Bridge
+from .interface import (
     LAST_KEY,
     MOST_REQUESTS,
     Busy,
     Change,
     Conflict,
+    InboxRequest,
     Record,
     Rejected,
-    Request,
     inbox_is_full,
 )
-from . import schema
-from .bridge import Bridge
 
 T = TypeVar("T")
 
@@ -113,13 +113,13 @@ class SQLiteSession:
         sql = "SELECT DISTINCT kind FROM records WHERE owner = ? ORDER BY kind"
         return [kind for (kind,) in await self.select(sql, owner)]
 
-    async def requests(self, after: int) -> list[Request]:
+    async def requests(self, after: int) -> list[InboxRequest]:
         # Others write this table, so nothing in it is trusted to be of its column's type.
         rows = await self.select(
             "SELECT id, CAST(data AS BLOB), CAST(time AS REAL) FROM inbox WHERE id > ? ORDER BY id",
             after,
         )
-        return [Request(id, data.decode(errors="replace"), time) for id, data, time in rows]
+        return [InboxRequest(id, data.decode(errors="replace"), time) for id, data, time in rows]
 
     async def wait_for_requests(self, after: int) -> None:
         await anyio.sleep(_POLL)  # SQLite cannot notify another process.

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import anyio
 import attrs
 
-from supervisors.node import name_of
-from supervisors.policy import check_count, check_seconds
+from supervisors.lowlevel import name_of
+from supervisors.utils import check_count, check_seconds
 
 from ..base import stored_as
 from .settings import settings

@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from supervisors.policy import check_count, check_seconds
+from supervisors.utils import check_count, check_seconds
 
 from ..base import current_loop
 

@@ -7,14 +7,11 @@ from contextvars import ContextVar
 
 import anyio
 
-from supervisors.branch import Branch
-from supervisors.node import Node
+from supervisors.lowlevel import Node, SupervisorNode
 
 from ..base import stored_as
-from ..core.cell import Cell
-from ..core.runtime import Runtime
-from ..durable.store import Change
-from ..store.memory import MemoryStore, Tables
+from ..core import ActorCell, Runtime
+from ..store import Change, MemoryStore, Tables
 
 
 @stored_as("actorkit.testing.killing.Killed")
@@ -36,9 +33,9 @@ class Program:
         self.scope.cancel()
         for system in self.systems:
             for node in _everything(system.root):
-                if node.life is not None and not isinstance(node, Branch):
-                    node.life.cut_short()
-            if system.root.life is not None:
+                if node.incarnation is not None and not isinstance(node, SupervisorNode):
+                    node.incarnation.cut_short()
+            if system.root.incarnation is not None:
                 system.root.begin_stop()
 
 
@@ -57,8 +54,8 @@ def check_alive() -> None:
 
 def _everything(node: Node) -> Iterator[Node]:
     yield node
-    branch = node.children if isinstance(node, Cell) else node
-    for child in list(branch.children.values()) if isinstance(branch, Branch) else ():
+    branch = node.children if isinstance(node, ActorCell) else node
+    for child in list(branch.children.values()) if isinstance(branch, SupervisorNode) else ():
         yield from _everything(child)
 
 

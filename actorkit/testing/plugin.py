@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from ..core.system import System
+from ..actors import System
 from ..opening import open_system
 from .probe import Probe
 from .settings import settings

@@ -8,13 +8,10 @@ import anyio
 import attrs
 from anyio.lowlevel import checkpoint
 
-from supervisors.life import Watchable
-from supervisors.policy import check_choice
+from supervisors.utils import Watchable, check_choice
 
-from ..core.events import Event, EventKind
-from ..core.message import Message
-from ..core.ref import Ref
-from ..core.system import System
+from ..actors import System
+from ..core import Event, EventKind, Message, Ref
 from ..values import isolate
 
 T = TypeVar("T")

@@ -11,14 +11,11 @@ import attrs
 import trio
 from trio.lowlevel import Task
 
-from supervisors.errors import lone_error
-from supervisors.node import Node
-from supervisors.tree import Tree
+from supervisors.lowlevel import Node, Tree
+from supervisors.utils import unwrap_single_error
 
 from ..base import current_loop
-from ..core.cell import Cell
-from ..core.events import Event
-from ..core.runtime import Runtime
+from ..core import ActorCell, Event, Runtime
 from .faults import Faults
 from .killing import check_alive, current_program, is_dead
 from .scheduler import CannotUnwind, Scheduler
@@ -84,7 +81,7 @@ class SimulationRun:
                 raise
             self.abandoned = True
         except BaseException as error:
-            self._raised(lone_error(error))
+            self._raised(unwrap_single_error(error))
         self._check_the_remains()
         return self
 
@@ -176,7 +173,9 @@ class SimulationRun:
         check_alive()
 
     def child_crashed(self, node: Node, error: BaseException) -> None:
-        in_a_turn = isinstance(node, Cell) and error is node.turns.crash  # Its sender is told.
+        in_a_turn = (
+            isinstance(node, ActorCell) and error is node.turn_loop.crash
+        )  # Its sender is told.
         if is_never_meant(error) and not (in_a_turn or is_dead()):
             self._fail(raised(error, f"In {node.path}: "))
 

@@ -11,10 +11,9 @@ from typing import Any
 import anyio
 
 from ..base import stored_as
-from ..core.ref import Ref
-from ..core.turns import Turns
-from ..durable.store import Store
-from ..tools.tool import Tool
+from ..core import Ref, TurnLoop
+from ..store import Store
+from ..tools import Tool
 from .faults import Fault, Faults
 from .killing import Program, SimulatedStore, current_program
 
@@ -85,20 +84,22 @@ class Simulation:
         runtime, path = ref._runtime, ref.path
         text, last_serial = f"{path} is made to crash", math.inf
 
-        def in_a_turn() -> list[Turns]:
+        def in_a_turn() -> list[TurnLoop]:
             inbox = runtime.inboxes.get(path)
             return [
-                turns
-                for turns in (inbox.takers if inbox else ())
-                if turns.message and turns.message.first_serial <= last_serial and not turns.ending
+                turn_loop
+                for turn_loop in (inbox.turn_loops if inbox else ())
+                if turn_loop.message
+                and turn_loop.message.first_serial <= last_serial
+                and not turn_loop.ending
             ]
 
-        def crash(turns: Turns) -> None:
-            turns.end(InjectedCrash(f"{path} was crashed by crash_anywhere"))
+        def crash(turn_loop: TurnLoop) -> None:
+            turn_loop.end(InjectedCrash(f"{path} was crashed by crash_anywhere"))
 
-        def before_commit(turns: Turns) -> None:
+        def before_commit(turn_loop: TurnLoop) -> None:
             self._faults.pass_a_point(
-                Fault(text, lambda: turns in in_a_turn(), lambda: crash(turns))
+                Fault(text, lambda: turn_loop in in_a_turn(), lambda: crash(turn_loop))
             )
 
         def close() -> None:

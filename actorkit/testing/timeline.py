@@ -10,10 +10,10 @@ from types import FrameType
 
 from trio.lowlevel import Task
 
-from supervisors.unwinding import noting_when_it_failed
+from supervisors.lowlevel import track_failure_time
 
 from ..base import awaiting_frames, run_each_step_with
-from ..core.events import Event
+from ..core import Event
 from ..waitgraph import LIBRARIES, describe_activity, line_of_wait, wait_node_of
 
 _ROWS_KEPT = 40
@@ -26,7 +26,7 @@ def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
     frames = list(task.iter_await_frames())
     last = frames[-1][0]
     # These two drive a coroutine by hand, where trio cannot follow.
-    drivers = {noting_when_it_failed.__code__: "work", run_each_step_with.__code__: "coroutine"}
+    drivers = {track_failure_time.__code__: "work", run_each_step_with.__code__: "coroutine"}
     if last.f_code in drivers:
         inner = awaiting_frames(last.f_locals[drivers[last.f_code]])
         frames += [(frame, frame.f_lineno) for frame in inner]

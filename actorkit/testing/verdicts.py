@@ -8,12 +8,10 @@ from collections.abc import Iterator
 import attrs
 from trio.lowlevel import Task
 
-from supervisors.errors import leaves
+from supervisors.utils import leaf_errors
 
 from ..base import Deadlock
-from ..core.asking import Asking
-from ..core.events import summary
-from ..core.runtime import Runtime
+from ..core import PendingAsk, Runtime, summary
 from ..waitgraph import WaitNode
 from .timeline import is_users, line_of
 from .trio_internals import will_wake_by_itself
@@ -32,7 +30,7 @@ class Problem:
 
 def raised(error: BaseException, prefix: str = "") -> Problem:
     kinds, texts = set(), []
-    for leaf in leaves(error):
+    for leaf in leaf_errors(error):
         text = summary(leaf).replace(f"{type(leaf).__module__}.", "", 1)
         frames = [each for each in traceback.walk_tb(leaf.__traceback__) if is_users(each[0])]
         # A deadlock shows its own lines, and any of its waiters may be the one to hear of it.
@@ -46,7 +44,7 @@ def raised(error: BaseException, prefix: str = "") -> Problem:
 
 def is_never_meant(error: BaseException) -> bool:
     """No program means to carry on after these, though its supervisor would."""
-    return any(isinstance(leaf, Deadlock | AssertionError) for leaf in leaves(error))
+    return any(isinstance(leaf, Deadlock | AssertionError) for leaf in leaf_errors(error))
 
 
 def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:
@@ -58,18 +56,18 @@ def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]
         if not one.durable or one.has_pending_work(last_serial)
     ]
     for wait in (wait for inbox in inboxes for wait in inbox.waits):
-        owed = isinstance(wait, Asking) and wait.message.first_serial <= last_serial
+        owed = isinstance(wait, PendingAsk) and wait.message.first_serial <= last_serial
         if owed and not wait.is_over():
             yield "An unanswered ask", f"{wait.wait_node.name} {wait.describe()}"
-    for taker in (taker for inbox in inboxes for taker in inbox.takers):
-        message, is_old = taker.message, taker.began + _LONG_ENOUGH < runtime.loop.time()
+    for turn_loop in (turn_loop for inbox in inboxes for turn_loop in inbox.turn_loops):
+        message, is_old = turn_loop.message, turn_loop.began + _LONG_ENOUGH < runtime.loop.time()
         if (
             message
             and message.first_serial <= last_serial
             and is_old
-            and not _may_move(taker.wait_node)
+            and not _may_move(turn_loop.wait_node)
         ):
-            yield "A hang", f"{taker.path}.{message.handler.name} waits with no timer set"
+            yield "A hang", f"{turn_loop.path}.{message.handler.name} waits with no timer set"
 
 
 def _may_move(start: WaitNode) -> bool:
@@ -84,7 +82,7 @@ def _may_move(start: WaitNode) -> bool:
                 return True
             tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
         for wait in wait_node.roster:
-            if isinstance(wait, Asking) and wait.message.options.delay:
+            if isinstance(wait, PendingAsk) and wait.message.options.delay:
                 return True
             wait_nodes += [blocker for blocker in wait.blockers() if blocker not in wait_nodes]
     return False

@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from ..durable.transport import Transport
+from ..durable import Transport
 from .allowance import SLACK, Terms
 
 Shared = dict[str, Any]

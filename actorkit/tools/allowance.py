@@ -10,16 +10,15 @@ from collections.abc import Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from ..base import Loop
-from ..core.events import logger
-from ..core.message import current_priority
-from ..durable.store import Change, Delete, Record
-from .guard_state import USE, GuardState
+from ..core import current_priority, logger
+from ..store import Change, Delete, Record, kinds
+from .guard_state import GuardState
 
 if TYPE_CHECKING:
-    from ..durable.writer import Write
+    from ..store import Write
 
 SLACK = 0.05
 """A call begins a little after its use was stored, so a restored use counts as this much later."""
@@ -134,8 +133,10 @@ class Allowance(GuardState):
         if use is not None and use.key and self.terms.burst is None:
             time = self.to_epoch(use.time)
             data, expires = json.dumps([time, use.weight]), time + self.terms.per + SLACK
-            record = Record(self.owner, USE, use.key, data, None, expires)
-            changes.append(record if use.weight else Delete(self.owner, USE, use.key, use.key))
+            record = Record(self.owner, kinds.USE, use.key, data, None, expires)
+            changes.append(
+                record if use.weight else Delete(self.owner, kinds.USE, use.key, use.key)
+            )
         head = {"last_attempt": self.last_attempt, "last_success": self.last_success}
         for name, time in (("held_until", self.held_until), ("full_at", self._full_at)):
             head[name] = self.to_epoch(time) if time > self.loop.time() else 0

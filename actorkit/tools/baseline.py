@@ -11,8 +11,8 @@ from typing import Any
 import attrs
 
 from ..base import Loop
-from ..core.events import logger
-from ..durable.store import Record
+from ..core import logger
+from ..store import Record
 from .breaker import Breaker, BreakerOpen
 from .gate import Entrance, Gate, Pass
 from .guard_state import GuardState, StatefulGuard, check_guard_name

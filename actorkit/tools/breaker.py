@@ -8,7 +8,8 @@ from typing import Literal, Self
 
 import attrs
 
-from supervisors.policy import Backoff, check_choice, check_count, check_seconds
+from supervisors import Backoff
+from supervisors.utils import check_choice, check_count, check_seconds
 
 from ..base import stored_as
 from .circuit import Circuit, Rules

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from supervisors.policy import Backoff, pause_for
+from supervisors import Backoff
+from supervisors.lowlevel import backoff_seconds
 
 from ..base import Loop, StoreError
-from ..core.current import current_runtime, system_random
-from ..core.events import logger
-from ..durable.store import Record
-from ..durable.transport import Transport
+from ..core import current_runtime, logger, system_random
+from ..durable import Transport
+from ..store import Record
 from .classifier import Diagnosis
 from .guard_state import GuardState
 
@@ -67,7 +67,7 @@ class Circuit(GuardState):
 
     def open(self, reason: str, seconds: float | None = None) -> None:
         if seconds is None:
-            seconds = pause_for(self._rules.cooldown, self._openings, system_random())
+            seconds = backoff_seconds(self._rules.cooldown, self._openings, system_random())
             self._openings += 1
         until = self.loop.time() + seconds
         if self.open_until is not None and until <= self.open_until:

@@ -11,12 +11,10 @@ from typing import Literal, get_args
 import attrs
 
 from mailboxes import MailboxFull
-from supervisors.errors import leaves
-from supervisors.policy import check_choice, check_seconds
+from supervisors.utils import check_choice, check_seconds, leaf_errors
 
 from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
-from ..core.current import current_runtime, system_time
-from ..core.events import logger
+from ..core import current_runtime, logger, system_time
 from .replies import headers_of, status_of, text_of, wait_in_error
 
 FailureKind = Literal["timeout", "rate_limit", "permission", "invalid_input", "service", "logic"]
@@ -70,7 +68,7 @@ def classify(error: BaseException) -> Diagnosis:
     An error that says nothing itself is judged by its cause. A group is judged by the member that
     asks for the longest wait, or else by its first.
     """
-    return max(map(_classify_one, leaves(error)), key=lambda each: each.retry_after or 0)
+    return max(map(_classify_one, leaf_errors(error)), key=lambda each: each.retry_after or 0)
 
 
 def _classify_one(error: BaseException) -> Diagnosis:
@@ -89,7 +87,7 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(_MOST_CAUSES):
         if error is None:
             return
-        yield from leaves(error)
+        yield from leaf_errors(error)
         reason = getattr(error, "reason", None)  # urllib's way to wrap an error.
         error = error.__cause__ or (reason if isinstance(reason, BaseException) else None)
 

@@ -10,9 +10,9 @@ from traceback import walk_tb
 from types import FrameType
 from typing import NoReturn
 
-from supervisors.errors import leaves
+from supervisors.utils import leaf_errors
 
-from ..core.process_exit import Terminated
+from ..core import Terminated
 
 
 def raise_exit_as_error(
@@ -23,7 +23,7 @@ def raise_exit_as_error(
     Libraries such as argparse and click exit when their input is invalid, and a model may have
     written that input. An exit that a signal caused is meant for the program, and passes unchanged.
     """
-    exits = [leaf for leaf in leaves(error) if isinstance(leaf, SystemExit)]
+    exits = [leaf for leaf in leaf_errors(error) if isinstance(leaf, SystemExit)]
     if not exits or any(map(_was_caused_by_a_signal, exits)):
         raise error
     text = f"the tool {name} called sys.exit({exits[0].code!r}){_argparse_message(exits[0])}"

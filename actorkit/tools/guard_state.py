@@ -9,25 +9,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
 
-from supervisors.life import Watchable
-from supervisors.policy import check_name
+from supervisors.utils import Watchable, check_name
 
 from ..base import Loop
-from ..core.current import current_runtime
-from ..core.events import EventKind
-from ..core.message import current_origin
-from ..durable.current import storage_of
-from ..durable.store import DAY, Change, Record
-from ..durable.transport import Transport
+from ..core import EventKind, current_origin, current_runtime
+from ..durable import Transport, storage_of
+from ..store import Change, Record, kinds
 from ..waitgraph import Watched, current_wait_node
 
 if TYPE_CHECKING:
-    from ..durable.storage import Storage
-    from ..durable.writer import Write
+    from ..durable import Storage
+    from ..store import Write
 
-GUARD, USE = "guard", "use"
 
-_KEPT_UNUSED = 30 * DAY
 # A timer may ring a rounding error early, and virtual time would then never get there.
 _MARGIN = 1e-6
 
@@ -65,8 +59,8 @@ class GuardState(Watchable):
         """`until` is the last moment that the head speaks of."""
         if self.storage is None or not self.is_stored() or self.cluster is not None:
             return None
-        expires = self.to_epoch(max(until, self.loop.time())) + _KEPT_UNUSED
-        record = Record(self.owner, GUARD, "", json.dumps(head), None, expires)
+        expires = self.to_epoch(max(until, self.loop.time())) + kinds.GUARD.seconds_kept()
+        record = Record(self.owner, kinds.GUARD, "", json.dumps(head), None, expires)
         return self.storage.writer.write([record, *more])
 
     def to_epoch(self, time: float) -> float:
@@ -141,7 +135,7 @@ async def _load(state: GuardState) -> None:
     async with state.loading:
         if not state.is_loaded and state.storage is not None:
             await state.storage.writer.settled()
-            records = await state.storage.session.read(state.owner, [GUARD, USE])
-            if records and records[0].kind == GUARD:
+            records = await state.storage.session.read(state.owner, [kinds.GUARD, kinds.USE])
+            if records and records[0].kind == kinds.GUARD:
                 state.absorb(json.loads(records[0].data), records[1:])
             state.is_loaded = True

@@ -8,7 +8,7 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any
 
-from supervisors.life import Watchable
+from supervisors.utils import Watchable
 
 from .gate import Gate, Outlook
 from .guard_state import wait_for

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import attrs
 
-from supervisors.policy import check_count, check_seconds
+from supervisors.utils import check_count, check_seconds
 
 from ..base import StoreError
 from .across_nodes import SharedAllowance
@@ -21,7 +21,7 @@ from .guard_state import StatefulGuard, check_guard_name
 from .replies import headers_of, wait_in_headers
 
 if TYPE_CHECKING:
-    from ..durable.writer import Write
+    from ..store import Write
 
 Weight = int | Callable[..., int]
 

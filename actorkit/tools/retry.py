@@ -7,7 +7,9 @@ from typing import Any
 
 import attrs
 
-from supervisors.policy import Backoff, check_choice, check_count, check_seconds, pause_for
+from supervisors import Backoff
+from supervisors.lowlevel import backoff_seconds
+from supervisors.utils import check_choice, check_count, check_seconds
 
 from ..base import Deadlock
 from .breaker import BreakerOpen
@@ -73,5 +75,5 @@ def next_pause(
     asked = diagnosis.retry_after or 0
     if attempts_made >= retry.attempts or (asked and asked >= patience):
         return None
-    pause = max(asked, pause_for(retry.backoff, attempts_made - 1, random))
+    pause = max(asked, backoff_seconds(retry.backoff, attempts_made - 1, random))
     return pause if spent + pause <= retry.deadline else None

@@ -12,17 +12,15 @@ from typing import Any, Generic, TypeVar, cast
 import attrs
 from anyio.lowlevel import checkpoint
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
 from ..base import Loop
-from ..core.current import current_runtime
-from ..core.interceptor import annotate
-from ..core.message import current_priority
-from ..durable.current import cluster_of
+from ..core import annotate, current_priority, current_runtime
+from ..durable import cluster_of
+from ..masking import Scrubber
 from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node
 from .gate import Gate
 from .keyed import Keys, guards_for
-from .secrets import Scrubber
 
 T = TypeVar("T")
 V = TypeVar("V")

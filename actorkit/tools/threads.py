@@ -9,8 +9,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from ..core.current import current_runtime
-from ..core.events import logger
+from ..core import current_runtime, logger
 from ..waitgraph import WaitList, Watched, current_wait_node
 from .attempt import Attempt, Guard, holding, timed_out
 from .exits import raise_exit_as_error

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..core.sigterm import leave_sigterm_to_parent
+from ..core import leave_sigterm_to_parent
 from .exits import raise_exit_as_error
 from .idempotency import CallKey, current_key
 from .semaphore import lent_by_name

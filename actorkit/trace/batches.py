@@ -9,10 +9,9 @@ from typing import Any
 
 from ..base import StoreError
 from ..codec import Json, dumps
-from ..core.events import logger
-from ..durable.kinds import delete_one
-from ..durable.storage import Storage
-from ..durable.store import Change, Record
+from ..core import logger
+from ..durable import Storage
+from ..store import Change, Record, delete_one, kinds
 from . import layout
 from .masks import Masks
 from .spans import Fields, fails_its_run
@@ -44,7 +43,7 @@ class Batches:
 
     def drop_runs(self, runs: Iterable[str]) -> None:
         until = self._storage.runtime.now() + _PURGED_RUNS_ARE_DROPPED_FOR
-        self._purged |= dict.fromkeys(sorted(runs, key=layout.key_of), until)
+        self._purged |= dict.fromkeys(sorted(runs, key=layout.key_of_run), until)
         self._purged = dict(list(self._purged.items())[-_PURGED_RUNS_REMEMBERED:])
 
     def is_dropped(self, span: Fields) -> bool:
@@ -60,17 +59,17 @@ class Batches:
         if len(self._spans) >= _MOST_SPANS or self._bytes > _MOST_BYTES:
             self.write()
 
-    def put(self, kind: str, key: str, data: Json, lasts: float | None = None) -> int:
+    def put(self, kind: kinds.Kind, key: str, data: Json, lasts: float | None = None) -> int:
         return self.put_text(kind, key, dumps(data), lasts)
 
-    def put_text(self, kind: str, key: str, text: str, lasts: float | None = None) -> int:
-        until = self._storage.runtime.now() + (lasts or self._storage.retention.trace)
-        self._changes.append(Record(layout.OWNER, kind, key, text, None, until))
+    def put_text(self, kind: kinds.Kind, key: str, text: str, lasts: float | None = None) -> int:
+        until = self._storage.runtime.now() + (lasts or kind.seconds_kept(self._storage.retention))
+        self._changes.append(Record(kinds.TRACE, kind, key, text, None, until))
         self._bytes += len(text)
         return len(text)
 
     def delete(self, kind: str, key: str) -> None:
-        self._changes.append(delete_one(layout.OWNER, kind, key))
+        self._changes.append(delete_one(kinds.TRACE, kind, key))
 
     def keep(self, span: Fields, field: str, value: Json | Lost, summary: Json = None) -> int:
         """Mask the value, and put it into the span, or beside it. Returns its size."""
@@ -87,10 +86,10 @@ class Batches:
         if len(text) <= LONGEST_INLINE and summary is None:
             span[field] = data
             return len(text)
-        key = f"{layout.key_of(span['run'])}/{span['id']}/{field}"
+        key = f"{layout.key_of_run(span['run'])}/{span['id']}/{field}"
         shown = data if summary is None else self._masks.json(field, summary)
         span[field] = {SUMMARY: brief(shown), "key": key}
-        return self.put_text(layout.VALUE, key, text)
+        return self.put_text(kinds.TRACE_VALUE, key, text)
 
     def write(self) -> None:
         spans, self._spans = self._spans, []
@@ -106,26 +105,26 @@ class Batches:
             self._storage.writer.write(changes).then(partial(self._written, size, len(spans)))
 
     def _sort_out(self, spans: list[Fields]) -> None:
-        groups: defaultdict[tuple[str, str], list[Fields]] = defaultdict(list)
+        groups: defaultdict[tuple[kinds.Kind, str], list[Fields]] = defaultdict(list)
         for span in spans:
             if (run := span.get("run")) is None:
-                groups[layout.EVENTS, ""].append(span)
+                groups[kinds.TRACE_EVENTS, ""].append(span)
                 continue
             if "parent" in span:
-                groups[layout.SPANS, layout.key_of(run)].append(span)
+                groups[kinds.TRACE_SPANS, layout.key_of_run(run)].append(span)
             else:
-                groups[layout.ROOTS, layout.bucket_of(run)].append(span)
+                groups[kinds.TRACE_ROOTS, layout.bucket_of(run)].append(span)
             if "error" in span and fails_its_run(span):
-                self.put(layout.FAILED, layout.key_of(run), run)
+                self.put(kinds.TRACE_FAILED, layout.key_of_run(run), run)
         places = []
         for (kind, key), group in groups.items():
             for start in range(0, len(group), SPANS_IN_A_RECORD):
                 places.append(place := (kind, f"{key}/{self._storage.new_key()}"))
                 self.put(*place, group[start : start + SPANS_IN_A_RECORD])
-            if kind == layout.SPANS:
+            if kind == kinds.TRACE_SPANS:
                 self._add_up(key, group)
         time = layout.key_of_time(self._storage.runtime.now())
-        self.put(layout.BATCH, f"{time}/{self._storage.new_key()}", places)
+        self.put(kinds.TRACE_BATCH, f"{time}/{self._storage.new_key()}", places)
 
     def _add_up(self, run: str, spans: list[Fields]) -> None:
         """The count of the spans, of their errors, and of their tokens."""
@@ -133,7 +132,7 @@ class Batches:
         sums[0] += len(spans)
         sums[1] += sum("failure" in span for span in spans)
         sums[2] += sum(sum(span["tokens"][:2]) for span in spans if "tokens" in span)
-        self.put(layout.TOTALS, key, sums)
+        self.put(kinds.TRACE_TOTALS, key, sums)
         self._totals[run] = key, sums
         if len(self._totals) > _RUNS_REMEMBERED:
             self._totals.popitem(last=False)

@@ -6,11 +6,25 @@ from traceback import StackSummary, TracebackException
 
 import anyio
 
-from ..core.events import summary
+from ..core import summary
 
 _OUR_MODULES = re.compile(r"^(actorkit|supervisors|mailboxes)(\.[a-z_]+)+\.", re.MULTILINE)
 _PACKAGE = Path(__file__).parents[1]
-_OWN_FOLDERS = ("base", "values", "codec", "waitgraph", "core", "durable", "tools", "flow", "trace")
+_OWN_FOLDERS = (
+    "base",
+    "values",
+    "codec",
+    "masking",
+    "waitgraph",
+    "core",
+    "store",
+    "journal",
+    "durable",
+    "actors",
+    "tools",
+    "flow",
+    "trace",
+)
 _MACHINERY = (
     *(str(_PACKAGE / folder) for folder in _OWN_FOLDERS),
     str(Path(anyio.__file__).parent),

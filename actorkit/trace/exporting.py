@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from ..durable.store import LAST_KEY, Record
+from ..store import LAST_KEY, Record, kinds
 from . import layout
 from .reader import TraceRecords
 from .spans import Fields, Span
@@ -29,12 +29,12 @@ async def batches_of(
             yield spans
         return
     if since:
-        async for batches in _pages(shelf, layout.BATCH, layout.key_of_time(since)):
-            for kind, key in (place for batch in batches for place in layout.parse(batch)):
+        async for batches in _pages(shelf, kinds.TRACE_BATCH, layout.key_of_time(since)):
+            for kind, key in (place for batch in batches for place in kinds.parse(batch)):
                 spans = shelf.spans_in(await shelf.read(kind, key, key))
                 yield [it for it in spans if it["start"] + it.get("duration", 0) >= since]
         return
-    for kind in (layout.ROOTS, layout.SPANS, layout.OPEN, layout.EVENTS):
+    for kind in (kinds.TRACE_ROOTS, kinds.TRACE_SPANS, kinds.TRACE_OPEN, kinds.TRACE_EVENTS):
         async for records in _pages(shelf, kind, ""):
             yield shelf.spans_in(records)
 

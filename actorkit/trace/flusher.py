@@ -11,14 +11,11 @@ import anyio
 
 from ..base import StoreError
 from ..codec import dumps
-from ..core.events import Feed
-from ..durable.current import cluster_of
-from ..durable.storage import Storage
-from ..durable.store import DAY
-from ..durable.subject import Subject
-from ..store.pages import Pages
-from . import layout
+from ..core import SinkFeed
+from ..durable import Purger, Storage, Subject, cluster_of
+from ..store import DAY, Pages, kinds
 from .batches import Batches
+from .lineage import lineage_of
 from .live import LiveState
 from .masks import Masks
 from .opened import Open
@@ -46,26 +43,26 @@ class TraceFlusher:
         self.batches = Batches(storage, masks, self._took)
         self.open: dict[Open, None] = {}
         self.live = LiveState(storage.runtime, masks)
-        self._feeds = [Feed(sink, _BATCHES_FOR_A_SINK) for sink in sinks]
+        self._feeds = [SinkFeed(sink, _BATCHES_FOR_A_SINK) for sink in sinks]
         self._statistics, self._day, self._has_counted = Statistics(), self._today(), False
         self._picture_hash, self._pictured_at = 0, -math.inf
         self._scope = anyio.CancelScope()
         self._node = "" if cluster_of(self._runtime) is None else f"/{self._runtime.id}"
         """Each node of a cluster has a picture and sums of its own."""
-        storage.purger.listeners.append(self._forget)
+        storage.runtime.service(Purger).listeners.append(self._forget)
 
     async def load(self) -> None:
         """A trace that is damaged must not keep the actors from running."""
         with suppress(StoreError, LookupError, TypeError, ValueError):
             if self._node:
                 return
-            if record := await self._storage.get(layout.OWNER, layout.STATISTICS, self._day):
-                self._statistics.merge(layout.parse(record))
-            if record := await self._storage.get(layout.OWNER, layout.PICTURE, ""):
-                self.live.remember(layout.parse(record))
-            async for page in Pages(self._storage.session, layout.OWNER, layout.WAITING, list):
-                for dead in (it for it in page if not layout.parse(it)["durable"]):
-                    self.batches.delete(layout.WAITING, dead.key)
+            if record := await self._storage.get(kinds.TRACE, kinds.TRACE_STATISTICS, self._day):
+                self._statistics.merge(kinds.parse(record))
+            if record := await self._storage.get(kinds.TRACE, kinds.TRACE_SNAPSHOT, ""):
+                self.live.remember(kinds.parse(record))
+            async for page in Pages(self._storage.session, kinds.TRACE, kinds.TRACE_WAITING, list):
+                for dead in (it for it in page if not kinds.parse(it)["durable"]):
+                    self.batches.delete(kinds.TRACE_WAITING, dead.key)
 
     def start(self) -> None:
         for feed in self._feeds:
@@ -88,7 +85,7 @@ class TraceFlusher:
         if digest != self._picture_hash or now >= self._pictured_at + SIGN_OF_LIFE:
             self._picture_hash, self._pictured_at = digest, now
             lasts = None if self._node else _PICTURE_LASTS
-            self.batches.put(layout.PICTURE, self._node, picture | {"time": now}, lasts)
+            self.batches.put(kinds.TRACE_SNAPSHOT, self._node, picture | {"time": now}, lasts)
         self.batches.write()
 
     def _forget(self, subject: Subject) -> None:
@@ -99,9 +96,9 @@ class TraceFlusher:
         self._has_counted |= self._statistics.forget(subject)
         self.write_all()
         for inbox in self._runtime.inboxes.values() if subject.runs else ():
-            for turns in inbox.takers:
-                if turns.traced is not None:
-                    turns.traced.restart()
+            for turn_loop in inbox.turn_loops:
+                if lineage := lineage_of(turn_loop):
+                    lineage.restart()
 
     async def _run(self) -> None:
         picture_at = 0.0
@@ -138,7 +135,9 @@ class TraceFlusher:
 
     def _write_sums(self) -> None:
         if self._has_counted:
-            self.batches.put(layout.STATISTICS, self._day + self._node, self._statistics.as_json())
+            self.batches.put(
+                kinds.TRACE_STATISTICS, self._day + self._node, self._statistics.as_json()
+            )
         self._has_counted = False
 
     def _today(self) -> str:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 
 from ..codec import Json
-from ..durable import kinds
-from ..durable.store import Reader, Record, Store
-from ..durable.stored_scratchpad import plain_checkpoints
-from ..store.places import store_at
+from ..durable import plain_checkpoints
+from ..store import Reader, Record, Store, kinds, store_at
 from .reader import NotFound
 
 

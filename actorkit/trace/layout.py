@@ -7,49 +7,19 @@ first span of each run with those of the runs next to it, and the others by run.
 import re
 from functools import lru_cache
 
-from ..durable.kinds import parse as parse
-
-OWNER = "/trace"
-
-ROOTS = "roots"
-"""`bucket/batch`: the first spans of up to 100 runs. `bucket/open/span`: an unfinished one."""
-SPANS = "spans"
-"""`run/batch`: some of a run's other spans."""
-OPEN = "open"
-"""`run/span`: one of those that has not finished."""
-VALUE = "value"
-"""`run/span/field`: what is too long to stand in its span."""
-TOTALS = "totals"
-"""`run/batch`: the sums of a run's other spans, from that batch on."""
-FAILED = "failed"
-"""`run`"""
-EVENTS = "events"
-"""`batch`: what belongs to no run."""
-BATCH = "batch"
-"""`time/batch`: the kinds and keys of the spans that were written together."""
-LETTER = "letter"
-"""`batch`: a dead letter that only its program holds."""
-FEEDBACK = "feedback"
-"""`run/id`"""
-WAITING = "waiting"
-"""A wait for a signal."""
-STATISTICS = "statistics"
-"""`day`"""
-PICTURE = "picture"
-
 DIGITS_OF_A_BUCKET = 2
 
 _SYSTEM = re.compile(r"(\d{1,8})([a-z]{3})")
 
 
-def key_of(run: str) -> str:
+def key_of_run(run: str) -> str:
     """These sort in the order in which the runs began."""
     system, _, serial = run.rpartition("-")
     return f"{_key_of_system(system)}-{serial.zfill(12)}"
 
 
 def bucket_of(run: str) -> str:
-    return key_of(run)[:-DIGITS_OF_A_BUCKET]
+    return key_of_run(run)[:-DIGITS_OF_A_BUCKET]
 
 
 def generation_of(span: str) -> int:

@@ -12,8 +12,7 @@ from typing import Any
 
 from ..base import explicit_name
 from ..codec import Json
-from ..core.class_info import rollback, scratchpad_type_of
-from ..core.turns import Turns
+from ..core import TurnLoop, rollback, scratchpad_type_of
 from ..values import field_names
 from .batches import Batches
 from .spans import Fields
@@ -54,13 +53,13 @@ class Lineage:
         self._cost = self._time = 0.0
         self._threads: dict[str, tuple[Any, Pointer]] | None = None
 
-    def begin(self, turns: Turns, span: Fields, batches: Batches, largest: int) -> None:
+    def begin(self, turn_loop: TurnLoop, span: Fields, batches: Batches, largest: int) -> None:
         self._turns += 1
         self.credit += _BYTES_FOR_A_TURN
         age = span["start"] - self._time
         is_earned = age > _LEAST_SECONDS and self.credit >= self._cost
         if self._last is None or is_earned or self._turns > _MOST_TURNS or age > _MOST_SECONDS:
-            self.store_state(turns, turns.actor.scratchpad, span, batches, largest)
+            self.store_state(turn_loop, turn_loop.actor.scratchpad, span, batches, largest)
         else:
             span["after"] = self._last
 
@@ -69,18 +68,18 @@ class Lineage:
         self._time = -math.inf
 
     def store_state(
-        self, turns: Turns, scratchpad: object, span: Fields, batches: Batches, largest: int
+        self, turn_loop: TurnLoop, scratchpad: object, span: Fields, batches: Batches, largest: int
     ) -> None:
         def write() -> Json:
-            return CODEC.encode(scratchpad, scratchpad_type_of(turns.actor), "the scratchpad")
+            return CODEC.encode(scratchpad, scratchpad_type_of(turn_loop.actor), "the scratchpad")
 
         state = exact(scratchpad, write, largest)
         self._cost = batches.keep(span, "state", state)
         if isinstance(state, Lost):  # The next try would be as dear, and fail as well.
             self._cost = _BYTES_FOR_A_TURN * _MOST_TURNS
-        if (version := turns.actor._actorkit_class_info.version) > 1:
+        if (version := turn_loop.actor._actorkit_class_info.version) > 1:
             span["version"] = version
-        if getattr(turns.inbox, "family", None) is not None:
+        if getattr(turn_loop.inbox, "family", None) is not None:
             span["member"] = True
         self.credit, self._turns, self._time = 0, 0, span["start"]
         self._threads = None
@@ -132,3 +131,9 @@ def _common_start(old: tuple[Any, ...], new: tuple[Any, ...]) -> int:
         return len(old)
     pairs = enumerate(zip(old, new, strict=False))
     return next((place for place, (was, now) in pairs if was != now), len(new))
+
+
+def lineage_of(turn_loop: TurnLoop | None) -> Lineage | None:
+    """None until the actor's first traced turn."""
+    state = None if turn_loop is None else turn_loop.interceptor_state
+    return state if isinstance(state, Lineage) else None

@@ -8,16 +8,12 @@ from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
-from supervisors.branch import Branch
-from supervisors.node import Node
+from supervisors.lowlevel import Node, SupervisorNode
 
+from ..actors import kind_of, state_of
 from ..base import awaiting_frames
-from ..core.cell import Cell
-from ..core.events import CYCLE_GAP
-from ..core.runtime import Runtime
-from ..core.supervised import Supervised
-from ..core.tree import kind_of, state_of
-from ..durable.subject import Subject
+from ..core import CYCLE_SEPARATOR, ActorCell, Runtime, SupervisedNode
+from ..durable import Subject
 from ..waitgraph import (
     LIBRARIES,
     Wait,
@@ -26,6 +22,7 @@ from ..waitgraph import (
     line_of_wait,
     unsupervised_waits,
 )
+from .lineage import lineage_of
 from .masks import Masks
 from .opened import Open
 from .spans import CALLS, Fields
@@ -91,7 +88,7 @@ class LiveState:
         self._deadlocks = deque(_deadlocks_without(self._deadlocks, subject), maxlen=_MOST_LISTED)
 
     def saw_deadlock(self, span: Fields) -> None:
-        cycle = span.get("text", "").split(CYCLE_GAP)
+        cycle = span.get("text", "").split(CYCLE_SEPARATOR)
         self._deadlocks.append(
             {"time": span["start"], "run": span.get("run"), "cycle": cycle, "text": span["error"]}
         )
@@ -106,7 +103,7 @@ class LiveState:
         nodes = list(islice(self._below(self._runtime.root), _MOST_NODES))
         rows = {node.path: self._row(node, calls) for node in nodes}
         gone = (self._stopped | self._failed).items()
-        rosters = (node.wait_node.roster for node in nodes if isinstance(node, Supervised))
+        rosters = (node.wait_node.roster for node in nodes if isinstance(node, SupervisedNode))
         waits = (wait for roster in (unsupervised_waits(loop), *rosters) for wait in roster)
         semaphores = sorted(map(_semaphore, loop.semaphores), key=lambda it: -it["waiting"])
         return {
@@ -129,10 +126,14 @@ class LiveState:
 
     def _below(self, node: Node) -> Iterator[Node]:
         """Of a crowd, only the first and those that are at work."""
-        branch = node.children if isinstance(node, Cell) else node
-        children = list(branch.children.values()) if isinstance(branch, Branch) else []
+        branch = node.children if isinstance(node, ActorCell) else node
+        children = list(branch.children.values()) if isinstance(branch, SupervisorNode) else []
         rest = children[_MOST_IDLE_CHILDREN:]
-        busy = [each for each in rest if isinstance(each, Cell) and each.turns.message is not None]
+        busy = [
+            each
+            for each in rest
+            if isinstance(each, ActorCell) and each.turn_loop.message is not None
+        ]
         self._omitted += len(rest) - len(busy)
         for child in (*children[:_MOST_IDLE_CHILDREN], *busy):
             yield child
@@ -140,7 +141,10 @@ class LiveState:
 
     def _row(self, node: Node, calls: dict[str, list[Row]]) -> Row:
         runtime, path = self._runtime, node.path
-        inbox, turns = runtime.inboxes.get(path), node.turns if isinstance(node, Cell) else None
+        inbox, turn_loop = (
+            runtime.inboxes.get(path),
+            node.turn_loop if isinstance(node, ActorCell) else None,
+        )
         row: Row = {"path": path, "kind": kind_of(runtime, node), "state": state_of(node)}
         row |= {"restarts": node.restarts, "queued": 0 if inbox is None else len(inbox.mailbox)}
         more = {"error": self._failed.get(path, {}).get("error"), "calls": calls.get(path)}
@@ -148,12 +152,12 @@ class LiveState:
             budget = node.parent.policy.budget
             more["restart_budget"] = [budget.restarts, budget.within]
         more |= _of_an_actor(node)
-        if turns is not None and turns.message is not None:
-            more["handling"] = turns.message.handler.name
-            if (opened := turns.traced and turns.traced.open) is not None:
+        if turn_loop is not None and turn_loop.message is not None:
+            more["handling"] = turn_loop.message.handler.name
+            if (lineage := lineage_of(turn_loop)) and (opened := lineage.open):
                 more |= {"since": opened.span["start"], "run": opened.span["run"]}
-            if runtime.loop.time() - turns.began > _SLOW:
-                more["at"] = _line_of(turns.wait_node)
+            if runtime.loop.time() - turn_loop.began > _SLOW:
+                more["at"] = _line_of(turn_loop.wait_node)
         return row | {name: value for name, value in more.items() if value}
 
     def _wait(self, wait: Wait) -> Row:
@@ -196,10 +200,13 @@ def _deadlocks_without(deadlocks: Iterable[Row], subject: Subject) -> list[Row]:
 
 
 def _of_an_actor(node: Node) -> Row:
-    if not isinstance(node, Cell):
+    if not isinstance(node, ActorCell):
         return {}
-    turns = node.turns
-    facts = {"durable": turns.inbox.durable, "budget": turns.traced and turns.traced.budget}
+    turn_loop = node.turn_loop
+    facts = {
+        "durable": turn_loop.inbox.durable,
+        "budget": (lineage := lineage_of(turn_loop)) and lineage.budget,
+    }
     return {name: value for name, value in facts.items() if value}
 
 

@@ -9,20 +9,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from supervisors.urls import MASK
+from supervisors.utils import MASK
 
 from ..base import Loop
 from ..codec import TAG, TAGGED, Json
-from ..core.credentials import (
+from ..core import logger
+from ..masking import (
     MOST_NESTING,
+    Scrubber,
     has_quotes,
     is_secret_name,
+    json_spellings,
     mask_by_form,
     may_have_secret_fields,
+    replace_fields,
 )
-from ..core.embedded_fields import replace_fields
-from ..core.events import logger
-from ..tools.secrets import Scrubber, json_spellings
 from ..tracing import Redact
 
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")

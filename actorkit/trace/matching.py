@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from supervisors.urls import MASK
+from supervisors.utils import MASK
 
 from ..codec import Json
 

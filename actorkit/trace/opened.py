@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..codec import Json, dumps
-from ..durable.store import DAY
+from ..store import kinds
 from . import layout
 from .batches import Batches
 from .spans import Fields
 from .values import Lost, untagged
-
-_A_WAIT_IS_LISTED = 400 * DAY
 
 
 class Open:
@@ -48,16 +46,16 @@ class Open:
 
     def list_wait(self, batches: Batches) -> None:
         if not batches.is_dropped(self.span):
-            batches.put(layout.WAITING, self._wait_key(), self.span, _A_WAIT_IS_LISTED)
+            batches.put(kinds.TRACE_WAITING, self._wait_key(), self.span)
 
     def unlist_wait(self, batches: Batches) -> None:
-        batches.delete(layout.WAITING, self._wait_key())
+        batches.delete(kinds.TRACE_WAITING, self._wait_key())
 
-    def _place(self) -> tuple[str, str]:
+    def _place(self) -> tuple[kinds.Kind, str]:
         run, id = self.span["run"], self.span["id"]
         if "parent" in self.span:
-            return layout.OPEN, f"{layout.key_of(run)}/{id}"
-        return layout.ROOTS, f"{layout.bucket_of(run)}/open/{id}"
+            return kinds.TRACE_OPEN, f"{layout.key_of_run(run)}/{id}"
+        return kinds.TRACE_ROOTS, f"{layout.bucket_of(run)}/open/{id}"
 
     def _wait_key(self) -> str:
         """The same when a durable turn runs again."""

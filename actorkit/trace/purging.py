@@ -12,18 +12,21 @@ from contextlib import suppress
 import attrs
 
 from ..codec import Json, dumps
-from ..durable.kinds import delete_one, reading
-from ..durable.revising import PAGE_SIZE, revise
-from ..durable.storage import Storage
-from ..durable.store import Change, Conflict, Delete, Expect, Record
-from ..durable.subject import Subject
+from ..durable import PAGE_SIZE, Purger, Storage, Subject, revise
+from ..store import Change, Conflict, Delete, Expect, Record, delete_one, kinds, reading
 from . import layout
 from .live import picture_without
 from .spans import Fields
 from .statistics import Statistics
 
 _RUNS_AT_ONCE = 2000
-_KEYED_BY_RUN = (layout.SPANS, layout.OPEN, layout.VALUE, layout.TOTALS, layout.FEEDBACK)
+_KEYED_BY_RUN = (
+    kinds.TRACE_SPANS,
+    kinds.TRACE_OPEN,
+    kinds.TRACE_VALUE,
+    kinds.TRACE_TOTALS,
+    kinds.TRACE_FEEDBACK,
+)
 # `actor` is the actor for which code outside the actors has used memory. `agent` is in feedback.
 _PATH_FIELDS = ("path", "to", "actor", "agent")
 _TEXT_FIELDS = ("name", "error", "text", "traceback")
@@ -42,7 +45,7 @@ class _TracePurge:
 
     async def run(self) -> None:
         runs: set[str] = set()
-        for kind in (layout.ROOTS, layout.SPANS, layout.OPEN):
+        for kind in (kinds.TRACE_ROOTS, kinds.TRACE_SPANS, kinds.TRACE_OPEN):
             first = ""
             while page := await self._read(kind, first):
                 first = f"{page[-1].key}\x01"
@@ -52,19 +55,21 @@ class _TracePurge:
                     runs = set()
         await self._delete_runs(runs)
         # These can outlive the spans of their run.
-        for kind in (layout.WAITING, layout.LETTER, layout.FEEDBACK):
+        for kind in (kinds.TRACE_WAITING, kinds.TRACE_LETTER, kinds.TRACE_FEEDBACK):
             await self._edit(kind, lambda fields: None if self._is_theirs(fields) else fields)
-        await self._edit(layout.EVENTS, self._other_events)
-        await self._edit(layout.PICTURE, lambda picture: picture_without(picture, self._subject))
-        await self._edit(layout.STATISTICS, self._other_sums)
+        await self._edit(kinds.TRACE_EVENTS, self._other_events)
+        await self._edit(
+            kinds.TRACE_SNAPSHOT, lambda picture: picture_without(picture, self._subject)
+        )
+        await self._edit(kinds.TRACE_STATISTICS, self._other_sums)
 
     async def _read(self, kind: str, first: str) -> list[Record]:
-        return await self._storage.session.read(layout.OWNER, [kind], first, limit=PAGE_SIZE)
+        return await self._storage.session.read(kinds.TRACE, [kind], first, limit=PAGE_SIZE)
 
     def _runs_in(self, record: Record) -> list[str]:
         if not any(needle in record.data for needle in self._needles):
             return []
-        return [span["run"] for span in layout.parse(record) if self._is_theirs(span)]
+        return [span["run"] for span in kinds.parse(record) if self._is_theirs(span)]
 
     def _is_theirs(self, fields: Fields) -> bool:
         is_own = any(self._subject.owns(fields.get(name)) for name in _PATH_FIELDS)
@@ -74,10 +79,10 @@ class _TracePurge:
         if not runs:
             return
         # Some of the runs may still be going on in other actors.
-        await self._storage.purger.forget_everywhere(
+        await self._storage.runtime.service(Purger).forget_everywhere(
             attrs.evolve(self._subject, runs=frozenset(runs))
         )
-        for kind in (layout.WAITING, layout.LETTER):
+        for kind in (kinds.TRACE_WAITING, kinds.TRACE_LETTER):
             await self._edit(kind, lambda fields: None if fields.get("run") in runs else fields)
         buckets: defaultdict[str, set[str]] = defaultdict(set)
         for run in runs:
@@ -88,13 +93,15 @@ class _TracePurge:
     async def _delete_from_bucket(self, bucket: str, runs: Collection[str]) -> None:
         """In one transaction, because a run is found only through the subject's spans in it."""
         changes: list[Change] = []
-        for key in map(layout.key_of, runs):
-            changes += [Delete(layout.OWNER, kind, *layout.below(key)) for kind in _KEYED_BY_RUN]
-            changes.append(delete_one(layout.OWNER, layout.FAILED, key))
+        for key in map(layout.key_of_run, runs):
+            changes += [Delete(kinds.TRACE, kind, *layout.below(key)) for kind in _KEYED_BY_RUN]
+            changes.append(delete_one(kinds.TRACE, kinds.TRACE_FAILED, key))
         session = self._storage.session
         while True:
             roots: list[Change] = []
-            for record in await session.read(layout.OWNER, [layout.ROOTS], *layout.below(bucket)):
+            for record in await session.read(
+                kinds.TRACE, [kinds.TRACE_ROOTS], *layout.below(bucket)
+            ):
                 edited = _edited(
                     record, lambda spans: [it for it in spans if it["run"] not in runs]
                 )
@@ -115,12 +122,12 @@ class _TracePurge:
         return statistics.as_json() if statistics.forget(self._subject) else sums
 
     async def _edit(self, kind: str, edit: Callable[[Json], Json]) -> None:
-        await revise(self._storage, layout.OWNER, kind, lambda record: _edited(record, edit))
+        await revise(self._storage, kinds.TRACE, kind, lambda record: _edited(record, edit))
 
 
 def _edited(record: Record, edit: Callable[[Json], Json]) -> list[Change]:
     """`edit` returns the record's new content. If that is empty, the record is deleted."""
-    old = layout.parse(record)
+    old = kinds.parse(record)
     if (new := edit(old)) == old:
         return []
     return [record._replace(data=dumps(new)) if new else delete_one(*record[:3])]

@@ -8,17 +8,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
+from ..actors import System
 from ..base import stored_as
 from ..codec import Json
-from ..core.current import system_time
-from ..core.system import System
-from ..durable import kinds
-from ..durable.current import storage_for
-from ..durable.kinds import reading
-from ..durable.store import LAST_KEY, OPENING, Reader, Record, Store
-from ..store.places import store_at
+from ..core import system_time
+from ..durable import storage_for
+from ..store import LAST_KEY, OPENING, Reader, Record, Store, kinds, reading, store_at
 from . import layout
 from .flusher import SIGN_OF_LIFE
 from .live import together
@@ -113,8 +110,8 @@ class TraceRecords:
 
     async def look(self) -> None:
         found = await self.reader.read(OPENING[0], [OPENING[1]], OPENING[2], OPENING[2])
-        self.opening = layout.parse(found[0]) if found else {"closed": True, "generation": 0}
-        self.picture = await self.get(layout.PICTURE, "")
+        self.opening = kinds.parse(found[0]) if found else {"closed": True, "generation": 0}
+        self.picture = await self.get(kinds.TRACE_SNAPSHOT, "")
         with reading("the system"):
             self.state = self._state()
             if self.opening.get("cluster"):
@@ -124,10 +121,10 @@ class TraceRecords:
         return span_from(span, self.opening.get("id", ""))
 
     async def read(self, kind: str, first: str, last: str, **options: Any) -> list[Record]:
-        return await self.reader.read(layout.OWNER, [kind], first, last, **options)
+        return await self.reader.read(kinds.TRACE, [kind], first, last, **options)
 
     async def get(self, kind: str, key: str) -> Json:
-        return next(map(layout.parse, await self.read(kind, key, key)), None)
+        return next(map(kinds.parse, await self.read(kind, key, key)), None)
 
     async def runs(
         self, limit: int, before: str | None, failed: bool, actor: str | None
@@ -148,23 +145,25 @@ class TraceRecords:
         return found, before
 
     async def feedback(self, run: str) -> list[Json]:
-        found = await self.read(layout.FEEDBACK, *layout.below(layout.key_of(run)), limit=100)
-        return list(map(layout.parse, found))
+        found = await self.read(
+            kinds.TRACE_FEEDBACK, *layout.below(layout.key_of_run(run)), limit=100
+        )
+        return list(map(kinds.parse, found))
 
     async def run(self, id: str) -> Run:
         return await self._run_of(await self._roots_of(id))
 
     async def spans(self, run: str, after: str | None) -> tuple[list[Fields], str | None]:
         """A page, in the order in which they ended. The first has those that have not."""
-        first, last = layout.below(layout.key_of(run))
+        first, last = layout.below(layout.key_of_run(run))
         spans: list[Fields] = []
         if after is None:
             spans += await self._roots_of(run)
             spans += self.spans_in(
-                await self.read(layout.OPEN, first, last, limit=_SPANS_IN_A_PAGE)
+                await self.read(kinds.TRACE_OPEN, first, last, limit=_SPANS_IN_A_PAGE)
             )
         start, count = first if after is None else f"{first}{after}\x01", 0
-        while records := await self.read(layout.SPANS, start, last, limit=_RECORDS_AT_ONCE):
+        while records := await self.read(kinds.TRACE_SPANS, start, last, limit=_RECORDS_AT_ONCE):
             for record in records:
                 if count >= _SPANS_IN_A_PAGE:
                     return spans, start[len(first) : -1]
@@ -182,7 +181,7 @@ class TraceRecords:
         return spans
 
     def spans_in(self, records: list[Record]) -> list[Fields]:
-        spans = [span for record in records for span in layout.parse(record)]
+        spans = [span for record in records for span in kinds.parse(record)]
         for span in spans:
             if span.get("outcome") == "running":
                 if self.is_alive(span["id"]):
@@ -202,24 +201,24 @@ class TraceRecords:
         self, before: str | None, failed: bool, ends_a_bucket: bool = False
     ) -> dict[str, list[Fields]]:
         """The next few runs, the newest first, each with its first span of each attempt."""
-        bound = LAST_KEY if before is None else layout.key_of(before)
+        bound = LAST_KEY if before is None else layout.key_of_run(before)
         if failed:
-            records = await self.read(layout.FAILED, "", bound, limit=11, backwards=True)
-            ids = [layout.parse(each) for each in records if each.key != bound]
+            records = await self.read(kinds.TRACE_FAILED, "", bound, limit=11, backwards=True)
+            ids = [kinds.parse(each) for each in records if each.key != bound]
             buckets = {key: await self._bucket(key) for key in {*map(layout.bucket_of, ids)}}
             return {id: buckets[layout.bucket_of(id)].get(id, []) for id in ids}
         last = bound if before is None else layout.bucket_of(before)
         if before is not None and not ends_a_bucket:
             last = layout.below(last)[1]
-        while newest := await self.read(layout.ROOTS, "", last, limit=1, backwards=True):
+        while newest := await self.read(kinds.TRACE_ROOTS, "", last, limit=1, backwards=True):
             runs = await self._bucket(last := newest[0].key.partition("/")[0])
-            if ids := [id for id in runs if layout.key_of(id) < bound]:
-                return {id: runs[id] for id in sorted(ids, key=layout.key_of, reverse=True)}
+            if ids := [id for id in runs if layout.key_of_run(id) < bound]:
+                return {id: runs[id] for id in sorted(ids, key=layout.key_of_run, reverse=True)}
         return {}
 
     async def _bucket(self, key: str) -> dict[str, list[Fields]]:
         runs: dict[str, list[Fields]] = {}
-        spans = self.spans_in(await self.read(layout.ROOTS, *layout.below(key)))
+        spans = self.spans_in(await self.read(kinds.TRACE_ROOTS, *layout.below(key)))
         for span in sorted(spans, key=lambda each: each["start"]):
             runs.setdefault(span["run"], []).append(span)
         return runs
@@ -231,15 +230,15 @@ class TraceRecords:
         return roots
 
     async def _run_of(self, roots: list[Fields]) -> Run:
-        last, key = roots[-1], layout.key_of(roots[0]["run"])
-        totals = map(layout.parse, await self.read(layout.TOTALS, *layout.below(key)))
+        last, key = roots[-1], layout.key_of_run(roots[0]["run"])
+        totals = map(kinds.parse, await self.read(kinds.TRACE_TOTALS, *layout.below(key)))
         own = [
             len(roots),
             sum("failure" in each for each in roots),
             sum(last.get("tokens", [0])[:2]),
         ]
         spans, errors, tokens = map(sum, zip(own, *totals, strict=True))
-        unfinished = await self.read(layout.OPEN, *layout.below(key), limit=1, backwards=True)
+        unfinished = await self.read(kinds.TRACE_OPEN, *layout.below(key), limit=1, backwards=True)
         goes_on = any(each["outcome"] == "running" for each in self.spans_in(unfinished))
         return Run(
             id=last["run"],
@@ -250,7 +249,7 @@ class TraceRecords:
             input=untagged(last.get("input")),
             outcome="running" if goes_on else last["outcome"],
             error=last.get("error"),
-            failed=await self.get(layout.FAILED, key) is not None,
+            failed=await self.get(kinds.TRACE_FAILED, key) is not None,
             spans=spans,
             errors=errors,
             tokens=tokens,
@@ -260,19 +259,21 @@ class TraceRecords:
     async def _look_at_the_cluster(self) -> None:
         """The picture is those of all the nodes together, or else of the last one."""
         for record in await self.reader.read(kinds.CLUSTER, [kinds.BEAT]):
-            beat = layout.parse(record)
+            beat = kinds.parse(record)
             state = "unknown" if self.now - beat["time"] > beat["lease"] / 2 + 1 else "alive"
             self.nodes[record.key] = {"host": beat["host"], "pid": beat["pid"], "state": state}
         states = {node["state"] for node in self.nodes.values()}
         self.state = "running" if "alive" in states else "silent" if states else "closed"
         pictures = {
-            name: it for name in self.nodes if (it := await self.get(layout.PICTURE, f"/{name}"))
+            name: it
+            for name in self.nodes
+            if (it := await self.get(kinds.TRACE_SNAPSHOT, f"/{name}"))
         }
         if not pictures and (
-            old := await self.read(layout.PICTURE, "/", "0", limit=100, backwards=True)
+            old := await self.read(kinds.TRACE_SNAPSHOT, "/", "0", limit=100, backwards=True)
         ):
             last = max(old, key=lambda record: record.expires or 0)
-            pictures = {last.key[1:]: layout.parse(last)}
+            pictures = {last.key[1:]: kinds.parse(last)}
         self.picture = together(pictures)
 
     def _state(self) -> str:

@@ -10,25 +10,32 @@ from functools import partial
 from types import GenericAlias
 from typing import Any, TypeVar
 
-from supervisors.node import Node
+from supervisors.lowlevel import Node
 
 from ..codec import Json, chunk_type, encode_arguments, encode_error, result_type
-from ..core.events import DeadLetter, Event
-from ..core.interceptor import Effect, Interceptor, Opening, wait_reason
-from ..core.message import Message, current_turn
-from ..core.runtime import Runtime
-from ..core.stream import Chunks
-from ..core.turns import Turns
-from ..durable.current import storage_for
-from ..durable.storage import Storage
-from ..tools.classifier import classify
+from ..core import (
+    Chunks,
+    DeadLetter,
+    Effect,
+    Event,
+    Interceptor,
+    Message,
+    OpenStream,
+    Runtime,
+    TurnLoop,
+    current_turn_loop,
+    wait_reason,
+)
+from ..durable import Storage, StoredMessage, storage_for
+from ..journal import will_run_again
+from ..store import kinds
+from ..tools import classify
 from ..tracing import Tracing
 from ..values import is_record
 from ..waitgraph import current_wait_node
-from . import layout
 from .errors import error_text, traceback_of
 from .flusher import TraceFlusher
-from .lineage import Lineage
+from .lineage import Lineage, lineage_of
 from .masks import Masks
 from .opened import Open
 from .spans import CALLS, Fields
@@ -49,7 +56,7 @@ _current_call: ContextVar[Open | None] = ContextVar("actorkit.current_call", def
 async def start_recording(runtime: Runtime, tracing: Tracing) -> None:
     recorder = Recorder(storage_for(runtime, "a trace"), tracing)
     await recorder.flusher.load()
-    runtime.attach(recorder)
+    runtime.set_interceptor(recorder)
 
 
 class Recorder(Interceptor):
@@ -73,32 +80,37 @@ class Recorder(Interceptor):
     def hide(self, secrets: Sequence[str]) -> None:
         self.masks.hide(secrets)
 
-    def turn_began(self, turns: Turns, message: Message, arguments: Any = None) -> None:
-        lineage: Lineage | None = turns.traced
+    def turn_began(self, turn_loop: TurnLoop, message: Message) -> None:
+        lineage = lineage_of(turn_loop)
         if lineage is not None and lineage.open is not None:  # The store held it back.
             self._finish(lineage.open, "suspended")
-        if lineage is None or lineage.actor is not turns.actor:
-            lineage = turns.traced = Lineage(turns.actor)
+        if lineage is None or lineage.actor is not turn_loop.actor:
+            lineage = turn_loop.interceptor_state = Lineage(turn_loop.actor)
         call = message.args, message.kwargs
         if not any(call):
             arguments = None
-        elif arguments is None:
+        elif isinstance(message.reply, StoredMessage):  # A durable actor has encoded them already.
+            encoded = message.reply.record.arguments
+            arguments = exact(encoded, lambda: encoded, self._largest)
+        else:
             write = partial(encode_arguments, CODEC, "an argument", message.handler.function, call)
             given = arguments_of(Effect("ask", "", message.handler.function, *call, to=""))
             arguments = exact(given, write, self._largest)
-        else:
-            arguments = exact(arguments, lambda: arguments, self._largest)
-        span = self._span_of(turns.path, turns.inbox.path, message)
+        span = self._span_of(turn_loop.path, turn_loop.inbox.path, message)
         lineage.open = opened = Open(span, self._clock(), arguments)
         self._open[opened] = None
-        lineage.begin(turns, span, self._batches, self._largest)
+        lineage.begin(turn_loop, span, self._batches, self._largest)
 
-    def turn_ended(self, turns: Turns, message: Message, outcome: str, value: object) -> None:
-        lineage: Lineage | None = turns.traced
+    def turn_ended(
+        self, turn_loop: TurnLoop, message: Message, outcome: str, value: object
+    ) -> None:
+        lineage = lineage_of(turn_loop)
         if outcome != "returned":
             self._failed.append(message.serial)
         if lineage is None or (opened := lineage.open) is None:  # It failed without running.
-            opened = Open(self._span_of(turns.path, turns.inbox.path, message), self._clock(), None)
+            opened = Open(
+                self._span_of(turn_loop.path, turn_loop.inbox.path, message), self._clock(), None
+            )
             return self._fail(opened, outcome, value)
         lineage.open, span = None, opened.span
         if opened.notes:
@@ -107,12 +119,12 @@ class Recorder(Interceptor):
             if value is not None:
                 lineage.credit += self._batches.keep(span, "output", shown(value, self._largest))
             self._finish(opened, outcome)
-        elif outcome == "stopped" and turns.inbox.durable:
+        elif outcome == "stopped" and turn_loop.inbox.durable:
             self._finish(opened, "suspended")
         else:
             if outcome == "crashed" and span.pop("after", None):
-                before = turns.checkpoints.latest()
-                lineage.store_state(turns, before, span, self._batches, self._largest)
+                before = turn_loop.checkpoints.latest()
+                lineage.store_state(turn_loop, before, span, self._batches, self._largest)
             self._fail(opened, outcome, value)
         lineage.end(span, outcome in message.handler.commits_if)
 
@@ -131,7 +143,7 @@ class Recorder(Interceptor):
         return value
 
     @asynccontextmanager
-    async def stream(self, effect: Effect, opening: Opening) -> AsyncIterator[Chunks[Any]]:
+    async def stream(self, effect: Effect, opening: OpenStream) -> AsyncIterator[Chunks[Any]]:
         call, heard = self._begin(effect), None
         try:
             async with opening() as live:
@@ -163,8 +175,8 @@ class Recorder(Interceptor):
         if "tokens" in facts and (earlier := opened.span.get("tokens")):  # Of a failed attempt.
             facts = {"tokens": [sum(pair) for pair in zip(earlier, facts["tokens"], strict=True)]}
         opened.span.update(facts)
-        if "budget" in facts and (turns := _current_turns()) is not None:
-            turns.traced.budget = facts["budget"]
+        if "budget" in facts and (lineage := lineage_of(current_turn_loop())):
+            lineage.budget = facts["budget"]
 
     def retrying(self, error: Exception, seconds: float) -> None:
         if (call := self._place()[1]) is not None:
@@ -195,7 +207,7 @@ class Recorder(Interceptor):
     def dead_letter_added(self, letter: DeadLetter, message: Message, is_stored: bool) -> None:
         span, call = self._span_of(letter.path, letter.path, message), (letter.args, letter.kwargs)
         given = glimpse(arguments_of(Effect("tell", "", message.handler.function, *call, to="")))
-        if message.taker is None and message.serial not in self._failed:
+        if message.consumer is None and message.serial not in self._failed:
             self._fail(Open(span, self._clock(), given), "undelivered", letter.error)
         if not is_stored:
             fields = {"id": letter.id, "time": letter.time, "path": letter.path, "run": span["run"]}
@@ -204,7 +216,7 @@ class Recorder(Interceptor):
                 "arguments": brief(self.masks.json("input", given)),
             }
             fields["error"] = self._cut("error", error_text(letter.error))
-            self._batches.put(layout.LETTER, self._storage.new_key(), fields)
+            self._batches.put(kinds.TRACE_LETTER, self._storage.new_key(), fields)
 
     def _span_of(self, path: str, address: str, message: Message) -> Fields:
         runtime, origin = self._runtime, message.origin
@@ -235,36 +247,36 @@ class Recorder(Interceptor):
 
     def _place(self) -> tuple[Open | None, Open | None]:
         """The caller's turn and call. A child inherits the context of the call that started it."""
-        turns, call = _current_turns(), _current_call.get()
-        is_ours = turns is not None and turns.runtime is self._runtime and turns.traced is not None
-        turn = turns.traced.open if turns is not None and is_ours else None
+        turn_loop, call = current_turn_loop(), _current_call.get()
+        is_ours = turn_loop is not None and turn_loop.runtime is self._runtime
+        turn = lineage.open if is_ours and (lineage := lineage_of(turn_loop)) else None
         is_within = call in self._open and call is not None and turn in (None, call.turn)
         return turn, call if is_within else None
 
     def _begin(self, effect: Effect) -> Open:
         turn, outer = self._place()
         span = self._child_of(outer or turn, effect.kind, effect.name)
-        call, turns = Open(span, self._clock(), None), _current_turns()
+        call, turn_loop = Open(span, self._clock(), None), current_turn_loop()
         call.turn, call.parent = turn or (outer and outer.turn), outer
         if effect.to is not None:
             span["to"] = effect.to
         if effect.delay:
             span["delay"] = effect.delay
-        if turns is not None and current_wait_node() is not turns.wait_node:
+        if turn_loop is not None and current_wait_node() is not turn_loop.wait_node:
             span["beside"] = True
         if effect.kind == "model":
             [request] = effect.args
             call.summary = glimpse([each.text for each in request.messages[-1:]])
             call.summary = call.summary[0] if call.summary else ""
             call.input = Lost(None, _NOT_IN_A_TURN)
-            if turn is not None and turns is not None:
-                call.input = turns.traced.request(request, span, self._largest)
+            if turn is not None and (lineage := lineage_of(turn_loop)):
+                call.input = lineage.request(request, span, self._largest)
         elif turn is None:
             call.input = Lost(glimpse(arguments_of(effect)), _NOT_IN_A_TURN)
         else:
             call.input = shown(arguments_of(effect), self._largest)
-        if effect.kind == "wait" and turns is not None:
-            span |= _about_a_wait(effect, turns, self.masks)
+        if effect.kind == "wait" and turn_loop is not None:
+            span |= _about_a_wait(effect, turn_loop, self.masks)
         self._open[call] = None
         return call
 
@@ -288,13 +300,13 @@ class Recorder(Interceptor):
         if data is None:
             data = exact(value, lambda: CODEC.encode(value, kind(), "it"), self._largest)
         size = self._batches.keep(call.span, "output", data, _gist_of(call, value, self.masks))
-        if (turns := _current_turns()) is not None and turns.traced is not None:
-            turns.traced.credit += size
+        if lineage := lineage_of(current_turn_loop()):
+            lineage.credit += size
 
     def _call_failed(self, call: Open, error: BaseException) -> None:
-        turns = _current_turns()
+        turn_loop = current_turn_loop()
         if not isinstance(error, Exception):
-            return self._finish(call, "cancelled", turns is not None and turns.will_run_again())
+            return self._finish(call, "cancelled", will_run_again(turn_loop))
         self._runtime.loop.scrub(error)
         if call.turn is not None and call.parent is None:
             raised = exact(None, partial(encode_error, CODEC, error), self._largest)
@@ -341,11 +353,6 @@ def result_type_of(effect: Effect) -> Any:
     return result_type(effect.function)
 
 
-def _current_turns() -> Turns | None:
-    message = current_turn.get()
-    return None if message is None else message.taker
-
-
 def _gist_of(call: Open, reply: Any, masks: Masks) -> str | None:
     if call.span["kind"] != "model":
         return None
@@ -353,10 +360,10 @@ def _gist_of(call: Open, reply: Any, masks: Masks) -> str | None:
     return " ".join([reply.text, *calls]).strip()
 
 
-def _about_a_wait(effect: Effect, turns: Turns, masks: Masks) -> Fields:
+def _about_a_wait(effect: Effect, turn_loop: TurnLoop, masks: Masks) -> Fields:
     """What another process needs in order to answer it."""
     id = exact(None, partial(CODEC.encode, effect.kwargs["id"], Any, "the id"), 1000)
-    about = {"durable": turns.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
+    about = {"durable": turn_loop.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
     if not isinstance(id, Lost) and masks.json("id", id) == id:
         about["signal_id"] = id
     if isinstance(effect.returns, type) and is_record(effect.returns):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..codec import Json
-from . import layout
+from ..store import kinds
 from .spans import Fields, Span, span_from
 from .timeline import in_order
 from .values import SUMMARY
@@ -107,6 +107,6 @@ async def fill_in(shelf: TraceRecords, span: Fields, fields: tuple[str, ...] = _
     for field in fields:
         value: Json = span.get(field)
         if is_lost(value) and "key" in value:
-            found = await shelf.read(layout.VALUE, value["key"], value["key"])
+            found = await shelf.read(kinds.TRACE_VALUE, value["key"], value["key"])
             gone = {SUMMARY: value[SUMMARY], "lost": "it has passed its retention"}
-            span[field] = layout.parse(found[0]) if found else gone
+            span[field] = kinds.parse(found[0]) if found else gone

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint
 
-from supervisors.life import current_life
+from supervisors.lowlevel import current_incarnation
 
 from ..base import DataError
 from ..codec import Json, decode_error
-from ..core.handlers import declaration_of
-from ..core.interceptor import Effect, Interceptor, Opening
-from ..core.message import Message, current_turn
-from ..core.runtime import Runtime
-from ..core.stream import Chunks
-from ..core.system_codec import codec_for
-from ..core.turns import Turns
+from ..core import (
+    Chunks,
+    Effect,
+    Interceptor,
+    Message,
+    OpenStream,
+    Runtime,
+    TurnLoop,
+    codec_for,
+    current_turn,
+    declaration_of,
+)
+from ..journal import UnclaimedRecords
 from ..tracing import Redact
 from ..values import snapshot
 from .differences import ABSENT, changes
@@ -50,23 +57,27 @@ class Take:
     """One recorded turn, and what becomes of it today."""
 
     def __init__(self, turn: Fields, calls: list[Fields]) -> None:
-        self.turn, self.calls = turn, calls
-        """The calls that today's code has not made yet."""
+        self.turn = turn
+        self.calls = UnclaimedRecords((_title(each, True), each) for each in calls)
         self.order = ReplayOrder(calls)
         notes = {} if is_lost(turn.get("notes")) else turn.get("notes", {})
-        self.notes = {name: deque(values) for name, values in notes.items()}
+        self.notes = UnclaimedRecords((name, (it,)) for name in notes for it in notes[name])
         timed_out = turn.get("failure") == "timeout" and "passed its timeout" in turn["error"]
         was_waiting = any(each["outcome"] == "cancelled" for each in calls)
         self.was_cut = turn["outcome"] not in ("returned", "raised", "crashed") or (
             timed_out and was_waiting
         )
         self.scratchpad: Any = ABSENT
-        self.turns: Turns | None = None
+        self.turn_loop: TurnLoop | None = None
         self.message: Message | None = None
         self.outcome: str | None = None
         self.value: Any = None
         self.is_stopped = False
         self.difference: tuple[float, Fields, str] | None = None
+
+    def calls_left(self) -> list[Fields]:
+        """The recorded calls that the current code has not made, in their order."""
+        return sorted(chain.from_iterable(self.calls.values()), key=beginning)
 
     def differs(self, span: Fields, text: str) -> None:
         turn = self.turn
@@ -79,8 +90,8 @@ class Take:
         if span is not None and not self.is_stopped:
             self.differs(span, text)
         self.is_stopped = True
-        if self.turns is not None and self.outcome is None:
-            self.turns.interrupt()
+        if self.turn_loop is not None and self.outcome is None:
+            self.turn_loop.interrupt()
 
 
 class ReplayInterceptor(Interceptor):
@@ -95,7 +106,7 @@ class ReplayInterceptor(Interceptor):
                 self._calls[span["parent"]].append(span)
         self._take: Take
 
-    def tools_on_record(self) -> list[dict[str, Any]]:
+    def recorded_tools(self) -> list[dict[str, Any]]:
         spans = (it for it in self._recording._by_id.values() if it["kind"] == "model")
         offered = (tool for it in spans for tool in (it.get("input") or {}).get("tools", ()))
         return list({tool["name"]: unescaped(tool) for tool in offered}.values())
@@ -104,16 +115,18 @@ class ReplayInterceptor(Interceptor):
         self._take = Take(turn, self._calls[turn["id"]])
         return self._take
 
-    def turn_began(self, turns: Turns, message: Message, arguments: Any = None) -> None:
+    def turn_began(self, turn_loop: TurnLoop, message: Message) -> None:
         take = self._take
         is_asked_for = take.scratchpad is not ABSENT and message.reply is not None
-        if take.message is not None or not is_asked_for or turns.path != take.turn["path"]:
-            return turns.interrupt()  # A lifespan sent it, so it was another run.
-        take.turns, take.message = turns, message
-        turns.actor.scratchpad = snapshot(take.scratchpad)
-        turns.checkpoints.amend(take.scratchpad)
+        if take.message is not None or not is_asked_for or turn_loop.path != take.turn["path"]:
+            return turn_loop.interrupt()  # A lifespan sent it, so it was another run.
+        take.turn_loop, take.message = turn_loop, message
+        turn_loop.actor.scratchpad = snapshot(take.scratchpad)
+        turn_loop.checkpoints.amend(take.scratchpad)
 
-    def turn_ended(self, turns: Turns, message: Message, outcome: str, value: object) -> None:
+    def turn_ended(
+        self, turn_loop: TurnLoop, message: Message, outcome: str, value: object
+    ) -> None:
         take, turn = self._take, self._take.turn
         if message is not take.message:
             return
@@ -125,7 +138,7 @@ class ReplayInterceptor(Interceptor):
             if isinstance(value, BaseException)
             else "returns"
         )
-        if skipped := next((it for it in take.calls if it["outcome"] != "cancelled"), None):
+        if skipped := next((it for it in take.calls_left() if it["outcome"] != "cancelled"), None):
             take.differs(skipped, f"{today} without its recorded {_title(skipped)}")
         elif take.was_cut:
             return
@@ -142,8 +155,8 @@ class ReplayInterceptor(Interceptor):
             take.differs(turn, f"replies otherwise: {text}")
 
     def note(self, name: str, value: T) -> T:
-        recorded = self._take.notes.get(name) if self._is_in_the_take() else None
-        return recorded.popleft() if recorded else value
+        recorded = self._take.notes.first(name) if self._is_in_the_take() else None
+        return value if recorded is None else self._take.notes.claim(name, recorded)[0]
 
     async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
         call = await self._claim(effect)
@@ -153,14 +166,16 @@ class ReplayInterceptor(Interceptor):
         return value
 
     @asynccontextmanager
-    async def stream(self, effect: Effect, opening: Opening) -> AsyncIterator[Chunks[Any]]:
+    async def stream(self, effect: Effect, opening: OpenStream) -> AsyncIterator[Chunks[Any]]:
         call = await self._claim(effect)
         chunks = await self._output_of(call, effect) if "output" in call else []
         yield ReplayedStream(chunks, partial(self._end_as_recorded, call, effect))
 
     def _is_in_the_take(self) -> bool:
         message = current_turn.get()
-        return message is not None and message is self._take.message and message.taker is not None
+        return (
+            message is not None and message is self._take.message and message.consumer is not None
+        )
 
     async def _claim(self, effect: Effect) -> Fields:
         await checkpoint()
@@ -172,25 +187,21 @@ class ReplayInterceptor(Interceptor):
             today = whole_request(effect.args[0], _LARGEST)
         else:
             today = shown(arguments_of(effect), _LARGEST)
-        namesakes = [each for each in take.calls if _title(each, True) == _title(own, True)]
-        mismatches = []
-        for call in namesakes:
-            mismatches.append(self._mismatch(self._recording._input_of(call) or {}, today))
-            if mismatches[-1] is None:
-                take.calls.remove(call)
-                if later := take.order.overtaker_of(call):
-                    take.differs(call, f"makes its {_title(call)} only after its {_title(later)}")
-                if (was := call.get("delay", 0)) != effect.delay:
-                    take.differs(
-                        call, f"delays its {_title(call)} by {effect.delay:g} s, not {was:g}"
-                    )
-                return call
-        if namesakes:
-            await self._stop(namesakes[0], f"makes its {_title(own)} otherwise: {mismatches[0]}")
-        if take.calls:
-            await self._stop(
-                take.calls[0], f"makes a {_title(own)}, not its {_title(take.calls[0])}"
-            )
+
+        def mismatch(call: Fields) -> str | None:
+            return self._mismatch(self._recording._input_of(call) or {}, today)
+
+        key = _title(own, True)
+        if call := take.calls.first(key, lambda each: mismatch(each) is None):
+            if later := take.order.overtaker_of(take.calls.claim(key, call)):
+                take.differs(call, f"makes its {_title(call)} only after its {_title(later)}")
+            if (was := call.get("delay", 0)) != effect.delay:
+                take.differs(call, f"delays its {_title(call)} by {effect.delay:g} s, not {was:g}")
+            return call
+        if call := take.calls.first(key):
+            await self._stop(call, f"makes its {_title(own)} otherwise: {mismatch(call)}")
+        if left := take.calls_left():
+            await self._stop(left[0], f"makes a {_title(own)}, not its {_title(left[0])}")
         await self._stop(None if take.was_cut else take.turn, f"makes a new {_title(own)}")
 
     async def _end_as_recorded(self, call: Fields, effect: Effect) -> None:
@@ -235,8 +246,12 @@ class ReplayInterceptor(Interceptor):
 
 
 async def _refuse(effect: Effect, take: Take | None) -> NoReturn:
-    life = current_life.get()
-    if current_turn.get() is None and life is not None and (life.stopping or not life.ready):
+    incarnation = current_incarnation.get()
+    if (
+        current_turn.get() is None
+        and incarnation is not None
+        and (incarnation.stopping or not incarnation.ready)
+    ):
         raise RuntimeError(
             f"a replay has no record of {effect.name}, which a lifespan calls: pass a factory whose"
             " lifespan calls no tool"

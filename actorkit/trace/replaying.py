@@ -10,19 +10,25 @@ from typing import Any
 import anyio
 import attrs
 
-from supervisors.policy import Policy, RestartBudget
+from supervisors import RestartBudget
+from supervisors.lowlevel import Policy
 
+from ..actors import check_factory
 from ..base import DataError
 from ..codec import decode_arguments
-from ..core.cell import Cell, Factory
-from ..core.class_info import scratchpad_type_of
-from ..core.current import current_runtime
-from ..core.family import key_for
-from ..core.handlers import handlers_named
-from ..core.inbox import Inbox
-from ..core.parent import check_factory, start_child
-from ..core.ref import Ref
-from ..core.runtime import Runtime
+from ..core import (
+    ActorCell,
+    Factory,
+    Inbox,
+    Ref,
+    Runtime,
+    current_runtime,
+    handlers_named,
+    noted,
+    scratchpad_type_of,
+    start_child,
+)
+from ..durable import member_key
 from ..tracing import Redact
 from .recording import Recording, is_lost
 from .replay_interceptor import GRACE, ReplayInterceptor, Take
@@ -120,8 +126,8 @@ async def _replay_actor(
     recording: Recording, turns: list[Fields], factory: Factory, redact: Redact | None
 ) -> list[Take]:
     """In a system of its own, with no store and no other actor."""
-    runtime = Runtime(Policy("one_for_one", RestartBudget(), None, "stop", 5, 30), ())
-    runtime.attach(replayer := ReplayInterceptor(runtime, recording, redact))
+    runtime = Runtime(Policy("one_for_one", RestartBudget(), None, "stop", 5, 30), (), noted)
+    runtime.set_interceptor(replayer := ReplayInterceptor(runtime, recording, redact))
     token, takes = current_runtime.set(runtime), []
     scratchpads: dict[str, Any] = {}
     try:
@@ -141,34 +147,34 @@ async def _replay_actor(
     return takes
 
 
-async def _actor_for(runtime: Runtime, turn: Fields, factory: Factory) -> Cell:
+async def _actor_for(runtime: Runtime, turn: Fields, factory: Factory) -> ActorCell:
     def make() -> Any:
-        actor = factory()
+        actor: Any = factory()
         if "member" in turn:
-            actor.key = key_for(path.rpartition("/")[2])
+            actor.key = member_key(path.rpartition("/")[2])
         return actor
 
     path = turn["path"]
     for cell in list(runtime.root.children.values()):
-        if isinstance(cell, Cell) and cell.path == path:
-            if not cell.turns.ending:
+        if isinstance(cell, ActorCell) and cell.path == path:
+            if not cell.turn_loop.ending:
                 return cell
-            await cell.wait_gone()
-    cell = Cell(Inbox(runtime, path, 1024, "wait"), path, make, "temporary", 5, 30)
+            await cell.wait_terminated()
+    cell = ActorCell(Inbox(runtime, path, 1024, "wait"), path, make, "temporary", 5, 30)
     await start_child(runtime.root, cell)
     return cell
 
 
 async def _run_again(
-    cell: Cell, take: Take, replayer: ReplayInterceptor, scratchpads: dict[str, Any]
+    cell: ActorCell, take: Take, replayer: ReplayInterceptor, scratchpads: dict[str, Any]
 ) -> None:
-    turn, inbox, codec = take.turn, cell.turns.inbox, replayer.codec
+    turn, inbox, codec = take.turn, cell.turn_loop.inbox, replayer.codec
     if len(handlers := handlers_named(inbox.handlers, turn["name"])) != 1:
         raise DataError(f"{inbox.actor_class.__name__} has no such handler")
     [handler] = handlers
     given = _whole(turn, "input", "its arguments") or {}
     args, kwargs = decode_arguments(codec, "the message", handler.function, given)
-    take.scratchpad = _scratchpad_for(turn, cell.turns.actor, replayer, scratchpads)
+    take.scratchpad = _scratchpad_for(turn, cell.turn_loop.actor, replayer, scratchpads)
     ref: Ref[Any] = Ref(inbox.runtime, cell.path)
     ref = ref.options(session=turn.get("session"))
     # A turn that was cut off might never end by itself.
@@ -184,7 +190,7 @@ async def _run_again(
         take.stop()
         await ref.interrupt()
     if take.outcome == "returned":
-        scratchpads[turn["id"]] = cell.turns.checkpoints.latest()
+        scratchpads[turn["id"]] = cell.turn_loop.checkpoints.latest()
 
 
 def _scratchpad_for(

@@ -9,14 +9,11 @@ from typing import Any
 
 import attrs
 
-from supervisors.urls import MASK
+from supervisors.utils import MASK
 
 from ..codec import Json
-from ..core.credentials import mask_credentials
-from ..durable import kinds
-from ..durable.store import DAY, LAST_KEY, Record
-from ..store.pages import Pages
-from . import layout
+from ..masking import mask_credentials
+from ..store import DAY, LAST_KEY, Pages, Record, kinds
 from .differences import ABSENT, changes
 from .flusher import day_of
 from .forking import check_kept, checkpoints_of
@@ -75,11 +72,11 @@ async def waiting(
     """The signals that are waited for, also by actors that sleep, or whose program has ended."""
     start = "" if path is None else json.dumps([path])[:-1] + ","
     found: list[Report] = []
-    async for page in Pages(shelf.reader, layout.OWNER, layout.WAITING, list, after or start):
+    async for page in Pages(shelf.reader, kinds.TRACE, kinds.TRACE_WAITING, list, after or start):
         for record in page:
             if not record.key.startswith(start) or (path is None and len(found) == _MOST_WAITING):
                 return _by_age(found), after if path is None else None
-            after, span = record.key, layout.parse(record)
+            after, span = record.key, kinds.parse(record)
             if await _still_waits(shelf, span):
                 own = {
                     name: span.get(name) for name in ("path", "run", "reason", "type", "durable")
@@ -128,8 +125,8 @@ async def one_span(shelf: TraceRecords, run: str, after: str | None, id: str) ->
 
 async def statistics(shelf: TraceRecords, days: int | None = None) -> Report:
     first, sums = "" if days is None else day_of(max(shelf.now - (days - 1) * DAY, 0)), Statistics()
-    for record in await shelf.read(layout.STATISTICS, first, LAST_KEY):
-        sums.merge(layout.parse(record))
+    for record in await shelf.read(kinds.TRACE_STATISTICS, first, LAST_KEY):
+        sums.merge(kinds.parse(record))
     return sums.report()
 
 
@@ -162,7 +159,7 @@ async def dead_letters(shelf: TraceRecords, limit: int, before: str | None) -> R
     """The newest first. Only a durable actor's can be sent again from outside."""
     options: dict[str, Any] = {"limit": limit + 2, "backwards": True}
     records = await shelf.reader.read("", [kinds.LETTER], "", before or LAST_KEY, **options)
-    records += await shelf.read(layout.LETTER, "", before or LAST_KEY, **options)
+    records += await shelf.read(kinds.TRACE_LETTER, "", before or LAST_KEY, **options)
     records = sorted(
         (it for it in records if it.key != before), key=lambda it: it.key, reverse=True
     )
@@ -199,7 +196,7 @@ def _receipt(record: Record) -> Report:
 
 def _letter(record: Record) -> Report:
     letter: Json = kinds.parse(record)
-    if record.owner == layout.OWNER:
+    if record.owner == kinds.TRACE:
         return {**letter, "durable": False}
     message, error = letter["message"], letter["error"]
     return {

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..codec import Json
-from ..durable.subject import Subject
+from ..durable import Subject
 from .spans import CALLS, Fields
 
 _BINS_FOR_EACH_E = 25

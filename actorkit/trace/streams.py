@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 
 from ..base import StreamRestarted
 from ..codec import is_larger
-from ..core.stream import Chunks, Fleeting
+from ..core import Chunks, TransientChunk
 from ..values import isolate
 
 
@@ -43,7 +43,7 @@ class RecordingStream:
         except Exception as error:
             self.error = error
             raise
-        if not (isinstance(chunk, Fleeting) or self._is_full):
+        if not (isinstance(chunk, TransientChunk) or self._is_full):
             self.chunks.append(isolate(chunk))
             # Measured ever more seldom. Once they are too large, only a summary will be stored.
             if len(self.chunks) % (1 << max(len(self.chunks).bit_length() - 3, 0)) == 0:

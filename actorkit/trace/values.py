@@ -15,9 +15,7 @@ from zlib import crc32
 import attrs
 
 from ..codec import TAG, TAGGED, TEXTS, Json, is_larger, named
-from ..core.interceptor import Effect
-from ..core.ref import Ref
-from ..core.system_codec import codec_for
+from ..core import Effect, Ref, codec_for
 from ..values import Log, Table, field_names, is_record
 
 SUMMARY = "$summary"

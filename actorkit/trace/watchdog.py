@@ -8,9 +8,9 @@ import traceback
 from types import TracebackType
 from typing import Self
 
-from supervisors.logs import MULTILINE
+from supervisors.utils import MULTILINE
 
-from ..core.events import logger
+from ..core import logger
 
 _LOOK_EVERY = 1.0
 _MISSED_BEATS = 5

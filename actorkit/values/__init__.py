@@ -1,43 +1,20 @@
 """Copying values, and the containers `Log` and `Table`. This folder knows nothing of actors."""
 
-from .address import Address
+from .address import Address as Address
 from .copying import (
-    ATOMS,
-    Copier,
-    Immutable,
-    Versioned,
-    field_names,
-    is_copied,
-    is_model,
-    is_record,
-    isolate,
-    slots_of,
-    snapshot,
+    ATOMS as ATOMS,
+    Copier as Copier,
+    Immutable as Immutable,
+    Versioned as Versioned,
+    field_names as field_names,
+    is_copied as is_copied,
+    is_model as is_model,
+    is_record as is_record,
+    isolate as isolate,
+    slots_of as slots_of,
+    snapshot as snapshot,
 )
-from .flat_records import Flat, flattener, unflatten
-from .log import Log
-from .table import Table
-from .versions import Changes, Entry, Version
-
-__all__ = [
-    "ATOMS",
-    "Address",
-    "Changes",
-    "Copier",
-    "Entry",
-    "Flat",
-    "Immutable",
-    "Log",
-    "Table",
-    "Version",
-    "Versioned",
-    "field_names",
-    "flattener",
-    "is_copied",
-    "is_model",
-    "is_record",
-    "isolate",
-    "slots_of",
-    "snapshot",
-    "unflatten",
-]
+from .flat_records import Flat as Flat, flattener as flattener, unflatten as unflatten
+from .log import Log as Log
+from .table import Table as Table
+from .versions import Changes as Changes, Entry as Entry, Version as Version

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar, overload
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
 from .copying import Versioned
 from .versions import Draft, Version

@@ -1,36 +1,25 @@
 """Which task waits for which. It finds deadlocks, and pauses timeouts during signal waits."""
 
-from .deadlock import blockers_of, stuck_behind
-from .describe_waits import describe_activity, describe_waits_of, line_of_wait
-from .nodes import (
-    WaitList,
-    WaitNode,
-    current_wait_node,
-    default_reporter,
-    unsupervised_waits,
-    wait_node_of,
+from .deadlock import blockers_of as blockers_of, stuck_behind as stuck_behind
+from .describe_waits import (
+    describe_activity as describe_activity,
+    describe_waits_of as describe_waits_of,
+    line_of_wait as line_of_wait,
 )
-from .pausing import end_pause, refresh_pause
-from .waits import LIBRARIES, TASK_BOTTOMS, Parked, Wait, Watched, recheck_wait
-
-__all__ = [
-    "LIBRARIES",
-    "TASK_BOTTOMS",
-    "Parked",
-    "Wait",
-    "WaitList",
-    "WaitNode",
-    "Watched",
-    "blockers_of",
-    "current_wait_node",
-    "default_reporter",
-    "describe_activity",
-    "describe_waits_of",
-    "end_pause",
-    "line_of_wait",
-    "recheck_wait",
-    "refresh_pause",
-    "stuck_behind",
-    "unsupervised_waits",
-    "wait_node_of",
-]
+from .nodes import (
+    WaitList as WaitList,
+    WaitNode as WaitNode,
+    current_wait_node as current_wait_node,
+    default_reporter as default_reporter,
+    unsupervised_waits as unsupervised_waits,
+    wait_node_of as wait_node_of,
+)
+from .pausing import end_pause as end_pause, refresh_pause as refresh_pause
+from .waits import (
+    LIBRARIES as LIBRARIES,
+    TASK_BOTTOMS as TASK_BOTTOMS,
+    Parked as Parked,
+    Wait as Wait,
+    Watched as Watched,
+    recheck_wait as recheck_wait,
+)

@@ -6,8 +6,7 @@ from typing import Generic, TypeVar
 import anyio
 import attrs
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from actorkit import Actor, Log, Table, handler, open_system, query
 from cast import Counter, Declined, background, outcome

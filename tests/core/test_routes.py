@@ -3,7 +3,7 @@
 import pytest
 
 from actorkit import Actor, MemoryStore, handler, open_system
-from actorkit.core.routes import Route
+from actorkit.core.routes import Route, router_of
 
 pytestmark = pytest.mark.anyio
 
@@ -30,7 +30,7 @@ class Shouting(Route):
 @pytest.mark.parametrize("durable", [False, True])
 async def test_a_route_takes_the_paths_that_it_claims_and_no_others(durable):
     async with open_system(store=MemoryStore() if durable else None) as system:
-        system._runtime.routes.append(Shouting())
+        router_of(system._runtime).add(Shouting())
         echo = await system.spawn(Echo, name="echo", durable=durable)
         assert await echo.ask(Echo.say, "hello") == "hello"
         assert await system.lookup(Echo, "loud/1").ask(Echo.say, "hello") == "HELLO"

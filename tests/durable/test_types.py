@@ -26,8 +26,7 @@ import anyio
 import attrs
 import pydantic
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from actorkit import (
     Actor,

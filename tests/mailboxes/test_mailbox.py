@@ -3,8 +3,7 @@ import random
 
 import anyio
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from cast import background
 from mailboxes import Mailbox, MailboxClosed, MailboxEmpty, MailboxFull

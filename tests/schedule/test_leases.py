@@ -5,8 +5,8 @@ import anyio
 import pytest
 
 from actorkit import ActorCrashed, MemoryStore, StoreError, gather, open_system, tool
-from actorkit.durable.store import Record
 from actorkit.schedule import LeaseLost, hold_lease
+from actorkit.store.interface import Record
 from actorkit.store.memory import Tables
 from actorkit.testing import explore
 from cast import background, outcome

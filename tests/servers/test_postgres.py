@@ -8,8 +8,8 @@ import pytest
 import format_1_checks
 import format_1_cluster
 from actorkit import PostgresStore, StoreError, open_system
-from actorkit.durable.store import Record, Rejected
 from actorkit.memory import Memory, Note, Session
+from actorkit.store.interface import Record, Rejected
 from daemons import PASSWORD
 from nodes import Member, cluster_of, go
 from ports import free_port

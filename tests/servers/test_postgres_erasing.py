@@ -5,6 +5,7 @@ import pytest
 
 from actorkit import PostgresStore, open_system
 from actorkit.cluster import Cluster, nodes, owner_of
+from actorkit.core.routes import router_of
 from erasing_contract import *  # noqa: F403
 from erasing_contract import (
     KEY,
@@ -118,7 +119,7 @@ async def test_erase_removes_what_waits_in_the_post(url, nats, contents):
         family = await first.family(Person, name="users", capacity=1)
 
         async def is_known():
-            return second._runtime.is_known(family[KEY].path)
+            return router_of(second._runtime).is_known(family[KEY].path)
 
         await until(is_known)
         for key, text in ((KEY, SECRET), (OTHER_KEY, OTHER_TEXT)):

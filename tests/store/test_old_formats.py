@@ -3,35 +3,26 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 import format_1_checks
 from actorkit import open_system
-from actorkit.cluster import layout as cluster
-from actorkit.durable import kinds
-from actorkit.trace import layout as trace
+from actorkit.store import kinds
 from actorkit.trace import open_trace
 from stored import sql
 
 
-def kinds_in(module):
-    words = (it for name, it in vars(module).items() if name.isupper() and isinstance(it, str))
-    return {it for it in words if it[0].isalpha()}
-
-
 def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     records = sql(shutil.copy(format_1_checks.FILE, tmp_path), "SELECT * FROM records")
-    assert {it[1] for it in records if it[0] == trace.OWNER} == kinds_in(trace)
+    of_the_trace = {it for it in kinds.REGISTRY if it.owner == kinds.TRACE}
+    assert {it[1] for it in records if it[0] == kinds.TRACE} == of_the_trace
     dump = format_1_checks.FILE.with_suffix(".sql").read_text()
-    held = {it[1] for it in records if it[0] != trace.OWNER}
+    held = {it[1] for it in records if it[0] != kinds.TRACE}
     held |= set(re.findall(r"records VALUES \('(?!/post)[^']*', '([^']*)'", dump))
 
-    table = (Path(__file__).parents[2] / "docs" / "store.md").read_text().partition("Holds |")[2]
-    documented = set(re.findall("`(.+?)`", "".join(re.findall(r"(?m)^\|.*?\|", table))))
     # A large message passes only between running nodes.
-    assert held == (documented | kinds_in(kinds) | kinds_in(cluster)) - {cluster.LARGE}
+    assert held == {it for it in kinds.REGISTRY if it.owner != kinds.TRACE} - {kinds.LARGE}
     for record in records:
         json.loads(record[3])
 

@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from actorkit import SQLiteStore, StoreError, tool
-from actorkit.durable.store import Record, Rejected
+from actorkit.store.interface import Record, Rejected
 from stored import Clerk, deploy, sql
 
 pytestmark = [pytest.mark.anyio, pytest.mark.real_time]

@@ -188,7 +188,7 @@ async def test_storage_levels_off_and_the_newest_state_restores(path, monkeypatc
         await self.system.lookup(Clerk, "other").ask(Clerk.add, 1)
         return f"{number:1000}"
 
-    monkeypatch.setattr("actorkit.durable.writer._PURGE_EVERY", 0)
+    monkeypatch.setattr("actorkit.store.writer._PURGE_EVERY", 0)
     store, samples = SQLiteStore(path, synchronous="NORMAL"), []
     for quarter in range(4):
         options = {"retention": Retention(message_ids=1e-4), "trace": None}

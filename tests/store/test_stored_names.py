@@ -11,7 +11,7 @@ import pytest
 
 import actorkit
 from actorkit import open_system
-from actorkit.base import explicit_name
+from actorkit.base.stored_names import explicit_name
 from cut_off_turns import EXPECTED, FIXTURES, World
 from stored import sql
 

@@ -126,6 +126,4 @@ async def main(store, trail_file, first):
 
 
 if __name__ == "__main__":
-    import actorkit.durable.storage  # noqa: F401 (so that kills land in work, not in imports)
-
     anyio.run(main, *sys.argv[1:3], int(sys.argv[3]), backend=sys.argv[4])

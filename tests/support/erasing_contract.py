@@ -24,7 +24,7 @@ from actorkit import (
     tool,
 )
 from actorkit.agents import Agent, ScriptedModel
-from actorkit.durable.current import storage_of
+from actorkit.durable.storage import storage_of
 from actorkit.memory import Adaptive, Feedback, Memory, Session, failure_patterns
 from actorkit.schedule import Every, Firing, start_job
 from actorkit.trace import open_trace, replay

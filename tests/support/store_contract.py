@@ -6,7 +6,9 @@ import anyio
 import pytest
 
 from actorkit import StoreError, open_system
-from actorkit.durable.store import (
+from actorkit.memory import Memory, Note, Session
+from actorkit.schedule import hold_lease
+from actorkit.store.interface import (
     LAST_KEY,
     MOST_REQUESTS,
     Conflict,
@@ -18,8 +20,6 @@ from actorkit.durable.store import (
     Record,
     Rejected,
 )
-from actorkit.memory import Memory, Note, Session
-from actorkit.schedule import hold_lease
 from remembering import Topics, texts
 from stored import Clerk, approval, clerk, long_text
 

@@ -10,17 +10,24 @@ from functools import partial
 import anyio
 import attrs
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
+from ...actors import Parent
 from ...base import stored_as
-from ...core.events import summary
-from ...core.parent import Parent
-from ...flow.branches import gather
+from ...core import summary
+from ...flow import gather
 from ..errors import ModelError
 from ..ledger import usage_of
 from ..messages import Usage
 from ..models.model import Model
-from ..teams.members import Factory, consult, for_one_task, name_for_one_task, turns_behind
+from ..teams.members import (
+    Factory,
+    consult,
+    for_one_task,
+    member_behind,
+    name_for_one_task,
+    turn_loop_behind,
+)
 from .cases import Case, read_cases
 from .judging import judge
 
@@ -100,13 +107,13 @@ async def _try(
     async with for_one_task(
         parent, factory, name_for_one_task(parent, factory, "case"), stem="case"
     ) as ref:
-        turns, began = turns_behind(ref), anyio.current_time()
+        turn_loop, began = turn_loop_behind(ref), anyio.current_time()
         try:
-            result = await consult(ref, case.prompt, turns.actor.budget)
+            result = await consult(ref, case.prompt, member_behind(ref).budget)
         except Exception as error:
             duration = anyio.current_time() - began
             failed = CaseResult(
-                case.name, 0, "", "failed", usage_of(turns), duration, summary(error)
+                case.name, 0, "", "failed", usage_of(turn_loop), duration, summary(error)
             )
             return failed, Usage()
         duration = anyio.current_time() - began

@@ -12,12 +12,11 @@ from typing import Any, Generic, TypeVar
 import anyio
 import attrs
 
-from supervisors.errors import as_one_error
-from supervisors.policy import check_count, check_seconds
+from supervisors.utils import as_one_error, check_count, check_seconds
 
 from ...base import stored_as
-from ...durable.current import current_journal
-from ...flow.branches import gather, race
+from ...flow import gather, race
+from ...journal import current_journal
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -64,7 +63,7 @@ async def best_of(
     places, journal = anyio.Semaphore(limit), current_journal()
     # A re-run is quicker, so more would finish in time: it keeps to the first run's choice.
     choice = None if journal is None else journal.match("best_of")
-    chosen = None if choice is None else choice.fields.get("value")
+    chosen = choice.value if choice is not None and choice.finished else None
 
     @stored_as("attempt")
     async def attempt(index: int) -> Candidate[S, T]:
@@ -88,7 +87,7 @@ async def best_of(
     if finished:
         best = max(finished, key=lambda each: (each.score, -each.index))
         if choice is not None:
-            choice.journal.record(choice, value=best.index, note=True)
+            choice.journal.record_note(choice, best.index)
         return best
     if scope.cancelled_caught:
         raise TimeoutError(f"no strategy finished within {timeout:g} s")

@@ -9,10 +9,10 @@ from typing import Literal
 
 import attrs
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
 from ...base import stored_as
-from ...flow.branches import gather
+from ...flow import gather
 from ..agent import Tools
 from ..budget import Budget, Meter
 from ..errors import NoAnswer

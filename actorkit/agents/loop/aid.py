@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ...base import NotRecorded, StoreError
-from ...core.events import summary
+from ...core import summary
 from ...waitgraph import current_wait_node
 from ..tooling.actions import Action, Toolset
 

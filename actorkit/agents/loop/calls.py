@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Literal
 
 import anyio
 
-from supervisors.errors import lone_error
+from supervisors.utils import unwrap_single_error
 
 from ...base import DataError, NotRecorded, ReplayDiverged, stored_as
-from ...flow.branches import gather
+from ...flow import gather
+from ...journal import current_journal
 from ...waitgraph import current_wait_node
 from ..approvals import has_recorded_request, is_approved
 from ..budget import Share
-from ..current import current_turns
 from ..decisions import Decisions
 from ..errors import ToolError
 from ..messages import Message, ToolCall, sendable, start_of, tokens_in
@@ -116,12 +116,12 @@ class Call:
             with self.decisions.lane(flush_later=True):
                 text = await self._perform()
         except Exception as failure:
-            if (turns := current_turns()) is not None:
-                if turns.is_held_back():
+            if (journal := current_journal()) is not None:
+                if journal.control.is_held_back():
                     raise  # The store has failed, and the turn will run again.
-                await turns.cancel_if_caused_by_stop(failure)
+                await journal.control.cancel_if_caused_by_stop(failure)
             current_wait_node().loop.scrub(failure)
-            error = lone_error(failure)
+            error = unwrap_single_error(failure)
             if isinstance(error, ReplayDiverged) and was_cut_off:
                 self.run.warn("tool", str(error))  # Its advice is for the developer.
                 error = ToolError(_CUT_OFF_AND_CHANGED)

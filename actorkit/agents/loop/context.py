@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
 from ...base import stored_as
 from ..messages import Message, sendable, tokens_in, tokens_of

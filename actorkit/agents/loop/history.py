@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...core.turns import Turns
-from ...durable import kinds
-from ...durable.current import journal_of, storage_for
-from ...durable.store import Record
+from ...core import TurnLoop
+from ...durable import storage_for
+from ...journal import journal_of
+from ...store import Record, kinds
 from ..messages import Message
 
 
-def recorder(turns: Turns | None) -> Callable[[Message], object]:
+def recorder(turn_loop: TurnLoop | None) -> Callable[[Message], object]:
     """What it is given is stored when the turn ends, also in a crash."""
-    journal = journal_of(turns)
+    journal = journal_of(turn_loop)
     if not journal:
         return id
-    storage, path = journal.stored_message.inbox.storage, journal.stored_message.inbox.path
+    storage, path = storage_for(journal.turn_loop.runtime, "history"), journal.path
 
     def record(message: Message) -> None:
         text = storage.codec.text_of(message, Message, f"{path}: a message")
-        expires = storage.runtime.now() + storage.retention.history
+        expires = storage.runtime.now() + kinds.HISTORY.seconds_kept(storage.retention)
         journal.on_commit.append(
             Record(path, kinds.HISTORY, storage.new_key(), text, None, expires)
         )
@@ -28,10 +28,13 @@ def recorder(turns: Turns | None) -> Callable[[Message], object]:
     return record
 
 
-async def read(turns: Turns, limit: int, skip: int) -> list[Message]:
-    storage, title = storage_for(turns.runtime, "history"), f"{turns.path}: a stored message"
+async def read(turn_loop: TurnLoop, limit: int, skip: int) -> list[Message]:
+    storage, title = (
+        storage_for(turn_loop.runtime, "history"),
+        f"{turn_loop.path}: a stored message",
+    )
     records = await storage.session.read(
-        turns.path, [kinds.HISTORY], limit=limit + skip, backwards=True
+        turn_loop.path, [kinds.HISTORY], limit=limit + skip, backwards=True
     )
     return [
         storage.codec.decode(kinds.parse(each), Message, title) for each in records[skip:][::-1]

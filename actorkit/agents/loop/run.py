@@ -12,13 +12,11 @@ import anyio
 import attrs
 
 from ...base import ReplayDiverged, stored_as
-from ...core.events import logger
-from ...durable.current import current_journal
-from ...durable.inspection import traits_of_tools
-from ...durable.place import entered
+from ...core import logger
+from ...journal import current_journal, entered, traits_of_tools
 from ...waitgraph import current_wait_node
 from ..budget import Budget, Meter
-from ..current import about, own_turns, report, title_of
+from ..current import about, own_turn_loop, report, title_of
 from ..decisions import Decisions
 from ..errors import ContextOverflow, ModelError, NoAnswer, ToolError
 from ..messages import Delta, Message, Reply, Request, ToolCall, Usage, note, tokens_in, tokens_of
@@ -86,8 +84,8 @@ class AgentRun:
         record: Callable[[Message], object] | None = None,
     ) -> None:
         self.agent, self.model, self.toolbox, self.policy = agent, model, toolbox, agent.context
-        self.meter, self.turns = Meter(budget), own_turns(agent)
-        self._record = record or history.recorder(self.turns)
+        self.meter, self.turn_loop = Meter(budget), own_turn_loop(agent)
+        self._record = record or history.recorder(self.turn_loop)
         self._whole: Message | None = None
         self.clock = current_wait_node().loop.time
         self.context = context = Context(agent.scratchpad, self._on_message)
@@ -114,7 +112,7 @@ class AgentRun:
         self._course = blake2b(digest_size=16)
 
     async def to_its_end(self, prompt: str) -> Result[Any]:
-        if self.turns is not None or (journal := current_journal()) is None:
+        if self.turn_loop is not None or (journal := current_journal()) is None:
             return await self._run(prompt)
         # Other agents that were not spawned may run in the same turn, so each gets its own lane.
         hints = {"model": self.model.name, "instructions": self.agent.instructions}
@@ -123,12 +121,12 @@ class AgentRun:
             step = await journal.match_call("agent without an actor", prompt, traits=traits)
         except ReplayDiverged as error:
             raise ReplayDiverged(
-                f"{journal.turns.path}: this turn runs again, and cannot tell whether a recorded"
+                f"{journal.path}: this turn runs again, and cannot tell whether a recorded"
                 f" run with this prompt belongs to this {title_of(self.agent)}. If its tools are"
                 " still the same, give each a record_name. If several agents run at once, put each"
                 " in a named_branch"
             ) from error
-        journal.record(step, value=None, note=True)
+        journal.record_note(step)
         with entered(journal.branch_place(step.id)):
             return await self._run(prompt)
 
@@ -188,7 +186,7 @@ class AgentRun:
         self.meter.add_time(self.clock() - self._began)
 
     def _show_budget(self) -> None:
-        if self.turns is not None:
+        if self.turn_loop is not None:
             self.meter.show()
 
     async def _take_steps(self) -> Ending:
@@ -289,7 +287,7 @@ class AgentRun:
         parts = messages, self.agent.instructions, self.toolbox.specs, choice, most
         # In format 1, the requests of an agent that was not spawned are known by their content.
         decisions = self.decisions
-        has_course = self.turns or (decisions.is_durable and not decisions.may_be_format_1)
+        has_course = self.turn_loop or (decisions.is_durable and not decisions.may_be_format_1)
         request = _Step(*parts, self.course()) if has_course else Request(*parts)
         # Its size is known, and counting again would cost more with every step.
         object.__setattr__(request, "tokens", self.context.unscaled_tokens())

@@ -5,15 +5,12 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TypedDict
 
-from supervisors.policy import Backoff, check_count
+from supervisors import Backoff
+from supervisors.utils import check_count
 
 from ...base import DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError, stored_as
-from ...core.events import logger, summary
-from ...core.interceptor import annotate, current_interceptor
-from ...tools.attempt import Guard
-from ...tools.rate_limit import limits_held
-from ...tools.retry import Retry
-from ...tools.tool import Tool
+from ...core import annotate, current_interceptor, logger, summary
+from ...tools import Guard, Retry, Tool, limits_held
 from ..errors import ContextOverflow, ModelError
 from ..ledger import charge
 from ..messages import Delta, Reply, Request, Usage, tokens_in, tokens_of

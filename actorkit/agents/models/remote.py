@@ -12,13 +12,9 @@ from urllib.parse import urlsplit
 import anyio
 
 from ...base import needs_extra
-from ...core.current import current_runtime
-from ...core.runtime import Runtime
-from ...tools.progress import report_progress
-from ...tools.rate_limit import limits_held
-from ...tools.replies import status_of
-from ...tools.secrets import Scrubber, credentials_in
-from ...tools.semaphore import Semaphore
+from ...core import Runtime, current_runtime
+from ...masking import Scrubber, credentials_in
+from ...tools import Semaphore, limits_held, report_progress, status_of
 from ..errors import BrokenReply, ContextOverflow
 from ..messages import Reply, Request
 from .model import Model, ModelOptions

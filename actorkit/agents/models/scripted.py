@@ -8,9 +8,9 @@ from typing import Unpack
 
 import anyio
 
-from supervisors.policy import check_seconds
+from supervisors.utils import check_seconds
 
-from ...tools.progress import report_progress
+from ...tools import report_progress
 from ..errors import ContextOverflow
 from ..messages import Reply, Request, ToolCall
 from .model import Model, ModelOptions

@@ -7,9 +7,9 @@ from typing import Any
 
 import attrs
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
-from ...core.parent import Parent
+from ...actors import Parent
 from ..agent import Agent
 from ..budget import Budget, Meter, Share
 from ..decisions import Decisions

@@ -8,15 +8,14 @@ from typing import Any
 
 import anyio
 
-from supervisors.policy import Restart
+from supervisors.lowlevel import Restart
 
+from ...actors import Parent
 from ...base import ActorStopped, StreamRestarted
-from ...core.parent import Parent
-from ...core.ref import Ref
-from ...core.turns import Turns
-from ...durable.current import journal_of
+from ...core import Ref, TurnLoop, current_turn_loop
+from ...journal import journal_of, will_run_again
 from ..budget import Budget, tighter
-from ..current import current_turns, own_turns
+from ..current import own_turn_loop
 from ..messages import Delta
 from ..participant import Participant
 from ..result import Result
@@ -31,7 +30,7 @@ async def hire(
     parent: Parent, factory: Factory, name: str | None, restart: Restart, stem: str = ""
 ) -> Ref[Any]:
     """One that a durable turn hires is durable too. Without a model, it uses its parent's."""
-    turns = own_turns(parent)
+    turn_loop = own_turn_loop(parent)
     boss = parent if isinstance(parent, Participant) else None
 
     def make() -> Participant[Any]:
@@ -41,7 +40,7 @@ async def hire(
         return member
 
     make.__name__ = stem  # A generated name begins with it.
-    is_durable = journal_of(turns) is not None
+    is_durable = journal_of(turn_loop) is not None
     return await parent.spawn(make, name=name, restart=restart, durable=is_durable)
 
 
@@ -51,15 +50,19 @@ def sample(factory: Factory) -> Participant[Any]:
     return member
 
 
-def turns_behind(ref: Ref[Any]) -> Turns:
-    return ref._runtime.find(ref.path).takers[0]
+def turn_loop_behind(ref: Ref[Any]) -> TurnLoop:
+    return ref._runtime.find(ref.path).turn_loops[0]
+
+
+def member_behind(ref: Ref[Any]) -> Any:
+    return turn_loop_behind(ref).actor
 
 
 async def consult(
     ref: Ref[Any], prompt: str, budget: Budget, subscribers: Subscribers | None = None
 ) -> Result[Any]:
     """If the caller is interrupted, so is the member, though a durable one would go on."""
-    member = turns_behind(ref).actor
+    member = member_behind(ref)
     if member.budget is not Participant.budget:
         budget = tighter(budget, member.budget)
     try:
@@ -68,7 +71,7 @@ async def consult(
             return result
         return await _relay(ref.stream(type(member).run_stream, prompt, budget=budget), subscribers)
     except anyio.get_cancelled_exc_class():
-        if not ((turns := current_turns()) and turns.will_run_again()):
+        if not will_run_again(current_turn_loop()):
             with anyio.move_on_after(_WINDING_DOWN, shield=True), suppress(ActorStopped):
                 await ref.interrupt()
         raise
@@ -93,13 +96,13 @@ async def _relay(stream: Any, subscribers: Subscribers) -> Result[Any]:
 
 def name_for_one_task(parent: Parent, factory: Factory, stem: str) -> str | None:
     """What a durable member stores under it, but for its history, goes when the turn ends."""
-    if (turns := own_turns(parent)) is None or (journal := journal_of(turns)) is None:
+    if (turn_loop := own_turn_loop(parent)) is None or (journal := journal_of(turn_loop)) is None:
         return None
     if not (note := journal.match("a member's name")).finished:
-        name = f"{stem}-{turns.runtime.random.getrandbits(48):012x}"
-        journal.record(note, value=name, note=True)
-    name = str(note.fields["value"])
-    journal.erase_when_the_turn_ends(note, [*_with_members(f"{turns.path}/{name}", factory)])
+        name = f"{stem}-{turn_loop.runtime.random.getrandbits(48):012x}"
+        journal.record_note(note, name)
+    name = str(note.value)
+    journal.erase_when_the_turn_ends(note, [*_with_members(f"{turn_loop.path}/{name}", factory)])
     return name
 
 

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import attrs
 
 from ...base import ActorCrashed, ActorStopped, Interrupted, stored_as
-from ...core.handlers import handler
-from ...core.ref import Ref
+from ...core import Ref, handler, router_of
 from ...values import Log
 from ..approvals import Approval
 from ..budget import Budget, Meter, Share
 from ..checks.asking import ask_once
-from ..current import about, current_session, own_turns, report, title_of
+from ..current import about, current_session, own_turn_loop, report, title_of
 from ..decisions import Decisions
 from ..errors import BadRequest, ModelError, ToolError
 from ..messages import Delta, Message, shortened
@@ -23,7 +22,7 @@ from ..participant import Participant, check_task, take_options
 from ..result import Ending, Result, StopReason
 from ..subscribers import in_public
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from .members import Factory, consult, hire, sample, turns_behind
+from .members import Factory, consult, hire, member_behind, sample
 from .worker import Worker
 
 if TYPE_CHECKING:
@@ -123,7 +122,7 @@ class Team(Participant[Dialogue]):
     async def run(self, prompt: str, *, budget: Budget | None = None) -> Result[str]:
         """Let the members work on the prompt. A typed answer comes as its JSON."""
         check_task(prompt, budget := self.budget if budget is None else budget)
-        if own_turns(self) is None:
+        if own_turn_loop(self) is None:
             raise RuntimeError("a Team has children, so it must be spawned")
         if (session := current_session()) != self.scratchpad.session:
             self.scratchpad = Dialogue(session=session)
@@ -169,7 +168,7 @@ class Team(Participant[Dialogue]):
         for worker in _roster_of(self).values():
             if worker.name in self.scratchpad.heard or worker.name == self.scratchpad.speaker:
                 member = await _member(self, worker)
-                await member.ask(type(turns_behind(member).actor).reset)
+                await member.ask(type(member_behind(member)).reset)
         self.scratchpad = Dialogue()
 
     def _actorkit_members(self) -> dict[str, Factory]:
@@ -213,8 +212,8 @@ def _share_for(member: str, meter: Meter) -> Share:
 
 async def _member(team: Team, worker: Worker) -> Ref[Any]:
     """Each is spawned when it is first needed."""
-    runtime, path = team._actorkit_cell.turns.runtime, f"{team.ref.path}/{worker.name}"
-    if runtime.can_reach(path):
+    runtime, path = team._actorkit_cell.turn_loop.runtime, f"{team.ref.path}/{worker.name}"
+    if router_of(runtime).can_reach(path):
         return Ref(runtime, path)
     return await hire(team, worker._factory, worker.name, "transient")
 

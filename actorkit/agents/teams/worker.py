@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any, Literal
 import anyio
 import attrs
 
-from supervisors.node import name_of
-from supervisors.policy import check_choice
+from supervisors.lowlevel import name_of
+from supervisors.utils import check_choice
 
+from ...actors import check_factory
 from ...base import stored_as
 from ...codec import plain_function
-from ...core.events import summary
-from ...core.parent import check_factory
-from ...tools.tool import tool
+from ...core import summary
+from ...tools import tool
 from ..budget import Budget
 from ..errors import ToolError
 from ..ledger import usage_of
 from ..messages import Delta, Usage, as_text
 from ..result import Ending, StopReason
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from .members import Factory, consult, for_one_task, name_for_one_task, turns_behind
+from .members import Factory, consult, for_one_task, name_for_one_task, turn_loop_behind
 
 if TYPE_CHECKING:
     from ..agent import Agent
@@ -73,7 +73,7 @@ class Worker(Toolset):
         run, agent = call.run, call.run.agent
         answers = run.answers.setdefault(self.name, {})
         answers[call.asked.id] = None
-        if run.turns is None:
+        if run.turn_loop is None:
             raise ToolError("Not run: only a spawned agent can have workers.")
         if not isinstance(call.share, Budget):
             raise ToolError(f"Not run: too little of the budget is left ({call.share}).")
@@ -105,11 +105,11 @@ class Worker(Toolset):
         self, boss: Agent[Any], name: str | None, task: str, share: Budget
     ) -> _Report:
         async with for_one_task(boss, self._factory, name, stem=self.name) as ref:
-            turns, began = turns_behind(ref), anyio.current_time()
+            turn_loop, began = turn_loop_behind(ref), anyio.current_time()
             try:
                 result = await consult(ref, task, share)
             except Exception as error:
-                usage, seconds = usage_of(turns), anyio.current_time() - began
+                usage, seconds = usage_of(turn_loop), anyio.current_time() - began
                 # Its path differs each time, and would hide that the failure is the same.
                 text = summary(error).replace(ref.path, self.name)
                 return _Report(text, "failed", usage, usage.requests, seconds)

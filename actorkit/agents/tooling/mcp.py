@@ -13,19 +13,15 @@ from zlib import crc32
 import anyio
 from anyio.abc import TaskStatus
 
-from supervisors.errors import leaves
-from supervisors.life import Watchable
-from supervisors.policy import Backoff, check_seconds, pause_for
+from supervisors import Backoff
+from supervisors.lowlevel import backoff_seconds
+from supervisors.utils import Watchable, check_seconds, leaf_errors
 
+from ...actors import Child, Parent
 from ...base import needs_extra, stored_as
-from ...core.current import system_random
-from ...core.events import summary
-from ...core.interceptor import current_interceptor
-from ...core.parent import Child, Parent
-from ...tools.attempt import Guard
-from ...tools.retry import Retry
-from ...tools.secrets import Scrubber, credentials_in
-from ...tools.tool import Tool
+from ...core import current_interceptor, summary, system_random
+from ...masking import Scrubber, credentials_in
+from ...tools import Guard, Retry, Tool
 from ..errors import ToolError
 from ..messages import ToolSpec
 from .actions import Action, Arguments, Toolset, check_tool_name
@@ -74,7 +70,7 @@ async def start_mcp_server(
         guards=guards, timeout=timeout, retry=retry
     )
     if (interceptor := current_interceptor()) is not None and interceptor.is_a_replay:
-        link.tools = _as_offered(name, interceptor.tools_on_record())
+        link.tools = _as_offered(name, interceptor.recorded_tools())
         link.child = await parent.start(anyio.sleep_forever, name=name)
         return MCPServer(link, call, only, approval)
     link.child = await parent.start(link.serve, name=name, restart="permanent")
@@ -162,7 +158,7 @@ class _Connection:
             except ConnectionError:
                 if self.connections > before:
                     raise
-            await anyio.sleep(pause_for(_WHILE_IT_IS_AWAY, failures, system_random()))
+            await anyio.sleep(backoff_seconds(_WHILE_IT_IS_AWAY, failures, system_random()))
 
     async def _stay_connected(self, task_status: TaskStatus[None]) -> None:
         """The client's errors come wrapped in nested groups, so it has this task to itself."""
@@ -180,7 +176,7 @@ class _Connection:
                 finally:
                     self._client = None
         except Exception as failure:
-            self._scrub(cause := next(leaves(failure)))
+            self._scrub(cause := next(leaf_errors(failure)))
             raise ConnectionError(f"the MCP server {self.name} failed: {summary(cause)}") from cause
         raise ConnectionError(f"the MCP server {self.name} closed its connection")
 
@@ -190,7 +186,7 @@ class _Connection:
         from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
         while self._client is None or self._lost.is_set():
-            if self.child._node.leaving:
+            if self.child._node.terminating:
                 raise ConnectionError(f"the MCP server {server} has stopped")
             with anyio.move_on_after(_LOOK_AGAIN):
                 await self._news.changed()

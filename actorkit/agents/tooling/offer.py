@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from supervisors.policy import check_seconds
+from supervisors.utils import check_seconds
 
-from ...tools.tool import Tool
+from ...tools import Tool
 from ..errors import ToolError
 from ..messages import ToolSpec
 from .actions import WEEK, Action, Arguments, Toolset, check_tool_name

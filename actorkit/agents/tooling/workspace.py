@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base import stored_as
-from ...tools.tool import tool
+from ...tools import tool
 from ..current import family_member
 from ..errors import ToolError
 from .actions import Action, Toolset, built_in, check_tool_name

@@ -10,18 +10,23 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import attrs
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
-from ...agents.errors import ToolError
-from ...agents.loop.aid import Aid
-from ...agents.messages import ToolSpec, start_of
-from ...agents.tooling.actions import Action, Toolset, built_in
-from ...agents.tooling.offer import Offer
-from ...agents.tooling.shapes import parse_object
+from ...agents import (
+    Action,
+    Aid,
+    Offer,
+    ToolError,
+    Toolset,
+    ToolSpec,
+    built_in,
+    parse_object,
+    start_of,
+)
 from ...base import stored_as
-from ...core.events import summary
-from ...flow.branches import gather
-from ...tools.tool import tool
+from ...core import summary
+from ...flow import gather
+from ...tools import tool
 from ..collection import vectors_of
 from ..embedders import Embedder
 from ..notes import Note
@@ -30,9 +35,7 @@ from ..search.ranking import Entry, Probe, best_of
 from .data import line_of
 
 if TYPE_CHECKING:
-    from ...agents.agent import Agent
-    from ...agents.loop.calls import Call
-    from ...agents.loop.run import AgentRun
+    from ...agents import Agent, AgentRun, Call
 
 _MOST_ITEMS = 10_000
 _RECENT_MESSAGES = 4

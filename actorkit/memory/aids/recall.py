@@ -5,20 +5,16 @@ from datetime import UTC, datetime
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-from supervisors.policy import check_choice, check_count
+from supervisors.utils import check_choice, check_count
 
-from ...agents.loop.aid import Aid
-from ...agents.messages import shortened
-from ...agents.tooling.actions import Action, built_in
+from ...agents import Action, Aid, built_in, shortened
 from ..memory import Memory
 from ..notes import Note, tags_from
 from ..scopes import SCOPES, Scope
 from .data import block_of, line_of
 
 if TYPE_CHECKING:
-    from ...agents.agent import Agent
-    from ...agents.loop.calls import Call
-    from ...agents.loop.run import AgentRun
+    from ...agents import Agent, AgentRun, Call
 
 _SHORT = 300
 

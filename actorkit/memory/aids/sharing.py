@@ -3,21 +3,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from supervisors.policy import check_count
+from supervisors.utils import check_count
 
-from ...agents.loop.aid import Aid
-from ...agents.messages import shortened
-from ...agents.tooling.actions import Action, built_in
-from ...agents.tooling.shapes import rendered
+from ...agents import Action, Aid, built_in, rendered, shortened
 from ..scopes import calling_actor
 from ..sessions import Session
 from .data import block_of, line_of
 
 if TYPE_CHECKING:
-    from ...agents.agent import Agent
-    from ...agents.loop.calls import Call
-    from ...agents.loop.run import AgentRun
-    from ...agents.result import Result
+    from ...agents import Agent, AgentRun, Call, Result
 
 _SHORT = 300
 _LONGEST_TURN = 50_000

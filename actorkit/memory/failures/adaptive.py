@@ -7,15 +7,12 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import attrs
 
-from supervisors.policy import check_count, check_name, check_seconds
+from supervisors.utils import check_count, check_name, check_seconds
 
 from ...base import DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
-from ...core.current import current_runtime
-from ...core.interceptor import noted
-from ...durable.current import current_journal
-from ...tools.classifier import classify
-from ...tools.retry import Retry
-from ...tools.tool import Render, Tool
+from ...core import current_runtime, noted
+from ...journal import current_journal
+from ...tools import Render, Retry, Tool, classify
 from .habits import Remedy
 from .learner import Learner, learner_of
 

@@ -8,11 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...durable.store import LAST_KEY
-from ...trace import layout
-from ...trace.reader import NotFound, TraceRecords
-from ...trace.spans import CALLS, SENDS, UNFINISHED, Fields
-from ...trace.timeline import in_order
+from ...store import LAST_KEY, kinds
+from ...trace import CALLS, SENDS, UNFINISHED, Fields, NotFound, TraceRecords, in_order, key_of_time
 from .signatures import signature_in
 
 _LONGEST_CHAIN = 200
@@ -170,16 +167,16 @@ class Chains:
         first, last, spans = self._around
         if first < time <= last:
             return spans
-        shelf, key = self._shelf, layout.key_of_time(time + 1)
-        spans = shelf.spans_in(await shelf.read(layout.OPEN, "", LAST_KEY, limit=1000))
-        for page in await shelf.read(layout.ROOTS, "", LAST_KEY, limit=200, backwards=True):
+        shelf, key = self._shelf, key_of_time(time + 1)
+        spans = shelf.spans_in(await shelf.read(kinds.TRACE_OPEN, "", LAST_KEY, limit=1000))
+        for page in await shelf.read(kinds.TRACE_ROOTS, "", LAST_KEY, limit=200, backwards=True):
             spans += shelf.spans_in([page]) if "/open/" in page.key else []
         for ends, backwards in ((("", key), True), ((key, LAST_KEY), False)):
             most = len(spans) + _MOST_NEARBY
             batches = await shelf.read(
-                layout.BATCH, *ends, limit=_BATCHES_ON_A_SIDE, backwards=backwards
+                kinds.TRACE_BATCH, *ends, limit=_BATCHES_ON_A_SIDE, backwards=backwards
             )
-            for kind, place in (place for batch in batches for place in layout.parse(batch)):
+            for kind, place in (place for batch in batches for place in kinds.parse(batch)):
                 if len(spans) < most:
                     spans += shelf.spans_in(await shelf.read(kind, place, place))
         self._around = time - _READ_AGAIN_AFTER, time + _READ_AGAIN_AFTER, spans

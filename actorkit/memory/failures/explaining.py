@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ...trace.reader import Source, TraceRecords, open_trace
-from ...trace.spans import Fields, Span
+from ...trace import Fields, Source, Span, TraceRecords, open_trace
 from .chains import Chains, has_failed
 from .patterns import stored_pattern
 from .signatures import signature_in

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import attrs
 
-from ...durable.store import DAY
+from ...store import DAY
 from .patterns import Pattern, Tally
 
 Remedy = Literal["timeout", "retry", "reorder", "validate", "approve"]

@@ -8,26 +8,17 @@ from collections.abc import Collection
 import anyio
 import attrs
 
-from supervisors.errors import lone_error
+from supervisors.utils import unwrap_single_error
 
 from ...codec import dumps
-from ...core.events import logger
-from ...core.message import current_origin
-from ...core.runtime import Runtime
-from ...durable import kinds
-from ...durable.current import storage_of
-from ...durable.purging import signatures_in
-from ...durable.store import Change as StoreChange
-from ...durable.store import Record
-from ...durable.subject import Subject
-from ...store.records import records_of
-from ...tools.classifier import classify
-from ...trace.errors import error_text
-from ...trace.masks import Masks
-from ...trace.recorder import Recorder
+from ...core import Runtime, current_origin, logger
+from ...durable import Purger, Subject, records_of, signatures_in, storage_of
+from ...store import Change as StoreChange, Record, kinds
+from ...tools import classify
+from ...trace import Masks, Recorder, error_text
 from ...waitgraph import current_wait_node
 from .habits import REFUSED, Change, Habits, News, Remedy
-from .patterns import HABITS, KEPT, OWNER, Pattern, Tally, record_of, stored_pattern
+from .patterns import Pattern, Tally, record_of, stored_pattern
 from .signatures import signature_of
 
 _MOST_PATTERNS = 100
@@ -47,7 +38,9 @@ class Learner:
 
     async def habits(self) -> Habits:
         if self._habits is None:
-            data = await self._records.get_json(OWNER, HABITS, dumps(self._name)) or {}
+            data = (
+                await self._records.get_json(kinds.FAILURES, kinds.HABITS, dumps(self._name)) or {}
+            )
             with kinds.reading(self._name):
                 data["changes"] = [Change(**each) for each in data.get("changes", ())]
                 self._habits = self._habits or Habits(**data)
@@ -55,7 +48,7 @@ class Learner:
 
     async def count(self, tool: str, error: Exception) -> Pattern:
         """Of a tool's patterns, only the latest are kept."""
-        first: BaseException = lone_error(error)
+        first: BaseException = unwrap_single_error(error)
         for _ in range(_MOST_CAUSES):
             first = first.__cause__ or first
         signature, cause = (self._signature(tool, each) for each in (error, first))
@@ -94,7 +87,18 @@ class Learner:
             news = habits.try_something(pattern, allowed, others, now)
         if (data := dumps(attrs.asdict(habits))) != self._written:
             self._written = data
-            self._records.leave([Record(OWNER, HABITS, dumps(self._name), data, None, now + KEPT)])
+            self._records.leave(
+                [
+                    Record(
+                        kinds.FAILURES,
+                        kinds.HABITS,
+                        dumps(self._name),
+                        data,
+                        None,
+                        now + kinds.HABITS.seconds_kept(),
+                    )
+                ]
+            )
         if news is not None:
             self.era += news.outcome != "kept"
             await self._announce(news)
@@ -155,7 +159,7 @@ def _learners(runtime: Runtime) -> dict[str, Learner]:
 
     learners: dict[str, Learner] = {}
     if (storage := storage_of(runtime)) is not None:
-        storage.purger.listeners.append(forget)
+        storage.runtime.service(Purger).listeners.append(forget)
     return learners
 
 

@@ -9,14 +9,10 @@ from typing import NamedTuple
 import attrs
 
 from ...codec import dumps
-from ...durable import kinds
-from ...durable.store import DAY, Reader, Record
-from ...trace.reader import NotFound, Source, TraceRecords, open_trace
+from ...store import Reader, Record, kinds
+from ...trace import NotFound, Source, TraceRecords, open_trace
 from .chains import Chains
 from .signatures import signature_in
-
-OWNER, PATTERN, HABITS = kinds.FAILURES, "pattern", "habits"
-KEPT = 90 * DAY
 
 _MOST_LISTED = 1000
 _RUNS_READ = 100
@@ -44,7 +40,9 @@ class Pattern:
 
 def record_of(pattern: Pattern) -> Record:
     key, data = dumps(pattern.signature), dumps(attrs.asdict(pattern, recurse=False))
-    return Record(OWNER, PATTERN, key, data, None, pattern.last + KEPT)
+    return Record(
+        kinds.FAILURES, kinds.PATTERN, key, data, None, pattern.last + kinds.PATTERN.seconds_kept()
+    )
 
 
 def _pattern_in(record: Record) -> Pattern:
@@ -55,7 +53,7 @@ def _pattern_in(record: Record) -> Pattern:
 
 
 async def stored_pattern(reader: Reader, signature: str) -> Pattern | None:
-    found = await reader.read(OWNER, [PATTERN], dumps(signature), dumps(signature))
+    found = await reader.read(kinds.FAILURES, [kinds.PATTERN], dumps(signature), dumps(signature))
     return next(map(_pattern_in, found), None)
 
 
@@ -81,6 +79,8 @@ async def patterns_on(shelf: TraceRecords) -> list[Pattern]:
                 causes[signature][signature_in(cause)] += 1
     for signature, pattern in found.items():
         pattern.causes = dict(causes[signature].most_common())
-    stored = map(_pattern_in, await shelf.reader.read(OWNER, [PATTERN], limit=_MOST_LISTED))
+    stored = map(
+        _pattern_in, await shelf.reader.read(kinds.FAILURES, [kinds.PATTERN], limit=_MOST_LISTED)
+    )
     found |= {pattern.signature: pattern for pattern in stored}
     return sorted(found.values(), key=lambda pattern: -pattern.count)

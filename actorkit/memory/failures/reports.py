@@ -2,8 +2,7 @@
 
 import attrs
 
-from ...trace.reader import TraceRecords
-from ...trace.reports import Report
+from ...trace import Report, TraceRecords
 from .explaining import explain
 from .patterns import patterns_on
 

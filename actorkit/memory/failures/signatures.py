@@ -2,7 +2,7 @@
 
 import re
 
-from ...trace.spans import Fields
+from ...trace import Fields
 
 _LONGEST = 200
 _PARTICULARS = re.compile(

@@ -12,11 +12,9 @@ import attrs
 from anyio import to_thread
 
 from ...codec import dumps
-from ...core.runtime import Runtime
-from ...durable import kinds
-from ...durable.current import storage_of
-from ...durable.store import Change, Record
-from ...store.pages import Pages
+from ...core import Runtime
+from ...durable import storage_of
+from ...store import Change, Pages, Record, kinds
 from ..notes import note_from, record_of
 from ..service import keeping_of
 from .index import Index

@@ -10,18 +10,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...codec import dumps
-from ...core.runtime import Runtime
-from ...durable import kinds
-from ...durable.store import Record
-from ...store import postgres_schema as schema
-from ...store.postgres_names import index_form
+from ...core import Runtime
+from ...store import VECTORS, Record, index_form, kinds
 from ..notes import note_from
 from .catalogue import Catalogue
 from .ranking import REACH, Entry, Pool, Probe, rarity
 from .words import telling
 
 if TYPE_CHECKING:
-    from ...store.postgres_link import Connection, PostgresConnections
+    from ...store import Connection, PostgresConnections
 
 _AT_ONCE = 500
 _TWINS, _TERMS_OF_A_TWIN = 8, 32
@@ -178,7 +175,7 @@ async def _create_vector_table(connection: Connection) -> str:
         if await connection.fetchval(find) is None:
             await connection.execute("CREATE EXTENSION vector SCHEMA public")
         pgvector: str = await connection.fetchval(find)
-        await connection.execute(schema.VECTORS.format(pgvector=pgvector))
+        await connection.execute(VECTORS.format(pgvector=pgvector))
     return pgvector
 
 

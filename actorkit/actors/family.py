@@ -1,0 +1,47 @@
+"""`Family`, the handle on a group of durable actors that are addressed by key."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import Generic, TypeVar
+
+from ..core import Ref, Runtime
+from ..durable import MemberKeys, member_name, storage_for
+
+A_co = TypeVar("A_co", covariant=True)
+
+_LONGEST_KEY = 1000
+
+
+class Family(Generic[A_co]):
+    """Durable actors by key: `family["ann"]` is a ref, whether or not that member is awake."""
+
+    def __init__(self, runtime: Runtime, path: str) -> None:
+        self._runtime = runtime
+        self._path = path
+
+    def __repr__(self) -> str:
+        return f"<Family {self._path}>"
+
+    def __getitem__(self, key: str) -> Ref[A_co]:
+        if not isinstance(key, str):
+            raise TypeError(f"{self._path}: a key is text, not {type(key).__name__}: use str(key)")
+        if not 0 < len(key) <= _LONGEST_KEY:
+            raise ValueError(f"{self._path}: a key has 1 to {_LONGEST_KEY:,} characters")
+        return Ref(self._runtime, f"{self._path}/{member_name(key)}")
+
+    def keys(self) -> AsyncIterator[str]:
+        """List the members that have anything stored: `async for key in family.keys()`.
+
+        This includes sleeping members and those on other nodes, and it wakes none of them. Keys
+        are read a page at a time, so the loop may erase or purge members as it goes.
+
+        Returns:
+            An async iterator that yields each key once. A member that is created or erased
+            during the loop may or may not appear.
+
+        Raises:
+            StoreError: The store cannot be read. The iterator raises this.
+            ActorStopped: The system has closed. The iterator raises this.
+        """
+        return MemberKeys(storage_for(self._runtime, "a family"), self._path)

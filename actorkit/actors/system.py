@@ -1,0 +1,168 @@
+"""`System`, the handle that `open_system` gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from supervisors.lowlevel import SupervisorNode, child_path
+from supervisors.utils import check_count, check_name, check_seconds
+
+from ..base import ActorStopped
+from ..core import DEAD_LETTERS_KEPT, DeadLetter, Ref, Runtime, join_node, noted
+from ..durable import DeadLetterStore, Eraser, Purger, start_family, storage_for, storage_of
+from .family import Family
+from .parent import Parent, check_factory
+from .tree import TreeNode, tree_of
+
+if TYPE_CHECKING:
+    from .actor import Actor
+
+A = TypeVar("A", bound="Actor[Any]")
+
+
+class System(Parent):
+    """The root of a tree of actors. `open_system` makes one."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, System) and other._runtime is self._runtime
+
+    def __hash__(self) -> int:
+        return hash(self._runtime)
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        """The last 1,000 told messages that failed or could not be delivered, oldest first."""
+        runtime, letters = self._runtime, list(self._runtime.dead_letters)
+        earlier = (
+            runtime.service(DeadLetterStore).of_earlier_systems() if storage_of(runtime) else []
+        )
+        return (earlier + letters)[-DEAD_LETTERS_KEPT:]
+
+    async def retry(self, letter_id: str) -> None:
+        """Send a dead letter again, and take it off the list. Its actor must be running.
+
+        A durable turn keeps the results of the calls that had succeeded, and makes the rest anew.
+        """
+        if not isinstance(letter_id, str):
+            raise TypeError(f"write retry(letter.id), not retry({letter_id!r})")
+        runtime = self._runtime
+        if storage_of(runtime) and await runtime.service(DeadLetterStore).retry(letter_id):
+            return
+        letter = next((each for each in runtime.dead_letters if each.id == letter_id), None)
+        if letter is None:
+            raise LookupError(f"there is no dead letter {letter_id!r}: was it sent again already?")
+        if (handler := runtime.find(letter.path).handler_named(letter.handler)) is None:
+            raise TypeError(f"{letter.path} has no handler {letter.handler} any more")
+        runtime.remove_dead_letter(letter_id)
+        try:
+            ref: Ref[object] = Ref(runtime, letter.path)
+            await ref.tell(handler.function, *letter.args, **letter.kwargs)
+        except BaseException:
+            runtime.dead_letters.append(letter)
+            raise
+
+    async def family(
+        self,
+        factory: Callable[[], A],
+        *,
+        name: str,
+        awake: int = 1000,
+        idle: float = 60,
+        capacity: int = 1024,
+    ) -> Family[A]:
+        """Durable actors by key, each woken by a message, a timer or unfinished work.
+
+        A member leaves memory after `idle` seconds without work, or sooner to keep the number
+        that are `awake`.
+        """
+        storage, parent = storage_for(self._runtime, "a family"), self._supervisor_node()
+        check_name(name)
+        check_factory(path := child_path(parent, name, ""), factory)
+        check_count(f"{path}: awake", awake)
+        check_count(f"{path}: capacity", capacity)
+        check_seconds(f"{path}: idle", idle, zero=True)
+        await start_family(storage, parent, path, factory, awake, idle, capacity)
+        return Family(self._runtime, path)
+
+    async def erase(self, path: str) -> None:
+        """Delete the stored state at a path and below it, so that the path can start afresh.
+
+        This covers actors and their children, the members of a family, jobs, heartbeats and
+        pipelines, with their notes and the messages that wait for them. The trace and the dead
+        letters stay; `purge` removes those too.
+
+        Args:
+            path: The path to erase, such as `ref.path`. Nothing at or below it may be running.
+                A member of a family may be asleep.
+
+        Raises:
+            ValueError: Something at or below the path is running, or the system has no store.
+            TypeError: `path` is not a path.
+            StoreError: The store cannot be written.
+
+        If the call fails or is cancelled, some actors may remain. Call it again to finish.
+        """
+        storage_for(self._runtime, "erase")
+        await self._runtime.service(Eraser).erase(path)
+
+    async def purge(
+        self, path: str, *, sessions: Iterable[str] = (), failure_patterns: bool = False
+    ) -> None:
+        """Remove a person's data for good.
+
+        This deletes all that `erase` does, and also the dead letters sent to or from the path and
+        every traced run in which it took part. A SQLite file is then rewritten, so that none of
+        the deleted bytes remain in it. Other writes wait for that.
+
+        Args:
+            path: The person's actor, such as `users["ann"].path`. A member of a family is stopped
+                if it is awake. Anything else at or below the path must be stopped first.
+            sessions: The ids of the person's sessions. Their values, turns, notes, dead letters
+                and traced runs are deleted too.
+            failure_patterns: Whether to delete all that `Adaptive` tools have learnt, because it
+                quotes errors. By default, only what contains the path is deleted.
+
+        Raises:
+            ValueError: Something at or below the path is still running, the caller is at or
+                below the path, or the system has no store.
+            TypeError: `path` is not a path, or `sessions` is not a collection of ids.
+            StoreError: The store cannot be written, or a reader keeps SQLite from clearing its log.
+
+        If the call fails or is cancelled, some data may remain. Call it again to finish.
+        """
+        storage_for(self._runtime, "purge")
+        await self._runtime.service(Purger).purge(path, sessions, failure_patterns)
+
+    def now(self) -> float:
+        """Seconds since the epoch. A durable turn that runs again is told the same time."""
+        return noted("now", self._runtime.now())
+
+    def new_id(self) -> str:
+        """32 random hex digits. A durable turn that runs again is given the same."""
+        return noted("new_id", f"{self._runtime.random.getrandbits(128):032x}")
+
+    def lookup(self, cls: type[A], path: str) -> Ref[A]:
+        """A ref for a path, such as `writer` or `team/writer`. The actor need not exist yet."""
+        if not (isinstance(cls, type) and isinstance(path, str) and all(path.split("/"))):
+            raise TypeError(f"write lookup(Writer, 'team/writer'), not lookup({cls!r}, {path!r})")
+        inbox = self._runtime.inboxes.get(path)
+        if inbox is not None and not issubclass(inbox.actor_class, cls):
+            raise TypeError(f"{path} is a {inbox.actor_class.__name__}, not a {cls.__name__}")
+        return Ref(self._runtime, path)
+
+    def tree(self) -> TreeNode:
+        """The supervision tree at this moment, with queue lengths and who waits for what."""
+        return tree_of(self._runtime)
+
+    async def join(self) -> None:
+        """Wait until no actor or task is left."""
+        await join_node(self._runtime.root)
+
+    def _supervisor_node(self) -> SupervisorNode:
+        if self._runtime.closed:
+            raise ActorStopped("this system has closed: use it inside its open_system block")
+        return self._runtime.root

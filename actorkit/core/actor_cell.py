@@ -1,0 +1,208 @@
+"""An actor as a child of a supervisor. Each incarnation has a new instance of the user's class."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ClassVar
+
+import anyio
+
+from supervisors.lowlevel import Incarnation, Node, Restart, SupervisorNode
+
+from ..base import ActorStopped, DataError, stored_as
+from ..waitgraph import Watched
+from .checkpoints import Checkpoints, UnknownCheckpoint
+from .class_info import ActorClassInfo, ActorInstance, class_info_of
+from .committer import Committer
+from .handlers import handler
+from .inbox import Inbox
+from .runtime import current_runtime
+from .supervised_node import SupervisedNode, stopping_wait_nodes
+from .turn_context import TurnContexts, program_values_in
+from .turn_loop import TurnLoop
+
+Factory = Callable[[], ActorInstance]
+
+
+class ActorCell(SupervisedNode):
+    """Creates the instance, and runs its lifespan around the `TurnLoop`."""
+
+    __slots__ = ("wait_node", "turn_loop", "children", "_factory")
+
+    # Actors start concurrently. A lifespan may ask an actor whose turn spawns a sibling, and a
+    # queue of starts would block both.
+    starts_in_order = False
+    committer_class: ClassVar[type[Committer]] = Committer
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        path: str,
+        factory: Factory,
+        restart: Restart,
+        shutdown: float,
+        startup: float,
+    ) -> None:
+        Node.__init__(self, inbox.runtime, path, restart, shutdown, startup)
+        self.turn_loop = TurnLoop(self, inbox, self.committer_class)
+        self.wait_node = self.turn_loop.wait_node
+        self.children: SupervisorNode | None = None
+        """The supervisor of what this incarnation has spawned, if it has spawned anything."""
+        self._factory = factory
+
+    def supervisor_of_children(self) -> SupervisorNode:
+        if self.incarnation is None or self.incarnation.work_ended_at < math.inf:
+            raise ActorStopped(f"{self.path} is stopping, and can start no child", self.path)
+        if self.children is None:
+            assert self.parent is not None
+            policy, end = self.parent.policy.for_subtree(), self.turn_loop.end
+            self.children = SupervisorNode(self.tree, self.path, policy, on_give_up=end)
+            self.children.launch()
+        return self.children
+
+    def prepare(self, incarnation: Incarnation) -> None:
+        class_info = self._make_actor()
+        if not self.has_started:
+            self.turn_loop.checkpoints = Checkpoints(self.path, self.turn_loop.actor.scratchpad)
+            self._open_inbox()
+        if not class_info.has_lifespan:
+            self._become_ready(incarnation)
+
+    def _make_actor(self) -> ActorClassInfo:
+        turn_loop, actor = self.turn_loop, self._factory()
+        if (class_info := class_info_of(type(actor))) is None:
+            raise TypeError(f"{self.path}: the factory must return an Actor, not {actor!r}")
+        if getattr(actor, "_actorkit_cell", self) is not self:
+            raise TypeError(f"{self.path}: the factory must make a new instance at each call")
+        if self.has_started:
+            actor.scratchpad = turn_loop.checkpoints.latest()
+        else:
+            actor.scratchpad = class_info.first_scratchpad(self.path, actor)
+        turn_loop.inbox.actor_class, turn_loop.inbox.handlers = type(actor), class_info.handlers
+        actor._actorkit_cell = self  # type: ignore[attr-defined]
+        turn_loop.actor, turn_loop.ending, turn_loop.crash = actor, False, None
+        return class_info
+
+    async def run(self, incarnation: Incarnation) -> None:
+        turn_loop = self.turn_loop
+        current_runtime.set(turn_loop.runtime)
+        self.wait_node.bind()
+        turn_loop.contexts = TurnContexts(self.path)
+        try:
+            if incarnation.ready:
+                await self._serve(incarnation)
+            else:
+                async with self._lifespan():
+                    await self._lifespan_entered()
+                    self._become_ready(incarnation)
+                    await self._serve(incarnation)
+        finally:
+            if turn_loop.crash is not None:
+                incarnation.fail(turn_loop.crash)
+            if self.children is not None:
+                await self._wait_for_children_to_end(incarnation, self.children)
+            self.wait_node.unbind()
+
+    def stop_after_this_turn(self) -> None:
+        self.mark_terminating()
+        self.turn_loop.ending = True
+        if self.turn_loop.message is None:
+            self.turn_loop.end()
+
+    def on_terminating(self) -> None:
+        if self._owns_inbox():
+            self.turn_loop.inbox.close()
+
+    def on_terminated(self) -> None:
+        self.turn_loop.free_state()
+        if self._owns_inbox():
+            self.turn_loop.inbox.unregister()
+
+    def _owns_inbox(self) -> bool:
+        """False for a worker of a pool. The workers share an inbox that belongs to the pool."""
+        return self.turn_loop.inbox.path == self.path
+
+    def _open_inbox(self) -> None:
+        inbox = self.turn_loop.inbox
+        inbox.turn_loops.append(self.turn_loop)
+        if values := program_values_in(self.context):
+            inbox.variables = [*(dict(inbox.variables) | values).items()]
+        if self._owns_inbox():
+            inbox.node = self
+        inbox.register()
+
+    def _become_ready(self, incarnation: Incarnation) -> None:
+        incarnation.on_stop = self.turn_loop.end  # Until now, a stop cancels the lifespan.
+        incarnation.started()
+
+    async def _lifespan_entered(self) -> None:
+        self.turn_loop.checkpoints.amend(self.turn_loop.actor.scratchpad)
+
+    def _lifespan(self) -> AbstractAsyncContextManager[None]:
+        manager = self.turn_loop.actor.lifespan()
+        if not hasattr(manager, "__aenter__"):
+            raise TypeError(f"{self.path}: decorate lifespan with @asynccontextmanager")
+        return manager
+
+    async def _serve(self, incarnation: Incarnation) -> None:
+        try:
+            if not incarnation.stopping:
+                await self.turn_loop.contexts.drive(self.turn_loop.serve())
+        finally:
+            if self.turn_loop.actor._actorkit_class_info.has_lifespan or self.children is not None:
+                incarnation.begin_clean_up()
+            if self.children is not None:
+                await self._stop_children(incarnation, self.children)
+
+    async def _stop_children(self, incarnation: Incarnation, children: SupervisorNode) -> None:
+        """Each child has its own time to stop, which does not count against this actor's."""
+        incarnation.set_time_limit(math.inf)
+        children.begin_stop()
+        if children.incarnation is not None:
+            wait = Watched(
+                self.wait_node,
+                {},
+                "waits for its children to stop",
+                lambda: stopping_wait_nodes(children),
+                needs_all=True,
+                breakable=False,
+            )
+            with anyio.CancelScope(shield=True), wait:
+                await children.incarnation.enforce_shutdown()
+        incarnation.set_time_limit(self.shutdown)
+
+    async def _wait_for_children_to_end(
+        self, incarnation: Incarnation, children: SupervisorNode
+    ) -> None:
+        """The next incarnation will spawn children with the same paths, so those must be free."""
+        if not children.terminating:
+            await self._stop_children(incarnation, children)
+        if not children.terminated:
+            incarnation.mark_stuck()
+            with anyio.CancelScope(shield=True):
+                await children.wait_terminated()
+        self.children = None
+
+
+def cell_of(actor: object) -> ActorCell:
+    """Raises a RuntimeError if the instance has not been spawned."""
+    cell: ActorCell | None = getattr(actor, "_actorkit_cell", None)
+    if cell is None:
+        raise RuntimeError(
+            f"this {type(actor).__name__} has not been spawned yet: move the code from __init__"
+            " to lifespan"
+        )
+    return cell
+
+
+@handler(raises=(UnknownCheckpoint, DataError))
+@stored_as("$rollback")  # The prefix keeps it apart from a user's handler of this name.
+async def rollback(actor: Any, checkpoint_id: int) -> None:
+    """The handler behind `ref.rollback`, which every actor has."""
+    actor.scratchpad = await cell_of(actor).turn_loop.committer.scratchpad_at(checkpoint_id)
+
+
+class BuiltInHandlers:
+    rollback = rollback

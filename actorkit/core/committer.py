@@ -1,0 +1,160 @@
+"""The seam that decides what makes the outcome of a turn final."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+
+from ..codec import Arguments, Json
+from ..values import isolate
+from .checkpoints import Checkpoint
+from .deduplication import SharedReply
+from .message import Message
+from .signals import Signal, SignalKey
+from .stream import Stream
+
+if TYPE_CHECKING:
+    from .turn_loop import TurnLoop
+
+T = TypeVar("T")
+
+Failure = Literal["raised", "crashed", "interrupted", "stopped"]
+"""How a turn that did not commit has ended. `raised` is an error that its handler declares."""
+
+
+class EffectLog(Protocol):
+    """Remembers what a turn has done, so that the turn repeats nothing when it runs again."""
+
+    def note(self, name: str, value: T) -> T:
+        """Return the JSON value that an earlier run noted here, or else note this value."""
+
+    def did_before(self, name: str) -> bool:
+        """Return whether an earlier run came to this point, and note that this run has."""
+
+
+class CommitCondition(Protocol):
+    """Something that must still hold when a turn commits, such as a lease."""
+
+    def covers(self, message: Message | None) -> bool: ...
+
+    def check(self) -> None: ...
+
+
+class Committer:
+    """Keeps the outcomes of an actor's turns in memory. Each `TurnLoop` has one committer.
+
+    In memory, a commit is one call of `Checkpoints.commit`, which the turn loop makes directly.
+    This class handles failed turns, and the other operations that `ExternalCommitter` changes.
+    """
+
+    __slots__ = ("turn_loop",)
+
+    def __init__(self, turn_loop: TurnLoop) -> None:
+        self.turn_loop = turn_loop
+
+    @property
+    def effect_log(self) -> EffectLog | None:
+        """The log of the turn in progress, if that turn can run again."""
+        return None
+
+    def abort(self, message: Message, outcome: Failure, error: BaseException) -> None:
+        """Undo a failed turn, and give the error to its asker or to the dead letters."""
+        turn_loop, reply, has_crashed = self.turn_loop, message.reply, outcome == "crashed"
+        if outcome == "stopped":  # The turn is rolled back, so its message id may be used again.
+            turn_loop.inbox.forget_id(message)
+        if not (outcome in message.handler.commits_if and self._commit_failed_turn(message)):
+            turn_loop.roll_back()
+        turn_loop.release(message)
+        turn_loop.report(message, outcome, error)
+        if (reply is None or reply.told) and outcome != "interrupted":
+            turn_loop.runtime.add_dead_letter(turn_loop.path, message, error, logged=has_crashed)
+        if reply is not None:
+            reply.fail(turn_loop.crash_error(message, error) if has_crashed else error)
+        turn_loop.inbox.notify()
+
+    def _commit_failed_turn(self, message: Message) -> bool:
+        turn_loop = self.turn_loop
+        try:
+            turn_loop.check_commit_conditions()
+            turn_loop.checkpoints.commit(message.handler.name, turn_loop.actor.scratchpad)
+        except Exception as error:
+            turn_loop.end(error)
+            return False
+        return True
+
+    def interrupt(self) -> None:
+        self.turn_loop.cancel_as_interrupted()
+
+    def on_pause(self) -> None:
+        """Called when the turn begins to wait for nothing but signals."""
+
+    async def wait_for(self, key: SignalKey, signal: Signal[T], timeout: float | None) -> object:
+        """Take a signal. A rollback gives it back."""
+        turn_loop = self.turn_loop
+        value = await turn_loop.inbox.signals.take(key, turn_loop.wait_node, timeout)
+        turn_loop.taken_signals += ((key, value),)
+        return isolate(value)
+
+    async def list_checkpoints(self) -> list[Checkpoint]:
+        return self.turn_loop.checkpoints.list()
+
+    async def scratchpad_at(self, checkpoint_id: int) -> object:
+        return self.turn_loop.checkpoints.restore(checkpoint_id)
+
+    def write_ledger(self, key: str, value: Json) -> None:
+        """Set a value that is kept beside the scratchpad, and that no rollback undoes."""
+        self.turn_loop.ledger = (self.turn_loop.ledger or {}) | {key: value}
+
+    def push_chunk(self, chunk: object) -> None:
+        """Add a chunk to the stream of the turn in progress, from any task, without waiting."""
+        if (reader := self._reader_for(chunk)) is not None:
+            reader.push(chunk)
+
+    async def send_chunk(self, chunk: object) -> None:
+        """Add a chunk, and wait until the reader wants the next. A handler's `yield` does this."""
+        if (reader := self._reader_for(chunk)) is not None:
+            await reader.send(self.turn_loop.wait_node, chunk)
+        else:
+            await self.turn_loop.runtime.loop.checkpoint()
+
+    def _reader_for(self, chunk: object) -> Stream[object] | None:
+        message = self.turn_loop.message
+        reply = None if message is None else message.reply
+        stream = reply.askers[0] if isinstance(reply, SharedReply) else reply
+        assert isinstance(stream, Stream)
+        return stream
+
+
+class ExternalCommitter(Committer, ABC):
+    """A committer that must wait for something outside the process before a turn is final.
+
+    For each turn, the loop awaits `begin`, `run` and `commit`. If any of them fails, the loop calls
+    `abort`, and then awaits `finish_abort`.
+    """
+
+    __slots__ = ()
+
+    @abstractmethod
+    async def begin(self, message: Message) -> Arguments | None:
+        """Prepare the turn. Return the arguments for its handler, or None if it must not run."""
+
+    @abstractmethod
+    async def run(self, message: Message, handler_call: Awaitable[T]) -> T:
+        """Await the handler, and return its result."""
+
+    @abstractmethod
+    async def commit(self, message: Message, result: object) -> bool:
+        """Make the result and the scratchpad final. Return False if the turn must be aborted."""
+
+    @abstractmethod
+    async def finish_abort(self) -> None:
+        """Do the part of the last `abort`, if any, that has to wait. This must not raise."""
+
+    @abstractmethod
+    async def wait_until_ready(self) -> None:
+        """Wait until the next turn may begin. It is awaited at the start and after an abort."""
+
+    @abstractmethod
+    def on_idle(self) -> None:
+        """Called when the mailbox is empty."""

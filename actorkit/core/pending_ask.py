@@ -1,0 +1,51 @@
+"""A task's wait for an actor to handle a message, in a form that deadlock detection can follow."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Protocol
+
+from ..waitgraph import Parked, WaitList, WaitNode
+from .message import Message
+
+
+class Recipient(Protocol):
+    """What a waiting sender knows about the `Inbox` that has its message."""
+
+    path: str
+    waits: WaitList
+    durable: bool
+
+    def wait_nodes(self) -> Collection[WaitNode]: ...
+
+    async def send(self, message: Message) -> None: ...
+
+    def withdraw(self, message: Message) -> None: ...
+
+
+class AwaitingActor(Parked):
+    """A wait for a reply, or for the next chunk of a stream."""
+
+    __slots__ = ("inbox", "message")
+
+    def __init__(self, wait_node: WaitNode, inbox: Recipient, message: Message) -> None:
+        Parked.__init__(self, wait_node, inbox.waits)
+        self.inbox = inbox
+        self.message = message
+
+    def blockers(self) -> Collection[WaitNode]:
+        consumer = self.message.consumer
+        return self.inbox.wait_nodes() if consumer is None else (consumer.wait_node,)
+
+    def describe(self) -> str:
+        verb = "reads the stream" if self.message.handler.kind == "stream" else "asks"
+        return f"{verb} {self.inbox.path}.{self.message.handler.name}"
+
+
+class PendingAsk(AwaitingActor):
+    """The wait of an `ask`. It is also the message's `ReplyTarget`, which saves an object."""
+
+    __slots__ = ()
+    told = False
+    succeed = Parked.wake
+    abandoned = Parked.is_over

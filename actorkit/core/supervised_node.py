@@ -1,0 +1,114 @@
+"""Starting, stopping and joining nodes of the tree, as waits that deadlock detection can follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from anyio.lowlevel import checkpoint
+
+from supervisors.lowlevel import Node, SupervisorNode
+
+from ..waitgraph import WaitList, WaitNode, Watched, current_wait_node
+
+
+class SupervisedNode(Node):
+    """An actor or a task. It has one wait node for all its incarnations."""
+
+    __slots__ = ()
+    wait_node: WaitNode
+
+    def blocking_wait_nodes(self) -> list[WaitNode]:
+        """Its own wait node, or the nodes that delay its restart if it is not running."""
+        node: Node = self
+        while node.incarnation is None and node.parent is not None:
+            if wait_nodes := wait_nodes_blocking_start(node, node.parent):
+                return wait_nodes
+            node = node.parent
+        return [self.wait_node]
+
+
+def _actors_and_tasks(node: Node, wanted: Callable[[Node], bool]) -> Iterator[SupervisedNode]:
+    if not wanted(node):
+        return
+    if isinstance(node, SupervisedNode):
+        yield node
+    elif isinstance(node, SupervisorNode):
+        for child in node.children.values():
+            yield from _actors_and_tasks(child, wanted)
+
+
+def _is_stopping(node: Node) -> bool:
+    return node.incarnation is not None and node.incarnation.stopping
+
+
+def _is_starting(node: Node) -> bool:
+    return node.incarnation is not None and not node.incarnation.ready
+
+
+def _is_not_terminated(node: Node) -> bool:
+    return not node.terminated
+
+
+def stopping_wait_nodes(node: Node) -> list[WaitNode]:
+    """Nodes that have not yet been asked to stop are left out, since the request cancels them."""
+    return [member.wait_node for member in _actors_and_tasks(node, _is_stopping)]
+
+
+def wait_nodes_blocking_start(node: Node, parent: SupervisorNode) -> list[WaitNode]:
+    return [
+        member.wait_node
+        for other in parent.blockers_of_start(node)
+        for member in _actors_and_tasks(
+            other, _is_stopping if _is_stopping(other) else _is_starting
+        )
+    ]
+
+
+@contextmanager
+def _awaiting(node: Node, verb: str, blockers: Callable[[], list[WaitNode]]) -> Iterator[None]:
+    waits: WaitList = {}
+    text = f"{verb} {node.path or 'the system'}"
+    with ExitStack() as stack:
+        for member in _actors_and_tasks(node, _is_not_terminated):
+            member.wait_node.serves.append(waits)
+            stack.callback(member.wait_node.stop_serving, waits)
+        with Watched(current_wait_node(), waits, text, blockers, needs_all=True):
+            yield
+
+
+async def start_node(parent: SupervisorNode, node: Node) -> None:
+    if not current_wait_node().serves:  # Nobody can wait for the caller, so it is in no cycle.
+        await parent.add(node)
+        return
+    may_queue = not parent.is_starting_the_caller()
+
+    def blockers() -> list[WaitNode]:
+        if node.incarnation is None and may_queue and not node.terminated:
+            return wait_nodes_blocking_start(node, parent)
+        return [member.wait_node for member in _actors_and_tasks(node, _is_starting)]
+
+    with _awaiting(node, "starts", blockers):
+        await parent.add(node)
+
+
+async def stop_node(node: Node) -> None:
+    node.begin_stop()
+    with _awaiting(node, "stops", lambda: stopping_wait_nodes(node)):
+        await checkpoint()
+        await node.wait_terminated()
+
+
+async def join_node(node: Node) -> None:
+    def blockers() -> list[WaitNode]:
+        if isinstance(node, SupervisorNode) and node.terminating:
+            return stopping_wait_nodes(node)
+        return [member.wait_node for member in _actors_and_tasks(node, _is_not_terminated)]
+
+    with _awaiting(node, "joins", blockers):
+        await checkpoint()
+        await (
+            node.join()
+            if isinstance(node, SupervisorNode) and not node.terminating
+            else node.wait_terminated()
+        )

@@ -1,0 +1,411 @@
+"""The loop that runs an actor's handlers, one message at a time. One message is one *turn*."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from types import TracebackType
+
+import anyio
+
+from mailboxes import MailboxClosed, MailboxEmpty
+from supervisors.utils import as_crash, is_cancellation_by_scope, leaf_errors
+
+from ..base import ActorCrashed, ActorStopped, Interrupted
+from ..codec import Json
+from ..values import ATOMS, isolate
+from ..waitgraph import WaitNode, Watched, current_wait_node, describe_waits_of
+from .checkpoints import Checkpoints
+from .class_info import ActorInstance
+from .committer import CommitCondition, Committer, ExternalCommitter
+from .events import summary
+from .handlers import Handler
+from .inbox import NO_ARGUMENTS, Inbox
+from .message import Message, current_turn
+from .signals import TakenSignal
+from .stream import forward_chunks
+from .supervised_node import SupervisedNode
+from .timers import Deadline
+from .turn_context import TurnContexts
+
+# How long an asker waits for a cancelled turn to finish its clean-up.
+_CLEAN_UP_SECONDS = 1.0
+# An actor that has not awaited for this long lets other tasks run, however few turns it has taken.
+_TIME_SLICE = 0.002
+
+
+class TurnLoop:
+    """Runs the turns of one actor, across its restarts.
+
+    A turn that succeeds is committed in `_take_turns`. Any other turn leaves that method, and
+    `_abort_turn` works out how it ended. All turns share one cancel scope, which is replaced only
+    after it has been cancelled, because a scope for each turn would cost more than a whole `tell`.
+    """
+
+    __slots__ = (
+        "node",
+        "path",
+        "inbox",
+        "runtime",
+        "system_id",
+        "wait_node",
+        "committer",
+        "actor",
+        "checkpoints",
+        "contexts",
+        "message",
+        "taken_signals",
+        "commit_conditions",
+        "ledger",
+        "interceptor_state",
+        "ending",
+        "crash",
+        "began",
+        "deadline",
+        "_scope",
+        "_interrupted",
+        "_cancelled_at",
+    )
+
+    # The `ActorCell` sets these three before it calls `serve`.
+    actor: ActorInstance
+    checkpoints: Checkpoints
+    contexts: TurnContexts
+
+    def __init__(
+        self, node: SupervisedNode, inbox: Inbox, make_committer: Callable[[TurnLoop], Committer]
+    ) -> None:
+        self.node, self.path, self.inbox = node, node.path, inbox
+        self.runtime = runtime = inbox.runtime
+        self.system_id = runtime.id
+        self.wait_node = WaitNode(self.path, runtime.loop, {}, runtime.report_deadlock)
+        self.wait_node.serves.append(inbox.waits)
+        self.message: Message | None = None
+        """The message of the turn in progress."""
+        self.taken_signals: tuple[TakenSignal, ...] = ()
+        self.commit_conditions: tuple[CommitCondition, ...] = ()
+        self.ledger: dict[str, Json] | None = None
+        """The values of `Committer.write_ledger`."""
+        self.interceptor_state: object = None
+        """Whatever the system's `Interceptor` keeps for this actor."""
+        self.ending = False
+        """True if this incarnation takes no more turns."""
+        self.crash: BaseException | None = None
+        """The error that ends this incarnation. It is None for a stop."""
+        self.began = -math.inf
+        """When the latest turn began, on the event loop's clock."""
+        self.deadline = self.wait_node.deadline = Deadline(runtime.timers, runtime.loop, self)
+        self._scope: anyio.CancelScope | None = None
+        self._interrupted = False
+        self._cancelled_at: TracebackType | None = None
+        self.committer = make_committer(self)
+
+    async def serve(self) -> None:
+        """Take turns until `ending` is set."""
+        external = self.committer if isinstance(self.committer, ExternalCommitter) else None
+        try:
+            while not self.ending:
+                try:
+                    with anyio.CancelScope() as self._scope:
+                        if external is not None:
+                            await external.finish_abort()
+                            await external.wait_until_ready()
+                        await self._take_turns(external)
+                except BaseException as error:
+                    # The lifespan's or the supervisor's scope must see its own cancellation.
+                    if is_cancellation_by_scope(error):
+                        self.ending = True
+                        self._abort_turn(None)
+                        raise
+                    self._abort_turn(as_crash(error, self.path))
+                else:
+                    self._abort_turn(None)
+                if not self.ending:
+                    await self.runtime.loop.checkpoint()
+        finally:
+            self._scope = None
+            self.deadline.disarm()
+            current_turn.set(None)
+            self.inbox.consumer_left()
+            if external is not None:
+                await external.finish_abort()
+
+    async def _take_turns(self, external: ExternalCommitter | None) -> None:
+        """Take turns for as long as they commit. Any other turn leaves `self.message` set.
+
+        Every message passes through here, so this avoids calls and attribute lookups. Messages are
+        handled in bursts, and the loop yields to other tasks once in a burst.
+        """
+        inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self.deadline
+        mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
+        clock, burst, interceptor = loop.time, runtime.burst, runtime.interceptor
+        before_commit, listeners = runtime.before_commit, runtime.events.listeners
+        clean_size = self.contexts.clean_size
+        while not self.ending:
+            queued = len(mailbox)
+            if not queued:
+                # An idle actor must not keep its last message alive.
+                current_turn.set(None)
+                message = reply = result = call = arguments = None
+                args, kwargs = NO_ARGUMENTS
+                if external is not None:
+                    external.on_idle()
+                inbox.idle_waiters.append(waiter := loop.create_future())
+                await waiter
+                continue
+            runtime.yield_at = runtime.sent + burst
+            now = clock()
+            slice_end = now + _TIME_SLICE
+            is_in_demand = now - self.began < _TIME_SLICE and burst > 1
+            for _ in range(queued if queued < burst else burst):
+                # 1. Begin the turn.
+                try:
+                    message = mailbox.get_nowait()
+                except (MailboxEmpty, MailboxClosed):
+                    break
+                handler, reply = message.handler, message.reply
+                if reply is not None and reply.abandoned():
+                    continue
+                self.message = message
+                message.consumer = self
+                self.began = now
+                if len(copy_context()) != clean_size and self.contexts.must_switch(message):
+                    await self.contexts.switch(message, runtime.root.context)
+                current_turn.set(message)
+                if external is None:
+                    args, kwargs = message.args, message.kwargs
+                elif (arguments := await external.begin(message)) is None:
+                    return
+                else:
+                    (args, kwargs), now = arguments, clock()
+                deadline.at = due = now + handler.timeout
+                if due < deadline.alarm_at:
+                    deadline.arm()
+                if interceptor is not None:
+                    interceptor.turn_began(self, message)
+
+                # 2. Run the handler.
+                if len(args) == 1 and not kwargs:  # The most common call is faster without `*`.
+                    call = handler.function(actor, args[0])
+                else:
+                    call = handler.function(actor, *args, **kwargs)
+                if handler.kind != "handler":
+                    call = forward_chunks(call, self.committer.send_chunk)
+                try:
+                    result = await (call if external is None else external.run(message, call))
+                except BaseException as error:
+                    self._cancelled_at = error.__traceback__
+                    raise
+
+                # 3. Commit.
+                if reply is not None:
+                    self._interrupted = self._interrupted or reply.abandoned()
+                    if type(result) not in ATOMS:
+                        result = isolate(result)
+                if before_commit:
+                    for check in before_commit:
+                        check(self)
+                if self._interrupted or (self.ending and self.is_cancelled()):
+                    return
+                if external is None:
+                    checkpoints.commit(handler.name, actor.scratchpad)
+                elif not await external.commit(message, result):
+                    return
+
+                # 4. Reply and report. The first two lines are `release`, without the call.
+                self.message = message.consumer = None
+                self.taken_signals = ()
+                if reply is not None:
+                    reply.succeed(result)
+                if interceptor is not None:
+                    interceptor.turn_ended(self, message, "returned", result)
+                if listeners:
+                    self.report(message, "returned", None)
+                if inbox.watched:
+                    inbox.notify()
+                now = clock()
+                if now > slice_end or self.ending:
+                    break
+            deadline.at = math.inf
+            # Yielding is fair to other tasks, and an asker that comes straight back need not wake
+            # this actor again. An external commit has already yielded.
+            if (is_in_demand or len(mailbox)) and external is None:
+                await loop.checkpoint()
+
+    def _abort_turn(self, raised: BaseException | None) -> None:
+        """End the turn in progress, if there is one. `raised` is the error that escaped from it."""
+        message, interrupted, cancelled_at = self.message, self._interrupted, self._cancelled_at
+        self._interrupted, self._cancelled_at, self.deadline.at = False, None, math.inf
+        if message is None:
+            if raised is not None:
+                self.end(raised)
+            return
+        if raised is not None:
+            self.runtime.loop.scrub(raised)
+        declared = None if raised is None else _declared_error(raised, message.handler)
+        if raised is not None and declared is None:
+            if self.crash is not None and raised.__context__ is None:
+                raised.__context__ = self.crash
+            self.ending, self.crash = True, raised
+
+        if isinstance(self.crash, Exception):
+            if self.crash.__traceback__ is None:  # A timeout shows where the turn was waiting.
+                self.crash.__traceback__ = cancelled_at
+            self.committer.abort(message, "crashed", self.crash)
+        elif declared is not None and not interrupted:
+            self.committer.abort(message, "raised", declared)
+        elif interrupted and self.crash is None:
+            text = f"{self.path}.{message.handler.name} was interrupted"
+            self.committer.abort(message, "interrupted", Interrupted(text, self.path))
+        else:
+            self.committer.abort(message, "stopped", self._stop_error(message))
+
+    # Ending a turn from outside.
+
+    def end(self, crash: BaseException | None = None) -> None:
+        """Cancel the turn in progress, and end this incarnation."""
+        self.ending = True
+        self.crash = self.crash or crash
+        if self.message is not None:
+            on_overdue = partial(self._fail_asker_early, self.message, self._scope)
+            self.runtime.timers.call_at(self.runtime.loop.time() + _CLEAN_UP_SECONDS, on_overdue)
+        self.cancel_turn()
+
+    def interrupt(self) -> None:
+        """End the turn in progress with `Interrupted`. The actor goes on to its next message."""
+        self.committer.interrupt()
+
+    def cancel_as_interrupted(self) -> None:
+        """For the committer, which decides when an interruption takes effect."""
+        if self.message is not None and self._scope is not None and not self.is_cancelled():
+            self._interrupted = True
+            self._scope.cancel()
+
+    def cancel_turn(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+
+    def is_cancelled(self) -> bool:
+        """This is not the same as `ending`: an actor that stops itself finishes its turn."""
+        return self._scope is not None and self._scope.cancel_called
+
+    def on_timeout(self) -> None:
+        if self.message is not None and not (self.ending and self.is_cancelled()):
+            handler = self.message.handler
+            title = f"{self.path}.{handler.name} passed its timeout of {handler.timeout:g} s"
+            self.end(TimeoutError(f"{title}\n{describe_waits_of(self.wait_node)}"))
+
+    def on_pause(self) -> None:
+        self.committer.on_pause()
+
+    async def wait_for_end_of(self, message: Message) -> None:
+        text = f"waits for {self.path}.{message.handler.name} to end"
+        with Watched(
+            current_wait_node(),
+            self.inbox.waits,
+            text,
+            lambda: [self.wait_node] if message.consumer else [],
+        ):
+            while message.consumer is not None:
+                await self.inbox.changed()
+
+    def _fail_asker_early(self, message: Message, scope: anyio.CancelScope | None) -> None:
+        """A turn that ignores its cancellation must not keep its asker waiting."""
+        if message.consumer is not self or scope is not self._scope:  # It has ended, or runs again.
+            return
+        self.runtime.logger.warning(
+            "%s.%s was cut off but still runs: it is shielded, or waits for a thread",
+            self.path,
+            message.handler.name,
+        )
+        if (reply := message.reply) is not None:
+            crash = self.crash
+            reply.fail(self.crash_error(message, crash) if crash else self._stop_error(message))
+
+    # The steps from which a committer builds its `commit` and `abort`.
+
+    def check_commit_conditions(self) -> None:
+        for condition in self.commit_conditions:
+            if condition.covers(self.message):
+                condition.check()
+
+    def roll_back(self) -> None:
+        """Restore the last checkpoint, and give back the signals that the turn has taken."""
+        self.actor.scratchpad = self.checkpoints.latest()
+        if self.taken_signals:
+            self.inbox.signals.give_back(self.taken_signals)
+
+    def release(self, message: Message) -> None:
+        """Mark the turn as over. Once its askers have their outcome, call `inbox.notify`."""
+        self.message = message.consumer = None
+        self.taken_signals = ()
+
+    def report(self, message: Message, outcome: str, error: BaseException | None) -> None:
+        """Emit the event for a turn's end. The interceptor is told here only of a failure."""
+        if error is not None and self.runtime.interceptor is not None:
+            self.runtime.interceptor.turn_ended(self, message, outcome, error)
+        for observer in self.runtime.after_turn:
+            observer(self.inbox.path, message, outcome)
+        self.runtime.events.emit(
+            "turn",
+            self.path,
+            name=message.handler.name,
+            outcome=outcome,
+            duration=self.runtime.loop.time() - self.began,
+            error=error,
+            within=message.lineage(self.path, self.system_id),
+            cause=None if message.origin is None else message.origin.turn,
+        )
+
+    def crash_error(self, message: Message, cause: BaseException) -> ActorCrashed:
+        """The error that the asker of a crashed turn gets."""
+        text = f"{self.path} crashed in {message.handler.name}: {summary(cause)}"
+        error = ActorCrashed(text, self.path)
+        error.__cause__ = cause
+        return error
+
+    def _stop_error(self, message: Message) -> ActorStopped:
+        return ActorStopped(f"{self.path}.{message.handler.name} was cut off by a stop", self.path)
+
+    # Outside any turn.
+
+    def answer_query(self, query: Message) -> object:
+        """Run a `@query` on the last checkpoint, even while a turn is changing the scratchpad."""
+        actor = self.actor
+        live, actor.scratchpad = actor.scratchpad, self.checkpoints.latest()
+        try:
+            return isolate(query.handler.function(actor, *query.args, **query.kwargs))
+        finally:
+            actor.scratchpad = live
+
+    def free_state(self) -> None:
+        """The actor has stopped for good. A ref may outlive it, and must not keep its state."""
+        self.actor = self.interceptor_state = None  # type: ignore[assignment]
+        self.checkpoints = Checkpoints(self.path, None)
+        with suppress(AttributeError):  # It may never have run.
+            del self.contexts
+
+
+def current_turn_loop() -> TurnLoop | None:
+    """The loop whose turn the caller is part of. It is None once that turn is over."""
+    message = current_turn.get()
+    consumer = None if message is None else message.consumer
+    return consumer if isinstance(consumer, TurnLoop) else None
+
+
+def _declared_error(error: BaseException, handler: Handler) -> BaseException | None:
+    """Return the error for the asker, if the handler declares all the errors in a group.
+
+    The result is never a group, or the asker's `except` would depend on how many tasks failed.
+    """
+    if isinstance(error, handler.raises):
+        return error
+    first, *others = errors = list(leaf_errors(error))
+    if not all(isinstance(each, handler.raises) for each in errors):
+        return None
+    for other in others:
+        first.add_note(f"Raised at the same time: {summary(other)}")
+    return first

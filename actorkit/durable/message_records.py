@@ -1,0 +1,118 @@
+"""A message and its reply as they are stored. A message between nodes has the same form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+import attrs
+
+from ..base import DataError
+from ..codec import Json, decode_arguments
+from ..core import Inbox, Message, Origin, Runtime, SendOptions, handlers_named
+from ..store import ABSENT, JsonRecord
+from .storage import storage_for
+
+_LONGEST_ID = 1000
+
+
+@attrs.define(eq=False)
+class MessageRecord(JsonRecord):
+    handler: str
+    arguments: dict[str, Json]
+    time: float = 0
+    """When it was sent."""
+    told: bool = False
+    """A sender is not waiting for the reply, so a failure must become a dead letter."""
+    run: str | None = None
+    """The id of the run that it begins, if it came from outside any turn."""
+    origin: list[Json] | None = None
+    """Otherwise the first four fields of its `Origin`: sender, turn, run and session."""
+    priority: float = 0
+    due: float | None = None
+    """When its delay ends."""
+    session: str | None = None
+    id: str | None = None
+
+    # What has happened to its turn.
+    turn: str | None = None
+    """For a dead letter that was sent again, the key under which its steps were recorded."""
+    cut: bool = False
+    """Its turn has begun and was cut off, so it must run before any other."""
+    interrupted: bool = False
+    deaths: int | None = None
+    """How many deaths of the process the next recovery should blame on it. See `crash_loop`."""
+    progress: int = 0
+    """How many calls had finished when `deaths` was last counted."""
+
+    @property
+    def sender(self) -> str | None:
+        return self.origin[0] if self.origin else None
+
+
+@attrs.define(eq=False)
+class ReplyRecord(JsonRecord):
+    """The outcome of a message id. It has a `value` or an `error`."""
+
+    handler: str
+    value: Json = ABSENT
+    error: Json = ABSENT
+    chunks: list[Json] = attrs.Factory(list)
+    """For a stream, all that it yielded."""
+    cut: bool = False
+    """For a stream, whether its turn ran more than once."""
+
+
+def check_options(title: str, options: SendOptions) -> None:
+    if not (math.isfinite(options.priority) and math.isfinite(options.delay)):
+        raise ValueError(f"{title}: a durable message needs a finite priority and delay")
+    if len(options.message_id or "") > _LONGEST_ID:
+        raise ValueError(f"{title}: a message_id has at most {_LONGEST_ID:,} characters")
+
+
+def record_of_message(message: Message, arguments: Json, runtime: Runtime) -> MessageRecord:
+    options, origin, now = message.options, message.origin, runtime.now()
+    return MessageRecord(
+        message.handler.stored_name,
+        arguments,
+        now,
+        told=message.reply is None,
+        run=f"{runtime.id}-{message.serial}" if origin is None else None,
+        origin=None if origin is None else [*origin[:4]],
+        priority=options.priority,
+        due=now + options.delay if options.delay else None,
+        session=options.session or None,
+        id=options.message_id,
+    )
+
+
+def message_from(
+    inbox: Inbox, record: MessageRecord, wanted: Collection[str] = ("handler", "stream")
+) -> Message:
+    """Raises `DataError` if the actor's current code cannot handle the message."""
+    name, runtime = record.handler, inbox.runtime
+    title = f"{inbox.path}: the stored message {name}"
+    handlers = [each for each in handlers_named(inbox.handlers, name) if each.kind in wanted]
+    if len(handlers) > 1:
+        raise DataError(
+            f"{title} could be for {' or '.join(each.name for each in handlers)}, which were made"
+            f" from one function. What is stored is kept: add the line `{name} = <the right"
+            f" handler>` to {inbox.actor_class.__name__} until its messages are done"
+        )
+    if not handlers:
+        raise DataError(
+            f"{title} has no handler in {inbox.actor_class.__name__}. What is stored is kept:"
+            " bring the handler back until its messages are done"
+        )
+    message = Message()
+    message.serial = runtime.sent = runtime.sent + 1
+    [message.handler] = handlers
+    codec, function = storage_for(runtime, title).codec, message.handler.function
+    message.args, message.kwargs = decode_arguments(codec, title, function, record.arguments)
+    delay = max((record.due or 0) - runtime.now(), 0)
+    message.options = SendOptions(record.priority, record.id, delay, record.session)
+    run = record.run or f"{runtime.id}-{message.serial}"
+    sender, turn, run, session = record.origin or (None, None, run, record.session)
+    message.origin = Origin(sender, turn, run, session, first_serial=0)
+    message.reply = message.consumer = None
+    return message

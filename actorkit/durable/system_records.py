@@ -1,0 +1,94 @@
+"""Where higher folders keep their records: in the store, or else in memory."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import anyio
+
+from supervisors import Backoff
+from supervisors.lowlevel import backoff_seconds
+from supervisors.utils import Watchable
+
+from ..base import StoreError
+from ..core import Runtime
+from ..store import Change, Record, Rejected, Retention, StoreSession, Tables
+from .storage import storage_of
+
+_WHILE_THE_STORE_FAILS = Backoff(initial=0.1, maximum=10)
+_PURGE_EVERY = 60
+# The wall clock may be set, or the machine may sleep, while the event loop's clock does not notice.
+_LOOK_AT_THE_CLOCK = 30
+
+
+class SystemRecords:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.now = runtime, runtime.now
+        self._storage = storage = storage_of(runtime)
+        self.is_persistent = storage is not None
+        self._memory = Tables()
+        self._purge_at = 0.0
+        self.session: StoreSession = self._memory if storage is None else storage.session
+        self.retention = Retention() if storage is None else storage.retention
+
+    @contextmanager
+    def running(self, path: str) -> Iterator[None]:
+        """Keeps `system.erase` away."""
+        paths = set() if self._storage is None else self._storage.running
+        paths.add(path)
+        try:
+            yield
+        finally:
+            paths.discard(path)
+
+    async def get(self, owner: str, kind: str, key: str = "") -> Record | None:
+        return next(iter(await self.session.read(owner, [kind], key, key)), None)
+
+    async def get_json(self, owner: str, kind: str, key: str = "") -> Any:
+        record = await self.get(owner, kind, key)
+        return None if record is None else json.loads(record.data)
+
+    async def commit(self, changes: Sequence[Change]) -> None:
+        """A cancellation waits for the outcome."""
+        if self._storage is not None:
+            return await self._storage.writer.write(changes).wait()
+        self.leave(changes)
+
+    def leave(self, changes: Sequence[Change]) -> None:
+        """For what may be lost: nobody waits for the store."""
+        if self._storage is not None:
+            self._storage.writer.write(changes)
+            return
+        self._memory.apply(changes)
+        if self.now() >= self._purge_at:
+            self._purge_at = self.now() + _PURGE_EVERY
+            self._memory.drop_expired(self.now(), None)
+
+    async def commit_with_retries(self, changes: Sequence[Change]) -> None:
+        """A full disk must not spend a restart budget, or the work would end for good."""
+        for failures in itertools.count():
+            try:
+                return await self.commit(changes)
+            except Rejected:
+                raise
+            except StoreError:
+                await anyio.sleep(
+                    backoff_seconds(_WHILE_THE_STORE_FAILS, failures, self.runtime.random)
+                )
+
+    async def sleep_until(self, time: float, news: Watchable | None = None) -> None:
+        """`time` is since the epoch. A change of `news` ends the wait early."""
+        longest = _LOOK_AT_THE_CLOCK if self.runtime.loop.is_real and time < math.inf else math.inf
+        while (left := time - self.now()) > 0:
+            with anyio.move_on_after(min(left + 1e-6, longest)):
+                return await (anyio.sleep_forever() if news is None else news.changed())
+        await anyio.lowlevel.checkpoint()
+
+
+def records_of(runtime: Runtime) -> SystemRecords:
+    return runtime.service(SystemRecords)

@@ -1,0 +1,374 @@
+"""Collecting the traits of a tool or a task, by looking into the program's objects and frames.
+
+No code of the program runs here: no property, no `__getattr__`, and no `isinstance`, which a lazy
+proxy would answer by loading its object. A value that cannot be read has no trait.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import PurePath
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import NamedTuple, TypeGuard, TypeVar
+from uuid import UUID
+
+from supervisors.utils import mask_url_credentials
+
+from ..codec import digest, is_larger, title_of
+from ..core import Ref
+from ..values import is_record, slots_of
+from ..waitgraph import LIBRARIES, TASK_BOTTOMS
+from .traits import CLASS, CODE, DEFINED_IN, FUNCTION, LOCAL, READS_A_QUEUE, Strength, Traits
+
+T = TypeVar("T")
+
+_CREDENTIAL = re.compile(
+    r"(key|token|secret|passw(or)?d|passphrase|pwd|\bpin|credential|auth(orization)?|cookie|nonce"
+    r"|session)s?(_|$)"
+)
+_COUNTER = re.compile(
+    r"(^|_)(count(er)?s?|calls|requests|hits|attempts?|tries|retries|runs?|pid|seed|timeout|delay"
+    r"|seconds|limit)$"
+)
+_ID = re.compile(r"(^|_)(id|number|account|merchant|customer|tenant|user)$")
+_QUEUE_WORDS = re.compile(r"queue|worker|consumer|^(pop|popleft|next|get_nowait|receive\w*)$")
+_IMMUTABLE = (str, bytes, Enum, UUID, Decimal, PurePath, Ref, date, frozenset, type, type(None))
+_ITEM_ASSIGNMENT = "[]"
+_MOST_TRAITS, _MOST_VALUES, _MOST_ITEMS, _MOST_LEVELS, _MOST_BYTES = 48, 500, 64, 3, 4096
+
+
+def traits_of_tools(tools: Mapping[str, object], hints: Mapping[str, str]) -> Traits:
+    """Describe functions with their closures, or objects whose methods are called.
+
+    Each key of `tools` is the prefix of that tool's labels.
+    """
+    collector = _Collector(of_task=False)
+    for name, value in hints.items():
+        collector.put(_Position(name, Strength.HINT), value)
+    for prefix, bound in tools.items():
+        with suppress(Exception):
+            collector.add_parts(_Position(prefix, Strength.IDENTITY), bound)
+    return collector.finish()
+
+
+def traits_of_task(frame: FrameType | None) -> Traits:
+    """Describe the running task by its first function's arguments, and by its local variables."""
+    frames = []
+    while frame is not None and _module_of(frame) not in TASK_BOTTOMS:
+        frames.append(frame)
+        frame = frame.f_back
+    own = [each for each in frames if not _module_of(each).startswith(LIBRARIES)]
+    ours = [each for each in frames if _module_of(each).startswith("actorkit.")]
+    first = max((*own[-1:], *ours[-1:]), key=frames.index)
+    collector = _Collector(of_task=True)
+    collector.assigned = frozenset().union(*(_assigned_in(each.f_code) for each in own))
+    found = inspect.getargvalues(first)
+    arguments = [name for name in (*found.args, found.varargs, found.keywords) if name]
+    if first in own:
+        collector.put(_Position(FUNCTION, Strength.IDENTITY), first.f_code.co_name)
+    if any(_reads_a_queue(each.f_code) for each in own):
+        collector.put(_Position(READS_A_QUEUE, Strength.WEAK), True)
+    for number, name in enumerate(arguments):
+        label = name if first in own else str(number)  # Our own names must not be stored.
+        collector.add(_Position(label, Strength.IDENTITY), name, found.locals.get(name))
+    for each in reversed(own):
+        for name, value in each.f_locals.items():
+            if each is not first or name not in arguments:
+                label = f"{each.f_code.co_name}{LOCAL}{name}"
+                strength = Strength.HINT if _is_data(value) else Strength.STATE
+                collector.add(_Position(label, strength, _MOST_LEVELS - 1), name, value)
+    return collector.finish()
+
+
+def has_type(value: object, cls: type[T]) -> TypeGuard[T]:
+    return issubclass(type(value), cls)
+
+
+@lru_cache(maxsize=4096)
+def digest_of_code(code: CodeType) -> str:
+    """By its names and constants, which a new version of Python does not change."""
+    constants = [each for each in code.co_consts if type(each) in (str, int, float)]
+    return str(digest(sorted(code.co_names), sorted(map(repr, constants))))
+
+
+class _Position(NamedTuple):
+    """Where a value lies inside the tool or the task."""
+
+    label: str
+    strength: Strength
+    """The greatest strength that the value, or any part of it, may have."""
+    level: int = 0
+    """How many objects enclose it."""
+    is_secret: bool = False
+
+    def at_most(self, strength: Strength) -> _Position:
+        return self if strength >= self.strength else self._replace(strength=strength)
+
+    def part(self, name: str, levels: int = 0) -> _Position:
+        return self._replace(label=self.label + name, level=self.level + levels)
+
+
+class _Collector:
+    def __init__(self, *, of_task: bool) -> None:
+        self.assigned: frozenset[str] = frozenset()
+        """The attributes and variables that the code seen so far assigns to."""
+        self._traits: Traits = {}
+        self._of_task = of_task
+        self._of_keys = Strength.STATE if of_task else Strength.HINT
+        """For credentials, times, clients and the values that an object makes for itself."""
+        self._enclosing: set[int] = set()
+        self._values_left = _MOST_VALUES
+
+    def finish(self) -> Traits:
+        """A record stays small: the traits past the limit are folded into one."""
+        if len(self._traits) <= _MOST_TRAITS:
+            return self._traits
+        items = list(self._traits.items())
+        strong = [it for it in items[_MOST_TRAITS:] if int(it[1][0]) >= Strength.NUMBER]
+        self._traits = dict(items[:_MOST_TRAITS])
+        self.put(_Position("other values", Strength.IDENTITY), digest(strong) if strong else None)
+        return self._traits
+
+    def put(self, at: _Position, value: object) -> None:
+        if has_type(value, str):  # The password in a URL may be rotated like any other.
+            value = mask_url_credentials(value[:_MOST_BYTES]), len(value) > _MOST_BYTES
+        elif has_type(value, bytes):
+            value = value[:_MOST_BYTES], len(value)
+        if (text := digest(value)) is not None:
+            # A digest of four digits is too short to betray a password.
+            self._traits[at.label] = f"{at.strength:d}{text[: 4 if at.is_secret else 12]}"
+
+    def add(self, at: _Position, name: str, value: object) -> None:
+        """Add the value of the variable, attribute or key that is called `name`."""
+        self._values_left -= 1
+        if self._values_left < 0:
+            return
+        if _CREDENTIAL.search(name.lower()):
+            at = at.at_most(self._of_keys)._replace(is_secret=True)
+        is_assigned = name in self.assigned and (at.level > 0 or not self._of_task)
+        with suppress(Exception):
+            if type(value) in (bool, int, float):
+                self._add_number(at, value, is_assigned or bool(_COUNTER.search(name.lower())))
+            else:
+                self._add_other(at.at_most(Strength.STATE) if is_assigned else at, value)
+
+    def _add_number(self, at: _Position, number: object, is_a_counter: bool) -> None:
+        if type(number) is int and not is_a_counter:
+            self.put(at.at_most(Strength.NUMBER), number)
+        elif type(number) is float and not (is_a_counter or self._of_task):
+            self.put(at.at_most(Strength.HINT), number)
+        elif self._of_task or not is_a_counter:
+            self.put(at.at_most(Strength.WEAK), number)
+
+    def _add_other(self, at: _Position, value: object) -> None:
+        if issubclass(type(value), list | set | deque):
+            if _holds_only_data(value) and not is_larger(value, _MOST_BYTES):
+                self.put(at.at_most(Strength.WEAK), value)
+        elif has_type(value, datetime):
+            self.put(at.at_most(self._of_keys), value)
+        elif issubclass(type(value), _IMMUTABLE):
+            self.put(at, value)
+        elif at.level < _MOST_LEVELS and id(value) not in self._enclosing:
+            if has_type(value, tuple):
+                names = getattr(type(value), "_fields", None) or map(str, range(_MOST_ITEMS))
+                for name, item in zip(names, value, strict=False):
+                    self.add(at.part(f"[{name}]", has_type(item, tuple)), name, item)
+            elif has_type(value, dict):
+                self._add_entries(at.part("", 1), value)
+            else:
+                self.add_parts(at.part(".", 1), value)
+
+    def add_parts(self, at: _Position, value: object) -> None:
+        """Add what a function, a method or an object holds."""
+        self._enclosing.add(id(value))
+        try:
+            if has_type(value, partial):
+                self.add(at.part("args"), "", value.args)
+                for name, argument in value.keywords.items():
+                    self.add(at.part(name), name, argument)
+                self.add_parts(at, value.func)
+            elif has_type(value, MethodType):
+                self.add_parts(at, value.__func__)
+                self.add_parts(at, value.__self__)
+            elif has_type(value, FunctionType):
+                self._add_function(at, value)
+            elif has_type(value, type) or has_type(value, ModuleType):
+                self.put(at.part(CLASS), value.__name__)
+            elif (describe := getattr(type(value), "_actorkit_described_by", None)) is not None:
+                self._add_ours(at, describe(value))
+            elif not (value is None or has_type(value, BaseException) or _is_ours(type(value))):
+                self._add_object(at, value)
+        finally:
+            self._enclosing.discard(id(value))
+
+    def _add_ours(self, at: _Position, description: object) -> None:
+        """A model is described by its name, and a tool by its name or by its function."""
+        if has_type(description, str):
+            self.put(at.part("name"), description)
+        elif id(description) not in self._enclosing:
+            self.add_parts(at._replace(level=max(at.level - 1, 0)), description)
+
+    def _add_entries(self, at: _Position, entries: dict[object, object]) -> None:
+        at = at.at_most(Strength.STATE) if _ITEM_ASSIGNMENT in self.assigned else at
+        for key, item in list(islice(dict.items(entries), _MOST_ITEMS)):
+            if issubclass(type(key), (*_IMMUTABLE, int)):
+                name = key if has_type(key, str) else ""
+                # Most numbers in a dict are amounts or counts, which other code may change.
+                is_an_amount = type(item) in (int, float) and not _ID.search(name.lower())
+                place = at.part(f"[{_hidden(key)}]")
+                self.add(place.at_most(Strength.WEAK) if is_an_amount else place, name, item)
+
+    def _add_function(self, at: _Position, function: FunctionType) -> None:
+        code = function.__code__
+        if function.__globals__.get("__name__", "").startswith("actorkit."):
+            self.add_parts(at, getattr(function, "__wrapped__", None))
+            return
+        self.assigned |= _assigned_in(code)
+        if code.co_name == "<lambda>":
+            self.put(at.part(CODE), digest_of_code(code))
+        elif at.level:
+            self.put(at.part(FUNCTION), title_of(function))
+        elif not at.label:
+            self._traits |= _origin_of(function.__module__, code)
+        for name, value in _captured_by(function):
+            self.add(at.part(name), name, value)
+
+    def _add_object(self, at: _Position, instance: object) -> None:
+        """An object's identity is its class, and what its constructor was given."""
+        cls: type = type(instance)
+        self.put(at.part(CLASS), cls.__name__)
+        defaults, assigned = _study_class(cls)
+        self.assigned |= assigned
+        attributes = _attributes_of(instance)
+        is_a_client = hasattr(cls, "__enter__") or hasattr(cls, "__aenter__")
+        at = at.at_most(self._of_keys) if is_a_client and at.level else at
+        keeps_its_arguments = defaults.keys() <= {name.lstrip("_") for name in attributes}
+        for name, value in attributes.items():
+            if name.lstrip("_") in defaults:
+                strength = self._strength_of_argument(defaults[name.lstrip("_")])
+            elif not (keeps_its_arguments or is_a_client) and at.level <= 1:
+                # An argument is kept under another name, and this attribute may be the one.
+                strength = self._of_keys if self._of_task else Strength.IDENTITY
+            elif at.level and name.startswith("_"):
+                continue
+            else:
+                strength = Strength.WEAK if at.level else self._of_keys
+            label = name if name.isidentifier() else _hidden(name)
+            self.add(at.part(label).at_most(strength), name, value)
+
+    def _strength_of_argument(self, default: object) -> Strength:
+        if issubclass(type(default), _IMMUTABLE):  # Also if it has none: `empty` is a class.
+            return Strength.IDENTITY
+        is_a_setting = type(default) in (bool, int, float)
+        return Strength.WEAK if is_a_setting else self._of_keys  # A factory made it.
+
+
+def _hidden(key: object) -> str:
+    """A key may be a user's text, which must not be stored."""
+    return str(digest(key))[:6]
+
+
+def _is_data(value: object) -> bool:
+    with suppress(Exception):
+        return issubclass(type(value), (*_IMMUTABLE, int, tuple, dict)) or is_record(type(value))
+    return False
+
+
+def _holds_only_data(items: object) -> bool:
+    assert isinstance(items, list | set | deque)
+    return len(items) <= _MOST_ITEMS and all(type(it) is float or _is_data(it) for it in items)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _is_ours(cls: type) -> bool:
+    """An actor is known by its path. Of actorkit's other objects, only records hold data."""
+    return hasattr(cls, "_actorkit_class_info") or (
+        cls.__module__.startswith(LIBRARIES) and not is_record(cls)
+    )
+
+
+@lru_cache(maxsize=4096)
+def _origin_of(module: str, code: CodeType) -> Traits:
+    place = str(digest(module, code.co_qualname))
+    return {
+        DEFINED_IN: f"{Strength.WEAK:d}{place[:8]}",
+        CODE: f"{Strength.WEAK:d}{digest_of_code(code)[:8]}",
+    }
+
+
+def _captured_by(function: FunctionType) -> Iterator[tuple[str, object]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            if name != "__class__":
+                yield name, cell.cell_contents
+    if "<locals>" in code.co_qualname:  # As in `def charge(amount, provider=provider)`.
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        yield from zip(positional, reversed(function.__defaults__ or ()), strict=False)
+        yield from (function.__kwdefaults__ or {}).items()
+
+
+def _attributes_of(instance: object) -> dict[str, object]:
+    """No property or `__getattr__` runs, since those may have effects."""
+    cls: type = type(instance)
+    found: dict[str, object] = {}
+    for name in ("__dict__", *slots_of(cls)):
+        with suppress(AttributeError):
+            value = object.__getattribute__(instance, name)
+            found |= value if name == "__dict__" else {name: value}
+    return {name: value for name, value in found.items() if type(name) is str and name[:2] != "__"}
+
+
+@lru_cache(maxsize=1024)
+def _study_class(cls: type) -> tuple[dict[str, object], frozenset[str]]:
+    """The constructor's parameters with their defaults, and the attributes that tools assign to."""
+    try:
+        parameters = inspect.signature(cls).parameters.values()
+        defaults = {each.name.lstrip("_"): each.default for each in parameters}
+    except (TypeError, ValueError):  # A class that is written in C, such as SimpleNamespace.
+        defaults = {"*": inspect.Parameter.empty}
+    members = {name: it for base in reversed(cls.__mro__) for name, it in vars(base).items()}
+    # A decorator, such as `@tool`, keeps the function that it wraps in the wrapper's `__dict__`.
+    methods = {name: inspect.getattr_static(it, "__wrapped__", it) for name, it in members.items()}
+    codes = {name: it.__code__ for name, it in methods.items() if has_type(it, FunctionType)}
+    # A resumed turn skips only tools, so other methods change the object as they did before.
+    tools = [name for name in codes if hasattr(type(members[name]), "_actorkit_described_by")]
+    reached = tools or [name for name in codes if not name.endswith("init__")]
+    for name in reached:
+        reached += [it for it in codes[name].co_names if it in codes and it not in reached]
+    return defaults, frozenset().union(*(_assigned_in(codes[name]) for name in reached))
+
+
+@lru_cache(maxsize=4096)
+def _assigned_in(code: CodeType) -> frozenset[str]:
+    """The attributes and the outer variables that a function assigns to."""
+    names: set[str] = set()
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_ATTR" or (
+            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        ):
+            names.add(step.argval)
+        elif step.opname == "STORE_SUBSCR":
+            names.add(_ITEM_ASSIGNMENT)
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(names).union(*map(_assigned_in, inner))
+
+
+@lru_cache(maxsize=4096)
+def _reads_a_queue(code: CodeType) -> bool:
+    names = (code.co_name, *code.co_names, *code.co_varnames, *code.co_freevars)
+    has_async_for = any(step.opname == "GET_AITER" for step in dis.get_instructions(code))
+    return has_async_for or any(map(_QUEUE_WORDS.search, names))

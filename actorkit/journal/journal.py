@@ -1,0 +1,315 @@
+"""The record of what one durable turn has done, and its use when the turn runs again."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from ..base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
+from ..codec import Codec, Json, decode_error, dumps, encode_error, fingerprint
+from ..core import annotate
+from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
+from .divergence import DivergenceCheck
+from .matching import CallIdentity, Matcher, Undecided
+from .owner import JournaledMessage, TurnControl
+from .place import Place, current_place, entered
+from .step import Step
+from .traits import Traits
+
+T = TypeVar("T")
+
+_MOST_STEPS = 100_000
+_FORMAT = 2
+
+
+class Journal:
+    """The steps of one message's turn, across all the runs of that turn."""
+
+    def __init__(
+        self, owner: JournaledMessage, control: TurnControl, codec: Codec, store_id: str
+    ) -> None:
+        self.owner, self.control, self.codec, self.store_id = owner, control, codec, store_id
+        self.turn_loop, self.path = control.turn_loop, control.turn_loop.path
+        self.steps: dict[str, Step] = {}
+        self.on_commit: list[Change] = []
+        """Changes that are made in the transaction that ends the turn."""
+        self.has_format_1_steps = False
+        self._unwritten: dict[str, Step] = {}
+        self._occurrences: dict[str, int] = {}
+        self.begin_run()
+
+    @property
+    def running(self) -> bool:
+        """False once the handler has ended, so a task that it left behind records nothing."""
+        return self.control.running is self.owner
+
+    def restore(self, id: str, data: Json, *, written: bool) -> None:
+        step = self.steps[id] = Step.from_json(data, journal=self, id=id)
+        call, _, occurrence = id.partition(".")
+        self._occurrences[call] = max(self._occurrences.get(call, 0), int(occurrence) + 1)
+        self.has_format_1_steps |= step.is_format_1
+        if not written:
+            self._unwritten[id] = step
+
+    def begin_run(self) -> None:
+        self.matcher = Matcher(self.path, self.steps.values())
+        self.divergence = DivergenceCheck(self)
+        self._waits_end_at: float | None = None
+
+    def progress(self) -> int:
+        return sum(step.finished and not step.is_note for step in self.steps.values())
+
+    def is_catching_up(self) -> bool:
+        return any(not step.is_note for step in self.matcher.steps_ahead())
+
+    def results_ahead(self) -> Iterator[Step]:
+        """The finished calls that this run can still come to without making a call."""
+        for step in self.matcher.steps_ahead():
+            if step.finished and not step.is_note:
+                enclosing = (self.steps[id] for id in step.lane if id in self.steps)
+                if all(each.finished or each.is_note for each in enclosing):
+                    yield step
+
+    def identify(self, name: str, *arguments: object, traits: Traits | None = None) -> CallIdentity:
+        """Describe a call that the running task is about to make."""
+        place = self.place()
+        mark = fingerprint(f"{self.path}: a call of {name}", place.scope, name, arguments)
+        task = place.unnamed_task(self.turn_loop.runtime.loop.current_task())
+        if place.is_named and task is place.started_by:
+            task = None
+        return CallIdentity(name, mark, any(arguments), place, traits or {}, task)
+
+    def match(self, name: str, *arguments: object) -> Step:
+        """The recorded step for a value or a decision, or else a new step. It never waits."""
+        call = self.identify(name, *arguments)
+        try:
+            step = self.matcher.claim(call, is_note=True)
+        except Undecided as undecided:
+            step = self.matcher.decide(undecided)
+        return step or self.new_step(call)
+
+    async def match_call(self, name: str, *arguments: object, traits: Traits | None = None) -> Step:
+        """The recorded step for a call that has an effect, or else a new step."""
+        call = self.identify(name, *arguments, traits=traits)
+        return await self.claim(call) or self.new_step(call)
+
+    async def claim(self, call: CallIdentity) -> Step | None:
+        """If a record may be another task's, that task first gets the chance to claim it."""
+        while True:
+            try:
+                return self.matcher.claim(call, is_note=False)
+            except Undecided as error:
+                undecided = error
+            is_settled = partial(self.matcher.is_settled, undecided)
+            if not (undecided.others_may_decide and await self.wait_until(is_settled)):
+                return self.matcher.decide(undecided)
+
+    async def wait_until(self, condition: Callable[[], bool]) -> bool:
+        """Wait for other tasks to claim records. All such waits of a run share one time limit."""
+        if self._waits_end_at is None:
+            self._waits_end_at = anyio.current_time() + self.turn_loop.runtime.root.policy.startup
+        with anyio.CancelScope(deadline=self._waits_end_at):
+            while not condition():
+                await self.matcher.changed()
+        return condition()
+
+    def new_step(self, call: CallIdentity) -> Step:
+        if len(self.steps) >= _MOST_STEPS:
+            raise DataError(
+                f"{self.path}: a durable turn records at most {_MOST_STEPS:,} calls; go on in"
+                " another message"
+            )
+        digest, defaults = call.mark
+        occurrence = self._occurrences.get(digest, 0)
+        self._occurrences[digest] = occurrence + 1
+        id = f"{digest}.{occurrence:06}"
+        step = Step(self, id, call.name, _FORMAT, call.place.lane, defaults, call.tool_traits)
+        if call.task is not None:
+            step.task, step.task_traits = self.matcher.label_of(call.task, step), call.task.traits
+        return step
+
+    def note(self, name: str, value: T) -> T:
+        """The recorded JSON value, or else this one, which is written before the next effect."""
+        step = self.match(name)
+        if not step.finished:
+            self.record_note(step, value)
+        noted: T = step.value
+        if name in ("now", "new_id"):
+            self.divergence.note_value(noted)
+        return noted
+
+    def did_before(self, name: str) -> bool:
+        step = self.match(name)
+        recorded = step.recorded
+        if not recorded:
+            self.record_note(step)
+        return recorded
+
+    def record(self, step: Step) -> None:
+        """Include the step, as it is by then, in the next write."""
+        if self.running:
+            self.steps[step.id] = self._unwritten[step.id] = step
+
+    def record_note(self, step: Step, value: Json = None) -> None:
+        step.value, step.is_note = value, True
+        self.record(step)
+
+    def write(self, more: Sequence[Change] = (), *, begun: Step | None = None) -> Write:
+        """`begun` is a step whose effect waits for this write. It is dropped if the write fails."""
+        if begun is not None:
+            self.record(begun)
+        steps, self._unwritten = self._unwritten, {}
+        path, turn = self.path, self.owner.turn
+        records = [
+            Record(path, kinds.STEP, f"{turn}/{id}", dumps(step.to_json()))
+            for id, step in steps.items()
+        ]
+        write = self.owner.write([*records, *more])
+        write.then(partial(self._written, steps, begun))
+        return write
+
+    async def flush(self, *, begun: Step | None = None) -> None:
+        if self.running and (begun or self._unwritten or not self.owner.is_stored):
+            await self.write(begun=begun).wait()
+
+    def has_unwritten(self) -> bool:
+        return bool(self._unwritten)
+
+    async def run(
+        self,
+        step: Step,
+        work: Callable[[], Awaitable[T]],
+        kind: object,
+        raises: tuple[type[Exception], ...] = (),
+        *,
+        in_a_thread: bool = False,
+    ) -> T:
+        """Return the step's recorded outcome. If it has none, await `work` and record that."""
+        if step.finished:
+            await checkpoint()
+            await self.flush()  # An earlier write of its record may have failed.
+            recorded: T = self.replay(step, kind, raises)
+            return recorded
+        await self.before_a_new_call()
+        try:
+            with self.within(step, in_a_thread):
+                value = await work()
+            # A result that cannot be stored is the call's failure: the call is over all the same.
+            if not step.finished:  # A send to a durable actor is recorded with its message.
+                step.value = self.encode_result(step, value, kind)
+                self.record(step)
+        except Exception as error:
+            await self.failed(step, error)
+            raise
+        self.owner.end_isolation()
+        await self._write_outcome()
+        return value
+
+    def encode_result(self, step: Step, value: object, kind: object) -> Json:
+        try:
+            return self.codec.encode(value, kind, self.title_of(step))
+        except DataError:
+            step.took_effect = True
+            raise
+
+    async def before_a_new_call(self) -> None:
+        """Return only if the turn may do something that no earlier run has finished."""
+        if self.place().replay_only:
+            raise NotRecorded
+        if self.owner.is_interrupted and self.running:
+            await self.control.stop_at_new_call()
+
+    async def failed(self, step: Step, error: Exception, chunks: Json = ABSENT) -> None:
+        await self.control.wait_if_about_to_stop()
+        if not (isinstance(error, OutcomeUnknown | ReplayDiverged) or self.control.is_held_back()):
+            step.value = step.value if chunks is ABSENT else chunks
+            self.record_error(step, error)
+            await self._write_outcome()
+
+    async def _write_outcome(self) -> None:
+        if self._unwritten and not self.place().flush_later:
+            await self.flush()
+
+    def record_error(self, step: Step, error: Exception) -> None:
+        self.turn_loop.runtime.loop.scrub(error)
+        step.error = encode_error(self.codec, error)
+        self.record(step)
+
+    def replay(self, step: Step, kind: object, raises: tuple[type[Exception], ...] = ()) -> Any:
+        annotate(recorded=True)
+        self.matcher.pass_by([step.id])
+        if self.owner.is_interrupted and self.running:
+            self.control.limit_catching_up()
+        if step.error is not ABSENT:
+            raise self.error_of(step, raises)
+        return self.value_of(step, kind)
+
+    def error_of(self, step: Step, raises: tuple[type[Exception], ...]) -> Exception:
+        declared = (*raises, *self.owner.message.handler.raises)
+        return decode_error(self.codec, step.error, declared)
+
+    def value_of(self, step: Step, kind: object) -> Any:
+        try:
+            advice = ": keep the old type until this turn is done"
+            return self.codec.decode(step.value, kind, self.title_of(step), advice)
+        except DataError as error:
+            self.control.hold_back(error)
+            raise
+
+    def title_of(self, step: Step) -> str:
+        return f"{self.path}: the result of {step.name}"
+
+    def place(self) -> Place:
+        place, turn = current_place.get(), self.owner.turn
+        if place is not None and place.turn == turn:
+            return place
+        return Place(turn, self.turn_loop.wait_node.task)
+
+    def within(self, step: Step, in_a_thread: bool) -> AbstractContextManager[None]:
+        """Calls that a tool makes are matched only with those that the same call made before."""
+        owner = None if in_a_thread else self.turn_loop.runtime.loop.current_task()
+        return entered(Place(self.owner.turn, owner, step.id, (*self.place().lane, step.id)))
+
+    def branch_place(self, *names: str) -> Place:
+        """The place of a branch that the running task opens, and runs until it sets `owner`."""
+        place, task = self.place(), self.turn_loop.runtime.loop.current_task()
+        started_by = place.unnamed_task(task)
+        is_named = place.is_named and started_by is place.started_by
+        lane = (*place.lane, *names)
+        return place._replace(owner=task, lane=lane, started_by=started_by, is_named=is_named)
+
+    def erase_when_the_turn_ends(self, note: Step, paths: Sequence[str]) -> None:
+        """It is recorded, because a later run of the turn may not come this way."""
+        if note.erase is None:
+            note.erase = list(paths)
+            self.record(note)
+
+    def last_changes(self) -> list[Change]:
+        changes: list[Change] = [
+            Delete(path, kind)
+            for step in self.steps.values()
+            for path in step.erase or ()
+            for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY)
+        ]
+        if self.owner.is_stored and self.steps:
+            changes.append(kinds.delete_below(self.path, kinds.STEP, self.owner.turn))
+        return [*changes, *self.on_commit]
+
+    def _written(
+        self, steps: dict[str, Step], begun: Step | None, error: StoreError | None
+    ) -> None:
+        if error is None:
+            return
+        self._unwritten = steps | self._unwritten
+        if begun is not None:
+            self.steps.pop(begun.id, None)
+            self._unwritten.pop(begun.id, None)
+        if self.running and not isinstance(
+            error, Conflict
+        ):  # After a conflict, the caller retries.
+            self.control.hold_back(error)

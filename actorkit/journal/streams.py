@@ -1,0 +1,88 @@
+"""A stream that a durable turn reads: what it got is recorded, and read again from there."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from types import GenericAlias
+from typing import Self
+
+from anyio.lowlevel import checkpoint
+
+from ..base import ReplayDiverged, StreamRestarted
+from ..codec import Json, chunk_type
+from ..core import Chunks, Handler, TransientChunk
+from ..store import ABSENT
+from .step import Step
+
+
+class RecordedChunks:
+    restarted = False
+
+    def __init__(self, step: Step, handler: Handler) -> None:
+        self._step, self._handler = step, handler
+        kind = GenericAlias(list, (chunk_type(handler.function),))
+        self._chunks = iter(step.journal.value_of(step, kind))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> object:
+        await checkpoint()
+        step = self._step
+        for chunk in self._chunks:
+            return chunk
+        if step.left_early:
+            title = step.journal.title_of(step)
+            raise ReplayDiverged(f"{title} is read further than when this turn first ran")
+        if step.error is not ABSENT:
+            raise step.journal.error_of(step, self._handler.raises)
+        raise StopAsyncIteration
+
+
+@asynccontextmanager
+async def journaling(
+    step: Step, handler: Handler, live: Chunks[object]
+) -> AsyncIterator[Chunks[object]]:
+    chunks = _JournalingStream(step, handler, live)
+    yield chunks
+    if not step.finished:
+        await chunks.finish(left_early=True)
+
+
+class _JournalingStream:
+    def __init__(self, step: Step, handler: Handler, live: Chunks[object]) -> None:
+        self._step, self._live = step, live
+        self._kind = chunk_type(handler.function)
+        self._chunks: list[Json] = []
+
+    @property
+    def restarted(self) -> bool:
+        return self._live.restarted
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> object:
+        step, journal = self._step, self._step.journal
+        if step.finished:
+            raise StopAsyncIteration
+        try:
+            chunk = await anext(self._live)
+            if not isinstance(chunk, TransientChunk):
+                self._chunks.append(journal.encode_result(step, chunk, self._kind))
+        except StreamRestarted:
+            self._chunks.clear()
+            raise
+        except StopAsyncIteration:
+            await self.finish()
+            raise
+        except Exception as error:
+            await journal.failed(step, error, self._chunks)
+            raise
+        return chunk
+
+    async def finish(self, *, left_early: bool = False) -> None:
+        self._step.value, self._step.left_early = self._chunks, left_early
+        self._step.journal.record(self._step)
+        await self._step.journal.flush()

@@ -1,0 +1,34 @@
+"""The rule by which a later run of a turn finds its recorded calls.
+
+A resumed turn and a replay both use it: among the records that fit a call, the call claims the
+earliest, and no record is claimed twice. They differ only in their keys and in what "fits" means.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+K = TypeVar("K", bound=Hashable)
+R = TypeVar("R")
+
+
+class UnclaimedRecords(dict[K, deque[R]]):
+    """The records that this run has not claimed yet, by key, in their recorded order."""
+
+    def __init__(self, records: Iterable[tuple[K, R]] = ()) -> None:
+        for key, record in records:
+            self.add(key, record)
+
+    def add(self, key: K, record: R) -> None:
+        self.setdefault(key, deque()).append(record)
+
+    def first(self, key: K, fits: Callable[[R], bool] = lambda record: True) -> R | None:
+        return next(filter(fits, self.get(key, ())), None)
+
+    def claim(self, key: K, record: R) -> R:
+        self[key].remove(record)
+        if not self[key]:
+            del self[key]
+        return record

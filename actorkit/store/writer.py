@@ -1,0 +1,185 @@
+"""The one task that writes to the store. It commits all that is waiting in one transaction."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import anyio
+
+from supervisors.utils import is_cancellation_by_scope
+
+from ..base import Future, Loop, StoreError
+from ..core import logger
+from .interface import Busy, Change, Conflict, Expect, StoreSession
+
+_SLOW_COMMIT = 0.02
+_PURGE_EVERY = 60
+_PURGE_AT_ONCE = 1000
+
+
+class Write:
+    """Changes that are made together or not at all."""
+
+    __slots__ = ("changes", "after", "done", "error", "_loop", "_callbacks", "_waiters")
+
+    def __init__(self, loop: Loop, changes: Sequence[Change], after: Write | None) -> None:
+        self.changes = changes
+        self.after = after
+        """An earlier write, without which this one must not be made."""
+        self.done = False
+        self.error: StoreError | None = None
+        self._loop = loop
+        self._callbacks: list[Callable[[StoreError | None], None]] = []
+        self._waiters: list[Future] = []
+
+    def then(self, callback: Callable[[StoreError | None], None]) -> None:
+        """Memory follows the store through these, which run even if no waiter is left."""
+        if self.done:
+            callback(self.error)
+        else:
+            self._callbacks.append(callback)
+
+    async def ended(self) -> None:
+        """A cancellation waits for this, so that the caller never has to guess the outcome."""
+        if self.done:
+            return
+        try:
+            await self._new_waiter()
+        except anyio.get_cancelled_exc_class() as error:
+            # A shield costs a tenth of a turn, so it is raised only when it is needed. The scope
+            # stays cancelled, and the caller's next await will hear of that.
+            if not is_cancellation_by_scope(error):
+                raise
+            with anyio.CancelScope(shield=True):
+                await self.ended()
+
+    def _new_waiter(self) -> Future:
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter
+
+    async def wait(self) -> None:
+        await self.ended()
+        if self.error is not None:
+            raise type(self.error)(*self.error.args) from self.error.__cause__
+
+    def finish(self, error: StoreError | None) -> None:
+        self.done, self.error, self.changes, self.after = True, error, (), None
+        for callback in self._callbacks:
+            callback(error)
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._callbacks, self._waiters = [], []
+
+
+class Writer:
+    def __init__(self, loop: Loop, session: StoreSession) -> None:
+        self._loop, self._session = loop, session
+        self._waiting: list[Write] = []
+        self._newest: Write | None = None
+        self._sleeper: Future | None = None
+        self.closed = self._failing = False
+        self._purge_at = 0.0
+        self._busy_since = math.inf
+        self.fence: Expect
+        """Begins each commit. Should the lock fail, only the system that opened last can write."""
+        self.on_fenced: Callable[[], object] = lambda: None
+        self.nothing = Write(loop, (), None)
+        """A write that has succeeded."""
+        self.nothing.finish(None)
+
+    def write(self, changes: Sequence[Change], after: Write | None = None) -> Write:
+        """Writes are made in the order of these calls."""
+        write = Write(self._loop, changes, None if after is None or after.done else after)
+        if self.closed:
+            write.finish(StoreError("the store has closed with its system"))
+        else:
+            self._waiting.append(write)
+            self._newest = write
+            self._wake()
+        return write
+
+    async def settled(self) -> None:
+        """Wait until a read would see every write so far."""
+        if self._newest is not None:
+            await self._newest.ended()
+
+    def give_way(self) -> None:
+        """A loop that is never idle takes the interpreter's lock back before the database's thread
+        has woken, and a commit can then take seconds. A real sleep, however short, lets it in.
+        """
+        if self._loop.is_real and self._loop.time() > self._busy_since + _SLOW_COMMIT:
+            time.sleep(0)
+
+    def close(self) -> None:
+        self.closed = True
+        self._wake()
+
+    async def run(self) -> None:
+        while self._waiting or not self.closed:
+            if not self._waiting:
+                self._sleeper = self._loop.create_future()
+                await self._sleeper
+                continue
+            batch, self._waiting = self._waiting, []
+            self._busy_since = self._loop.time()
+            await self._commit(batch)
+            # No timer is needed: a store that is not written does not grow.
+            if self._loop.now() >= self._purge_at and not self.closed:
+                await self._purge()
+            self._busy_since = math.inf
+
+    async def _commit(self, batch: list[Write]) -> None:
+        """If the batch fails, its halves are tried: one bad write must not fail the others."""
+        for write in batch:
+            if write.after is not None and write.after.error is not None:
+                write.finish(write.after.error)
+        batch = [write for write in batch if not write.done]
+        error: StoreError | None = None
+        fence = self.fence
+        try:
+            if changes := [change for write in batch for change in write.changes]:
+                await self._session.commit([fence, *changes])
+        except Exception as failure:
+            error = _as_store_error(failure)
+        if isinstance(error, Conflict) and await self._is_fenced_out(fence):
+            error = Busy("another system has taken over the store, or this node's actors")
+            self.on_fenced()
+        if error is not None and len(batch) > 1 and not isinstance(error, Busy):
+            await self._commit(batch[: len(batch) // 2])
+            await self._commit(batch[len(batch) // 2 :])
+            return
+        if batch and not isinstance(error, Conflict):
+            if error is not None and not self._failing:
+                logger.error("the store cannot be written: %s", error)
+            self._failing = error is not None
+        for write in batch:
+            write.finish(error)
+
+    async def _is_fenced_out(self, fence: Expect) -> bool:
+        try:
+            found = await self._session.read(fence.owner, [fence.kind], fence.key, fence.key)
+        except StoreError:
+            return False
+        return [record.data for record in found] != [fence.data]
+
+    async def _purge(self) -> None:
+        try:
+            more = await self._session.purge(self._loop.now(), _PURGE_AT_ONCE) == _PURGE_AT_ONCE
+        except Exception:
+            more = False  # The next write will meet the same trouble, and report it.
+        self._purge_at = self._loop.now() + (0 if more else _PURGE_EVERY)
+
+    def _wake(self) -> None:
+        if self._sleeper is not None and not self._sleeper.done():
+            self._sleeper.set_result(None)
+
+
+def _as_store_error(error: Exception) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
+    wrapped = StoreError(f"the store failed: {error!r}")
+    wrapped.__cause__ = error
+    return wrapped

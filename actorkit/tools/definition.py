@@ -1,0 +1,413 @@
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from types import MethodType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    overload,
+)
+
+import anyio
+
+from supervisors.lowlevel import name_of
+from supervisors.utils import check_choice, check_seconds
+
+from ..base import Simulator, explicit_name
+from ..core import (
+    Effect,
+    current_interceptor,
+    current_origin,
+    current_runtime,
+    current_turn,
+    system_random,
+)
+from ..journal import JournaledCalls, current_journal
+from ..waitgraph import current_wait_node
+from . import progress
+from .attempt import Attempt, Guard, InlineAttempt
+from .breaker import BreakerOpen
+from .classifier import classify
+from .gate import Entrance, StartOver, current_entrance
+from .idempotency import CallKey, current_key
+from .processes import ProcessAttempt, check_importable
+from .read_only_mode import bans_on_writing
+from .retry import Retry, classes_of, covers, next_pause
+from .threads import ThreadAttempt
+
+if TYPE_CHECKING:
+    from ..core import Runtime
+    from ..journal import CallStart
+
+OnUnknown = Literal["retry", "fail"]
+Render = Callable[[Any], str]
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+Owner = TypeVar("Owner")
+
+_UNCHANGED: Any = object()
+
+
+class Tool(Generic[P, R]):
+    """A function with its guards, timeout and retries. `@tool` makes one; await it to call it."""
+
+    __name__: str
+    _effect_kind: Literal["tool", "model"] = "tool"
+    _wants_approval: Callable[[], Awaitable[bool]] | None = None
+    """An agent asks this before each call."""
+    _hints: Callable[..., dict[str, str]] | None = None
+    """For one of our own tools: a function of the arguments that gives the call's traits."""
+
+    def __init__(self, function: Callable[..., Any], run_in: str | None) -> None:
+        if not callable(function):
+            raise TypeError(f"@tool goes on a function, not on {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.__name__ = name = name_of(function)
+        self._tool_function = function
+        self._identity = object()  # Shared with its copies, so that a stub reaches them too.
+        self._attempt = _kind_of_attempt(function, name, run_in)
+        self._guards: tuple[Guard, ...] = ()
+        self._timeout = math.inf
+        self._retry: Retry | None = None
+        self._on_unknown: OnUnknown = "retry"
+        self._fallback: Tool[..., Any] | None = None
+        self._writes = False
+        self._on_progress: progress.Listener | None = None
+        self._record_name: str | None = None
+        self._bound_to: object = None if explicit_name(function) else function
+        """What tells it from other tools of its `_record_name`, in a durable turn's record."""
+
+    def __repr__(self) -> str:
+        return f"<tool {self.__name__}>"
+
+    def _actorkit_described_by(self) -> object:
+        return self._record_name if self._bound_to is None else self._bound_to
+
+    def options(
+        self,
+        *,
+        guards: Iterable[Guard] = _UNCHANGED,
+        timeout: float | None = _UNCHANGED,
+        retry: Retry | None = _UNCHANGED,
+        fallback: Callable[..., Any] | None = _UNCHANGED,
+        writes: bool = _UNCHANGED,
+        on_unknown: OnUnknown = _UNCHANGED,
+        on_progress: progress.Listener | None = _UNCHANGED,
+        record_name: str | None = None,
+    ) -> Self:
+        """Return a copy of the tool with some options replaced.
+
+        Args:
+            guards, timeout, retry, fallback, writes, on_unknown: As for `tool`.
+            on_progress: A plain or async function that is called with each value that the tool
+                gives to `report_progress`.
+            record_name: The name of the tool in the record of a durable turn. It replaces the
+                function's name, its closure and the object that the tool is already bound to.
+
+        Raises:
+            TypeError, ValueError: An option is invalid.
+        """
+        twin, name = copy.copy(self), f"the tool {self.__name__}"
+        if guards is not _UNCHANGED:
+            twin._guards = _checked_guards(name, guards)
+        if timeout is not _UNCHANGED:
+            twin._timeout = math.inf if timeout is None else timeout
+            check_seconds(f"{name}: timeout", twin._timeout)
+        if retry is not _UNCHANGED:
+            if not isinstance(retry, Retry | None):
+                raise TypeError(f"{name}: write retry=Retry(attempts=..., on=...), not {retry!r}")
+            twin._retry = retry
+        if fallback is not _UNCHANGED:
+            twin._fallback = fallback if isinstance(fallback, Tool | None) else Tool(fallback, None)
+        if writes is not _UNCHANGED:
+            twin._writes = bool(writes)
+        if on_unknown is not _UNCHANGED:
+            check_choice(f"{name}: on_unknown", on_unknown, ("retry", "fail"))
+            twin._on_unknown = on_unknown
+        if on_progress is not _UNCHANGED:
+            if self._attempt is ProcessAttempt and on_progress is not None:
+                raise TypeError(f"{name} runs in a process, which cannot report progress")
+            twin._on_progress = on_progress
+        if record_name is not None:
+            if not (isinstance(record_name, str) and record_name):
+                raise TypeError(
+                    f"{name}: record_name is text that is not empty, not {record_name!r}"
+                )
+            twin._record_name, twin._bound_to = record_name, None
+        return twin
+
+    @overload
+    def __get__(self, owner: None, cls: type) -> Self: ...
+    @overload
+    def __get__(self: Tool[Concatenate[Owner, Q], R], owner: Owner, cls: type) -> Tool[Q, R]: ...
+    def __get__(self, owner: object, cls: type | None = None) -> Any:
+        # A tool that was defined elsewhere, and is only kept in a class, takes no `self`.
+        scope = getattr(self, "__qualname__", "").rpartition(".")[0]
+        is_method = inspect.isfunction(self._tool_function) and scope and not scope.endswith(">")
+        if owner is None or not is_method:
+            return self
+        bound = copy.copy(self)
+        functools.update_wrapper(bound, MethodType(self._tool_function, owner), updated=())
+        bound._tool_function = MethodType(self._tool_function, owner)
+        bound._bound_to = owner if self._bound_to is None else bound._tool_function
+        bound._fallback = self._fallback and self._fallback.__get__(owner, type(owner))
+        return bound
+
+    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = await self._invoke(args, kwargs)
+        return result
+
+    def _invoke(self, args: Any, kwargs: Any, render: Render | None = None) -> Awaitable[Any]:
+        """With `render`, its text is the result, also in a record."""
+        if (interceptor := current_interceptor()) is None:
+            return self._call_once(args, kwargs, render)
+        function, returns = self._tool_function, None if render is None else str
+        effect = Effect(self._effect_kind, self.__name__, function, args, kwargs, None, returns)
+        return interceptor.effect(effect, functools.partial(self._call_once, args, kwargs, render))
+
+    def _call_once(self, args: Any, kwargs: Any, render: Render | None) -> Awaitable[Any]:
+        """Not again, if a durable turn has its result."""
+        call = functools.partial(self._call, args, kwargs, render)
+        if (journal := current_journal()) is None:
+            return call(None)
+        return JournaledCalls(journal).tool(
+            self._tool_function,
+            (args, kwargs),
+            call,
+            record_name=self._record_name,
+            bound_to=self._bound_to,
+            hints={} if self._hints is None else self._hints(*args, **kwargs),
+            as_text=render is not None,
+            in_a_thread=self._attempt is ThreadAttempt,
+            may_repeat=self._on_unknown == "retry",
+            raises=classes_of(self._retry),
+        )
+
+    async def _call(
+        self, args: Any, kwargs: Any, render: Render | None, beginning: CallStart | None
+    ) -> Any:
+        outer = progress.listener.get(), current_key.get(), current_entrance.get()
+        runtime = current_runtime.get()
+        progress.listener.set(self._on_progress)
+        key = None if beginning is None else beginning.key
+        current_key.set(CallKey(key, None if runtime is None else runtime.random))
+        try:
+            return await self._call_with_retries(args, kwargs, render, beginning)
+        finally:
+            progress.listener.set(outer[0])
+            current_key.set(outer[1])
+            current_entrance.set(outer[2])
+
+    async def _call_with_retries(
+        self, args: Any, kwargs: Any, render: Render | None, beginning: CallStart | None
+    ) -> Any:
+        loop = current_wait_node().loop
+        (kind, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
+        guards = (*bans_on_writing(), *self._guards) if self._writes else self._guards
+        announce = None if beginning is None else beginning.announce
+        attempts_made = 0
+        if beginning is not None:
+            await beginning.wait_as_asked()
+        while True:
+            entrance = Entrance(self.__name__, (args, kwargs), announce, attempts_made > 0)
+            current_entrance.set(entrance)
+            attempt_began = loop.time()
+            attempt = kind(self.__name__, guards, entrance, self._timeout)
+            try:
+                result = await self._run(attempt, body)
+            except StartOver:
+                continue
+            except Exception as error:
+                if self._fallback and isinstance(error, BreakerOpen) and entrance.is_open:
+                    break
+                attempts_made += 1
+                if self._retry is None or not covers(self._retry, error, found := classify(error)):
+                    raise
+                times = {"spent": loop.time() - began, "patience": _time_left()}
+                pause = next_pause(self._retry, found, attempts_made, system_random(), **times)
+                if pause is None:
+                    raise
+                if (interceptor := current_interceptor()) is not None:
+                    interceptor.retrying(error, loop.time() - attempt_began)
+            else:
+                return result if render is None else render(result)
+            if beginning is not None and found.retry_after:
+                await beginning.note_wait(found.retry_after)
+            await attempt.wait_until_over()
+            await anyio.sleep(pause)
+        return await self._fallback._invoke(args, kwargs, render)
+
+    def _body_for(
+        self, simulator: Simulator | None, args: Any, kwargs: Any
+    ) -> tuple[type[Attempt], Callable[[], Any]]:
+        if simulator is None:
+            return self._attempt, functools.partial(self._tool_function, *args, **kwargs)
+        stub = simulator.stubs.get(self._identity)
+        kind = Attempt if stub is None and self._attempt is Attempt else InlineAttempt
+        body = functools.partial(stub or self._tool_function, *args, **kwargs)
+        return kind, functools.partial(_unless_killed, simulator, body)
+
+    def _run(self, attempt: Attempt, body: Callable[[], Any]) -> Awaitable[Any]:
+        runtime = current_runtime.get()
+        if runtime is None or not runtime.events.listeners:
+            return attempt.run(body)
+        return self._run_reported(runtime, attempt, body)
+
+    async def _run_reported(
+        self, runtime: Runtime, attempt: Attempt, body: Callable[[], Any]
+    ) -> Any:
+        began, outcome, failure = runtime.loop.time(), "cancelled", None
+        try:
+            result = await attempt.run(body)
+            outcome = "returned"
+            return result
+        except StartOver:
+            outcome = ""
+            raise
+        except Exception as error:
+            outcome, failure = "raised", error
+            runtime.loop.scrub(error)
+            raise
+        finally:
+            if outcome:
+                runtime.events.emit(
+                    "tool_call",
+                    current_wait_node().name,
+                    name=self.__name__,
+                    outcome=outcome,
+                    duration=runtime.loop.time() - began,
+                    error=failure,
+                    within=current_origin(),
+                )
+
+
+def _time_left() -> float:
+    """Until a cancel scope or the turn's timeout ends the caller."""
+    left, message = anyio.current_effective_deadline() - anyio.current_time(), current_turn.get()
+    deadline = message and message.consumer and message.consumer.wait_node.deadline
+    return min(left, deadline.time_left()) if deadline else left
+
+
+def _unless_killed(simulator: Simulator, body: Callable[[], Any]) -> Any:
+    simulator.check_alive()
+    return body()
+
+
+def _kind_of_attempt(function: Callable[..., Any], name: str, run_in: str | None) -> type[Attempt]:
+    outer = function
+    while isinstance(function, functools.partial):
+        function = function.func
+    if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"the tool {name} is a generator: return a value, and use report_progress")
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    ):
+        if run_in is not None:
+            raise TypeError(f"the tool {name} is async: run_in is for a plain `def`")
+        return Attempt
+    check_choice(f"the tool {name}: run_in", run_in or "thread", ("thread", "process"))
+    if run_in == "process":
+        check_importable(outer, name)
+        return ProcessAttempt
+    return ThreadAttempt
+
+
+def _checked_guards(name: str, guards: Iterable[Guard]) -> tuple[Guard, ...]:
+    if not isinstance(guards, Iterable):
+        raise TypeError(f"{name}: guards takes a list, as in guards=[{guards!r}]")
+    checked = tuple(guards)
+    for guard in checked:
+        single_use = inspect.isasyncgen(getattr(guard, "gen", None))
+        if single_use or not hasattr(guard, "__aenter__"):
+            raise TypeError(
+                f"{name}: a guard is an async context manager that can be entered many times,"
+                f" such as a Semaphore; {guard!r} is not"
+            )
+    return checked
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[R]], /) -> Tool[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(function: Callable[P, Awaitable[R]], /) -> Tool[P, R]: ...
+@overload
+def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+@overload
+def tool(
+    *,
+    guards: Iterable[Guard] = (),
+    timeout: float | None = None,
+    retry: Retry | None = None,
+    fallback: Callable[..., Any] | None = None,
+    writes: bool = False,
+    on_unknown: OnUnknown = "retry",
+    record_name: str | None = None,
+    run_in: Literal["thread", "process"] | None = None,
+) -> Decorator: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    guards: Iterable[Guard] = (),
+    timeout: float | None = None,
+    retry: Retry | None = None,
+    fallback: Callable[..., Any] | None = None,
+    writes: bool = False,
+    on_unknown: OnUnknown = "retry",
+    record_name: str | None = None,
+    run_in: Literal["thread", "process"] | None = None,
+) -> Any:
+    """Make a function a tool, which is called with `await`.
+
+    Args:
+        function: An `async def`, which runs in the caller's task, or a plain `def`.
+        guards: Async context managers, such as semaphores. Each attempt enters them in order.
+        timeout: The seconds that an attempt may take, once it has its guards, before it raises
+            `TimeoutError`.
+        retry: Which failures are tried again. No guard is held during the pause.
+        fallback: A function that is called instead while one of the tool's breakers is open.
+        writes: Whether `read_only` forbids the tool.
+        on_unknown: What a durable turn does when it runs again after this call was cut off.
+            `"retry"` calls the tool again, and `"fail"` raises `OutcomeUnknown`.
+        record_name: The name of the tool in the record of a durable turn. It replaces the
+            function's name and its closure. The `self` of a method still counts.
+        run_in: Where a plain `def` runs: in a `"thread"` (the default) or in a `"process"`.
+
+    Returns:
+        A `Tool`, or a decorator that makes one if `function` is not given.
+
+    Raises:
+        TypeError, ValueError: The function is a generator, or an option is invalid.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Tool[..., Any]:
+        made: Tool[..., Any] = Tool(function, run_in)
+        return made.options(
+            guards=guards,
+            timeout=timeout,
+            retry=retry,
+            fallback=fallback,
+            writes=writes,
+            on_unknown=on_unknown,
+            record_name=record_name,
+        )
+
+    return decorate if function is None else decorate(function)

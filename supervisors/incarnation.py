@@ -1,0 +1,171 @@
+"""One run of a child, from its start to the end of its clean-up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import anyio
+
+from .utils import Watchable, as_crash, as_one_error
+
+if TYPE_CHECKING:
+    from .node import Node
+
+# How long a cancelled clean-up gets to unwind before it is called stuck.
+_UNWINDING = 1.0
+
+current_incarnation: ContextVar[Incarnation | None] = ContextVar(
+    "supervisors.current_life", default=None
+)
+
+
+class Incarnation(Watchable):
+    """The task of one run. It is also the `task_status` that the child is given."""
+
+    __slots__ = (
+        "node",
+        "on_stop",
+        "ready",
+        "stopping",
+        "stuck",
+        "ended",
+        "error",
+        "work_ended_at",
+        "_deadline",
+        "_overdue",
+        "_task",
+        "_scope",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self.node = node
+        self.on_stop: Callable[[], object] | None = None
+        """Takes the request to stop. Without it, the request is a cancellation."""
+        self.ready = self.stopping = self.stuck = self.ended = self._overdue = False
+        self.error: BaseException | None = None
+        self.work_ended_at = math.inf
+        """When it stopped doing its work, which can be long before its clean-up ends."""
+        self._deadline = math.inf
+        self._scope: anyio.CancelScope | None = None
+
+    def begin(self) -> None:
+        # A node that takes the request to stop from the outset has nothing else to cancel.
+        if self.on_stop is None:
+            self._scope = anyio.CancelScope()
+        self._task = self.node.tree.start_task(self._run(), self.node)
+
+    async def _run(self) -> None:
+        current_incarnation.set(self)
+        try:
+            if self._scope is None:
+                await self.node.run(self)
+            else:
+                with self._scope:
+                    await self.node.run(self)
+        except BaseException as error:
+            self.fail(as_crash(error, self.node.path))
+        self.ended, self._task = True, None
+        self.notify()
+        self.node.incarnation_ended(self)
+
+    def started(self, value: object = None) -> None:
+        if self.ready:
+            raise RuntimeError(f"{self.node.path} called task_status.started() twice")
+        if not self.stopping:
+            self.ready = True
+            self.node.became_ready(value)
+            self.notify()
+
+    def fail(self, error: BaseException) -> None:
+        if self.error is None or self.error is error:
+            self.error = error
+        else:
+            self.error = as_one_error([self.error, error], f"{self.node.path} failed twice")
+
+    def request_stop(self) -> None:
+        """Ask the child to stop. Someone must then `enforce_shutdown` it."""
+        if self.stopping or self.ended:
+            return
+        self.stopping = True
+        self._start_clean_up_clock()
+        (self.on_stop or self._cancel)()
+
+    def cut_short(self) -> None:
+        """Stop the child, and cancel its clean-up too."""
+        self.request_stop()
+        self._cancel()
+
+    def begin_clean_up(self) -> None:
+        """The child is ending by itself: its clean-up gets the same time as after a stop."""
+        if self.work_ended_at == math.inf:
+            self._start_clean_up_clock()
+            self.node.tree.start_soon(self.enforce_shutdown)
+
+    def set_time_limit(self, seconds: float) -> None:
+        """Restart the time limit of the clean-up."""
+        self._deadline = anyio.current_time() + seconds
+        self.notify()
+
+    def mark_stuck(self) -> None:
+        """Let the stop of the others go on, although this life has not ended."""
+        self.stuck = True
+        self.notify()
+
+    async def enforce_shutdown(self) -> None:
+        """Enforce the time limit, until the life has ended or has proved stuck."""
+        while not (self.ended or self.stuck):
+            deadline = self._deadline
+            with anyio.CancelScope(deadline=deadline) as timer:
+                await self.changed()
+            if timer.cancelled_caught and deadline == self._deadline and not self.ended:
+                self._escalate()
+
+    async def wait_ended(self) -> None:
+        while not self.ended:
+            await self.changed()
+
+    def _cancel(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+
+    def _start_clean_up_clock(self) -> None:
+        if self.work_ended_at == math.inf:
+            self.work_ended_at = anyio.current_time()
+            self._deadline = self.work_ended_at + self.node.shutdown
+
+    def _escalate(self) -> None:
+        node = self.node
+        if not self._overdue:
+            self._overdue = True
+            node.tree.logger.warning(
+                "%s did not stop within %g s: cancelling its clean-up", node.path, node.shutdown
+            )
+            self._cancel()
+            self.set_time_limit(_UNWINDING)
+        elif not self.stuck:
+            node.tree.logger.warning(
+                "%s still runs: it ignores cancellation, and Python cannot kill a task", node.path
+            )
+            self.mark_stuck()
+
+
+@contextmanager
+def until_stopped() -> Iterator[None]:
+    """In a supervised task: a stop cancels only this block.
+
+    The code after it can then await, for at most `shutdown` seconds.
+    """
+    incarnation = current_incarnation.get()
+    if incarnation is None or incarnation.on_stop is not None:
+        raise RuntimeError("until_stopped() belongs in a supervised task, once, around its work")
+    try:
+        with anyio.CancelScope() as scope:
+            incarnation.on_stop = scope.cancel
+            yield
+    finally:
+        incarnation.begin_clean_up()

@@ -1,0 +1,242 @@
+"""A supervisor as a node of the tree: it starts and stops its children in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from .errors import GaveUp, NotRunning
+from .incarnation import Incarnation, current_incarnation
+from .node import Node
+from .policy import Policy, Restart
+from .recovery import Recovery
+
+if TYPE_CHECKING:
+    from .tree import Tree
+
+
+class SupervisorNode(Node):
+    is_task = False
+    starts_in_order = False  # A new one is empty, and ready at once.
+
+    def __init__(
+        self,
+        tree: Tree,
+        path: str,
+        policy: Policy,
+        restart: Restart = "transient",
+        on_give_up: Callable[[GaveUp], object] | None = None,
+    ) -> None:
+        # It needs no time limits of its own: each of its children has them.
+        super().__init__(tree, path, restart, math.inf, math.inf)
+        self.policy = policy
+        self.children: dict[str, Node] = {}
+        self.supervising = False
+        self._on_give_up = on_give_up
+        """Stands in for the parent of a branch that has none."""
+        self._gate = anyio.Lock(fast_acquire=True)
+        self._group_recovery: Recovery | None = None
+        self._work = anyio.CancelScope()
+        self._tasks_below = 0
+
+    async def add(self, child: Node) -> None:
+        """Start a new child. If this fails or is cancelled, nothing is kept."""
+        while not (self._is_up() or self.is_starting_the_caller()):
+            if self.terminating or self.parent is None:
+                raise NotRunning(f"cannot start {child.path}: its parent has stopped")
+            await self.changed()
+        if child.name in self.children:
+            raise ValueError(
+                f"{child.path} already exists: stop it first, or choose another name,"
+                " or pass no name to have one generated"
+            )
+        child.parent = self
+        self.children[child.name] = child
+        self._count_tasks(child.is_task)
+        try:
+            if child.starts_in_order or self.policy.strategy != "one_for_one":
+                async with self.one_at_a_time():
+                    error = await self._start_first_incarnation(child)
+            else:
+                error = await self._start_first_incarnation(child)
+            if error is not None:
+                await _raise_failed_start(error)
+        except BaseException:
+            child.begin_stop()
+            if child.incarnation is not None:
+                with anyio.CancelScope(shield=True):
+                    await child.incarnation.enforce_shutdown()
+            raise
+
+    async def join(self) -> None:
+        await checkpoint()
+        while self._tasks_below:
+            await self.changed()
+
+    @asynccontextmanager
+    async def one_at_a_time(self) -> AsyncIterator[None]:
+        if self.is_starting_the_caller():
+            yield  # The caller would wait for its own start to finish.
+        else:
+            async with self._gate:
+                yield
+
+    def blockers_of_start(self, child: Node) -> list[Node]:
+        """The children whose start or stop must end before `child`, which is down, can start."""
+        in_order = self.policy.strategy != "one_for_one" or not self._is_up()
+        if not in_order and (child.has_started or not child.starts_in_order):
+            return []
+        return [
+            other
+            for other in self.children.values()
+            if (incarnation := other.incarnation) is not None
+            and not other.terminating
+            and (not incarnation.ready or incarnation.stopping)
+            and (in_order or (other.starts_in_order and not other.has_started))
+        ]
+
+    def is_about_to_stop(self, child: Node) -> bool:
+        """Whether a shutdown or a restart has begun that will reach `child`."""
+        recovery = self._group_recovery
+        return not self.supervising or (recovery is not None and recovery.will_stop(child))
+
+    def prepare(self, incarnation: Incarnation) -> None:
+        self.supervising = True
+        self._group_recovery = None
+        self._work = anyio.CancelScope()
+        incarnation.on_stop = self._stop_supervising
+        for child in self.children.values():
+            child.recovery = None
+        if not self.children:
+            incarnation.started()
+            self.notify()
+
+    async def run(self, incarnation: Incarnation) -> None:
+        try:
+            with self._work:
+                if not incarnation.ready:
+                    await self._bring_back_children()
+                    incarnation.started()
+                    self.notify()
+                await anyio.sleep_forever()
+        finally:
+            self._stop_supervising()
+            with anyio.CancelScope(shield=True):
+                await self._stop_children(incarnation)
+
+    def child_exited(self, child: Node, incarnation: Incarnation) -> None:
+        if child.terminating or not child.has_started or child.restart == "temporary":
+            child.finish_termination()
+        elif incarnation.stopping or not incarnation.ready:
+            pass  # Whoever stopped or started it decides what comes next.
+        elif incarnation.error is None and child.restart == "transient":
+            child.finish_termination()
+        elif self.supervising:
+            self._recovery_of(child).begin(child, incarnation)
+
+    def give_up(self, error: GaveUp, downtime: float) -> None:
+        if self._on_give_up is not None:
+            self._on_give_up(error)
+        elif self.incarnation is not None:
+            self.incarnation.fail(error)
+            # Time that its children spent down was not time running, for the parent's window.
+            self.incarnation.work_ended_at = anyio.current_time() - downtime
+        self._stop_supervising()
+
+    def remove(self, child: Node) -> None:
+        del self.children[child.name]
+        self._count_tasks(-child.is_task)
+
+    def on_terminating(self) -> None:
+        self.notify()
+
+    def on_terminated(self) -> None:
+        for child in reversed(list(self.children.values())):
+            child.finish_termination()
+
+    def _is_up(self) -> bool:
+        return self.supervising and self.incarnation is not None and self.incarnation.ready
+
+    def is_starting_the_caller(self) -> bool:
+        incarnation = current_incarnation.get()
+        node = None if incarnation is None else incarnation.node
+        while node is not None and node.parent is not self:
+            node = node.parent
+        return (
+            self.supervising
+            and node is not None
+            and node.incarnation is not None
+            and not node.incarnation.ready
+        )
+
+    def _count_tasks(self, change: int) -> None:
+        branch: SupervisorNode | None = self
+        while branch is not None:
+            branch._tasks_below += change
+            if not branch._tasks_below:
+                branch.notify()
+            branch = branch.parent
+
+    def _recovery_of(self, child: Node) -> Recovery:
+        if self.policy.strategy == "one_for_one":
+            child.recovery = child.recovery or Recovery(self)
+            return child.recovery
+        self._group_recovery = self._group_recovery or Recovery(self)
+        return self._group_recovery
+
+    async def _start_first_incarnation(self, child: Node) -> BaseException | None:
+        if child.terminating or not self.supervising:
+            return NotRunning(f"{child.path} was stopped before it started")
+        return await child.start_incarnation()
+
+    async def _bring_back_children(self) -> None:
+        async with self._gate:
+            for child in list(self.children.values()):
+                if not self.supervising:
+                    await anyio.sleep_forever()  # The cancellation is on its way.
+                error = None if child.terminating else await child.start_incarnation()
+                if error is not None and not child.terminating:
+                    raise error
+
+    def _stop_supervising(self) -> None:
+        if not self.supervising:
+            return
+        self.supervising = False
+        self._work.cancel()
+        for recovery in (self._group_recovery, *(c.recovery for c in self.children.values())):
+            if recovery is not None:
+                recovery.cancel()
+
+    async def _stop_children(self, own_incarnation: Incarnation) -> None:
+        incarnations = []
+        for child in reversed(list(self.children.values())):
+            if self.terminating or child.restart == "temporary" or not child.has_started:
+                child.mark_terminating()
+            if (incarnation := child.incarnation) is not None:
+                incarnations.append(incarnation)
+                incarnation.request_stop()
+                if not self.policy.together:
+                    await incarnation.enforce_shutdown()
+            elif child.terminating:
+                child.finish_termination()
+        if self.policy.together:
+            async with anyio.create_task_group() as escorts:
+                for incarnation in incarnations:
+                    escorts.start_soon(incarnation.enforce_shutdown)
+        for incarnation in incarnations:
+            if not incarnation.ended:
+                own_incarnation.mark_stuck()
+                await incarnation.wait_ended()
+
+
+async def _raise_failed_start(error: BaseException) -> None:
+    if isinstance(error, Exception):
+        raise error
+    # An exit or an interrupt is already ending the tree, and must leave its block only once.
+    await checkpoint()
+    raise NotRunning("the program is ending") from error
