@@ -4,7 +4,9 @@ TEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARG
 SERVERS = PATH="$(CURDIR)/.servers/llama/bin:$(CURDIR)/.servers/postgres/bin:$$PATH:/usr/sbin"
 SOAK = $(BIN)/pytest -o faulthandler_timeout=0 -rP $(ARGS)
 
-.PHONY: demo test test-all servers lint format soak bench clean
+NEWEST_PYTHON := 3.15
+
+.PHONY: demo test test-all test-newest servers lint format soak bench clean
 
 demo: .venv/ready
 	$(BIN)/python examples/code_audit.py $(ARGS)
@@ -16,6 +18,11 @@ test: .venv/ready
 
 test-all: test
 	$(SERVERS) $(BIN)/pytest tests/servers
+
+# fastembed has no wheels for the newest Python yet, so the tests of memory are left out.
+test-newest: .venv-newest/ready
+	.venv-newest/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(or $(ARGS), \
+		$(addprefix tests/,mailboxes supervisors core tools guards flow durable store testing))
 
 servers: .servers/llama/bin/llama-server .servers/smol.gguf .servers/postgres/bin/postgres
 
@@ -40,12 +47,20 @@ bench: .venv-bench/ready
 	$(SERVERS) .venv-bench/bin/python benchmarks/run.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-bench .servers
+	rm -rf .venv .venv-bench .venv-newest .servers
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+.venv-newest/ready: pyproject.toml | .servers/python/bin/python
+	.servers/python/bin/python -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --editable '.[test]'
+	touch $@
+
+.servers/python/bin/python:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers/python --channel conda-forge python=$(NEWEST_PYTHON)
 
 # To use a llama.cpp of your own, put it on the PATH and make only .servers/smol.gguf.
 .servers/llama/bin/llama-server:

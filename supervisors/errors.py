@@ -1,10 +1,14 @@
+"""The errors that a supervision tree raises."""
+
 from collections.abc import Sequence
 
 
 class GaveUp(Exception):
-    """A child spent its restart budget. The last crash is the `__cause__`.
+    """A child crashed more often than its restart budget allows. `__cause__` is the last crash.
 
-    `path` names the child, and `crashes` holds the errors inside the window, oldest first.
+    Attributes:
+        path: The path of the child.
+        crashes: The errors in the budget's window, oldest first.
     """
 
     def __init__(self, text: str, path: str = "", crashes: Sequence[BaseException] = ()) -> None:

@@ -1,7 +1,12 @@
-"""Telling a task's slow clean-up from its work, so that the clean-up cannot hide a crash loop.
+"""Finding the time at which a task failed, which can be long before its clean-up ends.
 
-An error reaches the supervisor only after the `finally` and `__aexit__` blocks on its way. While
-those await, their coroutines hold it, and the garbage collector can show it.
+A restart budget counts only running time. If a slow clean-up counted as running time, a task
+that crashes at once and then cleans up for a minute would never exhaust its budget.
+
+An error reaches the supervisor only after every `finally` and `__aexit__` on its way. While one of
+those awaits, its coroutine holds the error. `gc.get_referents` is the only way to see that from
+outside, short of tracing every line. What it returns is a detail of CPython, so a canary test
+checks it. If it stopped showing the error, the clean-up would merely count as running time.
 """
 
 import gc
@@ -33,14 +38,17 @@ def track_failure_time(
             times = [seen[id(cause)][1] for cause in causes if id(cause) in seen]
             incarnation.work_ended_at = min([incarnation.work_ended_at, *times])
             raise
-        seen = {id(each): seen.get(id(each), (each, anyio.current_time())) for each in _held(work)}
+        seen = {
+            id(each): seen.get(id(each), (each, anyio.current_time()))
+            for each in _errors_held_by(work)
+        }
         try:
             resume, value = steps.send, (yield request)
         except BaseException as thrown:
             resume, value = steps.throw, thrown
 
 
-def _held(coroutine: object) -> list[BaseException]:
+def _errors_held_by(coroutine: object) -> list[BaseException]:
     errors: list[BaseException] = []
     while isinstance(coroutine, types.CoroutineType):
         for held in gc.get_referents(coroutine):

@@ -1,4 +1,4 @@
-"""What users hold: the block, its supervisors and their children."""
+"""The public interface: `open_supervisor`, and the handles of supervisors and their children."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -17,17 +17,19 @@ _logger = safe_logger("supervisors")
 
 
 class Child:
-    """A supervised task, across its restarts."""
+    """A handle to a supervised task. It stays valid when the task is restarted."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
 
     @property
     def path(self) -> str:
+        """The names of its ancestors and its own name, joined with slashes."""
         return self._node.path
 
     @property
     def restarts(self) -> int:
+        """How many times it has been restarted."""
         return self._node.restarts
 
     @property
@@ -39,13 +41,16 @@ class Child:
         return f"<{type(self).__name__} {self.path or '(root)'}>"
 
     async def stop(self) -> None:
-        """Stop it for good, and wait for its clean-up. A cancellation ends only the wait."""
+        """Stop the child permanently, and wait for its clean-up.
+
+        If this call is cancelled, the child still stops.
+        """
         self._node.begin_stop()
         await checkpoint()
         await self._node.wait_terminated()
 
     async def join(self) -> None:
-        """Wait until it has ended and will not be restarted."""
+        """Wait until the child has ended and will not be restarted."""
         await checkpoint()
         await self._node.wait_terminated()
 
@@ -66,8 +71,24 @@ class Supervisor(Child):
     ) -> Child:
         """Run `function` as a child, and return once it is ready.
 
-        If it takes `task_status`, it is ready when it calls `task_status.started()`. A start
-        that fails or is cancelled leaves nothing behind.
+        Args:
+            function: An async function that needs no arguments. If it has a parameter named
+                `task_status`, it is ready when it calls `task_status.started()`.
+            name: The child's name. By default, one is generated from the function's name.
+            restart: Whether the child is restarted after any exit (`"permanent"`), after a crash
+                (`"transient"`) or never (`"temporary"`).
+            shutdown: Seconds allowed for its clean-up. The default is the supervisor's.
+            startup: Seconds allowed for it to become ready. The default is the supervisor's.
+
+        Returns:
+            A handle to the child.
+
+        Raises:
+            ValueError: An option is invalid, or the name is in use.
+            TimeoutError: The child was not ready within `startup` seconds.
+
+        An error that the child raises before it is ready is raised here. If the start fails or is
+        cancelled, the supervisor does not keep the child.
         """
         child = TaskNode(self._node, function, name, restart, shutdown, startup)
         await checkpoint()
@@ -85,7 +106,14 @@ class Supervisor(Child):
         shutdown: float | None = None,
         startup: float | None = None,
     ) -> "Supervisor":
-        """Start a supervisor as a child."""
+        """Start a supervisor as a child of this one, and return its handle.
+
+        The options are those of `open_supervisor`. `shutdown` and `startup` default to the values
+        of this supervisor.
+
+        Raises:
+            ValueError: An option is invalid, or the name is in use.
+        """
         policy = self._node.policy.for_subtree(
             shutdown,
             startup,
@@ -94,10 +122,10 @@ class Supervisor(Child):
             backoff=backoff,
             exhausted=exhausted,
         )
-        branch = SupervisorNode(self._node.tree, child_path(self._node, name, "supervisor"), policy)
+        node = SupervisorNode(self._node.tree, child_path(self._node, name, "supervisor"), policy)
         await checkpoint()
-        await self._node.add(branch)
-        return Supervisor(branch)
+        await self._node.add(node)
+        return Supervisor(node)
 
     async def join(self) -> None:
         """Wait until no task is left below this supervisor."""
@@ -115,8 +143,23 @@ def open_supervisor(
 ) -> AbstractAsyncContextManager[Supervisor]:
     """Open a supervision tree. Leaving the block stops the children, in reverse order.
 
-    A spent budget cancels the block and raises `GaveUp` from it. A lone error leaves the block
-    as itself, never inside an exception group.
+    Args:
+        strategy: Which children restart when one exits: that child (`"one_for_one"`), all of them
+            (`"one_for_all"`), or that child and those started after it (`"rest_for_one"`).
+        budget: How many restarts are allowed before the supervisor gives up.
+        backoff: The waits between restarts, or None to restart at once.
+        exhausted: Whether giving up raises `GaveUp` (`"escalate"`) or stops only the failing
+            child (`"stop"`).
+        shutdown: The default number of seconds allowed for a child's clean-up.
+        startup: The default number of seconds allowed for a child to become ready.
+
+    Returns:
+        An async context manager that gives the root `Supervisor`.
+
+    Raises:
+        GaveUp: The restart budget was exhausted. The body of the block is cancelled first.
+
+    A single error leaves the block as itself, never inside an exception group.
     """
     return _open(Policy(strategy, budget, backoff, exhausted, shutdown, startup))
 

@@ -15,16 +15,19 @@ from .utils import Watchable, as_crash, as_one_error
 if TYPE_CHECKING:
     from .node import Node
 
-# How long a cancelled clean-up gets to unwind before it is called stuck.
-_UNWINDING = 1.0
+# A task that still runs this long after its clean-up was cancelled is reported as stuck.
+_SECONDS_TO_UNWIND = 1.0
 
 current_incarnation: ContextVar[Incarnation | None] = ContextVar(
-    "supervisors.current_life", default=None
+    "supervisors.current_incarnation", default=None
 )
 
 
 class Incarnation(Watchable):
-    """The task of one run. It is also the `task_status` that the child is given."""
+    """One run of a child, in one task. Each restart creates a new incarnation.
+
+    This object is also the `task_status` that the child receives.
+    """
 
     __slots__ = (
         "node",
@@ -45,16 +48,16 @@ class Incarnation(Watchable):
         super().__init__()
         self.node = node
         self.on_stop: Callable[[], object] | None = None
-        """Takes the request to stop. Without it, the request is a cancellation."""
+        """Is called to ask the child to stop. If it is None, the child is cancelled instead."""
         self.ready = self.stopping = self.stuck = self.ended = self._overdue = False
         self.error: BaseException | None = None
         self.work_ended_at = math.inf
-        """When it stopped doing its work, which can be long before its clean-up ends."""
+        """When the child stopped working, which can be long before its clean-up ends."""
         self._deadline = math.inf
         self._scope: anyio.CancelScope | None = None
 
     def begin(self) -> None:
-        # A node that takes the request to stop from the outset has nothing else to cancel.
+        # A node that has set `on_stop` in `prepare` is never cancelled, so it needs no scope.
         if self.on_stop is None:
             self._scope = anyio.CancelScope()
         self._task = self.node.tree.start_task(self._run(), self.node)
@@ -88,7 +91,7 @@ class Incarnation(Watchable):
             self.error = as_one_error([self.error, error], f"{self.node.path} failed twice")
 
     def request_stop(self) -> None:
-        """Ask the child to stop. Someone must then `enforce_shutdown` it."""
+        """Ask the child to stop. The caller must then call `enforce_shutdown`."""
         if self.stopping or self.ended:
             return
         self.stopping = True
@@ -101,7 +104,7 @@ class Incarnation(Watchable):
         self._cancel()
 
     def begin_clean_up(self) -> None:
-        """The child is ending by itself: its clean-up gets the same time as after a stop."""
+        """Start the `shutdown` time limit for a child that is ending by itself."""
         if self.work_ended_at == math.inf:
             self._start_clean_up_clock()
             self.node.tree.start_soon(self.enforce_shutdown)
@@ -112,12 +115,12 @@ class Incarnation(Watchable):
         self.notify()
 
     def mark_stuck(self) -> None:
-        """Let the stop of the others go on, although this life has not ended."""
+        """Let the other children continue to stop, although this one has not ended."""
         self.stuck = True
         self.notify()
 
     async def enforce_shutdown(self) -> None:
-        """Enforce the time limit, until the life has ended or has proved stuck."""
+        """Wait until the task has ended or is stuck. Cancel its clean-up if that takes too long."""
         while not (self.ended or self.stuck):
             deadline = self._deadline
             with anyio.CancelScope(deadline=deadline) as timer:
@@ -146,7 +149,7 @@ class Incarnation(Watchable):
                 "%s did not stop within %g s: cancelling its clean-up", node.path, node.shutdown
             )
             self._cancel()
-            self.set_time_limit(_UNWINDING)
+            self.set_time_limit(_SECONDS_TO_UNWIND)
         elif not self.stuck:
             node.tree.logger.warning(
                 "%s still runs: it ignores cancellation, and Python cannot kill a task", node.path
@@ -156,9 +159,12 @@ class Incarnation(Watchable):
 
 @contextmanager
 def until_stopped() -> Iterator[None]:
-    """In a supervised task: a stop cancels only this block.
+    """Mark the part of a supervised task that a stop cancels.
 
-    The code after it can then await, for at most `shutdown` seconds.
+    The code after the block is not cancelled, so it can await, for at most `shutdown` seconds.
+
+    Raises:
+        RuntimeError: The caller is not a supervised task, or has used `until_stopped` already.
     """
     incarnation = current_incarnation.get()
     if incarnation is None or incarnation.on_stop is not None:

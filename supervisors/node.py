@@ -1,4 +1,4 @@
-"""What a supervisor supervises. Subclassing `Node` is how actorkit supervises its actors."""
+"""`Node`, the base class of all that a supervisor supervises, and `TaskNode` for functions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .policy import RESTARTS, Restart
 from .utils import Watchable, check_choice, check_name, check_seconds
 
 if TYPE_CHECKING:
-    from .recovery import Recovery
+    from .restarter import Restarter
     from .supervisor_node import SupervisorNode
     from .tree import Tree
 
@@ -25,7 +25,10 @@ TaskFunction = Callable[..., Awaitable[object]]
 
 
 class Node(Watchable):
-    """A child across all its lives."""
+    """A child of a supervisor. The node stays the same while its incarnations come and go.
+
+    A subclass implements `run`, and may override `prepare`, `on_terminating` and `on_terminated`.
+    """
 
     __slots__ = (
         "tree",
@@ -37,7 +40,7 @@ class Node(Watchable):
         "startup",
         "context",
         "incarnation",
-        "recovery",
+        "restarter",
         "restarts",
         "value",
         "has_started",
@@ -46,8 +49,9 @@ class Node(Watchable):
     )
 
     starts_in_order = True
-    """Whether its first start waits for its siblings' even where they are independent."""
+    """Whether its first start waits for its siblings' starts, even under `one_for_one`."""
     is_task = True
+    """Whether `Supervisor.join` waits for it."""
 
     def __init__(
         self, tree: Tree, path: str, restart: Restart, shutdown: float, startup: float
@@ -60,10 +64,10 @@ class Node(Watchable):
         self.restart = restart
         self.shutdown = shutdown
         self.startup = startup
-        # Each life starts from the context of the first start, not from that of a crashed life.
+        # Each incarnation gets the context variables of the first start, not of the last crash.
         self.context = copy_context()
         self.incarnation: Incarnation | None = None
-        self.recovery: Recovery | None = None
+        self.restarter: Restarter | None = None
         self.restarts = 0
         self.value: Any = None
         self.has_started = False
@@ -73,16 +77,17 @@ class Node(Watchable):
         self.terminated = False
 
     def prepare(self, incarnation: Incarnation) -> None:
-        """Called before the task of each life exists. An error here is a failed start."""
+        """Called before the task of each incarnation is created. An error here fails the start."""
 
     async def run(self, incarnation: Incarnation) -> None:
+        """Do the child's work. Call `incarnation.started()` once the child is ready."""
         raise NotImplementedError
 
     def on_terminating(self) -> None:
-        """Called once, as soon as it is certain that this is the last life."""
+        """Called once, as soon as it is certain that the child will not be restarted."""
 
     def on_terminated(self) -> None:
-        """Called once, when the last life is over."""
+        """Called once, when the last incarnation has ended."""
 
     def launch(self) -> Incarnation:
         incarnation = Incarnation(self)
@@ -92,7 +97,7 @@ class Node(Watchable):
         return incarnation
 
     async def start_incarnation(self) -> BaseException | None:
-        """Start a life and wait until it is ready. Returns the error of a failed start."""
+        """Start an incarnation and wait until it is ready. Return the error if the start fails."""
         try:
             incarnation = self.launch()
         except Exception as error:
@@ -142,10 +147,10 @@ class Node(Watchable):
             self.on_terminating()
 
     def begin_stop(self) -> None:
-        """Stop for good. The stop goes on whether or not anyone waits for it."""
+        """Begin to stop permanently. The stop continues whether or not anyone waits for it."""
         self.mark_terminating()
-        if self.recovery is not None:
-            self.recovery.cancel()
+        if self.restarter is not None:
+            self.restarter.cancel()
         if self.incarnation is None:
             self.finish_termination()
         elif not self.incarnation.stopping:
@@ -157,7 +162,8 @@ class Node(Watchable):
             return
         self.mark_terminating()
         self.terminated = True
-        self.context = Context()  # It leads to the starter's life, and from there to earlier ones.
+        # The context refers to the incarnation that started this node, and would keep it in memory.
+        self.context = Context()
         if self.parent is not None:
             self.parent.remove(self)
         self.on_terminated()
@@ -209,7 +215,7 @@ class TaskNode(Node):
             raise TypeError(f"{self.path} must be an async function: write `async def`")
         if not self._takes_status:
             incarnation.started()
-        # Watching costs a little at each await, so it begins with the first restart.
+        # Tracking costs a little at each await, so it begins only with the first restart.
         await (track_failure_time(work, incarnation) if restarted else work)
 
 

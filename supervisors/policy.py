@@ -1,4 +1,4 @@
-"""The options of supervisors and their children, checked where they are given."""
+"""The options of supervisors and their children. Each is checked when it is created."""
 
 from random import Random
 from typing import Any, Literal, get_args
@@ -16,7 +16,15 @@ RESTARTS = get_args(Restart)
 
 @attrs.frozen
 class RestartBudget:
-    """Allows `restarts` restarts `within` so many seconds of running; the next crash gives up."""
+    """How often a supervisor restarts a child before it gives up.
+
+    Args:
+        restarts: The number of restarts allowed in the window. The next crash gives up.
+        within: The length of the window in seconds. Only time spent running counts.
+
+    Raises:
+        ValueError: `restarts` is negative, or `within` is not positive.
+    """
 
     restarts: int = 5
     within: float = 30
@@ -28,7 +36,16 @@ class RestartBudget:
 
 @attrs.frozen
 class Backoff:
-    """Pauses that double from `initial` up to `maximum`, each varied by the share `jitter`."""
+    """A series of waits, each twice as long as the one before.
+
+    Args:
+        initial: The first wait, in seconds.
+        maximum: The longest wait, in seconds.
+        jitter: Each wait is changed at random by up to this fraction of its length.
+
+    Raises:
+        ValueError: A time is negative, or `jitter` is not between 0 and 1.
+    """
 
     initial: float = 0.1
     maximum: float = 30
@@ -51,7 +68,7 @@ def backoff_seconds(backoff: Backoff | None, earlier_pauses: int, random: Random
 
 @attrs.frozen
 class Policy:
-    """How a supervisor treats its children. `shutdown` and `startup` are their defaults."""
+    """How a supervisor treats its children. `shutdown` and `startup` are defaults for them."""
 
     strategy: Strategy = "one_for_one"
     budget: RestartBudget = RestartBudget()
@@ -60,7 +77,7 @@ class Policy:
     shutdown: float = 5
     startup: float = 30
     together: bool = False
-    """The children are alike, so they stop all at once."""
+    """Whether the children stop all at once, as the identical workers of a pool do."""
 
     def __attrs_post_init__(self) -> None:
         check_choice("strategy", self.strategy, get_args(Strategy))
@@ -75,7 +92,7 @@ class Policy:
     def for_subtree(
         self, shutdown: float | None = None, startup: float | None = None, **options: Any
     ) -> "Policy":
-        """The policy of a supervisor below this one, which inherits only the time limits."""
+        """Return the policy of a supervisor below this one. Only the time limits are inherited."""
         return Policy(
             shutdown=self.shutdown if shutdown is None else shutdown,
             startup=self.startup if startup is None else startup,

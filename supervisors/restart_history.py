@@ -1,10 +1,12 @@
+"""The record of recent restarts that a restart budget is checked against."""
+
 from collections import deque
 
 from .policy import RestartBudget
 
 
-class History:
-    """The restarts of a child or a group, on a clock that runs only while it is up."""
+class RestartHistory:
+    """The restarts of a child or a group, timed by a clock that runs only while it is running."""
 
     def __init__(self, budget: RestartBudget) -> None:
         self._budget = budget
@@ -30,8 +32,8 @@ class History:
     def downtime(self, now: float) -> float:
         return self._downtime + (0 if self._down_since is None else now - self._down_since)
 
-    def charge(self, crash: BaseException | None) -> bool:
-        """Pay for one restart, if the budget allows it."""
+    def try_restart(self, crash: BaseException | None) -> bool:
+        """Record one restart and return True, or return False if the budget is exhausted."""
         while self._restarts and self._uptime - self._restarts[0][0] > self._budget.within:
             self._restarts.popleft()
         if len(self._restarts) >= self._budget.restarts:

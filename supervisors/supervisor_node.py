@@ -14,15 +14,17 @@ from .errors import GaveUp, NotRunning
 from .incarnation import Incarnation, current_incarnation
 from .node import Node
 from .policy import Policy, Restart
-from .recovery import Recovery
+from .restarter import Restarter
 
 if TYPE_CHECKING:
     from .tree import Tree
 
 
 class SupervisorNode(Node):
+    """A node whose work is to keep its children running, as its `policy` says."""
+
     is_task = False
-    starts_in_order = False  # A new one is empty, and ready at once.
+    starts_in_order = False  # A new supervisor has no children, so it is ready at once.
 
     def __init__(
         self,
@@ -32,16 +34,16 @@ class SupervisorNode(Node):
         restart: Restart = "transient",
         on_give_up: Callable[[GaveUp], object] | None = None,
     ) -> None:
-        # It needs no time limits of its own: each of its children has them.
+        # A supervisor needs no time limits of its own, because each of its children has them.
         super().__init__(tree, path, restart, math.inf, math.inf)
         self.policy = policy
         self.children: dict[str, Node] = {}
         self.supervising = False
         self._on_give_up = on_give_up
-        """Stands in for the parent of a branch that has none."""
-        self._gate = anyio.Lock(fast_acquire=True)
-        self._group_recovery: Recovery | None = None
-        self._work = anyio.CancelScope()
+        """Receives the error when a supervisor that has no parent gives up."""
+        self._start_lock = anyio.Lock(fast_acquire=True)
+        self._group_restarter: Restarter | None = None
+        self._running_scope = anyio.CancelScope()
         self._tasks_below = 0
 
     async def add(self, child: Node) -> None:
@@ -81,13 +83,13 @@ class SupervisorNode(Node):
     @asynccontextmanager
     async def one_at_a_time(self) -> AsyncIterator[None]:
         if self.is_starting_the_caller():
-            yield  # The caller would wait for its own start to finish.
+            yield  # With the lock, the caller would wait for its own start to finish.
         else:
-            async with self._gate:
+            async with self._start_lock:
                 yield
 
     def blockers_of_start(self, child: Node) -> list[Node]:
-        """The children whose start or stop must end before `child`, which is down, can start."""
+        """Return the children whose start or stop must end before `child` can start."""
         in_order = self.policy.strategy != "one_for_one" or not self._is_up()
         if not in_order and (child.has_started or not child.starts_in_order):
             return []
@@ -102,25 +104,25 @@ class SupervisorNode(Node):
 
     def is_about_to_stop(self, child: Node) -> bool:
         """Whether a shutdown or a restart has begun that will reach `child`."""
-        recovery = self._group_recovery
-        return not self.supervising or (recovery is not None and recovery.will_stop(child))
+        restarter = self._group_restarter
+        return not self.supervising or (restarter is not None and restarter.will_stop(child))
 
     def prepare(self, incarnation: Incarnation) -> None:
         self.supervising = True
-        self._group_recovery = None
-        self._work = anyio.CancelScope()
+        self._group_restarter = None
+        self._running_scope = anyio.CancelScope()
         incarnation.on_stop = self._stop_supervising
         for child in self.children.values():
-            child.recovery = None
+            child.restarter = None
         if not self.children:
             incarnation.started()
             self.notify()
 
     async def run(self, incarnation: Incarnation) -> None:
         try:
-            with self._work:
+            with self._running_scope:
                 if not incarnation.ready:
-                    await self._bring_back_children()
+                    await self._restart_children()
                     incarnation.started()
                     self.notify()
                 await anyio.sleep_forever()
@@ -137,14 +139,14 @@ class SupervisorNode(Node):
         elif incarnation.error is None and child.restart == "transient":
             child.finish_termination()
         elif self.supervising:
-            self._recovery_of(child).begin(child, incarnation)
+            self._restarter_of(child).begin(child, incarnation)
 
     def give_up(self, error: GaveUp, downtime: float) -> None:
         if self._on_give_up is not None:
             self._on_give_up(error)
         elif self.incarnation is not None:
             self.incarnation.fail(error)
-            # Time that its children spent down was not time running, for the parent's window.
+            # The time that the children were down is not running time in the parent's budget.
             self.incarnation.work_ended_at = anyio.current_time() - downtime
         self._stop_supervising()
 
@@ -175,30 +177,30 @@ class SupervisorNode(Node):
         )
 
     def _count_tasks(self, change: int) -> None:
-        branch: SupervisorNode | None = self
-        while branch is not None:
-            branch._tasks_below += change
-            if not branch._tasks_below:
-                branch.notify()
-            branch = branch.parent
+        ancestor: SupervisorNode | None = self
+        while ancestor is not None:
+            ancestor._tasks_below += change
+            if not ancestor._tasks_below:
+                ancestor.notify()
+            ancestor = ancestor.parent
 
-    def _recovery_of(self, child: Node) -> Recovery:
+    def _restarter_of(self, child: Node) -> Restarter:
         if self.policy.strategy == "one_for_one":
-            child.recovery = child.recovery or Recovery(self)
-            return child.recovery
-        self._group_recovery = self._group_recovery or Recovery(self)
-        return self._group_recovery
+            child.restarter = child.restarter or Restarter(self)
+            return child.restarter
+        self._group_restarter = self._group_restarter or Restarter(self)
+        return self._group_restarter
 
     async def _start_first_incarnation(self, child: Node) -> BaseException | None:
         if child.terminating or not self.supervising:
             return NotRunning(f"{child.path} was stopped before it started")
         return await child.start_incarnation()
 
-    async def _bring_back_children(self) -> None:
-        async with self._gate:
+    async def _restart_children(self) -> None:
+        async with self._start_lock:
             for child in list(self.children.values()):
                 if not self.supervising:
-                    await anyio.sleep_forever()  # The cancellation is on its way.
+                    await anyio.sleep_forever()  # The scope has been cancelled, so this raises.
                 error = None if child.terminating else await child.start_incarnation()
                 if error is not None and not child.terminating:
                     raise error
@@ -207,10 +209,10 @@ class SupervisorNode(Node):
         if not self.supervising:
             return
         self.supervising = False
-        self._work.cancel()
-        for recovery in (self._group_recovery, *(c.recovery for c in self.children.values())):
-            if recovery is not None:
-                recovery.cancel()
+        self._running_scope.cancel()
+        for restarter in (self._group_restarter, *(c.restarter for c in self.children.values())):
+            if restarter is not None:
+                restarter.cancel()
 
     async def _stop_children(self, own_incarnation: Incarnation) -> None:
         incarnations = []
@@ -225,9 +227,9 @@ class SupervisorNode(Node):
             elif child.terminating:
                 child.finish_termination()
         if self.policy.together:
-            async with anyio.create_task_group() as escorts:
+            async with anyio.create_task_group() as stops:
                 for incarnation in incarnations:
-                    escorts.start_soon(incarnation.enforce_shutdown)
+                    stops.start_soon(incarnation.enforce_shutdown)
         for incarnation in incarnations:
             if not incarnation.ended:
                 own_incarnation.mark_stuck()
@@ -237,6 +239,6 @@ class SupervisorNode(Node):
 async def _raise_failed_start(error: BaseException) -> None:
     if isinstance(error, Exception):
         raise error
-    # An exit or an interrupt is already ending the tree, and must leave its block only once.
+    # SystemExit or KeyboardInterrupt is already ending the tree, and must be raised only once.
     await checkpoint()
     raise NotRunning("the program is ending") from error

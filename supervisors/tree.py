@@ -1,4 +1,4 @@
-"""The tasks of one supervision tree, and the block that they cannot outlive."""
+"""A whole supervision tree: its root, its tasks, and the `async with` block that owns them."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ TreeEvent = Literal["start", "stop", "crash", "restart", "give_up"]
 
 
 class Tree:
+    """Runs the tasks of all nodes. A subclass may override `report`, `new_name` and `on_closed`."""
+
     def __init__(self, policy: Policy, logger: logging.Logger, random: Random) -> None:
         self.logger = logger
         self.random = random
@@ -37,6 +39,7 @@ class Tree:
         self._tasks: TaskGroup
 
     def report(self, what: TreeEvent, node: Node, error: BaseException | None = None) -> None:
+        """Called when a node starts, stops, crashes, restarts or is given up."""
         if what == "crash":
             self.logger.error("%s crashed", node.path, exc_info=error)
         elif what == "give_up":
@@ -49,10 +52,10 @@ class Tree:
         """Called when the last child has ended."""
 
     def start_task(self, incarnation: Coroutine[Any, Any, None], node: Node) -> object:
-        """Start the task of a life. The caller must keep what this returns until the life ends.
+        """Start an incarnation's task. The caller must keep the result until the task ends.
 
-        The block waits for the root's life, as each life waits for those below it. So on asyncio a
-        bare task will do, and anyio's bookkeeping would make an actor a third dearer to start.
+        The block waits for the root, and each supervisor waits for its children. On asyncio a bare
+        task is therefore safe, and anyio's bookkeeping would make an actor a third slower to start.
         """
         name = node.path or "root"
         if isinstance(self._native_loop, asyncio.AbstractEventLoop):
@@ -61,13 +64,15 @@ class Tree:
             )
         return self._tasks.create_task(incarnation, name=name, context=node.context)
 
-    def start_soon(self, chore: Callable[[], Awaitable[None]]) -> None:
-        """Run a piece of the tree's own work. The block waits for it."""
-        self._tasks.create_task(self._do(chore), name=_title(chore), context=self.root.context)
+    def start_soon(self, function: Callable[[], Awaitable[None]]) -> None:
+        """Run a background task of the tree itself, such as a restart. The block waits for it."""
+        self._tasks.create_task(
+            self._run_own_task(function), name=_task_name(function), context=self.root.context
+        )
 
     def end_with(self, error: BaseException) -> None:
         """Cancel the block, stop the children in order, and raise `error` from the block."""
-        self._keep(unwrap_single_error(error))
+        self._add_error(unwrap_single_error(error))
         self._block.cancel()
         self.root.begin_stop()
 
@@ -82,8 +87,8 @@ class Tree:
         opened, left = anyio.Event(), anyio.Event()
         cancellation: BaseException | None = None
         try:
-            async with anyio.create_task_group() as keeper:
-                keeper.start_soon(self._keep_tasks, opened, left, name="supervision tree")
+            async with anyio.create_task_group() as host:
+                host.start_soon(self._host_tasks, opened, left, name="supervision tree")
                 try:
                     with self._block:
                         await opened.wait()
@@ -91,21 +96,24 @@ class Tree:
                 except anyio.get_cancelled_exc_class():
                     raise
                 except BaseException as error:
-                    self._keep(error)
+                    self._add_error(error)
                 finally:
                     left.set()
         except anyio.get_cancelled_exc_class() as error:
             cancellation = error
         except BaseException as error:
-            self._keep(unwrap_single_error(error))  # trio delivers Ctrl-C through the task group.
+            self._add_error(
+                unwrap_single_error(error)
+            )  # trio delivers Ctrl-C through the task group.
         if self._errors:
             raise as_one_error(self._errors, "several errors ended the supervision tree")
         if cancellation is not None:
             raise cancellation
 
-    async def _keep_tasks(self, opened: anyio.Event, left: anyio.Event) -> None:
-        # The tree's tasks are apart from the block's, and only their supervisors cancel them. So
-        # the shutdown keeps its order even under asyncio's Task.cancel(), which pierces shields.
+    async def _host_tasks(self, opened: anyio.Event, left: anyio.Event) -> None:
+        # The tree's tasks are not children of the task that opened the block, and only their
+        # supervisors cancel them. The shutdown therefore keeps its order even after asyncio's
+        # Task.cancel(), which ignores shields.
         with anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as self._tasks:
                 try:
@@ -119,17 +127,17 @@ class Tree:
                     finally:
                         self.on_closed()
 
-    async def _do(self, chore: Callable[[], Awaitable[None]]) -> None:
+    async def _run_own_task(self, function: Callable[[], Awaitable[None]]) -> None:
         current_incarnation.set(None)
         try:
-            await chore()
+            await function()
         except BaseException as error:
             if is_cancellation_by_scope(error):
                 raise
-            self.end_with(as_crash(error, _title(chore)))
+            self.end_with(as_crash(error, _task_name(function)))
 
-    def _keep(self, error: BaseException) -> None:
-        # One Ctrl-C can surface in several tasks, and should still leave the block alone.
+    def _add_error(self, error: BaseException) -> None:
+        # One Ctrl-C can be raised in several tasks. The block should raise it only once.
         repeated = isinstance(error, KeyboardInterrupt | SystemExit) and any(
             type(kept) is type(error) for kept in self._errors
         )
@@ -137,5 +145,5 @@ class Tree:
             self._errors.append(error)
 
 
-def _title(chore: Callable[[], object]) -> str:
-    return (chore.func if isinstance(chore, partial) else chore).__qualname__
+def _task_name(function: Callable[[], object]) -> str:
+    return (function.func if isinstance(function, partial) else function).__qualname__

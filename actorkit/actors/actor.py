@@ -42,17 +42,19 @@ T = TypeVar("T")
 
 
 class Actor(Parent, Generic[S]):
-    """An agent thread: one task with its own mailbox, and a scratchpad of type `S`.
+    """The base class of actors. An actor is one task with a mailbox and a scratchpad of type `S`.
 
-    The scratchpad starts as `S()`, or as whatever `__init__` assigns to it. It survives restarts,
-    as of its last checkpoint; the instance and its other attributes do not. A durable actor's
-    stored scratchpad has a version, 1 unless the class says otherwise:
-    `class Order(Actor[Basket], version=2)`.
+    The scratchpad is the actor's state. It starts as `S()`, or as whatever `__init__` assigns to
+    it. After a restart, the actor has the scratchpad of its last checkpoint, in a new instance.
+    Other attributes do not survive a restart.
+
+    A durable actor's stored scratchpad has a version. It is 1 unless the class gives another, as
+    in `class Order(Actor[Basket], version=2)`. See `upgrade`.
     """
 
     scratchpad: S
     key: str
-    """Of a family's member. Other actors have none."""
+    """The key of a member of a family. Other actors do not have this attribute."""
 
     _actorkit_class_info: ClassVar[ActorClassInfo] = ActorClassInfo({}, False, S)  # type: ignore[misc]
     _actorkit_cell: ActorCell
@@ -75,24 +77,34 @@ class Actor(Parent, Generic[S]):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        """Override this to open clients, spawn children and clean up around each incarnation.
+        """Override this to open clients, spawn children and clean up, once for each start.
 
-        It runs in the actor's own task. After a crash, a stop or a cancellation it is left
-        normally, so the code after `yield` runs and can await, for at most `shutdown` seconds.
+        It runs in the actor's own task. The code after `yield` also runs after a crash, a stop or
+        a cancellation, and can await for at most `shutdown` seconds.
         """
         yield
 
     def upgrade(self, data: Any, version: int) -> Any:
-        """Override this to turn the JSON of a scratchpad of an older `version` into today's."""
+        """Override this to convert a scratchpad that an older version of the class has stored.
+
+        Args:
+            data: The stored scratchpad, as JSON values.
+            version: The version of the class that stored it.
+
+        Returns:
+            The JSON values of the scratchpad in the current version.
+        """
         return data
 
     @property
     def ref(self) -> Ref[Self]:
+        """A ref to this actor. For a worker of a pool, it leads to the pool."""
         turn_loop = cell_of(self).turn_loop
         return Ref(turn_loop.runtime, turn_loop.inbox.path)
 
     @property
     def name(self) -> str:
+        """The last part of the actor's path."""
         return cell_of(self).name
 
     @name.setter
@@ -101,14 +113,27 @@ class Actor(Parent, Generic[S]):
 
     @property
     def system(self) -> System:
+        """The system that this actor runs in."""
         return System(cell_of(self).turn_loop.runtime)
 
     async def wait_for(
         self, signal: Signal[T], *, id: Hashable = None, timeout: float | None = None
     ) -> T:
-        """In a turn, wait for `ref.signal`; raise `TimeoutError` after `timeout` seconds.
+        """In a handler, wait until someone calls `ref.signal`.
 
-        The turn's own timeout pauses meanwhile. The signal is consumed when the turn commits.
+        The turn's own timeout is paused meanwhile. The signal is consumed when the turn commits.
+
+        Args:
+            signal: The kind of signal.
+            id: Only a signal with the same id ends the wait.
+            timeout: How many seconds to wait, or None for no limit.
+
+        Returns:
+            The signal's value.
+
+        Raises:
+            TimeoutError: No signal came in time.
+            RuntimeError: The caller is not in a turn of this actor.
         """
         turn_loop, message = cell_of(self).turn_loop, current_turn.get()
         if message is None or message.consumer is not turn_loop:

@@ -14,7 +14,7 @@ _LONGEST_KEY = 1000
 
 
 class Family(Generic[A_co]):
-    """Durable actors by key: `family["ann"]` is a ref, whether or not that member is awake."""
+    """Durable actors addressed by key. `family["ann"]` is a ref, even if that member is asleep."""
 
     def __init__(self, runtime: Runtime, path: str) -> None:
         self._runtime = runtime

@@ -38,7 +38,7 @@ A = TypeVar("A", bound="Actor[Any]")
 
 
 class Parent:
-    """The system, a supervisor or an actor."""
+    """Something that can start children: the system, a supervisor or an actor."""
 
     def _supervisor_node(self) -> SupervisorNode:
         raise NotImplementedError
@@ -57,8 +57,29 @@ class Parent:
     ) -> Ref[A]:
         """Start an actor, and return once its lifespan has been entered.
 
-        `factory` is called again for each restart. A spawn that fails or is cancelled leaves
-        nothing behind. A `durable` actor carries on from what the store holds for its path.
+        Args:
+            factory: The actor's class, or a function that returns a new instance. It is called
+                again for each restart.
+            name: The last part of the actor's path. By default, one is generated.
+            restart: Whether the actor is restarted after any exit (`"permanent"`), after a crash
+                (`"transient"`) or never (`"temporary"`).
+            capacity: How many messages the mailbox holds.
+            overflow: What happens to a message that finds the mailbox full.
+            durable: Whether the actor's state and messages are kept in the store. A durable actor
+                needs a name, and continues from what the store holds for its path.
+            shutdown: Seconds allowed for its clean-up. The default is the parent's.
+            startup: Seconds allowed for entering its lifespan. The default is the parent's.
+
+        Returns:
+            A ref to the actor.
+
+        Raises:
+            ValueError: An option is invalid, or the name is in use.
+            TypeError: `factory` is not callable, or does not return a new `Actor`.
+            ActorStopped: The parent has stopped.
+
+        An error from the factory or the lifespan is raised here. A spawn that fails or is cancelled
+        leaves no actor behind.
         """
         parent = self._supervisor_node()
         runtime, path = runtime_of(parent), child_path(parent, name, name_of(factory))
@@ -85,7 +106,15 @@ class Parent:
         shutdown: float | None = None,
         startup: float | None = None,
     ) -> Supervisor:
-        """Start a supervisor, whose children share its strategy."""
+        """Start a supervisor as a child, and return its handle.
+
+        The options are those of `supervisors.open_supervisor`. `shutdown` and `startup` default to
+        the parent's values.
+
+        Raises:
+            ValueError: An option is invalid, or the name is in use.
+            ActorStopped: The parent has stopped.
+        """
         parent = self._supervisor_node()
         policy = parent.policy.for_subtree(
             shutdown,
@@ -95,8 +124,8 @@ class Parent:
             backoff=backoff,
             exhausted=exhausted,
         )
-        branch = SupervisorNode(parent.tree, child_path(parent, name, "supervisor"), policy)
-        return Supervisor(await start_or_adopt(parent, branch))
+        node = SupervisorNode(parent.tree, child_path(parent, name, "supervisor"), policy)
+        return Supervisor(await start_or_adopt(parent, node))
 
     async def start(
         self,
@@ -107,7 +136,11 @@ class Parent:
         shutdown: float | None = None,
         startup: float | None = None,
     ) -> Child:
-        """Run an async function as a supervised task, and return once it is ready."""
+        """Run an async function as a supervised task, and return its handle once it is ready.
+
+        The arguments and errors are those of `supervisors.Supervisor.start`. If the parent has
+        stopped, this raises `ActorStopped`.
+        """
         parent = self._supervisor_node()
         task = SupervisedTask(parent, function, name, restart, shutdown, startup)
         return Child(await start_or_adopt(parent, task))
@@ -123,14 +156,14 @@ def check_factory(path: str, factory: object) -> None:
 
 
 class Child(supervisors.Child):
-    """A supervised task, across its restarts."""
+    """A handle to a supervised task. Deadlock detection follows its `stop` and `join`."""
 
     async def stop(self) -> None:
-        """Stop it for good, and wait for its clean-up. A cancellation ends only the wait."""
+        """Stop the child permanently and wait for its clean-up. Cancelling ends only the wait."""
         await stop_node(self._node)
 
     async def join(self) -> None:
-        """Wait until the task has ended for good; for a supervisor, until all below it have."""
+        """Wait until the task has ended permanently, or until a supervisor has no task left."""
         await join_node(self._node)
 
 

@@ -43,9 +43,16 @@ class System(Parent):
         return (earlier + letters)[-DEAD_LETTERS_KEPT:]
 
     async def retry(self, letter_id: str) -> None:
-        """Send a dead letter again, and take it off the list. Its actor must be running.
+        """Send a dead letter again, and remove it from `dead_letters`.
 
-        A durable turn keeps the results of the calls that had succeeded, and makes the rest anew.
+        A durable turn keeps the results of the calls that had succeeded, and repeats the others.
+
+        Args:
+            letter_id: The `id` of a `DeadLetter`.
+
+        Raises:
+            LookupError: There is no such dead letter.
+            ActorStopped: The letter's actor is not running.
         """
         if not isinstance(letter_id, str):
             raise TypeError(f"write retry(letter.id), not retry({letter_id!r})")
@@ -74,10 +81,22 @@ class System(Parent):
         idle: float = 60,
         capacity: int = 1024,
     ) -> Family[A]:
-        """Durable actors by key, each woken by a message, a timer or unfinished work.
+        """Start a family: one durable actor for each key, in memory only while it has work.
 
-        A member leaves memory after `idle` seconds without work, or sooner to keep the number
-        that are `awake`.
+        A member is woken by a message, a timer or an unfinished turn.
+
+        Args:
+            factory: The members' class, or a function that returns a new instance.
+            name: The family's path. A member's path is this name, a slash and its key.
+            awake: How many members to keep in memory. Idle members leave early to keep this limit.
+            idle: After how many seconds without work a member leaves memory.
+            capacity: How many messages each member's mailbox holds.
+
+        Returns:
+            The `Family`, which gives a ref for each key.
+
+        Raises:
+            ValueError: An option is invalid, the name is in use, or the system has no store.
         """
         storage, parent = storage_for(self._runtime, "a family"), self._supervisor_node()
         check_name(name)
@@ -112,7 +131,7 @@ class System(Parent):
     async def purge(
         self, path: str, *, sessions: Iterable[str] = (), failure_patterns: bool = False
     ) -> None:
-        """Remove a person's data for good.
+        """Remove a person's data permanently.
 
         This deletes all that `erase` does, and also the dead letters sent to or from the path and
         every traced run in which it took part. A SQLite file is then rewritten, so that none of
@@ -138,15 +157,23 @@ class System(Parent):
         await self._runtime.service(Purger).purge(path, sessions, failure_patterns)
 
     def now(self) -> float:
-        """Seconds since the epoch. A durable turn that runs again is told the same time."""
+        """Return the seconds since the epoch. A durable turn that runs again gets the same time."""
         return noted("now", self._runtime.now())
 
     def new_id(self) -> str:
-        """32 random hex digits. A durable turn that runs again is given the same."""
+        """Return 32 random hex digits. A durable turn that runs again gets the same digits."""
         return noted("new_id", f"{self._runtime.random.getrandbits(128):032x}")
 
     def lookup(self, cls: type[A], path: str) -> Ref[A]:
-        """A ref for a path, such as `writer` or `team/writer`. The actor need not exist yet."""
+        """Return a ref for a path. The actor need not exist yet.
+
+        Args:
+            cls: The class of the actor.
+            path: Its path, such as `writer` or `team/writer`.
+
+        Raises:
+            TypeError: The path is invalid, or has an actor of another class.
+        """
         if not (isinstance(cls, type) and isinstance(path, str) and all(path.split("/"))):
             raise TypeError(f"write lookup(Writer, 'team/writer'), not lookup({cls!r}, {path!r})")
         inbox = self._runtime.inboxes.get(path)

@@ -20,7 +20,18 @@ NodeState = Literal["starting", "idle", "running", "restarting", "stopping", "st
 
 @attrs.frozen
 class TreeNode:
-    """One node of the tree, with all that is below it. Printing it draws the tree."""
+    """One node of `system.tree()`, with all the nodes below it. Printing it draws the tree.
+
+    Attributes:
+        path: The node's path.
+        kind: What the node is.
+        state: What it was doing when the tree was read.
+        restarts: How many times it has been restarted.
+        queued: How many messages are in its mailbox.
+        handling: The name of the handler that is running, if any.
+        waits: One line for each thing that its tasks hold or wait for.
+        children: The nodes directly below it.
+    """
 
     path: str
     kind: NodeKind

@@ -1,8 +1,10 @@
-"""The few things that actorkit takes from asyncio and trio directly, and why anyio cannot serve.
+"""The few things that actorkit takes from asyncio and trio directly, because anyio lacks them.
 
-A `Future` tells at once that its waiter was cancelled, which decides whether a turn may commit,
-and costs a fraction of an `anyio.Event`. A detached task outlives its caller, as the guards of a
-thread that cannot be killed must.
+- A `Future` shows at once that its waiter was cancelled, which decides whether a turn may commit.
+  It also costs a fraction of an `anyio.Event`.
+- A detached task can outlive its caller. A thread cannot be killed, so such a task holds the
+  thread's guards until the thread ends.
+- A daemon thread does not keep the process alive if it hangs.
 """
 
 from __future__ import annotations
@@ -18,8 +20,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import anyio
-from anyio._core._eventloop import claim_worker_thread, set_current_async_library, threadlocals
 from anyio.lowlevel import EventLoopToken, current_token
+
+from .anyio_internals import as_worker_thread
 
 if TYPE_CHECKING:
     from .simulator import Simulator
@@ -28,7 +31,7 @@ T = TypeVar("T")
 
 
 class Future(Protocol):
-    """Wakes one task, once. It is also done when that task has been cancelled."""
+    """Wakes one task, once. It also counts as done when that task has been cancelled."""
 
     def done(self) -> bool: ...
     def set_result(self, result: None, /) -> None: ...
@@ -36,7 +39,7 @@ class Future(Protocol):
 
 
 class SecretMasker(Protocol):
-    """Knows the values that one semaphore lends."""
+    """Knows the secret values that one semaphore lends, and masks them in errors and texts."""
 
     def __call__(self, error: BaseException, /) -> None: ...
     def finds_in(self, json_text: str, /) -> bool: ...
@@ -44,14 +47,14 @@ class SecretMasker(Protocol):
 
 
 class Loop:
-    """One run of an event loop."""
+    """One run of an asyncio or trio event loop. `current_loop` returns it."""
 
     time: Callable[[], float]
     current_task: Callable[[], object]
     create_future: Callable[[], Future]
     checkpoint: Callable[[], Awaitable[None]]
     is_real: bool
-    """Its time is not virtual."""
+    """False if the loop runs in virtual time."""
 
     def __init__(self, token: EventLoopToken) -> None:
         self.token = token
@@ -60,11 +63,11 @@ class Loop:
         self.simulator: Simulator | None = None
         self.scrubbers: WeakSet[SecretMasker] = WeakSet()
         self.semaphores: WeakSet[Any] = WeakSet()
-        """The state of each that has been used here, to be shown."""
+        """The state of each semaphore that has been used in this loop, for the dashboard."""
         self.epoch: float | None = None
 
     def now(self) -> float:
-        """Seconds since the epoch. In virtual time they pass between two systems, too."""
+        """Seconds since the epoch. Virtual time continues from one system to the next."""
         if self.is_real:
             return time.time()  # The loop's own clock stands still while the machine sleeps.
         if self.epoch is None:
@@ -78,7 +81,7 @@ class Loop:
         return bool(self.scrubbers) and any(each.finds_in(json_text) for each in self.scrubbers)
 
     def scrub(self, error: BaseException) -> None:
-        """Mask every value that has been lent in this loop. Call it before reporting an error."""
+        """Mask every secret that has been lent in this loop. Call it before reporting an error."""
         if isinstance(error, Exception):
             for scrubber in self.scrubbers:
                 scrubber(error)
@@ -114,14 +117,12 @@ class _AsyncioLoop(Loop):
         task.add_done_callback(self._detached.discard)
 
     def run_in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
-        # On asyncio, anyio's workers are not daemons: one that hangs would hold up Ctrl-C.
+        # On asyncio, anyio's threads are not daemons, so a hung one would delay Ctrl-C.
         outcome: ThreadFuture[T] = ThreadFuture()
         outcome.set_running_or_notify_cancel()
 
         def work() -> None:
-            set_current_async_library(None)
-            threadlocals.current_cancel_scope = None
-            with claim_worker_thread(self.token.backend_class, self._native):
+            with as_worker_thread(self.token):
                 try:
                     outcome.set_result(function())
                 except BaseException as error:
@@ -147,7 +148,7 @@ class _TrioLoop(Loop):
         self.lowlevel.spawn_system_task(work, name=name, context=copy_context())
 
     def run_in_thread(self, function: Callable[[], T]) -> Awaitable[T]:
-        own_limit = anyio.CapacityLimiter(1)  # The caller has taken a place in the shared one.
+        own_limit = anyio.CapacityLimiter(1)  # The caller already holds the shared limiter.
         return anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=own_limit)
 
 

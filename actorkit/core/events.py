@@ -50,7 +50,26 @@ _SINK_BACKLOG = 10_000
 
 @attrs.frozen
 class Event:
-    """One thing that happened. It holds only text and numbers, and no argument or result."""
+    """Something that happened in a system, as a sink receives it.
+
+    An event holds only text and numbers, and never an argument or a result. A field that does not
+    apply to its kind is None.
+
+    Attributes:
+        kind: What happened.
+        time: When it happened, in seconds since the epoch.
+        path: The actor or task that it concerns.
+        name: The handler, tool or guard that it concerns.
+        outcome: How a turn or a call ended.
+        duration: How many seconds a turn or a call took.
+        error: The type and text of the error, with credentials masked.
+        traceback: The traceback of a crash.
+        turn: The id of the turn in which it happened.
+        cause: The id of the turn that sent this turn's message.
+        run: The id of the outside message that led to this turn.
+        session: The `session` option of that message.
+        detail: More text, which depends on the kind.
+    """
 
     kind: EventKind
     time: float
@@ -72,7 +91,19 @@ Sink = Callable[[Event], Awaitable[object]]
 
 @attrs.frozen
 class DeadLetter:
-    """A told message that failed, or that could not be delivered."""
+    """A message that was sent with `tell`, and that failed or could not be delivered.
+
+    Attributes:
+        path: The recipient.
+        handler: The name of the handler.
+        args: The message's positional arguments.
+        kwargs: The message's keyword arguments.
+        error: Why it failed.
+        message_id: The message's id, if it had one.
+        sender: The path of the actor that sent it, or None if no actor did.
+        time: When it failed, in seconds since the epoch.
+        id: The value to pass to `system.retry`.
+    """
 
     path: str
     handler: str

@@ -33,7 +33,7 @@ NO_ARGUMENTS: Arguments = ((), _NO_KEYWORDS)
 
 
 class Inbox(Watchable):
-    """It outlives the restarts of its actor. It notifies its watchers when a turn ends."""
+    """An inbox outlives the restarts of its actor. It notifies its watchers when a turn ends."""
 
     __slots__ = (
         "runtime",

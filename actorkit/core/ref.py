@@ -29,10 +29,11 @@ T = TypeVar("T")
 
 @stored_as("Ref")
 class Ref(Address, Generic[A_co]):
-    """The path of an actor in a system. It reaches whichever actor has that path now.
+    """A handle for sending messages to the actor at one path.
 
-    Refs come from `spawn`, `lookup` and `self.ref`. Using one while no actor has its path
-    raises `ActorStopped`.
+    A ref stays valid across restarts, and reaches whichever actor has the path now. Refs come from
+    `spawn`, `system.lookup` and `self.ref`. Using one while no actor has its path raises
+    `ActorStopped`.
     """
 
     __slots__ = ("_runtime", "_options", "_inbox")
@@ -45,6 +46,7 @@ class Ref(Address, Generic[A_co]):
 
     @property
     def name(self) -> str:
+        """The last part of the actor's path."""
         return self._path.rpartition("/")[2]
 
     def __repr__(self) -> str:
@@ -69,11 +71,17 @@ class Ref(Address, Generic[A_co]):
         delay: float | None = None,
         session: str | None = None,
     ) -> Ref[A_co]:
-        """The same ref, with options for what is sent through it.
+        """Return a ref to the same actor, with options for the messages sent through it.
 
-        A higher `priority` (0 by default) is handled first. A repeated `message_id` is one
-        message. A `delay` holds the message back for so many seconds. A `session` travels on
-        with everything that the turn sends, and appears in its events.
+        Args:
+            priority: Messages with a higher priority are handled first. The default is 0.
+            message_id: Messages with the same id are handled once, and share one outcome.
+            delay: How many seconds to wait before the message enters the mailbox.
+            session: A label that passes to all that the turn sends, and appears in its events.
+
+        Raises:
+            TypeError: An option has the wrong type.
+            ValueError: `delay` is negative.
         """
         given = {"priority": priority, "message_id": message_id, "delay": delay, "session": session}
         changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
@@ -88,10 +96,22 @@ class Ref(Address, Generic[A_co]):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> None:
-        """Send a message, and return once the mailbox has it.
+        """Send a message, and return once the mailbox has accepted it.
 
-        It suspends only when the mailbox is full, and once in a long burst. If it is cancelled
-        there, nothing was sent. To a durable actor, it returns once the message is on disk.
+        For a durable actor, it returns once the message is on disk.
+
+        Args:
+            method: A `@handler` of the actor's class, such as `Counter.add`.
+            *args: The method's arguments. Mutable containers and records are copied.
+            **kwargs: The method's keyword arguments.
+
+        Raises:
+            ActorStopped: No actor has this path.
+            MailboxFull: The mailbox is full, and the actor was spawned with `overflow="reject"`.
+            TypeError: The method is not a handler of this actor, or the arguments do not fit it.
+
+        The call suspends only if the mailbox is full, and once in a long burst of messages. If it
+        is cancelled there, nothing was sent.
         """
         inbox = self._inbox  # A cached inbox is the fast path. Without one, a route is chosen.
         if inbox is None or inbox.closed:
@@ -115,10 +135,26 @@ class Ref(Address, Generic[A_co]):
         self, method: Callable[Concatenate[A_co, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     async def ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Send a message and wait for the reply. A `@query` is answered at once.
+        """Send a message and wait for the handler's return value. A `@query` is answered at once.
 
-        Cancelling withdraws the message, or interrupts its turn if that has not committed. With a
-        durable actor it ends only the wait.
+        Args:
+            method: A `@handler` or `@query` of the actor's class, such as `Counter.add`.
+            *args: The method's arguments. Mutable containers and records are copied.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            A copy of what the method returned.
+
+        Raises:
+            ActorCrashed: The handler timed out, or raised an error that it did not declare. An
+                error that it declares in `raises` is raised here as itself.
+            ActorStopped: No actor has this path, or the actor stopped before it answered.
+            Deadlock: The actor is waiting, directly or not, for the caller.
+            Interrupted: The turn was interrupted.
+            TypeError: The method does not belong to this actor, or the arguments do not fit it.
+
+        If the call is cancelled, a queued message is withdrawn and a running turn is interrupted.
+        A durable actor finishes the turn anyway.
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:
@@ -153,55 +189,89 @@ class Ref(Address, Generic[A_co]):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> AbstractAsyncContextManager[Chunks[T]]:
-        """Read what an async generator yields in its turn. Leaving early interrupts the turn,
-        unless the actor is durable.
+        """Read what an async generator handler yields: `async with ref.stream(...) as chunks`.
 
-        This opens no cancel scope in the caller, so it is safe inside another generator.
+        Args:
+            method: A `@handler` of the actor's class that is an async generator.
+            *args: The method's arguments.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            An async context manager that gives an async iterator. It raises the errors of `ask`.
+
+        Leaving the block early interrupts the turn, unless the actor is durable. The block opens no
+        cancel scope, so it is safe to use inside another generator.
         """
         return route_from_caller(self).stream(self, method, (args, kwargs))
 
     async def signal(self, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
-        """Give a value to a turn's `wait_for`. It is kept if none is waiting yet."""
+        """Give a value to a turn's `wait_for`. If no turn is waiting yet, the value is kept.
+
+        Args:
+            signal: The kind of signal.
+            value: A value of the signal's type.
+            id: Only a `wait_for` with the same id takes the value.
+
+        Raises:
+            ActorStopped: No actor has this path.
+            MailboxFull: The actor already keeps 10,000 signals that no turn has taken.
+            TypeError: The value has the wrong type.
+        """
         await checkpoint()
         await route_from_caller(self).signal(self, key_of(self._path, signal, id), signal, value)
 
     async def interrupt(self, message_id: str | None = None) -> bool:
-        """Interrupt the turn in progress, or the message with this id wherever it is.
+        """Interrupt a turn, and wait until the turn and its async tools have ended.
 
-        Returns once the turn and its async tools have ended, with whether there was any.
+        Args:
+            message_id: The id of the message to interrupt, which may still be queued. By default,
+                the turn in progress is interrupted.
+
+        Returns:
+            Whether there was anything to interrupt.
+
+        Raises:
+            ActorStopped: No actor has this path.
         """
         await checkpoint()
         return await self._route.interrupt(self, message_id)
 
     async def stop(self) -> None:
-        """Stop the actor for good, cutting off its turn, and wait for its clean-up.
+        """Stop the actor permanently, cancel its turn, and wait for its clean-up.
 
-        An actor that stops itself finishes its turn first, so for it this returns at once.
-        Stopping a stopped actor does nothing, and a cancellation ends only the wait.
+        An actor that stops itself finishes its turn first, so its call returns at once. Stopping a
+        stopped actor does nothing. If this call is cancelled, the actor still stops.
+
+        Raises:
+            ActorStopped: The system has closed.
         """
         self._check_open()
         await self._route.stop(self)
 
     async def join(self) -> None:
-        """Wait until the actor has stopped for good. A restart does not count."""
+        """Wait until the actor has stopped permanently. A restart does not end the wait."""
         self._check_open()
         await self._route.join(self)
 
     async def checkpoints(self) -> list[Checkpoint]:
-        """Copies of the last three committed scratchpads, oldest first."""
+        """Return copies of the last three committed scratchpads, oldest first."""
         await checkpoint()
         if self._is_placed() and not self._router.can_reach(self._path):
             raise TypeError(f"{self._path} is on another node: run `actorkit checkpoints`")
-        return (
-            await (await self._reach_single("checkpoints"))
-            .turn_loops[0]
-            .committer.list_checkpoints()
-        )
+        inbox = await self._reach_single("checkpoints")
+        return await inbox.turn_loops[0].committer.list_checkpoints()
 
     async def rollback(self, checkpoint_id: int) -> None:
-        """Put the scratchpad back as it was at a checkpoint.
+        """Restore the scratchpad of an earlier checkpoint.
 
         This is a turn like any other: it waits in the mailbox, and makes a new checkpoint.
+
+        Args:
+            checkpoint_id: The `id` of one of the results of `checkpoints`.
+
+        Raises:
+            LookupError: The actor no longer keeps that checkpoint.
+            TypeError: The ref leads to a pool, which has no single scratchpad.
         """
         if not isinstance(checkpoint_id, int):
             raise TypeError(
@@ -220,7 +290,7 @@ class Ref(Address, Generic[A_co]):
         return self._router.route_to(self._path)
 
     def _bound_to(self, inbox: Inbox) -> Ref[A_co]:
-        """The same ref, but it leads straight to the inbox, past every route. Use it at once."""
+        """Return a ref that skips every route and leads to this inbox. Use it at once."""
         direct: Ref[A_co] = Ref(self._runtime, self._path, self._options)
         direct._inbox = inbox
         return direct

@@ -87,7 +87,7 @@ class Stream(Generic[T]):
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
-        trace: TracebackType | None,
+        traceback: TracebackType | None,
     ) -> None:
         self._left = True
         self._set_reader(None)

@@ -382,7 +382,7 @@ class TurnLoop:
             actor.scratchpad = live
 
     def free_state(self) -> None:
-        """The actor has stopped for good. A ref may outlive it, and must not keep its state."""
+        """The actor has stopped permanently. A ref may outlive it, and must not keep its state."""
         self.actor = self.interceptor_state = None  # type: ignore[assignment]
         self.checkpoints = Checkpoints(self.path, None)
         with suppress(AttributeError):  # It may never have run.

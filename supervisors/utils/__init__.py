@@ -1,4 +1,4 @@
-"""Small tools that `supervisors` needs and shares with actorkit. None is about supervision."""
+"""Small helpers that `supervisors` shares with actorkit. They know nothing of supervision."""
 
 from .checks import (
     check_choice as check_choice,

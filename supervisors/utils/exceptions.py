@@ -7,7 +7,7 @@ import anyio
 
 
 def unwrap_single_error(error: BaseException) -> BaseException:
-    """The error itself, out of any groups that hold nothing else."""
+    """If `error` is a group with a single error in it, at any depth, return that error."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
@@ -33,14 +33,14 @@ def _is_cancellation(error: BaseException) -> bool:
 
 
 def is_cancellation_by_scope(error: BaseException) -> bool:
-    """Whether a cancel scope around the caller is waiting to catch this."""
+    """Whether `error` is a cancellation that a cancel scope around the caller will catch."""
     return _is_cancellation(error) and anyio.current_effective_deadline() == -math.inf
 
 
 def as_crash(error: BaseException, who: str) -> BaseException:
-    """Turn a cancellation that no scope of ours asked for into an ordinary error.
+    """Turn a cancellation that the supervisor did not ask for into an ordinary error.
 
-    On asyncio, awaiting a cancelled future or task raises one.
+    On asyncio, awaiting a cancelled future or task raises such a cancellation.
     """
     if not _is_cancellation(error):
         return error

@@ -34,7 +34,7 @@ def escape_controls(text: str) -> str:
 
 
 def _clean_record(mask: Callable[[str], str], record: logging.LogRecord) -> bool:
-    """A safe record stays as it is, because error trackers group by `msg` and `exc_info`."""
+    """Clean the record. A safe one is unchanged, because error trackers group by its `msg`."""
     try:
         message = record.getMessage()
     except Exception as error:  # Logging must not raise, even if the `__str__` of an argument does.

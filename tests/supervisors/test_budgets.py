@@ -89,6 +89,17 @@ async def test_a_slow_clean_up_does_not_hide_a_crash_loop():
     assert len(error.crashes) == 4
 
 
+async def test_a_slow_finally_does_not_hide_a_crash_loop():
+    async def slow_stopper():
+        try:
+            raise Boom
+        finally:
+            await anyio.sleep(3)
+
+    error = await run_until_it_gives_up(slow_stopper, budget=RestartBudget(3, within=5))
+    assert len(error.crashes) == 4
+
+
 async def test_a_siblings_slow_stop_does_not_hide_a_crash_loop():
     sibling = Worker("slow", [], stops_in=3)
     error = await run_until_it_gives_up(

@@ -1,4 +1,4 @@
-"""Restarting a child, or a group, within its budget."""
+"""Restarting a child, or a group of children, within a restart budget."""
 
 from __future__ import annotations
 
@@ -11,93 +11,97 @@ from .errors import GaveUp
 from .incarnation import Incarnation
 from .node import Node
 from .policy import backoff_seconds
-from .restart_history import History
+from .restart_history import RestartHistory
 
 if TYPE_CHECKING:
     from .supervisor_node import SupervisorNode
 
 
-class Recovery:
-    """The restarts that share one budget: a child's under `one_for_one`, else the group's."""
+class Restarter:
+    """Carries out the restarts that share one budget.
 
-    def __init__(self, branch: SupervisorNode) -> None:
-        self._branch = branch
-        self._alone = branch.policy.strategy == "one_for_one"
-        self._history = History(branch.policy.budget)
+    Under `one_for_one` each child has its own restarter. Otherwise all the children share one.
+    """
+
+    def __init__(self, supervisor: SupervisorNode) -> None:
+        self._supervisor = supervisor
+        self._is_one_for_one = supervisor.policy.strategy == "one_for_one"
+        self._history = RestartHistory(supervisor.policy.budget)
         self._scope: anyio.CancelScope | None = None
         self._members: list[Node] = []
-        self._unpaid: tuple[Node, BaseException | None] | None = None
-        self._disturbed = False
+        self._uncounted_failure: tuple[Node, BaseException | None] | None = None
+        self._has_new_exit = False
+        """A child has exited since the restarter last stopped the affected children."""
         self._cancelled = False
-        self._revived: set[Node] = set()
+        self._restarted: set[Node] = set()
 
     def begin(self, child: Node, incarnation: Incarnation) -> None:
-        self._disturbed = True
+        self._has_new_exit = True
         if self._scope is None:
             self._history.went_down(min(incarnation.work_ended_at, anyio.current_time()))
-            self._unpaid = (child, incarnation.error)
+            self._uncounted_failure = (child, incarnation.error)
             self._members = [child]
             self._scope = anyio.CancelScope()
-            self._branch.tree.start_soon(self._run)
-        elif child in self._revived and self._unpaid is None:
-            # A sibling's death is absorbed, but not for ever: this one has been back already.
-            self._unpaid = (child, incarnation.error)
+            self._supervisor.tree.start_soon(self._run)
+        elif child in self._restarted and self._uncounted_failure is None:
+            # A crash during a group restart counts only if that child was already restarted.
+            self._uncounted_failure = (child, incarnation.error)
 
     def cancel(self) -> None:
-        # The scope is not enough: a task that has been woken runs on to its next await, and by
-        # then the supervisor may have been restarted, with a recovery of its own.
+        # Cancelling the scope is not enough. A task that has been woken runs until its next await,
+        # and by then the supervisor may have been restarted and have a new restarter.
         self._cancelled = True
         if self._scope is not None:
             self._scope.cancel()
 
     def will_stop(self, child: Node) -> bool:
-        is_due = self._disturbed or child not in self._revived
+        is_due = self._has_new_exit or child not in self._restarted
         return self._scope is not None and is_due and child in self._affected()
 
     async def _run(self) -> None:
         assert self._scope is not None
         with self._scope:
-            async with nullcontext() if self._alone else self._branch.one_at_a_time():
+            async with nullcontext() if self._is_one_for_one else self._supervisor.one_at_a_time():
                 while self._affected():
                     await self._restart_once()
         self._history.came_up(anyio.current_time())
-        self._scope = self._unpaid = None
-        self._revived.clear()
+        self._scope = self._uncounted_failure = None
+        self._restarted.clear()
 
     async def _restart_once(self) -> None:
-        pause = self._pay()
+        pause = self._count_failure()
         await self._stop_affected()
         await anyio.sleep(pause)
         await self._stop_affected()
-        self._disturbed = False
+        self._has_new_exit = False
         for child in self._affected():
-            if self._disturbed or self._cancelled:
+            if self._has_new_exit or self._cancelled:
                 return
             if child.terminating:
                 continue
-            self._revived.add(child)
+            self._restarted.add(child)
             error = await child.start_incarnation()
             if error is not None and not child.terminating:
                 if child.incarnation is not None:
                     await child.incarnation.wait_ended()
-                self._unpaid = self._unpaid or (child, error)
+                self._uncounted_failure = self._uncounted_failure or (child, error)
                 return
 
-    def _pay(self) -> float:
-        """Charge the budget for the last failure, or give up. Returns the pause to make."""
-        if self._unpaid is None:
+    def _count_failure(self) -> float:
+        """Count the last failure against the budget, or give up. Return the seconds to wait."""
+        if self._uncounted_failure is None:
             return 0
-        (child, crash), self._unpaid = self._unpaid, None
-        if not self._history.charge(crash):
+        (child, crash), self._uncounted_failure = self._uncounted_failure, None
+        if not self._history.try_restart(crash):
             self._give_up(child, crash)
             return 0
         if len(self._history) == 1:
             return 0
-        branch = self._branch
-        return backoff_seconds(branch.policy.backoff, len(self._history) - 2, branch.tree.random)
+        backoff, random = self._supervisor.policy.backoff, self._supervisor.tree.random
+        return backoff_seconds(backoff, len(self._history) - 2, random)
 
     def _give_up(self, child: Node, crash: BaseException | None) -> None:
-        branch, budget = self._branch, self._branch.policy.budget
+        supervisor, budget = self._supervisor, self._supervisor.policy.budget
         error = GaveUp(
             f"gave up on {child.path} after {budget.restarts} restarts within {budget.within:g} s:"
             f" {'it keeps returning' if crash is None else repr(crash)}",
@@ -105,25 +109,25 @@ class Recovery:
             self._history.crashes() + ([] if crash is None else [crash]),
         )
         error.__cause__ = crash
-        branch.tree.report("give_up", child, error)
-        if branch.policy.exhausted == "stop":
+        supervisor.tree.report("give_up", child, error)
+        if supervisor.policy.exhausted == "stop":
             child.finish_termination()
         else:
-            branch.give_up(error, self._history.downtime(anyio.current_time()))
+            supervisor.give_up(error, self._history.downtime(anyio.current_time()))
 
     def _affected(self) -> list[Node]:
-        """The children to restart, in order, judging by which are down at this moment."""
+        """Return the children to restart, in order, given which are down at this moment."""
         if self._cancelled:
             return []
-        members = self._members if self._alone else self._branch.children.values()
+        members = self._members if self._is_one_for_one else self._supervisor.children.values()
         kept = [child for child in members if child.has_started and not child.terminated]
         for index, child in enumerate(kept):
             if child.incarnation is None:
-                return kept if self._branch.policy.strategy == "one_for_all" else kept[index:]
+                return kept if self._supervisor.policy.strategy == "one_for_all" else kept[index:]
         return []
 
     async def _stop_affected(self) -> None:
-        # More children may die meanwhile, which under rest_for_one widens the restart.
+        # More children may exit meanwhile. Under rest_for_one, that can add to the affected ones.
         while running := [child for child in self._affected() if child.incarnation is not None]:
             for child in reversed(running):
                 if (incarnation := child.incarnation) is not None and not self._cancelled:
