@@ -6,6 +6,7 @@ from pathlib import Path
 from supervisors import lowlevel
 
 ROOT = Path(__file__).parents[2]
+TOPS = (ROOT, ROOT / "actorkit")
 PAGE = re.sub(r"(?s)```.*?```", "", (ROOT / "docs" / "architecture.md").read_text("utf-8"))
 QUOTED = set(re.findall(r"`([^`]+)`", PAGE))
 
@@ -26,7 +27,8 @@ def test_every_file_that_the_architecture_names_exists():
 
 def test_every_class_and_member_that_the_architecture_names_exists():
     source = source_of("actorkit", "supervisors", "mailboxes")
-    defined = set(re.findall(r"(?m)(?:class |def |self\.|^ *(?=\w+:? ))(\w+)", source))
+    defined = set(re.findall(r"(?:class |def |self\.)(\w+)", source))
+    defined |= set(re.findall(r"(?m)^ *(\w+)(?: =|:) ", source))
     names = {it for it in QUOTED if re.fullmatch(r"[A-Z][a-z]\w+(\.\w+)?", it)} - {"Task"}
     assert len(names) > 50
     assert [it for it in names if not defined.issuperset(it.split("."))] == []
