@@ -1,4 +1,4 @@
-"""Converting values to and from JSON by their declared types, and making digests of them."""
+"""Converts values to and from JSON by their declared types, and computes digests of values."""
 
 from .arguments import (
     Arguments as Arguments,
@@ -19,13 +19,13 @@ from .digests import (
     title_of as title_of,
 )
 from .exceptions import decode_error as decode_error, encode_error as encode_error
-from .measuring import (
+from .scalars import TEXTS as TEXTS
+from .traversal import (
     MOST_BYTES as MOST_BYTES,
     difference as difference,
     is_larger as is_larger,
     too_large as too_large,
 )
-from .scalars import TEXTS as TEXTS
 from .type_codec import (
     TAG as TAG,
     TAGGED as TAGGED,
@@ -35,6 +35,7 @@ from .type_codec import (
     tag_of as tag_of,
 )
 from .type_hints import (
+    TypeHint as TypeHint,
     Undefined as Undefined,
     chunk_type as chunk_type,
     hints_of as hints_of,

@@ -1,4 +1,4 @@
-"""Saving a value so that it comes back equal and of the same type, or not at all."""
+"""The entry point for encoding and decoding whole values."""
 
 from __future__ import annotations
 
@@ -8,45 +8,53 @@ from typing import Any
 from ..base import DataError
 from .context import CodecContext, EntryStore, Host, codec_context
 from .dispatch import codec_of
-from .measuring import MOST_BYTES, check_size, difference, too_large
 from .scalars import refuse_secrets
+from .traversal import MOST_BYTES, check_size, difference, too_large
 from .type_codec import Json, TypeMismatch
 
-# ASCII, because a str may hold what no encoding of Unicode can.
+# The output is ASCII, because a str may hold lone surrogates, which UTF-8 cannot encode.
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class Codec:
+    """Converts the values of one system to and from JSON.
+
+    A value is encoded only if decoding will give an equal value of the same type.
+
+    In every method, `hint` is the declared type of the value. `title` names the value in an error
+    message, as in `order-17: scratchpad`, and `advice` is added to the end of that message.
+    `by_hand` means that the JSON may have no type tags.
+    """
+
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    def encode(self, value: Any, kind: Any, title: str) -> Json:
-        """`title` names the value in an error, as in `order-17: scratchpad`."""
-        if type(value) is kind and (kind is bool or (kind is int and -(2**63) < value < 2**63)):
+    def encode(self, value: Any, hint: object, title: str) -> Json:
+        if type(value) is hint and (hint is bool or (hint is int and -(2**63) < value < 2**63)):
             return value
         try:
-            return self.write(value, kind, None)[0]
+            return self.write(value, hint, None)[0]
         except TypeMismatch as mismatch:
             raise refusal(title, mismatch) from mismatch.__cause__
 
-    def text_of(self, value: Any, kind: Any, title: str) -> str:
+    def text_of(self, value: object, hint: object, title: str) -> str:
         try:
-            return self.write(value, kind, None)[1]
+            return self.write(value, hint, None)[1]
         except TypeMismatch as mismatch:
             raise refusal(title, mismatch) from mismatch.__cause__
 
     def decode(
-        self, data: Json, kind: Any, title: str, advice: str = "", *, by_hand: bool = False
+        self, data: Json, hint: object, title: str, advice: str = "", *, by_hand: bool = False
     ) -> Any:
-        return self.read(data, kind, title, advice, by_hand)[0]
+        return self.read(data, hint, title, advice, by_hand)[0]
 
     def read(
-        self, data: Json, kind: Any, title: str, advice: str, by_hand: bool
+        self, data: Json, hint: object, title: str, advice: str, by_hand: bool
     ) -> tuple[Any, bool]:
-        """The value, and whether a part of it was made up by a default's factory."""
+        """Return the value, and whether a default factory filled in a missing field."""
         token = codec_context.set(context := CodecContext(self._host, by_hand=by_hand))
         try:
-            return codec_of(kind).read(data), context.used_a_default_factory
+            return codec_of(hint).read(data), context.used_a_default_factory
         except TypeMismatch as mismatch:
             text = f"{title}{mismatch.place} {mismatch}. What is stored is kept{advice}"
             raise DataError(text) from mismatch.__cause__
@@ -56,34 +64,34 @@ class Codec:
     def masked(self, text: str) -> str:
         return "***" if self._host.has_secret(dumps(text)) else text
 
-    def write(self, value: Any, kind: Any, entry_store: EntryStore | None) -> tuple[Json, str]:
-        """The value as JSON, and the text of that."""
+    def write(
+        self, value: object, hint: object, entry_store: EntryStore | None
+    ) -> tuple[Json, str]:
+        """Return the value as JSON data and as JSON text, or raise `TypeMismatch`."""
         token = codec_context.set(context := CodecContext(self._host, entry_store))
         try:
             check_size(value, skip_versioned=entry_store is not None)
-            codec = codec_of(kind)
+            codec = codec_of(hint)
             data = codec.write(value)
-            text = self._dumped(data)
-            # JSON would join two halves of a surrogate pair that a str keeps apart.
+            text = self._checked(_dump_or_refuse(data))
+            # Parsing JSON joins two adjacent surrogates into one character, which changes the str.
             if context.needs_round_trip_check or "\\ud" in text:
-                _check_round_trip(value, codec.read(json.loads(text)))
+                read_back = codec.read(json.loads(text))
+                if (place := difference(value, read_back)) is not None:
+                    raise TypeMismatch("would come back changed", place)
             return data, text
         except RecursionError:
             raise TypeMismatch("is nested too deeply") from None
         finally:
             codec_context.reset(token)
 
-    def flat_text(self, value: Any, kind: Any) -> str | None:
-        """The same text as `write` gives, for the commonest scratchpad, at a third of the cost."""
-        text = codec_of(kind).flat_text(value)
-        return None if text is None else self._checked(text)
+    def flat_text(self, value: object, hint: object) -> str | None:
+        """Return the same text as `write`, at a third of the cost, or None if `write` is needed.
 
-    def _dumped(self, data: Json) -> str:
-        try:
-            text = dumps(data)
-        except ValueError:
-            raise TypeMismatch("holds an int with more digits than Python will print") from None
-        return self._checked(text)
+        This works for the most common kind of scratchpad: a record of bools, ints and strings.
+        """
+        text = codec_of(hint).flat_text(value)
+        return None if text is None else self._checked(text)
 
     def _checked(self, text: str) -> str:
         if len(text) > MOST_BYTES:
@@ -96,8 +104,8 @@ def refusal(title: str, mismatch: TypeMismatch) -> DataError:
     return DataError(f"{title}{mismatch.place} {mismatch}, so it cannot be stored")
 
 
-def _check_round_trip(value: object, read_back: object) -> None:
-    if (place := difference(value, read_back)) is not None:
-        mismatch = TypeMismatch("would come back changed")
-        mismatch.place = place
-        raise mismatch
+def _dump_or_refuse(data: Json) -> str:
+    try:
+        return dumps(data)
+    except ValueError:
+        raise TypeMismatch("holds an int with more digits than Python will print") from None

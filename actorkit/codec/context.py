@@ -1,11 +1,13 @@
-"""What the codec of one type needs to know about the whole value that is being converted."""
+"""The state that all the type codecs share while one whole value is encoded or decoded."""
 
 from __future__ import annotations
 
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..values import Address, Version
+from ..values import Address, Log, Table, Version
+from .type_hints import TypeHint
 
 ENTRIES_KEY = "$entries"
 
@@ -21,47 +23,40 @@ class Host(Protocol):
 
 
 class EntryStore(Protocol):
-    """Stores the entries of a scratchpad's `Log`s and `Table`s as records of their own."""
+    """Stores each entry of a scratchpad's `Log`s and `Table`s as a separate record."""
 
-    def store_entries(self, collection: Any, entry_type: Any) -> Any:
-        """Return a marker that stands for the collection. It has the key `ENTRIES_KEY`."""
+    def store_entries(
+        self, collection: Log[object] | Table[object, object], entry_type: TypeHint
+    ) -> dict[str, Any]:
+        """Return a marker that replaces the collection in JSON: a dict with `ENTRIES_KEY`."""
 
-    def original(self, marker: Any) -> Any:
+    def original(self, marker: dict[str, Any]) -> object:
         """Return the collection for which `store_entries` made this marker."""
 
 
 class Entries(list[Any]):
-    """The stored entries of a `Log` or `Table`, with the position of each."""
+    """The stored entries of a `Log` or `Table`, with the position of each entry in `places`."""
 
     places: list[int]
     of_table: bool
     version: Version | None = None
-    """The version that was built from the entries, unless they were read as a list or a dict."""
+    """The version that was built from the entries. None if they were read as a list or a dict."""
 
 
+@dataclass(slots=True)
 class CodecContext:
-    __slots__ = (
-        "host",
-        "entry_store",
-        "by_hand",
-        "needs_round_trip_check",
-        "used_a_default_factory",
-    )
-
-    def __init__(
-        self, host: Host, entry_store: EntryStore | None = None, by_hand: bool = False
-    ) -> None:
-        self.host, self.entry_store = host, entry_store
-        self.by_hand = by_hand
-        """The JSON comes from an `upgrade` or another process, and may have no type tags."""
-        self.needs_round_trip_check = False
-        self.used_a_default_factory = False
-        """A field was missing, and its default's factory may give another value the next time."""
+    host: Host
+    entry_store: EntryStore | None = None
+    by_hand: bool = False
+    """The JSON comes from an `upgrade` or another process, and may have no type tags."""
+    needs_round_trip_check: bool = False
+    used_a_default_factory: bool = False
+    """A field was missing, and its default factory may give another value the next time."""
 
 
 codec_context: ContextVar[CodecContext] = ContextVar("actorkit.codec_context")
 
 
 def require_round_trip_check() -> None:
-    """Have the whole value read back and compared, because this part might come back changed."""
+    """Have the whole value decoded and compared, because the current part might change."""
     codec_context.get().needs_round_trip_check = True

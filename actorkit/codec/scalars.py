@@ -1,4 +1,4 @@
-"""The codecs of values that have no parts."""
+"""The codecs of scalars: numbers, refs, and the values that are stored as strings."""
 
 from __future__ import annotations
 
@@ -12,38 +12,40 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from ..values import Address
 from .context import Host, codec_context, require_round_trip_check
 from .type_codec import Json, TypeCodec, TypeMismatch
+from .type_hints import TypeHint
 
 
 class NativeCodec(TypeCodec):
-    """None, bool, int or str."""
+    """The codec of None, bool, int and str, which JSON holds unchanged."""
 
-    def write(self, value: Any) -> Json:
+    def write(self, value: object) -> Json:
         if type(value) is not self.cls:
             raise self.wrong_value(value)
         return value
 
-    def read(self, data: Json) -> Any:
+    def read(self, data: Json) -> object:
         if type(data) is not self.cls:
             raise self.wrong_data(data)
         return data
 
 
 class FloatCodec(TypeCodec):
-    """An int is a float to a type checker, so it is accepted, and stays an int."""
+    """Type checkers accept an int as a float, so this codec does too. The int stays an int."""
 
-    def holds(self, value: object) -> bool:
+    def can_write(self, value: object) -> bool:
         return type(value) in (float, int)
 
     def to_json(self, value: float) -> Json:
         return value if type(value) is int or math.isfinite(value) else str(value)
 
-    def accepts(self, tag: str) -> bool:
-        return tag == "int"
+    def can_read(self, other_tag: str) -> bool:
+        return other_tag == "int"
 
-    def from_json(self, data: Json) -> Any:
-        if self.holds(data):
+    def from_json(self, data: Json) -> object:
+        if self.can_write(data):
             return data
         if data not in ("nan", "inf", "-inf"):
             raise self.wrong_data(data)
@@ -51,24 +53,26 @@ class FloatCodec(TypeCodec):
 
 
 class TextCodec(TypeCodec):
-    def __init__(self, kind: Any, show: Callable[[Any], str], parse: Callable[[str], Any]) -> None:
-        super().__init__(kind)
-        self._show, self._parse = show, parse
+    """The codec of a type that is stored as a string: a path, or one of `TEXTS`."""
+
+    def __init__(self, hint: TypeHint) -> None:
+        super().__init__(hint)
+        self._to_text, self._parse = TEXTS.get(self.cls, (str, self.cls))
         if issubclass(self.cls, PurePath):
             self.tag = "Path"
 
-    def holds(self, value: object) -> bool:
-        # Path() makes a PosixPath.
+    def can_write(self, value: object) -> bool:
+        # A path may be of a subclass, because `Path()` makes a `PosixPath`.
         is_path = isinstance(value, PurePath) and isinstance(value, self.cls)
         return is_path or type(value) is self.cls
 
-    def to_json(self, value: Any) -> Json:
+    def to_json(self, value: object) -> Json:
         require_round_trip_check()
-        if isinstance(value, bytes | bytearray):  # Base64 would hide it from the usual check.
+        if isinstance(value, bytes | bytearray):  # Base64 would hide a secret from the usual check.
             refuse_secrets(value.decode("latin-1"), codec_context.get().host)
-        return self._show(value)
+        return self._to_text(value)
 
-    def from_json(self, data: Json) -> Any:
+    def from_json(self, data: Json) -> object:
         if type(data) is not str:
             raise self.wrong_data(data)
         try:
@@ -77,13 +81,28 @@ class TextCodec(TypeCodec):
             raise self.wrong_data(data) from None
 
 
+class RefCodec(TypeCodec):
+    def can_write(self, value: object) -> bool:
+        return isinstance(value, Address)
+
+    def to_json(self, value: Address) -> Json:
+        if not codec_context.get().host.owns(value):
+            raise TypeMismatch(f"is a ref to {value.path} in another system")
+        return value.path
+
+    def from_json(self, data: Json) -> Address:
+        if type(data) is not str:
+            raise self.wrong_data(data)
+        return codec_context.get().host.address_of(data)
+
+
 def refuse_secrets(text: str, host: Host) -> None:
     if host.has_secret(text):
         raise TypeMismatch("contains a value that a semaphore lends, which is a secret")
 
 
-def _show_zoned(value: datetime | time) -> str:
-    """RFC 9557: the zone's name is kept, so that later arithmetic knows of summer time."""
+def _format_with_zone(value: datetime | time) -> str:
+    """Keep the zone's name, as in RFC 9557, so that later arithmetic follows daylight saving."""
     zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
     return value.isoformat() + (f"[{zone}]" if zone else "")
 
@@ -97,7 +116,7 @@ def _parse_datetime(text: str) -> datetime:
         local = moment.replace(tzinfo=ZoneInfo(zone), fold=fold)
         if local.utcoffset() == moment.utcoffset():
             return local
-    return moment.astimezone(ZoneInfo(zone))  # The zone's rules have changed since.
+    return moment.astimezone(ZoneInfo(zone))  # The zone's rules changed after it was stored.
 
 
 def _parse_time(text: str) -> time:
@@ -108,7 +127,8 @@ def _parse_time(text: str) -> time:
 
 _MICROSECOND = timedelta(microseconds=1)
 
-TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+# For each type, the function that writes a value as a string and the function that parses it.
+TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], object]]] = {
     bytes: (lambda value: b64encode(value).decode(), lambda text: b64decode(text, validate=True)),
     bytearray: (
         lambda value: b64encode(value).decode(),
@@ -117,9 +137,9 @@ TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     complex: (str, complex),
     Decimal: (str, Decimal),
     UUID: (str, UUID),
-    datetime: (_show_zoned, _parse_datetime),
+    datetime: (_format_with_zone, _parse_datetime),
     date: (date.isoformat, date.fromisoformat),
-    time: (_show_zoned, _parse_time),
+    time: (_format_with_zone, _parse_time),
     timedelta: (
         lambda value: f"{value // _MICROSECOND}us",
         lambda text: int(text.removesuffix("us")) * _MICROSECOND,

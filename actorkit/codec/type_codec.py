@@ -1,16 +1,21 @@
-"""A `TypeCodec` writes the values of one declared type as JSON, and reads them back unchanged.
+"""The base class of the codecs of single types, and the type tags that they write.
 
-What JSON cannot show as itself is tagged with its type, so that no later change of a declaration
-can make it read as something else.
+JSON has few types. A value of any other type is tagged with the name of its type, as in
+`{"$type": "set", "$value": [1, 2]}`. The tag prevents stored data from being misread as another
+type after its declaration has changed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, get_origin
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, get_origin
 
 from ..base import explicit_name
 from .context import ENTRIES_KEY, Entries, codec_context
+from .type_hints import TypeHint
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 TAG, TAGGED = "$type", "$value"
 
@@ -18,13 +23,18 @@ Json = Any
 
 
 class TypeMismatch(Exception):
-    def __init__(self, text: str) -> None:
+    """A value, or stored data, does not fit its declared type.
+
+    `place` is the path from the whole value to the part that does not fit, such as `.items[3]`.
+    Each enclosing codec adds its own step to the front of the path.
+    """
+
+    def __init__(self, text: str, place: str = "") -> None:
         super().__init__(text)
-        self.place = ""
-        """The way from the whole value to the part that does not fit, such as `.items[3]`."""
+        self.place = place
 
 
-def at(place: str, convert: Callable[[Any], Any], value: Any) -> Any:
+def convert_at(place: str, convert: Callable[[T], R], value: T) -> R:
     try:
         return convert(value)
     except TypeMismatch as mismatch:
@@ -32,21 +42,21 @@ def at(place: str, convert: Callable[[Any], Any], value: Any) -> Any:
         raise
 
 
-def each(convert: Callable[[Any], Any], items: Any) -> list[Any]:
-    done: list[Any] = []
+def convert_each(convert: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    converted: list[R] = []
     try:
         for item in items:
-            done.append(convert(item))
+            converted.append(convert(item))
     except TypeMismatch as mismatch:
-        mismatch.place = f"[{len(done)}]{mismatch.place}"
+        mismatch.place = f"[{len(converted)}]{mismatch.place}"
         raise
-    return done
+    return converted
 
 
-def name_of_type(kind: Any) -> str:
-    if isinstance(kind, type):
-        return "None" if kind is type(None) else kind.__name__
-    return str(kind).replace("typing.", "")
+def name_of_type(hint: TypeHint) -> str:
+    if isinstance(hint, type):
+        return "None" if hint is type(None) else hint.__name__
+    return str(hint).replace("typing.", "")
 
 
 def tag_of(data: Json) -> str:
@@ -58,68 +68,73 @@ def tag_of(data: Json) -> str:
 
 
 class TypeCodec:
-    """Its errors name types and never values, which may be secret."""
+    """Writes the values of one declared type as JSON, and reads them back unchanged.
 
-    def __init__(self, kind: Any) -> None:
-        self.kind = kind
-        self.cls: Any = get_origin(kind) or kind
+    `write` and `read` check the type and handle the tag. A subclass usually implements `to_json`
+    and `from_json`, which convert what is inside the tag. Error messages name types and never
+    show values, because a value may be secret.
+    """
+
+    def __init__(self, hint: TypeHint) -> None:
+        self.hint = hint
+        self.cls: Any = get_origin(hint) or hint
         self.tag = explicit_name(self.cls) or name_of_type(self.cls)
 
-    def holds(self, value: object) -> bool:
+    def can_write(self, value: object) -> bool:
         return type(value) is self.cls
 
-    def accepts(self, tag: str) -> bool:
-        """Whether data of another type can be read as this one, without loss."""
+    def can_read(self, other_tag: str) -> bool:
+        """Whether data that was stored as another type can be read as this type without loss."""
         return False
 
-    def write(self, value: Any) -> Json:
-        if not self.holds(value):
+    def write(self, value: object) -> Json:
+        if not self.can_write(value):
             raise self.wrong_value(value)
         data = self.to_json(value)
         return data if type(data) is type(value) else self.tagged(data)
 
-    def flat_text(self, value: Any) -> str | None:
-        """A short cut for a record of numbers and text. None sends the value the long way."""
+    def flat_text(self, value: object) -> str | None:
+        """Return the JSON text by a fast path, or None if there is no fast path for the value."""
         return None
 
     def tagged(self, data: Json) -> Json:
         return {TAG: self.tag, TAGGED: data}
 
-    def read(self, data: Json) -> Any:
-        if (tag := tag_of(data)) != self.tag and not (
-            self.accepts(tag) or is_written_by_hand(data)
-        ):
+    def read(self, data: Json) -> object:
+        if (tag := tag_of(data)) != self.tag and not (self.can_read(tag) or may_lack_tag(data)):
             raise self.wrong_data(data)
         return self.from_json(data.get(TAGGED, data) if isinstance(data, dict) else data)
 
+    # The value has passed `can_write`, so each subclass declares the type that it expects.
     def to_json(self, value: Any) -> Json:
         raise NotImplementedError
 
-    def from_json(self, data: Json) -> Any:
+    def from_json(self, data: Json) -> object:
         raise NotImplementedError
 
     def wrong_value(self, value: object) -> TypeMismatch:
-        found, wanted = name_of_type(type(value)), name_of_type(self.kind)
-        hint = ""
+        found, wanted = name_of_type(type(value)), name_of_type(self.hint)
+        advice = ""
         if found == "defaultdict":
-            hint = "; use a dict or a Counter"
+            advice = "; use a dict or a Counter"
         elif isinstance(self.cls, type) and self.cls in type(value).__mro__[1:]:
-            hint = f"; declare it as {wanted} | {found}"
-        return TypeMismatch(f"is declared as {wanted}, but is of type {found}{hint}")
+            advice = f"; declare it as {wanted} | {found}"
+        return self.mismatch(f"but is of type {found}{advice}")
 
     def wrong_data(self, data: Json) -> TypeMismatch:
-        return TypeMismatch(
-            f"is declared as {name_of_type(self.kind)}, but was stored as {tag_of(data)}"
-        )
+        return self.mismatch(f"but was stored as {tag_of(data)}")
+
+    def mismatch(self, problem: str) -> TypeMismatch:
+        return TypeMismatch(f"is declared as {name_of_type(self.hint)}, {problem}")
 
 
-def is_written_by_hand(data: Json) -> bool:
-    """An `upgrade` or another process may leave out the tags."""
+def may_lack_tag(data: Json) -> bool:
+    """Whether the data has no tag, and comes from a source that is allowed to leave tags out."""
     return codec_context.get().by_hand and not (isinstance(data, dict) and TAG in data)
 
 
 def pack(pairs: list[list[Json]]) -> Json:
-    """A JSON object if the keys allow it. Those that begin with `$` are ours."""
+    """Return a JSON object if the keys allow it. Keys that begin with `$` are reserved for tags."""
     if all(type(key) is str and not key.startswith("$") for key, _ in pairs):
         return dict(pairs)
     return pairs

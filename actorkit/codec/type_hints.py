@@ -1,33 +1,55 @@
-"""Reading declared types from classes and functions."""
+"""Reads the type annotations of classes and functions."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any, NotRequired, Required, TypeVar, get_args, get_origin, get_type_hints
+from types import GenericAlias
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ForwardRef,
+    NotRequired,
+    Required,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from ..base import DataError
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
-def hints_of(declaration: Any, extras: bool = False) -> dict[str, Any]:
-    """A name that exists only for the type checker counts as `Any`, which refuses to lose data."""
-    names = {each.__name__: each for each in getattr(declaration, "__type_params__", ())}
-    if isinstance(declaration, type):
-        names[declaration.__name__] = declaration
+TypeHint: TypeAlias = "TypeForm[object] | GenericAlias | TypeVar | ForwardRef | None"
+"""A type annotation as a value at run time, such as `int`, `list[str]` or `int | None`."""
+
+
+def hints_of(definition: Callable[..., object], extras: bool = False) -> dict[str, TypeHint]:
+    """Evaluate the annotations of a class or function.
+
+    A name that exists only for the type checker becomes `Undefined`. The codec treats that like
+    `Any`: it stores built-in types, and refuses the values that it could not restore.
+    """
+    names = {each.__name__: each for each in getattr(definition, "__type_params__", ())}
+    if isinstance(definition, type):
+        names[definition.__name__] = definition
     while True:
         try:
-            return get_type_hints(declaration, localns=names, include_extras=extras)
+            return get_type_hints(definition, localns=names, include_extras=extras)
         except NameError as error:
             if error.name is None or error.name in names:
                 raise
             names[error.name] = Undefined
         except (TypeError, AttributeError, SyntaxError) as error:
-            text = f"the annotations of {declaration.__qualname__} cannot be read: {error}"
+            text = f"the annotations of {definition.__qualname__} cannot be read: {error}"
             raise DataError(text) from error
 
 
-class _Anything(type):
+class _UndefinedMeta(type):
     def __getitem__(cls, arguments: object) -> type:
         return cls
 
@@ -37,24 +59,27 @@ class _Anything(type):
         return cls
 
 
-class Undefined(metaclass=_Anything):
-    pass
+class Undefined(metaclass=_UndefinedMeta):
+    """Replaces an unknown name in an annotation, even in `name[int]` or `name.attribute`."""
 
 
-def field_hints(kind: Any) -> dict[str, Any]:
-    """The types of a class's fields, with the arguments of `Box[int]` and of its bases put in."""
-    cls = get_origin(kind) or kind
+def field_hints(hint: TypeHint) -> dict[str, TypeHint]:
+    """Return the types of a class's fields. For `Box[int]`, `int` replaces the type variable.
+
+    The type arguments of generic base classes are substituted too.
+    """
+    cls: Any = get_origin(hint) or hint
     hints = hints_of(cls)
     for base in getattr(cls, "__orig_bases__", ()):
         if getattr(get_origin(base) or base, "__orig_bases__", None):
             own = inspect.get_annotations(cls)
-            hints |= {name: hint for name, hint in field_hints(base).items() if name not in own}
-    given = dict(zip(getattr(cls, "__parameters__", ()), get_args(kind), strict=False))
-    return {name: substitute(hint, given) for name, hint in hints.items()}
+            hints |= {name: field for name, field in field_hints(base).items() if name not in own}
+    arguments = dict(zip(getattr(cls, "__parameters__", ()), get_args(hint), strict=False))
+    return {name: substitute(field, arguments) for name, field in hints.items()}
 
 
 def optional_keys(typed_dict: Any) -> set[str]:
-    """Its own `__optional_keys__` does not see into annotations that are text."""
+    # `__optional_keys__` alone misses `Required` and `NotRequired` in string annotations.
     origins = {name: get_origin(hint) for name, hint in hints_of(typed_dict, extras=True).items()}
     optional = {name for name, origin in origins.items() if origin is NotRequired}
     return optional | {
@@ -62,29 +87,31 @@ def optional_keys(typed_dict: Any) -> set[str]:
     }
 
 
-def resolved(hint: Any, cls: type) -> Any:
-    """A type from a class's bases, such as `list["Line"]`, as it reads in the class's module."""
+def resolved(hint: object, cls: type) -> TypeHint:
+    """Evaluate the forward references in a hint, such as `list["Line"]`, in the class's module."""
     if isinstance(hint, type):
         return hint
     members = {"__annotations__": {"it": hint}, "__module__": cls.__module__}
     return hints_of(type("Holder", (), members))["it"]
 
 
-def substitute(hint: Any, given: dict[Any, Any]) -> Any:
+def substitute(hint: Any, arguments: Mapping[TypeVar, TypeHint]) -> Any:
     if isinstance(hint, TypeVar):
-        return given.get(hint, hint)
+        return arguments.get(hint, hint)
     if get_origin(hint) is None or not (variables := getattr(hint, "__parameters__", ())):
         return hint
-    return hint[tuple(given.get(variable, variable) for variable in variables)]
+    return hint[tuple(arguments.get(variable, variable) for variable in variables)]
 
 
 @lru_cache(maxsize=4096)
-def declared(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Any]]:
+def signature_and_hints(
+    function: Callable[..., object],
+) -> tuple[inspect.Signature, dict[str, TypeHint]]:
     return inspect.signature(function), hints_of(function)
 
 
-def plain_function(function: Any) -> Any:
-    """What is behind a tool, a partial, a bound method or a callable object."""
+def plain_function(function: object) -> Any:
+    """Unwrap a tool, partial, bound method or callable object to find its function or class."""
     while not (inspect.isfunction(function) or inspect.isclass(function)):
         inner = function.func if isinstance(function, partial) else None
         inner = inner or getattr(function, "__wrapped__", getattr(function, "__func__", None))
@@ -95,16 +122,16 @@ def plain_function(function: Any) -> Any:
     return function
 
 
-def result_type(function: Any) -> Any:
+def result_type(function: object) -> TypeHint:
     function = plain_function(function)
     if not inspect.isfunction(function):
         return function if inspect.isclass(function) else Any
-    hint = declared(function)[1].get("return", Any)
+    hint = signature_and_hints(function)[1].get("return", Any)
     origin = get_origin(hint)
     return (
         get_args(hint)[-1] if isinstance(origin, type) and issubclass(origin, Awaitable) else hint
     )
 
 
-def chunk_type(generator: Callable[..., object]) -> Any:
+def chunk_type(generator: Callable[..., object]) -> TypeHint:
     return next(iter(get_args(result_type(generator))), Any)

@@ -1,0 +1,139 @@
+"""Walks through a value, whatever its declared type, to estimate its size or to compare it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection
+from decimal import Decimal
+from functools import cached_property, lru_cache
+from typing import Any
+
+from ..values import Log, Table, Versioned, field_names, is_record
+from .type_codec import TypeMismatch
+
+MOST_BYTES = 64 * 2**20
+_MAX_DEPTH = 100
+
+_SMALL_TYPES = frozenset({type(None), bool, int, float})
+_COMPARED_BY_EQUALITY = frozenset({type(None), bool, int, str, bytes})
+
+
+def _record_fields(value: object) -> list[str] | None:
+    cls: type = type(value)
+    return _fields_of_class(cls)
+
+
+@lru_cache(maxsize=4096)
+def _fields_of_class(cls: type) -> list[str] | None:
+    return field_names(cls) if is_record(cls) else None
+
+
+def too_large() -> TypeMismatch:
+    return TypeMismatch(f"is over the limit of {MOST_BYTES // 2**20} MB as JSON")
+
+
+def check_size(value: object, *, skip_versioned: bool) -> None:
+    """Refuse a value that is clearly too large, before time is spent on encoding it."""
+    if _minimum_size((value,), 0, {}, skip_versioned, MOST_BYTES) > MOST_BYTES:
+        raise too_large()
+
+
+def is_larger(value: object, limit: int) -> bool:
+    return _minimum_size((value,), 0, {}, False, limit) > limit
+
+
+def _minimum_size(
+    parts: Collection[Any], depth: int, sizes: dict[int, int], skip_versioned: bool, limit: int
+) -> int:
+    """Return a lower bound of the size as JSON. The count stops once it is over `limit`.
+
+    `sizes` holds the size of each container by its id, so a shared container is walked only once.
+    """
+    size = len(parts)
+    if size > limit or (size > 8 and _SMALL_TYPES.issuperset(map(type, parts))):
+        return 2 * size
+    for part in parts:
+        cls = type(part)
+        if cls is str or cls is bytes or cls is bytearray:
+            size += len(part)
+        elif cls in _SMALL_TYPES or (skip_versioned and isinstance(part, Versioned)):
+            continue
+        elif id(part) in sizes:
+            size += sizes[id(part)]
+        elif depth >= _MAX_DEPTH:
+            raise TypeMismatch(f"is nested more than {_MAX_DEPTH} deep, or contains itself")
+        else:
+            sizes[id(part)] = _minimum_size(_parts(part), depth + 1, sizes, skip_versioned, limit)
+            size += sizes[id(part)]
+        if size > limit:
+            break
+    return size
+
+
+def _parts(value: object) -> Collection[object]:
+    if (names := _record_fields(value)) is not None:
+        return [getattr(value, name, None) for name in names]
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return value
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, Log):
+        return value._plain_items()
+    if isinstance(value, Table):
+        return [part for pair in value._plain_items() for part in pair]
+    return ()
+
+
+def difference(one: object, other: object, *, exactly: bool = False) -> str | None:
+    """Return the path to the first part that differs in value or type, or None if none does.
+
+    With `exactly`, a possible difference counts too. Equal values must then have the same `repr`,
+    and two `Log`s or `Table`s are the same only if they are based on the same version.
+    """
+    cls = type(one)
+    if one is other:
+        return None
+    if cls is not type(other):
+        return ""
+    if cls in _COMPARED_BY_EQUALITY:
+        return None if one == other else ""
+    if exactly and isinstance(one, Log | Table) and isinstance(other, Log | Table):
+        return None if one._draft.base is other._draft.base else ""
+    if (names := _record_fields(one)) is not None:
+        for name in names:
+            left, right = getattr(one, name, None), getattr(other, name, None)
+            if (place := difference(left, right, exactly=exactly)) is not None:
+                return f".{name}{place}"
+        extras, other_extras = extra_attributes(one), extra_attributes(other)
+        for name in extras | other_extras:
+            if (
+                name not in other_extras
+                or difference(extras.get(name), other_extras[name]) is not None
+            ):
+                return f".{name} (which is not a field)"
+        return None
+    if isinstance(one, list | tuple | deque | dict | Log | Table):
+        parts, other_parts = _parts(one), _parts(other)
+        if len(parts) != len(other_parts):
+            return ""
+        for pair in zip(parts, other_parts, strict=True):
+            if (place := difference(*pair, exactly=exactly)) is not None:
+                return f"[...]{place}"
+        return None
+    if isinstance(one, float | complex | Decimal):  # Comparing the text makes NaN equal itself.
+        return None if repr(one) == repr(other) else ""
+    return None if one == other and not (exactly and repr(one) != repr(other)) else ""
+
+
+def extra_attributes(record: object) -> dict[str, object]:
+    """Return the attributes that are not fields. Only the record's constructor can restore them."""
+    names, cls = _record_fields(record) or (), type(record)
+    extras = {
+        name: value
+        for name, value in getattr(record, "__dict__", {}).items()
+        if name not in names and not isinstance(getattr(cls, name, None), cached_property)
+    }
+    extras.pop("__orig_class__", None)
+    for hidden in ("__pydantic_extra__", "__pydantic_private__"):
+        extras |= getattr(record, hidden, None) or {}
+    return extras
