@@ -1,4 +1,4 @@
-"""Copying values, and the containers `Log` and `Table`. This folder knows nothing of actors."""
+"""Copies values, and provides the containers `Log` and `Table`. It does not depend on actors."""
 
 from .address import Address as Address
 from .copying import (

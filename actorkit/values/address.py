@@ -1,14 +1,11 @@
-from __future__ import annotations
+"""The base class by which the lower layers recognise a `Ref` without importing it."""
 
 from ..base import stored_as
 
 
 @stored_as("Ref")
 class Address:
-    """A value that stands for something else by its path. It is stored as that path.
-
-    `Ref` is the only subclass. The codec uses this class to recognise refs without importing them.
-    """
+    """A reference that is stored as its path. `Ref` is the only subclass."""
 
     __slots__ = ("_path",)
 

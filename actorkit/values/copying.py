@@ -1,22 +1,28 @@
-"""Copies that keep one actor's data from another's, and a checkpoint from later turns."""
+"""Makes deep copies of containers and records. Any other object is shared, not copied.
+
+`isolate` copies a value for another actor, so that the two actors share no mutable data.
+`snapshot` copies a value for a checkpoint, so that later turns cannot change the checkpoint.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any, Self, TypeVar
 
 import attrs
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-# Their locks, events and streams happen to be attrs classes or dataclasses; a copy would be deaf.
+# The locks, events and streams of these libraries are attrs classes or dataclasses. They must not
+# be copied, because a copy would not be connected to the original.
 _LIBRARIES_OF_HANDLES = ("anyio", "asyncio", "trio")
 
 
@@ -26,22 +32,22 @@ class Versioned:
     __slots__ = ()
 
     def _checkpoint(self) -> Self:
-        """A copy that shares the past with the original, and costs only what has changed."""
+        """Return a copy that shares unchanged entries with the original, and so is cheap."""
         raise NotImplementedError
 
-    def _clone(self, copy: Callable[[Any], Any]) -> Self:
-        """A copy that shares nothing."""
+    def _clone(self, copier: Copier) -> Self:
+        """Return a copy that shares nothing with the original."""
         raise NotImplementedError
 
 
 class Immutable:
-    """A record that can hold nothing mutable, so that copying need not look inside."""
+    """A record that can hold nothing mutable, so it is shared instead of copied."""
 
     __slots__ = ()
 
 
 class Copier:
-    """Copies one value. What it shares within itself, cycles too, is shared in the copy."""
+    """Copies one value. The copy keeps the cycles and the shared parts of the original."""
 
     __slots__ = ("copies", "for_checkpoint")
 
@@ -50,11 +56,11 @@ class Copier:
         self.for_checkpoint = for_checkpoint
 
     def __call__(self, value: T) -> T:
-        kind: type = type(value)
-        if kind in ATOMS or (method := _method_for(kind)) is None:
+        cls: type = type(value)
+        if cls in ATOMS or (copy_function := _copy_function_for(cls)) is None:
             return value
         duplicate: T | None = self.copies.get(id(value))
-        return method(self, value) if duplicate is None else duplicate
+        return copy_function(self, value) if duplicate is None else duplicate
 
     def whole(self, value: T) -> T:
         try:
@@ -71,48 +77,48 @@ def snapshot(value: T) -> T:
     return value if type(value) in ATOMS else Copier(True).whole(value)
 
 
-def is_copied(kind: type) -> bool:
-    return _method_for(kind) is not None
+def is_copied(cls: type) -> bool:
+    return _copy_function_for(cls) is not None
 
 
 @lru_cache(maxsize=4096)
-def _method_for(kind: type) -> Callable[[Copier, Any], Any] | None:
-    if issubclass(kind, Immutable):
+def _copy_function_for(cls: type) -> Callable[[Copier, Any], Any] | None:
+    if issubclass(cls, Immutable):
         return None
-    if issubclass(kind, Versioned):
+    if issubclass(cls, Versioned):
         return _copy_versioned
-    if issubclass(kind, list | deque):
+    if issubclass(cls, list | deque):
         return _copy_sequence
-    if issubclass(kind, dict):
+    if issubclass(cls, dict):
         return _copy_dict
-    if issubclass(kind, set | bytearray):
-        return _copy_flat
-    if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+    if issubclass(cls, set | bytearray):
+        return _copy_shallow
+    if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
         return _copy_tuple
-    return _record_copier(kind) if is_record(kind) else None
+    return _record_copier(cls) if is_record(cls) else None
 
 
-def is_record(kind: type) -> bool:
+def is_record(cls: type) -> bool:
     is_handle = (
-        hasattr(kind, "__enter__")
-        or hasattr(kind, "__aenter__")
-        or issubclass(kind, BaseException)
-        or kind.__module__.partition(".")[0] in _LIBRARIES_OF_HANDLES
+        hasattr(cls, "__enter__")
+        or hasattr(cls, "__aenter__")
+        or issubclass(cls, BaseException)
+        or cls.__module__.partition(".")[0] in _LIBRARIES_OF_HANDLES
     )
-    return (attrs.has(kind) or dataclasses.is_dataclass(kind) or is_model(kind)) and not is_handle
+    return (attrs.has(cls) or dataclasses.is_dataclass(cls) or is_model(cls)) and not is_handle
 
 
-def is_model(kind: type) -> bool:
-    """A pydantic model, told without importing pydantic."""
-    return hasattr(kind, "__pydantic_fields__") and hasattr(kind, "model_validate_json")
+def is_model(cls: type) -> bool:
+    """Whether the class is a pydantic model. This does not import pydantic."""
+    return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_validate_json")
 
 
-def _is_frozen(kind: Any) -> bool:
-    if is_model(kind):
-        return False  # Even a frozen one has a set of its own, of the fields that were given.
-    if attrs.has(kind):
-        return bool(kind.__setattr__ is _Frozen.__setattr__)
-    return bool(kind.__dataclass_params__.frozen)
+def _is_frozen(cls: Any) -> bool:
+    if is_model(cls):
+        return False  # Even a frozen model holds a mutable set of the fields that were given.
+    if attrs.has(cls):
+        return bool(cls.__setattr__ is _Frozen.__setattr__)
+    return bool(cls.__dataclass_params__.frozen)
 
 
 @attrs.frozen
@@ -126,28 +132,28 @@ def _copy_versioned(copier: Copier, value: Versioned) -> Versioned:
     return duplicate
 
 
-def _copy_flat(copier: Copier, value: T) -> T:
+def _copy_shallow(copier: Copier, value: T) -> T:
     duplicate = copier.copies[id(value)] = copy.copy(value)
     return duplicate
 
 
-def _copy_sequence(copier: Copier, value: list[Any] | deque[Any]) -> list[Any] | deque[Any]:
-    duplicate = _copy_flat(copier, value)
+def _copy_sequence(copier: Copier, value: MutableSequence[T]) -> MutableSequence[T]:
+    duplicate = _copy_shallow(copier, value)
     if not ATOMS.issuperset(map(type, value)):
         duplicate.clear()
         duplicate.extend([copier(item) for item in value])
     return duplicate
 
 
-def _copy_dict(copier: Copier, value: dict[Any, Any]) -> dict[Any, Any]:
-    duplicate = _copy_flat(copier, value)
+def _copy_dict(copier: Copier, value: dict[K, T]) -> dict[K, T]:
+    duplicate = _copy_shallow(copier, value)
     for key, item in value.items():
         if type(item) not in ATOMS and (copied := copier(item)) is not item:
             duplicate[key] = copied
     return duplicate
 
 
-def _copy_tuple(copier: Copier, value: tuple[Any, ...]) -> tuple[Any, ...]:
+def _copy_tuple(copier: Copier, value: tuple[T, ...]) -> tuple[T, ...]:
     if ATOMS.issuperset(map(type, value)):
         return value
     items = [copier(item) for item in value]
@@ -157,25 +163,25 @@ def _copy_tuple(copier: Copier, value: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=4096)
-def slots_of(kind: type) -> list[str]:
+def slots_of(cls: type) -> list[str]:
     return [
         name
-        for base in kind.__mro__
+        for base in cls.__mro__
         for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType)
     ]
 
 
-def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
-    slots, frozen = slots_of(kind), _is_frozen(kind)
+def _record_copier(cls: type) -> Callable[[Copier, object], object]:
+    slots, frozen = slots_of(cls), _is_frozen(cls)
 
-    def copy_record(copier: Copier, value: Any) -> Any:
-        # Neither __init__ nor __setattr__ runs: converters and validators have had their say.
-        duplicate: Any = object.__new__(kind)
+    def copy_record(copier: Copier, value: object) -> object:
+        # Skip `__init__` and `__setattr__`, because converters and validators have already run.
+        duplicate: object = object.__new__(cls)
         copier.copies[id(value)] = duplicate
         fields = {}
         for name in slots:
-            try:  # Not getattr, which would compute a cached_property of attrs.
+            try:  # `getattr` would compute a `cached_property` of an attrs class.
                 fields[name] = object.__getattribute__(value, name)
             except AttributeError:
                 pass
@@ -192,12 +198,12 @@ def _record_copier(kind: type) -> Callable[[Copier, Any], Any]:
     return copy_record
 
 
-def field_names(kind: type) -> list[str]:
-    """Of an attrs class, a dataclass or a pydantic model. Any other class has none."""
-    if is_model(kind):
-        return list(kind.__pydantic_fields__)  # type: ignore[attr-defined]
-    if attrs.has(kind):
-        return list(attrs.fields_dict(kind))
+def field_names(cls: type) -> list[str]:
+    """Return the fields of an attrs class, dataclass or pydantic model. Other classes have none."""
+    if is_model(cls):
+        return list(cls.__pydantic_fields__)  # type: ignore[attr-defined]
+    if attrs.has(cls):
+        return list(attrs.fields_dict(cls))
     return (
-        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )

@@ -1,7 +1,7 @@
-"""A short cut for the commonest scratchpad: a record whose fields are all numbers or text.
+"""A fast way to save the most common scratchpad: a record whose fields are numbers or text.
 
-Straight-line code, generated as attrs generates its own, saves one as a tuple ten times faster
-than the general copier copies it.
+For each class, a function without loops is generated that saves a record as a tuple. That is ten
+times faster than a copy made by `Copier`.
 """
 
 from collections.abc import Callable
@@ -10,42 +10,42 @@ from typing import Any
 
 from .copying import ATOMS, is_record, slots_of
 
-# A label, and then the fields.
+# The caller's label, the value of each slot, and a copy of `__dict__` if the record has one.
 Flat = tuple[Any, ...]
 
 
 @lru_cache(maxsize=4096)
-def flattener(kind: type) -> Callable[[Any, Any], Flat | None]:
-    """A function that saves a flat `kind`, and returns None for any other value."""
-    if kind in ATOMS:
-        return lambda label, value: (label, value) if type(value) is kind else None
-    if not is_record(kind) or hasattr(kind, "__getattr__"):
+def flattener(cls: type) -> Callable[[str | None, object], Flat | None]:
+    """Return a function that saves a flat instance of `cls`, and gives None for other values."""
+    if cls in ATOMS:
+        return lambda label, value: (label, value) if type(value) is cls else None
+    if not is_record(cls) or hasattr(cls, "__getattr__"):
         return lambda label, value: None
-    fields = [f"value.{name}" for name in slots_of(kind)]
-    tests = ["type(value) is kind", *(f"type({field}) in ATOMS" for field in fields)]
-    if kind.__dictoffset__:
-        tests.append("ATOMS.issuperset(map(type, value.__dict__.values()))")
+    fields = [f"value.{name}" for name in slots_of(cls)]
+    conditions = ["type(value) is cls", *(f"type({field}) in ATOMS" for field in fields)]
+    if cls.__dictoffset__:
+        conditions.append("ATOMS.issuperset(map(type, value.__dict__.values()))")
         fields.append("value.__dict__.copy()")
     saved = ", ".join(["label", *fields])
     source = f"""
 def flatten(label, value):
     try:
-        return ({saved},) if {" and ".join(tests)} else None
+        return ({saved},) if {" and ".join(conditions)} else None
     except AttributeError:  # A slot that has no value yet.
         return None
 """
-    names: dict[str, Any] = {"kind": kind, "ATOMS": ATOMS}
-    exec(source, names)
-    flatten: Callable[[Any, Any], Flat | None] = names["flatten"]
+    namespace: dict[str, Any] = {"cls": cls, "ATOMS": ATOMS}
+    exec(source, namespace)
+    flatten: Callable[[str | None, object], Flat | None] = namespace["flatten"]
     return flatten
 
 
-def unflatten(kind: type, flat: Flat) -> Any:
-    if kind in ATOMS:
+def unflatten(cls: type, flat: Flat) -> object:
+    if cls in ATOMS:
         return flat[1]
-    value: Any = object.__new__(kind)
-    for name, field in zip(slots_of(kind), flat[1:], strict=False):
+    value: object = object.__new__(cls)
+    for name, field in zip(slots_of(cls), flat[1:], strict=False):
         object.__setattr__(value, name, field)
-    if kind.__dictoffset__:
+    if cls.__dictoffset__:
         vars(value).update(flat[-1])
     return value

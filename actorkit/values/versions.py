@@ -1,24 +1,28 @@
-"""The storage behind `Log` and `Table`: a dict whose past states cost only their differences."""
+"""The storage behind `Log` and `Table`: a dict that keeps its past versions as differences."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from .copying import ATOMS, snapshot
 
-# A value with its place in the order of insertion; None stands for an absent key.
+K = TypeVar("K")
+V = TypeVar("V")
+
+# A position in the order of insertion, and the value.
 Entry = tuple[int, Any]
+# None means that the key is absent.
 Changes = dict[Any, Entry | None]
 
-_CLOSE = 3
+_MAX_STEPS_WITHOUT_REROOTING = 3
 
 
 class Version:
-    """One state of the dict, which never changes.
+    """One immutable state of the dict. Versions that derive from each other form a family.
 
-    Only one version of a family holds the dict. Each other holds the changes that lead to it
-    from a neighbour, and takes the dict over when it is read (Baker's rerooting). Old versions
-    point to newer ones, so one that nobody keeps is freed.
+    Only one version of a family, the root, holds the whole dict. Every other version holds its
+    differences from a neighbour, and becomes the root when all its entries are needed (Baker's
+    rerooting). Old versions point to newer versions, so an unused old version is freed.
     """
 
     __slots__ = ("family", "_data", "_neighbour")
@@ -30,22 +34,22 @@ class Version:
 
     def entries(self) -> dict[Any, Entry]:
         if self._neighbour is not None:
-            self._take_over()
+            self._reroot()
         return self._data
 
-    def get(self, key: Any) -> Entry | None:
-        """A version close to the holder is read in place: a query must not cost the whole dict."""
+    def get(self, key: object) -> Entry | None:
+        # Avoid rerooting near the root, so that a query does not have to copy the whole dict.
         version, steps = self, 0
         while version._neighbour is not None and key not in version._data:
             version, steps = version._neighbour, steps + 1
-            if steps > _CLOSE:
+            if steps > _MAX_STEPS_WITHOUT_REROOTING:
                 return self.entries().get(key)
         entry: Entry | None = version._data.get(key)
         return entry
 
     def undo_to(self, older: Version) -> Changes:
-        """What another version of the family has, for each key at which the two may differ."""
-        self.entries()
+        """Return the entries of `older` for the keys at which the two versions may differ."""
+        self.entries()  # This makes `self` the root.
         changes: Changes = {}
         while older._neighbour is not None:
             changes, older = older._data | changes, older._neighbour
@@ -56,22 +60,22 @@ class Version:
         self._data, self._neighbour = _apply(newer._data, changes), newer
         return newer
 
-    def _take_over(self) -> None:
+    def _reroot(self) -> None:
         path = [self]
         while (neighbour := path[-1]._neighbour) is not None:
             path.append(neighbour)
-        holder = path.pop()
-        entries = dict(holder._data)  # A turn may be iterating over the holder's.
+        root = path.pop()
+        entries = dict(root._data)  # A turn may be iterating over the old root's dict.
         for version in reversed(path):
-            holder._data, holder._neighbour = _apply(entries, version._data), version
-            holder = version
-        # Entries that came back were added at the end, not in their old places.
+            root._data, root._neighbour = _apply(entries, version._data), version
+            root = version
+        # Restored entries were added at the end, so sort them back into their positions.
         self._data = dict(sorted(entries.items(), key=lambda item: item[1][0]))
         self._neighbour = None
 
 
 def _apply(entries: dict[Any, Entry], changes: Changes) -> Changes:
-    """Make the changes, and return those that undo them."""
+    """Apply the changes, and return the changes that would undo them."""
     undo: Changes = {}
     for key, entry in changes.items():
         old = undo[key] = entries.get(key)
@@ -82,37 +86,37 @@ def _apply(entries: dict[Any, Entry], changes: Changes) -> Changes:
     return undo
 
 
-class Draft:
-    """A version, and what has been touched since."""
+class Draft(Generic[K, V]):
+    """A base version, with the entries that have been written or may have been changed since."""
 
     __slots__ = ("base", "touched")
 
     def __init__(self, base: Version | None = None) -> None:
         self.base = base or Version({})
-        self.touched: Changes = {}
+        self.touched: dict[K, tuple[int, V] | None] = {}
 
-    def peek(self, key: Any) -> Entry | None:
+    def peek(self, key: Any) -> tuple[int, V] | None:
         return self.touched[key] if key in self.touched else self.base.get(key)
 
-    def read(self, key: Any) -> Any:
-        """The value, as one that the caller may change in place."""
+    def read(self, key: K) -> V:
+        """Return a value that the caller may change in place without changing the base version."""
         if (entry := self.peek(key)) is None:
             raise KeyError(key)
-        place, value = entry
+        position, value = entry
         if type(value) in ATOMS or key in self.touched:
             return value
-        own = snapshot(value)
-        if own is not value:
-            self.touched[key] = (place, own)
-        return own
+        duplicate = snapshot(value)
+        if duplicate is not value:
+            self.touched[key] = (position, duplicate)
+        return duplicate
 
-    def delete(self, key: Any) -> None:
+    def delete(self, key: K) -> None:
         if key in self.base.entries():
             self.touched[key] = None
         else:
             del self.touched[key]
 
-    def checkpoint(self) -> Draft:
+    def checkpoint(self) -> Draft[K, V]:
         if self.touched:
             changes: Changes = {
                 key: entry and (entry[0], snapshot(entry[1])) for key, entry in self.touched.items()
