@@ -1,10 +1,10 @@
 class MailboxClosed(Exception):
-    """A put into a closed mailbox, or a get from one that is closed and empty."""
+    """Raised by a put into a closed mailbox, or by a get from a closed and empty mailbox."""
 
 
 class MailboxEmpty(Exception):
-    """`get_nowait` found nothing."""
+    """Raised by `get_nowait` when the mailbox is empty."""
 
 
 class MailboxFull(Exception):
-    """There is no room, and the caller cannot or may not wait for some."""
+    """The mailbox is full, and the call or the overflow policy does not allow waiting for room."""

@@ -1,3 +1,5 @@
+"""The `Mailbox` class, a bounded priority queue."""
+
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -6,7 +8,7 @@ from typing import Generic, Literal, Self, TypeVar, get_args
 from anyio.lowlevel import checkpoint
 
 from .errors import MailboxClosed, MailboxEmpty, MailboxFull
-from .line import NOBODY, Line
+from .wait_queue import NO_WAITERS, WaitQueue
 
 T = TypeVar("T")
 Overflow = Literal["wait", "reject", "drop_oldest", "drop_newest"]
@@ -14,11 +16,17 @@ _POLICIES = get_args(Overflow)
 
 
 class Mailbox(Generic[T]):
-    """A bounded queue: higher priority first, then in order of arrival.
+    """A bounded queue. Items leave in order of priority, highest first, and then of arrival.
 
-    `overflow` says what a put into a full mailbox does: wait for room, raise `MailboxFull`, or
-    drop the oldest or the newest item of the lowest priority, counting the new item. `on_drop`
-    is called with each dropped item.
+    Args:
+        capacity: How many items the mailbox holds.
+        overflow: What a put into a full mailbox does. `"wait"` waits for room, and `"reject"`
+            raises `MailboxFull`. `"drop_oldest"` and `"drop_newest"` drop an item of the lowest
+            priority, which may be the new item.
+        on_drop: A function that is called with each dropped item.
+
+    Raises:
+        ValueError: `capacity` is not a whole number of at least 1, or `overflow` is unknown.
     """
 
     __slots__ = (
@@ -51,14 +59,15 @@ class Mailbox(Generic[T]):
         self._on_drop = on_drop
         self._size = 0
         self._closed = False
-        # Below this size a put has nothing to think about. It is 0 while anyone waits.
+        # Below this size, a put needs no checks. It is 0 while a task waits, and after `close`.
         self._plain_room = capacity
-        # One lane for each priority in use. Only the front lane, the highest, may be empty: it
-        # is kept so that traffic at a single priority never makes or sorts a lane.
+        # Each priority in use has a deque of items, called its lane. Only `_front`, the lane of
+        # the highest priority, may be empty. It is kept so that a program that uses a single
+        # priority never creates or sorts a lane.
         self._front: deque[T] = deque()
         self._lanes: dict[float, deque[T]] = {0: self._front}
         self._priorities: list[float] = [0]
-        self._putters = self._getters = NOBODY
+        self._putters = self._getters = NO_WAITERS
 
     @property
     def capacity(self) -> int:
@@ -79,20 +88,38 @@ class Mailbox(Generic[T]):
         return f"<Mailbox {self._size}/{self._capacity}{' closed' if self._closed else ''}>"
 
     async def put(self, item: T, priority: float = 0) -> None:
-        """Add an item. If this is cancelled, it has put nothing."""
+        """Add an item. If the mailbox is full, follow the `overflow` policy.
+
+        Args:
+            item: The item to add.
+            priority: Items with a higher number leave first.
+
+        Raises:
+            MailboxFull: The mailbox is full, and the policy is `"reject"`.
+            MailboxClosed: The mailbox is closed, or was closed during the wait.
+            TypeError: `priority` is not a number.
+
+        If the call is cancelled, the item has not been added.
+        """
         _check_priority(priority)
         await checkpoint()
         if self._overflow != "wait" or (self._size < self._capacity and not self._putters):
             self.put_nowait(item, priority)
             return
-        if self._putters is NOBODY:
-            self._putters = Line()
+        if self._putters is NO_WAITERS:
+            self._putters = WaitQueue()
         await self._wait_in(self._putters, self._has_room_or_is_closed, priority)
         self._refuse_if_closed()
         self._insert(item, priority)
 
     def put_nowait(self, item: T, priority: float = 0) -> None:
-        """Add an item, or raise `MailboxFull` where `put` would wait."""
+        """Add an item as `put` does, but without waiting.
+
+        Raises:
+            MailboxFull: `put` would wait, or would reject the item.
+            MailboxClosed: The mailbox is closed.
+            TypeError: `priority` is not a number.
+        """
         if self._size < self._plain_room:
             lane = self._lanes.get(priority)
             if lane is not None:
@@ -110,22 +137,38 @@ class Mailbox(Generic[T]):
             self._drop_one()
 
     def restore(self, item: T, priority: float = 0) -> None:
-        """Add an item that was accepted earlier, even past the capacity."""
+        """Add an item that was accepted earlier, even if the mailbox is full.
+
+        Raises:
+            MailboxClosed: The mailbox is closed.
+            TypeError: `priority` is not a number.
+        """
         _check_priority(priority)
         self._refuse_if_closed()
         self._insert(item, priority)
 
     async def get(self) -> T:
-        """Take the next item. If this is cancelled, it has taken nothing."""
+        """Remove and return the next item, waiting for one if necessary.
+
+        Raises:
+            MailboxClosed: The mailbox is closed and empty.
+
+        If the call is cancelled, no item has been removed.
+        """
         await checkpoint()
         if self._size <= len(self._getters):
-            if self._getters is NOBODY:
-                self._getters = Line()
+            if self._getters is NO_WAITERS:
+                self._getters = WaitQueue()
             await self._wait_in(self._getters, self._has_item_or_is_closed, 0)
         return self.get_nowait()
 
     def get_nowait(self) -> T:
-        """Take the next item, or raise `MailboxEmpty` where `get` would wait."""
+        """Remove and return the next item without waiting.
+
+        Raises:
+            MailboxEmpty: The mailbox is open and empty.
+            MailboxClosed: The mailbox is closed and empty.
+        """
         if not self._size:
             if self._closed:
                 raise MailboxClosed("the mailbox is closed and empty")
@@ -138,7 +181,7 @@ class Mailbox(Generic[T]):
         return self._front.popleft()
 
     def remove(self, item: T) -> bool:
-        """Take the first equal item out of the queue. Returns whether there was one."""
+        """Remove the first item that equals `item`, and return whether there was such an item."""
         for priority, lane in self._lanes.items():
             try:
                 lane.remove(item)
@@ -152,12 +195,12 @@ class Mailbox(Generic[T]):
         return False
 
     def queued(self) -> Iterator[T]:
-        """Look at the items, in order, without taking them. Do not await while iterating."""
+        """Yield the items in order without removing them. Do not await while iterating."""
         for priority in reversed(self._priorities):
             yield from self._lanes[priority]
 
     def close(self) -> None:
-        """Refuse further puts, and those that are waiting. Queued items can still be taken."""
+        """Make waiting and later puts raise `MailboxClosed`. Queued items can still be taken."""
         self._closed, self._plain_room = True, 0
         self._putters.wake_first()
         self._getters.wake_first()
@@ -171,10 +214,12 @@ class Mailbox(Generic[T]):
         except MailboxClosed:
             raise StopAsyncIteration from None
 
-    async def _wait_in(self, line: Line, can_go: Callable[[], bool], priority: float) -> None:
+    async def _wait_in(
+        self, queue: WaitQueue, is_ready: Callable[[], bool], priority: float
+    ) -> None:
         self._plain_room = 0
         try:
-            await line.wait_until(can_go, priority)
+            await queue.wait_until(is_ready, priority)
         finally:
             if not (self._putters or self._getters or self._closed):
                 self._plain_room = self._capacity
