@@ -15,9 +15,14 @@ Redact = Callable[[str, str], str]
 class Tracing:
     """How a system keeps its trace.
 
-    `redact(field, text)` returns what is stored in place of each text. A value of over `largest`
-    bytes is only summarised. Each of the `sinks` is an async function that is given lists of
-    finished spans.
+    Args:
+        redact: A function `redact(field, text)` that returns what to store in place of each text.
+        largest: The size in bytes above which only a summary of a value is stored.
+        sinks: Async functions that are each given lists of finished spans.
+
+    Raises:
+        ValueError: `largest` is not a whole number of at least 0.
+        TypeError: `redact` is not a synchronous function, or `sinks` is not a list or tuple.
     """
 
     redact: Redact | None = None

@@ -1,4 +1,4 @@
-"""Driving a coroutine by hand, to do something around each of its steps."""
+"""Runs a coroutine step by step, and inspects the frames of a suspended coroutine."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 RunStep = Callable[[Callable[[Any], object], Any], object]
-"""Calls its first argument with its second, which runs the coroutine until it next suspends."""
+"""A function `(resume, value)` that calls `resume(value)`, which runs one step of the coroutine."""
 
 
 @types.coroutine
@@ -24,7 +24,7 @@ def run_each_step_with(run_step: RunStep, coroutine: Awaitable[T]) -> Generator[
             result: T = stop.value
             return result
         finally:
-            value = None  # An exception that is kept here would be part of a reference cycle.
+            value = None  # Keeping an exception here would create a reference cycle.
         try:
             resume, value = steps.send, (yield request)
         except BaseException as thrown:
@@ -32,12 +32,13 @@ def run_each_step_with(run_step: RunStep, coroutine: Awaitable[T]) -> Generator[
 
 
 def awaiting_frames(coroutine: object) -> Iterator[types.FrameType]:
-    """The frames of a suspended coroutine and of those that it awaits, outermost first."""
+    """Yield the frames of a suspended coroutine and the coroutines it awaits, outermost first."""
     while True:
         if isinstance(coroutine, types.CoroutineType) and coroutine.cr_frame is not None:
             yield coroutine.cr_frame
             coroutine = coroutine.cr_await
         elif isinstance(coroutine, types.GeneratorType) and coroutine.gi_frame is not None:
-            coroutine = coroutine.gi_frame.f_locals.get("coroutine")  # That of a driver.
+            # `run_each_step_with` keeps the coroutine that it runs in this local variable.
+            coroutine = coroutine.gi_frame.f_locals.get("coroutine")
         else:
             return

@@ -1,3 +1,5 @@
+"""The exceptions that several folders raise."""
+
 from collections.abc import Iterable, Iterator
 
 from .stored_names import stored_as
@@ -11,22 +13,28 @@ class _ActorError(Exception):
 
 @stored_as("actorkit.core.errors.ActorCrashed")
 class ActorCrashed(_ActorError):
-    """The turn that was to answer failed or timed out. The reason is the `__cause__`."""
+    """The turn that should have answered failed or timed out.
+
+    `__cause__` is the reason, and `path` is the path of the actor.
+    """
 
 
 @stored_as("actorkit.core.errors.ActorStopped")
 class ActorStopped(_ActorError):
-    """No actor has this path now, or it was stopped before it could answer."""
+    """No actor has the path in `path` now, or the actor was stopped before it could answer."""
 
 
 @stored_as("actorkit.core.errors.Interrupted")
 class Interrupted(_ActorError):
-    """The message was interrupted, in its turn or before it."""
+    """The message was interrupted before or during its turn. `path` is the path of the actor."""
 
 
 @stored_as("actorkit.core.errors.Deadlock")
 class Deadlock(Exception):
-    """Every way forward is blocked. `cycle` names the actors and semaphores involved."""
+    """Tasks wait for each other, and none of them can continue.
+
+    `cycle` lists the names of the actors and semaphores that are involved.
+    """
 
     def __init__(self, text: str, cycle: Iterable[str] = ()) -> None:
         super().__init__(text)
@@ -35,7 +43,10 @@ class Deadlock(Exception):
 
 @stored_as("actorkit.core.errors.StreamRestarted")
 class StreamRestarted(Exception):
-    """The turn behind a stream runs again. Drop the chunks read so far, and go on reading."""
+    """The turn that produces a stream is running again from the start.
+
+    Discard the chunks that you have read so far, and continue reading.
+    """
 
 
 @stored_as("actorkit.core.errors.StoreError")
@@ -45,7 +56,7 @@ class StoreError(Exception):
 
 @stored_as("actorkit.core.errors.DataError")
 class DataError(ValueError):
-    """A value cannot be stored as it is, or stored data no longer fits its declared type."""
+    """A value cannot be stored unchanged, or stored data no longer fits its declared type."""
 
 
 @stored_as("actorkit.core.errors.OutcomeUnknown")
@@ -55,20 +66,20 @@ class OutcomeUnknown(Exception):
 
 @stored_as("actorkit.core.errors.ReplayDiverged")
 class ReplayDiverged(Exception):
-    """A turn that runs again has left its recorded path, and might repeat an effect."""
+    """A turn that runs again no longer matches its recorded calls, and might repeat an effect."""
 
 
 class NotRecorded(Exception):
-    """Finished work is gone through again, and one of its calls has no finished record."""
+    """Finished work is being replayed, but one of its calls has no record of a result."""
 
 
 def linked_errors(error: BaseException) -> Iterator[BaseException]:
-    """It and, once each, its causes, contexts, members and the errors among its arguments."""
-    seen, waiting = {id(error)}, [error]
-    while waiting:
-        yield (current := waiting.pop())
+    """Yield the error, and each error reached through causes, contexts, groups or arguments."""
+    seen, pending = {id(error)}, [error]
+    while pending:
+        yield (current := pending.pop())
         members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
         for other in (current.__cause__, current.__context__, *members, *current.args):
             if isinstance(other, BaseException) and id(other) not in seen:
                 seen.add(id(other))
-                waiting.append(other)
+                pending.append(other)

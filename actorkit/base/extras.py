@@ -1,12 +1,13 @@
+"""Explains which extra to install when an optional dependency is missing."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def needs_extra(extra: str, user: str) -> Iterator[None]:
-    """Around the import of an optional dependency."""
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        text = f'{user} needs {error.name}: in a clone, pip install ".[{extra}]"'
+        text = f'{feature} needs {error.name}: in a clone, pip install ".[{extra}]"'
         raise ImportError(text) from None

@@ -1,4 +1,4 @@
-"""What a simulation may take over. `actorkit.testing` implements it."""
+"""The hooks through which a simulation controls a system. `actorkit.testing` implements them."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ if TYPE_CHECKING:
 
 class Simulator(Protocol):
     stubs: dict[object, Callable[..., Any]]
-    """The bodies that replace those of tools."""
+    """For each stubbed tool, the function that runs instead of the tool's own function."""
     leak_checks: list[Callable[[], list[str]]]
-    """Each describes what is still held at the end of the run."""
+    """Each function describes the resources that are still held at the end of the run."""
 
     def new_random(self) -> Random: ...
     def system_opened(self, system: Tree) -> None: ...
     def check_alive(self) -> None:
-        """Raises if the caller belongs to a program that the simulation has killed."""
+        """Raise an error if the caller belongs to a program that the simulation has killed."""
 
     def child_crashed(self, node: Node, error: BaseException) -> None: ...
     def system_drained(self, system: Tree, last_serial: int) -> None:
-        """The block was left normally, and the draining is over or has run out of time."""
+        """Called after the system's block exits normally, and draining ends or times out."""

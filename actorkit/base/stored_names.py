@@ -2,7 +2,7 @@
 
 A record's `$type`, an error's module and class, and the digest of a call all contain a name.
 Each such name is written out in `@stored_as`, so the class or function itself can be renamed or
-moved without stranding unfinished turns. Never change the text of a released name.
+moved without breaking unfinished turns. Never change the text of a released name.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _ATTRIBUTE = "__actorkit_stored_as__"
 
 
 def stored_as(name: str) -> Callable[[T], T]:
-    """Fix the stored name of a class or function. An exception's name includes its module."""
+    """Set the stored name of a class or function. An exception's name includes its module."""
 
     def decorate(definition: T) -> T:
         setattr(definition, _ATTRIBUTE, name)
@@ -28,7 +28,7 @@ def stored_as(name: str) -> Callable[[T], T]:
 
 
 def explicit_name(definition: object) -> str | None:
-    """The name that was given to `@stored_as`. A subclass does not inherit it."""
+    """Return the name that was given to `@stored_as`. A subclass does not inherit it."""
     name: str | None = getattr(definition, "__dict__", {}).get(_ATTRIBUTE)
     return name
 
@@ -38,7 +38,7 @@ def stored_class_name(cls: type) -> str:
 
 
 def stored_error_name(cls: type[BaseException]) -> tuple[str, str]:
-    """The module and the qualified name under which errors of this class are stored."""
+    """Return the module and the qualified name under which errors of this class are stored."""
     own = cls.__module__, cls.__qualname__
     for base in cls.__mro__:  # Masking a secret gives an error a subclass of the same name.
         if (base.__module__, base.__qualname__) == own and (name := explicit_name(base)):
@@ -47,7 +47,7 @@ def stored_error_name(cls: type[BaseException]) -> tuple[str, str]:
     return own
 
 
-# These two packages know nothing of stores, so their errors are named here.
+# These two packages do not depend on actorkit, so their errors are named here.
 stored_as("mailboxes.errors.MailboxClosed")(MailboxClosed)
 stored_as("mailboxes.errors.MailboxEmpty")(MailboxEmpty)
 stored_as("mailboxes.errors.MailboxFull")(MailboxFull)

@@ -1,4 +1,4 @@
-"""Finding credentials in text and in errors, and replacing them with a mask."""
+"""Finds credentials in text and in errors, and replaces them with a mask."""
 
 from .credentials import (
     MOST_NESTING as MOST_NESTING,

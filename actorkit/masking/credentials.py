@@ -1,4 +1,4 @@
-"""Recognising credentials by their form or by their field's name, without knowing their values."""
+"""Recognises credentials by their form or by their field's name, without knowing their values."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ _SECRET_NAME = re.compile(
     r"|(^|_)pwd|authorization|cookie|credentials?"
     r"|(^|(access|api|auth|bearer|refresh|id|session)_?)token)$"
 )
-# Every name that `_SECRET_NAME` matches ends in one of these. Prose that uses the word is skipped.
+# Every name that `_SECRET_NAME` matches ends in one of these words. Punctuation must follow the
+# word, so that ordinary prose does not match.
 _END_OF_A_SECRET_NAME = re.compile(
     r"(?:key|secret|passw(?:or)?d|confirmation|passphrase|pwd|authorization|cookie|credentials?"
     r"""|token)["'=:\\]"""
 )
-# JSON's escapes can disguise a name, or the punctuation of a URL.
-_DISGUISE = re.compile(r"\\(?:/|u00[2-7])")
+# JSON's escapes can hide a name, or the punctuation of a URL.
+_ESCAPED_ASCII = re.compile(r"\\(?:/|u00[2-7])")
 # Each alternative begins with a literal, which lets the search skip most of a text.
 _WELL_KNOWN_TOKEN = re.compile(
     r"sk-(?<![a-zA-Z0-9]sk-)[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abps]-[\w-]{20,}"
@@ -37,7 +38,10 @@ def mask_credentials(text: str, field: str = "", nesting: int = 0) -> str:
         return MASK
     if has_quotes(text) and nesting < MOST_NESTING and may_have_secret_fields(text):
         text = replace_fields(
-            text, field, lambda name, it: mask_credentials(it, name, nesting + 1), is_secret_name
+            text,
+            field,
+            lambda name, string: mask_credentials(string, name, nesting + 1),
+            is_secret_name,
         )
     return mask_by_form(text)
 
@@ -52,8 +56,8 @@ def has_quotes(text: str) -> bool:
 
 
 def may_have_secret_fields(text: str) -> bool:
-    """A quick test that spares most texts the scan for fields."""
-    if "\\" in text and (_DISGUISE.search(text) or ("://" in text and "@" in text)):
+    """A fast test that lets most texts skip the slower scan for fields."""
+    if "\\" in text and (_ESCAPED_ASCII.search(text) or ("://" in text and "@" in text)):
         return True
     return _END_OF_A_SECRET_NAME.search(text.lower()) is not None
 

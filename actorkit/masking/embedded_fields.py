@@ -1,7 +1,7 @@
-"""Finding and replacing the named strings of the JSON that a text contains.
+"""Finds the strings of the JSON inside a text, with their field names, and replaces them.
 
 An agent's tool results and a model's arguments are JSON as text. That text is also quoted in
-prompts and errors, cut short, and read in pages, so a JSON parser would refuse most copies of it.
+prompts and errors, truncated, and read in pages, so a JSON parser would refuse most copies of it.
 This scanner accepts any fragment, and Python's notation too. It reads each character once, and
 leaves everything that it does not replace exactly as it was.
 """
@@ -52,7 +52,7 @@ def replace_fields(
     """Return the text with `replace(name, string)` in place of each string of its JSON.
 
     The name is that of the nearest field, or `field` if there is none, or empty for a key. Inside a
-    field for which `is_secret` is true, every string goes by that field's name.
+    field for which `is_secret` is true, every string gets that field's name.
     """
     pieces, copied, position = [], 0, 0
     while start := _START.search(text, position):
@@ -68,7 +68,7 @@ def replace_fields(
                 elif inner.items == 0:
                     inner.first_item = value
                 elif inner.items == 1 and inner.first_item and is_secret(inner.first_item):
-                    # A name and its value, as in a list of headers.
+                    # This may be a pair of a name and its value, as in a list of headers.
                     name = inner.first_item if _END_OF_PAIR.match(text, position) else name
                 if (replacement := replace(name, value)) != value:
                     pieces += [text[copied : token.start("body")], encode(replacement)]
@@ -87,7 +87,7 @@ def replace_fields(
 
 
 def _decoded(token: re.Match[str]) -> tuple[str, Callable[[str], str]]:
-    """The value of a string, and the function that writes another value in the same notation."""
+    """Return the value of a string, and a function that writes a value in the same notation."""
     body = token["body"]
     if "\\" not in body:
         return body, _escaped if token["quote"] == '"' else str

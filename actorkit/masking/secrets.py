@@ -1,4 +1,4 @@
-"""Keeping a lent value out of the errors that leave its block."""
+"""Removes known secrets, such as the values that a semaphore lends, from errors and text."""
 
 import json
 import re
@@ -11,24 +11,30 @@ from supervisors.utils import MASK
 from ..base import linked_errors
 from ..values import field_names, is_record
 
-# A shorter value is masked only as a whole word, or it would garble ordinary text.
-_DISTINCTIVE = 8
+# A shorter secret is masked only as a whole word, because it may be part of an ordinary word.
+_DISTINCTIVE_LENGTH = 8
 
 
 class Scrubber:
-    """Masks the text in some values wherever an error, or one that it carries, would show it."""
+    """Masks the strings in the given values. Call it to mask an error and its linked errors."""
 
     def __init__(self, values: tuple[object, ...]) -> None:
         spellings = sorted(set(_spellings(values)), key=len, reverse=True)
         alternatives = "|".join(
-            re.escape(text) if len(text) >= _DISTINCTIVE else rf"(?<!\w){re.escape(text)}(?!\w)"
+            re.escape(text)
+            if len(text) >= _DISTINCTIVE_LENGTH
+            else rf"(?<!\w){re.escape(text)}(?!\w)"
             for text in spellings
         )
         self._pattern = re.compile(alternatives) if spellings else None
-        # Stored data is refused, not masked, so only what cannot be there by chance counts: less
-        # of a lent record, whose other fields may be ordinary words.
-        whole = [value for value in values if isinstance(value, str) and len(value) >= _DISTINCTIVE]
-        parts = [text for text in spellings if len(text) >= 2 * _DISTINCTIVE]
+        # Data that contains a secret is refused, not masked, so a match by chance must be unlikely.
+        # A string inside a record must be twice as long, because it may be an ordinary word.
+        whole = [
+            value
+            for value in values
+            if isinstance(value, str) and len(value) >= _DISTINCTIVE_LENGTH
+        ]
+        parts = [text for text in spellings if len(text) >= 2 * _DISTINCTIVE_LENGTH]
         self._as_json = {json.dumps(text)[1:-1] for text in whole + parts}
 
     def finds_in(self, json_text: str) -> bool:
@@ -46,12 +52,12 @@ class Scrubber:
 
 
 def credentials_in(headers: Mapping[str, str]) -> list[str]:
-    """Without a scheme such as "Bearer", which a server's error may leave out."""
+    """Return each value without a scheme such as "Bearer", which a server's error may omit."""
     return [value.rpartition(" ")[2] for value in headers.values()]
 
 
 def json_spellings(text: str) -> set[str]:
-    """How the text is written inside a JSON string, with and without escapes for non-ASCII."""
+    """Return the text as written in a JSON string, with and without escapes for non-ASCII."""
     return {json.dumps(text, ensure_ascii=escaped)[1:-1] for escaped in (True, False)}
 
 
@@ -87,27 +93,32 @@ def _scrub_one(error: BaseException, pattern: re.Pattern[str]) -> None:
         if getattr(error, field) is not None:
             setattr(error, field, _masked(getattr(error, field), pattern))
     if pattern.search(str(error)) or pattern.search(repr(error)):
-        _fix_text(error, pattern.sub(MASK, str(error)))
+        _replace_text(error, pattern.sub(MASK, str(error)))
 
 
-def _fix_text(error: BaseException, text: str) -> None:
-    """The text comes from some other object, such as a request: give the error one of its own."""
-    kind = type(error)
+def _replace_text(error: BaseException, text: str) -> None:
+    """Replace the text of an error that builds its text from another object, such as a request."""
+    cls = type(error)
     object.__setattr__(error, "args", (text,))
     if str(error) == text:
         return
-    members = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    texts = {"__str__": lambda self: text, "__repr__": lambda self: f"{kind.__name__}({text!r})"}
+    members = {"__slots__": (), "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    texts = {"__str__": lambda self: text, "__repr__": lambda self: f"{cls.__name__}({text!r})"}
     try:
-        object.__setattr__(error, "__class__", type(kind.__name__, (kind,), members | texts))
+        object.__setattr__(error, "__class__", type(cls.__name__, (cls,), members | texts))
     except TypeError:
-        pass  # A built-in error, whose text comes from the arguments that were just replaced.
+        pass  # The class is built in, so its text comes from the arguments that were just replaced.
 
 
-def secrets_of(url: str, options: Mapping[str, Any]) -> tuple[str, ...]:
-    """Those in a server's URL and in its client's options. A user without a password is a token."""
+def secrets_of(url: str, options: Mapping[str, object]) -> tuple[str, ...]:
+    """Return the secrets in a server's URL and in its client's options.
+
+    Except in a PostgreSQL URL, a user name without a password is a token.
+    """
     user, colon, password = url.partition("://")[2].rpartition("@")[0].partition(":")
-    found: list[Any] = [password if colon or url.startswith("postgres") else user]
+    found: list[object] = [password if colon or url.startswith("postgres") else user]
     found += re.findall(r"password=([^&]*)", url)
     found += (options.get(name) for name in ("password", "token", "nkeys_seed_str"))
-    return tuple(each for it in found if it and isinstance(it, str) for each in (it, unquote(it)))
+    return tuple(
+        form for text in found if text and isinstance(text, str) for form in (text, unquote(text))
+    )

@@ -1,4 +1,4 @@
-"""Which task waits for which. It finds deadlocks, and pauses timeouts during signal waits."""
+"""Tracks which task waits for which, to find deadlocks and to pause timeouts in signal waits."""
 
 from .deadlock import blockers_of as blockers_of, stuck_behind as stuck_behind
 from .describe_waits import (

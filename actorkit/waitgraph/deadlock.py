@@ -1,4 +1,4 @@
-"""Finding the tasks that can never continue, and raising `Deadlock` in one of them.
+"""Finds the tasks that can never continue, and raises `Deadlock` in one of them.
 
 A task can continue if it is not waiting, or if one of its blockers can continue. A wait with
 `needs_all` requires that of every blocker. The graph is checked whenever a task loses a way to
@@ -9,16 +9,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
 
 from ..base import Deadlock
 from .describe_waits import describe_deadlock, names_in_cycle
-from .nodes import default_reporter
+from .nodes import WaitNode, default_reporter
 
-if TYPE_CHECKING:
-    from .nodes import WaitNode
-
-Edges = Mapping["WaitNode", Collection["WaitNode"]]
+Edges = Mapping[WaitNode, Collection[WaitNode]]
 
 
 def check_for_deadlock(start: WaitNode) -> None:
@@ -26,98 +22,100 @@ def check_for_deadlock(start: WaitNode) -> None:
     if (wait := start.wait) is not None and not wait.needs_all:
         for blocker in wait.blockers():
             if blocker.wait is None:
-                return  # The usual case, without a search: the one that it waits for can move.
+                return  # The usual case needs no search: a blocker is running.
     while edges := stuck_behind(start):
         cycle = _cycle_from(start, edges)
-        waits = [
-            wait_node.wait for wait_node in cycle if wait_node.wait and wait_node.wait.breakable
-        ]
-        if not waits:
+        waits = (node.wait for node in cycle if node.wait and node.wait.breakable)
+        if (victim := next(waits, None)) is None:
             return
-        victim = waits[0]
         error = Deadlock(describe_deadlock(cycle), names_in_cycle(cycle))
         victim.break_with(error)
-        reporters = (wait_node.reporter for wait_node in cycle if wait_node.reporter is not None)
+        reporters = (node.reporter for node in cycle if node.reporter is not None)
         if (report := next(reporters, default_reporter.get())) is not None:
             report(victim.wait_node.name, error)
 
 
-def blockers_of(wait_node: WaitNode) -> Collection[WaitNode]:
-    """The nodes that this node waits for. There are none if its task is about to run anyway."""
-    wait = wait_node.wait
+def blockers_of(node: WaitNode) -> Collection[WaitNode]:
+    """Return the nodes that this node waits for, or none if its task is about to run anyway."""
+    wait = node.wait
     if wait is None or wait.is_over():
         return ()
-    if wait.cancellable and wait_node.is_cancelled():
+    if wait.cancellable and node.is_cancelled():
         return ()
     return wait.blockers()
 
 
 def stuck_behind(start: WaitNode) -> Edges:
-    """The stuck wait nodes that `start` reaches, with their edges. Empty if `start` can move."""
+    """Return the deadlocked nodes that `start` reaches, or no nodes if `start` can continue."""
     edges = _explore(start)
     if not edges:
         return edges
-    waiting_for: defaultdict[WaitNode, list[WaitNode]] = defaultdict(list)
-    missing: dict[WaitNode, int] = {}
-    for wait_node, blockers in edges.items():
-        missing[wait_node] = len(blockers) if _needs_all(wait_node) else min(len(blockers), 1)
-        for blocker in blockers:
-            waiting_for[blocker].append(wait_node)
-    movers = [wait_node for wait_node, count in missing.items() if count == 0]
-    for mover in movers:
-        for wait_node in waiting_for[mover]:
-            missing[wait_node] -= 1
-            if missing[wait_node] == 0:
-                movers.append(wait_node)
+    waiters_of = _reversed(edges)
+    # For each node, how many more of its blockers must continue before the node can continue.
+    missing = {
+        node: len(blockers) if _needs_all(node) else min(len(blockers), 1)
+        for node, blockers in edges.items()
+    }
+    runnable = [node for node, count in missing.items() if count == 0]
+    for blocker in runnable:
+        for node in waiters_of[blocker]:
+            missing[node] -= 1
+            if missing[node] == 0:
+                runnable.append(node)
     if missing[start] <= 0:
         return {}
     return {
-        wait_node: [blocker for blocker in blockers if missing[blocker] > 0]
-        for wait_node, blockers in edges.items()
-        if missing[wait_node] > 0
+        node: [blocker for blocker in blockers if missing[blocker] > 0]
+        for node, blockers in edges.items()
+        if missing[node] > 0
     }
 
 
-def _needs_all(wait_node: WaitNode) -> bool:
-    return wait_node.wait is not None and wait_node.wait.needs_all
+def _needs_all(node: WaitNode) -> bool:
+    return node.wait is not None and node.wait.needs_all
 
 
 def _explore(start: WaitNode) -> Edges:
-    """All that `start` reaches; or nothing, as soon as a mover is found that is enough for it."""
+    """Return the graph that `start` reaches, or an empty graph once `start` can surely continue."""
     edges: dict[WaitNode, Collection[WaitNode]] = {}
     stack = [(iter((start,)), True)]
     while stack:
-        blockers, any_will_do = stack[-1]
-        wait_node = next(blockers, None)
-        if wait_node is None:
+        blockers, unblocks_start = stack[-1]
+        node = next(blockers, None)
+        if node is None:
             stack.pop()
-        elif wait_node not in edges:
-            further = edges[wait_node] = blockers_of(wait_node)
-            if further:
-                one_is_enough = len(further) == 1 or not _needs_all(wait_node)
-                stack.append((iter(further), any_will_do and one_is_enough))
-            elif any_will_do:
+        elif node not in edges:
+            next_blockers = edges[node] = blockers_of(node)
+            if next_blockers:
+                one_is_enough = len(next_blockers) == 1 or not _needs_all(node)
+                stack.append((iter(next_blockers), unblocks_start and one_is_enough))
+            elif unblocks_start:
                 return {}
     return edges
 
 
 def _cycle_from(start: WaitNode, edges: Edges) -> list[WaitNode]:
-    """The wait nodes that wait for each other, beginning with `start` if it is one of them."""
-    backwards: defaultdict[WaitNode, list[WaitNode]] = defaultdict(list)
-    for wait_node, blockers in edges.items():
-        for blocker in blockers:
-            backwards[blocker].append(wait_node)
+    """Return the nodes that wait for each other, beginning with `start` if it is among them."""
+    waiters_of = _reversed(edges)
     while True:
-        leading_back = _reach(start, backwards)
+        leading_back = _reachable(start, waiters_of)
         if any(blocker in leading_back for blocker in edges[start]):
-            return [wait_node for wait_node in _reach(start, edges) if wait_node in leading_back]
+            return [node for node in _reachable(start, edges) if node in leading_back]
         start = next(iter(edges[start]))
 
 
-def _reach(start: WaitNode, edges: Edges) -> dict[WaitNode, None]:
+def _reversed(edges: Edges) -> Edges:
+    waiters_of: defaultdict[WaitNode, list[WaitNode]] = defaultdict(list)
+    for node, blockers in edges.items():
+        for blocker in blockers:
+            waiters_of[blocker].append(node)
+    return waiters_of
+
+
+def _reachable(start: WaitNode, edges: Edges) -> dict[WaitNode, None]:
     found, queue = {start: None}, [start]
-    for wait_node in queue:
-        for other in edges[wait_node]:
+    for node in queue:
+        for other in edges[node]:
             if other not in found:
                 found[other] = None
                 queue.append(other)

@@ -1,30 +1,26 @@
-"""Who waits for what, in words."""
-
-from __future__ import annotations
+"""Describes waits and deadlocks for error messages and for the live view of a system."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .nodes import WaitNode
+from .nodes import WaitNode
 
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 
 
 def names_in_cycle(cycle: Sequence[WaitNode]) -> list[str]:
     names: dict[str, None] = {}
-    for wait_node in cycle:
-        names[wait_node.name] = None
-        if wait_node.wait is not None and wait_node.wait.through is not None:
-            names[wait_node.wait.through] = None
+    for node in cycle:
+        names[node.name] = None
+        if node.wait is not None and node.wait.through is not None:
+            names[node.wait.through] = None
     return list(names)
 
 
 def describe_deadlock(cycle: Sequence[WaitNode]) -> str:
     *others, last = names = names_in_cycle(cycle)
-    if len(names) > _MOST_ROWS:
-        others, last = names[:_MOST_ROWS], f"{len(names) - _MOST_ROWS} more"
+    if len(names) > _MAX_ROWS:
+        others, last = names[:_MAX_ROWS], f"{len(names) - _MAX_ROWS} more"
     title = (
         f"{', '.join(others)} and {last} wait for each other"
         if others
@@ -34,53 +30,52 @@ def describe_deadlock(cycle: Sequence[WaitNode]) -> str:
 
 
 def describe_waits_of(start: WaitNode) -> str:
-    """What all the tasks of one actor wait for, and what those wait for in turn."""
-    wait_nodes = list(dict.fromkeys([start, *(wait.wait_node for wait in start.roster)]))
-    seen = set(wait_nodes)
-    for wait_node in wait_nodes:
-        if wait_node.wait is not None and len(wait_nodes) <= _MOST_ROWS:
-            fresh = [blocker for blocker in wait_node.wait.blockers() if blocker not in seen]
-            seen.update(fresh)
-            wait_nodes += fresh
-    return _table(wait_nodes)
+    """Describe what each task of one actor waits for, directly and through other tasks."""
+    nodes = list(dict.fromkeys([start, *(wait.wait_node for wait in start.roster)]))
+    seen = set(nodes)
+    for node in nodes:
+        if node.wait is not None and len(nodes) <= _MAX_ROWS:
+            unseen = [blocker for blocker in node.wait.blockers() if blocker not in seen]
+            seen.update(unseen)
+            nodes += unseen
+    return _table(nodes)
 
 
-def describe_activity(wait_node: WaitNode) -> str:
-    holds = [f"holds {holding.describe()}" for holding in wait_node.holds]
-    waits = "is not waiting on actorkit" if wait_node.wait is None else wait_node.wait.describe()
+def describe_activity(node: WaitNode) -> str:
+    holds = [f"holds {holding.describe()}" for holding in node.holds]
+    waits = "is not waiting on actorkit" if node.wait is None else node.wait.describe()
     return ", ".join([*dict.fromkeys(holds), waits])
 
 
-def line_of_wait(wait_node: WaitNode | None) -> str:
-    """The line of the user's code that waits. A branch may have none but its parent's."""
-    while wait_node is not None and wait_node.wait is not None:
-        if (frame := wait_node.wait.frame) is not None:
+def line_of_wait(node: WaitNode | None) -> str:
+    """Return the line of the user's code that waits. A branch without one uses its parent's."""
+    while node is not None and node.wait is not None:
+        if (frame := node.wait.frame) is not None:
             return f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        wait_node = wait_node.parent
+        node = node.parent
     return ""
 
 
-def _table(wait_nodes: Iterable[WaitNode]) -> str:
+def _table(nodes: Iterable[WaitNode]) -> str:
     rows = list(
-        dict.fromkeys(
-            (wait_node.name, describe_activity(wait_node), line_of_wait(wait_node))
-            for wait_node in wait_nodes
-        )
+        dict.fromkeys((node.name, describe_activity(node), line_of_wait(node)) for node in nodes)
     )
-    shown = rows[:_MOST_ROWS]
-    names, doings = (max(len(row[column]) for row in shown) for column in (0, 1))
-    lines = [f"  {name:{names}}  {text:{doings}}  {line}".rstrip() for name, text, line in shown]
+    shown = rows[:_MAX_ROWS]
+    name_width, text_width = (max(len(row[column]) for row in shown) for column in (0, 1))
+    lines = [
+        f"  {name:{name_width}}  {text:{text_width}}  {line}".rstrip() for name, text, line in shown
+    ]
     return "\n".join(lines + ["  and more"] * (len(rows) > len(shown)))
 
 
 def _advice(cycle: Sequence[WaitNode]) -> str:
-    wanted = {wait_node.wait.through for wait_node in cycle if wait_node.wait is not None}
-    for wait_node in cycle:
-        for holding in wait_node.holds:
-            if holding.name in wanted and wait_node.wait is not None:
-                if wait_node.wait.through is None:
-                    activity = wait_node.wait.describe()
-                    return f"Release {holding.name} before {wait_node.name} {activity}."
+    wanted = {node.wait.through for node in cycle if node.wait is not None}
+    for node in cycle:
+        for holding in node.holds:
+            if holding.name in wanted and node.wait is not None:
+                if node.wait.through is None:
+                    activity = node.wait.describe()
+                    return f"Release {holding.name} before {node.name} {activity}."
                 return "Take semaphores in one order everywhere, and none twice."
     if len(names_in_cycle(cycle)) == 1:
         return "An actor takes one turn at a time: call the method on self, or use tell."

@@ -18,7 +18,7 @@ WaitList = dict["Wait", None]
 """An ordered set of waits."""
 
 DeadlockReporter = Callable[[str, Deadlock], None]
-"""It is given the name of the node that gets the error, and the error."""
+"""A function that receives the name of the node in which `Deadlock` is raised, and the error."""
 
 
 class Holding(Protocol):
@@ -47,7 +47,7 @@ class WaitNode:
         "roster",
         "reporter",
         "task",
-        "info",
+        "task_info",
         "wait",
         "serves",
         "holds",
@@ -63,17 +63,17 @@ class WaitNode:
         self.name = name
         self.loop = loop
         self.reporter = reporter
-        """It is None if no supervisor has started the task, or a task that led to it."""
+        """None if no supervisor started this task or any of its ancestors."""
         self.roster = roster
-        """The waits of all the tasks that share this node's name. They are kept to be displayed."""
+        """The waits of all the tasks that share this node's name. They are only displayed."""
         self.task: object = None
-        self.info: anyio.TaskInfo | None = None
+        self.task_info: anyio.TaskInfo | None = None
         self.wait: Wait | None = None
         self.serves: list[WaitList] = []
-        """The graph's edges in reverse: each wait that this node may block is in one of these."""
+        """The graph's edges in reverse: these lists hold every wait that this node may block."""
         self.holds: list[Holding] = []
         self.parent: WaitNode | None = None
-        """The node that started this one as a branch, and waits for it."""
+        """The node that started this node as a branch, and waits for it."""
         self.paused = False
         """The task waits only for signals, directly or through other tasks."""
         self.signal_waits = 0
@@ -82,20 +82,20 @@ class WaitNode:
 
     def bind(self) -> None:
         """Make this the node of the calling task."""
-        self.task, self.info = self.loop.current_task(), None
+        self.task, self.task_info = self.loop.current_task(), None
         _current_wait_node.set(self)
 
     def is_cancelled(self) -> bool:
         """Whether the next wait will raise. Until the first wait, only the task itself may ask."""
-        if self.info is None:
-            self.info = anyio.get_current_task()
-        return self.info.has_pending_cancellation()
+        if self.task_info is None:
+            self.task_info = anyio.get_current_task()
+        return self.task_info.has_pending_cancellation()
 
     def unbind(self) -> None:
-        self.task = self.info = None
+        self.task = self.task_info = None
 
     def branch(self) -> WaitNode:
-        """Make a node for a new task that works for this one."""
+        """Make a node for a new task that does part of this task's work."""
         wait_node = WaitNode(self.name, self.loop, self.roster, self.reporter)
         wait_node.parent = self
         return wait_node
@@ -111,12 +111,12 @@ _current_wait_node: ContextVar[WaitNode | None] = ContextVar(
 default_reporter: ContextVar[DeadlockReporter | None] = ContextVar(
     "actorkit.default_reporter", default=None
 )
-"""It hears of a deadlock in which no node has a reporter of its own."""
+"""The reporter for a deadlock in which no node has a reporter of its own."""
 _unsupervised_waits: WeakKeyDictionary[Loop, WaitList] = WeakKeyDictionary()
 
 
 def unsupervised_waits(loop: Loop) -> WaitList:
-    """What the tasks that no supervisor has started are waiting for."""
+    """Return the waits of the tasks that no supervisor has started."""
     return _unsupervised_waits.setdefault(loop, {})
 
 
@@ -137,7 +137,7 @@ def current_wait_node() -> WaitNode:
         wait_node = WaitNode(inherited.name, loop, inherited.roster, inherited.reporter)
     else:
         name = (anyio.get_current_task().name or "task").rpartition(".")[2]
-        name = "task" if name in ("functools", "partial") else name  # It had no name of its own.
+        name = "task" if name in ("functools", "partial") else name  # A partial has no name.
         wait_node = WaitNode(f"<{name}>", loop, unsupervised)
     wait_node.bind()
     return wait_node

@@ -16,7 +16,8 @@ from .nodes import WaitList, WaitNode
 from .pausing import end_pause, refresh_pause
 
 LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
-# Below a frame of these lies the event loop, and then the user's line that started it.
+# A frame of one of these modules is the bottom of a task's stack. The frames below it belong to
+# the event loop, and to the user's code that started the loop.
 TASK_BOTTOMS = frozenset({"asyncio.events", "asyncio.runners", "trio._core._run", "uvloop"})
 
 
@@ -27,10 +28,10 @@ class Wait:
 
     needs_all = False
     breakable = True
-    """It can be the one that gets `Deadlock`."""
+    """Whether `Deadlock` may be raised in this wait to break a cycle."""
     cancellable = True
     through: str | None = None
-    """The name of the semaphore that it waits at."""
+    """The name of the semaphore that the task waits for, if there is one."""
 
     def __init__(self, wait_node: WaitNode, listed_in: WaitList) -> None:
         self.wait_node = wait_node
@@ -38,14 +39,14 @@ class Wait:
         self._listed_in = listed_in
 
     def blockers(self) -> Collection[WaitNode]:
-        """Whom it waits for. Empty if that is nobody in the graph."""
+        """Return the nodes that the task waits for. There are none if it waits for no task."""
         raise NotImplementedError
 
     def describe(self) -> str:
         raise NotImplementedError
 
     def is_over(self) -> bool:
-        """It has been woken, though its task has not run yet."""
+        """Whether the task has been woken, although it has not run yet."""
         raise NotImplementedError
 
     def break_with(self, error: Deadlock) -> None:
@@ -55,10 +56,10 @@ class Wait:
         wait_node = self.wait_node
         wait_node.wait = self
         wait_node.roster[self] = self._listed_in[self] = None
-        if wait_node.info is None:
-            wait_node.info = anyio.get_current_task()
+        if wait_node.task_info is None:
+            wait_node.task_info = anyio.get_current_task()
         self.frame = _user_frame()
-        if wait_node.serves:  # Otherwise nobody can wait for it, so it is in no cycle.
+        if wait_node.serves:  # Otherwise no task can wait for this one, so there is no cycle.
             check_for_deadlock(wait_node)
         if wait_node.loop.signal_waits:
             refresh_pause(wait_node)
@@ -72,7 +73,7 @@ class Wait:
 
 
 def _user_frame() -> FrameType | None:
-    """The innermost frame of the user's code in this task."""
+    """Return the innermost frame of the user's code in this task."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         module: str = frame.f_globals.get("__name__", "")
@@ -99,7 +100,7 @@ class Parked(Wait):
     def is_over(self) -> bool:
         return self.future.done()
 
-    def wake(self, value: Any = None) -> None:
+    def wake(self, value: object = None) -> None:
         if not self.future.done():
             self.value = value
             self.future.set_result(None)
@@ -113,7 +114,7 @@ class Parked(Wait):
         self.fail(error)
 
     async def park(self) -> Any:
-        # On asyncio, anyio cannot cancel a task that is always woken before it gets its chance.
+        # On asyncio, anyio never cancels a task that is always woken before anyio gets to run.
         if self.wait_node.is_cancelled():
             await checkpoint_if_cancelled()
         self.begin()
@@ -127,7 +128,7 @@ class Parked(Wait):
 
 
 class Watched(Wait):
-    """Shows the graph a wait on something that knows nothing of it: `with Watched(...): await`."""
+    """Adds any other kind of wait to the graph. Put `with Watched(...):` around the `await`."""
 
     __slots__ = ("_text", "_blockers", "_scope", "_error", "needs_all", "breakable")
 
@@ -168,19 +169,19 @@ class Watched(Wait):
 
     def __exit__(
         self,
-        kind: type[BaseException] | None,
+        error_type: type[BaseException] | None,
         error: BaseException | None,
-        trace: TracebackType | None,
+        traceback: TracebackType | None,
     ) -> None:
         self.end()
         if self._scope is not None:
-            self._scope.__exit__(kind, error, trace)
+            self._scope.__exit__(error_type, error, traceback)
             if self._error is not None and self._scope.cancelled_caught:
                 raise self._error from None
 
 
 def recheck_wait(wait_node: WaitNode) -> None:
-    """Call this when the blockers of a waiting task have changed, so that it may now be stuck."""
+    """Call this when the blockers of a waiting task have changed, which may cause a deadlock."""
     check_for_deadlock(wait_node)
     if wait_node.loop.signal_waits:
         refresh_pause(wait_node)
