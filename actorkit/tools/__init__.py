@@ -1,8 +1,11 @@
-"""Functions that touch the outside world, and the guards that ration them."""
+"""Tools, which are functions that call the outside world, and the guards that limit them.
 
-from .attempt import Guard as Guard
+Start with `definition.py` to see how a tool is called, and with `guard.py` to write a guard.
+"""
+
 from .baseline import Baseline as Baseline
 from .breaker import Breaker as Breaker, BreakerOpen as BreakerOpen
+from .call_context import idempotency_key as idempotency_key, report_progress as report_progress
 from .classifier import (
     Classifier as Classifier,
     Diagnosed as Diagnosed,
@@ -11,11 +14,10 @@ from .classifier import (
     classify as classify,
 )
 from .definition import Render as Render, Tool as Tool, tool as tool
-from .idempotency import idempotency_key as idempotency_key
-from .progress import report_progress as report_progress
+from .guard import Guard as Guard
 from .rate_limit import RateLimit as RateLimit, limits_held as limits_held
 from .read_only_mode import ReadOnly as ReadOnly, read_only as read_only
-from .replies import status_of as status_of
+from .responses import status_of as status_of
 from .retry import Retry as Retry, covers as covers, next_pause as next_pause
 from .semaphore import Semaphore as Semaphore
-from .shared_values import shared as shared
+from .shared_calls import shared as shared

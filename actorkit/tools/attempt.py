@@ -1,54 +1,54 @@
-"""One attempt of a tool: take the guards, and run the body against the timeout."""
+"""One attempt of a tool: enter the guards, then run the body with the timeout."""
 
 from __future__ import annotations
 
 import inspect
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint
 
 from .exits import raise_exit_as_error
-from .gate import Entrance
+from .guard import Admission, Guard
 
-Guard = AbstractAsyncContextManager[Any]
+T = TypeVar("T")
 
 
 @asynccontextmanager
-async def holding(guards: Sequence[Guard]) -> AsyncIterator[None]:
+async def enter_all(guards: Sequence[Guard]) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         for guard in guards:
             await stack.enter_async_context(guard)
         yield
 
 
-def timed_out(name: str, timeout: float) -> TimeoutError:
+def timeout_error(name: str, timeout: float) -> TimeoutError:
     return TimeoutError(f"the tool {name} passed its timeout of {timeout:g} s")
 
 
 class Attempt:
-    """The time spent waiting for the guards does not count against the timeout."""
+    """Runs an async body in the caller's task. Waiting for guards does not use up the timeout."""
 
     def __init__(
-        self, name: str, guards: Sequence[Guard], entrance: Entrance, timeout: float
+        self, name: str, guards: Sequence[Guard], admission: Admission, timeout: float
     ) -> None:
         self.name = name
         self.guards = guards
-        self.entrance = entrance
-        """Comes last, also after the place in a pool of threads or processes."""
+        self.admission = admission
+        """It is entered last: after the guards, and after the wait for a thread or a process."""
         self.timeout = timeout
 
-    async def run(self, body: Callable[[], Any]) -> Any:
-        async with holding([*self.guards, self.entrance]) if self.guards else self.entrance:
-            return await self._in_time(body)
+    async def run(self, body: Callable[[], Any]) -> object:
+        async with enter_all([*self.guards, self.admission]) if self.guards else self.admission:
+            return await self._run_with_timeout(body)
 
-    async def wait_until_over(self) -> None:
-        """After a failure, wait until nothing of this attempt is left."""
+    async def wait_until_ended(self) -> None:
+        """After a failure, wait until the body has stopped and the guards are released."""
 
-    async def _in_time(self, body: Callable[[], Awaitable[Any]]) -> Any:
+    async def _run_with_timeout(self, body: Callable[[], Awaitable[T]]) -> T:
         try:
             if self.timeout == math.inf:
                 return await body()
@@ -56,14 +56,14 @@ class Attempt:
                 return await body()
         except (SystemExit, BaseExceptionGroup) as error:
             raise_exit_as_error(self.name, error)
-        raise timed_out(self.name, self.timeout)
+        raise timeout_error(self.name, self.timeout)
 
 
 class InlineAttempt(Attempt):
-    """In a simulation: a stub, or a tool whose thread or process would not repeat."""
+    """Runs a stub or a plain function in a simulation, where threads would not be deterministic."""
 
-    async def run(self, body: Callable[[], Any]) -> Any:
-        async def inline() -> Any:
+    async def run(self, body: Callable[[], object]) -> object:
+        async def inline() -> object:
             # As with a thread, other tasks run both before and after the work.
             await checkpoint()
             result = body()

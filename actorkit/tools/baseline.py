@@ -1,10 +1,11 @@
+"""The baseline guard, which reports when a tool becomes slower or fails more than usual."""
+
 from __future__ import annotations
 
 import math
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -14,12 +15,12 @@ from ..base import Loop
 from ..core import logger
 from ..store import Record
 from .breaker import Breaker, BreakerOpen
-from .gate import Entrance, Gate, Pass
-from .guard_state import GuardState, StatefulGuard, check_guard_name
+from .guard import Admission, Permit
+from .guard_state import GuardState, StatefulGate
 
-_USUAL, _RECENT, _FEWEST = 1000, 20, 50
-# Below this, a call that takes three times as long is only noise.
-_NOTICEABLE = 0.05
+_MAX_USUAL, _RECENT, _MIN_USUAL = 1000, 20, 50
+# A slowdown of fewer seconds than this is noise, even if the call takes three times as long.
+_NOISE_SECONDS = 0.05
 _ERRORS_ABOVE_USUAL = 0.4
 
 # How long a call took, and whether it failed.
@@ -28,7 +29,7 @@ Sample = tuple[float, bool]
 
 @attrs.frozen
 class BaselineStatus:
-    """Over the last 1,020 calls at most. The percentiles are of those that succeeded."""
+    """Statistics of at most the last 1,020 calls. Percentiles cover only successful calls."""
 
     calls: int
     error_rate: float
@@ -38,44 +39,51 @@ class BaselineStatus:
     anomaly: str | None
 
 
-class Baseline(Gate):
-    """Learns how long one tool's calls take and how often they fail, and reports a break from it.
+class Baseline(StatefulGate["_Samples"]):
+    """A guard that learns a tool's usual duration and error rate, and reports anomalies.
 
-    A break is an `anomaly` event, and opens the breaker that it `trips`. With a `name`, what it has
-    learned is kept in the store.
+    Give each tool its own baseline. The start and the end of an anomaly are `anomaly` events.
+
+    Args:
+        slower: Recent calls are slow if their median is over this factor times the usual p95.
+        trips: A breaker that an anomaly opens.
+        name: With a name, the baseline keeps its samples in the system's store.
+
+    Raises:
+        TypeError, ValueError: An option is invalid.
     """
 
     def __init__(
         self, *, slower: float = 3, trips: Breaker | None = None, name: str | None = None
     ) -> None:
-        check_guard_name(name)
-        self.name = name
-        title = "a baseline" if name is None else f"the baseline {name}"
+        super().__init__("baseline", name)
         if not (isinstance(slower, int | float) and slower > 1):
-            raise ValueError(f"{title}: slower must be a factor above 1, not {slower!r}")
+            raise ValueError(f"{self._title}: slower must be a factor above 1, not {slower!r}")
         if not isinstance(trips, Breaker | None):
-            raise TypeError(f"{title}: trips takes a Breaker, not {trips!r}")
+            raise TypeError(f"{self._title}: trips takes a Breaker, not {trips!r}")
         self._trips = trips
-        self._lasting = StatefulGuard(
-            "baseline", name, partial(_Samples, title=title, slower=slower)
-        )
+        self._slower = slower
 
     def __repr__(self) -> str:
         return f"<Baseline {self.name}>" if self.name else "<Baseline>"
 
     async def status(self) -> BaselineStatus:
-        samples = await self._lasting.state()
-        every = [*samples.usual, *samples.recent]
-        times = sorted(seconds for seconds, failed in every if not failed)
+        """Return the error rate, the percentiles of the duration, and the current anomaly."""
+        samples = await self._state()
+        calls = [*samples.usual, *samples.recent]
+        times = sorted(seconds for seconds, failed in calls if not failed)
         p50, p95, p99 = (
             _percentile(times, share) if times else None for share in (0.5, 0.95, 0.99)
         )
-        error_rate = 1 - len(times) / len(every) if every else 0
-        return BaselineStatus(len(every), error_rate, p50, p95, p99, samples.anomaly)
+        error_rate = 1 - len(times) / len(calls) if calls else 0
+        return BaselineStatus(len(calls), error_rate, p50, p95, p99, samples.anomaly)
 
-    async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        tool = None if entrance is None else entrance.tool
-        return _Timing(self, await self._lasting.state(), self._trips, tool)
+    def _new_state(self, loop: Loop) -> _Samples:
+        return _Samples(loop, self._title, self._slower)
+
+    async def _new_permit(self, admission: Admission | None) -> Permit:
+        tool = None if admission is None else admission.tool
+        return _BaselinePermit(self, await self._state(), self._trips, tool)
 
 
 def _percentile(ordered: Sequence[float], share: float) -> float:
@@ -83,7 +91,7 @@ def _percentile(ordered: Sequence[float], share: float) -> float:
 
 
 class _Samples(GuardState):
-    """The recent calls are judged by the usual ones, and then join them."""
+    """Recent calls are compared with the usual calls. As they age, they become usual calls."""
 
     def __init__(self, loop: Loop, title: str, slower: float) -> None:
         super().__init__(loop, title, slower)
@@ -91,8 +99,7 @@ class _Samples(GuardState):
         self.recent: deque[Sample] = deque()
         self.anomaly: str | None = None
         self._slower = slower
-        self._times: list[float] = []
-        """Of the usual calls that succeeded, in order."""
+        self._sorted_success_times: list[float] = []
         self._count = 0
 
     def add(self, sample: Sample) -> None:
@@ -106,27 +113,27 @@ class _Samples(GuardState):
             ]
             self.write({"samples": samples}, -math.inf)
 
-    def judge(self) -> tuple[str, str] | None:
-        """What is wrong with the recent calls, in a word and in a sentence."""
-        usual_rate = 1 - len(self._times) / len(self.usual)
+    def find_anomaly(self) -> tuple[str, str] | None:
+        """Return the kind and a description of the anomaly in the recent calls, or None."""
+        usual_rate = 1 - len(self._sorted_success_times) / len(self.usual)
         times = [seconds for seconds, failed in self.recent if not failed]
         if (rate := 1 - len(times) / len(self.recent)) >= usual_rate + _ERRORS_ABOVE_USUAL:
             return "errors", f"{rate:.0%} of its last calls failed, against {usual_rate:.0%}"
-        if self._times and len(times) > _RECENT / 2:
-            typical, p95 = median(times), _percentile(self._times, 0.95)
-            if typical > max(self._slower * p95, p95 + _NOTICEABLE):
+        if self._sorted_success_times and len(times) > _RECENT / 2:
+            typical, p95 = median(times), _percentile(self._sorted_success_times, 0.95)
+            if typical > max(self._slower * p95, p95 + _NOISE_SECONDS):
                 return "slow", f"its last calls took {typical:.3g} s, against a p95 of {p95:.3g} s"
         return None
 
-    def start_afresh(self) -> None:
-        """After a cooldown, only new calls are judged."""
+    def clear_recent(self) -> None:
+        """Make the recent calls usual, so that only new calls are judged after a cooldown."""
         while self.recent:
             self._make_usual(self.recent.popleft())
 
-    def can_judge(self) -> bool:
-        return len(self.usual) >= _FEWEST and len(self.recent) == _RECENT
+    def has_enough(self) -> bool:
+        return len(self.usual) >= _MIN_USUAL and len(self.recent) == _RECENT
 
-    def absorb(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
+    def restore(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
         if not self.usual:
             for seconds, failed in head["samples"]:
                 self._make_usual((seconds, failed))
@@ -134,41 +141,41 @@ class _Samples(GuardState):
     def _make_usual(self, sample: Sample) -> None:
         self.usual.append(sample)
         if not sample[1]:
-            insort(self._times, sample[0])
-        if len(self.usual) > _USUAL:
+            insort(self._sorted_success_times, sample[0])
+        if len(self.usual) > _MAX_USUAL:
             seconds, failed = self.usual.popleft()
             if not failed:
-                del self._times[bisect_left(self._times, seconds)]
+                del self._sorted_success_times[bisect_left(self._sorted_success_times, seconds)]
 
 
-class _Timing(Pass):
+class _BaselinePermit(Permit):
     def __init__(
         self, baseline: Baseline, samples: _Samples, trips: Breaker | None, tool: str | None
     ) -> None:
         super().__init__(baseline)
         self._samples, self._trips, self._subject = samples, trips, tool or samples.title
-        self._began, self._reason = 0.0, ""
+        self._began, self._trip_reason = 0.0, ""
 
     def begin(self) -> None:
         super().begin()
         self._began = self._samples.loop.time()
 
-    def hear(self, error: BaseException | None) -> None:
+    def record_outcome(self, error: BaseException | None) -> None:
         samples = self._samples
         if isinstance(error, BreakerOpen) or not isinstance(error, Exception | None):
             return
         samples.add((samples.loop.time() - self._began, error is not None))
-        if not samples.can_judge():
+        if not samples.has_enough():
             return
-        anomaly, text = samples.judge() or (None, "it is back to normal")
+        anomaly, text = samples.find_anomaly() or (None, "it is back to normal")
         if anomaly != samples.anomaly:
             samples.anomaly = anomaly
             logger.warning("%s: %s", self._subject, text)
             samples.emit("anomaly", anomaly or "normal", f"{self._subject}: {text}")
         if anomaly is not None and self._trips is not None:
-            samples.start_afresh()
-            self._reason = f"{self._subject}: {text}"
+            samples.clear_recent()
+            self._trip_reason = f"{self._subject}: {text}"
 
-    async def leave(self) -> None:
-        if self._trips is not None and self._reason:
-            await self._trips.trip(self._reason)
+    async def release(self) -> None:
+        if self._trips is not None and self._trip_reason:
+            await self._trips.trip(self._trip_reason)

@@ -1,29 +1,32 @@
+"""The circuit breaker guard. Its state and its transitions are in `circuit.py`."""
+
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Literal, Self
+from typing import Literal
 
 import attrs
 
 from supervisors import Backoff
 from supervisors.utils import check_choice, check_count, check_seconds
 
-from ..base import stored_as
-from .circuit import Circuit, Rules
+from ..base import Loop, stored_as
+from .circuit import BreakerRules, Circuit
 from .classifier import KINDS, Diagnosed, Diagnosis, FailureKind, classify
-from .gate import Entrance, Gate, Outlook, Pass, passes_held
-from .guard_state import StatefulGuard, check_guard_name
+from .guard import Admission, Permit, held_permits
+from .guard_state import Availability, StatefulGate, wait_for
 
-_LOOK_AGAIN = 0.5
+_POLL_SECONDS = 0.5
 _NOT_THE_CALLERS_FAULT = tuple(kind for kind in KINDS if kind != "invalid_input")
 
 
 @stored_as("actorkit.tools.breaker.BreakerOpen")
 class BreakerOpen(Diagnosed):
-    """The call was not made. `retry_at` is when a trial will be, in seconds since the epoch."""
+    """The call was not made, because one of its breakers is open.
+
+    `retry_at` is when the breaker will allow a trial call, in seconds since the epoch.
+    """
 
     def __init__(self, text: str, retry_at: float = 0, retry_after: float = 0) -> None:
         super().__init__(text)
@@ -39,15 +42,25 @@ class BreakerStatus:
     retry_at: float | None
 
 
-class Breaker(Gate):
-    """Opens after so many `failures` in a row, and after `cooldown` lets one trial through.
+class Breaker(StatefulGate[Circuit]):
+    """A guard that stops calls to a failing service, and later lets one trial call through.
 
-    It opens at once for an error that names a time, and stays open until then; and for a refused
-    permission after a rate limit, which is how a ban begins. Apart from a named time, only the
-    kinds of failure in `on` count. With a `name`, it keeps its state in the store.
+    The breaker closes if the trial succeeds, and opens again if it fails. Two failures open the
+    breaker at once. One is an error that asks for a wait, whatever its kind: the breaker then stays
+    open for that long. The other is a refused permission after a rate limit, which is how a ban
+    begins.
+
+    Args:
+        failures: The number of failures in a row that opens the breaker.
+        cooldown: The seconds from opening to the trial. A `Backoff` grows with each failed trial.
+        when_open: Whether a call raises `BreakerOpen` (`"fail"`) or waits while the breaker is
+            open.
+        on: The kinds of failure that count. The default is every kind except `"invalid_input"`.
+        name: With a name, the breaker keeps its state in the system's store.
+
+    Raises:
+        ValueError: An option is invalid.
     """
-
-    _serves_keys = True
 
     def __init__(
         self,
@@ -58,64 +71,57 @@ class Breaker(Gate):
         on: Iterable[FailureKind] = _NOT_THE_CALLERS_FAULT,
         name: str | None = None,
     ) -> None:
-        check_guard_name(name)
-        self.name = name
-        self._title = title = "a breaker" if name is None else f"the breaker {name}"
-        check_count(f"{title}: failures", failures)
-        check_choice(f"{title}: when_open", when_open, ("fail", "wait"))
+        super().__init__("breaker", name)
+        check_count(f"{self._title}: failures", failures)
+        check_choice(f"{self._title}: when_open", when_open, ("fail", "wait"))
         if not isinstance(cooldown, Backoff):
-            check_seconds(f"{title}: cooldown", cooldown)
+            check_seconds(f"{self._title}: cooldown", cooldown)
             cooldown = Backoff(cooldown, cooldown, jitter=0)
         kinds = (on,) if isinstance(on, str) else tuple(on)
         for kind in kinds:
-            check_choice(f"{title}: on", kind, KINDS)
-        self._rules = Rules(failures, cooldown, frozenset(kinds))
-        self._waits = when_open == "wait"
-        self._keep_as(name)
+            check_choice(f"{self._title}: on", kind, KINDS)
+        self._rules = BreakerRules(failures, cooldown, frozenset(kinds))
+        self._waits_when_open = when_open == "wait"
 
     def __repr__(self) -> str:
         return f"<Breaker {self.name}>" if self.name else "<Breaker>"
 
     async def status(self) -> BreakerStatus:
-        """In the state `trial`, its time is up and the next call decides."""
-        circuit = await self._lasting.state()
+        """Return the state, the failures in a row, and why and until when the breaker is open.
+
+        In the state `"trial"`, the cooldown is over and the next call decides whether it closes.
+        """
+        circuit = await self._state()
         if (until := circuit.open_until) is None:
             return BreakerStatus("closed", circuit.failures, None, None)
         state: Literal["open", "trial"] = "open" if until > circuit.loop.time() else "trial"
         return BreakerStatus(state, circuit.failures, circuit.reason, circuit.to_epoch(until))
 
     async def trip(self, reason: str) -> None:
-        """Open it for its cooldown."""
-        circuit = await self._lasting.state()
+        """Open the breaker for its cooldown. `reason` is shown in errors, events and the log."""
+        circuit = await self._state()
         circuit.open(reason)
         await circuit.save()
 
     async def reset(self) -> None:
-        """Close it, also in a suspension."""
-        circuit = await self._lasting.state()
+        """Close the breaker, even if the server has asked for a longer wait."""
+        circuit = await self._state()
         circuit.close()
         await circuit.save()
 
-    def _keep_as(self, name: str | None) -> None:
-        make = partial(Circuit, title=self._title, rules=self._rules)
-        self._lasting = StatefulGuard("breaker", name, make)
+    def _new_state(self, loop: Loop) -> Circuit:
+        return Circuit(loop, self._title, self._rules)
 
-    def _for_key(self, label: str, id: str) -> Self:
-        twin = copy.copy(self)
-        twin._template, twin._title = self, f"{self._title} of {label}"
-        twin._keep_as(self.name and f"{self.name}/{id}")
-        return twin
+    async def _availability_probe(self) -> Callable[[], Availability]:
+        circuit = await self._state()
+        return lambda: Availability(circuit.ready_at(), not self._waits_when_open)
 
-    async def _outlook(self) -> Callable[[], Outlook]:
-        circuit = await self._lasting.state()
-        return lambda: Outlook(circuit.ready_at(), not self._waits)
-
-    async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        is_retry = entrance is not None and entrance.is_retry
-        return _Passage(self, await self._lasting.state(), is_retry)
+    async def _new_permit(self, admission: Admission | None) -> Permit:
+        is_retry = admission is not None and admission.is_retry
+        return _BreakerPermit(self, await self._state(), is_retry)
 
 
-def refusal(
+def open_error(
     circuit: Circuit, cls: type[BreakerOpen] = BreakerOpen, prefix: str = ""
 ) -> BreakerOpen:
     wait = max(circuit.ready_at() - circuit.loop.time(), 0) if circuit.trial is None else 0
@@ -124,57 +130,64 @@ def refusal(
     return cls(text, circuit.loop.now() + wait, wait)
 
 
-class _Passage(Pass):
-    """The trial is whichever call begins first: one that waits for a later guard blocks nobody."""
+class _BreakerPermit(Permit):
+    """The first call to begin is the trial, so a call that awaits a later guard blocks nobody."""
 
     def __init__(self, breaker: Breaker, circuit: Circuit, is_retry: bool) -> None:
         super().__init__(breaker)
-        self._circuit, self._waits, self._is_retry = circuit, breaker._waits, is_retry
-        self._era = 0
+        self._circuit, self._waits_when_open, self._is_retry = (
+            circuit,
+            breaker._waits_when_open,
+            is_retry,
+        )
+        self._generation = 0
         self._has_changed = False
 
-    def is_good(self) -> bool:
+    def is_valid(self) -> bool:
         circuit = self._circuit
         is_unclaimed = (
-            circuit.open_until is not None and circuit.trial is None and not circuit.may_try
+            circuit.open_until is not None
+            and circuit.trial is None
+            and not circuit.has_claimed_trial
         )
-        return lets_in(circuit) and not (is_unclaimed and circuit.cluster is not None)
+        return allows_call(circuit) and not (is_unclaimed and circuit.cluster is not None)
 
     async def renew(self) -> None:
         circuit, cluster = self._circuit, self._circuit.cluster
-        if cluster is not None and lets_in(circuit):
-            return await circuit.claim_the_trial(cluster)
-        # Retries that were told the same time would otherwise all but one fail at their trial.
-        if not (self._waits or (self._is_retry and circuit.trial is not None)):
-            raise refusal(circuit)
-        look_again = math.inf if cluster is None else circuit.loop.time() + _LOOK_AGAIN
-        await circuit.wait(min(circuit.ready_at(), look_again))
+        if cluster is not None and allows_call(circuit):
+            return await circuit.claim_trial(cluster)
+        # Retries that were given the same time arrive together. One becomes the trial, and the
+        # others wait for its outcome instead of failing.
+        if not (self._waits_when_open or (self._is_retry and circuit.trial is not None)):
+            raise open_error(circuit)
+        next_poll = math.inf if cluster is None else circuit.loop.time() + _POLL_SECONDS
+        await wait_for(circuit.title, circuit, min(circuit.ready_at(), next_poll))
         await circuit.refresh()
 
     def begin(self) -> None:
         super().begin()
         circuit = self._circuit
-        self._era = circuit.era
+        self._generation = circuit.generation
         if circuit.open_until is not None and circuit.trial is None:
             circuit.trial = self
 
-    def hear(self, error: BaseException | None) -> None:
+    def record_outcome(self, error: BaseException | None) -> None:
         circuit = self._circuit
-        before, is_news = circuit.head(), self._era == circuit.era
+        before, is_current = circuit.head(), self._generation == circuit.generation
         if circuit.trial is self:
             circuit.trial = None
             circuit.notify()
-        if error is None and is_news:
+        if error is None and is_current:
             circuit.close()
         elif isinstance(error, Exception) and not isinstance(error, BreakerOpen):
-            circuit.failed(classify(error), type(error).__name__, is_news=is_news)
+            circuit.record_failure(classify(error), type(error).__name__, is_current=is_current)
         self._has_changed = circuit.head() != before
 
-    async def leave(self) -> None:
+    async def release(self) -> None:
         if self._has_changed:
             await self._circuit.save()
 
 
-def lets_in(circuit: Circuit) -> bool:
-    """The tools that a trial calls are part of it."""
-    return circuit.ready_at() <= circuit.loop.time() or circuit.trial in passes_held()
+def allows_call(circuit: Circuit) -> bool:
+    """Whether the caller may pass. Tools that the trial calls count as part of the trial."""
+    return circuit.ready_at() <= circuit.loop.time() or circuit.trial in held_permits.get()

@@ -1,4 +1,4 @@
-"""Sorting failures. Retries, breakers, rate limits and jobs all ask `classify`."""
+"""Sorts errors into kinds of failure, for retries, breakers, rate limits and jobs."""
 
 from __future__ import annotations
 
@@ -15,24 +15,31 @@ from supervisors.utils import check_choice, check_seconds, leaf_errors
 
 from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
 from ..core import current_runtime, logger, system_time
-from .replies import headers_of, status_of, text_of, wait_in_error
+from .responses import headers_of, status_of, text_of, wait_in_error
 
 FailureKind = Literal["timeout", "rate_limit", "permission", "invalid_input", "service", "logic"]
 KINDS: tuple[FailureKind, ...] = get_args(FailureKind)
 
-_MOST_CAUSES = 8
+_MAX_CAUSES = 8
 _BY_STATUS: dict[int, FailureKind] = {408: "timeout", 429: "rate_limit", 504: "timeout"}
 _BY_STATUS |= dict.fromkeys((401, 402, 403, 407), "permission")
-_OUTSIDE = (ConnectionError, socket.gaierror, ssl.SSLError, ActorStopped, MailboxFull, StoreError)
-_WRONG_PLACE = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
-# HTTP clients and SDKs are known by the names of their classes, so that none has to be imported.
+_SERVICE_ERRORS = (
+    ConnectionError,
+    socket.gaierror,
+    ssl.SSLError,
+    ActorStopped,
+    MailboxFull,
+    StoreError,
+)
+_WRONG_PATH_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+# Errors of HTTP clients and SDKs are recognised by class name, so no client has to be imported.
 _BY_NAME: dict[FailureKind, re.Pattern[str]] = {
     "timeout": re.compile("Timeout"),
     "rate_limit": re.compile("RateLimit|TooManyRequests"),
     "service": re.compile("Connect|Transport|Network|Protocol|Unavailable|Overloaded|BrokenWorker"),
 }
-# These come as a 429 too, but no retry will mend them.
-_OUT_OF_MONEY = re.compile(r"insufficient_quota|spend(ing)?.(limit|cap)|API usage limits", re.I)
+# An exhausted budget may also have the status 429, but a retry cannot fix it.
+_BUDGET_EXHAUSTED = re.compile(r"insufficient_quota|spend(ing)?.(limit|cap)|API usage limits", re.I)
 _BY_WORDS: dict[FailureKind, re.Pattern[str]] = {
     "permission": re.compile(r"\b(suspended|banned)\b", re.IGNORECASE),
     "rate_limit": re.compile(r"\brate.?limit|too many requests", re.IGNORECASE),
@@ -41,7 +48,15 @@ _BY_WORDS: dict[FailureKind, re.Pattern[str]] = {
 
 @attrs.frozen
 class Diagnosis:
-    """What kind of failure it is, and for how many seconds the other side asked us to wait."""
+    """The classification of an error.
+
+    Args:
+        kind: The kind of failure, such as `"timeout"` or `"rate_limit"`.
+        retry_after: The seconds that the server asked us to wait, if it did.
+
+    Raises:
+        ValueError: The kind is unknown, or the wait is invalid.
+    """
 
     kind: FailureKind
     retry_after: float | None = None
@@ -57,16 +72,23 @@ Classifier = Callable[[BaseException], Diagnosis | None]
 
 @stored_as("actorkit.tools.classifier.Diagnosed")
 class Diagnosed(Exception):
-    """An error of ours that knows what it is."""
+    """The base class of actorkit's errors that carry their own diagnosis."""
 
     _diagnosis = Diagnosis("service")
 
 
 def classify(error: BaseException) -> Diagnosis:
-    """Sort a failure: by the system's `classifiers` first, then by status, class and words.
+    """Find an error's kind of failure, and the wait that the server asked for.
 
-    An error that says nothing itself is judged by its cause. A group is judged by the member that
-    asks for the longest wait, or else by its first.
+    The system's `classifiers` are tried first. The built-in rules then use the error's HTTP status,
+    class and text. If the error itself reveals nothing, its causes are used.
+
+    Args:
+        error: Any exception. A group is classified by the member that asks for the longest wait, or
+            by its first member if none asks for a wait.
+
+    Returns:
+        The diagnosis. Its kind is `"logic"` if no rule matches.
     """
     return max(map(_classify_one, leaf_errors(error)), key=lambda each: each.retry_after or 0)
 
@@ -75,16 +97,16 @@ def _classify_one(error: BaseException) -> Diagnosis:
     runtime, causes = current_runtime.get(), list(_with_causes(error))
     for classifier in () if runtime is None else runtime.classifiers:
         for cause in causes:
-            if (diagnosis := _ask(classifier, cause)) is not None:
+            if (diagnosis := _run_classifier(classifier, cause)) is not None:
                 return diagnosis
-    found = [_built_in(cause) for cause in causes if not isinstance(cause, ActorCrashed)]
+    found = [_classify_by_rules(cause) for cause in causes if not isinstance(cause, ActorCrashed)]
     kind = next((each.kind for each in found if each.kind != "logic"), None)
     wait = next((each.retry_after for each in found if each.retry_after is not None), None)
     return Diagnosis(kind or "logic", wait)
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(_MOST_CAUSES):
+    for _ in range(_MAX_CAUSES):
         if error is None:
             return
         yield from leaf_errors(error)
@@ -92,11 +114,13 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (reason if isinstance(reason, BaseException) else None)
 
 
-def _ask(classifier: Callable[[BaseException], object], error: BaseException) -> Diagnosis | None:
+def _run_classifier(
+    classifier: Callable[[BaseException], object], error: BaseException
+) -> Diagnosis | None:
     try:
         diagnosis = classifier(error)
     except Exception as failure:
-        # Only its type: the error that it was given has not been cleared of secrets yet.
+        # Log only the type. The failure may quote the error, whose secrets are not masked yet.
         name = type(failure).__name__
         logger.error("the classifier %r is passed over: it raised %s", classifier, name)
         return None
@@ -106,19 +130,20 @@ def _ask(classifier: Callable[[BaseException], object], error: BaseException) ->
     return diagnosis
 
 
-def _built_in(error: BaseException) -> Diagnosis:
+def _classify_by_rules(error: BaseException) -> Diagnosis:
     if isinstance(error, Diagnosed):
         return error._diagnosis
     status, wait = status_of(error), wait_in_error(error, system_time())
     kind = _kind_by_class(error) if status is None else _kind_by_status(error, status)
     if kind == "logic" and wait is not None:
         kind = "rate_limit"
-    # No wait mends bad input, though its reply may show a spent quota, or quote the input.
+    # Waiting cannot fix invalid input. Its response may still seem to ask for a wait, because it
+    # shows an exhausted quota or quotes the input.
     return Diagnosis(kind, None if kind == "invalid_input" else wait)
 
 
 def _kind_by_status(error: BaseException, status: int) -> FailureKind:
-    if status < 500 and _OUT_OF_MONEY.search(f"{getattr(error, 'code', '')} {text_of(error)}"):
+    if status < 500 and _BUDGET_EXHAUSTED.search(f"{getattr(error, 'code', '')} {text_of(error)}"):
         return "permission"
     if status == 403 and _kind_by_words(error) != "permission":
         headers = headers_of(error)
@@ -136,9 +161,9 @@ def _kind_by_class(error: BaseException) -> FailureKind:
         return by_name
     if (kind := _kind_by_words(error) or by_name) is not None:
         return kind
-    if isinstance(error, _OUTSIDE):
+    if isinstance(error, _SERVICE_ERRORS):
         return "service"
-    if isinstance(error, (ValueError, *_WRONG_PLACE)) and not isinstance(error, DataError):
+    if isinstance(error, (ValueError, *_WRONG_PATH_ERRORS)) and not isinstance(error, DataError):
         return "invalid_input"
     is_wrapper = isinstance(getattr(error, "reason", None), BaseException)
     return "service" if isinstance(error, OSError) and not is_wrapper else "logic"

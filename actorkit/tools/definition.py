@@ -1,3 +1,9 @@
+"""`Tool` and `@tool`: the options of a tool, and the steps of one call.
+
+A call passes through the interceptor (`_invoke`), the journal of a durable turn (`_call_once`), the
+call's context variables (`_call`) and the retry loop. Each try is an `Attempt`.
+"""
+
 from __future__ import annotations
 
 import copy
@@ -7,7 +13,6 @@ import math
 from collections.abc import Awaitable, Callable, Iterable
 from types import MethodType
 from typing import (
-    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -27,31 +32,29 @@ from supervisors.utils import check_choice, check_seconds
 from ..base import Simulator, explicit_name
 from ..core import (
     Effect,
+    Runtime,
     current_interceptor,
     current_origin,
     current_runtime,
     current_turn,
     system_random,
 )
-from ..journal import JournaledCalls, current_journal
+from ..journal import CallStart, JournaledCalls, current_journal
 from ..waitgraph import current_wait_node
-from . import progress
-from .attempt import Attempt, Guard, InlineAttempt
+from .attempt import Attempt, InlineAttempt
 from .breaker import BreakerOpen
+from .call_context import CallKey, ProgressListener, current_key, progress_listener
 from .classifier import classify
-from .gate import Entrance, StartOver, current_entrance
-from .idempotency import CallKey, current_key
+from .guard import Admission, Guard, StartOver, current_admission
 from .processes import ProcessAttempt, check_importable
-from .read_only_mode import bans_on_writing
-from .retry import Retry, classes_of, covers, next_pause
+from .read_only_mode import write_gates
+from .retry import Retry, covers, next_pause, retried_classes
 from .threads import ThreadAttempt
 
-if TYPE_CHECKING:
-    from ..core import Runtime
-    from ..journal import CallStart
-
 OnUnknown = Literal["retry", "fail"]
-Render = Callable[[Any], str]
+Render = Callable[[object], str]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -62,33 +65,33 @@ _UNCHANGED: Any = object()
 
 
 class Tool(Generic[P, R]):
-    """A function with its guards, timeout and retries. `@tool` makes one; await it to call it."""
+    """A function with its guards, timeout and retries. Make it with `@tool`, and await a call."""
 
     __name__: str
     _effect_kind: Literal["tool", "model"] = "tool"
     _wants_approval: Callable[[], Awaitable[bool]] | None = None
-    """An agent asks this before each call."""
+    """An agent calls this before each call of the tool, to learn whether it needs approval."""
     _hints: Callable[..., dict[str, str]] | None = None
-    """For one of our own tools: a function of the arguments that gives the call's traits."""
+    """For a built-in tool, maps the arguments to the traits that identify a recorded call."""
 
-    def __init__(self, function: Callable[..., Any], run_in: str | None) -> None:
+    def __init__(self, function: Callable[..., object], run_in: str | None) -> None:
         if not callable(function):
             raise TypeError(f"@tool goes on a function, not on {function!r}")
         functools.update_wrapper(self, function, updated=())
         self.__name__ = name = name_of(function)
         self._tool_function = function
-        self._identity = object()  # Shared with its copies, so that a stub reaches them too.
-        self._attempt = _kind_of_attempt(function, name, run_in)
+        self._identity = object()  # Copies share this, so a stub replaces the copies too.
+        self._attempt = _attempt_class_for(function, name, run_in)
         self._guards: tuple[Guard, ...] = ()
         self._timeout = math.inf
         self._retry: Retry | None = None
         self._on_unknown: OnUnknown = "retry"
-        self._fallback: Tool[..., Any] | None = None
+        self._fallback: Tool[..., object] | None = None
         self._writes = False
-        self._on_progress: progress.Listener | None = None
+        self._on_progress: ProgressListener | None = None
         self._record_name: str | None = None
         self._bound_to: object = None if explicit_name(function) else function
-        """What tells it from other tools of its `_record_name`, in a durable turn's record."""
+        """The object that distinguishes this tool from others of its name in a durable record."""
 
     def __repr__(self) -> str:
         return f"<tool {self.__name__}>"
@@ -102,10 +105,10 @@ class Tool(Generic[P, R]):
         guards: Iterable[Guard] = _UNCHANGED,
         timeout: float | None = _UNCHANGED,
         retry: Retry | None = _UNCHANGED,
-        fallback: Callable[..., Any] | None = _UNCHANGED,
+        fallback: Callable[..., object] | None = _UNCHANGED,
         writes: bool = _UNCHANGED,
         on_unknown: OnUnknown = _UNCHANGED,
-        on_progress: progress.Listener | None = _UNCHANGED,
+        on_progress: ProgressListener | None = _UNCHANGED,
         record_name: str | None = None,
     ) -> Self:
         """Return a copy of the tool with some options replaced.
@@ -120,48 +123,50 @@ class Tool(Generic[P, R]):
         Raises:
             TypeError, ValueError: An option is invalid.
         """
-        twin, name = copy.copy(self), f"the tool {self.__name__}"
+        clone, name = copy.copy(self), f"the tool {self.__name__}"
         if guards is not _UNCHANGED:
-            twin._guards = _checked_guards(name, guards)
+            clone._guards = _checked_guards(name, guards)
         if timeout is not _UNCHANGED:
-            twin._timeout = math.inf if timeout is None else timeout
-            check_seconds(f"{name}: timeout", twin._timeout)
+            clone._timeout = math.inf if timeout is None else timeout
+            check_seconds(f"{name}: timeout", clone._timeout)
         if retry is not _UNCHANGED:
             if not isinstance(retry, Retry | None):
                 raise TypeError(f"{name}: write retry=Retry(attempts=..., on=...), not {retry!r}")
-            twin._retry = retry
+            clone._retry = retry
         if fallback is not _UNCHANGED:
-            twin._fallback = fallback if isinstance(fallback, Tool | None) else Tool(fallback, None)
+            clone._fallback = (
+                fallback if isinstance(fallback, Tool | None) else Tool(fallback, None)
+            )
         if writes is not _UNCHANGED:
-            twin._writes = bool(writes)
+            clone._writes = bool(writes)
         if on_unknown is not _UNCHANGED:
             check_choice(f"{name}: on_unknown", on_unknown, ("retry", "fail"))
-            twin._on_unknown = on_unknown
+            clone._on_unknown = on_unknown
         if on_progress is not _UNCHANGED:
             if self._attempt is ProcessAttempt and on_progress is not None:
                 raise TypeError(f"{name} runs in a process, which cannot report progress")
-            twin._on_progress = on_progress
+            clone._on_progress = on_progress
         if record_name is not None:
             if not (isinstance(record_name, str) and record_name):
                 raise TypeError(
                     f"{name}: record_name is text that is not empty, not {record_name!r}"
                 )
-            twin._record_name, twin._bound_to = record_name, None
-        return twin
+            clone._record_name, clone._bound_to = record_name, None
+        return clone
 
     @overload
     def __get__(self, owner: None, cls: type) -> Self: ...
     @overload
     def __get__(self: Tool[Concatenate[Owner, Q], R], owner: Owner, cls: type) -> Tool[Q, R]: ...
     def __get__(self, owner: object, cls: type | None = None) -> Any:
-        # A tool that was defined elsewhere, and is only kept in a class, takes no `self`.
+        # A tool that is a class attribute, but was defined outside the class, takes no `self`.
         scope = getattr(self, "__qualname__", "").rpartition(".")[0]
         is_method = inspect.isfunction(self._tool_function) and scope and not scope.endswith(">")
         if owner is None or not is_method:
             return self
         bound = copy.copy(self)
-        functools.update_wrapper(bound, MethodType(self._tool_function, owner), updated=())
         bound._tool_function = MethodType(self._tool_function, owner)
+        functools.update_wrapper(bound, bound._tool_function, updated=())
         bound._bound_to = owner if self._bound_to is None else bound._tool_function
         bound._fallback = self._fallback and self._fallback.__get__(owner, type(owner))
         return bound
@@ -170,16 +175,16 @@ class Tool(Generic[P, R]):
         result: R = await self._invoke(args, kwargs)
         return result
 
-    def _invoke(self, args: Any, kwargs: Any, render: Render | None = None) -> Awaitable[Any]:
-        """With `render`, its text is the result, also in a record."""
+    def _invoke(self, args: Args, kwargs: Kwargs, render: Render | None = None) -> Awaitable[Any]:
+        """Call the tool. With `render`, the rendered text is the result, also in a record."""
         if (interceptor := current_interceptor()) is None:
             return self._call_once(args, kwargs, render)
         function, returns = self._tool_function, None if render is None else str
         effect = Effect(self._effect_kind, self.__name__, function, args, kwargs, None, returns)
         return interceptor.effect(effect, functools.partial(self._call_once, args, kwargs, render))
 
-    def _call_once(self, args: Any, kwargs: Any, render: Render | None) -> Awaitable[Any]:
-        """Not again, if a durable turn has its result."""
+    def _call_once(self, args: Args, kwargs: Kwargs, render: Render | None) -> Awaitable[object]:
+        """Call the tool, unless the journal of a durable turn already has the result."""
         call = functools.partial(self._call, args, kwargs, render)
         if (journal := current_journal()) is None:
             return call(None)
@@ -193,82 +198,84 @@ class Tool(Generic[P, R]):
             as_text=render is not None,
             in_a_thread=self._attempt is ThreadAttempt,
             may_repeat=self._on_unknown == "retry",
-            raises=classes_of(self._retry),
+            raises=retried_classes(self._retry),
         )
 
     async def _call(
-        self, args: Any, kwargs: Any, render: Render | None, beginning: CallStart | None
+        self, args: Args, kwargs: Kwargs, render: Render | None, start: CallStart | None
     ) -> Any:
-        outer = progress.listener.get(), current_key.get(), current_entrance.get()
+        outer = progress_listener.get(), current_key.get(), current_admission.get()
         runtime = current_runtime.get()
-        progress.listener.set(self._on_progress)
-        key = None if beginning is None else beginning.key
+        progress_listener.set(self._on_progress)
+        key = None if start is None else start.key
         current_key.set(CallKey(key, None if runtime is None else runtime.random))
         try:
-            return await self._call_with_retries(args, kwargs, render, beginning)
+            return await self._call_with_retries(args, kwargs, render, start)
         finally:
-            progress.listener.set(outer[0])
+            progress_listener.set(outer[0])
             current_key.set(outer[1])
-            current_entrance.set(outer[2])
+            current_admission.set(outer[2])
 
     async def _call_with_retries(
-        self, args: Any, kwargs: Any, render: Render | None, beginning: CallStart | None
-    ) -> Any:
+        self, args: Args, kwargs: Kwargs, render: Render | None, start: CallStart | None
+    ) -> object:
         loop = current_wait_node().loop
-        (kind, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
-        guards = (*bans_on_writing(), *self._guards) if self._writes else self._guards
-        announce = None if beginning is None else beginning.announce
+        (attempt_class, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
+        guards = (*write_gates.get(), *self._guards) if self._writes else self._guards
+        announce = None if start is None else start.announce
         attempts_made = 0
-        if beginning is not None:
-            await beginning.wait_as_asked()
+        if start is not None:
+            await start.wait_as_asked()
         while True:
-            entrance = Entrance(self.__name__, (args, kwargs), announce, attempts_made > 0)
-            current_entrance.set(entrance)
+            admission = Admission(self.__name__, (args, kwargs), announce, attempts_made > 0)
+            current_admission.set(admission)
             attempt_began = loop.time()
-            attempt = kind(self.__name__, guards, entrance, self._timeout)
+            attempt = attempt_class(self.__name__, guards, admission, self._timeout)
             try:
                 result = await self._run(attempt, body)
             except StartOver:
                 continue
             except Exception as error:
-                if self._fallback and isinstance(error, BreakerOpen) and entrance.is_open:
+                if self._fallback and isinstance(error, BreakerOpen) and admission.is_pending:
                     break
                 attempts_made += 1
-                if self._retry is None or not covers(self._retry, error, found := classify(error)):
+                if self._retry is None or not covers(
+                    self._retry, error, diagnosis := classify(error)
+                ):
                     raise
                 times = {"spent": loop.time() - began, "patience": _time_left()}
-                pause = next_pause(self._retry, found, attempts_made, system_random(), **times)
+                pause = next_pause(self._retry, diagnosis, attempts_made, system_random(), **times)
                 if pause is None:
                     raise
                 if (interceptor := current_interceptor()) is not None:
                     interceptor.retrying(error, loop.time() - attempt_began)
             else:
                 return result if render is None else render(result)
-            if beginning is not None and found.retry_after:
-                await beginning.note_wait(found.retry_after)
-            await attempt.wait_until_over()
+            if start is not None and diagnosis.retry_after:
+                await start.note_wait(diagnosis.retry_after)
+            await attempt.wait_until_ended()
             await anyio.sleep(pause)
         return await self._fallback._invoke(args, kwargs, render)
 
     def _body_for(
-        self, simulator: Simulator | None, args: Any, kwargs: Any
-    ) -> tuple[type[Attempt], Callable[[], Any]]:
+        self, simulator: Simulator | None, args: Args, kwargs: Kwargs
+    ) -> tuple[type[Attempt], Callable[[], object]]:
         if simulator is None:
             return self._attempt, functools.partial(self._tool_function, *args, **kwargs)
         stub = simulator.stubs.get(self._identity)
-        kind = Attempt if stub is None and self._attempt is Attempt else InlineAttempt
+        attempt_class = Attempt if stub is None and self._attempt is Attempt else InlineAttempt
         body = functools.partial(stub or self._tool_function, *args, **kwargs)
-        return kind, functools.partial(_unless_killed, simulator, body)
+        return attempt_class, functools.partial(_unless_killed, simulator, body)
 
-    def _run(self, attempt: Attempt, body: Callable[[], Any]) -> Awaitable[Any]:
+    def _run(self, attempt: Attempt, body: Callable[[], object]) -> Awaitable[object]:
         runtime = current_runtime.get()
         if runtime is None or not runtime.events.listeners:
             return attempt.run(body)
         return self._run_reported(runtime, attempt, body)
 
     async def _run_reported(
-        self, runtime: Runtime, attempt: Attempt, body: Callable[[], Any]
-    ) -> Any:
+        self, runtime: Runtime, attempt: Attempt, body: Callable[[], object]
+    ) -> object:
         began, outcome, failure = runtime.loop.time(), "cancelled", None
         try:
             result = await attempt.run(body)
@@ -295,18 +302,20 @@ class Tool(Generic[P, R]):
 
 
 def _time_left() -> float:
-    """Until a cancel scope or the turn's timeout ends the caller."""
+    """The seconds until a cancel scope or the turn's timeout interrupts the caller."""
     left, message = anyio.current_effective_deadline() - anyio.current_time(), current_turn.get()
     deadline = message and message.consumer and message.consumer.wait_node.deadline
     return min(left, deadline.time_left()) if deadline else left
 
 
-def _unless_killed(simulator: Simulator, body: Callable[[], Any]) -> Any:
+def _unless_killed(simulator: Simulator, body: Callable[[], R]) -> R:
     simulator.check_alive()
     return body()
 
 
-def _kind_of_attempt(function: Callable[..., Any], name: str, run_in: str | None) -> type[Attempt]:
+def _attempt_class_for(
+    function: Callable[..., object], name: str, run_in: str | None
+) -> type[Attempt]:
     outer = function
     while isinstance(function, functools.partial):
         function = function.func
@@ -356,20 +365,20 @@ def tool(
     guards: Iterable[Guard] = (),
     timeout: float | None = None,
     retry: Retry | None = None,
-    fallback: Callable[..., Any] | None = None,
+    fallback: Callable[..., object] | None = None,
     writes: bool = False,
     on_unknown: OnUnknown = "retry",
     record_name: str | None = None,
     run_in: Literal["thread", "process"] | None = None,
 ) -> Decorator: ...
 def tool(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., object] | None = None,
     /,
     *,
     guards: Iterable[Guard] = (),
     timeout: float | None = None,
     retry: Retry | None = None,
-    fallback: Callable[..., Any] | None = None,
+    fallback: Callable[..., object] | None = None,
     writes: bool = False,
     on_unknown: OnUnknown = "retry",
     record_name: str | None = None,
@@ -398,9 +407,9 @@ def tool(
         TypeError, ValueError: The function is a generator, or an option is invalid.
     """
 
-    def decorate(function: Callable[..., Any]) -> Tool[..., Any]:
-        made: Tool[..., Any] = Tool(function, run_in)
-        return made.options(
+    def decorate(function: Callable[..., object]) -> Tool[..., object]:
+        plain: Tool[..., object] = Tool(function, run_in)
+        return plain.options(
             guards=guards,
             timeout=timeout,
             retry=retry,

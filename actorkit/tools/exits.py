@@ -1,4 +1,4 @@
-"""Turning `sys.exit` in a tool into an ordinary error of that one call."""
+"""Turns `sys.exit` in a tool into an ordinary error of that one call."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _arguments_of(frame: FrameType) -> Iterator[object]:
 
 
 def _argparse_message(error: SystemExit) -> str:
-    """argparse prints its reason to stderr, where the model that has to correct it cannot look."""
+    """Find argparse's reason. It prints the reason to stderr, which the model cannot read."""
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
             return f": {frame.f_locals.get('message')}"

@@ -1,34 +1,33 @@
+"""The rate limit guard. The counting is in `rate_counter.py`."""
+
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import attrs
 
 from supervisors.utils import check_count, check_seconds
 
-from ..base import StoreError
-from .across_nodes import SharedAllowance
-from .allowance import SLACK, Allowance, Terms, Use
+from ..base import Loop, StoreError
+from ..store import Write
 from .breaker import BreakerOpen
 from .classifier import classify
-from .gate import Entrance, Gate, Outlook, Pass, current_entrance, open_entrance, passes_held
-from .guard_state import StatefulGuard, check_guard_name
-from .replies import headers_of, wait_in_headers
-
-if TYPE_CHECKING:
-    from ..store import Write
+from .cluster_rate_counter import ClusterRateCounter
+from .guard import Admission, Gate, Permit, current_admission, held_permits, pending_admission
+from .guard_state import Availability, StatefulGate
+from .rate_counter import SLACK, RateCounter, RateTerms, Reservation
+from .responses import headers_of, wait_in_headers
 
 Weight = int | Callable[..., int]
 
 
 @attrs.frozen
 class RateLimitStatus:
-    """Times are seconds since the epoch."""
+    """The state of a rate limit. All times are seconds since the epoch."""
 
     available: int
     waiting: int
@@ -37,172 +36,199 @@ class RateLimitStatus:
     last_success: float | None
 
 
-class RateLimit(Gate):
-    """Lets no more than `amount` calls begin in any `per` seconds; the others wait, by priority.
+class RateLimit(StatefulGate[RateCounter]):
+    """A guard that lets at most `amount` calls begin in any `per` seconds.
 
-    With `burst`, that many may begin at once after a lull, and the rest come evenly. An error that
-    asks for a wait holds back every caller. With a `name`, it keeps its count in the store.
+    Other calls wait, in the order of their turns' priority and then of their arrival. If an error
+    asks for a wait, every caller waits.
+
+    Args:
+        amount: The number of calls, or their total weight, in one window.
+        per: The length of the window in seconds.
+        burst: Use a token bucket instead of a window. After an idle period this many calls may
+            begin at once, and later calls are evenly spaced.
+        name: With a name, the limit keeps its count in the system's store.
+
+    Raises:
+        ValueError: An option is invalid.
     """
-
-    _serves_keys = True
 
     def __init__(
         self, amount: int, *, per: float, burst: int | None = None, name: str | None = None
     ) -> None:
-        check_guard_name(name)
-        self.name = name
-        self._title = "a rate limit" if name is None else f"the rate limit {name}"
+        super().__init__("rate limit", name)
         check_count(f"{self._title}: amount", amount)
         check_seconds(f"{self._title}: per", per)
         if per == math.inf:
             raise ValueError(f"{self._title}: per must be finite")
         if burst is not None:
             check_count(f"{self._title}: burst", burst)
-        self._terms = Terms(amount, per, burst)
+        self._terms = RateTerms(amount, per, burst)
         self._weight: Weight = 1
-        self._keep_as(name)
 
     def __repr__(self) -> str:
         terms = f"{self._terms.amount} per {self._terms.per:g} s"
         return f"<RateLimit {self.name}: {terms}>" if self.name else f"<RateLimit {terms}>"
 
     def weighted(self, weight: Weight) -> Self:
-        """The same limit, for calls that count as `weight`: a number, such as of tokens, or a
-        function that is given the tool's arguments.
+        """Return a guard that shares this limit, and counts each call as `weight`.
+
+        Args:
+            weight: A whole number, such as a number of tokens, or a function that computes the
+                number from the tool's arguments.
+
+        Raises:
+            ValueError: The weight is negative, or more than the limit could ever allow.
         """
         if not callable(weight):
-            self._check(weight)
-        twin = copy.copy(self)
-        twin._template, twin._weight = self, weight
-        return twin
+            self._checked_weight(weight)
+        clone = copy.copy(self)
+        clone._original, clone._weight = self, weight
+        return clone
 
     def correct(self, weight: int) -> None:
-        """In a guarded call, say what it really weighed."""
+        """Replace the weight of the current call with its actual `weight`, when the call ends.
+
+        Raises:
+            ValueError: The weight is not a whole number of at least 0.
+            RuntimeError: This limit does not guard the caller, or the caller is a process tool.
+        """
         check_count(f"{self._title}: weight", weight, least=0)
-        self._admission("correct").true_weight = weight
+        self._current_permit("correct").actual_weight = weight
 
     def observe(self, response: object) -> None:
-        """In a guarded call, show it a response or its headers: they may say the quota is spent."""
-        admission = self._admission("observe")
-        now = admission.state.loop.now()
-        asked = wait_in_headers(headers_of(response), now, refused=False)
-        admission.asked = max(admission.asked, asked or 0)
+        """Make later calls wait, if a successful response says that the quota is used up.
+
+        Args:
+            response: An HTTP response, or a mapping of its headers.
+
+        Raises:
+            RuntimeError: This limit does not guard the caller, or the caller is a process tool.
+        """
+        permit = self._current_permit("observe")
+        now = permit.state.loop.now()
+        requested_wait = wait_in_headers(headers_of(response), now, refused=False)
+        permit.requested_wait = max(permit.requested_wait, requested_wait or 0)
 
     async def status(self) -> RateLimitStatus:
-        state = await self._lasting.state()
+        """Return how many calls could begin now, how many wait, and the times of recent events."""
+        state = await self._state()
         held = state.to_epoch(state.held_until) if state.held_until > state.loop.time() else None
         times = (held, state.last_attempt, state.last_success)
-        return RateLimitStatus(state.available(), len(state.line), *times)
+        return RateLimitStatus(state.available(), len(state.queue), *times)
 
     async def reset(self) -> None:
-        """End a wait that the server asked for. The count of recent calls stays."""
-        state = await self._lasting.state()
+        """End a wait that the server asked for. The count of recent calls is kept."""
+        state = await self._state()
         state.held_until = -math.inf
         state.wake_first()
-        if (shared := _shared_part_of(state)) is not None:
-            await shared.release()
+        if (shared := _cluster_counter(state)) is not None:
+            await shared.end_hold()
         if (write := state.save()) is not None:
             await write.wait()
 
-    def _keep_as(self, name: str | None) -> None:
-        make = partial(Allowance, title=self._title, terms=self._terms)
-        self._lasting = StatefulGuard("rate limit", name, make)
+    def _new_state(self, loop: Loop) -> RateCounter:
+        return RateCounter(loop, self._title, self._terms)
 
-    def _for_key(self, label: str, id: str) -> Self:
-        twin = copy.copy(self)
-        twin._template = self
-        twin._title = f"{self._title} of {label}"
-        twin._keep_as(self.name and f"{self.name}/{id}")
-        return twin
+    async def _availability_probe(self) -> Callable[[], Availability]:
+        state, weight = await self._state(), self._weight_of_call(pending_admission())
+        return lambda: Availability(state.ready_at(weight), False)
 
-    async def _outlook(self) -> Callable[[], Outlook]:
-        state, weight = await self._lasting.state(), self._weigh(open_entrance())
-        return lambda: Outlook(state.ready_at(weight), False)
+    async def _new_permit(self, admission: Admission | None) -> Permit:
+        return _RateLimitPermit(
+            self, await self._state(), self._weight_of_call(admission), admission
+        )
 
-    async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        return _Admission(self, await self._lasting.state(), self._weigh(entrance), entrance)
-
-    def _weigh(self, entrance: Entrance | None) -> int:
+    def _weight_of_call(self, admission: Admission | None) -> int:
         if not callable(self._weight):
             return self._weight
-        if entrance is None:
+        if admission is None:
             raise TypeError(f"{self._title}: outside a tool's guards, a weight must be a number")
-        args, kwargs = entrance.arguments
-        return self._check(self._weight(*args, **kwargs))
+        args, kwargs = admission.arguments
+        return self._checked_weight(self._weight(*args, **kwargs))
 
-    def _check(self, weight: int) -> int:
+    def _checked_weight(self, weight: int) -> int:
         check_count(f"{self._title}: weight", weight, least=0)
-        if weight > (most := self._terms.burst or self._terms.amount):
+        if weight > (maximum := self._terms.burst or self._terms.amount):
             raise ValueError(
-                f"{self._title} allows {most} at most, so {weight} would wait for ever"
+                f"{self._title} allows {maximum} at most, so {weight} would wait for ever"
             )
         return weight
 
-    def _admission(self, verb: str) -> _Admission:
-        admission = self._own_pass(verb)
-        assert isinstance(admission, _Admission)
-        return admission
+    def _current_permit(self, method: str) -> _RateLimitPermit:
+        """The caller's innermost permit from this limit, or from a copy of this limit."""
+        for permit in reversed(held_permits.get()):
+            gate: Gate | None = permit.gate
+            while isinstance(gate, RateLimit) and gate is not self:
+                gate = gate._original
+            if gate is self and isinstance(permit, _RateLimitPermit):
+                return permit
+        raise RuntimeError(
+            f"{method} belongs in a tool that {self!r} guards (not in a process), or in its block"
+        )
 
 
 def limits_held() -> list[RateLimit]:
-    """Those that guard the tool whose body is the caller."""
-    entrance, held = current_entrance.get(), passes_held()
-    own = (each for each in held if entrance is not None and each in entrance.passes)
+    """The rate limits that guard the tool whose body calls this function."""
+    admission, held = current_admission.get(), held_permits.get()
+    own = (each for each in held if admission is not None and each in admission.permits)
     return [each.gate for each in own if isinstance(each.gate, RateLimit)]
 
 
-def _shared_part_of(state: Allowance) -> SharedAllowance | None:
+def _cluster_counter(state: RateCounter) -> ClusterRateCounter | None:
     if (cluster := state.cluster) is None:
         return None
     if state.shared is None or state.shared.cluster is not cluster:
-        state.shared = SharedAllowance(cluster, state.owner, state.terms, state.loop.now)
-    shared: SharedAllowance = state.shared
-    return shared
+        state.shared = ClusterRateCounter(cluster, state.owner, state.terms, state.loop.now)
+    return state.shared
 
 
-class _Admission(Pass):
-    """A thread may correct it, so that only takes effect at its end, in the event loop."""
+class _RateLimitPermit(Permit):
+    """A thread may call `correct` or `observe`, so both take effect later, in the event loop."""
 
     def __init__(
-        self, limit: RateLimit, state: Allowance, weight: int, entrance: Entrance | None
+        self, limit: RateLimit, state: RateCounter, weight: int, admission: Admission | None
     ) -> None:
         super().__init__(limit)
         self.state = state
-        self.true_weight: int | None = None
-        self.asked = 0.0
-        self._news: Write | None = None
+        self.actual_weight: int | None = None
+        self.requested_wait = 0.0
+        self._pending_write: Write | None = None
         self._weight = weight
-        self._use: Use | None = None
-        self._entrance, self._shared_at = entrance, -math.inf
+        self._use: Reservation | None = None
+        self._admission, self._counted_in_cluster_at = admission, -math.inf
 
-    def is_good(self) -> bool:
-        return self._is_good_here() and not self._needs_the_cluster()
+    def is_valid(self) -> bool:
+        return self._is_valid_locally() and not self._needs_the_cluster()
 
     def _needs_the_cluster(self) -> bool:
-        """Only at the last moment, since other nodes cannot know how long later guards take."""
+        """Count in the cluster last, since other nodes cannot know how long later guards take."""
         if self.state.cluster is None:
             return False
-        is_last = self._entrance is None or self in self._entrance.passes
-        return is_last and self.state.loop.time() > self._shared_at + SLACK
+        is_last = self._admission is None or self in self._admission.permits
+        return is_last and self.state.loop.time() > self._counted_in_cluster_at + SLACK
 
-    def _is_good_here(self) -> bool:
+    def _is_valid_locally(self) -> bool:
         use, state = self._use, self.state
         if use is not None and not use.weight:
             return state.held_until <= state.loop.time()
         return use is not None and state.is_current(use)
 
-    def renews_in_place(self) -> bool:
-        """If it is merely old. Starting over would make it old again in the same queue."""
+    def can_renew_in_place(self) -> bool:
+        """Renew in place unless the server has asked for a wait.
+
+        A permit that started over would expire again while it queued for the same later guard.
+        """
         return self.state.held_until <= self.state.loop.time()
 
     async def renew(self) -> None:
-        if self._use and self._is_good_here() and (shared := _shared_part_of(self.state)):
+        if self._use and self._is_valid_locally() and (shared := _cluster_counter(self.state)):
             await shared.take(self._weight)
-            self._shared_at = self.state.loop.time()
+            self._counted_in_cluster_at = self.state.loop.time()
             return self.state.move_to_now(self._use)
-        had_a_turn = self._give_back()
-        self._use = await self.state.take(self._weight, first=had_a_turn)
-        # On disk before the request leaves, or a crash loop would be free.
+        has_queued = self._give_back()
+        self._use = await self.state.take(self._weight, first=has_queued)
+        # Store the use before the request is sent. Otherwise a crash loop would escape the limit.
         if (write := self.state.save(self._use)) is not None:
             await write.wait()
 
@@ -214,32 +240,34 @@ class _Admission(Pass):
         state.move_to_now(use)
         state.save(use if delay > SLACK else None)
 
-    def hear(self, error: BaseException | None) -> None:
+    def record_outcome(self, error: BaseException | None) -> None:
         state, use, self._use = self.state, self._use, None
         assert use is not None
         if error is None:
             state.last_success = state.loop.now()
         elif isinstance(error, Exception) and not isinstance(error, BreakerOpen):
-            self.asked = max(self.asked, classify(error).retry_after or 0)
-        if self.true_weight is not None:
-            state.weigh(use, self.true_weight)
-        if self.asked:
-            state.hold(self.asked)
-        write = state.save(None if self.true_weight is None else use)
-        self._news = write if self.asked or self.true_weight else None
+            self.requested_wait = max(self.requested_wait, classify(error).retry_after or 0)
+        if self.actual_weight is not None:
+            state.set_weight(use, self.actual_weight)
+        if self.requested_wait:
+            state.hold(self.requested_wait)
+        write = state.save(None if self.actual_weight is None else use)
+        self._pending_write = write if self.requested_wait or self.actual_weight else None
 
-    async def leave(self) -> None:
+    async def release(self) -> None:
         self._give_back()
-        if self._news is not None:
-            await self._news.ended()
-        more = 0 if self.true_weight is None else self.true_weight - self._weight
-        if (more or self.asked) and (shared := _shared_part_of(self.state)) is not None:
+        if self._pending_write is not None:
+            await self._pending_write.ended()
+        extra_weight = 0 if self.actual_weight is None else self.actual_weight - self._weight
+        if (extra_weight or self.requested_wait) and (
+            shared := _cluster_counter(self.state)
+        ) is not None:
             with suppress(StoreError):  # The caller should still get the tool's own outcome.
-                await shared.amend(more, self.asked)
+                await shared.adjust(extra_weight, self.requested_wait)
 
     def _give_back(self) -> bool:
         use, self._use = self._use, None
         if use is not None:
-            self.state.weigh(use, 0)
+            self.state.set_weight(use, 0)
             self.state.save(use)
         return use is not None

@@ -1,4 +1,4 @@
-"""Going on without writing, while a service is in trouble."""
+"""Read-only mode, which refuses tools that write while a breaker is open."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ..base import stored_as
-from .breaker import Breaker, BreakerOpen, lets_in, refusal
+from .breaker import Breaker, BreakerOpen, allows_call, open_error
 from .circuit import Circuit
-from .gate import Entrance, Gate, Pass
+from .guard import Admission, Gate, Permit
 
 
 @stored_as("actorkit.tools.read_only.ReadOnly")
@@ -17,44 +17,46 @@ class ReadOnly(BreakerOpen):
     """A tool with `writes=True` was refused, because a breaker of `read_only` is open."""
 
 
-_bans: ContextVar[tuple[Gate, ...]] = ContextVar("actorkit.read_only", default=())
+write_gates: ContextVar[tuple[Gate, ...]] = ContextVar("actorkit.read_only", default=())
 
 
 @contextmanager
 def read_only(*, while_open: Breaker) -> Iterator[None]:
-    """In this block, tools with `writes=True` raise `ReadOnly` while the breaker is open.
+    """In this block, tools with `writes=True` raise `ReadOnly` while a breaker is open.
 
-    Around the `yield` of a lifespan, it covers the actor's turns and the children that it spawns.
+    Put the block around the `yield` of a lifespan to cover the actor's turns and its children.
+
+    Args:
+        while_open: The breaker to watch.
+
+    Raises:
+        TypeError: `while_open` is not a `Breaker`.
     """
     if not isinstance(while_open, Breaker):
         raise TypeError(f"read_only: while_open takes a Breaker, not {while_open!r}")
-    token = _bans.set((*_bans.get(), _Ban(while_open)))
+    token = write_gates.set((*write_gates.get(), _WriteGate(while_open)))
     try:
         yield
     finally:
-        _bans.reset(token)
+        write_gates.reset(token)
 
 
-def bans_on_writing() -> tuple[Gate, ...]:
-    return _bans.get()
-
-
-class _Ban(Gate):
+class _WriteGate(Gate):
     def __init__(self, breaker: Breaker) -> None:
         self._breaker = breaker
 
-    async def _new_pass(self, entrance: Entrance | None) -> Pass:
-        return _Leave(self, await self._breaker._lasting.state())
+    async def _new_permit(self, admission: Admission | None) -> Permit:
+        return _WritePermit(self, await self._breaker._state())
 
 
-class _Leave(Pass):
-    def __init__(self, ban: _Ban, circuit: Circuit) -> None:
-        super().__init__(ban)
+class _WritePermit(Permit):
+    def __init__(self, gate: _WriteGate, circuit: Circuit) -> None:
+        super().__init__(gate)
         self._circuit = circuit
 
-    def is_good(self) -> bool:
-        """Once the time is up a write may be the trial: perhaps no other tool has the breaker."""
-        return lets_in(self._circuit)
+    def is_valid(self) -> bool:
+        """Allow a write as the trial, because the breaker might guard no tool that only reads."""
+        return allows_call(self._circuit)
 
     async def renew(self) -> None:
-        raise refusal(self._circuit, ReadOnly, "tools that write are refused while ")
+        raise open_error(self._circuit, ReadOnly, "tools that write are refused while ")

@@ -1,3 +1,5 @@
+"""Decides whether a failed call is tried again, and after how long."""
+
 from __future__ import annotations
 
 import math
@@ -30,11 +32,20 @@ def _failures(given: Failure | Iterable[Failure]) -> tuple[Failure, ...]:
 
 @attrs.frozen(kw_only=True)
 class Retry:
-    """Call a tool up to `attempts` times in all, while it fails in one of the ways in `on`.
+    """Calls a tool again after certain failures.
 
-    Those are exception classes, or kinds such as `"timeout"`. `on` has no default, because only you
-    know which failures are safe to repeat. No attempt comes earlier than the server has asked, and
-    no pause ends later than `deadline` seconds after the first began.
+    No attempt begins earlier than the server has asked.
+
+    Args:
+        on: The exception classes to retry, or kinds of failure such as `"timeout"`. There is no
+            default, because only you know which failures are safe to repeat.
+        attempts: The maximum number of attempts, including the first.
+        backoff: The pauses between attempts, or None for no pause.
+        deadline: Give up if a pause would end more than this many seconds after the first attempt
+            began.
+
+    Raises:
+        TypeError, ValueError: An option is invalid.
     """
 
     on: tuple[Failure, ...] = attrs.field(converter=_failures)
@@ -45,21 +56,20 @@ class Retry:
     def __attrs_post_init__(self) -> None:
         check_count("Retry: attempts", self.attempts)
         check_seconds("Retry: deadline", self.deadline)
-        backoff: Any = self.backoff
-        if not isinstance(backoff, Backoff | None):
-            raise TypeError(f"Retry: backoff must be a Backoff or None, not {backoff!r}")
+        if not isinstance(self.backoff, Backoff | None):
+            raise TypeError(f"Retry: backoff must be a Backoff or None, not {self.backoff!r}")
 
 
-def classes_of(retry: Retry | None) -> tuple[type[Exception], ...]:
+def retried_classes(retry: Retry | None) -> tuple[type[Exception], ...]:
     return () if retry is None else tuple(each for each in retry.on if isinstance(each, type))
 
 
 def covers(retry: Retry, error: BaseException, diagnosis: Diagnosis) -> bool:
     if isinstance(error, Deadlock):
-        return False  # It would only be found again: the caller still holds what it held.
-    if isinstance(error, BreakerOpen):  # Failing fast is what the breaker is for.
-        return any(issubclass(cls, BreakerOpen) for cls in classes_of(retry))
-    return diagnosis.kind in retry.on or isinstance(error, classes_of(retry))
+        return False  # The caller still holds its resources, so the deadlock would recur.
+    if isinstance(error, BreakerOpen):  # A breaker should fail fast, unless `on` names this error.
+        return any(issubclass(cls, BreakerOpen) for cls in retried_classes(retry))
+    return diagnosis.kind in retry.on or isinstance(error, retried_classes(retry))
 
 
 def next_pause(
@@ -71,7 +81,11 @@ def next_pause(
     spent: float,
     patience: float = math.inf,
 ) -> float | None:
-    """None to give up. `patience` is how long the caller can wait, whatever the deadline."""
+    """Return the seconds to wait before the next attempt, or None to give up.
+
+    `spent` is the time since the first attempt began. `patience` is how long the caller can still
+    wait: if the server asks for that long or longer, the call gives up.
+    """
     asked = diagnosis.retry_after or 0
     if attempts_made >= retry.attempts or (asked and asked >= patience):
         return None

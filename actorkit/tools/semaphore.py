@@ -1,3 +1,5 @@
+"""A semaphore whose waits are visible to deadlock detection, and which can lend values."""
+
 from __future__ import annotations
 
 import sys
@@ -6,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from itertools import chain, count
+from operator import attrgetter
 from types import FrameType, TracebackType
 from typing import Any, Generic, TypeVar, cast
 
@@ -19,16 +22,16 @@ from ..core import annotate, current_priority, current_runtime
 from ..durable import cluster_of
 from ..masking import Scrubber
 from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node
-from .gate import Gate
-from .keyed import Keys, guards_for
+from .guard import Gate
+from .key_selector import KeySelector, copy_guards_for_keys
 
 T = TypeVar("T")
 V = TypeVar("V")
 
-# Tasks and threads that are started inside a block inherit its slot, for `current`.
-_held: ContextVar[tuple[_Slot, ...]] = ContextVar("actorkit.held_slots", default=())
-lent_by_name: ContextVar[dict[str, Any] | None] = ContextVar("actorkit.lent_by_name", default=None)
-"""In a worker process, whose semaphores are other objects than the caller's."""
+# Tasks and threads that start inside a block inherit its slot, so `current` works in them.
+_held: ContextVar[tuple[SemaphoreSlot, ...]] = ContextVar("actorkit.held_slots", default=())
+lent_by_name: ContextVar[dict[str, object] | None] = ContextVar("actorkit.lent", default=None)
+"""The lent values in a worker process, whose semaphores are not the caller's objects."""
 
 
 @attrs.frozen
@@ -43,29 +46,45 @@ class SemaphoreStatistics:
 
 
 class Semaphore(Generic[T]):
-    """Lets `size` tasks in at a time: by the priority of their turns, then in order of arrival.
+    """Lets at most `size` tasks in at a time. Use it as a tool's guard, or with `async with`.
 
-    It may be made at module level: it serves one event loop at a time, and starts afresh in a new
-    one. A cancelled wait has taken nothing.
+    Tasks enter in the order of their turns' priority, and then of their arrival. A cancelled wait
+    takes no slot. A semaphore may be made at module level: it serves one event loop at a time, and
+    starts empty in a new event loop.
+
+    Args:
+        size: The number of slots.
+        name: The name in errors and in the system's tree. In a cluster, a named semaphore applies
+            to all nodes together.
+
+    Raises:
+        ValueError: `size` is not a whole number of at least 1.
     """
 
     def __init__(self: Semaphore[None], size: int, *, name: str | None = None) -> None:
         self.name, self._is_named = name or "semaphore", bool(name)
         check_count(f"the size of the semaphore {self.name}", size)
         self._size = size
-        self._values: tuple[Any, ...] = ()
-        self._state: _State | None = None
+        self._values: tuple[object, ...] = ()
+        self._state: _SemaphoreState | None = None
         self.each: list[tuple[Any, ...]] = []
-        """For each lent value, its own copies of the guards that `of` was given."""
+        """For each lent value, its own copies of the guards that were passed to `of`."""
 
     @staticmethod
     def of(
         values: Iterable[V], *, each: Gate | Sequence[Gate] = (), name: str | None = None
     ) -> Semaphore[V]:
-        """A semaphore that lends each holder one of `values`, which are treated as secrets.
+        """Return a semaphore that lends each holder one of `values`, such as API keys.
 
-        Each value gets its own copy of the rate limits and breakers in `each`, and a holder is lent
-        the one that can be used soonest.
+        Args:
+            values: The values to lend. They are treated as secrets, and are masked in errors.
+            each: Rate limits and breakers, of which each value gets its own copies. A holder is
+                lent the value that can be used soonest.
+            name: As for `Semaphore`.
+
+        Raises:
+            TypeError: `values` is a single string, or `each` contains another kind of guard.
+            ValueError: `values` is empty.
         """
         title = f"the semaphore {name}" if name else "a semaphore"
         if isinstance(values, str | bytes):
@@ -75,12 +94,16 @@ class Semaphore(Generic[T]):
             raise ValueError(f"{title} needs at least one value to lend")
         semaphore = Semaphore(len(lent), name=name)
         semaphore._values = lent
-        semaphore.each = guards_for(lent, each, semaphore.name) if each else []
+        semaphore.each = copy_guards_for_keys(lent, each, semaphore.name) if each else []
         return cast("Semaphore[V]", semaphore)
 
     @property
     def current(self) -> T:
-        """The value that is lent to the caller: in a tool that this guards, or in its block."""
+        """The value that is lent to the caller, in a guarded tool or an `async with` block.
+
+        Raises:
+            RuntimeError: The caller does not hold this semaphore.
+        """
         for slot in reversed(_held.get()):
             if slot.state.semaphore is self and slot.holder is not None:
                 return cast(T, slot.value)
@@ -92,9 +115,10 @@ class Semaphore(Generic[T]):
         )
 
     def statistics(self) -> SemaphoreStatistics:
+        """Return the size, and the names of the tasks that hold a slot or wait for a slot."""
         state = self._state
         holders = [slot.holder.name for slot in state.slots if slot.holder] if state else []
-        waiters = [wait.wait_node.name for wait in state.line] if state else []
+        waiters = [wait.wait_node.name for wait in state.queue] if state else []
         return SemaphoreStatistics(self._size, tuple(holders), tuple(waiters))
 
     def __repr__(self) -> str:
@@ -102,9 +126,9 @@ class Semaphore(Generic[T]):
 
     async def __aenter__(self) -> T:
         wait_node = current_wait_node()
-        state, block = self._state_in(wait_node.loop), sys._getframe(1)
+        state, frame = self._state_in(wait_node.loop), sys._getframe(1)
         slot = await state.acquire(wait_node)
-        slot.block = block
+        slot.frame = frame
         runtime = current_runtime.get() if self._is_named else None
         cluster = None if runtime is None or runtime.closed else cluster_of(runtime)
         if state.keys is not None or cluster is not None:
@@ -114,11 +138,10 @@ class Semaphore(Generic[T]):
                     if keys is not None:
                         choices = await keys.choose(slot, state.spare)
                     if cluster is not None:
-                        slot.lent, give_back = await cluster.claim(self.name, choices)
-                        guards.callback(give_back)
-                    for guard in (
-                        self.each[slot.index if slot.lent is None else slot.lent] if keys else ()
-                    ):
+                        slot.claimed_index, release_claim = await cluster.claim(self.name, choices)
+                        guards.callback(release_claim)
+                    index = slot.index if slot.claimed_index is None else slot.claimed_index
+                    for guard in self.each[index] if keys else ():
                         await guards.enter_async_context(guard)
                     slot.guards = guards.pop_all()
             except BaseException:
@@ -143,7 +166,7 @@ class Semaphore(Generic[T]):
             if error is not None and slot.state.lends:
                 slot.state.loop.scrub(error)
 
-    def _state_in(self, loop: Loop) -> _State:
+    def _state_in(self, loop: Loop) -> _SemaphoreState:
         state = self._state
         if state is None or state.loop is not loop:
             if state and state.slots and state.loop.runs_in_another_thread():
@@ -151,30 +174,30 @@ class Semaphore(Generic[T]):
                     f"the semaphore {self.name} is in use in another thread's event loop:"
                     " make one for each loop"
                 )
-            state = self._state = _State(self, loop)
+            state = self._state = _SemaphoreState(self, loop)
         return state
 
-    def _slot_to_release(self, block: FrameType) -> _Slot:
+    def _slot_to_release(self, frame: FrameType) -> SemaphoreSlot:
         own = [
             slot
             for slot in (*reversed(current_wait_node().holds), *reversed(_still_held()))
-            if isinstance(slot, _Slot) and slot.state.semaphore is self
+            if isinstance(slot, SemaphoreSlot) and slot.state.semaphore is self
         ]
-        # An abandoned async generator is closed in a task that knows nothing of its past.
-        everyones = self._state.slots if self._state else {}
-        same_block = (slot for slot in chain(own, everyones) if slot.block is block)
-        slot = next(chain(same_block, own, everyones if len(everyones) == 1 else ()), None)
+        # Another task may close an abandoned async generator, so also search all slots by frame.
+        all_slots = self._state.slots if self._state else {}
+        same_frame = (slot for slot in chain(own, all_slots) if slot.frame is frame)
+        slot = next(chain(same_frame, own, all_slots if len(all_slots) == 1 else ()), None)
         if slot is None:
             raise RuntimeError(f"the semaphore {self.name} must be left where it was entered")
         return slot
 
 
-def _still_held() -> tuple[_Slot, ...]:
+def _still_held() -> tuple[SemaphoreSlot, ...]:
     return tuple(slot for slot in _held.get() if slot.holder is not None)
 
 
-def lent_values() -> dict[str, Any]:
-    """What is lent to the caller, by the names of the semaphores."""
+def lent_values() -> dict[str, object]:
+    """The values that are lent to the caller, by the names of their semaphores."""
     slots = [slot for slot in _still_held() if slot.state.lends]
     lenders = {slot.state.semaphore for slot in slots}
     values = {slot.name: slot.value for slot in slots}
@@ -183,21 +206,21 @@ def lent_values() -> dict[str, Any]:
     return values
 
 
-class _Slot:
-    __slots__ = ("state", "index", "lent", "holder", "block", "guards")
+class SemaphoreSlot:
+    __slots__ = ("state", "index", "claimed_index", "holder", "frame", "guards")
 
-    def __init__(self, state: _State, index: int, holder: WaitNode) -> None:
+    def __init__(self, state: _SemaphoreState, index: int, holder: WaitNode) -> None:
         self.state = state
         self.index = index
-        self.lent: int | None = None
-        """In a cluster: the index of the value that no other node has."""
+        self.claimed_index: int | None = None
+        """In a cluster, the index of the value that was claimed. It replaces `index`."""
         self.guards: AsyncExitStack | None = None
         self.holder: WaitNode | None = holder
-        self.block: FrameType | None = None
+        self.frame: FrameType | None = None
 
     @property
-    def value(self) -> Any:
-        index = self.index if self.lent is None else self.lent
+    def value(self) -> object:
+        index = self.index if self.claimed_index is None else self.claimed_index
         return self.state.semaphore._values[index] if self.state.lends else None
 
     @property
@@ -213,76 +236,78 @@ class _Slot:
         return f"{self.name} ({own} of {self.state.size})"
 
 
-class _State:
-    """A semaphore in one event loop. A slot passes straight from its holder to the next."""
+class _SemaphoreState:
+    """The slots and the queue in one event loop. A released slot goes directly to a waiter."""
 
     def __init__(self, semaphore: Semaphore[Any], loop: Loop) -> None:
         self.semaphore = semaphore
         self.loop = loop
         self.size = semaphore._size
         self.lends = bool(semaphore._values)
-        self.slots: dict[_Slot, None] = {}
-        self.line: list[_AwaitingSlot] = []
+        self.slots: dict[SemaphoreSlot, None] = {}
+        self.queue: list[_SlotWait] = []
         self.waits: WaitList = {}
         self.spare = list(range(len(semaphore._values)))
-        """The indexes of the values that are not lent, the longest unused first."""
-        self.keys = Keys(semaphore.each, loop.time) if semaphore.each else None
+        """The indexes of the values that are not lent, least recently used first."""
+        self.keys = KeySelector(semaphore.each, loop.time) if semaphore.each else None
         loop.semaphores.add(self)
         if self.lends:
             self._scrubber = Scrubber(semaphore._values)
             loop.scrubbers.add(self._scrubber)
         if loop.simulator is not None:
             loop.simulator.leak_checks.append(lambda: [slot.describe_leak() for slot in self.slots])
-        self._tickets = count()
+        self._arrivals = count()
 
-    async def acquire(self, wait_node: WaitNode) -> _Slot:
+    async def acquire(self, wait_node: WaitNode) -> SemaphoreSlot:
         if len(self.slots) < self.size:
-            slot = self._give(wait_node)
+            slot = self._grant(wait_node)
             try:
                 await checkpoint()
             except BaseException:
                 self.release(slot)
                 raise
             return slot
-        wait = _AwaitingSlot(wait_node, self, (-current_priority(), next(self._tickets)))
-        insort(self.line, wait, key=_rank)
+        wait = _SlotWait(wait_node, self, (-current_priority(), next(self._arrivals)))
+        insort(self.queue, wait, key=attrgetter("rank"))
         try:
-            return cast(_Slot, await wait.park())
+            return cast(SemaphoreSlot, await wait.park())
         except BaseException:
-            index = bisect_left(self.line, wait.rank, key=_rank)
-            if self.line[index : index + 1] == [wait]:
-                del self.line[index]
+            index = bisect_left(self.queue, wait.rank, key=attrgetter("rank"))
+            if self.queue[index : index + 1] == [wait]:
+                del self.queue[index]
             annotate(held_by=sorted({slot.holder.name for slot in self.slots if slot.holder})[:10])
             if wait.value is not None:  # asyncio can cancel a task that has been woken.
                 self.release(wait.value)
             raise
 
-    def release(self, slot: _Slot) -> None:
+    def release(self, slot: SemaphoreSlot) -> None:
         assert slot.holder is not None
         slot.holder.holds.remove(slot)
         slot.holder.stop_serving(self.waits)
-        slot.holder = slot.block = None
+        slot.holder = slot.frame = None
         del self.slots[slot]
         if self.lends:
             self.spare.append(slot.index if self.keys is None else self.keys.offer(slot.index))
-        while self.line:
-            wait = self.line.pop(0)
+        while self.queue:
+            wait = self.queue.pop(0)
             if not wait.is_over():
-                wait.wake(self._give(wait.wait_node))
+                wait.wake(self._grant(wait.wait_node))
                 return
 
-    def _give(self, wait_node: WaitNode) -> _Slot:
-        slot = _Slot(self, self.spare.pop(0) if self.lends else 0, wait_node)
+    def _grant(self, wait_node: WaitNode) -> SemaphoreSlot:
+        slot = SemaphoreSlot(self, self.spare.pop(0) if self.lends else 0, wait_node)
         self.slots[slot] = None
         wait_node.holds.append(slot)
         wait_node.serves.append(self.waits)
         return slot
 
 
-class _AwaitingSlot(Parked):
+class _SlotWait(Parked):
     __slots__ = ("_state", "rank", "through")
 
-    def __init__(self, wait_node: WaitNode, state: _State, rank: tuple[float, int]) -> None:
+    def __init__(
+        self, wait_node: WaitNode, state: _SemaphoreState, rank: tuple[float, int]
+    ) -> None:
         super().__init__(wait_node, state.waits)
         self._state = state
         self.rank = rank
@@ -293,7 +318,3 @@ class _AwaitingSlot(Parked):
 
     def describe(self) -> str:
         return f"waits for {self.through}"
-
-
-def _rank(wait: _AwaitingSlot) -> tuple[float, int]:
-    return wait.rank

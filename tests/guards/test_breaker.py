@@ -196,7 +196,7 @@ async def test_a_break_from_the_baseline_is_one_event_and_so_is_its_end(trouble,
     baseline, events = Baseline(), Recorder()
     async with open_system(sinks=[events]):
         await feed(baseline, 500)
-        await feed(baseline, 3, **trouble)  # A few are no break.
+        await feed(baseline, 3, **trouble)  # A few bad calls are not an anomaly.
         await feed(baseline, 30)
         await feed(baseline, 20, **trouble)
         assert (await baseline.status()).anomaly == word

@@ -1,4 +1,4 @@
-"""The classifier, what servers say, and how `Retry` follows both."""
+"""How errors are classified, how requested waits are read, and how `Retry` uses both."""
 
 import socket
 import time

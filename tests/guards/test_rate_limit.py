@@ -56,6 +56,15 @@ async def test_a_burst_comes_at_once_and_the_rest_evenly():
     assert api.times == [0, 0, 0, 2, 4, 104, 104, 104, 106]
 
 
+async def test_leaving_an_inner_limit_keeps_the_outer_limit_held():
+    outer, inner = RateLimit(10, per=60), RateLimit(10, per=60)
+    async with outer:
+        async with inner:
+            pass
+        outer.correct(4)
+    assert (await outer.status()).available == 6
+
+
 async def test_a_weight_is_corrected_after_the_call():
     tokens = RateLimit(100, per=60)
 
@@ -208,7 +217,7 @@ def test_a_limit_starts_afresh_in_a_new_event_loop():
     assert [anyio.run(use, backend=backend) for backend in ("asyncio", "trio")] == [0, 0]
 
 
-# For each lent key.
+# Guards for each lent key.
 
 
 def keyed(keys, errors=None, seconds=0):

@@ -1,4 +1,4 @@
-"""The arithmetic of a rate limit, its line of waiting calls, and its records."""
+"""Counts the calls of a rate limit on one node, queues waiting calls, and stores the count."""
 
 from __future__ import annotations
 
@@ -14,58 +14,57 @@ from supervisors.utils import Watchable
 
 from ..base import Loop
 from ..core import current_priority, logger
-from ..store import Change, Delete, Record, kinds
-from .guard_state import GuardState
+from ..store import Change, Delete, Record, Write, kinds
+from .guard_state import GuardState, wait_for
 
 if TYPE_CHECKING:
-    from ..store import Write
+    from .cluster_rate_counter import ClusterRateCounter
 
 SLACK = 0.05
-"""A call begins a little after its use was stored, so a restored use counts as this much later."""
-_WORTH_A_WARNING = 60
+"""A call begins shortly after its use is stored, so a restored use is dated this much later."""
+_WARN_FROM_SECONDS = 60
 
 
-class Terms(NamedTuple):
+class RateTerms(NamedTuple):
     amount: int
     per: float
     burst: int | None
 
 
-class Use:
+class Reservation:
     __slots__ = ("time", "weight", "key")
 
     def __init__(self, time: float, weight: int, key: str = "") -> None:
         self.time, self.weight, self.key = time, weight, key
 
 
-class Allowance(GuardState):
-    """Without a burst, the uses of the last window. With one, a bucket that fills evenly."""
+class RateCounter(GuardState):
+    """A sliding window of recent uses or, if the limit has a burst, a token bucket."""
 
-    def __init__(self, loop: Loop, title: str, terms: Terms) -> None:
+    def __init__(self, loop: Loop, title: str, terms: RateTerms) -> None:
         super().__init__(loop, title, terms)
         self.terms = terms
         self.held_until = -math.inf
         self.last_attempt: float | None = None
         self.last_success: float | None = None
-        """These two are seconds since the epoch."""
-        self.line: list[tuple[float, int, Watchable]] = []
-        self._tickets = count()
-        self._uses: OrderedDict[Use, None] = OrderedDict()
+        """Unlike the other times, `last_attempt` and `last_success` are seconds since the epoch."""
+        self.queue: list[tuple[float, int, Watchable]] = []
+        self._arrivals = count()
+        self._uses: OrderedDict[Reservation, None] = OrderedDict()
         self._used = 0
         self._full_at = -math.inf
-        self.shared: Any = None
-        """Its `SharedAllowance`, in a cluster."""
+        self.shared: ClusterRateCounter | None = None
 
     def ready_at(self, weight: int) -> float:
         (amount, per, burst), now = self.terms, self.loop.time()
         if burst is not None:
             return max(self.held_until, self._full_at - (burst - weight) * per / amount)
         self._forget_before(now - per)
-        ready, over = self.held_until, self._used + weight - amount
+        ready, excess = self.held_until, self._used + weight - amount
         for use in self._uses:
-            if over <= 0:
+            if excess <= 0:
                 break
-            ready, over = max(ready, use.time + per), over - use.weight
+            ready, excess = max(ready, use.time + per), excess - use.weight
         return ready
 
     def available(self) -> int:
@@ -76,36 +75,39 @@ class Allowance(GuardState):
             return amount - self._used
         return max(1, int(burst - max(self._full_at - now, 0) * amount / per))
 
-    async def take(self, weight: int, *, first: bool) -> Use:
-        """By the priority of the turn, then in order of arrival. If cancelled, it takes nothing."""
-        if self.line or self.ready_at(weight) > self.loop.time():
-            await self._wait_in_line(weight, -math.inf if first else -current_priority())
-        use = Use(self.loop.time(), 0)
+    async def take(self, weight: int, *, first: bool) -> Reservation:
+        """Wait for capacity and reserve it. A cancelled call reserves nothing.
+
+        Calls are served by their turn's priority and then by arrival. `first` puts the call ahead.
+        """
+        if self.queue or self.ready_at(weight) > self.loop.time():
+            await self._wait_in_queue(weight, -math.inf if first else -current_priority())
+        use = Reservation(self.loop.time(), 0)
         if self.storage is not None:
             use.key = f"{self.storage.id[:8]}-{self.storage.new_key()}"
         if self.terms.burst is None:
             self._uses[use] = None
-        self.weigh(use, weight)
+        self.set_weight(use, weight)
         return use
 
-    def is_current(self, use: Use) -> bool:
-        """Whether its call may still begin."""
+    def is_current(self, use: Reservation) -> bool:
+        """Whether the reservation is recent enough for its call to begin."""
         (amount, per, burst), now = self.terms, self.loop.time()
-        # Calls that had their tokens long ago would otherwise all begin at once.
-        lasts = per if burst is None else max(per / amount, 5 * SLACK)
-        return self.held_until <= now < use.time + lasts
+        # Tokens expire soon. Otherwise calls that took them long ago could all begin at once.
+        lifetime = per if burst is None else max(per / amount, 5 * SLACK)
+        return self.held_until <= now < use.time + lifetime
 
-    def move_to_now(self, use: Use) -> None:
-        """Safe while it is current: every window that then holds it has already counted it."""
+    def move_to_now(self, use: Reservation) -> None:
+        """This is safe for a current use: every window that then contains it has counted it."""
         use.time = self.loop.time()
         if use in self._uses:
             self._uses.move_to_end(use)
 
-    def weigh(self, use: Use, weight: int) -> None:
+    def set_weight(self, use: Reservation, weight: int) -> None:
         (amount, per, burst), before = self.terms, use.weight
         use.weight, change = weight, weight - before
         if burst is not None:
-            # What has flowed back into the bucket since cannot be given back again.
+            # Tokens that the bucket has refilled since this use must not be refunded as well.
             refilled = (self.loop.time() - use.time) * amount / per
             owed = change if change > 0 else max(change, min(refilled - before, 0))
             self._full_at = max(self._full_at, self.loop.time()) + owed * per / amount
@@ -113,7 +115,7 @@ class Allowance(GuardState):
             self._used += change
             if not weight:
                 del self._uses[use]
-        elif change > 0:  # A call that took longer than a window has used more than it said.
+        elif change > 0:  # The use has left the window, so count only the extra weight, as of now.
             use.time, use.weight, self._uses[use] = self.loop.time(), change, None
             self._used += change
         if change < 0:
@@ -123,10 +125,10 @@ class Allowance(GuardState):
         if (until := self.loop.time() + seconds) > self.held_until:
             self.held_until = until
             self.emit("rate_limit", "held", text := f"the server asked for {seconds:g} s of quiet")
-            if seconds >= _WORTH_A_WARNING:
+            if seconds >= _WARN_FROM_SECONDS:
                 logger.warning("%s: %s", self.title, text)
 
-    def save(self, use: Use | None = None) -> Write | None:
+    def save(self, use: Reservation | None = None) -> Write | None:
         if not self.is_stored():
             return None
         changes: list[Change] = []
@@ -142,7 +144,7 @@ class Allowance(GuardState):
             head[name] = self.to_epoch(time) if time > self.loop.time() else 0
         return self.write(head, max(self.held_until, self._full_at), *changes)
 
-    def absorb(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
+    def restore(self, head: dict[str, Any], uses: Sequence[Record]) -> None:
         self.held_until = max(self.held_until, self.from_epoch(head["held_until"]))
         self._full_at = max(self._full_at, self.from_epoch(head["full_at"]))
         self.last_attempt = self.last_attempt or head["last_attempt"]
@@ -151,7 +153,7 @@ class Allowance(GuardState):
         for record in (each for each in uses if each.key not in known):
             time, weight = json.loads(record.data)
             time = min(self.from_epoch(time) + SLACK, self.loop.time())
-            merged.append(Use(time, weight, record.key))
+            merged.append(Reservation(time, weight, record.key))
         self._uses = OrderedDict.fromkeys(sorted(merged, key=lambda use: use.time))
         self._used = sum(use.weight for use in merged)
 
@@ -160,21 +162,21 @@ class Allowance(GuardState):
             del self._uses[oldest]
             self._used -= oldest.weight
 
-    async def _wait_in_line(self, weight: int, rank: float) -> None:
-        """Only the first in line watches the clock, so a thousand waiters cost no more than one."""
-        call = Watchable()
-        insort(self.line, place := (rank, next(self._tickets), call))
+    async def _wait_in_queue(self, weight: int, rank: float) -> None:
+        """Only the first waiter sets a timer, so a thousand waiters cost no more than one."""
+        waiter = Watchable()
+        insort(self.queue, entry := (rank, next(self._arrivals), waiter))
         try:
-            while self.line[0] is not place or self.ready_at(weight) > self.loop.time():
-                is_first = self.line[0] is place
-                await self.wait(self.ready_at(weight) if is_first else math.inf, call)
+            while self.queue[0] is not entry or self.ready_at(weight) > self.loop.time():
+                is_first = self.queue[0] is entry
+                await wait_for(self.title, waiter, self.ready_at(weight) if is_first else math.inf)
         finally:
-            del self.line[bisect_left(self.line, place[:2])]
+            del self.queue[bisect_left(self.queue, entry[:2])]
             self.wake_first()
 
     def wake_first(self) -> None:
-        if self.line:
-            self.line[0][2].notify()
+        if self.queue:
+            self.queue[0][2].notify()
 
     def has_waiters(self) -> bool:
-        return bool(self.line)
+        return bool(self.queue)

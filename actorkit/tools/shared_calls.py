@@ -1,4 +1,4 @@
-"""One upstream call for many callers."""
+"""`@shared`: a cache in which concurrent callers with equal arguments share one call."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import inspect
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from types import TracebackType
-from typing import Any, cast
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -33,10 +33,22 @@ def shared(
     backoff: Backoff = Backoff(initial=1, maximum=300),
     capacity: int = 1024,
 ) -> Decorator:
-    """Make a tool whose callers with equal arguments share one call, and its result for `lifetime`.
+    """Make a tool whose callers with equal, hashable arguments share one call and its result.
 
-    After a failure it is not called again before the `backoff`, or the server's own time. Until
-    then callers get the last result, for `stale` seconds past its lifetime, and then the error.
+    After a failure, the function is not called again until the backoff is over, or until the time
+    that the server asked for. Meanwhile callers get the stale result if there is one, or the error.
+
+    Args:
+        lifetime: The seconds for which a result is reused.
+        stale: The seconds past its lifetime for which a result is still used after a failure.
+        backoff: The pauses after failures.
+        capacity: The number of different sets of arguments whose results are kept.
+
+    Returns:
+        A decorator for a function or a tool.
+
+    Raises:
+        TypeError, ValueError: An option is invalid.
     """
     check_seconds("shared: lifetime", lifetime, zero=True)
     check_seconds("shared: stale", stale, zero=True)
@@ -44,12 +56,12 @@ def shared(
     if not isinstance(backoff, Backoff):
         raise TypeError(f"shared: backoff must be a Backoff, not {backoff!r}")
 
-    def decorate(function: Callable[..., Any]) -> Tool[..., Any]:
-        fetcher: Tool[..., Any] = function if isinstance(function, Tool) else tool(function)
+    def decorate(function: Callable[..., object]) -> Tool[..., object]:
+        fetcher: Tool[..., object] = function if isinstance(function, Tool) else tool(function)
         cache = _Cache(fetcher, lifetime, stale, backoff, capacity)
 
         @functools.wraps(fetcher, updated=())
-        async def call(*args: Any, **kwargs: Any) -> Any:
+        async def call(*args: object, **kwargs: object) -> object:
             return await cache.get(args, kwargs)
 
         return tool(call)
@@ -57,32 +69,32 @@ def shared(
     return cast(Decorator, decorate)
 
 
-class _Entry:
+class _CachedResult:
     def __init__(self) -> None:
-        self.value: Any = None
-        self.fresh_until = self.rests_until = -math.inf
+        self.value: object = None
+        self.fresh_until = self.retry_at = -math.inf
         self.error: Exception | None = None
         self.traceback: TracebackType | None = None
         self.failures = 0
-        self.flight: _Flight | None = None
+        self.pending: _SharedCall | None = None
 
 
-class _Flight:
-    """It has a task of its own, so that no caller's cancellation is the others'."""
+class _SharedCall:
+    """A call in progress. It has its own task, so one caller's cancellation affects no other."""
 
     def __init__(self) -> None:
         self.wait_node = current_wait_node().branch()
         self.waits: WaitList = {}
         self.wait_node.serves.append(self.waits)
         self.scope = anyio.CancelScope()
-        self.over = anyio.Event()
+        self.ended = anyio.Event()
         self.callers = 0
 
 
 class _Cache:
     def __init__(
         self,
-        fetcher: Tool[..., Any],
+        fetcher: Tool[..., object],
         lifetime: float,
         stale: float,
         backoff: Backoff,
@@ -92,23 +104,26 @@ class _Cache:
         self._signature = inspect.signature(fetcher)
         self._lifetime, self._stale = lifetime, stale
         self._backoff, self._capacity = backoff, capacity
-        self._entries: WeakKeyDictionary[Loop, OrderedDict[Hashable, _Entry]] = WeakKeyDictionary()
+        self._entries: WeakKeyDictionary[Loop, OrderedDict[Hashable, _CachedResult]] = (
+            WeakKeyDictionary()
+        )
 
-    async def get(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def get(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         await anyio.lowlevel.checkpoint()
         loop = current_wait_node().loop
         entry = self._entry_for(loop, self._key_of(args, kwargs))
-        if loop.time() >= max(entry.fresh_until, entry.rests_until):
-            if entry.flight is None:
-                entry.flight = flight = _Flight()
+        if loop.time() >= max(entry.fresh_until, entry.retry_at):
+            if entry.pending is None:
+                entry.pending = pending = _SharedCall()
                 call = functools.partial(self._fetcher, *isolate(args), **isolate(kwargs))
-                loop.detach(functools.partial(self._fetch, entry, flight, call), self._name)
-            await self._wait(entry, entry.flight)
+                loop.detach(functools.partial(self._fetch, entry, pending, call), self._name)
+            await self._wait(entry, entry.pending)
         if entry.error is None or loop.time() < entry.fresh_until + self._stale:
             return isolate(entry.value)
-        raise entry.error.with_traceback(entry.traceback)  # Each raise would lengthen it.
+        # Restore the original traceback, because each raise adds frames to it.
+        raise entry.error.with_traceback(entry.traceback)
 
-    def _key_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    def _key_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         key = (bound.args, tuple(sorted(bound.kwargs.items())))
@@ -120,58 +135,60 @@ class _Cache:
             ) from None
         return key
 
-    def _entry_for(self, loop: Loop, key: Hashable) -> _Entry:
+    def _entry_for(self, loop: Loop, key: Hashable) -> _CachedResult:
         entries = self._entries.setdefault(loop, OrderedDict())
-        entry = entries.setdefault(key, _Entry())
+        entry = entries.setdefault(key, _CachedResult())
         entries.move_to_end(key)
         if len(entries) > self._capacity:
-            idle = (old for old, other in entries.items() if other.flight is None and old != key)
+            idle = (old for old, other in entries.items() if other.pending is None and old != key)
             for old in list(itertools.islice(idle, len(entries) - self._capacity)):
                 del entries[old]
         return entry
 
-    async def _wait(self, entry: _Entry, flight: _Flight) -> None:
-        flight.callers += 1
-        text, blockers = f"shares a call of {self._name}", [flight.wait_node]
+    async def _wait(self, entry: _CachedResult, pending: _SharedCall) -> None:
+        pending.callers += 1
+        text, blockers = f"shares a call of {self._name}", [pending.wait_node]
         try:
-            with Watched(current_wait_node(), flight.waits, text, lambda: blockers):
-                await flight.over.wait()
+            with Watched(current_wait_node(), pending.waits, text, lambda: blockers):
+                await pending.ended.wait()
         finally:
-            flight.callers -= 1
-            if not (flight.callers or flight.over.is_set()):
-                entry.flight = None
-                flight.scope.cancel()
-                with anyio.CancelScope(shield=True):  # No task outlives the last of its callers.
-                    await flight.over.wait()
+            pending.callers -= 1
+            if not (pending.callers or pending.ended.is_set()):
+                entry.pending = None
+                pending.scope.cancel()
+                with anyio.CancelScope(shield=True):  # The task must not outlive its last caller.
+                    await pending.ended.wait()
 
-    async def _fetch(self, entry: _Entry, flight: _Flight, call: Callable[[], Any]) -> None:
-        current_turn.set(None)  # Each caller's turn records its own call.
-        flight.wait_node.bind()
-        time = flight.wait_node.loop.time
+    async def _fetch(
+        self, entry: _CachedResult, pending: _SharedCall, call: Callable[[], Awaitable[object]]
+    ) -> None:
+        current_turn.set(None)  # Each caller records the result in its own turn.
+        pending.wait_node.bind()
+        time = pending.wait_node.loop.time
         try:
-            with flight.scope:
+            with pending.scope:
                 try:
                     entry.value = await call()
                 except BaseException as error:
                     if is_cancellation_by_scope(error):
                         raise
-                    self._failed(entry, as_crash(error, self._name), time())
+                    self._record_failure(entry, as_crash(error, self._name), time())
                 else:
                     entry.error, entry.failures = None, 0
                     entry.fresh_until = time() + self._lifetime
         finally:
-            flight.wait_node.unbind()
-            if entry.flight is flight:
-                entry.flight = None
-            flight.over.set()
+            pending.wait_node.unbind()
+            if entry.pending is pending:
+                entry.pending = None
+            pending.ended.set()
 
-    def _failed(self, entry: _Entry, error: BaseException, now: float) -> None:
+    def _record_failure(self, entry: _CachedResult, error: BaseException, now: float) -> None:
         current_wait_node().loop.scrub(error)
         pause = backoff_seconds(self._backoff, entry.failures, system_random())
         pause = max(pause, classify(error).retry_after or 0)
         entry.error = error if isinstance(error, Exception) else RuntimeError(summary(error))
         entry.traceback = error.__traceback__
-        entry.failures, entry.rests_until = entry.failures + 1, now + pause
+        entry.failures, entry.retry_at = entry.failures + 1, now + pause
         if now < entry.fresh_until + self._stale:
             logger.warning(
                 "%s serves a stale value for %.3g s: %s", self._name, pause, summary(error)

@@ -1,4 +1,7 @@
-"""Waits that are named in words. Only set phrases count: a false one shuts a tool for weeks."""
+"""Finds waits in the text of an error, such as "try again in 30s".
+
+Only fixed phrases are recognised, because a false match could disable a tool for weeks.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +22,18 @@ _UNITS = {
 }
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?:\.\d{1,9})?"
 _PART = rf"{_NUMBER} ?(?:{'|'.join(_UNITS.values())})(?![a-z])"
-_BARRED = r"(?:suspended|banned|blocked|locked(?: out)?|disabled|rate.?limited)"
-_COME_BACK = (
+_BLOCKED = r"(?:suspended|banned|blocked|locked(?: out)?|disabled|rate.?limited)"
+_TRY_AGAIN = (
     r"(?:try again|retry|resets|will (?:be )?reset|regain access"
     r"|(?:suspension|ban) (?:ends|expires))"
 )
 
-_FOR_A_WHILE = re.compile(
-    rf"\b(?:{_COME_BACK} (?:in|after)|{_BARRED} for(?: the next)?|please wait(?: for)?)"
+_FOR_DURATION = re.compile(
+    rf"\b(?:{_TRY_AGAIN} (?:in|after)|{_BLOCKED} for(?: the next)?|please wait(?: for)?)"
     rf" (?:about |at least )?((?:{_PART},? ?(?:and )?){{1,4}})"
 )
 _UNTIL = re.compile(
-    rf"\b(?:{_BARRED}\b[^\n]{{0,60}}?\buntil|{_COME_BACK} (?:at|after|on)):? "
+    rf"\b(?:{_BLOCKED}\b[^\n]{{0,60}}?\buntil|{_TRY_AGAIN} (?:at|after|on)):? "
     r"(?:(?P<day>\d{4}-\d\d-\d\d)"
     r"(?:(?:t|,? at |,? )(?P<hour>\d\d?):(?P<rest>\d\d(?::\d\d(?:\.\d{1,9})?)?)"
     r"(?: ?(?P<half>[ap]m)\b)?(?: ?(?:utc|gmt)? ?(?P<offset>[+-]\d\d:?\d\d))?)?"
@@ -39,17 +42,17 @@ _UNTIL = re.compile(
 )
 
 
-def waits_in(text: str, now: float) -> Iterator[float]:
+def waits_in_text(text: str, now: float) -> Iterator[float]:
     text = text.lower()
-    for found in _FOR_A_WHILE.finditer(text):
-        yield duration(found[1])
-    for found in _UNTIL.finditer(text):
-        if (moment := _moment_in(found)) is not None:
+    for match in _FOR_DURATION.finditer(text):
+        yield parse_duration(match[1])
+    for match in _UNTIL.finditer(text):
+        if (moment := _moment_in(match)) is not None:
             yield moment - now
 
 
-def duration(text: str) -> float:
-    """Such as `6m0s`, or `1 hour and 30 minutes`."""
+def parse_duration(text: str) -> float:
+    """Parse a duration such as `6m0s` or `1 hour and 30 minutes` into seconds."""
     return sum(
         float(count.replace(",", "")) * seconds
         for seconds, unit in _UNITS.items()
@@ -57,8 +60,8 @@ def duration(text: str) -> float:
     )
 
 
-def instant(text: str) -> float | None:
-    """RFC 3339 or an HTTP date. Without a zone it is UTC."""
+def parse_time(text: str) -> float | None:
+    """Parse an RFC 3339 or HTTP date into a Unix time. A time without a zone is UTC."""
     for parse in (datetime.fromisoformat, parsedate_to_datetime):
         try:
             moment = parse(text.upper())
@@ -68,13 +71,13 @@ def instant(text: str) -> float | None:
     return None
 
 
-def _moment_in(found: re.Match[str]) -> float | None:
-    if found["day"] is None:
-        return instant(found["http"]) if found["http"] else float(found["epoch"])
-    if found["hour"] is None:  # A day alone may mean its end.
-        start = instant(found["day"])
+def _moment_in(match: re.Match[str]) -> float | None:
+    if match["day"] is None:
+        return parse_time(match["http"]) if match["http"] else float(match["epoch"])
+    if match["hour"] is None:  # A date without a time may mean the end of that day.
+        start = parse_time(match["day"])
         return None if start is None else start + _DAY
-    hour = int(found["hour"])
-    if found["half"]:
-        hour = hour % 12 + (12 if found["half"] == "pm" else 0)
-    return instant(f"{found['day']}T{hour:02}:{found['rest']}{found['offset'] or ''}")
+    hour = int(match["hour"])
+    if match["half"]:
+        hour = hour % 12 + (12 if match["half"] == "pm" else 0)
+    return parse_time(f"{match['day']}T{hour:02}:{match['rest']}{match['offset'] or ''}")
