@@ -1,4 +1,4 @@
-"""Ways to run work side by side, and to share its results."""
+"""Ways to run work concurrently, and to share its results."""
 
 from .board import Board as Board
 from .branches import gather as gather, named_branch as named_branch, race as race

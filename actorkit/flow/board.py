@@ -1,3 +1,5 @@
+"""A mapping of variables that tasks and threads can share and watch."""
+
 from __future__ import annotations
 
 import threading
@@ -13,27 +15,30 @@ from supervisors.utils import Watchable
 from ..base import Loop, current_loop
 from ..values import isolate
 
-_MOST_VARIABLES = 10_000
+_MAX_VARIABLES = 10_000
 
 
 class Board(MutableMapping[str, Any]):
-    """Variables that an agent's threads share. Values are copied in and out.
+    """Variables that an agent's threads share. Values are copied when written and when read.
 
-    A write takes effect at once and, like a message, is not taken back by a rollback. For
+    A write takes effect at once. Like a sent message, it is not undone by a rollback. For
     `compare_and_set` and `changed`, a variable that is not set counts as None.
+
+    Args:
+        **variables: The initial variables. A board holds at most 10,000.
     """
 
-    def __init__(self, /, **variables: Any) -> None:
-        self._variables: dict[str, Any] = {}
+    def __init__(self, /, **variables: object) -> None:
+        self._variables: dict[str, object] = {}
         self._changes = Watchable()
         self._loop: Loop | None = None
-        self._lock = threading.Lock()  # A thread tool may write too.
+        self._lock = threading.Lock()  # A tool that runs in a thread may write too.
         self.update(variables)
 
     def __getitem__(self, name: str) -> Any:
         return isolate(self._variables[name])
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         self._set_if(name, value, lambda: True)
 
     def __delitem__(self, name: str) -> None:
@@ -49,14 +54,17 @@ class Board(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return f"<Board {', '.join(self._variables)}>"
 
-    def compare_and_set(self, name: str, expected: Any, value: Any) -> bool:
-        """Set the variable only if it equals `expected`, and return whether it did."""
+    def compare_and_set(self, name: str, expected: object, value: object) -> bool:
+        """Set the variable to `value` only if it equals `expected`. Return whether it was set."""
         return self._set_if(name, value, lambda: bool(self._variables.get(name) == expected))
 
-    async def changed(self, name: str, seen: Any) -> Any:
-        """Wait until the variable differs from `seen`, and return it.
+    async def changed(self, name: str, seen: object) -> Any:
+        """Wait until the variable differs from `seen`, and return its value.
 
-        Passing the value last read means that no change can slip in before the wait.
+        Args:
+            name: The variable's name.
+            seen: The value that you last read, so that a change just before this call is not
+                missed.
         """
         self._loop = current_loop()
         await checkpoint()
@@ -65,20 +73,26 @@ class Board(MutableMapping[str, Any]):
         return self.get(name)
 
     def render(self, template: str) -> str:
-        """Fill each `$name` or `${name}` with that variable's text, which is not expanded."""
+        """Return the template with each `$name` or `${name}` replaced by that variable's text.
+
+        A `$` inside a variable's text is not expanded.
+
+        Raises:
+            KeyError: The template names a variable that is not set.
+        """
         parsed = Template(template)
         if missing := [name for name in parsed.get_identifiers() if name not in self._variables]:
             raise KeyError(f"the board has no {', '.join(missing)}; write $$ for a dollar sign")
         return parsed.safe_substitute(self._variables)
 
-    def _set_if(self, name: str, value: Any, condition: Callable[[], bool]) -> bool:
+    def _set_if(self, name: str, value: object, condition: Callable[[], bool]) -> bool:
         if not isinstance(name, str):
             raise TypeError(f"a board's variables are named by text, not by {name!r}")
         with self._lock:
             if not condition():
                 return False
-            if name not in self._variables and len(self._variables) >= _MOST_VARIABLES:
-                raise ValueError(f"a board holds at most {_MOST_VARIABLES:,} variables")
+            if name not in self._variables and len(self._variables) >= _MAX_VARIABLES:
+                raise ValueError(f"a board holds at most {_MAX_VARIABLES:,} variables")
             self._variables[name] = isolate(value)
         self._notify()
         return True

@@ -1,4 +1,4 @@
-"""`gather` and `race`: task groups that the wait graph can see into."""
+"""`gather` and `race`: task groups whose branches are visible to deadlock detection."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -31,49 +31,54 @@ Call = Callable[[], Awaitable[T]]
 
 
 async def gather(*calls: Call[T], limit: int | None = None) -> list[T]:
-    """Run the calls side by side, at most `limit` at a time, and return their results in order.
+    """Run the calls concurrently, and return their results in the order of the calls.
 
-    The first error cancels the rest. Once they have ended it is raised as itself, or in an
-    `ExceptionGroup` if others failed too.
+    Args:
+        *calls: Async functions without arguments, such as `partial(fetch, url)`.
+        limit: The maximum number of calls that run at once. By default there is no limit.
+
+    Raises:
+        TypeError, ValueError: A call is not a function, or `limit` is invalid.
+
+    The first error cancels the other calls, and is raised once they have ended. If several calls
+    have failed, their errors are raised in an `ExceptionGroup`.
     """
     _check_calls("gather", calls)
     if limit is not None:
         check_count("gather: limit", limit)
     run, journal = partial(_gather, limit=limit), current_journal()
-    results: list[T] = await (
-        run(calls) if journal is None else JournaledCalls(journal).gather(calls, run)
-    )
-    return results
+    return await (run(calls) if journal is None else JournaledCalls(journal).gather(calls, run))
 
 
-async def _gather(calls: Sequence[Call[Any]], limit: int | None) -> list[Any]:
+async def _gather(calls: Sequence[Call[T]], limit: int | None) -> list[T]:
     branches = _Gather(calls)
     await branches.run(limit or len(calls))
-    branches.raise_errors()
     return branches.results
 
 
 async def race(*calls: Call[T]) -> T:
-    """Run the calls side by side, and return the first success once the rest are cancelled.
+    """Run the calls concurrently, and return the first successful result.
 
-    If all fail, their errors are raised in an `ExceptionGroup`; a lone error is raised as itself.
+    The other calls are cancelled, and have ended when `race` returns.
+
+    Args:
+        *calls: Async functions without arguments, such as `partial(fetch, url)`.
+
+    Raises:
+        TypeError, ValueError: A call is not a function, or there is no call.
+        ExceptionGroup: All calls failed. If there is only one error, it is raised without a group.
     """
     _check_calls("race", calls)
     if not calls:
         raise ValueError("race needs at least one call")
-    journal = current_journal()
-    winner: T = (
-        (await _race(calls))[1]
-        if journal is None
-        else await JournaledCalls(journal).race(calls, _race)
-    )
-    return winner
+    if (journal := current_journal()) is None:
+        return (await _race(calls))[1]
+    return await JournaledCalls(journal).race(calls, _race)
 
 
-async def _race(calls: Sequence[Call[Any]]) -> tuple[int, Any]:
+async def _race(calls: Sequence[Call[T]]) -> tuple[int, T]:
     branches = _Race(calls)
     await branches.run(len(calls))
-    branches.raise_errors()
     return branches.winners[0]
 
 
@@ -110,13 +115,13 @@ def _check_calls(name: str, calls: Sequence[object]) -> None:
         )
 
 
-class _Branches(Wait):
-    # The error goes to the branch that waits, and reaches the caller from there.
+class _Branches(Wait, Generic[T]):
+    # `Deadlock` is raised in the branch that waits, and reaches the caller from there.
     breakable = False
     # A cancelled caller still waits for its branches.
     cancellable = False
 
-    def __init__(self, calls: Sequence[Call[Any]]) -> None:
+    def __init__(self, calls: Sequence[Call[T]]) -> None:
         self._waits: WaitList = {}
         super().__init__(current_wait_node(), self._waits)
         self._unstarted = enumerate(calls)
@@ -131,7 +136,7 @@ class _Branches(Wait):
     def is_over(self) -> bool:
         return not self._running
 
-    def succeeded(self, index: int, value: object) -> None:
+    def succeeded(self, index: int, value: T) -> None:
         raise NotImplementedError
 
     def failed(self, error: BaseException) -> None:
@@ -147,9 +152,11 @@ class _Branches(Wait):
         finally:
             self.end()
         await anyio.lowlevel.checkpoint_if_cancelled()
+        self.raise_errors()
 
     def raise_errors(self) -> None:
-        # An exit is not wrapped, and a deadlock is one however many branches met it.
+        # An exit is never wrapped in a group. A deadlock is raised once, even if several branches
+        # were part of it.
         for error in self.errors:
             if not isinstance(error, Exception):
                 raise error
@@ -169,7 +176,7 @@ class _Branches(Wait):
         self._group.create_task(self._run_branch(wait_node, index, call), context=self._context)
         return True
 
-    async def _run_branch(self, wait_node: WaitNode, index: int, call: Call[Any]) -> None:
+    async def _run_branch(self, wait_node: WaitNode, index: int, call: Call[T]) -> None:
         wait_node.bind()
         try:
             try:
@@ -180,7 +187,8 @@ class _Branches(Wait):
         except BaseException as error:
             if is_cancellation_by_scope(error):
                 raise
-            self.failed(as_crash(error, f"a branch of {wait_node.name}"))
+            self.errors.append(failure := as_crash(error, f"a branch of {wait_node.name}"))
+            self.failed(failure)
         else:
             self.succeeded(index, value)
             self._start_next()
@@ -190,46 +198,45 @@ class _Branches(Wait):
         raise NotImplementedError
 
 
-class _Gather(_Branches):
+class _Gather(_Branches[T]):
     needs_all = True
 
-    def __init__(self, calls: Sequence[Call[Any]]) -> None:
+    def __init__(self, calls: Sequence[Call[T]]) -> None:
         super().__init__(calls)
         self.results: list[Any] = [None] * len(calls)
 
     def describe(self) -> str:
         return f"gathers {len(self._running)} of {len(self.results)} calls"
 
-    def succeeded(self, index: int, value: object) -> None:
+    def succeeded(self, index: int, value: T) -> None:
         self.results[index] = value
 
     def failed(self, error: BaseException) -> None:
-        self.errors.append(error)
         self._group.cancel_scope.cancel()
 
     def _branch_ended(self) -> None:
-        # It has lost no way forward, but those that are left may all be waiting for signals.
+        # A finished branch cannot cause a deadlock here. But all the remaining branches may be
+        # waiting for signals, which pauses the timeout.
         if self.wait_node.loop.signal_waits:
             refresh_pause(self.wait_node)
 
 
-class _Race(_Branches):
-    def __init__(self, calls: Sequence[Call[Any]]) -> None:
+class _Race(_Branches[T]):
+    def __init__(self, calls: Sequence[Call[T]]) -> None:
         super().__init__(calls)
-        self.winners: list[tuple[int, Any]] = []
+        self.winners: list[tuple[int, T]] = []
 
     def describe(self) -> str:
         return f"races {len(self._running)} calls"
 
-    def succeeded(self, index: int, value: object) -> None:
+    def succeeded(self, index: int, value: T) -> None:
         self.winners.append((index, value))
         self._group.cancel_scope.cancel()
 
     def failed(self, error: BaseException) -> None:
-        self.errors.append(error)
-        # If the others are stuck too, it is the same deadlock: it is reported once.
-        hopeless = isinstance(error, Deadlock) and stuck_behind(self.wait_node)
-        if hopeless or not isinstance(error, Exception):
+        # If the other branches are stuck too, they are in the same deadlock. Report it only once.
+        all_stuck = isinstance(error, Deadlock) and stuck_behind(self.wait_node)
+        if all_stuck or not isinstance(error, Exception):
             self._group.cancel_scope.cancel()
 
     def raise_errors(self) -> None:

@@ -1,4 +1,4 @@
-"""The bounded queue between two stages of a pipeline, whose waits the graph can see."""
+"""The bounded queue between two stages of a pipeline. Deadlock detection can see its waits."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ class Drained(Exception):
     """The buffer is closed and empty."""
 
 
-class Side:
-    """The wait nodes that put into a buffer, or those that take from it, and the waits for them."""
+class BufferSide:
+    """The producers or the consumers of a buffer, and the tasks that wait for them."""
 
     def __init__(self, waiting_text: str) -> None:
         self.waiting_text = waiting_text
         self.wait_nodes: dict[WaitNode, None] = {}
         self.complete = False
-        """Until all its wait nodes are known, any task may turn out to be one."""
+        """Whether all nodes are known. Until then any task might join, so no wait is stuck."""
         self.waits: WaitList = {}
 
     def add(self, wait_node: WaitNode) -> None:
@@ -32,40 +32,37 @@ class Side:
     def remove(self, wait_node: WaitNode) -> None:
         del self.wait_nodes[wait_node]
         wait_node.stop_serving(self.waits)
-        self.recheck_wait()
-
-    def recheck_wait(self) -> None:
-        # They all wait for the same wait nodes, so one check covers them.
-        if (wait := self._first_asleep()) is not None:
+        # All waiters wait for the same nodes, so one deadlock check covers every waiter.
+        if (wait := self._first_waiter()) is not None:
             recheck_wait(wait.wait_node)
 
     async def wait(self) -> None:
-        wait = _AwaitingSide(current_wait_node(), self)
+        wait = _BufferWait(current_wait_node(), self)
         try:
             await wait.park()
         except BaseException:
-            self.wake_one()  # It may have been woken before it was cancelled.
+            self.wake_one()  # If this task was woken and then cancelled, pass the wake-up on.
             raise
 
     def wake_one(self) -> bool:
-        if (wait := self._first_asleep()) is not None:
+        if (wait := self._first_waiter()) is not None:
             wait.wake()
         return wait is not None
 
-    def _first_asleep(self) -> Parked | None:
+    def _first_waiter(self) -> Parked | None:
         for wait in self.waits:
             if isinstance(wait, Parked) and not wait.is_over():
                 return wait
         return None
 
 
-class _AwaitingSide(Parked):
+class _BufferWait(Parked):
     __slots__ = ("_side",)
 
-    # Deadlock goes to the user's code in the same cycle.
+    # `Deadlock` is raised in the user's code that is part of the same cycle, not here.
     breakable = False
 
-    def __init__(self, wait_node: WaitNode, side: Side) -> None:
+    def __init__(self, wait_node: WaitNode, side: BufferSide) -> None:
         super().__init__(wait_node, side.waits)
         self._side = side
 
@@ -78,7 +75,7 @@ class _AwaitingSide(Parked):
 
 class Buffer(Generic[T]):
     def __init__(self, capacity: int, when_empty: str, when_full: str) -> None:
-        self.producers, self.consumers = Side(when_empty), Side(when_full)
+        self.producers, self.consumers = BufferSide(when_empty), BufferSide(when_full)
         self.items: deque[T] = deque()
         self._capacity = capacity
         self._closed = False

@@ -1,3 +1,5 @@
+"""The definition of a pipeline. `pipeline_run.py` executes it."""
+
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
@@ -8,7 +10,7 @@ from supervisors.lowlevel import name_of
 from supervisors.utils import check_count
 
 from ..actors import Parent
-from .running import Results, Stage, running
+from .pipeline_run import Results, Stage, run_pipeline
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -16,11 +18,19 @@ Next = TypeVar("Next")
 
 
 class Pipeline(Generic[Item, Value]):
-    """Stages through which items flow, each with its own supervised workers.
+    """A sequence of stages through which items flow. Each stage has its own supervised workers.
 
-    A stage is a tool or an async function of one argument. A plain function runs on the event
-    loop, so it must be quick. `capacity` bounds the buffer before the stage, by default to twice
-    its `workers`. A pipeline is only a plan: it can be run many times.
+    A pipeline is only a definition, so it can be run many times.
+
+    Args:
+        stage: The first stage: a tool or an async function of one argument. A plain function runs
+            on the event loop, so it must be quick.
+        workers: The number of items that the stage processes at once.
+        capacity: The size of the buffer before the stage. The default is twice `workers`.
+        name: The stage's name in paths and failures. The default is the function's name.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid.
     """
 
     @overload
@@ -43,7 +53,7 @@ class Pipeline(Generic[Item, Value]):
     ) -> None: ...
     def __init__(
         self,
-        stage: Callable[[Any], Any],
+        stage: Callable[[Item], object],
         *,
         workers: int = 1,
         capacity: int | None = None,
@@ -77,13 +87,16 @@ class Pipeline(Generic[Item, Value]):
     ) -> Pipeline[Item, Next]: ...
     def then(
         self,
-        stage: Callable[[Any], Any],
+        stage: Callable[[Any], object],
         *,
         workers: int = 1,
         capacity: int | None = None,
         name: str | None = None,
     ) -> Pipeline[Item, Any]:
-        """A longer pipeline, whose last stage takes what this one's returns."""
+        """Return a new pipeline with one more stage, which takes the previous stage's value.
+
+        The arguments and the errors are the same as for `Pipeline`.
+        """
         longer: Pipeline[Item, Any] = Pipeline(stage, workers=workers, capacity=capacity, name=name)
         longer._stages = self._stages + longer._stages
         return longer
@@ -97,11 +110,22 @@ class Pipeline(Generic[Item, Value]):
         name: str | None = None,
         durable: bool = False,
     ) -> AbstractAsyncContextManager[Results[Item, Value]]:
-        """Start the workers under `parent`, and read `items` as fast as results are taken.
+        """Run the pipeline in an `async with` block. Leaving the block cancels the workers.
 
-        Results come as they finish, or with `ordered` in the order of the input. Leaving the
-        block early cancels the workers. A `durable` run stores each result under its `name`, and
-        a later run of that name delivers those without doing their items again.
+        Args:
+            parent: The system, supervisor or actor that supervises the workers.
+            items: The input. It is read only as fast as the results are read.
+            ordered: Deliver results in the order of the input, instead of as they finish.
+            name: The last part of the run's path. By default a name is generated.
+            durable: Store each result under `name`. A later run with the same name delivers the
+                stored results without processing their items again.
+
+        Returns:
+            A context manager that gives an async iterator of `Done` and `Failed` results.
+
+        Raises:
+            TypeError: `parent` or `items` has the wrong type.
+            ValueError: The run is durable, but has no name.
         """
         if not isinstance(parent, Parent):
             raise TypeError(
@@ -111,4 +135,4 @@ class Pipeline(Generic[Item, Value]):
             raise TypeError(f"a pipeline's input must be iterable, not {items!r}")
         if durable and name is None:
             raise ValueError("a durable run needs a name, to find its results by")
-        return running(parent, self._stages, items, ordered, name, durable)
+        return run_pipeline(parent, self._stages, items, ordered, name, durable)

@@ -1,3 +1,5 @@
+"""A pool of identical actors that share one mailbox."""
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -19,10 +21,19 @@ A = TypeVar("A", bound=Actor[Any])
 
 
 class Pool(Generic[A]):
-    """Identical actors behind one ref: the next free worker takes the next message.
+    """Identical actors behind one ref. The next free worker takes the next message.
 
-    Each worker has its own scratchpad and its own restart budget. One that spends it takes the
-    pool down, as a crash to the pool's parent.
+    Each worker has its own scratchpad and its own restart budget. If a worker exceeds its budget,
+    the whole pool fails, and the pool's parent handles that as a crash.
+
+    Args:
+        factory: An actor class, or a function that returns a new actor.
+        workers: The number of actors.
+        budget: How often each worker may be restarted.
+        backoff: The pauses before restarts, or None for no pause.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid.
     """
 
     def __init__(
@@ -48,12 +59,26 @@ class Pool(Generic[A]):
         capacity: int = 1024,
         overflow: Overflow = "wait",
     ) -> Ref[A]:
-        """Start all the workers under `parent`. If this fails or is cancelled, none is left."""
-        above = parent._supervisor_node()
-        inbox = Inbox(runtime_of(above), child_path(above, name, self._stem), capacity, overflow)
-        shutdown, startup = above.policy.shutdown, above.policy.startup
-        pool = _PoolBranch(inbox, attrs.evolve(self._policy, shutdown=shutdown, startup=startup))
-        if await start_or_adopt(above, pool) is not pool:
+        """Start all the workers. If this fails or is cancelled, no worker is left running.
+
+        Args:
+            parent: The system, supervisor or actor that supervises the pool.
+            name: The last part of the pool's path. By default a name is generated.
+            capacity: The number of messages that the shared mailbox holds.
+            overflow: What a send does when the mailbox is full.
+
+        Returns:
+            The ref of the whole pool.
+        """
+        supervisor = parent._supervisor_node()
+        inbox = Inbox(
+            runtime_of(supervisor), child_path(supervisor, name, self._stem), capacity, overflow
+        )
+        shutdown, startup = supervisor.policy.shutdown, supervisor.policy.startup
+        pool = _PoolSupervisor(
+            inbox, attrs.evolve(self._policy, shutdown=shutdown, startup=startup)
+        )
+        if await start_or_adopt(supervisor, pool) is not pool:
             return Ref(inbox.runtime, inbox.path)
         try:
             for number in range(1, self._workers + 1):
@@ -65,20 +90,20 @@ class Pool(Generic[A]):
             with anyio.CancelScope(shield=True):
                 await stop_node(pool)
             raise
-        cluster, is_an_actors = cluster_of(inbox.runtime), _is_below_an_actor(above)
-        if cluster is not None and name is not None and not is_an_actors:
+        cluster = cluster_of(inbox.runtime)
+        if cluster is not None and name is not None and not _is_below_an_actor(supervisor):
             cluster.place_pool(inbox)
             await cluster.settle()
         return Ref(inbox.runtime, inbox.path)
 
 
-def _is_below_an_actor(branch: SupervisorNode) -> bool:
-    while branch.parent is not None:
-        branch = branch.parent
-    return branch is not branch.tree.root
+def _is_below_an_actor(node: SupervisorNode) -> bool:
+    while node.parent is not None:
+        node = node.parent
+    return node is not node.tree.root
 
 
-class _PoolBranch(SupervisorNode):
+class _PoolSupervisor(SupervisorNode):
     def __init__(self, inbox: Inbox, policy: Policy) -> None:
         super().__init__(inbox.runtime, inbox.path, policy)
         self._inbox = inbox

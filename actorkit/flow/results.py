@@ -1,4 +1,4 @@
-"""What comes out of a pipeline."""
+"""The results of a pipeline, and its progress."""
 
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 @attrs.frozen
 class Done(Generic[Item, Value]):
-    """`item` went through every stage, and the last returned `value`."""
+    """A successful result: `item` passed through every stage, and the last returned `value`."""
 
     item: Item
     value: Value
@@ -18,7 +18,7 @@ class Done(Generic[Item, Value]):
 
 @attrs.frozen
 class Failed(Generic[Item]):
-    """The stage named `stage` raised `error` for `item`, which went no further."""
+    """A failed result: the stage named `stage` raised `error` for `item`. No later stage ran."""
 
     item: Item
     stage: str

@@ -1,14 +1,17 @@
+"""Publish and subscribe between actors, on one node or across a cluster."""
+
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 from anyio.lowlevel import checkpoint
 
 from mailboxes import MailboxFull
 
 from ..base import ActorStopped, Deadlock, stored_as
+from ..codec import Json
 from ..core import (
     LOCAL_ROUTE,
     Inbox,
@@ -27,46 +30,73 @@ from .branches import gather
 A = TypeVar("A")
 E = TypeVar("E")
 
-_Subscription = tuple[Ref[Any], Callable[..., Any]]
+_Subscription = tuple[Ref[Any], Callable[..., Awaitable[object]]]
+
+
+class _Broadcast(TypedDict):
+    """An event for the other nodes. `told` has the paths and methods that the publisher tells."""
+
+    id: str
+    told: list[list[str]]
+    event: Json
 
 
 class Topic(Generic[E]):
-    """Tells each event of one type to every subscribed actor, each with its own copy.
+    """Sends each published event to every subscribed actor. Each actor gets its own copy.
 
-    A full subscriber follows its own overflow policy, and does not keep the event from the others.
+    A subscriber whose mailbox is full follows its own overflow policy, and does not delay the event
+    for other subscribers.
+
+    Args:
+        type: The type of the events.
+        name: The name in errors. In a cluster, a named topic reaches the subscribers of all nodes.
     """
 
     def __init__(self, type: type[E], *, name: str | None = None) -> None:
         self.name = name or getattr(type, "__name__", str(type))
         self._type, self._is_named = type, name is not None
         self._subscriptions: dict[_Subscription, Inbox | None] = {}
-        """None for a family's member, whose subscription lasts while it sleeps."""
+        """The inbox is None for a remote actor or a family member.
+
+        A member stays subscribed while it is passivated, when it has no inbox.
+        """
         self._prune_at = 64
 
     def __repr__(self) -> str:
         return f"<Topic {self.name}: {len(self._subscriptions)} subscriptions>"
 
     def subscribe(self, ref: Ref[A], method: Callable[[A, E], Awaitable[object]]) -> None:
-        """Tell `method` of `ref` each event, until its actor stops. Twice is the same as once."""
+        """Send each later event to an actor, until it stops. Subscribing again changes nothing.
+
+        Args:
+            ref: The actor.
+            method: A `@handler` of the actor's class that takes the event as its one argument.
+        """
         inbox = None
         if (cluster := cluster_of(ref._runtime)) is not None and self._is_named:
-            cluster.listen(self.name, self._take_from_afar)
+            cluster.listen(self.name, self._receive_broadcast)
         if not ref._router.activator.manages(ref.path) and ref._route is LOCAL_ROUTE:
-            inbox, _ = _compose(ref, method, None)  # Refuses a wrong method before the first event.
+            # Making a message now rejects an invalid method before the first event.
+            inbox, _ = _make_message(ref, method, None)
         if len(self._subscriptions) >= self._prune_at:
             self._prune()
             self._prune_at = 2 * len(self._subscriptions) + 64
         self._subscriptions[ref, method] = inbox
 
     def unsubscribe(self, ref: Ref[Any]) -> None:
+        """Remove all of the actor's subscriptions to this topic."""
         self._subscriptions = {
             key: inbox for key, inbox in self._subscriptions.items() if key[0] != ref
         }
 
     async def publish(self, event: E) -> None:
-        """Return once every mailbox has the event, or has dropped or refused it.
+        """Send the event, and return once every mailbox has accepted, dropped or refused it.
 
-        If this is cancelled while it waits for room, only the full subscribers miss the event.
+        If the call is cancelled while it waits for room, only the full subscribers miss the event.
+
+        Raises:
+            TypeError: The event does not have the topic's type.
+            Deadlock: A full subscriber is waiting, directly or not, for the caller.
         """
         if not has_shallow_type(event, self._type):
             raise TypeError(f"the topic {self.name} cannot carry a {type(event).__name__}")
@@ -81,7 +111,7 @@ class Topic(Generic[E]):
             for ref, method in self._subscriptions
             if router_of(runtime).route_to(ref.path) is not LOCAL_ROUTE
         ]
-        data = {
+        data: _Broadcast = {
             "id": id,
             "told": told,
             "event": storage_for(runtime, "").codec.encode(event, self._type, self.name),
@@ -92,7 +122,7 @@ class Topic(Generic[E]):
             cluster.broadcast(self.name, data)
         await self._tell_all(event, id, ())
 
-    async def _take_from_afar(self, data: Any) -> None:
+    async def _receive_broadcast(self, data: _Broadcast) -> None:
         runtime = current_runtime.get()
         assert runtime is not None
         self._prune()
@@ -100,25 +130,25 @@ class Topic(Generic[E]):
         await self._tell_all(event, str(data["id"]), data["told"])
 
     async def _tell_all(self, event: E, id: str | None, told: Sequence[list[str]]) -> None:
-        """Every node may have subscribed the same durable actor, which the `id` makes one."""
-        waiting: list[Callable[[], Awaitable[Exception | None]]] = []
-        for (ref, method), known in self._subscriptions.items():
+        """Several nodes may have subscribed the same durable actor, so `id` removes duplicates."""
+        slow_sends: list[Callable[[], Awaitable[Exception | None]]] = []
+        for (ref, method), cached_inbox in self._subscriptions.items():
             if id is not None:
                 if ref._runtime is not current_runtime.get() or [ref.path, method.__name__] in told:
                     continue
                 if ref._is_placed():
                     ref = ref.options(message_id=f"{id} {method.__name__}")
-            if known is None or known.durable or is_recorded():
-                waiting.append(partial(_tell_in_its_own_time, ref, method, event))
+            if cached_inbox is None or cached_inbox.durable or is_recorded():
+                slow_sends.append(partial(_tell_through_ref, ref, method, event))
                 continue
-            inbox, message = _compose(ref, method, event)
+            inbox, message = _make_message(ref, method, event)
             try:
                 if not inbox.send_nowait(message):
-                    waiting.append(partial(_send_when_there_is_room, inbox, message))
+                    slow_sends.append(partial(_send_when_room, inbox, message))
             except MailboxFull as error:
                 inbox.undeliverable(message, error.with_traceback(None))
-        if waiting:
-            for failure in await gather(*waiting):
+        if slow_sends:
+            for failure in await gather(*slow_sends):
                 if failure is not None:
                     raise failure
 
@@ -130,14 +160,14 @@ class Topic(Generic[E]):
         }
 
 
-def _compose(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Message]:
+def _make_message(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Message]:
     inbox = ref._find()
     return inbox, inbox.make_message("handler", method, (event,), {}, ref._options)
 
 
 @stored_as("_send_when_there_is_room")
-async def _send_when_there_is_room(inbox: Inbox, message: Message) -> Deadlock | None:
-    """Raises nothing, which would cost the other slow subscribers their event."""
+async def _send_when_room(inbox: Inbox, message: Message) -> Deadlock | None:
+    """Return the error, since raising it would cancel the sends to other slow subscribers."""
     try:
         await inbox.send(message)
     except (ActorStopped, Deadlock) as error:
@@ -147,7 +177,9 @@ async def _send_when_there_is_room(inbox: Inbox, message: Message) -> Deadlock |
 
 
 @stored_as("_tell_in_its_own_time")
-async def _tell_in_its_own_time(ref: Ref[Any], method: Any, event: object) -> Exception | None:
+async def _tell_through_ref(
+    ref: Ref[Any], method: Callable[..., Awaitable[object]], event: object
+) -> Exception | None:
     try:
         await ref.tell(method, event)
     except Exception as error:

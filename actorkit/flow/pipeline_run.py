@@ -1,4 +1,4 @@
-"""One run of a pipeline: a feeder, the workers of each stage, and the reader of the results."""
+"""One run of a pipeline: the task that reads the input, the workers, and the result iterator."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Iterable,
     Sequence,
@@ -14,7 +15,7 @@ from collections.abc import (
 )
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import anyio
 import attrs
@@ -30,49 +31,45 @@ from ..durable import storage_for
 from ..waitgraph import WaitNode, current_wait_node
 from .buffer import Buffer, Drained
 from .results import Done, Failed, Progress, Result
-
-if TYPE_CHECKING:
-    from .resuming import Ledger
+from .stored_results import StoredResults
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-# An item's place in the input, and what has become of it so far.
-Parcel = tuple[int, Result]
+# An item's position in the input, and its result from the stages so far.
+NumberedResult = tuple[int, Result]
 
 
 @attrs.frozen
 class Stage:
-    function: Callable[[Any], Any]
+    function: Callable[[Any], object]
     name: str
     workers: int
     capacity: int
 
 
 @asynccontextmanager
-async def running(
+async def run_pipeline(
     parent: Parent,
     stages: Sequence[Stage],
-    items: Iterable[Any] | AsyncIterable[Any],
+    items: Iterable[Item] | AsyncIterable[Item],
     ordered: bool,
     name: str | None,
     durable: bool,
-) -> AsyncIterator[Results[Any, Any]]:
-    above = parent._supervisor_node()
-    run = _PipelineRun(above, child_path(above, name, "pipeline"), stages, items)
-    storage = storage_for(runtime_of(above), "a durable run") if durable else None
-    await start_child(above, run)
+) -> AsyncIterator[Results[Item, Any]]:
+    supervisor = parent._supervisor_node()
+    run = _PipelineRun(supervisor, child_path(supervisor, name, "pipeline"), stages, items)
+    storage = storage_for(runtime_of(supervisor), "a durable run") if durable else None
+    await start_child(supervisor, run)
     try:
         if storage is not None:
-            from .resuming import Ledger  # cattrs is slow to import.
-
             storage.running.add(run.path)
-            run.ledger = Ledger(storage, run.path, stages[-1].function)
-            await run.ledger.open()
+            run.stored_results = StoredResults(storage, run.path, stages[-1].function)
+            await run.stored_results.open()
         await run.start_workers()
         yield Results(run, ordered)
     finally:
-        run.read_by(None)
+        run.set_reader(None)
         with anyio.CancelScope(shield=True):
             await stop_node(run)
         if storage is not None:
@@ -80,17 +77,17 @@ async def running(
 
 
 class _PipelineRun(SupervisorNode):
-    """The supervisor of the workers. It is temporary, as half-read input cannot be read again."""
+    """Supervises the workers. It never restarts, since the input cannot be read a second time."""
 
     def __init__(
         self,
-        above: SupervisorNode,
+        supervisor: SupervisorNode,
         path: str,
         stages: Sequence[Stage],
-        items: Iterable[Any] | AsyncIterable[Any],
+        items: Iterable[object] | AsyncIterable[object],
     ) -> None:
-        policy = above.policy.for_subtree(together=True)
-        super().__init__(above.tree, path, policy, "temporary")
+        policy = supervisor.policy.for_subtree(together=True)
+        super().__init__(supervisor.tree, path, policy, "temporary")
         self._stages, self._items = stages, items
         self._turn = current_turn.get()
         self.total = (
@@ -98,34 +95,35 @@ class _PipelineRun(SupervisorNode):
             if isinstance(items, Sized) and not isinstance(items, AsyncIterable)
             else None
         )
-        self.ledger: Ledger | None = None
-        self.fed_all = False
+        self.stored_results: StoredResults | None = None
+        self.input_ended = False
         self.input_error: Exception | None = None
-        self.ended_badly = False
+        self.input_failed = False
         self._buffers = [
-            Buffer[Parcel](
+            Buffer[NumberedResult](
                 stage.capacity, "waits for an item", f"waits for room before {stage.name}"
             )
             for stage in stages
         ]
-        self.output = Buffer[Parcel](
+        self.output = Buffer[NumberedResult](
             stages[-1].capacity, f"reads the results of {path}", "waits for the results to be read"
         )
         self._buffers.append(self.output)
-        # Each item holds a place here until it is read, which bounds those that wait for order.
+        # Each item holds a place here until its result is read. In an ordered run, this limits the
+        # number of results that wait for an earlier result.
         places = sum(stage.workers + stage.capacity for stage in stages) + stages[-1].capacity
         self.in_flight = Buffer[None](places, "", "waits for the results to be read")
         self._reader: WaitNode | None = None
 
     async def start_workers(self) -> None:
-        await self._start("input", self._feed, None, self._buffers[0])
+        await self._start_worker("input", self._feed, None, self._buffers[0])
         for number, stage in enumerate(self._stages):
             source, target = self._buffers[number : number + 2]
             stem = stage.name.replace("/", "-")
             if [other.name for other in self._stages].count(stage.name) > 1:
                 stem += f"-{number + 1}"
             for worker in range(1, stage.workers + 1):
-                await self._start(
+                await self._start_worker(
                     f"{stem}-{worker}",
                     partial(self._serve_stage, stage, source, target),
                     source,
@@ -137,7 +135,7 @@ class _PipelineRun(SupervisorNode):
             if not buffer.producers.wait_nodes:
                 buffer.close()
 
-    def read_by(self, wait_node: WaitNode | None) -> None:
+    def set_reader(self, wait_node: WaitNode | None) -> None:
         if wait_node is not self._reader:
             for side in (self.output.consumers, self.in_flight.consumers):
                 if wait_node is not None:
@@ -150,15 +148,15 @@ class _PipelineRun(SupervisorNode):
         super().on_terminating()
         self.output.close()
 
-    async def _start(
+    async def _start_worker(
         self,
         name: str,
-        work: Callable[[], Any],
-        source: Buffer[Parcel] | None,
-        target: Buffer[Parcel],
+        work: Callable[[], Awaitable[None]],
+        source: Buffer[NumberedResult] | None,
+        target: Buffer[NumberedResult],
     ) -> None:
         async def worker() -> None:
-            current_turn.set(self._turn)  # Its tools have the priority and trace of that turn.
+            current_turn.set(self._turn)  # Tools get the starting turn's priority and trace.
             await work()
             if len(target.producers.wait_nodes) == 1 and target.producers.complete:
                 target.close()
@@ -173,23 +171,25 @@ class _PipelineRun(SupervisorNode):
     async def _feed(self) -> None:
         count = 0
         try:
-            async with aclosing(_one_by_one(self._items)) as items:
-                with until_stopped():  # So that the input's own clean-up can await.
+            async with aclosing(_iterate(self._items)) as items:
+                with until_stopped():  # This lets the input's own clean-up code await.
                     await self.in_flight.put(None)
                     async for item in items:
-                        if self.ledger and (result := await self.ledger.recall(count, item)):
+                        if self.stored_results and (
+                            result := await self.stored_results.find(count, item)
+                        ):
                             await self.output.put((count, result))
                         else:
                             await self._buffers[0].put((count, Done(item, item)))
                         count += 1
                         await self.in_flight.put(None)
-                    self.total, self.fed_all = count, True
+                    self.total, self.input_ended = count, True
         except BaseException as error:
-            self.input_error, self.ended_badly = _as_failure(error, "the input"), True
-            self.total, self.fed_all = count, True
+            self.input_error, self.input_failed = _as_failure(error, "the input"), True
+            self.total, self.input_ended = count, True
 
     async def _serve_stage(
-        self, stage: Stage, source: Buffer[Parcel], target: Buffer[Parcel]
+        self, stage: Stage, source: Buffer[NumberedResult], target: Buffer[NumberedResult]
     ) -> None:
         while True:
             try:
@@ -198,12 +198,12 @@ class _PipelineRun(SupervisorNode):
                 return
             if isinstance(result, Done):
                 result = await _apply(stage, result)
-            if self.ledger and target is self.output:
-                result = await self.ledger.keep(number, result, stage.name)
+            if self.stored_results and target is self.output:
+                result = await self.stored_results.save(number, result, stage.name)
             await target.put((number, result))
 
 
-async def _apply(stage: Stage, so_far: Done[Any, Any]) -> Result:
+async def _apply(stage: Stage, so_far: Done[Item, Value]) -> Result:
     try:
         value = stage.function(so_far.value)
         return Done(so_far.item, await value if inspect.isawaitable(value) else value)
@@ -212,14 +212,14 @@ async def _apply(stage: Stage, so_far: Done[Any, Any]) -> Result:
 
 
 def _as_failure(error: BaseException, who: str) -> Exception:
-    """Raises what is no failure of the user's code: a cancellation, an exit, Ctrl-C."""
+    """Return the error of the user's code. Raise a cancellation, an exit or Ctrl-C instead."""
     failure = error if is_cancellation_by_scope(error) else as_crash(error, who)
     if not isinstance(failure, Exception):
         raise failure
     return failure
 
 
-async def _one_by_one(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
+async def _iterate(items: Iterable[Item] | AsyncIterable[Item]) -> AsyncGenerator[Item, None]:
     if not isinstance(items, AsyncIterable):
         for item in items:
             yield item
@@ -235,13 +235,13 @@ async def _one_by_one(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerat
 class Results(Generic[Item, Value]):
     """An async iterator over the `Done` and `Failed` results of one run.
 
-    An error of the input itself is raised after the results of the items before it.
+    If the input raises an error, that error is raised after the results of the earlier items.
     """
 
     def __init__(self, run: _PipelineRun, ordered: bool) -> None:
         self._run = run
         self._ordered = ordered
-        self._early: dict[int, Result] = {}
+        self._out_of_order: dict[int, Result] = {}
         self._done = self._failed = 0
         self._reading = False
 
@@ -263,25 +263,25 @@ class Results(Generic[Item, Value]):
 
     async def _next(self) -> Result:
         run, position = self._run, self._done + self._failed
-        run.read_by(wait_node := current_wait_node())
-        if position % 16 == 0:  # Yielding for each result would make the stages move in step.
+        run.set_reader(wait_node := current_wait_node())
+        if position % 16 == 0:  # A yield for every result would force the stages into lockstep.
             await wait_node.loop.checkpoint()
         try:
-            number, result = position, self._early.pop(position, None)
+            number, result = position, self._out_of_order.pop(position, None)
             while result is None or (self._ordered and number != position):
                 if result is not None:
-                    self._early[number] = result
+                    self._out_of_order[number] = result
                 number, result = await run.output.get()
         except Drained:
-            if run.terminating and not (run.fed_all and position == run.total):
+            if run.terminating and not (run.input_ended and position == run.total):
                 raise ActorStopped(f"{run.path} was stopped before its end", run.path) from None
             error, run.input_error = run.input_error, None
             if error is None:
-                if run.ledger and not run.ended_badly:
-                    run.ledger.finish()
+                if run.stored_results and not run.input_failed:
+                    run.stored_results.finish()
                 raise StopAsyncIteration from None
             raise error from error.__cause__
-        await run.in_flight.get()  # It holds this item's place, so this does not wait.
+        await run.in_flight.get()  # This never waits, because the item holds a place there.
         if isinstance(result, Done):
             self._done += 1
         else:
