@@ -1,30 +1,56 @@
-"""Actors whose mailboxes, turns and scratchpads are in a store. It is a plug-in to the core."""
+"""Durable actors, whose mailboxes, turns and scratchpads are kept in a store.
 
-from .commit_condition import StoredCommitCondition as StoredCommitCondition
+This folder is a plug-in to `actorkit.core`. `plugin` connects a store to a system, and `storage`
+holds that connection. A durable actor replaces three parts of a plain actor:
+
+- `DurableInbox` (`inbox`) accepts messages. It gives each message a `StoredMessage`, which tracks
+  the message's writes and askers. `message_records` defines the stored form.
+- `StoreCommitter` (`committer`) ends each turn with one transaction. The transaction deletes the
+  message and its journal, and stores the reply and the scratchpad (`stored_scratchpad`).
+- `DurableActorCell` (`cell`) reads the actor's records at its first start, and queues the
+  unfinished messages again.
+
+A turn that was cut off runs again from its first line, and `actorkit.journal` keeps it from
+repeating its calls. `crash_loop` gives up on a message that keeps killing the process. A failed
+message that nobody waits for goes to `dead_letters`.
+
+The other modules build on these parts:
+
+- `family` and `passivation` keep only the busy members of a family in memory, and `member_keys`
+  lists all the members.
+- `signals` stores signals, and `external_requests` delivers what other processes leave in the
+  store.
+- `eraser` deletes the records of a path, and `purger` deletes the records of a person.
+- `system_records` lets higher folders store their own records, and `transport` says what this
+  folder needs from a cluster.
+"""
+
+from .committer import StoredCommitCondition as StoredCommitCondition
 from .dead_letters import DeadLetterStore as DeadLetterStore, letter_record as letter_record
-from .erasing import Eraser as Eraser
-from .erasures import Erasures as Erasures
+from .eraser import Eraser as Eraser
 from .family import Families as Families, FamilySupervisor as FamilySupervisor
 from .inbox import DurableInbox as DurableInbox
 from .member_keys import MemberKeys as MemberKeys
-from .member_names import member_key as member_key, member_name as member_name
 from .message_records import (
     MessageRecord as MessageRecord,
     check_options as check_options,
     message_from as message_from,
     record_of_message as record_of_message,
 )
+from .paths import member_key as member_key, member_name as member_name
 from .plugin import (
     open_storage as open_storage,
     spawn_durable as spawn_durable,
     start_family as start_family,
 )
-from .purging import Purger as Purger, signatures_in as signatures_in
-from .revising import PAGE_SIZE as PAGE_SIZE, revise as revise
+from .purger import Purger as Purger, signatures_in as signatures_in
 from .signals import signal_key as signal_key
 from .storage import (
+    PAGE_SIZE as PAGE_SIZE,
+    Erasures as Erasures,
     Storage as Storage,
     cluster_of as cluster_of,
+    revise as revise,
     storage_for as storage_for,
     storage_of as storage_of,
 )

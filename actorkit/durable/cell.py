@@ -1,4 +1,4 @@
-"""A durable actor as a child of a supervisor. Its first incarnation begins by reading the store."""
+"""The supervised node of a durable actor. Its first incarnation loads the actor from the store."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from ..codec import Json
 from ..core import ActorCell, ActorClassInfo, Checkpoints, Factory, scratchpad_type_of
 from ..store import Record, kinds
 from .committer import StoreCommitter
+from .external_requests import ExternalRequests
 from .inbox import DurableInbox
-from .member_names import member_key
 from .message_records import MessageRecord, message_from
-from .requests import Requests
+from .paths import member_key
 from .signals import StoredSignal, signal_key
 from .stored_message import StoredMessage
 from .stored_scratchpad import StoredScratchpad
@@ -54,7 +54,8 @@ class DurableActorCell(ActorCell):
     def on_terminated(self) -> None:
         super().on_terminated()
         inbox = self.inbox
-        if self.parent is not None:  # A child that was refused for its name never had the path.
+        # A child that was refused because its name was taken never owned the path.
+        if self.parent is not None:
             inbox.storage.running.discard(self.path)
         if inbox.family is not None:
             inbox.family.member_terminated(inbox)
@@ -79,11 +80,12 @@ class DurableActorCell(ActorCell):
         committer.has_unsaved_checkpoint |= self.turn_loop.actor._actorkit_class_info.has_lifespan
         # A member that is only queried must leave nothing in the store.
         if committer.has_unsaved_checkpoint and self.inbox.family is None:
-            with suppress(StoreError, DataError):  # Its next turn tries again, and reports it.
+            # The next turn tries again, and reports the error.
+            with suppress(StoreError, DataError):
                 await committer.save_checkpoint()
 
     async def _load(self) -> None:
-        """Nothing is changed, in memory or in the store, until every record has been decoded."""
+        """Load the actor. Nothing changes, in memory or in the store, until all records decode."""
         inbox, storage = self.inbox, self.inbox.storage
         await storage.writer.settled()
         records = await storage.session.read(self.path, kinds.OF_AN_ACTOR)
@@ -101,45 +103,51 @@ class DurableActorCell(ActorCell):
 
         for signal in signals:
             inbox.signals.keep(*signal)
-        self._queue([inbox.open_stored_message(*message) for message in messages], steps)
+        self._queue_recovered([inbox.open_stored_message(*message) for message in messages], steps)
         self._open_inbox()
         if inbox.family is not None:
             inbox.family.member_opened(inbox)
-        # A signal that was left in time must arrive before a re-run finds that its wait timed out.
-        await inbox.runtime.service(Requests).deliver_to(inbox)
+        # Deliver waiting signals now, before a resumed turn finds that its wait has timed out.
+        await inbox.runtime.service(ExternalRequests).deliver_to(inbox)
 
     def _load_scratchpad(self, records: Sequence[Record]) -> None:
         actor, committer = self.turn_loop.actor, self.inbox.committer
-        kind, version = scratchpad_type_of(actor), actor._actorkit_class_info.version
-        stored = StoredScratchpad(self.inbox.storage.codec, self.path, kind, version)
+        scratchpad_type, version = scratchpad_type_of(actor), actor._actorkit_class_info.version
+        stored = StoredScratchpad(self.inbox.storage.codec, self.path, scratchpad_type, version)
         committer.stored_scratchpad = stored
         if (loaded := stored.load(records, actor.upgrade)) is not None:
             actor.scratchpad = loaded.scratchpad
         self.turn_loop.checkpoints = Checkpoints(self.path, actor.scratchpad, stored.id)
-        if loaded is None or loaded.is_new:
-            stored.amendment(actor.scratchpad)  # This raises now if no turn could commit it.
+        if loaded is None or loaded.differs_from_store:
+            stored.amend_checkpoint(actor.scratchpad)  # This raises now if no turn could commit it.
             committer.has_unsaved_checkpoint = True
 
-    def _queue(self, messages: list[StoredMessage], steps: list[tuple[str, Json]]) -> None:
+    def _queue_recovered(
+        self, messages: list[StoredMessage], steps: list[tuple[str, Json]]
+    ) -> None:
         by_turn = {each.turn: each for each in messages}
         for key, data in steps:
             turn, _, id = key.partition("/")
             if turn in by_turn:
                 by_turn[turn].journal.restore(id, data, written=True)
-        delayed = sorted((each for each in messages if each.record.due is not None), key=_arrival)
+        delayed = sorted(
+            (each for each in messages if each.record.due is not None), key=_arrival_time
+        )
         others = (each for each in messages if each.record.due is None)
-        for stored in heapq.merge(others, delayed, key=_arrival):
+        for stored in heapq.merge(others, delayed, key=_arrival_time):
             stored.first_write = stored.last_write
             self.inbox.queue_again(stored.message, first=stored.has_begun())
         head = next(self.inbox.mailbox.queued(), None)
         for stored in messages:
-            is_old = not self.inbox.storage.is_from_this_system(stored.key)
-            stored.is_suspect = is_old and (stored.message is head or bool(stored.record.deaths))
+            is_from_earlier_system = not self.inbox.storage.is_from_this_system(stored.key)
+            stored.is_suspect = is_from_earlier_system and (
+                stored.message is head or bool(stored.record.deaths)
+            )
 
 
 def _parsed(records: Sequence[Record], kind: str) -> list[tuple[str, Json]]:
     return [(record.key, kinds.parse(record)) for record in records if record.kind == kind]
 
 
-def _arrival(stored: StoredMessage) -> float:
+def _arrival_time(stored: StoredMessage) -> float:
     return stored.record.due or stored.record.time

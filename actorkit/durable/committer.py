@@ -1,8 +1,19 @@
-"""The committer of a durable actor. However a turn ends, the store learns it before the asker."""
+"""Makes the outcome of a durable turn final. The outcome is stored before any asker receives it.
+
+The turn loop calls `begin` and `run`, and then either `commit`, or `abort` and `finish_abort`. A
+turn ends in one of four ways:
+
+- It succeeds. One transaction deletes the message, and stores the reply and the scratchpad.
+- It fails. One transaction deletes the message, and stores the error and perhaps a dead letter.
+- The actor is stopped. The message stays in the store, and runs first at the next start.
+- It is *held back*, because the store fails or has data that this code cannot read. The message is
+  not at fault, so it is kept for a later run.
+"""
 
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -19,6 +30,7 @@ from ..codec import Arguments, Json, chunk_type, dumps, encode_error, result_typ
 from ..core import (
     Alarm,
     Checkpoint,
+    CommitCondition,
     ExternalCommitter,
     Failure,
     Message,
@@ -31,10 +43,9 @@ from ..core import (
     unknown_checkpoint,
 )
 from ..journal import Journal, Step
-from ..store import Change, Conflict, Record, Rejected, kinds
+from ..store import Change, Conflict, Expect, Record, Rejected, kinds
 from ..values import ATOMS, isolate
 from . import crash_loop, signals
-from .commit_condition import StoredCommitCondition
 from .dead_letters import dead_letter_for
 from .inbox import DurableInbox
 from .message_records import ReplyRecord
@@ -44,14 +55,25 @@ from .stored_scratchpad import StoredScratchpad
 
 T = TypeVar("T")
 
-_WHILE_THE_STORE_FAILS = Backoff(initial=0.05, maximum=2)
+_STORE_BACKOFF = Backoff(initial=0.05, maximum=2)
 _STOP_CHECK_INTERVAL = 0.05
 # For how long an interrupted turn may go on with its own code after its last recorded result.
-_AFTER_CATCHING_UP = 1.0
+_GRACE_AFTER_CATCHING_UP = 1.0
+
+
+class StoredCommitCondition(CommitCondition):
+    """A condition that the store checks in the transaction that commits a turn."""
+
+    @abstractmethod
+    def condition(self) -> Expect: ...
+
+    @abstractmethod
+    def lose(self) -> None:
+        """Called when the store has refused a commit that carried the condition."""
 
 
 class StoreCommitter(ExternalCommitter):
-    """It is also the `TurnControl` of its turns' journals, which documents those methods."""
+    """It also implements the journal's `TurnControl`, where those methods are documented."""
 
     __slots__ = (
         "inbox",
@@ -60,11 +82,11 @@ class StoreCommitter(ExternalCommitter):
         "wake_times",
         "running",
         "_aborted",
-        "_is_decided",
+        "_is_outcome_decided",
         "_held_back_by",
-        "_failures",
+        "_held_back_in_a_row",
         "_is_backing_off",
-        "_catching_up",
+        "_catch_up_timer",
     )
 
     stored_scratchpad: StoredScratchpad
@@ -74,19 +96,18 @@ class StoreCommitter(ExternalCommitter):
         assert isinstance(turn_loop.inbox, DurableInbox)
         self.inbox, turn_loop.inbox.committer = turn_loop.inbox, self
         self.has_unsaved_checkpoint = False
-        """The latest checkpoint is the first, or the lifespan has changed it."""
+        """The latest checkpoint is not stored yet: it is new, or the lifespan has changed it."""
         self.wake_times: dict[Step, float | None] = {}
-        """When each `wait_for` times out. None means that the actor must stay in memory for it."""
+        """When each `wait_for` times out, or None if the actor must stay in memory for the wait."""
         self.running: StoredMessage | None = None
         self._aborted: tuple[Failure, BaseException] | None = None
         """How the turn failed, between `abort` and `finish_abort`."""
-        self._is_decided = False
+        self._is_outcome_decided = False
         """The turn's outcome is being written, so an interruption comes too late."""
         self._held_back_by: StoreError | DataError | None = None
-        self._failures = 0
-        """How many turns in a row have been held back."""
+        self._held_back_in_a_row = 0
         self._is_backing_off = False
-        self._catching_up: Alarm | None = None
+        self._catch_up_timer: Alarm | None = None
 
     @property
     def effect_log(self) -> Journal | None:
@@ -98,15 +119,15 @@ class StoreCommitter(ExternalCommitter):
         if self._is_backing_off and not self.turn_loop.ending:
             random = self.inbox.runtime.random
             try:
-                await anyio.sleep(backoff_seconds(_WHILE_THE_STORE_FAILS, self._failures, random))
+                await anyio.sleep(backoff_seconds(_STORE_BACKOFF, self._held_back_in_a_row, random))
             finally:
                 self._is_backing_off = False
 
     def on_idle(self) -> None:
-        self.inbox.may_be_idle()
+        self.inbox.update_idle_state()
 
     async def begin(self, message: Message) -> Arguments | None:
-        stored, inbox = _stored(message), self.inbox
+        stored, inbox = _stored_message_of(message), self.inbox
         if inbox.family is not None:
             inbox.family.mark_busy(inbox)
         inbox.store_waiting_asks()
@@ -115,16 +136,17 @@ class StoreCommitter(ExternalCommitter):
             return None
         arguments = message.args, message.kwargs
         if message.kwargs or not ATOMS.issuperset(map(type, message.args)):
-            return isolate(arguments)  # The handler may change them, and then run again.
+            # The handler may change its arguments, and a later run needs the originals.
+            return isolate(arguments)
         return arguments
 
     async def _prepare(self, stored: StoredMessage) -> bool:
-        """Make the writes that must precede the turn. Returns whether the turn may run."""
+        """Make the writes that must precede the turn, and return whether the turn may run."""
         if stored.first_write is not None:
             await stored.first_write.ended()
         if self.inbox.is_orphaned(stored):
             stored.mark_interrupted()
-        if stored.is_interrupted and not (stored.known_failure or stored.keeps_recorded_work()):
+        if stored.is_interrupted and not (stored.known_failure or stored.must_catch_up()):
             stored.known_failure = "interrupted", self.inbox.interrupted_before(stored.message)
         if stored.is_refused or stored.known_failure is not None:
             return False
@@ -132,50 +154,52 @@ class StoreCommitter(ExternalCommitter):
             if self.has_unsaved_checkpoint:
                 await self.save_checkpoint()
             if stored.is_suspect:
-                await crash_loop.count_death(stored)
+                await crash_loop.count_crash(stored)
             elif stored.record.turn is not None and not stored.record.cut:
-                stored.record.cut = True  # A dead letter's old steps cannot show that it began.
+                # A retried dead letter already has steps, so steps do not show that it has begun.
+                stored.record.cut = True
                 await stored.rewrite().wait()
         except (StoreError, DataError) as error:
             self.hold_back(error)
         return stored.known_failure is None and not self.turn_loop.is_cancelled()
 
     async def run(self, message: Message, handler_call: Awaitable[T]) -> T:
-        self.running = stored = _stored(message)
+        self.running = stored = _stored_message_of(message)
         try:
             stored.begin_run()
             if stored.has_steps():
-                signals.reserve(stored.journal)
+                signals.retake_signals(stored.journal)
                 if stored.is_interrupted:
                     self.limit_catching_up()
             result = await handler_call
             if stored.has_steps():
-                stored.journal.divergence.check_at_the_end()
+                stored.journal.divergence.check_at_end_of_turn()
             return result
         except BaseException as error:
             if self.is_held_back() and isinstance(error, Exception):
-                await checkpoint_if_cancelled()  # The store's failure is not the actor's crash.
+                # A failure of the store must not count as a crash of the actor.
+                await checkpoint_if_cancelled()
             await self.cancel_if_caused_by_stop(error)
             raise
         finally:
             self.running = None
-            if self._catching_up is not None:
-                self.inbox.runtime.timers.cancel(self._catching_up)
-                self._catching_up = None
+            if self._catch_up_timer is not None:
+                self.inbox.runtime.timers.cancel(self._catch_up_timer)
+                self._catch_up_timer = None
                 self._interrupt_now()
 
     async def commit(self, message: Message, result: object) -> bool:
         if self.turn_loop.is_cancelled():
             return False
-        stored, handler, reply = _stored(message), message.handler, None
+        stored, handler, reply = _stored_message_of(message), message.handler, None
         if stored.id is not None and handler.kind == "stream":
-            reply = stored.reply(value=None)
+            reply = stored.reply_record(value=None)
         elif stored.id is not None:
             title = f"{self.inbox.path}: the reply of {handler.name}"
             value = self.inbox.storage.codec.encode(result, result_type(handler.function), title)
-            reply = stored.reply(value=value)
+            reply = stored.reply_record(value=value)
         try:
-            await self._write_outcome(stored, reply, [], keep=True)
+            await self._write_outcome(stored, reply, [], save_scratchpad=True)
         except StoreError as error:
             self._held_back_by = error
             return False
@@ -183,12 +207,17 @@ class StoreCommitter(ExternalCommitter):
         return True
 
     async def _write_outcome(
-        self, stored: StoredMessage, reply: ReplyRecord | None, changes: list[Change], *, keep: bool
+        self,
+        stored: StoredMessage,
+        reply: ReplyRecord | None,
+        changes: list[Change],
+        *,
+        save_scratchpad: bool,
     ) -> None:
-        """One transaction deletes the message, and has the reply and, if `keep`, the scratchpad."""
+        """In one transaction, delete the message and store the reply and perhaps the scratchpad."""
         turn_loop, name = self.turn_loop, stored.message.handler.name
         conditions: list[StoredCommitCondition] = []
-        if keep and turn_loop.commit_conditions:
+        if save_scratchpad and turn_loop.commit_conditions:
             turn_loop.check_commit_conditions()
             conditions = [
                 each
@@ -196,30 +225,30 @@ class StoreCommitter(ExternalCommitter):
                 if isinstance(each, StoredCommitCondition) and each.covers(stored.message)
             ]
             changes += [each.condition() for each in conditions]
-        if keep:
+        if save_scratchpad:
             checkpoint = turn_loop.checkpoints.prepare(name, turn_loop.actor.scratchpad)
             revision = self.stored_scratchpad.next_checkpoint(turn_loop.actor.scratchpad, name)
             changes += revision.changes
             for _, signal in turn_loop.taken_signals:
                 assert isinstance(signal, StoredSignal)
                 changes.append(kinds.delete_one(turn_loop.path, kinds.SIGNAL, signal.key))
-        self._is_decided, turn_loop.deadline.at = True, math.inf
+        self._is_outcome_decided, turn_loop.deadline.at = True, math.inf
         try:
-            await stored.end(reply, changes).wait()
+            await stored.write_outcome(reply, changes).wait()
         except Conflict:
             for condition in conditions:
                 condition.lose()
             turn_loop.check_commit_conditions()
             raise
-        if keep:
-            revision.done()
+        if save_scratchpad:
+            revision.apply()
             turn_loop.checkpoints.keep(checkpoint)
             turn_loop.taken_signals, self.has_unsaved_checkpoint = (), False
-        self._failures = 0
+        self._held_back_in_a_row = 0
         self.inbox.close_stored_message(stored, reply)
 
     def _reset(self, stored: StoredMessage) -> None:
-        self._held_back_by, self._aborted, self._is_decided = None, None, False
+        self._held_back_by, self._aborted, self._is_outcome_decided = None, None, False
         stored.end_isolation()
         if stored not in self.inbox.stored_messages:
             stored.break_cycles()
@@ -227,14 +256,14 @@ class StoreCommitter(ExternalCommitter):
     # A turn that fails.
 
     def abort(self, message: Message, outcome: Failure, error: BaseException) -> None:
-        self._aborted, self._is_decided = self._aborted or (outcome, error), True
+        self._aborted, self._is_outcome_decided = self._aborted or (outcome, error), True
 
     async def finish_abort(self) -> None:
-        """A cancellation waits for the writes, so this is never cut short."""
+        """Store how the turn ended. A cancellation waits until the writes have finished."""
         turn_loop, held_back_by = self.turn_loop, self._held_back_by
         if self._aborted is None or (message := turn_loop.message) is None:
             return
-        stored, (outcome, error) = _stored(message), self._aborted
+        stored, (outcome, error) = _stored_message_of(message), self._aborted
         if stored.known_failure is not None:
             await self._fail(stored, *stored.known_failure)
         elif isinstance(held_back_by, Rejected) and outcome != "interrupted":
@@ -248,7 +277,7 @@ class StoreCommitter(ExternalCommitter):
             turn_loop.roll_back()
             crash_loop.record_stop(stored, turn_loop.crash)
             turn_loop.report(message, outcome, error)
-            self._keep_for_later(stored, error, readers_wait=True)
+            self._requeue(stored, error, readers_wait=True)
         turn_loop.release(message)
         self._reset(stored)
         self.inbox.notify()
@@ -258,29 +287,34 @@ class StoreCommitter(ExternalCommitter):
     ) -> None:
         """Store the failure as the message's final outcome, with a dead letter if one is needed."""
         turn_loop, message, storage = self.turn_loop, stored.message, self.inbox.storage
-        keep = outcome in message.handler.commits_if and stored.has_run and not stored.known_failure
-        if not keep:
+        save_scratchpad = (
+            outcome in message.handler.commits_if and stored.has_run and not stored.known_failure
+        )
+        if not save_scratchpad:
             turn_loop.roll_back()
         has_crashed = outcome in ("crashed", "died")
-        for_askers = turn_loop.crash_error(message, error) if has_crashed else error
-        reply: ReplyRecord | None = stored.reply(error=encode_error(storage.codec, for_askers))
-        if outcome == "withdrawn" and not stored.is_collected():
-            reply = None  # It never ran, so its id may be used again.
+        error_for_askers = turn_loop.crash_error(message, error) if has_crashed else error
+        reply: ReplyRecord | None = stored.reply_record(
+            error=encode_error(storage.codec, error_for_askers)
+        )
+        if outcome == "withdrawn" and not stored.is_asked_by_durable_turn():
+            reply = None  # The message never ran, so its id may be used again.
         # A turn that has diverged is half done, and only its dead letter keeps its records.
         has_diverged = any(isinstance(each, ReplayDiverged) for each in leaf_errors(error))
         needs_letter = (has_crashed or outcome == "raised") and (stored.told or has_diverged)
         letter_id, letter = dead_letter_for(stored, error) if needs_letter else ("", [])
         try:
             try:
-                await self._write_outcome(stored, reply, [*letter], keep=keep)
+                await self._write_outcome(stored, reply, [*letter], save_scratchpad=save_scratchpad)
             except Rejected:
                 turn_loop.roll_back()
-                letter_id = letter_id if await self._write_less(stored, reply, letter[:1]) else ""
+                if not await self._write_reduced_outcome(stored, reply, letter[:1]):
+                    letter_id = ""
         except Exception as write_error:
-            if keep:
+            if save_scratchpad:
                 turn_loop.roll_back()
             stored.known_failure = (outcome, error)
-            stored.fail(for_askers)
+            stored.fail(error_for_askers)
             self._postpone(stored, write_error)
             return
         if outcome != "withdrawn":
@@ -289,49 +323,47 @@ class StoreCommitter(ExternalCommitter):
             turn_loop.runtime.add_dead_letter(
                 turn_loop.path, message, error, logged=outcome == "crashed", id=letter_id
             )
-        stored.fail(for_askers)
+        stored.fail(error_for_askers)
 
-    async def _write_less(
+    async def _write_reduced_outcome(
         self, stored: StoredMessage, reply: ReplyRecord | None, letter: list[Change]
     ) -> bool:
-        """The store has rejected a part of the outcome. Returns whether the letter was stored."""
+        """Retry a rejected outcome with fewer records, and return whether the letter was stored."""
         stored.journal.on_commit.clear()
         with suppress(Rejected):
-            await self._write_outcome(stored, reply, letter, keep=False)
+            await self._write_outcome(stored, reply, letter, save_scratchpad=False)
             return True
-        await self._write_outcome(stored, None, [], keep=False)
+        await self._write_outcome(stored, None, [], save_scratchpad=False)
         return False
 
     def _postpone(self, stored: StoredMessage, cause: Exception) -> None:
-        """The store fails, or holds what this code cannot read. The message is not to blame."""
-        for_askers = self.turn_loop.crash_error(stored.message, cause)
+        """Keep the message for a later run, after a failure that is not the message's fault."""
+        error_for_askers = self.turn_loop.crash_error(stored.message, cause)
         if stored.known_failure is None:
             self.turn_loop.report(stored.message, "crashed", cause)
         if not isinstance(cause, StoreError):
             self.turn_loop.end(cause)
-        elif stored.id is None and not stored.told:  # Its asker could never learn of a later run.
+        elif stored.id is None and not stored.told:
+            # Without an id, the asker could never get the result of a later run.
             stored.known_failure = stored.known_failure or ("withdrawn", cause)
         if not (stored.is_stored or stored.told):
-            self.inbox.close_stored_message(stored)
-            stored.fail(for_askers)
+            self.inbox.close_with_error(stored, error_for_askers)
             return
         self._is_backing_off = isinstance(cause, StoreError)
-        self._failures += 1
-        self._keep_for_later(stored, for_askers, readers_wait=False)
+        self._held_back_in_a_row += 1
+        self._requeue(stored, error_for_askers, readers_wait=False)
         if self._is_backing_off:
             self.inbox.fail_unstored_asks(cause)
 
-    def _keep_for_later(
-        self, stored: StoredMessage, error: BaseException, *, readers_wait: bool
-    ) -> None:
+    def _requeue(self, stored: StoredMessage, error: BaseException, *, readers_wait: bool) -> None:
         if self.inbox.closed:
             self.inbox.undeliverable(stored.message, error)
         else:
-            stored.fail_for_now(error, readers_wait=readers_wait)
+            stored.fail_transient_askers(error, readers_wait=readers_wait)
             self.inbox.queue_again(stored.message, first=True)
 
     def hold_back(self, error: StoreError | DataError) -> None:
-        if self.turn_loop.message is not None and not self._is_decided:
+        if self.turn_loop.message is not None and not self._is_outcome_decided:
             self._held_back_by = self._held_back_by or error
             self.turn_loop.cancel_turn()
 
@@ -339,12 +371,12 @@ class StoreCommitter(ExternalCommitter):
         return self._held_back_by is not None
 
     def is_stalled(self) -> bool:
-        """Whether the actor waits for the store or for a signal, so that a drain must not wait."""
+        """Whether the actor waits for the store or for a signal. A drain does not wait for it."""
         turn_loop = self.turn_loop
         return self._is_backing_off or (turn_loop.wait_node.paused and bool(turn_loop.message))
 
     async def wait_if_about_to_stop(self) -> None:
-        if self.running is not None and self.running.is_from_clean_up:
+        if self.running is not None and self.running.is_asked_during_clean_up:
             return
         while is_about_to_stop(self.turn_loop.node):  # noqa: ASYNC110 (no event marks its end)
             await anyio.sleep(_STOP_CHECK_INTERVAL)
@@ -355,16 +387,16 @@ class StoreCommitter(ExternalCommitter):
             if self.turn_loop.ending:
                 await checkpoint_if_cancelled()
 
-    # Interruptions. A turn that commits when it is interrupted first catches up with its journal,
-    # or it would lose the work of an earlier run.
+    # Interruptions. If a handler commits when it is interrupted, its turn first *catches up*: it
+    # reads its recorded results. Otherwise the work of an earlier run would be lost.
 
     def interrupt(self) -> None:
-        message = None if self._is_decided else self.turn_loop.message
-        stored = None if message is None else _stored(message)
-        if stored is None or stored.is_suspect or not stored.keeps_recorded_work():
+        message = None if self._is_outcome_decided else self.turn_loop.message
+        stored = None if message is None else _stored_message_of(message)
+        if stored is None or stored.is_suspect or not stored.must_catch_up():
             self._interrupt_now()
         elif self.running is None:
-            stored.mark_interrupted()  # Its handler is about to begin, and will catch up.
+            stored.mark_interrupted()  # The handler is about to begin, and will catch up.
         elif stored.journal.is_catching_up():
             stored.mark_interrupted()
             self.limit_catching_up()
@@ -372,30 +404,32 @@ class StoreCommitter(ExternalCommitter):
             self._interrupt_now()
 
     def _interrupt_now(self) -> None:
-        if not self._is_decided:
+        if not self._is_outcome_decided:
             super().interrupt()
             if self.running is not None and self.running.has_steps():
                 self.running.journal.matcher.notify()  # This wakes `stop_at_new_call`.
 
     def limit_catching_up(self) -> None:
         assert self.effect_log is not None
-        runtime, has_more = self.inbox.runtime, any(self.effect_log.results_ahead())
-        if self._catching_up is not None:
+        runtime, has_more = self.inbox.runtime, any(self.effect_log.reachable_results())
+        if self._catch_up_timer is not None:
             if has_more:
                 return
-            runtime.timers.cancel(self._catching_up)
-        seconds = min(self.turn_loop.node.shutdown, math.inf if has_more else _AFTER_CATCHING_UP)
-        self._catching_up = runtime.timers.call_at(
+            runtime.timers.cancel(self._catch_up_timer)
+        seconds = min(
+            self.turn_loop.node.shutdown, math.inf if has_more else _GRACE_AFTER_CATCHING_UP
+        )
+        self._catch_up_timer = runtime.timers.call_at(
             runtime.loop.time() + seconds, self._interrupt_now
         )
 
     async def stop_at_new_call(self) -> None:
         journal = self.effect_log
         assert journal is not None
-        matcher, lane = journal.matcher, journal.place().lane
+        matcher, lane = journal.matcher, journal.position().lane
         while not self.turn_loop.is_cancelled() and any(
-            step.task is not None or matcher.is_beside(step.lane, lane)
-            for step in journal.results_ahead()
+            step.task is not None or matcher.is_other_branch(step.lane, lane)
+            for step in journal.reachable_results()
         ):
             await matcher.changed()
         self._interrupt_now()
@@ -406,9 +440,9 @@ class StoreCommitter(ExternalCommitter):
     def on_pause(self) -> None:
         if self.running is not None:
             self.running.reset_crash_count()
-            self.inbox.may_be_idle()
+            self.inbox.update_idle_state()
 
-    async def wait_for(self, key: SignalKey, signal: Signal[T], timeout: float | None) -> object:
+    async def wait_for(self, key: SignalKey, signal: Signal[T], timeout: float | None) -> T:
         if (journal := self.effect_log) is None:
             raise RuntimeError(
                 f"{self.inbox.path}: wait_for belongs in a turn, and this one is over"
@@ -416,7 +450,7 @@ class StoreCommitter(ExternalCommitter):
         return await signals.wait_for(journal, key, signal, timeout, self.wake_times)
 
     def _reader_for(self, chunk: object) -> Stream[object] | None:
-        """The chunk is also kept, because a later reader with the same id gets all the chunks."""
+        """Also keep the chunk, because a later reader with the same id gets all the chunks."""
         stored = self.running
         assert stored is not None
         if stored.id is not None and not isinstance(chunk, TransientChunk):
@@ -442,18 +476,18 @@ class StoreCommitter(ExternalCommitter):
         return self.stored_scratchpad.read_all(records, upgrade)
 
     async def save_checkpoint(self) -> None:
-        revision = self.stored_scratchpad.amendment(self.turn_loop.checkpoints.latest())
+        revision = self.stored_scratchpad.amend_checkpoint(self.turn_loop.checkpoints.latest())
         if revision.changes:
             await self.inbox.storage.writer.write(revision.changes).wait()
-        revision.done()
+        revision.apply()
         self.has_unsaved_checkpoint = False
 
     def write_ledger(self, key: str, value: Json) -> None:
-        """Writes keep their order, so this is on disk before whatever the turn writes next."""
+        """Writes keep their order, so the entry is stored before the turn's next write."""
         super().write_ledger(key, value)
         self.inbox.storage.writer.write([Record(self.inbox.path, kinds.LEDGER, key, dumps(value))])
 
 
-def _stored(message: Message) -> StoredMessage:
+def _stored_message_of(message: Message) -> StoredMessage:
     assert isinstance(message.reply, StoredMessage)
     return message.reply

@@ -1,4 +1,4 @@
-"""The dead letters of durable actors, which wait in the store to be sent again."""
+"""Stores the dead letters of durable actors, so that the messages can be sent again."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from ..core import DEAD_LETTERS_KEPT, DeadLetter, Ref, Runtime
 from ..store import ABSENT, Change, Conflict, Expect, Record, kinds
 from .inbox import DurableInbox
 from .message_records import MessageRecord, message_from
-from .revising import revise
-from .storage import Storage, storage_for
+from .storage import Storage, revise, storage_for
 from .stored_message import StoredMessage
 from .subject import Subject
 
@@ -30,7 +29,7 @@ def letter_record(
 def dead_letter_for(stored: StoredMessage, error: BaseException) -> tuple[str, list[Change]]:
     """Return the id of a new dead letter, and the records of the letter and of its steps."""
     storage, recorded = stored.inbox.storage, stored.journal.steps
-    fresh = attrs.evolve(
+    message_record = attrs.evolve(
         stored.record,
         turn=stored.turn,
         due=None,
@@ -39,9 +38,12 @@ def dead_letter_for(stored: StoredMessage, error: BaseException) -> tuple[str, l
         deaths=None,
         progress=0,
     )
-    letter = letter_record(storage, storage.new_key(), stored.inbox.path, fresh.to_json(), error)
-    # A retry makes the failed calls again, unless only their results could not be stored. It waits
-    # again for each signal, which was given back, unless the wait is inside a finished call.
+    letter = letter_record(
+        storage, storage.new_key(), stored.inbox.path, message_record.to_json(), error
+    )
+    # A retry repeats each failed call, unless the call took effect and only its result could not be
+    # stored. The failed turn gave its signals back, so a retry also repeats each `wait_for` that is
+    # not inside a finished call.
     done = {id for id, step in recorded.items() if step.value is not ABSENT}
     steps = {
         id: attrs.evolve(step, error=ABSENT).to_json()
@@ -49,61 +51,74 @@ def dead_letter_for(stored: StoredMessage, error: BaseException) -> tuple[str, l
         if (step.error is ABSENT or step.took_effect)
         and (step.since is None or done & {*step.lane})
     }
-    of_steps = [letter._replace(kind=kinds.LETTER_STEPS, data=dumps(steps))] if steps else []
-    return letter.key, [letter, *of_steps]
+    step_records = [letter._replace(kind=kinds.LETTER_STEPS, data=dumps(steps))] if steps else []
+    return letter.key, [letter, *step_records]
+
+
+def _deletes(id: str) -> list[Change]:
+    return [kinds.delete_one(kinds.SYSTEM, kind, id) for kind in (kinds.LETTER, kinds.LETTER_STEPS)]
 
 
 class DeadLetterStore:
     def __init__(self, runtime: Runtime) -> None:
         self._storage = storage_for(runtime, "a dead letter")
-        self._earlier: dict[str, Record | DeadLetter] = {}
-        """The letters of earlier systems. Each is decoded on first use, so opening is quick."""
+        self._from_earlier_systems: dict[str, Record | DeadLetter] = {}
+        """Each letter is decoded at its first use, so that a system opens quickly."""
 
     async def load(self) -> None:
         session, now = self._storage.session, self._storage.runtime.now()
-        newest = await session.read("", [kinds.LETTER], limit=DEAD_LETTERS_KEPT, backwards=True)
-        self._earlier = {one.key: one for one in reversed(newest) if (one.expires or now) >= now}
+        newest = await session.read(
+            kinds.SYSTEM, [kinds.LETTER], limit=DEAD_LETTERS_KEPT, backwards=True
+        )
+        self._from_earlier_systems = {
+            it.key: it for it in reversed(newest) if (it.expires or now) >= now
+        }
 
     def of_earlier_systems(self) -> list[DeadLetter]:
         letters = [
-            self._read(one) if isinstance(one, Record) else one for one in self._earlier.values()
+            self._decode(it) if isinstance(it, Record) else it
+            for it in self._from_earlier_systems.values()
         ]
-        self._earlier = {letter.id: letter for letter in letters}
+        self._from_earlier_systems = {letter.id: letter for letter in letters}
         return letters
 
     async def retry(self, id: str) -> bool:
-        """Send a dead letter again. Returns False if the store has no such letter."""
-        if (record := await self._storage.get("", kinds.LETTER, id)) is None:
+        """Send a dead letter again. Return False if the store has no such letter."""
+        if (record := await self._storage.get(kinds.SYSTEM, kinds.LETTER, id)) is None:
             return False
         ref: Ref[object] = Ref(self._storage.runtime, kinds.parse(record)["path"])
         if ref._is_placed() and not ref._router.can_reach(ref.path):
-            # The actor's node picks this request up.
+            # The node that runs the actor will carry out this request.
             await self._storage.session.leave(
                 dumps({"path": ref.path, "retry": id}), ref._runtime.now()
             )
-            self._earlier.pop(id, None)
-            ref._runtime.remove_dead_letter(id)
+            self._unlist(id)
             return True
         if not isinstance(inbox := await ref._reach(), DurableInbox):
             raise TypeError(f"{ref.path} is no longer durable: spawn it with durable=True")
         return await self.send_to(inbox, record, [])
 
-    async def send_to(self, inbox: DurableInbox, record: Record, more: list[Change]) -> bool:
+    async def send_to(
+        self, inbox: DurableInbox, record: Record, other_changes: list[Change]
+    ) -> bool:
         storage, id = self._storage, record.key
         with inbox.kept_awake():
-            steps = await storage.get("", kinds.LETTER_STEPS, id)
+            steps = await storage.get(kinds.SYSTEM, kinds.LETTER_STEPS, id)
             if inbox.closed:
                 raise storage.runtime.absent(inbox.path)
-            fresh = MessageRecord.from_json(kinds.parse(record)["message"])
-            fresh.told, fresh.time = True, storage.runtime.now()
-            if inbox.knows_id(fresh.id):
-                fresh.id = None
-            stored = inbox.open_stored_message(message_from(inbox, fresh), storage.new_key(), fresh)
+            message_record = MessageRecord.from_json(kinds.parse(record)["message"])
+            message_record.told, message_record.time = True, storage.runtime.now()
+            if inbox.knows_id(message_record.id):
+                message_record.id = None
+            stored = inbox.open_stored_message(
+                message_from(inbox, message_record), storage.new_key(), message_record
+            )
             for step_id, step in ({} if steps is None else kinds.parse(steps)).items():
                 stored.journal.restore(step_id, step, written=False)
-            changes = [Expect("", kinds.LETTER, id, record.data), *more]
-            changes += [
-                kinds.delete_one("", kind, id) for kind in (kinds.LETTER, kinds.LETTER_STEPS)
+            changes = [
+                Expect(kinds.SYSTEM, kinds.LETTER, id, record.data),
+                *other_changes,
+                *_deletes(id),
             ]
             if stored.id is not None:
                 changes.append(
@@ -113,10 +128,9 @@ class DeadLetterStore:
             inbox.queue_again(stored.message, first=False)
             try:
                 await inbox.wait_until_stored(stored, write)
-            except Conflict:  # Another caller has already sent it.
+            except Conflict:  # Another caller has already sent the letter.
                 return False
-        self._earlier.pop(id, None)
-        storage.runtime.remove_dead_letter(id)
+        self._unlist(id)
         return True
 
     async def delete(self, subject: Subject) -> set[str]:
@@ -127,29 +141,34 @@ class DeadLetterStore:
             letter = kinds.parse(record)
             if not subject.owns_message(letter["path"], letter["message"]):
                 return []
-            ids.add(id := record.key)
-            return [kinds.delete_one("", kind, id) for kind in (kinds.LETTER, kinds.LETTER_STEPS)]
+            ids.add(record.key)
+            return _deletes(record.key)
 
-        await revise(self._storage, "", kinds.LETTER, plan)
+        await revise(self._storage, kinds.SYSTEM, kinds.LETTER, plan)
         return ids
 
     def forget(self, subject: Subject) -> None:
         """Take the subject's letters out of `system.dead_letters`."""
-        runtime = self._storage.runtime
-        for letter in [*self.of_earlier_systems(), *runtime.dead_letters]:
-            is_own = subject.owns(letter.path) or subject.owns(letter.sender)
-            if is_own or letter.id in subject.letters:
-                self._earlier.pop(letter.id, None)
-                runtime.remove_dead_letter(letter.id)
+        for letter in [*self.of_earlier_systems(), *self._storage.runtime.dead_letters]:
+            if (
+                subject.owns(letter.path)
+                or subject.owns(letter.sender)
+                or letter.id in subject.letters
+            ):
+                self._unlist(letter.id)
 
-    def _read(self, record: Record) -> DeadLetter:
+    def _unlist(self, id: str) -> None:
+        self._from_earlier_systems.pop(id, None)
+        self._storage.runtime.remove_dead_letter(id)
+
+    def _decode(self, record: Record) -> DeadLetter:
         letter: Json = kinds.parse(record)
         message = MessageRecord.from_json(letter["message"])
         return DeadLetter(
             letter["path"],
             message.handler,
             (),
-            {name: self._plain(data) for name, data in message.arguments.items()},
+            {name: self._decode_untyped(data) for name, data in message.arguments.items()},
             decode_error(self._storage.codec, letter["error"]),
             message.id,
             message.sender,
@@ -157,8 +176,8 @@ class DeadLetterStore:
             record.key,
         )
 
-    def _plain(self, data: Json) -> object:
-        """Without the handler, the user's own classes are unknown, and stay JSON."""
+    def _decode_untyped(self, data: Json) -> object:
+        """Without the handler, the user's own classes are unknown, so their values stay JSON."""
         try:
             return self._storage.codec.decode(data, Any, "")
         except DataError:

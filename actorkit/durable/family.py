@@ -1,7 +1,9 @@
-"""The supervisor of a family: it wakes members, and puts idle ones to sleep.
+"""The supervisor of a family, which wakes members on demand and passivates idle members.
 
-A member with stored work has an alarm in the store. So opening a family reads only the alarms
-that are due, however many members there are.
+A member is *awake* while it is in memory. To *passivate* a member, or put it to sleep, is to stop
+it and leave its state in the store. A member that has stored work also has an *alarm*, a record
+that says when to wake it. So a family that opens reads only the alarms that are due, however many
+members it has.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from functools import partial
 import anyio
 import attrs
 
-from supervisors.lowlevel import Incarnation, SupervisorNode, current_incarnation
+from supervisors.lowlevel import Incarnation, SupervisorNode
 from supervisors.utils import Watchable
 
 from ..base import ActorStopped, StoreError
@@ -22,29 +24,29 @@ from ..core import Activator, Alarm, Factory, Runtime, current_turn, logger, sto
 from ..store import Change, Record, kinds
 from .cell import DurableActorCell
 from .inbox import DurableInbox
-from .member_names import is_member_name
-from .passivation import has_work_below, is_working, may_sleep_until, next_work
+from .passivation import has_work_below, is_working, may_sleep_until, next_due_time
+from .paths import is_called_from, is_member_name
 from .storage import Storage
 
-_ALARMS_AT_ONCE = 200
+_ALARMS_PER_READ = 200
 # After this long, a member that failed to start, or was stopped with work left, is woken again.
 _RETRY_SECONDS = 60
-_AFTER_A_FAILED_START = 1.0
-# Another actor waits no longer for room, because the members may all be waiting for it.
-_PATIENCE_IN_A_TURN = 1.0
+_DELAY_AFTER_FAILED_START = 1.0
+# A turn waits only this long for room, because all the members may be waiting for that turn.
+_MAX_WAIT_IN_A_TURN = 1.0
 
 
 @attrs.define(eq=False)
-class _Member:
+class _AwakeMember:
     cell: DurableActorCell
     has_alarm: bool
     opened: anyio.Event = attrs.Factory(anyio.Event)
-    """Its inbox is open, or it has failed."""
+    """Set when the member's inbox is open, or when its start has failed."""
     error: Exception | None = None
     waiting_senders: int = 0
     children_due: float = math.inf
     wake_at: float | None = None
-    """Set when it is put to sleep."""
+    """When to wake the member again. It is None until passivation begins."""
 
 
 class FamilySupervisor(SupervisorNode):
@@ -56,8 +58,13 @@ class FamilySupervisor(SupervisorNode):
         policy = attrs.evolve(root, strategy="one_for_one", exhausted="stop", together=True)
         super().__init__(self._runtime, path, policy)
         self.context = self._runtime.root.context.copy()
-        self._factory, self._awake, self._idle, self._capacity = factory, awake, idle, capacity
-        self._members: dict[str, _Member] = {}
+        self._factory, self._max_awake, self._idle_seconds, self._capacity = (
+            factory,
+            awake,
+            idle,
+            capacity,
+        )
+        self._members: dict[str, _AwakeMember] = {}
         self._passivating = 0
         self._idle_since: OrderedDict[str, float] = OrderedDict()
         """Since when each idle member has had no work, or has only waited for signals."""
@@ -66,10 +73,10 @@ class FamilySupervisor(SupervisorNode):
         self._room = Watchable()
         self._next_alarm = -math.inf
         self._is_reading_alarms = True
-        self._alarms = anyio.CancelScope()
+        self._alarm_watch_scope = anyio.CancelScope()
         self._alarm_sleep = anyio.CancelScope()
         self.is_on_this_node: Callable[[str], bool] = lambda name: True
-        """A cluster replaces this. It takes the name of a member."""
+        """Takes the name of a member. A cluster replaces this function."""
 
     def cells(self) -> list[tuple[str, DurableActorCell]]:
         return [(name, member.cell) for name, member in self._members.items()]
@@ -87,7 +94,7 @@ class FamilySupervisor(SupervisorNode):
 
     def on_terminating(self) -> None:
         super().on_terminating()
-        self._alarms.cancel()
+        self._alarm_watch_scope.cancel()
         self._room.notify()
 
     def on_terminated(self) -> None:
@@ -102,7 +109,7 @@ class FamilySupervisor(SupervisorNode):
     # Waking.
 
     async def wake(self, path: str, patience: float | None) -> None:
-        """If it can be woken, the member stays awake until the caller's next await."""
+        """Wake the member if possible. It then stays awake until the caller's next await."""
         name = path.rpartition("/")[2]
         if not is_member_name(name):
             return
@@ -112,12 +119,14 @@ class FamilySupervisor(SupervisorNode):
                 await self._storage.erasures.wait_for(path)
                 continue
             if member is None:
-                member = await self._admit(name, self._patience() if patience is None else patience)
+                member = await self._admit(
+                    name, self._max_wait_for_room() if patience is None else patience
+                )
             if member is None:
                 continue
             if member.cell.terminating and member.opened.is_set() and member.error is None:
-                if _is_called_from(path):
-                    break  # Its own clean-up would wait for itself.
+                if is_called_from(path):
+                    break  # The member's own clean-up code would wait for itself.
                 await member.cell.wait_terminated()
                 continue
             member.waiting_senders += 1
@@ -136,18 +145,23 @@ class FamilySupervisor(SupervisorNode):
     def _is_being_erased(self, name: str) -> bool:
         return self._storage.erasures.overlaps(f"{self.path}/{name}")
 
+    def _may_wake(self, name: str) -> bool:
+        return self.is_on_this_node(name) and not self._is_being_erased(name)
+
     async def stop_member(self, name: str) -> None:
         if (member := self._members.get(name)) is not None:
             await member.opened.wait()
             await stop_node(member.cell)
 
-    def _patience(self) -> float:
-        if _is_called_from(self.path):
-            return 0  # It would hold the very room that it waits for.
-        return math.inf if current_turn.get() is None else _PATIENCE_IN_A_TURN
+    def _max_wait_for_room(self) -> float:
+        if is_called_from(self.path):
+            return 0  # A member would occupy the room that it waits for.
+        return math.inf if current_turn.get() is None else _MAX_WAIT_IN_A_TURN
 
-    async def _admit(self, name: str, patience: float, has_alarm: bool = False) -> _Member | None:
-        """Wait for room and begin to start the member. Returns None if that is no longer needed."""
+    async def _admit(
+        self, name: str, patience: float, has_alarm: bool = False
+    ) -> _AwakeMember | None:
+        """Wait for room and begin to start the member. Return None if it must no longer start."""
         if (self._admission.locked() or not self._make_room()) and patience:
             with anyio.move_on_after(patience):
                 async with self._admission:
@@ -155,20 +169,19 @@ class FamilySupervisor(SupervisorNode):
                         await self._room.changed()
         elif not patience:
             self._make_room()
-        if self.terminating or name in self._members or not self.is_on_this_node(name):
-            return None
-        if self._is_being_erased(name):
+        if self.terminating or name in self._members or not self._may_wake(name):
             return None
         path, policy = f"{self.path}/{name}", self.policy
         inbox = DurableInbox(self._storage, path, self._capacity, "wait", family=self)
         cell = DurableActorCell(inbox, self._factory, "transient", policy.shutdown, policy.startup)
-        cell.context = self.context.copy()  # It must not inherit the sender's variables.
-        member = self._members[name] = _Member(cell, has_alarm)
-        # In a task of its own, so that one sender's cancellation does not fail the others.
+        # The member must not inherit the sender's context variables.
+        cell.context = self.context.copy()
+        member = self._members[name] = _AwakeMember(cell, has_alarm)
+        # Start in a separate task, so that cancelling one sender does not fail the other senders.
         self._runtime.start_soon(partial(self._start, member))
         return member
 
-    async def _start(self, member: _Member) -> None:
+    async def _start(self, member: _AwakeMember) -> None:
         try:
             await self.add(member.cell)
         except Exception as error:
@@ -177,7 +190,7 @@ class FamilySupervisor(SupervisorNode):
                 logger.error("%s failed to start", path, exc_info=error)
             if not member.opened.is_set():
                 member.error = self._runtime.absent(path) if self.terminating else error
-            if member.cell.parent is None:  # It was never added.
+            if member.cell.parent is None:  # The cell was never added.
                 member.cell.finish_termination()
         else:
             self.mark_idle(member.cell.inbox)
@@ -189,9 +202,8 @@ class FamilySupervisor(SupervisorNode):
         member.opened.set()
         self.notify()
         if len(inbox.mailbox) and not member.has_alarm:
-            self._storage.writer.write(
-                inbox.alarm_changes()
-            )  # It may have been set for a later day.
+            # The stored alarm may be set for a later time.
+            self._storage.writer.write(inbox.alarm_changes())
 
     # Alarms.
 
@@ -200,7 +212,7 @@ class FamilySupervisor(SupervisorNode):
         return self._alarm(inbox.path.rpartition("/")[2], self._runtime.now() if busy else math.inf)
 
     def alarm_for_child(self, path: str) -> list[Change]:
-        """Only its member can spawn it again, so the member must be woken for its work."""
+        """Only the member can spawn its child again, so the child's work must wake the member."""
         if (member := self._members.get(name := path.split("/")[1])) is None:
             return []
         member.has_alarm = True
@@ -209,7 +221,7 @@ class FamilySupervisor(SupervisorNode):
     def child_terminated(self, inbox: DurableInbox) -> None:
         member = self._members.get(inbox.path.split("/")[1])
         if member is not None and member.cell.terminating:
-            member.children_due = min(member.children_due, next_work(inbox))
+            member.children_due = min(member.children_due, next_due_time(inbox))
 
     def _alarm(self, name: str, due: float) -> Change:
         if due == math.inf:
@@ -218,11 +230,11 @@ class FamilySupervisor(SupervisorNode):
 
     async def _watch_alarms(self) -> None:
         now = self._runtime.now
-        with self._alarms:
+        with self._alarm_watch_scope:
             while True:
                 self._is_reading_alarms, self._next_alarm = True, math.inf
                 try:
-                    if await self._wake_those_due():
+                    if await self._wake_due_members():
                         continue
                 except StoreError as error:
                     logger.error("%s cannot read its alarms: %s", self.path, error)
@@ -233,33 +245,34 @@ class FamilySupervisor(SupervisorNode):
                     with anyio.CancelScope() as self._alarm_sleep:
                         await anyio.sleep(max(self._next_alarm - now(), 0.001))
 
-    async def _wake_those_due(self) -> bool:
+    async def _wake_due_members(self) -> bool:
         await self._storage.writer.settled()
-        limit = len(self._members) + _ALARMS_AT_ONCE
+        limit = len(self._members) + _ALARMS_PER_READ
         alarms, woken = await self._storage.session.soonest(self.path, limit), []
-        while len(alarms) == limit and self._are_all_for_others(alarms):
+        while len(alarms) == limit and self._needs_more_alarms(alarms):
             alarms = await self._storage.session.soonest(self.path, limit := 2 * limit)
         for alarm in alarms:
             if alarm.key in self._members or alarm.due is None:
-                continue  # It sets its alarm anew when it leaves.
+                continue  # An awake member sets its alarm again when it stops.
             if alarm.due > self._runtime.now():
                 self._next_alarm = min(self._next_alarm, alarm.due)
                 break
-            if self.is_on_this_node(alarm.key) and not self._is_being_erased(alarm.key):
+            if self._may_wake(alarm.key):
                 woken.append(await self._admit(alarm.key, math.inf, has_alarm=True))
         for member in filter(None, woken):
             await member.opened.wait()
         if any(member and member.error for member in woken):
-            await anyio.sleep(_AFTER_A_FAILED_START)  # Its new alarm may not have been written.
+            # The failed member's new alarm may not have been written.
+            await anyio.sleep(_DELAY_AFTER_FAILED_START)
         return bool(woken)
 
-    def _are_all_for_others(self, alarms: list[Record]) -> bool:
+    def _needs_more_alarms(self, alarms: list[Record]) -> bool:
         is_due = (alarms[-1].due or 0) <= self._runtime.now()
         return is_due and all(
             it.key in self._members or not self.is_on_this_node(it.key) for it in alarms
         )
 
-    # Sleeping.
+    # Passivation.
 
     def mark_busy(self, inbox: DurableInbox) -> None:
         self._idle_since.pop(inbox.node.name, None)
@@ -280,9 +293,8 @@ class FamilySupervisor(SupervisorNode):
         due = self._next_wake_time(member, inbox)
         if member.has_alarm or due < math.inf or inbox.stored_messages:
             self._storage.writer.write([self._alarm(name, due)])
-        elif (
-            not inbox.turn_loops
-        ):  # It never read its messages, and its alarm may have been skipped.
+        elif not inbox.turn_loops:
+            # The member never read its messages, and its alarm may have been skipped.
             due = self._runtime.now() + _RETRY_SECONDS
         if due < self._next_alarm:
             self._next_alarm = due
@@ -290,34 +302,37 @@ class FamilySupervisor(SupervisorNode):
         self._room.notify()
         self.notify()
 
-    def _next_wake_time(self, member: _Member, inbox: DurableInbox) -> float:
+    def _next_wake_time(self, member: _AwakeMember, inbox: DurableInbox) -> float:
         if member.wake_at is not None:
             return member.wake_at
         now = self._runtime.now()
         is_handed_over = self.terminating or not self.is_on_this_node(inbox.path.rpartition("/")[2])
         is_unread = member.has_alarm and not member.cell.has_started
-        due = now if is_unread else min(next_work(inbox), member.children_due)
+        due = now if is_unread else min(next_due_time(inbox), member.children_due)
         return due if due > now else now + (0 if is_handed_over else _RETRY_SECONDS)
 
     def _make_room(self) -> bool:
-        """Members that wait for a signal and cannot sleep do not count: they may wait for days."""
+        """Passivate idle members until one more member fits, and return whether it fits.
+
+        Members that wait for a signal but cannot sleep are not counted, as they may wait for days.
+        """
         for _ in range(len(self._idle_since)):
-            if len(self._members) - self._passivating < self._awake:
+            if len(self._members) - self._passivating < self._max_awake:
                 return True
             self._try_passivate(next(iter(self._idle_since)))
-        return len(self._members) - self._passivating - len(self._idle_since) < self._awake
+        return len(self._members) - self._passivating - len(self._idle_since) < self._max_awake
 
     def _set_idle_timer(self) -> None:
         if self._idle_timer is None and self._idle_since:
             since = next(iter(self._idle_since.values()))
-            when = since + max(self._idle, 0.001)
+            when = since + max(self._idle_seconds, 0.001)
             self._idle_timer = self._runtime.timers.call_at(when, self._passivate_idle_members)
 
     def _passivate_idle_members(self) -> None:
         self._idle_timer, now = None, self._runtime.loop.time()
         for _ in range(len(self._idle_since)):
             name, since = next(iter(self._idle_since.items()))
-            if since + max(self._idle, 0.001) > now:
+            if since + max(self._idle_seconds, 0.001) > now:
                 break
             self._try_passivate(name)
         self._set_idle_timer()
@@ -330,8 +345,8 @@ class FamilySupervisor(SupervisorNode):
         if inbox.closed or is_working(inbox):
             return
         if member.waiting_senders or (wake_at := may_sleep_until(member.cell)) is None:
-            # It is checked again after the idle time, and after no less than a second.
-            self._idle_since[name] = self._runtime.loop.time() + max(1 - self._idle, 0)
+            # Check the member again after the idle time, but after at least one second.
+            self._idle_since[name] = self._runtime.loop.time() + max(1 - self._idle_seconds, 0)
             return
         member.wake_at = wake_at
         self._passivating += 1
@@ -339,8 +354,6 @@ class FamilySupervisor(SupervisorNode):
 
 
 class Families(Activator):
-    """The families of one system."""
-
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.by_path: dict[str, FamilySupervisor] = {}
@@ -359,7 +372,7 @@ class Families(Activator):
         return self.by_path.get(path.rpartition("/")[0])
 
     def above(self, path: str) -> FamilySupervisor | None:
-        """The family at or above the path."""
+        """Return the family at or above the path."""
         return self.by_path.get(path.partition("/")[0])
 
     def manages(self, path: str) -> bool:
@@ -372,8 +385,3 @@ class Families(Activator):
     async def activate(self, path: str, patience: float | None) -> None:
         if (family := self.of_member(path)) is not None:
             await family.wake(path, patience)
-
-
-def _is_called_from(path: str) -> bool:
-    incarnation = current_incarnation.get()
-    return incarnation is not None and f"{incarnation.node.path}/".startswith(f"{path}/")

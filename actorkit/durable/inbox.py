@@ -1,4 +1,12 @@
-"""The inbox of a durable actor. Its mailbox mirrors the messages in the store."""
+"""The inbox of a durable actor, which stores messages and deduplicates them by their ids.
+
+The mailbox in memory mirrors the messages in the store. `send` queues a message and creates its
+`StoredMessage`. If the message has an id, there are three cases:
+
+- The id has a stored reply. The asker gets that reply, and no turn runs.
+- The id belongs to an unfinished message. The asker joins the askers of that message.
+- The id is new. The message is accepted like any other.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +59,7 @@ from ..journal import (
 )
 from ..store import ABSENT, Change, Record, Write, kinds, signal_fields
 from .message_records import MessageRecord, ReplyRecord, check_options, record_of_message
+from .paths import is_called_from
 from .signals import StoredSignal, signal_key
 from .storage import Storage
 from .stored_message import StoredMessage
@@ -64,7 +73,7 @@ _ALWAYS_AWAKE = nullcontext()
 
 
 class Passivator(Protocol):
-    """What an inbox tells the `FamilySupervisor` that may put its actor to sleep."""
+    """The methods of `FamilySupervisor` that an inbox calls."""
 
     def mark_busy(self, inbox: DurableInbox) -> None: ...
 
@@ -90,8 +99,8 @@ class DurableInbox(Inbox):
         "stored_messages",
         "active_senders",
         "_by_id",
-        "_lookups",
-        "_unstored",
+        "_reply_lookups",
+        "_unstored_asks",
     )
 
     durable = True
@@ -115,15 +124,15 @@ class DurableInbox(Inbox):
             )
         self.storage, self.family = storage, family
         self.family_above = family_above
-        """If the actor is a descendant of a family's member, that family."""
+        """The family, if the actor is a descendant of one of its members."""
         self.stored_messages: dict[StoredMessage, None] = {}
         self.active_senders = 0
         """How many tasks are inside `kept_awake`."""
         self._by_id: dict[str, StoredMessage] = {}
-        self._unstored: list[StoredMessage] = []
+        self._unstored_asks: list[StoredMessage] = []
         """The asks with an id that have arrived since the last turn began."""
-        self._lookups: list[tuple[str | None, list[ReplyRecord]]] = []
-        """Each id that is being looked up, and its reply if that comes meanwhile."""
+        self._reply_lookups: list[tuple[str | None, list[ReplyRecord]]] = []
+        """Each id that is being looked up in the store, and its reply if that arrives meanwhile."""
 
     @property
     def turn_loop(self) -> TurnLoop:
@@ -139,16 +148,15 @@ class DurableInbox(Inbox):
             yield
         finally:
             self.active_senders -= 1
-            self.may_be_idle()
+            self.update_idle_state()
 
-    def may_be_idle(self) -> None:
+    def update_idle_state(self) -> None:
         self.notify()
         if self.family is not None:
             self.family.mark_idle(self)
 
     async def entered(self) -> None:
-        incarnation = current_incarnation.get()
-        if incarnation is None or not f"{incarnation.node.path}/".startswith(f"{self.path}/"):
+        if not is_called_from(self.path):
             with self.kept_awake():
                 while not (self.node.has_started or self.closed):
                     await self.changed()
@@ -170,17 +178,17 @@ class DurableInbox(Inbox):
     async def interrupt(self, message_id: str | None) -> bool:
         await self.entered()
         stored = self._next_to_run() if message_id is None else self._by_id.get(message_id)
-        if stored is None or (stored.ending and stored.message.consumer is None):
+        if stored is None or (stored.is_ending and stored.message.consumer is None):
             return False
-        if stored.message.consumer is not None or stored.keeps_recorded_work():
+        if stored.message.consumer is not None or stored.must_catch_up():
             await self._interrupt_turn(stored)
-        elif not await self._end_before_its_turn(stored):
+        elif not await self._interrupt_queued(stored):
             return False
         await self._interrupt_orphans()
         return True
 
     def _next_to_run(self) -> StoredMessage | None:
-        """The turn in progress, or else one that was cut off and is about to run again."""
+        """Return the running message, or else a message that was cut off and will run next."""
         message = self.turn_loop.message or next(self.mailbox.queued(), None)
         if message is None or not isinstance(stored := message.reply, StoredMessage):
             return None
@@ -190,7 +198,7 @@ class DurableInbox(Inbox):
         stored.mark_interrupted()
         turn_loop, message = self.turn_loop, stored.message
         with self.kept_awake():
-            # If it is next in line, it catches up and ends by itself.
+            # If the message is next in line, its turn catches up and ends by itself.
             while stored in self.stored_messages and not (
                 self.closed or turn_loop.message or self.committer.is_stalled()
             ):
@@ -199,7 +207,7 @@ class DurableInbox(Inbox):
                 turn_loop.interrupt()
                 await turn_loop.wait_for_end_of(message)
             if stored in self.stored_messages and stored.is_stored:
-                # It has not ended, so the mark must be on disk.
+                # The turn has not ended, so the interruption must be stored before we return.
                 await stored.last_write.wait()
 
     async def _interrupt_orphans(self) -> None:
@@ -212,12 +220,12 @@ class DurableInbox(Inbox):
                         await inbox.interrupt(stored.id)
 
     def is_orphaned(self, stored: StoredMessage) -> bool:
-        """Whether the parent's turn that asked for this message is over, or was interrupted.
+        """Whether the parent's turn that asked for this message has ended or was interrupted.
 
         A team's member has its task in its own stored mailbox. If the team's turn is interrupted
         while the member is not running, the member must not resume the task later.
         """
-        if stored.id is None or not stored.is_collected():
+        if stored.id is None or not stored.is_asked_by_durable_turn():
             return False
         parent = self.runtime.inboxes.get(stored.record.sender or "")
         if parent is None or not works_for(self, parent):
@@ -238,45 +246,45 @@ class DurableInbox(Inbox):
         arguments = encode_arguments(self.storage.codec, title, message.handler.function, call)
         with self.kept_awake():
             if options.message_id is None:
-                await self._make_room(message)
-                await self._admit(message, arguments)
+                await self._enqueue_or_wait(message)
+                await self._accept(message, arguments)
             else:
                 await self._send_with_id(message, options.message_id, arguments)
 
     async def _send_with_id(self, message: Message, id: str, arguments: Json) -> None:
         replies: list[ReplyRecord] = []
-        self._lookups.append(lookup := (id, replies))
+        self._reply_lookups.append(lookup := (id, replies))
         try:
             if id not in self._by_id:
                 record = await self.storage.get(self.path, kinds.REPLY, kinds.reply_key(id))
                 replies += [ReplyRecord.from_json(kinds.parse(record))] if record else []
             if not (replies or id in self._by_id):
-                self._refuse_to_repeat(message)
-                await self._make_room(message)
+                self._check_not_asked_before(message)
+                await self._enqueue_or_wait(message)
                 if not (replies or id in self._by_id):
-                    return await self._admit(message, arguments)
+                    return await self._accept(message, arguments)
                 self.remove_queued(message)  # The same id arrived during the wait.
         finally:
-            self._lookups[:] = [other for other in self._lookups if other is not lookup]
+            self._reply_lookups[:] = [other for other in self._reply_lookups if other is not lookup]
         if (stored := self._by_id.get(id)) is None:
-            self._answer(message, replies[-1])
-        elif stored.is_withdrawn() and stored.ending:
-            while self._by_id.get(id) is stored and stored.ending:
+            self._answer_from_record(message, replies[-1])
+        elif stored.is_withdrawn() and stored.is_ending:
+            while self._by_id.get(id) is stored and stored.is_ending:
                 await stored.last_write.ended()
                 await checkpoint()
             await self._send_with_id(message, id, arguments)
         else:
             await self._join(stored, message)
 
-    def _refuse_to_repeat(self, message: Message) -> None:
+    def _check_not_asked_before(self, message: Message) -> None:
         if (step := step_of(message.options)) is not None and step.recorded:
             raise OutcomeUnknown(
                 f"{self.path}.{message.handler.name} was asked by an earlier run of this turn,"
                 " and its reply is no longer kept"
             )
 
-    async def _make_room(self, message: Message) -> None:
-        """Queue the message. No other task runs between that and the return."""
+    async def _enqueue_or_wait(self, message: Message) -> None:
+        """Queue the message. No other task runs between the queueing and the return."""
         if message.serial >= self.runtime.yield_at:
             await self.runtime.end_burst()
         if self.closed:
@@ -286,29 +294,29 @@ class DurableInbox(Inbox):
         elif not self.enqueue(message):
             await self.wait_for_room(message)
 
-    async def _admit(self, message: Message, arguments: Json) -> None:
+    async def _accept(self, message: Message, arguments: Json) -> None:
         asker, step = message.reply, step_of(message.options)
         record = record_of_message(message, arguments, self.runtime)
         stored = self.open_stored_message(message, self.storage.new_key(), record)
         if isinstance(asker, PendingAsk | Stream):
-            stored.join(asker, step is not None or self._is_for_a_remote_turn(stored))
+            stored.add_asker(asker, step is not None or self._is_for_a_remote_turn(stored))
             incarnation = current_incarnation.get()
-            stored.is_from_clean_up = (
+            stored.is_asked_during_clean_up = (
                 incarnation is not None and incarnation.work_ended_at < math.inf
             )
         if step is not None:  # Otherwise a chain of sends would keep all its turns in memory.
             message.options = stored_with(message.options)
         if step is not None and step.journal.running:
             if asker is not None:
-                # The turn that it asks may be a suspect.
+                # The asked turn may be a suspect, which must be able to run. See `crash_loop`.
                 step.journal.owner.end_isolation()
             step.value, step.sent = (None, False) if asker is None else (ABSENT, True)
-            stored.follow(step.journal.write(stored.own_changes(), begun=step))
+            stored.set_last_write(step.journal.write(stored.changes_to_store(), begun=step))
         elif asker is None or message.options.delay:
             stored.write(changes_of(message.options))
         else:
             if stored.id is not None and not stored.id.startswith(RESEND_PREFIX):
-                self._unstored.append(stored)
+                self._unstored_asks.append(stored)
                 if self._is_busy():
                     self.store_waiting_asks()
             return
@@ -323,49 +331,48 @@ class DurableInbox(Inbox):
 
     def store_waiting_asks(self) -> None:
         """Store the asks with ids that have to wait. An ask that runs at once needs no write."""
-        waiting, self._unstored = self._unstored, []
+        waiting, self._unstored_asks = self._unstored_asks, []
         for stored in waiting:
             is_waiting = stored in self.stored_messages and stored.message.consumer is None
-            if is_waiting and not stored.is_stored and not stored.ending:
+            if is_waiting and not stored.is_stored and not stored.is_ending:
                 stored.write()
 
     def _is_for_a_remote_turn(self, stored: StoredMessage) -> bool:
-        return self.storage.cluster is not None and stored.is_collected()
+        return self.storage.cluster is not None and stored.is_asked_by_durable_turn()
 
     async def wait_until_stored(self, stored: StoredMessage, write: Write) -> None:
         def refuse_if_failed(error: StoreError | None) -> None:
             if error is not None:
                 stored.is_refused = True
                 self.remove_queued(stored.message)
-                self.close_stored_message(stored)
-                stored.fail(error)
+                self.close_with_error(stored, error)
 
         write.then(refuse_if_failed)
         await write.wait()
 
     async def _join(self, stored: StoredMessage, message: Message) -> None:
-        self._check_same(message, stored.record.handler)
+        self._check_same_handler(message, stored.record.handler)
         asker, step = message.reply, step_of(message.options)
         if stored.is_withdrawn():
-            stored.known_failure = None  # It is wanted after all.
+            stored.known_failure = None  # The withdrawn message is wanted again.
         if isinstance(asker, Stream):
             if stored.reader() is not None:
                 raise ValueError(f"{self.path}: the stream {stored.id!r} already has a reader")
             asker.restarted = stored.record.cut
             asker.catch_up(self._decode_chunks(message, stored.chunks))
         if isinstance(asker, PendingAsk | Stream):
-            stored.join(asker, step is not None or self._is_for_a_remote_turn(stored))
+            stored.add_asker(asker, step is not None or self._is_for_a_remote_turn(stored))
             if step is not None:
-                # The turn that it waits for has its own count.
+                # The asker only waits, and the asked turn has its own crash count.
                 step.journal.owner.reset_crash_count()
-        elif not stored.ending:  # A tell promises that the message is on disk.
+        elif not stored.is_ending:  # A tell returns only when the message is stored.
             was_told, stored.record.told = stored.record.told, True
             await (stored.write() if was_told else stored.rewrite()).wait()
         else:
             await stored.last_write.wait()
 
-    def _answer(self, message: Message, reply: ReplyRecord) -> None:
-        self._check_same(message, reply.handler)
+    def _answer_from_record(self, message: Message, reply: ReplyRecord) -> None:
+        self._check_same_handler(message, reply.handler)
         asker, handler, codec = message.reply, message.handler, self.storage.codec
         if asker is None:
             return
@@ -382,10 +389,10 @@ class DurableInbox(Inbox):
 
     def _decode_chunks(self, message: Message, chunks: list[Json]) -> list[object]:
         title = f"{self.path}: a stored chunk of {message.handler.name}"
-        kind = chunk_type(message.handler.function)
-        return [self.storage.codec.decode(chunk, kind, title) for chunk in chunks]
+        value_type = chunk_type(message.handler.function)
+        return [self.storage.codec.decode(chunk, value_type, title) for chunk in chunks]
 
-    def _check_same(self, message: Message, name: str) -> None:
+    def _check_same_handler(self, message: Message, name: str) -> None:
         if message.handler not in handlers_named(self.handlers, name):
             raise ValueError(
                 f"{self.path}: the message_id {message.options.message_id!r} was already used for"
@@ -405,15 +412,21 @@ class DurableInbox(Inbox):
         self.stored_messages.pop(stored, None)
         if stored.id is not None and self._by_id.get(stored.id) is stored:
             del self._by_id[stored.id]
-            for id, replies in self._lookups:
+            for id, replies in self._reply_lookups:
                 if id == stored.id and reply is not None:
                     replies.append(reply)
+
+    def close_with_error(
+        self, stored: StoredMessage, error: BaseException, reply: ReplyRecord | None = None
+    ) -> None:
+        self.close_stored_message(stored, reply)
+        stored.fail(error)
 
     def knows_id(self, id: str | None) -> bool:
         return id in self._by_id
 
     def queue_again(self, message: Message, *, first: bool) -> None:
-        """It was accepted once, so the capacity does not apply."""
+        """Queue a message that was accepted before, even if the mailbox is full."""
         if message.options.delay and not first:
             self.delays.restore(message)
         else:
@@ -423,20 +436,17 @@ class DurableInbox(Inbox):
     def enqueue(self, message: Message) -> bool:
         if not message.options.delay:
             return super().enqueue(message)
-        self.mailbox.restore(message, message.options.priority)  # It has fallen due.
+        self.mailbox.restore(message, message.options.priority)  # The delay has ended.
         self.wake_one()
         return True
 
     def alarm_changes(self, without: StoredMessage | None = None) -> list[Change]:
-        """Update a member's alarm, by which a new system wakes it if it has stored work."""
+        """Return the update of a member's alarm, which wakes the member if it has stored work."""
         if self.family is None:
-            return (
-                []
-                if self.family_above is None or without
-                else self.family_above.alarm_for_child(self.path)
-            )
+            family = self.family_above
+            return [] if family is None or without else family.alarm_for_child(self.path)
         others = (other for other in self.stored_messages if other is not without)
-        busy = without is None or any(other.is_stored and not other.ending for other in others)
+        busy = without is None or any(other.is_stored and not other.is_ending for other in others)
         return [self.family.alarm_while_awake(self, busy)]
 
     async def signal(
@@ -446,12 +456,12 @@ class DurableInbox(Inbox):
         await self.store_signal(fields, step=step_of(options))
 
     async def store_signal(
-        self, fields: Json, more: Sequence[Change] = (), step: Step | None = None
+        self, fields: Json, other_changes: Sequence[Change] = (), step: Step | None = None
     ) -> None:
         key = signal_key(self.storage.codec, self.path, fields)
         self.signals.check_room(key)
         stored = StoredSignal(self.storage.new_key(), fields["value"])
-        changes = [Record(self.path, kinds.SIGNAL, stored.key, dumps(fields)), *more]
+        changes = [Record(self.path, kinds.SIGNAL, stored.key, dumps(fields)), *other_changes]
         if any(stored.is_stored for stored in self.stored_messages):
             changes += self.alarm_changes()
         if step is None:
@@ -478,38 +488,37 @@ class DurableInbox(Inbox):
             is_wanted = stored.is_awaited() or stored.record.told
             if not (is_wanted or message.consumer or stored.has_run or stored.has_begun()):
                 stored.known_failure = ("withdrawn", error)
-        elif stored.is_collected() and error is None:
+        elif stored.is_asked_by_durable_turn() and error is None:
             # Unless the asker's turn will run again, nobody will collect a failure.
-            is_left_for_good = current_journal() and not will_run_again(current_turn_loop())
-            if is_left_for_good and not stored.ending:
+            will_never_collect = current_journal() and not will_run_again(current_turn_loop())
+            if will_never_collect and not stored.is_ending:
                 stored.record.told = True
                 stored.rewrite()
-        self.may_be_idle()
+        self.update_idle_state()
 
-    async def _end_before_its_turn(self, stored: StoredMessage) -> bool:
+    async def _interrupt_queued(self, stored: StoredMessage) -> bool:
         if not self.remove_queued(stored.message):
             return False
         error = self.interrupted_before(stored.message)
-        reply = stored.reply(error=encode_error(self.storage.codec, error))
+        reply = stored.reply_record(error=encode_error(self.storage.codec, error))
 
         def ended(failure: StoreError | None) -> None:
             if failure is None:
-                self.close_stored_message(stored, reply)
-                stored.fail(error)
+                self.close_with_error(stored, error, reply)
             elif not (self.closed or stored.is_refused):
                 self.queue_again(stored.with_remaining_delay(), first=False)
 
-        write = stored.end(reply)
+        write = stored.write_outcome(reply)
         write.then(ended)
         with self.kept_awake():
             await write.wait()
         return True
 
     def undeliverable(self, message: Message, error: BaseException) -> None:
-        """The actor has stopped. Its messages wait in the store for the next one."""
+        """Fail the askers of a stopped actor. The message stays in the store for the next start."""
         stored = message.reply
         assert isinstance(stored, StoredMessage)
-        # Whoever gave an id, or stopped waiting, counts on the message being handled.
+        # A sender that gave an id, or stopped waiting, expects the message to be handled.
         if (
             not stored.is_stored
             and not stored.is_refused
@@ -521,14 +530,12 @@ class DurableInbox(Inbox):
         stored.fail(error)
 
     def fail_unstored_asks(self, cause: Exception) -> None:
-        """While the store fails, the asks behind a stored message would wait without end."""
-        for stored in [one for one in self.stored_messages if not one.is_stored and not one.told]:
+        """While the store fails, the asks behind a stored message would otherwise wait for ever."""
+        for stored in [it for it in self.stored_messages if not it.is_stored and not it.told]:
             if self.remove_queued(stored.message):
-                self.close_stored_message(stored)
-                stored.fail(self.turn_loop.crash_error(stored.message, cause))
+                self.close_with_error(stored, self.turn_loop.crash_error(stored.message, cause))
 
     def has_pending_work(self, last_serial: int) -> bool:
         """A stalled turn is safe in the store, so a closing system need not wait for it."""
-        return not (self.turn_loops and self.committer.is_stalled()) and super().has_pending_work(
-            last_serial
-        )
+        is_stalled = self.turn_loops and self.committer.is_stalled()
+        return not is_stalled and super().has_pending_work(last_serial)

@@ -1,4 +1,4 @@
-"""Listing the keys of a family's members from the store."""
+"""Lists the keys of a family's members from the store."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from ..store import LAST_KEY
-from .member_names import is_member_name, member_key
+from .paths import is_member_name, member_key
 from .storage import Storage
 
 _OWNERS_IN_A_PAGE = 500
 
 
 class MemberKeys(AsyncIterator[str]):
-    """Not a generator, so a loop over it may end early without any clean-up."""
+    """This is not a generator, so a loop over it may end early without any clean-up."""
 
     def __init__(self, storage: Storage, path: str) -> None:
         self._storage, self._runtime, self._path = storage, storage.runtime, path
         self._first = self._prefix = f"{path}/"
         self._owners = deque[str]()
         self._seen: list[str] = []
-        """The names that may come again: `ann b` sorts between `ann` and `ann/child`."""
+        """The names that may occur again. For example, `ann b` sorts between `ann` and `ann/child`.
+        """
 
     async def __anext__(self) -> str:
         while self._owners or await self._read_page():

@@ -1,4 +1,4 @@
-"""A message and its reply as they are stored. A message between nodes has the same form."""
+"""The stored forms of a message and of its reply. Nodes send messages in the same form."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..core import Inbox, Message, Origin, Runtime, SendOptions, handlers_named
 from ..store import ABSENT, JsonRecord
 from .storage import storage_for
 
-_LONGEST_ID = 1000
+_MAX_ID_LENGTH = 1000
 
 
 @attrs.define(eq=False)
@@ -21,27 +21,27 @@ class MessageRecord(JsonRecord):
     handler: str
     arguments: dict[str, Json]
     time: float = 0
-    """When it was sent."""
+    """When the message was sent."""
     told: bool = False
-    """A sender is not waiting for the reply, so a failure must become a dead letter."""
+    """Whether a sender does not wait for the reply, so that a failure must become a dead letter."""
     run: str | None = None
-    """The id of the run that it begins, if it came from outside any turn."""
+    """The id of the trace's run that the message begins, if it was sent from outside any turn."""
     origin: list[Json] | None = None
-    """Otherwise the first four fields of its `Origin`: sender, turn, run and session."""
+    """If a turn sent the message, the sender, turn, run and session of its `Origin`."""
     priority: float = 0
     due: float | None = None
-    """When its delay ends."""
+    """When the message's delay ends."""
     session: str | None = None
     id: str | None = None
 
-    # What has happened to its turn.
+    # These fields say what has happened to the message's turn.
     turn: str | None = None
     """For a dead letter that was sent again, the key under which its steps were recorded."""
     cut: bool = False
-    """Its turn has begun and was cut off, so it must run before any other."""
+    """Whether the turn has begun and was cut off. If so, it must run before any other turn."""
     interrupted: bool = False
     deaths: int | None = None
-    """How many deaths of the process the next recovery should blame on it. See `crash_loop`."""
+    """How many crashes of the process the next recovery blames on the message. See `crash_loop`."""
     progress: int = 0
     """How many calls had finished when `deaths` was last counted."""
 
@@ -52,13 +52,13 @@ class MessageRecord(JsonRecord):
 
 @attrs.define(eq=False)
 class ReplyRecord(JsonRecord):
-    """The outcome of a message id. It has a `value` or an `error`."""
+    """The outcome of a message that has an id. It has either a `value` or an `error`."""
 
     handler: str
     value: Json = ABSENT
     error: Json = ABSENT
     chunks: list[Json] = attrs.Factory(list)
-    """For a stream, all that it yielded."""
+    """For a stream, all the chunks that it yielded."""
     cut: bool = False
     """For a stream, whether its turn ran more than once."""
 
@@ -66,8 +66,8 @@ class ReplyRecord(JsonRecord):
 def check_options(title: str, options: SendOptions) -> None:
     if not (math.isfinite(options.priority) and math.isfinite(options.delay)):
         raise ValueError(f"{title}: a durable message needs a finite priority and delay")
-    if len(options.message_id or "") > _LONGEST_ID:
-        raise ValueError(f"{title}: a message_id has at most {_LONGEST_ID:,} characters")
+    if len(options.message_id or "") > _MAX_ID_LENGTH:
+        raise ValueError(f"{title}: a message_id has at most {_MAX_ID_LENGTH:,} characters")
 
 
 def record_of_message(message: Message, arguments: Json, runtime: Runtime) -> MessageRecord:
@@ -87,12 +87,12 @@ def record_of_message(message: Message, arguments: Json, runtime: Runtime) -> Me
 
 
 def message_from(
-    inbox: Inbox, record: MessageRecord, wanted: Collection[str] = ("handler", "stream")
+    inbox: Inbox, record: MessageRecord, handler_kinds: Collection[str] = ("handler", "stream")
 ) -> Message:
-    """Raises `DataError` if the actor's current code cannot handle the message."""
+    """Rebuild a message. Raise `DataError` if the actor's current code cannot handle it."""
     name, runtime = record.handler, inbox.runtime
     title = f"{inbox.path}: the stored message {name}"
-    handlers = [each for each in handlers_named(inbox.handlers, name) if each.kind in wanted]
+    handlers = [each for each in handlers_named(inbox.handlers, name) if each.kind in handler_kinds]
     if len(handlers) > 1:
         raise DataError(
             f"{title} could be for {' or '.join(each.name for each in handlers)}, which were made"

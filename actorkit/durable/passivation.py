@@ -1,4 +1,4 @@
-"""Whether a family's member may leave memory, and until when."""
+"""Decides whether a family's member may leave memory, and when it must be woken."""
 
 from __future__ import annotations
 
@@ -13,37 +13,35 @@ from .inbox import DurableInbox
 
 
 def is_working(inbox: DurableInbox) -> bool:
-    """A member that is working tells its family when it becomes idle."""
     turn_loop = inbox.turn_loop
     if inbox.active_senders or not turn_loop.node.has_started:
         return True
     return not turn_loop.wait_node.paused if turn_loop.message else bool(len(inbox.mailbox))
 
 
-def next_work(inbox: DurableInbox) -> float:
+def next_due_time(inbox: DurableInbox) -> float:
     times = (each.record.due or 0 for each in inbox.stored_messages if each.is_stored)
     return min(times, default=math.inf)
 
 
 def may_sleep_until(cell: DurableActorCell) -> float | None:
+    """Return when the member must be woken, or None if it must stay in memory."""
     turn_loop, inbox = cell.turn_loop, cell.inbox
     if any(stored.is_awaited() or not stored.is_stored for stored in inbox.stored_messages):
         return None
     if turn_loop.message is None:
-        return None if has_work_below(cell) else next_work(inbox)
-    # A turn that only waits for signals can be cut off, and run again when one comes.
+        return None if has_work_below(cell) else next_due_time(inbox)
+    # A turn that only waits for signals can be cut off, and run again when a signal arrives.
     times = [time for time in inbox.committer.wake_times.values() if time is not None]
     has_children = cell.children is not None and cell.children.children
-    if has_children or not 0 < len(times) == len(inbox.committer.wake_times) == _signal_waits(
-        cell.wait_node
-    ):
+    if has_children or not 0 < len(times) == len(inbox.committer.wake_times):
         return None
-    return min(times)
+    return min(times) if len(times) == _count_signal_waits(cell.wait_node) else None
 
 
 def has_work_below(node: Node) -> bool:
-    branch = node.children if isinstance(node, ActorCell) else node
-    for child in branch.children.values() if isinstance(branch, SupervisorNode) else ():
+    supervisor = node.children if isinstance(node, ActorCell) else node
+    for child in supervisor.children.values() if isinstance(supervisor, SupervisorNode) else ():
         if isinstance(child, ActorCell):
             inbox = child.turn_loop.inbox
             if (
@@ -57,11 +55,11 @@ def has_work_below(node: Node) -> bool:
     return False
 
 
-def _signal_waits(wait_node: WaitNode) -> float:
-    """Count the turn's waits for signals. It is infinite if any branch does something else."""
+def _count_signal_waits(wait_node: WaitNode) -> float:
+    """Count the turn's waits for signals. Return infinity if any branch does something else."""
     if isinstance(wait_node.wait, PausingWait):
         return 1
     branches = () if wait_node.wait is None else wait_node.wait.blockers()
-    if not branches or any(branch.parent is not wait_node for branch in branches):
+    if not branches or any(each.parent is not wait_node for each in branches):
         return math.inf
-    return sum(map(_signal_waits, branches))
+    return sum(map(_count_signal_waits, branches))

@@ -1,4 +1,4 @@
-"""Connecting a store to a system, and starting durable actors and families in it."""
+"""Connects a store to a system, and starts durable actors and families."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from ..journal import JournalRoute, current_journal
 from ..store import Retention, StoreSession
 from .cell import DurableActorCell
 from .dead_letters import DeadLetterStore
+from .external_requests import ExternalRequests
 from .family import Families, FamilySupervisor
 from .inbox import DurableInbox
-from .requests import Requests
 from .storage import Storage
 
 
 async def open_storage(
     runtime: Runtime, session: StoreSession, retention: Retention, *, is_shared: bool
 ) -> Storage:
-    """Plug durability into a system that has not started. A cluster's store `is_shared`."""
+    """Connect a store to a system that has not started. `is_shared` is true in a cluster."""
     storage, router = Storage(runtime, session, retention, is_shared), router_of(runtime)
     await storage.open()
     runtime.plugins.append(storage)
     await runtime.service(DeadLetterStore).load()
-    await (requests := runtime.service(Requests)).read_new()
+    await (requests := runtime.service(ExternalRequests)).read_new()
     runtime.plugins.append(requests)
     runtime.drainables.append(requests)
     runtime.direct_refs = False

@@ -1,4 +1,4 @@
-"""Signals in the store, and a durable turn's wait for one."""
+"""Stored signals, and the `wait_for` of a durable turn."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 class StoredSignal(NamedTuple):
     key: str
     data: Json
-    """It stays JSON until a turn takes it, because only `wait_for` knows its type."""
+    """The value stays JSON until a turn takes it, because only `wait_for` knows its type."""
 
 
 def signal_key(codec: Codec, path: str, fields: Json) -> SignalKey:
@@ -26,8 +26,8 @@ def signal_key(codec: Codec, path: str, fields: Json) -> SignalKey:
     return name, codec.decode(fields.get("id"), Any, f"{path}: the id of the signal {name}")
 
 
-def reserve(journal: Journal) -> None:
-    """Take again the signals that an earlier run took, also inside calls that will be skipped."""
+def retake_signals(journal: Journal) -> None:
+    """Take the signals that an earlier run took, even inside calls that this run will skip."""
     turn_loop = journal.turn_loop
     if keys := {step.signal for step in journal.steps.values() if step.signal}:
         for key, stored in turn_loop.inbox.signals.all():
@@ -42,23 +42,26 @@ async def wait_for(
     signal: Signal[T],
     timeout: float | None,
     wake_times: dict[Step, float | None],
-) -> object:
-    """The timeout counts from the first run's wait, and a re-run gets the same outcome."""
+) -> T:
+    """The timeout counts from the wait of the first run, and a later run gets the same outcome."""
     turn_loop, step = journal.turn_loop, await journal.match_call(f"wait_for {signal.name}", key[1])
     if step.finished:
-        return journal.replay(step, signal.type)
-    await journal.before_a_new_call()
+        recorded: T = journal.replay(step, signal.type)
+        return recorded
+    await journal.check_new_call_allowed()
     title, now = f"{turn_loop.path}: the signal {signal.name}", turn_loop.runtime.now()
     journal.codec.encode(key[1], Any, f"{title}: id")
     if not step.recorded:
         step.since = now
         journal.record(step)
-    ends = math.inf if timeout is None else (step.since or 0) + timeout
+    deadline = math.inf if timeout is None else (step.since or 0) + timeout
     # Passivation would cancel a tool around this wait, and restart the user's own deadline.
-    has_deadline = anyio.current_effective_deadline() - turn_loop.runtime.loop.time() < ends - now
-    wake_times[step] = None if journal.place().scope or has_deadline else ends
+    has_deadline = (
+        anyio.current_effective_deadline() - turn_loop.runtime.loop.time() < deadline - now
+    )
+    wake_times[step] = None if journal.position().scope or has_deadline else deadline
     try:
-        return await _take(journal, step, key, signal, timeout)
+        return await _take_signal(journal, step, key, signal, timeout)
     except TimeoutError as error:
         journal.record_error(step, error)
         raise
@@ -66,9 +69,9 @@ async def wait_for(
         del wake_times[step]
 
 
-async def _take(
+async def _take_signal(
     journal: Journal, step: Step, key: SignalKey, signal: Signal[T], timeout: float | None
-) -> object:
+) -> T:
     turn_loop, codec = journal.turn_loop, journal.codec
     title = f"{turn_loop.path}: the signal {signal.name}"
     while True:
@@ -78,7 +81,7 @@ async def _take(
         stored = await turn_loop.inbox.signals.take(key, turn_loop.wait_node, timeout, spent)
         assert isinstance(stored, StoredSignal)
         try:
-            value = codec.decode(stored.data, signal.type, title, by_hand=True)
+            value: T = codec.decode(stored.data, signal.type, title, by_hand=True)
             data = codec.encode(value, signal.type, title)
         except DataError as error:
             logger.error("%s, and the turn waits for another", error)

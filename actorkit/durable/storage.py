@@ -1,4 +1,4 @@
-"""A system's connection to its store, which all that is durable in the system shares."""
+"""A system's connection to its store, which all the durable parts of the system share."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import os
 import socket
 import string
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 from weakref import WeakValueDictionary
+
+from supervisors.utils import Watchable
 
 from ..codec import dumps
 from ..core import Runtime, codec_for, logger
@@ -26,17 +29,41 @@ from ..store import (
     Writer,
     kinds,
 )
-from .erasures import Erasures
+from .paths import is_within
 from .transport import Transport
+
+# The page of `revise` is small, because one record may hold megabytes.
+PAGE_SIZE = 50
+
+
+class Erasures(Watchable):
+    """The paths that are being erased. Nothing may wake their actors or deliver to them.
+
+    The watchers are notified whenever an erasure ends.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.paths: list[str] = []
+        self.begun = 0
+        """How many erasures have begun. A record read before the latest may have been deleted."""
+
+    def overlaps(self, path: str) -> bool:
+        """Whether the path is being erased, in whole or in part."""
+        return any(is_within(path, it) or is_within(it, path) for it in self.paths)
+
+    async def wait_for(self, path: str) -> None:
+        while self.overlaps(path):
+            await self.changed()
 
 
 class Storage:
-    """It is a `Plugin` of the system's `Runtime`. `open_storage` makes it."""
+    """A `Plugin` of the system's `Runtime`, created by `open_storage`."""
 
     id: str
-    """Random, and the same for as long as the store exists."""
+    """The store's random id, which never changes."""
     generation: int
-    """Higher than that of any system that has opened the store before."""
+    """A number that is higher than the generation of every system that opened the store before."""
     follows_a_kill = False
 
     def __init__(
@@ -53,11 +80,11 @@ class Storage:
         self.guards: WeakValueDictionary[str, Any] = WeakValueDictionary()
         """The state of each named guard that is in use."""
         self._serials = itertools.count(1)
-        self._since = datetime.fromtimestamp(runtime.now(), UTC).isoformat(timespec="seconds")
+        self._opened_at = datetime.fromtimestamp(runtime.now(), UTC).isoformat(timespec="seconds")
 
     async def open(self) -> None:
         self.generation = await self.next_generation()
-        # This id begins the id of each run. People type those, and runs are listed in their order.
+        # This id is the prefix of each run's id, which people type and by which runs are sorted.
         letters = self.runtime.random.choices(string.ascii_lowercase, k=3)
         self.runtime.id = f"{self.generation}{''.join(letters)}"
         # Refs outlive a process, so a generated name must differ from all earlier ones.
@@ -66,7 +93,7 @@ class Storage:
             logger.warning("the store holds messages that only a node delivers: pass cluster=...")
 
     async def next_generation(self) -> int:
-        """Take the store over from a system that was alone in it, or from a whole cluster."""
+        """Take over the store from an earlier system or cluster, and return a new generation."""
         while True:
             record = await self.get(*OPENING)
             before = {} if record is None else kinds.parse(record)
@@ -75,7 +102,7 @@ class Storage:
                 epoch: int = before.get("generation", 0) + 1
                 if not before.get("cluster"):
                     self.follows_a_kill = not before.get("closed", True)
-            opening = self._opening(epoch, closed=False)
+            opening = self._opening_record(epoch, closed=False)
             changes: list[Change] = [Expect(*OPENING, record.data if record else None), opening]
             leases = [
                 Delete(kinds.CLUSTER, kind)
@@ -96,11 +123,11 @@ class Storage:
         if self.cluster is not None:
             self.cluster.close()
         if not self._is_shared:
-            self.writer.write([self._opening(self.generation, closed=True)])
+            self.writer.write([self._opening_record(self.generation, closed=True)])
         self.writer.close()
 
     def new_key(self) -> str:
-        """Later keys sort after earlier ones, also across systems."""
+        """Return a key that sorts after all earlier keys, including the keys of earlier systems."""
         return f"{self._epoch:08x}-{next(self._serials):010x}"
 
     def is_from_this_system(self, key: str) -> bool:
@@ -109,26 +136,47 @@ class Storage:
     async def get(self, owner: str, kind: str, key: str) -> Record | None:
         return next(iter(await self.session.read(owner, [kind], key, key)), None)
 
-    def _opening(self, generation: int, closed: bool) -> Record:
+    def _opening_record(self, generation: int, closed: bool) -> Record:
         data = {
             "id": self.id,
             "generation": generation,
             "closed": closed,
             "pid": os.getpid(),
             "host": socket.gethostname(),
-            "program": _program(),  # Its arguments might be secret.
-            "since": self._since,
+            "program": _program_name(),  # The program's arguments might be secret.
+            "since": self._opened_at,
         }
         return Record(*OPENING, dumps(data | ({"cluster": True} if self._is_shared else {})))
 
 
+async def revise(
+    storage: Storage, owner: str, kind: str, plan: Callable[[Record], Sequence[Change]]
+) -> None:
+    """Make the changes that `plan` returns for each of the owner's records of one kind.
+
+    The records are changed one page at a time. If another writer changes a record meanwhile,
+    `plan` is called again for the whole page.
+    """
+    first = ""
+    while page := await storage.session.read(owner, [kind], first, limit=PAGE_SIZE):
+        changes: list[Change] = []
+        for record in page:
+            if planned := plan(record):
+                changes += [Expect(*record[:4]), *planned]
+        with suppress(Conflict):
+            if changes:
+                await storage.writer.write(changes).wait()
+            first = f"{page[-1].key}\x01"
+
+
 def storage_of(runtime: Runtime | None) -> Storage | None:
     first = runtime.plugins[0] if runtime is not None and runtime.plugins else None
-    return first if isinstance(first, Storage) else None  # Other plug-ins need it, so it is first.
+    # Storage is always the first plug-in, because the other plug-ins need it.
+    return first if isinstance(first, Storage) else None
 
 
 def storage_for(runtime: Runtime, what: str) -> Storage:
-    """Raises a ValueError that names `what` if the system has no store."""
+    """Return the storage. If the system has no store, raise a ValueError that names `what`."""
     if (storage := storage_of(runtime)) is None:
         raise ValueError(f'{what} needs a store: write open_system(store="agents.db")')
     return storage
@@ -138,6 +186,6 @@ def cluster_of(runtime: Runtime | None) -> Transport | None:
     return None if (storage := storage_of(runtime)) is None else storage.cluster
 
 
-def _program() -> str:
+def _program_name() -> str:
     folder, file = os.path.split(sys.argv[0])
     return os.path.basename(folder) if file == "__main__.py" else file

@@ -1,4 +1,4 @@
-"""A durable actor's message, from when it is accepted until the store has its outcome."""
+"""The state of a durable message, from its acceptance until its outcome is stored."""
 
 from __future__ import annotations
 
@@ -22,14 +22,15 @@ if TYPE_CHECKING:
 Asker = PendingAsk | Stream[object]
 
 DurableFailure = Failure | Literal["died", "withdrawn"]
-"""`died` has killed the process too often, and `withdrawn` was taken back before its turn."""
+"""A message has `died` if it killed the process too often, and is `withdrawn` if it will not run.
+"""
 
 
 class StoredMessage:
     """The `ReplyTarget` of a durable message. The message is handled even if every asker leaves.
 
-    A `tell` is written before it returns. An `ask` is written only with the first write of its
-    turn, so a turn that makes no call needs just one commit.
+    A `tell` is written before it returns. An `ask` is usually written only with the first write of
+    its turn, so a turn that makes no call needs just one commit.
     """
 
     __slots__ = (
@@ -47,8 +48,8 @@ class StoredMessage:
         "known_failure",
         "chunks",
         "has_run",
-        "is_from_clean_up",
-        "ending",
+        "is_asked_during_clean_up",
+        "is_ending",
         "_journal",
         "_chunk_bytes",
     )
@@ -64,22 +65,22 @@ class StoredMessage:
         """The write that stores the message."""
         self.last_write = inbox.storage.writer.nothing
         self.is_refused = False
-        """Its sender has been told that it could not be stored, so it must not run."""
+        """The sender has been told that the message could not be stored, so it must not run."""
         self.is_suspect = False
-        """Its turn may have killed the last process. See `crash_loop`."""
+        """The turn may have killed the previous process. See `crash_loop`."""
         self.is_running_as_suspect = False
         self.known_failure: tuple[DurableFailure, BaseException] | None = None
-        """It has failed and will not run again, but that is not in the store yet."""
+        """A final failure that is not stored yet. The handler will not run again."""
         self.chunks: list[Json] = []
         self.has_run = False
-        self.is_from_clean_up = False
-        """Its asker is stopping, so the stop is waiting for this turn."""
-        self.ending = False
-        """Its outcome is being written, so nothing else may be written for it."""
+        self.is_asked_during_clean_up = False
+        """The asker is stopping, and its stop waits for this turn."""
+        self.is_ending = False
+        """The outcome is being written, so nothing else may be written for the message."""
         self._journal: Journal | None = None
         self._chunk_bytes = 0
 
-    # Its turn.
+    # The turn.
 
     @property
     def turn(self) -> str:
@@ -96,7 +97,7 @@ class StoredMessage:
         return self._journal is not None and bool(self._journal.steps)
 
     def has_begun(self) -> bool:
-        """If so, it must run before any other message, from the scratchpad that it began with."""
+        """A turn that has begun must run next, so that it starts from the same scratchpad."""
         return self.record.cut or (self.has_steps() and self.record.turn is None)
 
     def begin_run(self) -> None:
@@ -109,7 +110,7 @@ class StoredMessage:
             reader.restart()
 
     def will_start(self, path: str) -> bool:
-        """Whether an earlier run started this child, and not inside a call that has finished."""
+        """Whether an earlier run started this child, outside any call that has finished."""
         steps = {} if self._journal is None else self._journal.steps
         done = {id for id, step in steps.items() if step.finished and not step.is_note}
         return any(it.name == f"start {path}" and done.isdisjoint(it.lane) for it in steps.values())
@@ -125,14 +126,11 @@ class StoredMessage:
         self.message.options = attrs.evolve(self.message.options, delay=delay)
         return self.message
 
-    def end_isolation(self) -> None:
-        crash_loop.end_isolation(self)
-
-    def reset_crash_count(self) -> None:
-        crash_loop.reset_crash_count(self)
+    end_isolation = crash_loop.end_isolation
+    reset_crash_count = crash_loop.reset_crash_count
 
     def break_cycles(self) -> None:
-        """Leaving its reference cycles to the garbage collector would slow a turn by a sixth."""
+        """Leaving the reference cycles to the garbage collector would slow a turn by a sixth."""
         self.message.reply = self._journal = None
 
     # Interruptions.
@@ -143,26 +141,26 @@ class StoredMessage:
 
     def mark_interrupted(self) -> None:
         """The mark is stored, so that a stop or a kill cannot bring the turn back."""
-        if not (self.is_interrupted or self.ending):
+        if not (self.is_interrupted or self.is_ending):
             self.record.interrupted = True
             if self.is_stored:
                 self.rewrite()
 
-    def keeps_recorded_work(self) -> bool:
-        """Whether its turn must catch up with an earlier run before an interruption ends it."""
+    def must_catch_up(self) -> bool:
+        """Whether the turn must read its recorded results before an interruption ends it."""
         return "interrupted" in self.message.handler.commits_if and self.has_steps()
 
     def is_withdrawn(self) -> bool:
         return self.known_failure is not None and self.known_failure[0] == "withdrawn"
 
-    # Its askers.
+    # Askers.
 
     @property
     def told(self) -> bool:
-        return self.record.told or not (self.is_collected() or self.is_awaited())
+        return self.record.told or not (self.is_asked_by_durable_turn() or self.is_awaited())
 
-    def is_collected(self) -> bool:
-        """Whether a durable turn asked it, and will collect the reply even after a restart."""
+    def is_asked_by_durable_turn(self) -> bool:
+        """A durable turn collects its reply even after a restart."""
         return self.id is not None and self.id.startswith(COLLECTED_PREFIX)
 
     def is_awaited(self) -> bool:
@@ -172,9 +170,9 @@ class StoredMessage:
         readers = (asker for asker in self.askers if isinstance(asker, Stream))
         return next((reader for reader in readers if not reader.abandoned()), None)
 
-    def join(self, asker: Asker, is_durable: bool) -> None:
+    def add_asker(self, asker: Asker, is_durable: bool) -> None:
         if self.askers:
-            self.askers = {one: it for one, it in self.askers.items() if not one.abandoned()}
+            self.askers = {other: it for other, it in self.askers.items() if not other.abandoned()}
         asker.message = self.message
         self.askers[asker] = is_durable
 
@@ -187,43 +185,43 @@ class StoredMessage:
         self.askers = {}
 
     def fail(self, error: BaseException) -> None:
-        """Give the error to all its askers. The message itself may still run later."""
+        """Give the error to all the askers. The message itself may still run later."""
         for asker in self.askers:
             asker.fail(error)
         self.askers = {}
 
-    def fail_for_now(self, error: BaseException, *, readers_wait: bool) -> None:
+    def fail_transient_askers(self, error: BaseException, *, readers_wait: bool) -> None:
         """Give the error to the askers that do not wait for the turn to run again."""
         for asker, is_durable in list(self.askers.items()):
             if not (is_durable or (readers_wait and isinstance(asker, Stream))):
                 asker.fail(error)
                 del self.askers[asker]
 
-    # Its writes. Each depends on the one before, and fails if that one has failed.
+    # Writes. Each write depends on the previous write, and fails if the previous write has failed.
 
     @property
     def is_stored(self) -> bool:
-        """Also true while the write is in progress."""
+        """This is also true while the first write is in progress."""
         return self.first_write is not None
 
-    def own_changes(self) -> list[Change]:
+    def changes_to_store(self) -> list[Change]:
         record = Record(self.inbox.path, kinds.MESSAGE, self.key, dumps(self.record.to_json()))
         return [record, *self.inbox.alarm_changes()]
 
     def write(self, changes: Sequence[Change] = ()) -> Write:
         """Write the changes, and the message too if it is not stored yet."""
-        return self._write(changes if self.is_stored else [*self.own_changes(), *changes])
+        return self._write(changes if self.is_stored else [*self.changes_to_store(), *changes])
 
     def rewrite(self) -> Write:
         """Store a change to `record`."""
-        return self._write(self.own_changes())
+        return self._write(self.changes_to_store())
 
     def _write(self, changes: Sequence[Change]) -> Write:
-        self.follow(self.inbox.storage.writer.write(changes, self.last_write))
+        self.set_last_write(self.inbox.storage.writer.write(changes, self.last_write))
         return self.last_write
 
-    def follow(self, write: Write) -> None:
-        """Make this its latest write. If it is the first, it must contain `own_changes`."""
+    def set_last_write(self, write: Write) -> None:
+        """If this is the message's first write, it must contain `changes_to_store()`."""
         self.last_write = write
         if self.first_write is None:
             self.first_write = write
@@ -233,31 +231,32 @@ class StoredMessage:
         if error is not None:
             self.first_write = None
 
-    def reply(self, *, value: Json = ABSENT, error: Json = ABSENT) -> ReplyRecord:
-        """What a later ask with the same id gets."""
+    def reply_record(self, *, value: Json = ABSENT, error: Json = ABSENT) -> ReplyRecord:
         is_cut = self.record.cut and self.message.handler.kind == "stream"
         return ReplyRecord(self.record.handler, value, error, self.chunks, is_cut)
 
-    def end(self, reply: ReplyRecord | None, more: Sequence[Change] = ()) -> Write:
+    def write_outcome(
+        self, reply: ReplyRecord | None, other_changes: Sequence[Change] = ()
+    ) -> Write:
         """Delete the message and its journal. The reply is kept if the message has an id."""
-        inbox, changes = self.inbox, list(more)
+        inbox, changes = self.inbox, list(other_changes)
         if self.is_stored:
             changes.append(kinds.delete_one(inbox.path, kinds.MESSAGE, self.key))
             changes += inbox.alarm_changes(without=self)
         if self._journal is not None:
-            changes += self._journal.last_changes()
+            changes += self._journal.final_changes()
         if self.id is not None and reply is not None:
-            # A reply that a turn has yet to collect lasts as long as that turn's dead letter would.
-            kept_like = kinds.LETTER if self.is_collected() else kinds.REPLY
-            seconds = kept_like.seconds_kept(inbox.storage.retention)
+            # A reply that a turn has not collected yet is kept as long as that turn's dead letter.
+            retention_kind = kinds.LETTER if self.is_asked_by_durable_turn() else kinds.REPLY
+            seconds = retention_kind.seconds_kept(inbox.storage.retention)
             seconds = RESEND_REPLIES_KEPT if self.id.startswith(RESEND_PREFIX) else seconds
             key, text = kinds.reply_key(self.id), dumps(reply.to_json())
             expires = inbox.runtime.now() + seconds
             changes.append(Record(inbox.path, kinds.REPLY, key, text, None, expires))
-        self.ending = True
+        self.is_ending = True
         self.last_write = inbox.storage.writer.write(changes)
         self.last_write.then(self._on_ended)
         return self.last_write
 
     def _on_ended(self, error: StoreError | None) -> None:
-        self.ending = error is None
+        self.is_ending = error is None

@@ -1,15 +1,21 @@
-"""A scratchpad in the store: its last three checkpoints, and the entries that they share.
+"""Saves and loads a scratchpad: its last three checkpoints, and the entries that they share.
 
-Each save is a revision. A changed entry of a `Log` or `Table` gets a new record, and its old one
-stays until no checkpoint needs it.
+A checkpoint is one record of JSON. A `Log` or `Table` appears in that JSON only as a marker, and
+each of its entries is a separate record with the key `collection/position/revision`. So a turn
+writes only the entries that it has changed.
+
+Each save is a numbered *revision*. A changed entry gets a new record, and a removed entry gets a
+tombstone. The old record is *garbage*, and is deleted once no kept checkpoint needs it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from json.encoder import encode_basestring_ascii
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import attrs
 
 from ..base import DataError, StoreError
 from ..codec import (
@@ -27,74 +33,73 @@ from ..codec import (
 )
 from ..core import KEPT, Checkpoint
 from ..store import Change, Delete, Record, kinds
-from ..values import Changes, Entry, Table, Version
+from ..values import Changes, Entry, Log, Table, Version
 
-_GONE = '{"$gone":true}'
+_TOMBSTONE = '{"$gone":true}'
 
 # The first revision that no longer needs some records, and the change that deletes them.
 Garbage = tuple[int, Delete]
-# The records of each collection, by place, each with its revision, oldest first.
-Rows = dict[str, dict[int, list[tuple[int, Record]]]]
+# The records of each collection by position, each with its revision, oldest first.
+EntryRecords = dict[str, dict[int, list[tuple[int, Record]]]]
 Upgrade = Callable[[Json, int], Json]
+_Collection = Log[object] | Table[object, object]
 
 
+@attrs.define(eq=False)
 class StoredCollection:
-    """A stored `Log` or `Table`, and those inside its entries."""
+    """A stored `Log` or `Table`. `inner` has the collections inside each of its entries."""
 
-    __slots__ = ("id", "version", "inner")
+    id: str
+    version: Version | None = None
+    inner: dict[int, list[StoredCollection]] = attrs.Factory(dict)
 
-    def __init__(self, id: str) -> None:
-        self.id = id
-        self.version: Version | None = None
-        self.inner: dict[int, list[StoredCollection]] = {}
-
-    def with_all_inside(self) -> Iterator[StoredCollection]:
+    def with_nested(self) -> Iterator[StoredCollection]:
         yield self
         for collections in self.inner.values():
             for stored in collections:
-                yield from stored.with_all_inside()
+                yield from stored.with_nested()
 
 
-class Loaded(NamedTuple):
+class LoadedScratchpad(NamedTuple):
     scratchpad: object
-    is_new: bool
-    """It differs from what is stored, by an upgrade or a default."""
+    differs_from_store: bool
+    """True if an upgrade or a default has changed the scratchpad."""
 
 
 class Revision:
-    """What one revision writes. Memory is changed only by `done`, once the store has it all."""
+    """The changes of one save. Call `apply` to update memory once the store has all of them."""
 
-    __slots__ = ("codec", "path", "revision", "changes", "garbage", "updates", "collections_made")
+    __slots__ = ("codec", "path", "number", "changes", "garbage", "updates", "collections_made")
 
-    def __init__(self, codec: Codec, path: str, revision: int) -> None:
-        self.codec, self.path, self.revision = codec, path, revision
+    def __init__(self, codec: Codec, path: str, number: int) -> None:
+        self.codec, self.path, self.number = codec, path, number
         self.changes: list[Change] = []
         self.garbage: list[Garbage] = []
         self.updates: list[Callable[[], object]] = []
         self.collections_made = 0
 
-    def done(self) -> None:
+    def apply(self) -> None:
         for update in self.updates:
             update()
 
     def drop(self, collections: Sequence[StoredCollection]) -> None:
         for stored in collections:
             self.garbage += [
-                (self.revision, kinds.delete_below(self.path, kinds.ENTRY, each.id))
-                for each in stored.with_all_inside()
+                (self.number, kinds.delete_below(self.path, kinds.ENTRY, each.id))
+                for each in stored.with_nested()
             ]
 
 
 class _EntryWriter:
-    """Finds the collections in one record, and writes what has changed in them."""
+    """Finds the collections in one record, and writes the entries that have changed."""
 
-    def __init__(self, save: Revision, before: Sequence[StoredCollection]) -> None:
+    def __init__(self, revision: Revision, before: Sequence[StoredCollection]) -> None:
         self.collections: list[StoredCollection] = []
         self.unclaimed = list(before)
-        self._save = save
-        self._originals: dict[str, Any] = {}
+        self._revision = revision
+        self._originals: dict[str, _Collection] = {}
 
-    def store_entries(self, collection: Any, entry_type: object) -> Json:
+    def store_entries(self, collection: _Collection, entry_type: object) -> Json:
         version: Version = collection._draft.checkpoint().base
         stored, is_table = self._stored_collection_for(version), isinstance(collection, Table)
         if stored.version is not version:
@@ -105,13 +110,15 @@ class _EntryWriter:
             )
             for key, old in before.items():
                 try:
-                    self._replace(stored, key, old, version.get(key), entry_type, is_table)
+                    self._update_entry(stored, key, old, version.get(key), entry_type, is_table)
                 except TypeMismatch as mismatch:
-                    index = f"{key!r:.60}" if is_table else key - collection._start
+                    index = (
+                        key - collection._start if isinstance(collection, Log) else f"{key!r:.60}"
+                    )
                     inner = mismatch.place.removeprefix("[1]") if is_table else mismatch.place
                     mismatch.place = f"[{index}]{inner}"
                     raise
-            self._save.updates.append(partial(setattr, stored, "version", version))
+            self._revision.updates.append(partial(setattr, stored, "version", version))
         self.collections.append(stored)
         self._originals[stored.id] = collection
         return {
@@ -120,175 +127,180 @@ class _EntryWriter:
             "size": len(collection),
         }
 
-    def original(self, marker: Json) -> Any:
+    def original(self, marker: Json) -> _Collection:
         return self._originals[marker[ENTRIES_KEY]]
 
     def _stored_collection_for(self, version: Version) -> StoredCollection:
         for index, stored in enumerate(self.unclaimed):
             if stored.version is not None and stored.version.family is version.family:
                 return self.unclaimed.pop(index)
-        self._save.collections_made += 1
-        return StoredCollection(f"{self._save.revision}.{self._save.collections_made}")
+        self._revision.collections_made += 1
+        return StoredCollection(f"{self._revision.number}.{self._revision.collections_made}")
 
-    def _replace(
+    def _update_entry(
         self,
         stored: StoredCollection,
-        key: object,
+        key: Hashable,
         old: Entry | None,
         new: Entry | None,
-        kind: object,
+        value_type: object,
         is_table: bool,
     ) -> None:
-        save = self._save
+        revision = self._revision
         if old is not None and (new is None or new[0] != old[0]):
-            self._put(stored, old[0], _GONE, replaces=True)
-            save.drop(stored.inner.get(old[0], ()))
-            save.updates.append(partial(stored.inner.pop, old[0], None))
+            self._write_entry(stored, old[0], _TOMBSTONE, replaces=True)
+            revision.drop(stored.inner.get(old[0], ()))
+            revision.updates.append(partial(stored.inner.pop, old[0], None))
             old = None
-        # A mutable entry counts as touched when it was only read.
+        # A mutable entry counts as touched even if it was only read, so compare the values.
         if new is None or (old is not None and difference(old[1], new[1], exactly=True) is None):
             return
-        place, value = new
-        inside = _EntryWriter(save, stored.inner.get(place, ()))
-        _, text = save.codec.write(Pair((key, value)) if is_table else value, kind, inside)
-        self._put(stored, place, text, replaces=old is not None)
-        save.drop(inside.unclaimed)
-        if inside.collections or place in stored.inner:
-            save.updates.append(partial(stored.inner.__setitem__, place, inside.collections))
-
-    def _put(self, stored: StoredCollection, place: int, text: str, replaces: bool) -> None:
-        save = self._save
-        record = Record(
-            save.path, kinds.ENTRY, f"{stored.id}/{place:010}/{save.revision:012}", text
+        position, value = new
+        nested = _EntryWriter(revision, stored.inner.get(position, ()))
+        _, text = revision.codec.write(
+            Pair((key, value)) if is_table else value, value_type, nested
         )
-        save.changes.append(record)
+        self._write_entry(stored, position, text, replaces=old is not None)
+        revision.drop(nested.unclaimed)
+        if nested.collections or position in stored.inner:
+            revision.updates.append(partial(stored.inner.__setitem__, position, nested.collections))
+
+    def _write_entry(
+        self, stored: StoredCollection, position: int, text: str, replaces: bool
+    ) -> None:
+        revision = self._revision
+        record = Record(
+            revision.path, kinds.ENTRY, f"{stored.id}/{position:010}/{revision.number:012}", text
+        )
+        revision.changes.append(record)
         if replaces:
-            save.garbage.append(_superseded_by(record))
+            revision.garbage.append(_superseded_by(record))
 
 
 def _superseded_by(record: Record) -> Garbage:
     prefix, _, revision = record.key.rpartition("/")
-    # A tombstone goes with the records that it hid.
-    last = int(revision) if record.data == _GONE else int(revision) - 1
+    # A tombstone is deleted together with the records that it hides.
+    last = int(revision) if record.data == _TOMBSTONE else int(revision) - 1
     return int(revision), Delete(record.owner, kinds.ENTRY, f"{prefix}/", f"{prefix}/{last:012}")
 
 
 class StoredScratchpad:
-    def __init__(self, codec: Codec, path: str, kind: object, version: int) -> None:
-        self._codec, self._path, self._kind, self._version = codec, path, kind, version
+    def __init__(self, codec: Codec, path: str, value_type: object, version: int) -> None:
+        self._codec, self._path, self._type, self._version = codec, path, value_type, version
         self._title = f"{path}: scratchpad"
         self.id = 0
         """The id of the latest checkpoint."""
         self._handler: str | None = None
         self._revisions: dict[int, int] = {}
         """The revision of each stored checkpoint, by id, oldest first."""
-        self._text_hash: int | None = None
-        """The hash of the latest checkpoint's JSON."""
+        self._json_hash: int | None = None
         self._collections: Sequence[StoredCollection] = ()
         self._garbage: list[Garbage] = []
 
     def next_checkpoint(self, scratchpad: object, handler: str) -> Revision:
         return self._save(scratchpad, self.id + 1, handler)
 
-    def amendment(self, scratchpad: object) -> Revision:
-        """The latest checkpoint again. It has no changes if the store has it already."""
+    def amend_checkpoint(self, scratchpad: object) -> Revision:
+        """Save the latest checkpoint again. The revision is empty if the store is up to date."""
         return self._save(scratchpad, self.id, self._handler)
 
     def _save(self, scratchpad: object, id: int, handler: str | None) -> Revision:
-        revision = next(reversed(self._revisions.values()), 0) + 1
-        save = Revision(self._codec, self._path, revision)
+        number = next(reversed(self._revisions.values()), 0) + 1
+        revision = Revision(self._codec, self._path, number)
         try:
-            text, collections = self._write(scratchpad, save)
+            text, collections = self._write(scratchpad, revision)
         except TypeMismatch as mismatch:
             raise refusal(self._title, mismatch) from mismatch.__cause__
-        if id == self.id and hash(text) == self._text_hash and not save.changes:
-            return save
-        head = (
-            f'{{"id":{id},"revision":{revision},"handler":{encode_basestring_ascii(handler or "")},'
+        if id == self.id and hash(text) == self._json_hash and not revision.changes:
+            return revision
+        checkpoint = (
+            f'{{"id":{id},"revision":{number},"handler":{encode_basestring_ascii(handler or "")},'
             f'"version":{self._version},"scratchpad":{text}}}'
         )
-        save.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), head))
-        revisions = self._revisions | {id: revision}
+        revision.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), checkpoint))
+        revisions = self._revisions | {id: number}
         revisions.pop(id - KEPT, None)
-        if garbage := self._garbage + save.garbage:
+        if garbage := self._garbage + revision.garbage:
             oldest = min(revisions.values())
-            save.changes += [delete for since, delete in garbage if since <= oldest]
+            revision.changes += [delete for since, delete in garbage if since <= oldest]
             garbage = [each for each in garbage if each[0] > oldest]
 
-        def adopt() -> None:
+        def update_state() -> None:
             self.id, self._handler, self._revisions = id, handler, revisions
-            self._collections, self._garbage, self._text_hash = collections, garbage, hash(text)
+            self._collections, self._garbage, self._json_hash = collections, garbage, hash(text)
 
-        save.updates.append(adopt)
-        return save
+        revision.updates.append(update_state)
+        return revision
 
-    def _write(self, scratchpad: object, save: Revision) -> tuple[str, Sequence[StoredCollection]]:
-        if not self._collections and (text := self._codec.flat_text(scratchpad, self._kind)):
+    def _write(
+        self, scratchpad: object, revision: Revision
+    ) -> tuple[str, Sequence[StoredCollection]]:
+        if not self._collections and (text := self._codec.flat_text(scratchpad, self._type)):
             return text, ()
-        entry_store = _EntryWriter(save, self._collections)
-        _, text = self._codec.write(scratchpad, self._kind, entry_store)
-        save.drop(entry_store.unclaimed)
+        entry_store = _EntryWriter(revision, self._collections)
+        _, text = self._codec.write(scratchpad, self._type, entry_store)
+        revision.drop(entry_store.unclaimed)
         return text, entry_store.collections
 
-    def load(self, records: Sequence[Record], upgrade: Upgrade) -> Loaded | None:
-        """Decode the latest checkpoint, if there is one, and continue from it."""
-        heads, rows = _checkpoints_and_entries(records)
-        if not heads:
+    def load(self, records: Sequence[Record], upgrade: Upgrade) -> LoadedScratchpad | None:
+        """Decode the latest checkpoint, if there is one. Later saves continue from it."""
+        checkpoints, entries_by_id = _checkpoints_and_entries(records)
+        if not checkpoints:
             return None
-        head = heads[-1]
-        loaded, self._collections = self._read(head, rows, upgrade)
-        self.id, self._handler = head["id"], head["handler"] or None
-        self._revisions = {each["id"]: each["revision"] for each in heads}
-        if head["version"] < self._version:
-            # A checkpoint of its own, so that the old data stays for two more turns.
+        checkpoint = checkpoints[-1]
+        loaded, self._collections = self._read(checkpoint, entries_by_id, upgrade)
+        self.id, self._handler = checkpoint["id"], checkpoint["handler"] or None
+        self._revisions = {each["id"]: each["revision"] for each in checkpoints}
+        if checkpoint["version"] < self._version:
+            # The upgrade gets its own checkpoint, so that the old data stays for two more turns.
             self.id, self._handler = self.id + 1, "upgrade"
         else:
-            self._text_hash = hash(dumps(head["scratchpad"]))
-        used = {each.id for stored in self._collections for each in stored.with_all_inside()}
-        for id, places in rows.items():
+            self._json_hash = hash(dumps(checkpoint["scratchpad"]))
+        used = {each.id for stored in self._collections for each in stored.with_nested()}
+        for id, positions in entries_by_id.items():
             if id not in used:
                 delete = kinds.delete_below(self._path, kinds.ENTRY, id)
-                self._garbage.append((head["revision"], delete))
+                self._garbage.append((checkpoint["revision"], delete))
                 continue
-            for revisions in places.values():
+            for revisions in positions.values():
                 self._garbage += [_superseded_by(record) for _, record in revisions[1:]]
         return loaded
 
     def read_all(
         self, records: Sequence[Record], upgrade: Upgrade
     ) -> dict[int, Callable[[], Checkpoint]]:
-        """Return a reader for each checkpoint, because an old one may no longer fit its class."""
-        heads, rows = _checkpoints_and_entries(records)
+        """Return a reader for each checkpoint, as an old checkpoint may no longer fit its class."""
+        checkpoints, entries_by_id = _checkpoints_and_entries(records)
 
-        def read(head: Json) -> Checkpoint:
-            return Checkpoint(
-                head["id"], head["handler"] or None, self._read(head, rows, upgrade)[0].scratchpad
-            )
+        def read(checkpoint: Json) -> Checkpoint:
+            loaded, _ = self._read(checkpoint, entries_by_id, upgrade)
+            return Checkpoint(checkpoint["id"], checkpoint["handler"] or None, loaded.scratchpad)
 
-        return {head["id"]: partial(read, head) for head in heads}
+        return {checkpoint["id"]: partial(read, checkpoint) for checkpoint in checkpoints}
 
     def _read(
-        self, head: Json, rows: Rows, upgrade: Upgrade
-    ) -> tuple[Loaded, list[StoredCollection]]:
-        version, is_old = head["version"], head["version"] < self._version
-        stored_as = f"It was stored as {tag_of(head['scratchpad'])}, version {version}"
+        self, checkpoint: Json, entries_by_id: EntryRecords, upgrade: Upgrade
+    ) -> tuple[LoadedScratchpad, list[StoredCollection]]:
+        version, is_old = checkpoint["version"], checkpoint["version"] < self._version
+        stored_as = f"It was stored as {tag_of(checkpoint['scratchpad'])}, version {version}"
         if version > self._version:
             raise DataError(
                 f"{self._title} is from newer code. {stored_as}, and this class has version"
                 f" {self._version}. What is stored is kept"
             )
-        inliner = _Inliner(self._path, rows, head["revision"], plain=is_old)
+        inliner = _EntryInliner(self._path, entries_by_id, checkpoint["revision"], plain=is_old)
         collections: list[StoredCollection] = []
-        data = inliner.inline(head["scratchpad"], collections)
+        data = inliner.inline(checkpoint["scratchpad"], collections)
         advice = "raise the actor's version, and convert it in `upgrade`"
         if is_old:
             data, advice = self._upgraded(data, version, upgrade), "`upgrade` must return what fits"
         advice = f". {stored_as}: {advice}"
-        scratchpad, has_defaults = self._codec.read(data, self._kind, self._title, advice, is_old)
-        if not has_defaults:  # Otherwise every entry is written anew, with what it was given.
-            for stored, entries in inliner.made:
+        scratchpad, has_defaults = self._codec.read(data, self._type, self._title, advice, is_old)
+        # With defaults, every entry is written again, so that its default values are stored.
+        if not has_defaults:
+            for stored, entries in inliner.inlined:
                 stored.version = entries.version
-        return Loaded(scratchpad, is_old or has_defaults), collections
+        return LoadedScratchpad(scratchpad, is_old or has_defaults), collections
 
     def _upgraded(self, data: Json, version: int, upgrade: Upgrade) -> Json:
         try:
@@ -299,32 +311,34 @@ class StoredScratchpad:
 
 
 def plain_checkpoints(path: str, records: Sequence[Record]) -> list[Json]:
-    """For a reader that has none of the user's classes."""
-    heads, rows = _checkpoints_and_entries(records)
-    for head in heads:
-        inliner = _Inliner(path, rows, head.pop("revision"), plain=True)
-        head["scratchpad"] = inliner.inline(head["scratchpad"], [])
-    return heads
+    """Return the checkpoints as plain JSON, for a reader that has none of the user's classes."""
+    checkpoints, entries_by_id = _checkpoints_and_entries(records)
+    for checkpoint in checkpoints:
+        inliner = _EntryInliner(path, entries_by_id, checkpoint.pop("revision"), plain=True)
+        checkpoint["scratchpad"] = inliner.inline(checkpoint["scratchpad"], [])
+    return checkpoints
 
 
-def _checkpoints_and_entries(records: Sequence[Record]) -> tuple[list[Json], Rows]:
-    heads = [kinds.parse(record) for record in records if record.kind == kinds.CHECKPOINT]
-    rows: Rows = {}
+def _checkpoints_and_entries(records: Sequence[Record]) -> tuple[list[Json], EntryRecords]:
+    checkpoints = [kinds.parse(record) for record in records if record.kind == kinds.CHECKPOINT]
+    entries_by_id: EntryRecords = {}
     for record in records:
         if record.kind == kinds.ENTRY:
-            id, place, revision = record.key.split("/")
-            rows.setdefault(id, {}).setdefault(int(place), []).append((int(revision), record))
-    return sorted(heads, key=lambda head: head["id"]), rows
+            id, position, revision = record.key.split("/")
+            entries_by_id.setdefault(id, {}).setdefault(int(position), []).append(
+                (int(revision), record)
+            )
+    return sorted(checkpoints, key=lambda checkpoint: checkpoint["id"]), entries_by_id
 
 
-class _Inliner:
-    """Puts the entries of one revision where their collections stand in the JSON."""
+class _EntryInliner:
+    """Replaces the marker of each collection with the entries that it had in one revision."""
 
-    def __init__(self, path: str, rows: Rows, revision: int, plain: bool) -> None:
-        self._path, self._rows, self._revision = path, rows, revision
+    def __init__(self, path: str, entries_by_id: EntryRecords, revision: int, plain: bool) -> None:
+        self._path, self._entries_by_id, self._revision = path, entries_by_id, revision
         self._plain = plain
         """True for `upgrade`, which gets plain lists and dicts, and may rearrange them."""
-        self.made: list[tuple[StoredCollection, Entries]] = []
+        self.inlined: list[tuple[StoredCollection, Entries]] = []
 
     def inline(self, data: Json, collections: list[StoredCollection]) -> Json:
         if isinstance(data, list):
@@ -336,21 +350,21 @@ class _Inliner:
         collections.append(stored := StoredCollection(data[ENTRIES_KEY]))
         entries = Entries()
         entries.places, entries.of_table = [], data["of"] == "Table"
-        for place, record in self._records_of(stored):
+        for position, record in self._records_of(stored):
             entry = kinds.parse(record)
             if ENTRIES_KEY in record.data:
-                entry = self.inline(entry, stored.inner.setdefault(place, []))
+                entry = self.inline(entry, stored.inner.setdefault(position, []))
             entries.append(entry)
-            entries.places.append(place)
+            entries.places.append(position)
         if len(entries) != data["size"]:
             raise StoreError(f"the store is corrupt: a {data['of']} of {self._path} lacks entries")
         if self._plain:
             return pack(list(entries)) if entries.of_table else list(entries)
-        self.made.append((stored, entries))
+        self.inlined.append((stored, entries))
         return entries
 
     def _records_of(self, stored: StoredCollection) -> Iterator[tuple[int, Record]]:
-        for place, revisions in self._rows.get(stored.id, {}).items():
+        for position, revisions in self._entries_by_id.get(stored.id, {}).items():
             earlier = [record for revision, record in revisions if revision <= self._revision]
-            if earlier and earlier[-1].data != _GONE:
-                yield place, earlier[-1]
+            if earlier and earlier[-1].data != _TOMBSTONE:
+                yield position, earlier[-1]

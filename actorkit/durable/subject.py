@@ -1,4 +1,4 @@
-"""Whose data a purge removes."""
+"""The subject of a purge: the path and the sessions of the person whose data is removed."""
 
 from __future__ import annotations
 
@@ -8,11 +8,7 @@ import re
 import attrs
 
 from ..codec import Json, dumps
-
-
-def is_within(path: str, top: str) -> bool:
-    """Whether `path` is `top` or lies below it. `anna` is not below `ann`."""
-    return f"{path}/".startswith(f"{top}/")
+from .paths import is_within
 
 
 @attrs.frozen
@@ -23,7 +19,7 @@ class Subject:
     runs: frozenset[str] = frozenset()
     """Runs of the trace that have been found to involve the subject."""
     letters: frozenset[str] = frozenset()
-    """The ids of stored dead letters that have been found to be the subject's."""
+    """The ids of the stored dead letters that have been found to belong to the subject."""
 
     def owns(self, path: object) -> bool:
         return isinstance(path, str) and is_within(path, self.path)

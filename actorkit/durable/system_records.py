@@ -1,4 +1,4 @@
-"""Where higher folders keep their records: in the store, or else in memory."""
+"""Keeps the records of higher folders: in the store if the system has one, or else in memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import anyio
 
@@ -16,14 +15,15 @@ from supervisors.lowlevel import backoff_seconds
 from supervisors.utils import Watchable
 
 from ..base import StoreError
+from ..codec import Json
 from ..core import Runtime
 from ..store import Change, Record, Rejected, Retention, StoreSession, Tables
 from .storage import storage_of
 
-_WHILE_THE_STORE_FAILS = Backoff(initial=0.1, maximum=10)
-_PURGE_EVERY = 60
+_STORE_BACKOFF = Backoff(initial=0.1, maximum=10)
+_EXPIRY_INTERVAL = 60
 # The wall clock may be set, or the machine may sleep, while the event loop's clock does not notice.
-_LOOK_AT_THE_CLOCK = 30
+_CLOCK_CHECK_INTERVAL = 30
 
 
 class SystemRecords:
@@ -32,13 +32,13 @@ class SystemRecords:
         self._storage = storage = storage_of(runtime)
         self.is_persistent = storage is not None
         self._memory = Tables()
-        self._purge_at = 0.0
+        self._next_expiry_at = 0.0
         self.session: StoreSession = self._memory if storage is None else storage.session
         self.retention = Retention() if storage is None else storage.retention
 
     @contextmanager
     def running(self, path: str) -> Iterator[None]:
-        """Keeps `system.erase` away."""
+        """Inside this block, `system.erase` refuses the path because it is in use."""
         paths = set() if self._storage is None else self._storage.running
         paths.add(path)
         try:
@@ -49,41 +49,41 @@ class SystemRecords:
     async def get(self, owner: str, kind: str, key: str = "") -> Record | None:
         return next(iter(await self.session.read(owner, [kind], key, key)), None)
 
-    async def get_json(self, owner: str, kind: str, key: str = "") -> Any:
+    async def get_json(self, owner: str, kind: str, key: str = "") -> Json:
         record = await self.get(owner, kind, key)
         return None if record is None else json.loads(record.data)
 
     async def commit(self, changes: Sequence[Change]) -> None:
-        """A cancellation waits for the outcome."""
+        """Write the changes. If the caller is cancelled, it still waits for the outcome."""
         if self._storage is not None:
             return await self._storage.writer.write(changes).wait()
         self.leave(changes)
 
     def leave(self, changes: Sequence[Change]) -> None:
-        """For what may be lost: nobody waits for the store."""
+        """Write the changes without waiting for the store. They may be lost."""
         if self._storage is not None:
             self._storage.writer.write(changes)
             return
         self._memory.apply(changes)
-        if self.now() >= self._purge_at:
-            self._purge_at = self.now() + _PURGE_EVERY
+        if self.now() >= self._next_expiry_at:
+            self._next_expiry_at = self.now() + _EXPIRY_INTERVAL
             self._memory.drop_expired(self.now(), None)
 
     async def commit_with_retries(self, changes: Sequence[Change]) -> None:
-        """A full disk must not spend a restart budget, or the work would end for good."""
+        """Retry while the store fails, because a full disk must not use up a restart budget."""
         for failures in itertools.count():
             try:
                 return await self.commit(changes)
             except Rejected:
                 raise
             except StoreError:
-                await anyio.sleep(
-                    backoff_seconds(_WHILE_THE_STORE_FAILS, failures, self.runtime.random)
-                )
+                await anyio.sleep(backoff_seconds(_STORE_BACKOFF, failures, self.runtime.random))
 
     async def sleep_until(self, time: float, news: Watchable | None = None) -> None:
-        """`time` is since the epoch. A change of `news` ends the wait early."""
-        longest = _LOOK_AT_THE_CLOCK if self.runtime.loop.is_real and time < math.inf else math.inf
+        """Sleep until `time`, in seconds since the epoch, or until `news` changes."""
+        longest = (
+            _CLOCK_CHECK_INTERVAL if self.runtime.loop.is_real and time < math.inf else math.inf
+        )
         while (left := time - self.now()) > 0:
             with anyio.move_on_after(min(left + 1e-6, longest)):
                 return await (anyio.sleep_forever() if news is None else news.changed())

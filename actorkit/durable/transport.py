@@ -17,10 +17,10 @@ from .subject import Subject
 class Transport(Protocol):
     def is_durable(self, path: str) -> bool: ...
     async def order(self, path: str, verb: str, argument: Json = None) -> Json:
-        """Have the actor's node erase or purge it."""
+        """Ask the node that has the path to erase or purge it."""
 
     def offered(self) -> list[str]:
-        """The paths of the families, actors, tasks and pools that any node has started."""
+        """Return the paths of the families, actors, tasks and pools that any node has started."""
 
     async def forget_on_other_nodes(self, subject: Subject) -> None:
         """Have every other node call `Purger.forget_here`, and wait until each has."""
@@ -35,13 +35,13 @@ class Transport(Protocol):
         """Run a supervised task's function on one node at a time."""
 
     async def settle(self) -> None:
-        """Take this node's share of what it has just placed."""
+        """Wait until this node has taken its share of the work that it has just placed."""
 
     async def update(self, owner: str, change: Callable[[Json], Json]) -> Json:
-        """Compare and set, until it succeeds. `change` returns None to leave it as it is."""
+        """Retry a compare-and-set until it succeeds. `change` returns None to keep the value."""
 
     async def claim(self, name: str, indexes: list[int]) -> tuple[int, Callable[[], None]]:
-        """Wait for one of these slots of a semaphore. Returns it, and what gives it back."""
+        """Wait for one of these slots of a semaphore. Return its index and a release function."""
 
     def listen(self, topic: str, take: Callable[[Json], Awaitable[None]]) -> None: ...
     def broadcast(self, topic: str, data: Json) -> None: ...

@@ -1,11 +1,12 @@
-"""Refusing a new call that looks like the replacement of a recorded one.
+"""Refuses a new call that looks like a recorded call with changed arguments.
 
-A call with new arguments has no record, so it is made. That repeats an effect if the turn has only
-computed the old call's arguments differently. Two cases can be recognised:
+A call with new arguments has no record, so normally it is made. That repeats an effect if this run
+has only computed the arguments of an old call differently. A *leftover* is a record that no call of
+this run has claimed. The check recognises two cases:
 
-- the tool has `on_unknown="fail"`, and a recorded call of it is left over;
-- a left-over call differs only in an id or a time from the system, or used the same id. This
-  happens when a turn takes its ids in another order than before.
+- The tool has `on_unknown="fail"`, and there is a leftover of the same tool.
+- A leftover differs from the call only in an id or a time from the system, or uses the same id.
+  This happens when a run takes its ids in another order than the earlier run.
 """
 
 from __future__ import annotations
@@ -16,10 +17,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import anyio
 
 from ..base import ReplayDiverged
-from ..codec import canonical_text, digest
-from .place import names_in
+from ..codec import Json, canonical_text, digest
+from .position import branch_names_in
 from .step import Step
-from .traits import FUNCTION, READS_A_QUEUE, Traits, given_data
+from .traits import FUNCTION, READS_A_QUEUE, Traits, TraitSet, given_data
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -37,134 +38,138 @@ _CHANGED_ID = (
 )
 
 
-class _LeftOver(NamedTuple):
+class _TaskStep(NamedTuple):
     step: Step
     task: Traits | None
-    data: frozenset[tuple[str, str]]
-    """What its task was started with."""
+    task_data: TraitSet
+    """The arguments that the task was started with."""
 
 
 class DivergenceCheck:
-    """It lasts for one run of a turn."""
+    """The state of the check during one run of a turn."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._earlier = list(journal.steps.values())
-        self._left_over: dict[str, list[_LeftOver]] = {}
-        """By name. Each list is made when it is first needed."""
+        self._earlier_steps = list(journal.steps.values())
+        self._leftovers: dict[str, list[_TaskStep]] = {}
+        """The leftovers by the name of their call. Each list is built when it is first needed."""
         self._ids: set[str] = set()
         self._times: set[str] = set()
-        self._in_doubt: dict[Step, str] = {}
-        """Records that another task may still claim, each with its error if none does."""
-        self._waiting: set[int] = set()
+        self._suspected: dict[Step, str] = {}
+        """Leftovers that another task may still claim, each with the error text if none does."""
+        self._waiting_task_ids: set[int] = set()
 
-    def note_value(self, value: object) -> None:
-        """The turn has been given this id or time."""
+    def register_id_or_time(self, value: Json) -> None:
         if isinstance(value, float):
             self._times.add(value.hex())
         elif isinstance(value, str):
             self._ids.add(value[:8])
 
-    def _describe_ids(self, step: Step, arguments: object) -> None:
-        """Record which of the turn's ids a new call uses, and what it is without ids and times."""
+    def _record_ids_used(self, step: Step, arguments: object) -> None:
+        """Store in the step the ids that it uses, and its digest with ids and times masked."""
         if not (self._ids or self._times):
             return
         used = []
 
-        def without(match: re.Match[str]) -> str:
+        def mask(match: re.Match[str]) -> str:
             if match[0][:8] in self._ids:
                 used.append(match[0][:8])
             return "*" if match[0][:8] in self._ids or match[0] in self._times else match[0]
 
         text = canonical_text(arguments)
-        if (general := _ID_OR_TIME.sub(without, text)) != text:
+        if (masked := _ID_OR_TIME.sub(mask, text)) != text:
             given = sorted(given_data(step.tool_traits))
-            step.digest_without_ids, step.ids = digest(general, given), sorted(set(used))
+            step.digest_without_ids, step.ids = digest(masked, given), sorted(set(used))
 
     async def check(self, step: Step, arguments: object, *, must_not_repeat: bool = False) -> None:
-        """Raise `ReplayDiverged` if this call is new, and replaces a recorded one."""
+        """Raise `ReplayDiverged` if the call is new and appears to replace a recorded call."""
         if step.recorded:
             return
-        self._describe_ids(step, arguments)
+        self._record_ids_used(step, arguments)
         if not (must_not_repeat or step.digest_without_ids):
             return
-        matcher, own = self._journal.matcher, self._describe(step)
-        left_over = self._left_over_of(step.name)
-        has_one_task = len({each.data for each in left_over}) == 1
-        for other in left_over:
+        matcher, own = self._journal.matcher, self._with_task(step)
+        leftovers = self._leftovers_of(step.name)
+        has_one_task = len({each.task_data for each in leftovers}) == 1
+        for other in leftovers:
             reason = _CHANGED_ARGUMENTS if must_not_repeat else ""
             reason = _CHANGED_ID if _differs_in_ids(step, other.step) else reason
-            if not reason or matcher.is_beside(other.step.lane, step.lane):
+            if not reason or matcher.is_other_branch(other.step.lane, step.lane):
                 continue
             if matcher.is_unclaimed(other.step) and self._may_replace(own, other, has_one_task):
-                await self._wait_for_its_task(own, other, reason)
-            self._in_doubt[other.step] = reason
+                await self._wait_for_claim_or_raise(own, other, reason)
+            self._suspected[other.step] = reason
 
-    def check_at_the_end(self) -> None:
-        for step, reason in self._in_doubt.items():
+    def check_at_end_of_turn(self) -> None:
+        for step, reason in self._suspected.items():
             if self._journal.matcher.is_unclaimed(step):
                 raise self._error(step, reason.format(" Both calls were made."))
 
-    def _left_over_of(self, name: str) -> list[_LeftOver]:
-        if name not in self._left_over:
-            self._left_over[name] = [self._describe(it) for it in self._earlier if it.name == name]
+    def _leftovers_of(self, name: str) -> list[_TaskStep]:
+        if name not in self._leftovers:
+            self._leftovers[name] = [
+                self._with_task(it) for it in self._earlier_steps if it.name == name
+            ]
         is_unclaimed = self._journal.matcher.is_unclaimed
-        self._left_over[name] = [it for it in self._left_over[name] if is_unclaimed(it.step)]
-        return self._left_over[name]
+        self._leftovers[name] = [it for it in self._leftovers[name] if is_unclaimed(it.step)]
+        return self._leftovers[name]
 
-    def _describe(self, step: Step) -> _LeftOver:
-        """With the unnamed task that made the call, or that made a call which encloses it."""
+    def _with_task(self, step: Step) -> _TaskStep:
+        """Find the unnamed task that made the call, or that made an enclosing call."""
         steps = self._journal.steps
         enclosing = [steps[id] for id in step.lane if id in steps]
         task = next((it.task_traits for it in (*enclosing, step) if it.task is not None), None)
-        return _LeftOver(step, task, given_data(task or {}))
+        return _TaskStep(step, task, given_data(task or {}))
 
-    def _may_replace(self, own: _LeftOver, other: _LeftOver, has_one_task: bool) -> bool:
-        """Whether the caller's task may be the one that made the left-over call."""
+    def _may_replace(self, own: _TaskStep, other: _TaskStep, has_one_task: bool) -> bool:
+        """Whether the calling task may be the task that made the leftover call."""
         if own.task is None or other.task is None:
             is_a_worker = READS_A_QUEUE in (other.task or ())
-            return own.task is other.task or (is_a_worker and bool(names_in(own.step.lane)))
+            return own.task is other.task or (is_a_worker and bool(branch_names_in(own.step.lane)))
         if (function := own.task.get(FUNCTION)) != other.task.get(FUNCTION):
             return False
-        if own.data == other.data or READS_A_QUEUE in own.task:
+        if own.task_data == other.task_data or READS_A_QUEUE in own.task:
             return True
         if function in self._journal.matcher.recognised_functions:
             return False
-        # One task may have other arguments in each run, such as a temporary folder.
-        return bool(own.data & other.data) or (has_one_task and not self._others_are_running())
+        # The same task may get other arguments in each run, such as a temporary folder.
+        return bool(own.task_data & other.task_data) or (
+            has_one_task and not self._others_are_running()
+        )
 
-    async def _wait_for_its_task(self, own: _LeftOver, other: _LeftOver, reason: str) -> None:
-        """Return if another task claims the left-over record, or may still claim it."""
+    async def _wait_for_claim_or_raise(self, own: _TaskStep, other: _TaskStep, reason: str) -> None:
+        """Raise unless another task claims the leftover, or may still claim it."""
         journal, task = self._journal, anyio.get_current_task().id
-        is_known_by_data = own.data and READS_A_QUEUE not in (own.task or ())
-        if other.task is not None and not (is_known_by_data and own.data == other.data):
-            self._waiting.add(task)
+        is_known_by_data = own.task_data and READS_A_QUEUE not in (own.task or ())
+        if other.task is not None and not (is_known_by_data and own.task_data == other.task_data):
+            self._waiting_task_ids.add(task)
             is_claimed = await journal.wait_until(
                 lambda: not journal.matcher.is_unclaimed(other.step)
             )
             if is_claimed or (reason is _CHANGED_ARGUMENTS and self._others_are_running()):
-                return self._waiting.discard(task)
+                return self._waiting_task_ids.discard(task)
         raise self._error(own.step, reason.format(""))
 
     def _others_are_running(self) -> bool:
-        """Whether the turn has a task that does not wait here, or for a task that waits here."""
-        own, top = anyio.get_current_task(), id(self._journal.turn_loop.wait_node.task)
-        tasks, waiting = anyio.get_running_tasks(), {own.id, *self._waiting}
+        """Whether the turn has a task that is not blocked, directly or not, by this check."""
+        own, turn_task = anyio.get_current_task(), id(self._journal.turn_loop.wait_node.task)
+        tasks, waiting = anyio.get_running_tasks(), {own.id, *self._waiting_task_ids}
         parents = {task.id: task.parent_id for task in tasks}
 
-        def lineage(task: int | None) -> set[int]:
+        def with_ancestors(task: int | None) -> set[int]:
             found = set()
             while task is not None:
                 found.add(task)
                 task = parents.get(task)
             return found
 
-        if top not in lineage(own.id):  # asyncio does not say who started its own kind of task.
+        # A native asyncio task has no known parent, so look for tasks that run the same function.
+        if turn_task not in with_ancestors(own.id):
             code = getattr(own.coro, "cr_code", None)
-            alike = (task for task in tasks if getattr(task.coro, "cr_code", None) is code)
-            return any(task.id not in waiting for task in alike)
-        stuck = set[int]().union(*map(lineage, waiting))
-        return any(task not in stuck and top in lineage(task) for task in parents)
+            similar = (task for task in tasks if getattr(task.coro, "cr_code", None) is code)
+            return any(task.id not in waiting for task in similar)
+        blocked = set[int]().union(*map(with_ancestors, waiting))
+        return any(task not in blocked and turn_task in with_ancestors(task) for task in parents)
 
     def _error(self, step: Step, reason: str) -> ReplayDiverged:
         path = self._journal.path

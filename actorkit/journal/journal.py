@@ -1,4 +1,4 @@
-"""The record of what one durable turn has done, and its use when the turn runs again."""
+"""`Journal`, which holds the steps of one durable turn, writes them and replays them."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from anyio.lowlevel import checkpoint
 
 from ..base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
 from ..codec import Codec, Json, decode_error, dumps, encode_error, fingerprint
-from ..core import annotate
+from ..core import TurnLoop, annotate, current_turn_loop
 from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
 from .divergence import DivergenceCheck
-from .matching import CallIdentity, Matcher, Undecided
-from .owner import JournaledMessage, TurnControl
-from .place import Place, current_place, entered
+from .interfaces import JournaledMessage, TurnControl
+from .matcher import CallIdentity, Matcher, Undecided
+from .position import TurnPosition, current_position, entered
 from .step import Step
 from .traits import Traits
 
 T = TypeVar("T")
 
-_MOST_STEPS = 100_000
+_MAX_STEPS = 100_000
 _FORMAT = 2
 
 
@@ -37,7 +37,7 @@ class Journal:
         self.turn_loop, self.path = control.turn_loop, control.turn_loop.path
         self.steps: dict[str, Step] = {}
         self.on_commit: list[Change] = []
-        """Changes that are made in the transaction that ends the turn."""
+        """Changes to make in the transaction that ends the turn."""
         self.has_format_1_steps = False
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
@@ -45,7 +45,7 @@ class Journal:
 
     @property
     def running(self) -> bool:
-        """False once the handler has ended, so a task that it left behind records nothing."""
+        """False once the handler has ended, so that a task which outlives it records nothing."""
         return self.control.running is self.owner
 
     def restore(self, id: str, data: Json, *, written: bool) -> None:
@@ -59,16 +59,16 @@ class Journal:
     def begin_run(self) -> None:
         self.matcher = Matcher(self.path, self.steps.values())
         self.divergence = DivergenceCheck(self)
-        self._waits_end_at: float | None = None
+        self._wait_deadline: float | None = None
 
-    def progress(self) -> int:
+    def count_finished_calls(self) -> int:
         return sum(step.finished and not step.is_note for step in self.steps.values())
 
     def is_catching_up(self) -> bool:
         return any(not step.is_note for step in self.matcher.steps_ahead())
 
-    def results_ahead(self) -> Iterator[Step]:
-        """The finished calls that this run can still come to without making a call."""
+    def reachable_results(self) -> Iterator[Step]:
+        """Yield the finished calls that this run can still reach without making a call."""
         for step in self.matcher.steps_ahead():
             if step.finished and not step.is_note:
                 enclosing = (self.steps[id] for id in step.lane if id in self.steps)
@@ -77,15 +77,15 @@ class Journal:
 
     def identify(self, name: str, *arguments: object, traits: Traits | None = None) -> CallIdentity:
         """Describe a call that the running task is about to make."""
-        place = self.place()
-        mark = fingerprint(f"{self.path}: a call of {name}", place.scope, name, arguments)
-        task = place.unnamed_task(self.turn_loop.runtime.loop.current_task())
-        if place.is_named and task is place.started_by:
+        position = self.position()
+        digests = fingerprint(f"{self.path}: a call of {name}", position.scope, name, arguments)
+        task = position.unnamed_task(self.turn_loop.runtime.loop.current_task())
+        if position.is_named and task is position.started_by:
             task = None
-        return CallIdentity(name, mark, any(arguments), place, traits or {}, task)
+        return CallIdentity(name, digests, any(arguments), position, traits or {}, task)
 
     def match(self, name: str, *arguments: object) -> Step:
-        """The recorded step for a value or a decision, or else a new step. It never waits."""
+        """Return the recorded step of a note, or else a new step. This method never waits."""
         call = self.identify(name, *arguments)
         try:
             step = self.matcher.claim(call, is_note=True)
@@ -94,64 +94,63 @@ class Journal:
         return step or self.new_step(call)
 
     async def match_call(self, name: str, *arguments: object, traits: Traits | None = None) -> Step:
-        """The recorded step for a call that has an effect, or else a new step."""
+        """Return the recorded step of a call that has an effect, or else a new step."""
         call = self.identify(name, *arguments, traits=traits)
         return await self.claim(call) or self.new_step(call)
 
     async def claim(self, call: CallIdentity) -> Step | None:
-        """If a record may be another task's, that task first gets the chance to claim it."""
+        """Return the call's record. If it may be another task's, first let that task claim it."""
         while True:
             try:
                 return self.matcher.claim(call, is_note=False)
             except Undecided as error:
                 undecided = error
             is_settled = partial(self.matcher.is_settled, undecided)
-            if not (undecided.others_may_decide and await self.wait_until(is_settled)):
+            if not (undecided.other_task_may_claim and await self.wait_until(is_settled)):
                 return self.matcher.decide(undecided)
 
     async def wait_until(self, condition: Callable[[], bool]) -> bool:
         """Wait for other tasks to claim records. All such waits of a run share one time limit."""
-        if self._waits_end_at is None:
-            self._waits_end_at = anyio.current_time() + self.turn_loop.runtime.root.policy.startup
-        with anyio.CancelScope(deadline=self._waits_end_at):
+        if self._wait_deadline is None:
+            self._wait_deadline = anyio.current_time() + self.turn_loop.runtime.root.policy.startup
+        with anyio.CancelScope(deadline=self._wait_deadline):
             while not condition():
                 await self.matcher.changed()
         return condition()
 
     def new_step(self, call: CallIdentity) -> Step:
-        if len(self.steps) >= _MOST_STEPS:
+        if len(self.steps) >= _MAX_STEPS:
             raise DataError(
-                f"{self.path}: a durable turn records at most {_MOST_STEPS:,} calls; go on in"
+                f"{self.path}: a durable turn records at most {_MAX_STEPS:,} calls; go on in"
                 " another message"
             )
-        digest, defaults = call.mark
+        digest, defaults = call.fingerprint
         occurrence = self._occurrences.get(digest, 0)
         self._occurrences[digest] = occurrence + 1
         id = f"{digest}.{occurrence:06}"
-        step = Step(self, id, call.name, _FORMAT, call.place.lane, defaults, call.tool_traits)
+        step = Step(self, id, call.name, _FORMAT, call.position.lane, defaults, call.tool_traits)
         if call.task is not None:
             step.task, step.task_traits = self.matcher.label_of(call.task, step), call.task.traits
         return step
 
     def note(self, name: str, value: T) -> T:
-        """The recorded JSON value, or else this one, which is written before the next effect."""
+        """Return the recorded JSON value, or else record `value` before the next effect."""
         step = self.match(name)
         if not step.finished:
             self.record_note(step, value)
         noted: T = step.value
         if name in ("now", "new_id"):
-            self.divergence.note_value(noted)
+            self.divergence.register_id_or_time(noted)
         return noted
 
     def did_before(self, name: str) -> bool:
         step = self.match(name)
-        recorded = step.recorded
-        if not recorded:
+        if not (recorded := step.recorded):
             self.record_note(step)
         return recorded
 
     def record(self, step: Step) -> None:
-        """Include the step, as it is by then, in the next write."""
+        """Include the step in the next write, in the state that the step has at that time."""
         if self.running:
             self.steps[step.id] = self._unwritten[step.id] = step
 
@@ -159,8 +158,12 @@ class Journal:
         step.value, step.is_note = value, True
         self.record(step)
 
-    def write(self, more: Sequence[Change] = (), *, begun: Step | None = None) -> Write:
-        """`begun` is a step whose effect waits for this write. It is dropped if the write fails."""
+    def write(self, other_changes: Sequence[Change] = (), *, begun: Step | None = None) -> Write:
+        """Start to write the unwritten steps and `other_changes` in one transaction.
+
+        `begun` is a step whose effect waits for this write. If the write fails, the effect does not
+        happen, so the step is dropped.
+        """
         if begun is not None:
             self.record(begun)
         steps, self._unwritten = self._unwritten, {}
@@ -169,39 +172,39 @@ class Journal:
             Record(path, kinds.STEP, f"{turn}/{id}", dumps(step.to_json()))
             for id, step in steps.items()
         ]
-        write = self.owner.write([*records, *more])
-        write.then(partial(self._written, steps, begun))
+        write = self.owner.write([*records, *other_changes])
+        write.then(partial(self._on_written, steps, begun))
         return write
 
     async def flush(self, *, begun: Step | None = None) -> None:
         if self.running and (begun or self._unwritten or not self.owner.is_stored):
             await self.write(begun=begun).wait()
 
-    def has_unwritten(self) -> bool:
+    def has_unwritten_steps(self) -> bool:
         return bool(self._unwritten)
 
     async def run(
         self,
         step: Step,
         work: Callable[[], Awaitable[T]],
-        kind: object,
+        value_type: object,
         raises: tuple[type[Exception], ...] = (),
         *,
         in_a_thread: bool = False,
     ) -> T:
-        """Return the step's recorded outcome. If it has none, await `work` and record that."""
+        """Return the step's recorded outcome, or else await `work` and record its outcome."""
         if step.finished:
             await checkpoint()
-            await self.flush()  # An earlier write of its record may have failed.
-            recorded: T = self.replay(step, kind, raises)
+            await self.flush()  # An earlier write of the step may have failed.
+            recorded: T = self.replay(step, value_type, raises)
             return recorded
-        await self.before_a_new_call()
+        await self.check_new_call_allowed()
         try:
-            with self.within(step, in_a_thread):
+            with self._inside_call(step, in_a_thread):
                 value = await work()
-            # A result that cannot be stored is the call's failure: the call is over all the same.
+            # A result that cannot be encoded is recorded as an error, so the call is not repeated.
             if not step.finished:  # A send to a durable actor is recorded with its message.
-                step.value = self.encode_result(step, value, kind)
+                step.value = self.encode_result(step, value, value_type)
                 self.record(step)
         except Exception as error:
             await self.failed(step, error)
@@ -210,16 +213,16 @@ class Journal:
         await self._write_outcome()
         return value
 
-    def encode_result(self, step: Step, value: object, kind: object) -> Json:
+    def encode_result(self, step: Step, value: object, value_type: object) -> Json:
         try:
-            return self.codec.encode(value, kind, self.title_of(step))
+            return self.codec.encode(value, value_type, self.title_of(step))
         except DataError:
             step.took_effect = True
             raise
 
-    async def before_a_new_call(self) -> None:
-        """Return only if the turn may do something that no earlier run has finished."""
-        if self.place().replay_only:
+    async def check_new_call_allowed(self) -> None:
+        """Raise, or cancel the turn, if the caller may only replay finished calls."""
+        if self.position().replay_only:
             raise NotRecorded
         if self.owner.is_interrupted and self.running:
             await self.control.stop_at_new_call()
@@ -232,7 +235,7 @@ class Journal:
             await self._write_outcome()
 
     async def _write_outcome(self) -> None:
-        if self._unwritten and not self.place().flush_later:
+        if self._unwritten and not self.position().flush_later:
             await self.flush()
 
     def record_error(self, step: Step, error: Exception) -> None:
@@ -240,23 +243,25 @@ class Journal:
         step.error = encode_error(self.codec, error)
         self.record(step)
 
-    def replay(self, step: Step, kind: object, raises: tuple[type[Exception], ...] = ()) -> Any:
+    def replay(
+        self, step: Step, value_type: object, raises: tuple[type[Exception], ...] = ()
+    ) -> Any:
         annotate(recorded=True)
         self.matcher.pass_by([step.id])
         if self.owner.is_interrupted and self.running:
             self.control.limit_catching_up()
         if step.error is not ABSENT:
             raise self.error_of(step, raises)
-        return self.value_of(step, kind)
+        return self.value_of(step, value_type)
 
     def error_of(self, step: Step, raises: tuple[type[Exception], ...]) -> Exception:
         declared = (*raises, *self.owner.message.handler.raises)
         return decode_error(self.codec, step.error, declared)
 
-    def value_of(self, step: Step, kind: object) -> Any:
+    def value_of(self, step: Step, value_type: object) -> Any:
         try:
             advice = ": keep the old type until this turn is done"
-            return self.codec.decode(step.value, kind, self.title_of(step), advice)
+            return self.codec.decode(step.value, value_type, self.title_of(step), advice)
         except DataError as error:
             self.control.hold_back(error)
             raise
@@ -264,43 +269,45 @@ class Journal:
     def title_of(self, step: Step) -> str:
         return f"{self.path}: the result of {step.name}"
 
-    def place(self) -> Place:
-        place, turn = current_place.get(), self.owner.turn
-        if place is not None and place.turn == turn:
-            return place
-        return Place(turn, self.turn_loop.wait_node.task)
+    def position(self) -> TurnPosition:
+        position, turn = current_position.get(), self.owner.turn
+        if position is not None and position.turn == turn:
+            return position
+        return TurnPosition(turn, self.turn_loop.wait_node.task)
 
-    def within(self, step: Step, in_a_thread: bool) -> AbstractContextManager[None]:
-        """Calls that a tool makes are matched only with those that the same call made before."""
-        owner = None if in_a_thread else self.turn_loop.runtime.loop.current_task()
-        return entered(Place(self.owner.turn, owner, step.id, (*self.place().lane, step.id)))
+    def _inside_call(self, step: Step, in_a_thread: bool) -> AbstractContextManager[None]:
+        """Enter a call. The calls nested in it match only the records nested in the same step."""
+        task = None if in_a_thread else self.turn_loop.runtime.loop.current_task()
+        return entered(
+            TurnPosition(self.owner.turn, task, step.id, (*self.position().lane, step.id))
+        )
 
-    def branch_place(self, *names: str) -> Place:
-        """The place of a branch that the running task opens, and runs until it sets `owner`."""
-        place, task = self.place(), self.turn_loop.runtime.loop.current_task()
-        started_by = place.unnamed_task(task)
-        is_named = place.is_named and started_by is place.started_by
-        lane = (*place.lane, *names)
-        return place._replace(owner=task, lane=lane, started_by=started_by, is_named=is_named)
+    def branch_place(self, *names: str) -> TurnPosition:
+        """Return the position of a new branch, with the running task as its `task`."""
+        position, task = self.position(), self.turn_loop.runtime.loop.current_task()
+        started_by = position.unnamed_task(task)
+        is_named = position.is_named and started_by is position.started_by
+        lane = (*position.lane, *names)
+        return position._replace(task=task, lane=lane, started_by=started_by, is_named=is_named)
 
     def erase_when_the_turn_ends(self, note: Step, paths: Sequence[str]) -> None:
-        """It is recorded, because a later run of the turn may not come this way."""
+        """The paths are recorded in the note, because a later run may not reach this call."""
         if note.erase is None:
             note.erase = list(paths)
             self.record(note)
 
-    def last_changes(self) -> list[Change]:
+    def final_changes(self) -> list[Change]:
         changes: list[Change] = [
-            Delete(path, kind)
+            Delete(path, value_type)
             for step in self.steps.values()
             for path in step.erase or ()
-            for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY)
+            for value_type in (*kinds.OF_AN_ACTOR, kinds.REPLY)
         ]
         if self.owner.is_stored and self.steps:
             changes.append(kinds.delete_below(self.path, kinds.STEP, self.owner.turn))
         return [*changes, *self.on_commit]
 
-    def _written(
+    def _on_written(
         self, steps: dict[str, Step], begun: Step | None, error: StoreError | None
     ) -> None:
         if error is None:
@@ -309,7 +316,22 @@ class Journal:
         if begun is not None:
             self.steps.pop(begun.id, None)
             self._unwritten.pop(begun.id, None)
-        if self.running and not isinstance(
-            error, Conflict
-        ):  # After a conflict, the caller retries.
+        # After a conflict, the caller retries.
+        if self.running and not isinstance(error, Conflict):
             self.control.hold_back(error)
+
+
+def journal_of(turn_loop: TurnLoop | None) -> Journal | None:
+    """Return the journal of the actor's turn, if the actor is durable and a handler is running."""
+    log = None if turn_loop is None else turn_loop.committer.effect_log
+    return log if isinstance(log, Journal) else None
+
+
+def current_journal() -> Journal | None:
+    return journal_of(current_turn_loop())
+
+
+def will_run_again(turn_loop: TurnLoop | None) -> bool:
+    """Whether a durable turn is being cancelled by a stop or by a failure of the store."""
+    journal = journal_of(turn_loop)
+    return journal is not None and (journal.turn_loop.ending or journal.control.is_held_back())

@@ -1,4 +1,7 @@
-"""What a durable turn sends. To a durable actor, the message and its record are one write."""
+"""Records and replays the messages and signals that a durable turn sends.
+
+If the receiver is durable, the message and the sender's step are stored in one transaction.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +31,15 @@ from ..core import (
 )
 from ..store import kinds
 from .journal import Journal
-from .message_ids import COLLECTED_PREFIX
-from .send_options import stored_with
+from .send_options import COLLECTED_PREFIX, stored_with
 from .step import Step
-from .streams import RecordedChunks, journaling
+from .streams import JournalingStream, JournalReplayStream
 
 T = TypeVar("T")
 
 
 class JournalRoute(Route):
-    """The route of a durable turn. It answers from the journal, or sends and records."""
+    """Answers from the journal if the send has a finished record, or else sends and records."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -46,8 +48,8 @@ class JournalRoute(Route):
         step, _ = await self._match("tell", ref, method, arguments)
 
         async def send() -> None:
-            route, onward = await self._next_hop(ref, step, collects=False)
-            await route.tell(onward, method, arguments)
+            route, next_ref = await self._next_hop(ref, step, keeps_reply=False)
+            await route.tell(next_ref, method, arguments)
 
         await self._journal.run(step, send, None)
 
@@ -55,20 +57,20 @@ class JournalRoute(Route):
         step, handler = await self._match("ask", ref, method, arguments)
 
         async def send() -> object:
-            route, onward = await self._next_hop(ref, step, collects=handler.kind != "query")
-            return await route.ask(onward, method, arguments)
+            route, next_ref = await self._next_hop(ref, step, keeps_reply=handler.kind != "query")
+            return await route.ask(next_ref, method, arguments)
 
         try:
             return await self._journal.run(step, send, result_type(method), handler.raises)
         finally:
-            self._forget_reply(ref, step)
+            self._delete_reply_on_commit(ref, step)
 
     async def signal(self, ref: Ref[object], key: SignalKey, signal: Signal[T], value: T) -> None:
         step = await self._journal.match_call(f"signal {ref.path}.{signal.name}", key[1], value)
 
         async def send() -> None:
-            route, onward = await self._next_hop(ref, step, collects=False, patience=0)
-            await route.signal(onward, key, signal, value)
+            route, next_ref = await self._next_hop(ref, step, keeps_reply=False, patience=0)
+            await route.signal(next_ref, key, signal, value)
 
         await self._journal.run(step, send, None)
 
@@ -78,17 +80,18 @@ class JournalRoute(Route):
     ) -> AsyncIterator[Chunks[object]]:
         step, handler = await self._match("stream", ref, method, arguments)
         if step.finished:
-            yield RecordedChunks(step, handler)
+            yield JournalReplayStream(step, handler)
             return
-        await self._journal.before_a_new_call()
-        route, onward = await self._next_hop(ref, step, collects=True)
-        opening = route.stream(onward, method, arguments)
+        await self._journal.check_new_call_allowed()
+        route, next_ref = await self._next_hop(ref, step, keeps_reply=True)
+        opening = route.stream(next_ref, method, arguments)
         try:
             async with opening as live:
-                async with journaling(step, handler, live) as chunks:
-                    yield chunks
+                yield (chunks := JournalingStream(step, handler, live))
+                if not step.finished:
+                    await chunks.finish(left_early=True)
         finally:
-            self._forget_reply(ref, step)
+            self._delete_reply_on_commit(ref, step)
 
     async def _match(
         self, verb: str, ref: Ref[object], method: Method, arguments: Arguments
@@ -98,69 +101,64 @@ class JournalRoute(Route):
         handler.check_call(ref.path, *arguments)
         given = named(handler.function, ((None, *arguments[0]), arguments[1]))
         given = dict(list(given.items())[1:])
-        # A deploy may change a setting, such as a budget, and it is still the same message.
-        own = {
+        # A message is still the same message if a deploy changes a setting, such as a budget.
+        identifying = {
             key: it for key, it in given.items() if not hasattr(type(it), "_actorkit_is_a_setting")
         }
         journal, prefix = self._journal, f"{verb} {ref.path}."
-        call = journal.identify(prefix + handler.name, own)
+        call = journal.identify(prefix + handler.name, identifying)
         step = await journal.claim(call)
         for alias in handler.aliases:
-            step = step or await journal.claim(journal.identify(prefix + alias, own))
+            step = step or await journal.claim(journal.identify(prefix + alias, identifying))
         if step is None and journal.has_format_1_steps:
             step = await journal.claim(journal.identify(prefix + handler.function.__name__, given))
             if step is None and works_for(
                 ref._runtime.inboxes.get(ref.path), journal.turn_loop.inbox
             ):
                 step = journal.matcher.claim_by_name(call.name)
-        await journal.divergence.check(step := step or journal.new_step(call), own)
+        await journal.divergence.check(step := step or journal.new_step(call), identifying)
         return step, handler
 
     async def _next_hop(
-        self, ref: Ref[object], step: Step, *, collects: bool, patience: float | None = None
+        self, ref: Ref[object], step: Step, *, keeps_reply: bool, patience: float | None = None
     ) -> tuple[Route, Ref[object]]:
-        """Return the route to the actor, and the ref to give to that route. Use both at once.
+        """Return the actor's real route and the ref to give to it. Use both before the next await.
 
-        With `collects`, a durable receiver keeps its reply until this turn has read it.
+        With `keeps_reply`, a durable receiver keeps its reply until this turn has read it.
         """
         router = ref._router
         if router.routes and not router.is_known(ref.path):
-            await self._wait_for_arrival(ref.path)
+            await self._wait_until_spawned(ref.path)
             if not router.is_known(ref.path):
                 raise ref._runtime.absent(ref.path)
         if (route := ref._route) is not LOCAL_ROUTE:
-            return route, self._with_step(ref, step, collects and route.is_placed(ref.path))
-        inbox = await self._reach(ref, patience)
-        return LOCAL_ROUTE, self._with_step(ref, step, collects) if self._shares_store(
-            inbox
-        ) else ref
+            return route, self._with_step(ref, step, keeps_reply and route.is_placed(ref.path))
+        shares_store = self._shares_store(await self._reach(ref, patience))
+        return LOCAL_ROUTE, self._with_step(ref, step, keeps_reply) if shares_store else ref
 
-    def _with_step(self, ref: Ref[object], step: Step, collects: bool) -> Ref[object]:
+    def _with_step(self, ref: Ref[object], step: Step, keeps_reply: bool) -> Ref[object]:
         options = ref._options
-        if collects and options.message_id is None:
-            options = attrs.evolve(options, message_id=self._id_of(step))
+        if keeps_reply and options.message_id is None:
+            options = attrs.evolve(options, message_id=self._message_id_for(step))
         return Ref(ref._runtime, ref.path, stored_with(options, step))
 
     async def _reach(self, ref: Ref[object], patience: float | None) -> Inbox:
         try:
             inbox = await ref._reach(patience)
         except ActorStopped:
-            await self._wait_for_arrival(ref.path)
+            await self._wait_until_spawned(ref.path)
             inbox = await ref._reach(patience)
         if not self._shares_store(inbox):
-            # What the effect was computed from must be on disk before it leaves.
+            # The steps from which the message was computed must be stored before it is sent.
             await self._journal.flush()
             inbox = await ref._reach(patience)
         return inbox
 
-    async def _wait_for_arrival(self, path: str) -> None:
-        """Stored work begins as soon as its actor is spawned, which may be before its peers are."""
+    async def _wait_until_spawned(self, path: str) -> None:
+        """A stored message runs once its actor is spawned, perhaps before the actors it calls."""
         turn_loop = self._journal.turn_loop
-        runtime, message, router = (
-            turn_loop.runtime,
-            turn_loop.message,
-            router_of(turn_loop.runtime),
-        )
+        runtime, message = turn_loop.runtime, turn_loop.message
+        router = router_of(runtime)
         is_stored_work = message is not None and not message.first_serial
         if not is_stored_work or is_about_to_stop(turn_loop.node) or router.can_reach(path):
             return
@@ -176,12 +174,12 @@ class JournalRoute(Route):
         journal = self._journal
         return journal.running and inbox.durable and inbox.runtime is journal.turn_loop.runtime
 
-    def _id_of(self, step: Step) -> str:
+    def _message_id_for(self, step: Step) -> str:
         return f"{COLLECTED_PREFIX}{self._journal.owner.turn}/{step.id}"
 
-    def _forget_reply(self, ref: Ref[object], step: Step) -> None:
+    def _delete_reply_on_commit(self, ref: Ref[object], step: Step) -> None:
         if step.finished and step.sent:
-            key = kinds.reply_key(self._id_of(step))
+            key = kinds.reply_key(self._message_id_for(step))
             self._journal.on_commit.append(kinds.delete_one(ref.path, kinds.REPLY, key))
 
 

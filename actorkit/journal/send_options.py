@@ -1,4 +1,7 @@
-"""What must be written to the store in the same transaction as a message."""
+"""The send options that actorkit sets for itself: its own message ids, and atomic writes.
+
+Each of actorkit's own message ids begins with a control character.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,15 @@ from ..core import SendOptions
 from ..store import Change
 from .step import Step
 
+COLLECTED_PREFIX = "\x1f"
+"""Begins the id that a durable turn gives its ask, so that a later run can collect the reply."""
+
+RESEND_PREFIX = "\x1e"
+"""Begins an id whose only use is to send the message again if its actor moves to another node."""
+
+RESEND_REPLIES_KEPT = 3600
+"""For how many seconds the reply to a message with such an id is kept."""
+
 
 @attrs.frozen
 class _AtomicOptions(SendOptions):
@@ -16,9 +28,10 @@ class _AtomicOptions(SendOptions):
 
 
 def stored_with(options: SendOptions, step: Step | None = None, *changes: Change) -> SendOptions:
-    """Return the same options with this step and these changes, in place of any earlier ones.
+    """Return the options with a step and changes to store in the message's own transaction.
 
-    `step` is the journal's record of the send, if the sender is a durable turn.
+    They replace any earlier step and changes. `step` is the journal's record of the send, if the
+    sender is a durable turn.
     """
     return _AtomicOptions(
         options.priority, options.message_id, options.delay, options.session, step, changes

@@ -8,7 +8,7 @@ import attrs
 
 from ..codec import Json
 from ..store import ABSENT, NOT_STORED, JsonRecord, stored_under
-from .place import Lane
+from .position import Lane
 from .traits import Traits
 
 if TYPE_CHECKING:
@@ -17,44 +17,44 @@ if TYPE_CHECKING:
 
 @attrs.define(eq=False)
 class Step(JsonRecord):
-    """A change to a step reaches the store only through `Journal.record`."""
+    """One call or note of a turn. A change reaches the store only through `Journal.record`."""
 
     journal: Journal = attrs.field(metadata=NOT_STORED, repr=False)
     id: str = attrs.field(metadata=NOT_STORED)
     """The digest of the call's name and arguments, a dot, and a serial number."""
     name: str
     format: int = 1
-    """A step of format 1 has no traits."""
+    """The version of the record's format. A step of format 1 has no traits."""
 
-    # What tells it from other calls with the same digest.
+    # These fields distinguish the step from other steps with the same digest.
     lane: Lane = attrs.field(default=(), converter=tuple[str, ...])
     defaults: dict[str, str] = attrs.Factory(dict)
     """The digests of the arguments that had their default values."""
     tool_traits: Traits = attrs.field(factory=dict, metadata=stored_under("tool"))
     task: str | None = None
-    """The same text in all the steps of one unnamed task, and None in all other steps."""
+    """The label of the unnamed task that made the call, or None if no such task made it."""
     task_traits: Traits = attrs.field(factory=dict, metadata=stored_under("task traits"))
     ids: list[str] = attrs.Factory(list)
-    """The results of `system.new_id()` that its arguments contain."""
+    """The results of `system.new_id()` that the arguments contain."""
     digest_without_ids: str | None = attrs.field(default=None, metadata=stored_under("without ids"))
 
-    # Its outcome. A stream that failed has both a value, which is its chunks, and an error.
+    # The outcome. A stream that failed has both a value (its chunks) and an error.
     value: Json = ABSENT
     error: Json = ABSENT
     is_note: bool = attrs.field(default=False, metadata=stored_under("note"))
-    """A note is a value or a decision, such as the time. It had no effect outside the turn."""
+    """A note is a value or a decision, such as the time. It has no effect outside the turn."""
     took_effect: bool = attrs.field(default=False, metadata=stored_under("took effect"))
     """The call succeeded, but its result could not be encoded."""
 
-    # For particular kinds of calls.
+    # These fields are for particular kinds of calls.
     not_before: float | None = None
-    """A tool's server asked for no retry before this time."""
+    """The tool's server asked for no retry before this time."""
     changed_scratchpad: str | None = attrs.field(
         default=None, metadata=stored_under("changed the scratchpad")
     )
     """The digest of the tool's code, if the tool changed the scratchpad."""
     sent: bool = False
-    """The message of an ask is stored, so its reply will be too."""
+    """The message of this ask is stored, so its reply will be stored too."""
     left_early: bool = attrs.field(default=False, metadata=stored_under("left"))
     """The turn stopped reading the stream before its end."""
     since: float | None = None

@@ -1,11 +1,9 @@
-"""A stream that a durable turn reads: what it got is recorded, and read again from there."""
+"""Records the chunks of a stream that a durable turn reads, and replays them in a later run."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from types import GenericAlias
-from typing import Self
 
 from anyio.lowlevel import checkpoint
 
@@ -16,16 +14,13 @@ from ..store import ABSENT
 from .step import Step
 
 
-class RecordedChunks:
+class JournalReplayStream(AsyncIterator[object]):
     restarted = False
 
     def __init__(self, step: Step, handler: Handler) -> None:
         self._step, self._handler = step, handler
-        kind = GenericAlias(list, (chunk_type(handler.function),))
-        self._chunks = iter(step.journal.value_of(step, kind))
-
-    def __aiter__(self) -> Self:
-        return self
+        list_type = GenericAlias(list, (chunk_type(handler.function),))
+        self._chunks = iter(step.journal.value_of(step, list_type))
 
     async def __anext__(self) -> object:
         await checkpoint()
@@ -40,28 +35,15 @@ class RecordedChunks:
         raise StopAsyncIteration
 
 
-@asynccontextmanager
-async def journaling(
-    step: Step, handler: Handler, live: Chunks[object]
-) -> AsyncIterator[Chunks[object]]:
-    chunks = _JournalingStream(step, handler, live)
-    yield chunks
-    if not step.finished:
-        await chunks.finish(left_early=True)
-
-
-class _JournalingStream:
+class JournalingStream(AsyncIterator[object]):
     def __init__(self, step: Step, handler: Handler, live: Chunks[object]) -> None:
         self._step, self._live = step, live
-        self._kind = chunk_type(handler.function)
+        self._chunk_type = chunk_type(handler.function)
         self._chunks: list[Json] = []
 
     @property
     def restarted(self) -> bool:
         return self._live.restarted
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> object:
         step, journal = self._step, self._step.journal
@@ -70,7 +52,7 @@ class _JournalingStream:
         try:
             chunk = await anext(self._live)
             if not isinstance(chunk, TransientChunk):
-                self._chunks.append(journal.encode_result(step, chunk, self._kind))
+                self._chunks.append(journal.encode_result(step, chunk, self._chunk_type))
         except StreamRestarted:
             self._chunks.clear()
             raise

@@ -1,7 +1,7 @@
 """The rule by which a later run of a turn finds its recorded calls.
 
-A resumed turn and a replay both use it: among the records that fit a call, the call claims the
-earliest, and no record is claimed twice. They differ only in their keys and in what "fits" means.
+A call claims the earliest record that fits it, and no record is claimed twice. Both the journal and
+the replay of a trace use this rule. They differ only in their keys and in their test of what fits.
 """
 
 from __future__ import annotations

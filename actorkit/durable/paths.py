@@ -1,10 +1,22 @@
-"""How the key of a family's member becomes the last part of its path."""
+"""Compares actors' paths, and converts between a member's key and the last part of its path."""
 
 from urllib.parse import quote, unquote
 
+from supervisors.lowlevel import current_incarnation
+
+
+def is_within(path: str, top: str) -> bool:
+    """Whether `path` is `top` or lies below it. `anna` is not below `ann`."""
+    return f"{path}/".startswith(f"{top}/")
+
+
+def is_called_from(path: str) -> bool:
+    incarnation = current_incarnation.get()
+    return incarnation is not None and is_within(incarnation.node.path, path)
+
 
 def member_name(key: str) -> str:
-    """Any text may be a key, so what a path cannot hold is percent-encoded."""
+    """Any text may be a key, so characters that a path cannot hold are percent-encoded."""
     return "".join(
         quote(char, safe="", errors="surrogatepass")
         if char in "%/" or not char.isprintable()

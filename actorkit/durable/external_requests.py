@@ -1,6 +1,7 @@
-"""What other processes leave in the store's inbox: signals, and dead letters to send again.
+"""Carries out requests from other processes: to send a signal, or to retry a dead letter.
 
-A request stays there until its actor runs, and is removed in the transaction that carries it out.
+A request waits in the store until its actor runs. The transaction that carries out the request also
+removes it.
 """
 
 from __future__ import annotations
@@ -22,26 +23,26 @@ from ..core import Ref, Runtime, logger, router_of, summary
 from ..store import Conflict, Dismiss, InboxRequest, kinds
 from .dead_letters import DeadLetterStore
 from .inbox import DurableInbox
+from .paths import is_within
 from .signals import signal_key
 from .storage import storage_for
-from .subject import is_within
 
-_AFTER_A_FAILURE = 1.0
+_RETRY_SECONDS = 1.0
 
 
-class _Waiting(NamedTuple):
+class _PendingRequest(NamedTuple):
     id: int
     data: Json
     expires: float
 
 
-class Requests(Watchable):
+class ExternalRequests(Watchable):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self._storage, self._runtime = storage_for(runtime, "a request"), runtime
-        self._waiting: dict[str, list[_Waiting]] = {}
-        """By the path of their actor."""
-        self._delivering: dict[object, tuple[str, list[_Waiting]]] = {}
+        self._waiting: dict[str, list[_PendingRequest]] = {}
+        """The requests that are not being delivered, by the path of their actor."""
+        self._delivering: dict[object, tuple[str, list[_PendingRequest]]] = {}
         """The path and the remaining requests of each delivery in progress."""
         self._reading = anyio.Lock(fast_acquire=True)
         self._next_expiry = math.inf
@@ -50,7 +51,7 @@ class Requests(Watchable):
         self._scope = anyio.CancelScope()
 
     def has_pending_work(self, last_serial: int) -> bool:
-        return self._busy or (not self._failed and bool(self._deliverable()))
+        return self._busy or (not self._failed and bool(self._deliverable_paths()))
 
     def start(self) -> None:
         self._runtime.start_soon(self._run)
@@ -62,57 +63,57 @@ class Requests(Watchable):
         """Delete the requests for the path, and for the paths below it."""
         await self.read_new()
         queues = [*self._waiting.items(), *self._delivering.values()]
-        for queue in [own for target, own in queues if is_within(target, path)]:
+        for queue in [queue for target, queue in queues if is_within(target, path)]:
             for write in [self._storage.writer.write([Dismiss(id)]) for id, _, _ in queue]:
-                with suppress(Conflict):  # It has been carried out meanwhile.
+                with suppress(Conflict):  # The request has been carried out meanwhile.
                     await write.wait()
             queue.clear()
-        self._waiting = {it: own for it, own in self._waiting.items() if not is_within(it, path)}
+        self._waiting = {
+            target: queue for target, queue in self._waiting.items() if not is_within(target, path)
+        }
 
     async def read_new(self) -> None:
         async with self._reading:
-            await self._read_new()
+            # In a cluster, other nodes carry out some waiting requests, so read them all again.
+            is_shared = self._storage.cluster is not None
+            requests = await self._storage.session.requests(0 if is_shared else self._last_id)
+            if is_shared:
+                ids, waiting = {request.id for request in requests}, self._waiting.items()
+                left = ((path, [it for it in queue if it.id in ids]) for path, queue in waiting)
+                self._waiting = {path: queue for path, queue in left if queue}
+            for request in [each for each in requests if each.id > self._last_id]:
+                self._last_id, fields = request.id, self._parse(request)
+                expires = request.time + kinds.LETTER.seconds_kept(self._storage.retention)
+                self._add(_PendingRequest(request.id, fields, expires))
+            if self._next_expiry < self._runtime.now():
+                self._drop_expired()
 
-    async def _read_new(self) -> None:
-        is_shared = self._storage.cluster is not None  # Other nodes take some of those that wait.
-        requests = await self._storage.session.requests(0 if is_shared else self._last_id)
-        if is_shared:
-            ids, waiting = {request.id for request in requests}, self._waiting.items()
-            left = ((path, [it for it in own if it.id in ids]) for path, own in waiting)
-            self._waiting = {path: own for path, own in left if own}
-        for request in [each for each in requests if each.id > self._last_id]:
-            self._last_id, fields = request.id, self._parse(request)
-            expires = request.time + kinds.LETTER.seconds_kept(self._storage.retention)
-            self._next_expiry = min(self._next_expiry, expires)
-            self._waiting.setdefault(fields["path"], []).append(
-                _Waiting(request.id, fields, expires)
-            )
-        if self._next_expiry < self._runtime.now():
-            self._drop_expired()
+    def _add(self, request: _PendingRequest) -> None:
+        self._next_expiry = min(self._next_expiry, request.expires)
+        self._waiting.setdefault(request.data["path"], []).append(request)
 
     def _drop_expired(self) -> None:
         now, waiting = self._runtime.now(), self._waiting
         self._waiting, self._next_expiry = {}, math.inf
-        for id, fields, expires in chain.from_iterable(waiting.values()):
-            if expires < now:
-                logger.warning("request %d is dropped: no actor took it in time", id)
-                self._storage.writer.write([Dismiss(id)])
+        for request in chain.from_iterable(waiting.values()):
+            if request.expires < now:
+                logger.warning("request %d is dropped: no actor took it in time", request.id)
+                self._storage.writer.write([Dismiss(request.id)])
             else:
-                self._next_expiry = min(self._next_expiry, expires)
-                self._waiting.setdefault(fields["path"], []).append(_Waiting(id, fields, expires))
+                self._add(request)
 
     async def _run(self) -> None:
         with self._scope:
             while True:
-                self._busy, self._failed = bool(self._deliverable()), False
+                self._busy, self._failed = bool(self._deliverable_paths()), False
                 try:
                     await self._deliver_all()
                     self._busy = False
                     self.notify()
-                    await (anyio.sleep(_AFTER_A_FAILURE) if self._failed else self._wait())
+                    await (anyio.sleep(_RETRY_SECONDS) if self._failed else self._wait())
                     await self.read_new()
                 except StoreError:
-                    await anyio.sleep(_AFTER_A_FAILURE)
+                    await anyio.sleep(_RETRY_SECONDS)
 
     async def deliver_to(self, inbox: DurableInbox) -> None:
         requests = self._waiting.pop(inbox.path, [])
@@ -120,7 +121,7 @@ class Requests(Watchable):
         try:
             with inbox.kept_awake():
                 while requests and not inbox.closed:
-                    with suppress(Conflict):  # The actor's last node has carried it out.
+                    with suppress(Conflict):  # The actor's previous node has carried it out.
                         await self._carry_out(inbox, *requests[0][:2])
                     del requests[:1]
         except (StoreError, MailboxFull, ActorStopped):
@@ -132,22 +133,22 @@ class Requests(Watchable):
 
     async def _wait(self) -> None:
         """Wait for a new request, or for the actor of a waiting request to start."""
-        if self._deliverable():
+        if self._deliverable_paths():
             return await anyio.lowlevel.checkpoint()
         if not self._waiting:
             return await self._storage.session.wait_for_requests(self._last_id)
         async with anyio.create_task_group() as tasks:
 
-            async def until_an_arrival() -> None:
-                while not self._deliverable():
+            async def cancel_when_deliverable() -> None:
+                while not self._deliverable_paths():
                     await self._runtime.arrivals.changed()
                 tasks.cancel_scope.cancel()
 
-            tasks.start_soon(until_an_arrival)
+            tasks.start_soon(cancel_when_deliverable)
             await self._storage.session.wait_for_requests(self._last_id)
             tasks.cancel_scope.cancel()
 
-    def _deliverable(self) -> list[str]:
+    def _deliverable_paths(self) -> list[str]:
         runtime = self._runtime
         return [
             path
@@ -158,10 +159,10 @@ class Requests(Watchable):
         ]
 
     async def _deliver_all(self) -> None:
-        for path in self._deliverable():
+        for path in self._deliverable_paths():
             try:
                 inbox = await Ref(self._runtime, path)._reach(patience=0)
-            except Exception:  # A member that failed to start, which its family has logged.
+            except Exception:  # A member failed to start. Its family has logged the error.
                 self._failed = True
                 continue
             if isinstance(inbox, DurableInbox):
@@ -172,7 +173,7 @@ class Requests(Watchable):
             signal = {name: fields.get(name) for name in ("signal", "id", "value")}
             return await inbox.store_signal(signal, [Dismiss(id)])
         letters = self._runtime.service(DeadLetterStore)
-        record = await self._storage.get("", kinds.LETTER, fields["retry"])
+        record = await self._storage.get(kinds.SYSTEM, kinds.LETTER, fields["retry"])
         try:
             is_there = record is not None and kinds.parse(record)["path"] == inbox.path
             if record and is_there and await letters.send_to(inbox, record, [Dismiss(id)]):

@@ -1,4 +1,7 @@
-"""What a journal needs from its message and from its actor. `actorkit.durable` implements both."""
+"""What a journal needs from its message and from its actor.
+
+`StoredMessage` and `StoreCommitter` in `actorkit.durable` implement these two protocols.
+"""
 
 from __future__ import annotations
 
@@ -18,23 +21,23 @@ class JournaledMessage(Protocol):
 
     @property
     def turn(self) -> str:
-        """Begins the keys of the journal's records."""
+        """The id of the turn, which is the prefix of the keys of the journal's records."""
 
     @property
     def is_stored(self) -> bool: ...
 
     @property
     def is_interrupted(self) -> bool:
-        """If so, its turn may still read its recorded results, but makes no further call."""
+        """An interrupted turn may still read its recorded results, but makes no new call."""
 
     def write(self, changes: Sequence[Change]) -> Write:
         """Write the changes, and the message too if it is not stored yet."""
 
     def end_isolation(self) -> None:
-        """The turn has made progress, so it is no longer suspected of killing the process."""
+        """Let other turns that are suspected of killing the process run beside this turn."""
 
     def reset_crash_count(self) -> None:
-        """The turn waits for another, so it is not to blame if the process dies now."""
+        """Stop blaming this turn if the process dies, because it only waits for another turn."""
 
 
 class TurnControl(Protocol):
@@ -47,7 +50,7 @@ class TurnControl(Protocol):
         """The message whose handler is running."""
 
     def hold_back(self, error: StoreError | DataError) -> None:
-        """Cancel the turn for a reason that is not its own, and keep its message."""
+        """Cancel the turn because of a storage error, and keep the message for a later run."""
 
     def is_held_back(self) -> bool: ...
 
@@ -55,16 +58,18 @@ class TurnControl(Protocol):
         """Set the time limit of an interrupted turn that is still reading its recorded results."""
 
     async def stop_at_new_call(self) -> None:
-        """Cancel the interrupted turn, once its other tasks have read their results.
+        """Cancel the interrupted turn, once its other tasks have read their recorded results.
 
-        It returns only inside a shielded scope, so that a clean-up can still make its calls.
+        This method returns only inside a shielded scope, so that clean-up code can still make
+        calls.
         """
 
     async def wait_if_about_to_stop(self) -> None:
         """Wait to be cancelled, if a shutdown or the restart of a group will reach this actor.
 
-        The actors that a turn calls may be stopped first. Their errors must not become its outcome.
+        The actors that the turn calls may be stopped first. The errors of those calls must not
+        become the outcome of the turn.
         """
 
     async def cancel_if_caused_by_stop(self, error: BaseException) -> None:
-        """Cancel the turn if `error` only says that actors are being stopped. It will run again."""
+        """Cancel the turn, to run it again later, if `error` only says that actors are stopping."""

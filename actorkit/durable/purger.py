@@ -1,6 +1,6 @@
-"""Removes every record of a person: the work of `System.purge`.
+"""Implements `System.purge`, which removes every record of a person.
 
-Each step can be repeated, so a purge that fails half way is completed by calling it again.
+Each stage can be repeated, so a purge that fails halfway is completed by calling it again.
 """
 
 from __future__ import annotations
@@ -15,10 +15,9 @@ from ..codec import Json
 from ..core import Runtime
 from ..store import Change, Record, kinds
 from .dead_letters import DeadLetterStore
-from .erasing import Eraser, check_path, still_running
+from .eraser import Eraser, check_path, still_running
 from .family import Families
-from .revising import revise
-from .storage import Storage, storage_for
+from .storage import Storage, revise, storage_for
 from .subject import Subject
 
 
@@ -27,20 +26,17 @@ class Purger:
         self._storage, self._runtime = storage_for(runtime, "purge"), runtime
         self._eraser, self._letters = runtime.service(Eraser), runtime.service(DeadLetterStore)
         self.listeners: list[Callable[[Subject], None]] = [self._letters.forget]
-        """Each drops what it holds of the subject in memory, or hands it to the writer."""
+        """Each listener drops the subject's data from memory, or gives that data to the writer."""
         self.steps: list[Callable[[Storage, Subject], Awaitable[None]]] = []
-        """Each removes the subject from records whose layout only a higher package knows."""
+        """Each step removes the subject from records whose layout only a higher folder knows."""
 
     async def purge(self, path: str, sessions: Iterable[str], failure_patterns: bool) -> None:
-        """In a cluster, the node that has the path does the work."""
         check_path("purge", path)
         ids = list(sessions) if isinstance(sessions, Iterable) else [sessions]
         if isinstance(sessions, str) or not all(isinstance(id, str) for id in ids):
             raise TypeError('purge: sessions takes a list of ids, as in sessions=["chat-17"]')
-        subject, incarnation = (
-            Subject(path, frozenset(ids), failure_patterns),
-            current_incarnation.get(),
-        )
+        subject = Subject(path, frozenset(ids), failure_patterns)
+        incarnation = current_incarnation.get()
         if (
             incarnation is not None
             and incarnation.node.tree is self._runtime
@@ -49,15 +45,14 @@ class Purger:
             raise ValueError(
                 f"{incarnation.node.path} cannot purge itself: tell another actor to do it"
             )
-        cluster = self._storage.cluster
-        if cluster is not None and await self._eraser.is_placed(path):
+        if (cluster := await self._eraser.cluster_if_placed(path)) is not None:
             await cluster.order(path, "purge", subject.to_text())
         else:
             await self.purge_here(subject)
 
     async def purge_here(self, subject: Subject) -> None:
         storage, path = self._storage, subject.path
-        with self._eraser.keeping_asleep(path):
+        with self._eraser.in_progress(path):
             if (family := self._runtime.service(Families).of_member(path)) is not None:
                 await family.stop_member(path.rpartition("/")[2])
             if path in self._runtime.inboxes:
@@ -75,7 +70,7 @@ class Purger:
         await storage.session.compact()
 
     async def forget_everywhere(self, subject: Subject) -> None:
-        """Returns when no node holds anything of the subject that it has not stored."""
+        """Return when no node has any data of the subject that is only in memory."""
         await self.forget_here(subject)
         if self._storage.cluster is not None:
             await self._storage.cluster.forget_on_other_nodes(subject)
@@ -87,31 +82,33 @@ class Purger:
 
     async def _delete_failure_patterns(self, subject: Subject) -> None:
         def plan(record: Record) -> list[Change]:
-            is_theirs = subject.is_in_failure(*signatures_in(kinds.parse(record)))
-            return [kinds.delete_one(*record[:3])] if is_theirs else []
+            is_of_subject = subject.is_in_failure(*signatures_in(kinds.parse(record)))
+            return [kinds.delete_one(*record[:3])] if is_of_subject else []
 
         for kind in await self._storage.session.kinds(kinds.FAILURES):
             await revise(self._storage, kinds.FAILURES, kind, plan)
 
     async def _delete_from_the_cluster(self, subject: Subject) -> None:
-        """Large messages are kept for an hour, and other records have a path as their key."""
+        """Delete large messages, which are kept for an hour, and records whose key is a path."""
         nodes = {it.key for it in await self._storage.session.read(kinds.CLUSTER, [kinds.NODE])}
 
         def plan(record: Record) -> list[Change]:
             if record.kind == kinds.LARGE:
                 envelope = kinds.parse(record)
-                is_theirs = subject.owns_message(envelope.get("path"), envelope.get("message", {}))
+                is_of_subject = subject.owns_message(
+                    envelope.get("path"), envelope.get("message", {})
+                )
             else:
                 is_held = record.kind == kinds.UNIT and kinds.parse(record)["node"] in nodes
-                is_theirs = subject.owns(record.key) and not is_held
-            return [kinds.delete_one(*record[:3])] if is_theirs else []
+                is_of_subject = subject.owns(record.key) and not is_held
+            return [kinds.delete_one(*record[:3])] if is_of_subject else []
 
         for kind in (kinds.LARGE, kinds.RETIRED, kinds.UNIT):
             await revise(self._storage, kinds.CLUSTER, kind, plan)
 
 
 def signatures_in(fields: Json) -> list[str]:
-    """The signatures of failures in a stored pattern, or in an adaptive tool's habits."""
+    """Return the signatures of the failures in a stored pattern or an adaptive tool's habits."""
     changes = (change["signature"] for change in fields.get("changes", ()))
     others = *fields.get("causes", ()), *fields.get("recent", ()), *fields.get("resting", ())
     return [fields.get("signature", ""), *changes, *others]

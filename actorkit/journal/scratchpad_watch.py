@@ -1,6 +1,6 @@
-"""Noticing a tool that changes its actor's scratchpad.
+"""Detects a tool that changes its actor's scratchpad.
 
-A turn that runs again skips its finished tools, so such a change would be lost without a word.
+A turn that runs again skips its finished tool calls, so such a change would be silently lost.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .inspection import has_type
 
 T = TypeVar("T")
 
-_MOST_ITEMS = 50
+_MAX_ITEMS = 50
 
 
 class _HasScratchpad(Protocol):
@@ -32,43 +32,46 @@ class ScratchpadWatch:
         self._actor = actor
         self.has_changed = False
 
-    def is_within_reach_of(self, function: object, arguments: Arguments) -> bool:
-        """Watching costs copies of the scratchpad, so it is done only for tools that hold it."""
+    def is_reachable_from(self, function: Callable[..., object], arguments: Arguments) -> bool:
+        """Watching copies the scratchpad, so only a tool that holds a part of it is watched."""
         held = [*_held_by(function), *arguments[0], *arguments[1].values()]
         ids = {id(it) for it in held if not issubclass(type(it), (*ATOMS, Immutable))}
         if not ids or id(self._actor) in ids:
             return bool(ids)
-        with suppress(ValueError):  # It is nested too deeply, and the commit will say so.
-            (copier := _CopyOfChanges(False)).whole(self._actor.scratchpad)
+        # The scratchpad is nested too deeply, which the commit will report.
+        with suppress(ValueError):
+            (copier := _BoundedCopier(False)).whole(self._actor.scratchpad)
             return not ids.isdisjoint(copier.copies)
         return False
 
-    async def in_this_task(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Only what `work` does counts. Other tasks may change the scratchpad while it waits."""
+    async def watch_coroutine(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Await `work`, and ignore the changes that other tasks make while `work` is suspended."""
 
         def run_step(resume: Callable[[object], object], value: object) -> object:
-            with self.meanwhile():
+            with self.watch_block():
                 return resume(value)
 
         return await run_each_step_with(run_step, work())
 
     @contextmanager
-    def meanwhile(self) -> Iterator[None]:
-        before = self._state()
+    def watch_block(self) -> Iterator[None]:
+        before = self._snapshot()
         try:
             yield
         finally:
             with suppress(RecursionError):
-                self.has_changed = self.has_changed or difference(before, self._state()) is not None
+                self.has_changed = (
+                    self.has_changed or difference(before, self._snapshot()) is not None
+                )
 
-    def _state(self) -> object:
+    def _snapshot(self) -> object:
         with suppress(ValueError):
-            return None if self.has_changed else _CopyOfChanges(False).whole(self._actor.scratchpad)
+            return None if self.has_changed else _BoundedCopier(False).whole(self._actor.scratchpad)
         return None
 
 
-class _CopyOfChanges(Copier):
-    """Of a large container it copies only the size and the newest items, to bound its cost."""
+class _BoundedCopier(Copier):
+    """Copies only the size and the newest items of a large container, to limit the cost."""
 
     __slots__ = ()
 
@@ -83,11 +86,11 @@ class _CopyOfChanges(Copier):
                 if difference(draft.base.get(key), draft.touched[key]) is not None
             }
             state = [id(draft.base), len(value), changed]
-        elif isinstance(value, dict) and len(value) > _MOST_ITEMS:
+        elif isinstance(value, dict) and len(value) > _MAX_ITEMS:
             state = [len(value), {key: self(value[key]) for key in _newest(value)}]
-        elif isinstance(value, list | deque) and len(value) > _MOST_ITEMS:
+        elif isinstance(value, list | deque) and len(value) > _MAX_ITEMS:
             state = [len(value), [self(item) for item in _newest(value)]]
-        elif isinstance(value, set) and len(value) > _MOST_ITEMS:
+        elif isinstance(value, set) and len(value) > _MAX_ITEMS:
             state = [len(value)]
         else:
             return super().__call__(value)
@@ -96,7 +99,7 @@ class _CopyOfChanges(Copier):
 
 
 def _newest(items: Reversible[T]) -> Iterator[T]:
-    return islice(reversed(items), _MOST_ITEMS)
+    return islice(reversed(items), _MAX_ITEMS)
 
 
 def _held_by(holder: object, levels: int = 3) -> Iterator[object]:
@@ -111,7 +114,7 @@ def _held_by(holder: object, levels: int = 3) -> Iterator[object]:
                 parts.append(cell.cell_contents)
     elif not (has_type(holder, ModuleType) or has_type(holder, type)):
         with suppress(Exception):
-            parts = list(islice(object.__getattribute__(holder, "__dict__").values(), _MOST_ITEMS))
+            parts = list(islice(object.__getattribute__(holder, "__dict__").values(), _MAX_ITEMS))
     for part in parts:
         if not has_type(part, FunctionType):
             yield part

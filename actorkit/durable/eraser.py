@@ -1,4 +1,4 @@
-"""Deletes what is stored at and below a path: the work of `System.erase`."""
+"""Implements `System.erase`, which deletes everything that is stored at and below a path."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from ..core import Runtime
 from ..store import LAST_KEY, Change, Delete, kinds
+from .external_requests import ExternalRequests
 from .family import Families
-from .requests import Requests
+from .paths import is_within
 from .storage import storage_for
-from .subject import is_within
+from .transport import Transport
 
-_OWNERS_IN_A_COMMIT = 100
+_OWNERS_PER_COMMIT = 100
 
 
 class Eraser:
@@ -21,7 +22,7 @@ class Eraser:
         self._families = runtime.service(Families)
 
     @contextmanager
-    def keeping_asleep(self, path: str) -> Iterator[None]:
+    def in_progress(self, path: str) -> Iterator[None]:
         """Inside this block, no family wakes a member at, below or above the path."""
         self._storage.erasures.paths.append(path)
         self._storage.erasures.begun += 1
@@ -30,32 +31,32 @@ class Eraser:
         finally:
             self._storage.erasures.paths.remove(path)
             self._storage.erasures.notify()
-            self._runtime.arrived()  # Requests for the path were skipped, and so were alarms.
+            # Requests and alarms for the path were skipped during the erasure.
+            self._runtime.arrived()
             if (family := self._families.above(path)) is not None:
                 family.recheck_alarms()
 
     async def erase(self, path: str) -> None:
-        """In a cluster, the node that has the path does the work."""
         check_path("erase", path)
-        if (cluster := self._storage.cluster) is not None and await self.is_placed(path):
+        if (cluster := await self.cluster_if_placed(path)) is not None:
             await cluster.order(path, "erase")
         else:
             await self.erase_here(path)
 
-    async def is_placed(self, path: str) -> bool:
-        """Whether the cluster has given the path to one node."""
+    async def cluster_if_placed(self, path: str) -> Transport | None:
+        """Return the cluster if it has given the path to one node, which must then do the work."""
         if (cluster := self._storage.cluster) is None:
-            return False
+            return None
         await cluster.settle()  # Another node may have just started or stopped something.
-        return cluster.is_durable(path)
+        return cluster if cluster.is_durable(path) else None
 
     async def erase_here(self, path: str) -> None:
         self.check_stopped(path)
-        with self.keeping_asleep(path):
+        with self.in_progress(path):
             await self._storage.writer.settled()
-            await self._runtime.service(Requests).discard(path)
+            await self._runtime.service(ExternalRequests).discard(path)
             await self._delete_descendants(path)
-            await self._delete(path, await self._last_changes(path))
+            await self._delete(path, await self._final_deletes(path))
 
     def check_stopped(self, path: str) -> None:
         runtime, family = self._runtime, self._families.above(path)
@@ -68,24 +69,25 @@ class Eraser:
             raise still_running(min(found), path)
 
     async def _delete_descendants(self, path: str) -> None:
-        """A family may be too large for one transaction, so each takes a few whole actors."""
+        """A family may be too large for one transaction, so each deletes a few whole actors."""
         session, (first, last) = self._storage.session, _range_below(path)
-        while owners := await session.owners(first, last, _OWNERS_IN_A_COMMIT):
+        while owners := await session.owners(first, last, _OWNERS_PER_COMMIT):
             await self._delete(path, [change for it in owners for change in kinds.erasure_of(it)])
             first = f"{owners[-1]}\x01"
 
-    async def _last_changes(self, path: str) -> list[Change]:
+    async def _final_deletes(self, path: str) -> list[Change]:
         family, _, name = path.rpartition("/")
         changes = [*kinds.erasure_of(path), kinds.delete_one(family, kinds.ALARM, name)]
         changes.append(Delete(kinds.MEMORY, kinds.EDITION, *_range_below(path)))
-        # A key of the post is a path, then \x01 for a message or \x02 for a signal.
+        # The key of a `POST` record is a path, then \x01 for a message or \x02 for a signal.
         for unit in await self._storage.session.kinds(kinds.POST):
             changes.append(Delete(kinds.POST, unit, f"{path}\x01", f"{path}\x02{LAST_KEY}"))
             changes.append(Delete(kinds.POST, unit, *_range_below(path)))
         return changes
 
     async def _delete(self, path: str, changes: list[Change]) -> None:
-        # Nothing is awaited in between, and an actor that starts later reads after this write.
+        # Nothing is awaited between the check and the write, and an actor that starts later reads
+        # after this write.
         self.check_stopped(path)
         await self._storage.writer.write(changes).wait()
 

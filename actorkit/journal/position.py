@@ -1,0 +1,90 @@
+"""The position of a call in a durable turn: its enclosing tool, its branch and its task."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from ..base import awaiting_frames
+from .inspection import traits_of_task
+from .traits import Traits
+
+Lane = tuple[str, ...]
+"""The calls and branches that enclose a position, outermost first.
+
+A part is a step's id (`digest.serial`), a branch of `gather` or `race` (`name:number`), or a named
+branch (`=digest`).
+"""
+
+NAMED_BRANCH_PREFIX = "="
+
+
+class UnnamedTask(NamedTuple):
+    """A task that the handler started itself, outside `gather`, `race` and `named_branch`."""
+
+    handle: object
+    traits: Traits
+
+
+class TurnPosition(NamedTuple):
+    turn: str
+    """The id of the turn. A child actor inherits the context, and must ignore this position."""
+    task: object
+    """The task that makes the calls at this position, in order. It is None in a tool's thread."""
+    scope: str = ""
+    """The id of the step of the enclosing tool call, if there is one."""
+    lane: Lane = ()
+    started_by: UnnamedTask | None = None
+    """The unnamed task that opened this branch."""
+    is_named: bool = False
+    """Whether the branch has a name, which replaces `started_by` in new records."""
+    replay_only: bool = False
+    """If true, a call that has no finished record raises `NotRecorded` and is not made."""
+    flush_later: bool = False
+    """If true, the caller writes the result of a call later, together with a record of its own."""
+
+    def unnamed_task(self, task: object) -> UnnamedTask | None:
+        """Describe `task`, which must be running. Return None if order identifies its calls."""
+        if self.task is None or self.task is task or _is_in_wait_for(self.task, task):
+            return self.started_by
+        return UnnamedTask(task, traits_of_task(sys._getframe()))
+
+
+current_position: ContextVar[TurnPosition | None] = ContextVar(
+    "actorkit.place_in_turn", default=None
+)
+
+
+@contextmanager
+def entered(position: TurnPosition) -> Iterator[None]:
+    token = current_position.set(position)
+    try:
+        yield
+    finally:
+        current_position.reset(token)
+
+
+def branch_names_in(lane: Lane) -> Lane:
+    return tuple(part for part in lane if part.startswith(NAMED_BRANCH_PREFIX))
+
+
+def numbered_branches_in(lane: Lane) -> Lane:
+    return tuple(part for part in lane if ":" in part)
+
+
+def is_step_id(part: str) -> bool:
+    return "." in part and ":" not in part
+
+
+def _is_in_wait_for(outer: object, task: object) -> bool:
+    """On Python 3.11, `asyncio.wait_for` runs its argument in a new task, but not concurrently."""
+    if isinstance(outer, asyncio.Task):
+        for frame in awaiting_frames(outer.get_coro()):
+            if frame.f_code is asyncio.wait_for.__code__:
+                inner = frame.f_locals.get("fut")
+                return inner is task or _is_in_wait_for(inner, task)
+    return False
