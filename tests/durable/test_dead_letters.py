@@ -1,3 +1,5 @@
+"""Dead letters of durable actors are stored, and can be sent again."""
+
 import anyio
 import pytest
 
@@ -15,15 +17,15 @@ def store():
 
 
 class Job:
-    """Two tool calls, of which the second fails until it is mended."""
+    """Two tool calls, of which the second fails until it is fixed."""
 
     def __init__(self):
-        self.effects, self.mended = [], False
+        self.effects, self.is_fixed = [], False
 
     @tool
     async def post(self, text):
         self.effects.append(text)
-        if text == "second" and not self.mended:
+        if text == "second" and not self.is_fixed:
             raise ConnectionError("down")
 
     async def __call__(self, actor, *args):
@@ -52,7 +54,7 @@ async def test_sending_it_again_repeats_only_what_failed(store, way):
     async with deploy(store, job) as (system, ref):
         await ref.options(message_id="x").tell(Clerk.work)
         await settle()
-        job.mended, id = True, system.dead_letters[0].id
+        job.is_fixed, id = True, system.dead_letters[0].id
         if way == "same system":
             async with background(system.retry(id), system.retry(id)) as outcomes:
                 pass

@@ -1,3 +1,5 @@
+"""The members of a family wake when they have work, and leave memory when they are idle."""
+
 import gc
 import weakref
 from contextlib import asynccontextmanager
@@ -108,7 +110,7 @@ async def test_no_more_than_awake_members_are_in_memory(store):
         await gather(*(partial(users[str(key % 50)].tell, Clerk.work) for key in range(100)))
         await anyio.sleep(100)
         assert [await users[str(key)].ask(Clerk.total) for key in range(50)] == [2] * 50
-    assert 5 <= most <= 10  # Those that are leaving are still in the tree.
+    assert 5 <= most <= 10  # Members that are stopping are still in the tree.
 
 
 async def test_members_that_ask_each_other_do_not_wait_for_room(store):

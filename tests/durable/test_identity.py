@@ -265,7 +265,7 @@ async def test_a_tool_that_closes_over_another_value_never_gets_the_old_result(w
     assert len(runs.effects) == 1
 
 
-async def test_the_names_that_the_error_suggests_settle_it():
+async def test_the_record_names_that_the_error_suggests_resolve_the_error():
     old, new = paying(payer("stripe")), payer("adyen")
     assert await runs(old, paying(new.options(record_name="charge"))) == "stripe #1"
     runs.store = MemoryStore()
@@ -368,7 +368,7 @@ async def test_workers_of_one_queue_may_swap_their_items():
 
 
 class Opaque:
-    """Nothing in it tells one from another."""
+    """Its instances have no attribute that distinguishes them."""
 
     __slots__ = ()
 
@@ -392,7 +392,7 @@ async def test_calls_that_cannot_be_told_apart_raise_an_error_with_the_remedy(se
 
 
 @pytest.mark.parametrize("second_delay", [2, 9])
-async def test_named_branches_tell_them_apart(second_delay):
+async def test_named_branches_distinguish_identical_calls(second_delay):
     async def script(self):
         names = {Opaque(): "ann", Opaque(): "bob"}
 
@@ -497,7 +497,7 @@ async def test_a_task_that_leaves_its_recorded_path_does_not_pay_again(names):
     assert len(runs.effects) == len(names)
 
 
-async def test_nor_does_a_task_that_a_deploy_starts_with_other_arguments():
+async def test_a_task_that_a_deploy_starts_with_other_arguments_does_not_pay_again():
     async def script(name, self):
         return await in_tasks(pay, name)
 
@@ -534,7 +534,7 @@ async def test_ids_that_are_taken_in_another_order_do_not_repeat_a_call(referenc
 
 
 @pytest.mark.parametrize("names", [["ann"], ["ann", "bob"]])
-async def test_nor_does_a_task_whose_arguments_differ_in_each_run(names):
+async def test_a_task_whose_arguments_differ_in_each_run_does_not_repeat_a_call(names):
     async def script(self):
         async def task(name, folder):
             await bill(name, self.system.new_id())
@@ -548,7 +548,7 @@ async def test_nor_does_a_task_whose_arguments_differ_in_each_run(names):
 
 
 @pytest.mark.parametrize("adds_names", [False, True])
-async def test_nor_do_workers_that_swap_their_items(adds_names):
+async def test_workers_that_swap_their_items_do_not_repeat_a_call(adds_names):
     async def script(is_named, self):
         queue = ["ann", "bob"]
 

@@ -84,7 +84,7 @@ async def test_a_repeated_id_is_one_message_also_in_a_later_system(store):
             assert await ref.ask(Clerk.total) == 5
 
 
-async def test_twins_that_are_sent_at_once_are_one_message(store):
+async def test_concurrent_sends_with_one_id_are_one_message(store):
     async with deploy(store) as (_, ref):
         once = ref.options(message_id="x")
         async with anyio.create_task_group() as tasks:
@@ -154,7 +154,7 @@ async def test_a_delayed_message_falls_due_on_time_in_a_later_system(store):
     assert await run_for(2, store, None) == ["missed", "later"]
 
 
-async def test_a_timer_can_be_called_off_for_good(store):
+async def test_a_timer_can_be_cancelled_permanently(store):
     async with deploy(store) as (_, ref):
         await ref.options(delay=60, message_id="timer").tell(Clerk.note, "rang")
     async with deploy(store) as (_, ref):
@@ -225,7 +225,7 @@ async def test_giving_up_on_an_actor_keeps_its_messages(store):
         assert await ref.ask(Clerk.seen) == ["kept"]
 
 
-async def test_an_ask_without_an_id_that_hears_of_a_stop_never_runs(store):
+async def test_an_ask_without_an_id_that_fails_with_a_stop_never_runs(store):
     async with deploy(store) as (_, ref):
         await ref.tell(Clerk.note, "told", seconds=5)
         async with background(ref.ask(Clerk.note, "stale")) as asked:
@@ -248,7 +248,7 @@ async def test_a_full_mailbox_stores_nothing_for_a_sender_that_is_refused_or_giv
             assert await ref.ask(Clerk.seen) == [1, 2]
 
 
-async def test_an_ask_that_deadlocks_is_taken_back(store):
+async def test_an_ask_that_deadlocks_is_withdrawn(store):
     async def ask_itself(self):
         return await self.ref.ask(Clerk.work)
 

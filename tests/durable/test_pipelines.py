@@ -1,3 +1,5 @@
+"""A durable pipeline does not repeat the items that it has finished."""
+
 from collections import Counter
 
 import anyio

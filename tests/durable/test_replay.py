@@ -333,7 +333,7 @@ async def test_stored_work_waits_for_a_peer_that_is_spawned_after_it(store):
         assert await bank.ask(Clerk.total) == 1
 
 
-async def test_new_work_hears_at_once_that_a_peer_is_missing(store):
+async def test_new_work_fails_at_once_if_a_peer_is_missing(store):
     async def script(self):
         await self.system.lookup(Clerk, "nobody").tell(Clerk.add, 1)
 

@@ -1,3 +1,5 @@
+"""The streams of durable actors, and the streams that durable turns read."""
+
 from collections.abc import AsyncIterator
 
 import anyio

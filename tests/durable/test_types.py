@@ -217,7 +217,7 @@ STORABLE = [
 
 
 @pytest.mark.parametrize(("kind", "value"), STORABLE, ids=[str(kind) for kind, _ in STORABLE])
-async def test_it_comes_back_equal_and_of_the_same_type(kind, value):
+async def test_a_value_comes_back_equal_and_of_the_same_type(kind, value):
     await save(store := MemoryStore(), kind, value)
     assert repr(await load(store, kind)) == repr(value)
 
@@ -243,7 +243,7 @@ UNDECLARED = st.recursive(
 
 @settings(max_examples=25)
 @given(UNDECLARED)
-def test_so_does_any_mixture_of_built_in_types(value):
+def test_any_mixture_of_built_in_types_comes_back_equal(value):
     anyio.run(save, store := MemoryStore(), list[Any], [value])
     assert repr(anyio.run(load, store, list[Any])) == repr([value])
 
@@ -291,7 +291,7 @@ UNSTORABLE = {
 
 
 @pytest.mark.parametrize("text", UNSTORABLE)
-async def test_or_it_is_refused_by_name_and_the_last_state_stays(text):
+async def test_an_unstorable_value_is_refused_by_name_and_the_last_state_stays(text):
     kind, make = UNSTORABLE[text]
     with pytest.raises(ActorCrashed) as crashed:
         await save(store := MemoryStore(), kind, make())

@@ -1,4 +1,4 @@
-"""Real processes that are killed, and the simulator's kills."""
+"""Recovery after a process is killed, both in real processes and in the simulator."""
 
 import subprocess
 import sys
@@ -29,7 +29,7 @@ def test_a_message_that_kills_the_process_five_times_becomes_a_dead_letter(tmp_p
 
 
 @pytest.mark.parametrize("name", ["innocent_first", "guilty_first"])
-def test_a_slow_message_that_dies_with_it_does_not(tmp_path, name):
+def test_a_slow_message_beside_the_killer_is_not_a_dead_letter(tmp_path, name):
     assert [run(name, tmp_path) for _ in range(6)] == ["dies"] * 5 + ["['guilty']"]
 
 
@@ -77,11 +77,11 @@ def test_a_message_with_an_id_that_has_to_wait_survives_a_kill(way):
     assert any(checked)
 
 
-def test_not_while_it_makes_progress(tmp_path):
+def test_a_killed_turn_that_makes_progress_is_not_a_dead_letter(tmp_path):
     assert [run("progressing", tmp_path) for _ in range(7)] == ["dies"] * 6 + ["[]"]
 
 
-def test_nor_while_it_waits_for_a_signal(tmp_path):
+def test_a_killed_turn_that_waits_for_a_signal_is_not_a_dead_letter(tmp_path):
     async def approve():
         async with open_system(store=tmp_path / "a.db") as system:
             ref = await clerk(system, lambda self: self.wait_for(approval))
@@ -93,7 +93,7 @@ def test_nor_while_it_waits_for_a_signal(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_a_full_disk_fails_turns_acknowledges_nothing_and_heals(tmp_path, backend):
+def test_a_full_disk_fails_turns_acknowledges_nothing_and_recovers(tmp_path, backend):
     assert run("full_disk", tmp_path, backend) == "101 1 ['once'] []"
 
 
