@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from .embedders import Embedder, LocalEmbedder, OpenAIEmbedder
 from .failures.adaptive import Adaptive
-from .failures.explaining import Explanation, why
+from .failures.explanation import Explanation, why
 from .failures.patterns import Pattern, failure_patterns
 from .feedback import Feedback
 from .memory import Memory
@@ -14,18 +14,23 @@ from .scopes import ScopeError
 from .sessions import Position, Session, SessionTurn
 
 if TYPE_CHECKING:
-    from .aids.prefetch import Document, Prefetch, Skill
-    from .aids.recall import Recall
-    from .aids.sharing import SharedSession
+    from .hooks.prefetch import Document, Prefetch, Skill
+    from .hooks.recall import Recall
+    from .hooks.shared_session import SharedSession
 else:
-    # These need the extra `agents`, and the rest does not.
-    _AIDS = {"Recall": "recall", "SharedSession": "sharing"}
-    _AIDS |= dict.fromkeys(("Document", "Prefetch", "Skill"), "prefetch")
+    # The hooks are imported at their first use, because only they need the extra `agents`.
+    _HOOK_MODULES = {
+        "Document": "prefetch",
+        "Prefetch": "prefetch",
+        "Recall": "recall",
+        "SharedSession": "shared_session",
+        "Skill": "prefetch",
+    }
 
     def __getattr__(name: str) -> object:
-        if name not in _AIDS:
+        if name not in _HOOK_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".aids.{_AIDS[name]}", __name__), name)
+        return getattr(import_module(f".hooks.{_HOOK_MODULES[name]}", __name__), name)
 
 
 __all__ = [

@@ -1,3 +1,5 @@
+"""Embedding models, which turn texts into vectors for searching by meaning."""
+
 from __future__ import annotations
 
 import threading
@@ -10,20 +12,26 @@ from anyio import to_thread
 from supervisors import Backoff
 
 from ..base import needs_extra
+from ..core import current_origin, current_runtime, logger, summary
 from ..tools import Guard, Retry, Semaphore, Tool
+from ..waitgraph import current_wait_node
 
-_SMALL_MODEL = "Xenova/all-MiniLM-L6-v2"
-# OpenAI takes 8,192 tokens in a text and 300,000 in a request, and a token is at least a byte.
-_TEXTS_AT_ONCE = 32
-_MOST_BYTES = 8000
+_DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+# OpenAI accepts 8,192 tokens in one text and 300,000 in one request. A token is at least one byte.
+_BATCH_SIZE = 32
+_MAX_TEXT_BYTES = 8000
 _RETRY = Retry(on=("timeout", "rate_limit", "service"), backoff=Backoff(0.5), deadline=60)
-_loading = threading.Lock()
+_load_lock = threading.Lock()
 
 
 class Embedder(ABC):
-    """An embedding model. To add one, write `embed`. Vectors of another `name` are never compared.
+    """The base class of embedding models. To add a model, subclass it and implement `embed`.
 
-    A note that shares no word with a query is found only if their similarity reaches `floor`.
+    Args:
+        name: Identifies the model. Vectors that were made under another name are never compared.
+        floor: The similarity, from -1 to 1, that a note needs in order to be found when it shares
+            no word with the query.
+        guards, timeout, retry: As for `tool`. They apply to each call of `embed`.
     """
 
     def __init__(
@@ -35,77 +43,91 @@ class Embedder(ABC):
         timeout: float | None = 60,
         retry: Retry | None = _RETRY,
     ) -> None:
-        from .search.vectors import packed
+        from .search.vectors import pack_vectors
 
         if not (isinstance(name, str) and name):
             raise TypeError(f"an embedder's name is text, not {name!r}")
         if not (isinstance(floor, int | float) and -1 <= floor <= 1):
             raise ValueError(f"the embedder {name}: floor is from -1 to 1, not {floor!r}")
-        self.name, self.floor, self._packed = name, floor, packed
-        tool: Tool[..., Any] = Tool(self.embed, None)
+        self.name, self.floor, self._pack_vectors = name, floor, pack_vectors
+        tool: Tool[..., Sequence[Sequence[float]]] = Tool(self.embed, None)
         tool.__name__ = f"embeddings {name}"
         self._tool = tool.options(guards=guards, timeout=timeout, retry=retry)
 
     @abstractmethod
     async def embed(self, texts: list[str], *, is_query: bool) -> Sequence[Sequence[float]]:
-        """Make one attempt to get a vector for each text."""
+        """Return one vector for each text, in order. Do not retry here: the caller does that.
+
+        Args:
+            texts: Up to 32 texts, each of at most 8,000 bytes.
+            is_query: Whether the texts are search queries, rather than notes.
+        """
 
     async def _vectors(self, texts: Sequence[str], *, is_query: bool = False) -> list[bytes]:
         vectors: list[bytes] = []
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = texts[start : start + _TEXTS_AT_ONCE]
-            some = [
-                text.encode(errors="replace")[:_MOST_BYTES].decode(errors="ignore") for text in some
+        for start in range(0, len(texts), _BATCH_SIZE):
+            batch = [
+                text.encode(errors="replace")[:_MAX_TEXT_BYTES].decode(errors="ignore")
+                for text in texts[start : start + _BATCH_SIZE]
             ]
-            # Past the journal and the trace: the search that wants them is recorded itself.
-            found = await self._tool._call((some,), {"is_query": is_query}, None, None)
-            if len(found) != len(some):
-                raise ValueError(f"{self.name} gave {len(found)} vectors for {len(some)} texts")
-            vectors += self._packed(found)
+            # Bypass the journal and the trace, which already record the search or the write.
+            found = await self._tool._call((batch,), {"is_query": is_query}, None, None)
+            if len(found) != len(batch):
+                raise ValueError(f"{self.name} gave {len(found)} vectors for {len(batch)} texts")
+            vectors += self._pack_vectors(found)
         return vectors
 
 
 class LocalEmbedder(Embedder):
-    """A model that fastembed runs in this process, and downloads when it is first used.
+    """A model that fastembed runs in this process. It is downloaded when it is first used.
 
-    The default takes 23 MB, and knows only English. `folder` is where models are kept.
+    Args:
+        name: One of fastembed's models. The default takes 23 MB, and knows only English.
+        floor: As for `Embedder`.
+        folder: Where downloaded models are kept.
+
+    Raises:
+        ValueError: fastembed does not know the model.
     """
 
     def __init__(
-        self, name: str = _SMALL_MODEL, *, floor: float = 0.25, folder: str | None = None
+        self, name: str = _DEFAULT_MODEL, *, floor: float = 0.25, folder: str | None = None
     ) -> None:
         super().__init__(name, floor=floor, timeout=None, retry=None)
         with needs_extra("embeddings", "LocalEmbedder"):
             import fastembed
         self._fastembed, self._folder = fastembed, folder
-        self._model: Any = None
+        self._model: fastembed.TextEmbedding | None = None
         known = {it["model"].lower() for it in fastembed.TextEmbedding.list_supported_models()}
         if name.lower() not in known:
-            if name != _SMALL_MODEL:
+            if name != _DEFAULT_MODEL:
                 raise ValueError(f"{name!r} is not in fastembed's list_supported_models()")
-            _register_the_small_model()
+            _register_default_model()
 
     async def embed(self, texts: list[str], *, is_query: bool) -> Sequence[Sequence[float]]:
         return await to_thread.run_sync(self._embed, texts, is_query, abandon_on_cancel=True)
 
     def _embed(self, texts: list[str], is_query: bool) -> list[Any]:
-        with _loading:
+        with _load_lock:
             self._model = self._model or self._fastembed.TextEmbedding(self.name, self._folder)
         return list((self._model.query_embed if is_query else self._model.passage_embed)(texts))
 
 
-def _register_the_small_model() -> None:
+def _register_default_model() -> None:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
-    source, file = ModelSource(hf=_SMALL_MODEL), "onnx/model_quantized.onnx"
-    TextEmbedding.add_custom_model(_SMALL_MODEL, PoolingType.MEAN, True, source, 384, file)
+    source, file = ModelSource(hf=_DEFAULT_MODEL), "onnx/model_quantized.onnx"
+    TextEmbedding.add_custom_model(_DEFAULT_MODEL, PoolingType.MEAN, True, source, 384, file)
 
 
 class OpenAIEmbedder(Embedder):
-    """OpenAI's embeddings, or those of any server with the same protocol.
+    """An embedding model of OpenAI, or of any server with the same protocol.
 
-    The key and the address follow the rules of `OpenAIModel`.
+    Args:
+        name: The server's name for the model.
+        base_url, api_key: As for `OpenAIModel`.
+        floor, guards, timeout, retry: As for `Embedder`.
     """
 
     def __init__(
@@ -130,8 +152,28 @@ class OpenAIEmbedder(Embedder):
 
     async def embed(self, texts: list[str], *, is_query: bool) -> Sequence[Sequence[float]]:
         async with self._service._keyed_client() as client:
-            # The SDK would ask for base64, which some servers do not know.
+            # By default the SDK asks for base64, which a few servers do not support.
             reply = await client.embeddings.create(
                 model=self.name, input=texts, encoding_format="float"
             )
         return [each.embedding for each in sorted(reply.data, key=lambda each: each.index)]
+
+
+async def try_embed(
+    embedder: Embedder | None, texts: list[str], *, is_query: bool = False
+) -> Sequence[bytes | None]:
+    """If the model fails, return None for each text: notes are still stored and found by words."""
+    try:
+        if embedder is not None:
+            return await embedder._vectors(texts, is_query=is_query)
+    except Exception as error:
+        current_wait_node().loop.scrub(error)
+        warn("embedder", f"only words are used, because of {summary(error):.500}")
+    return [None] * len(texts)
+
+
+def warn(name: str, text: str) -> None:
+    logger.warning("memory: %r", text)
+    path, within = current_wait_node().name, current_origin()
+    if (runtime := current_runtime.get()) is not None:
+        runtime.events.emit("memory", path, name=name, outcome="failed", detail=text, within=within)

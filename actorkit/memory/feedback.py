@@ -1,8 +1,10 @@
+"""Records feedback about a run in the trace, and turns the feedback into a lesson or an example."""
+
 from __future__ import annotations
 
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import attrs
 
@@ -24,25 +26,38 @@ from ..trace import (
     open_trace,
     untagged,
 )
-from .effects import Commit, once
+from .effects import Commit, run_effect
 from .notes import Note
 from .scopes import Caller, ScopeError, calling_actor
-from .service import keeping_of
+from .service import MemoryService
+
+if TYPE_CHECKING:
+    from ..agents import Result
 
 _COMPLAINTS = {
     "misunderstood": "The request was misunderstood.",
     "wrong_tool": "The wrong tool was used{tools}.",
     "incomplete": "The answer was incomplete.",
 }
-_GOOD, _BAD = 0.8, 0.5
-_LONGEST_TEXT = 10_000
-_LONGEST_TASK = 2000
+_GOOD_SCORE, _BAD_SCORE = 0.8, 0.5
+_MAX_TEXT = 10_000
+_MAX_TASK = 2000
 
 
 @stored_as("Feedback")
 @attrs.frozen
 class Feedback:
-    """What a user or a check says of a run: any of `text`, `kind`, and a `score` from 0 to 1."""
+    """The judgement of a run by a user or a check. Pass it to `Memory.feedback`.
+
+    Args:
+        text: What was wrong or right, in up to 10,000 characters.
+        kind: The kind of mistake.
+        score: From 0 to 1. With 0.8 or more and no `kind`, the answer becomes an example.
+        by: Who gave the feedback.
+
+    Raises:
+        ValueError: A value is invalid, or none of `text`, `kind` and `score` is given.
+    """
 
     text: str = ""
     kind: Literal["misunderstood", "wrong_tool", "incomplete"] | None = attrs.field(
@@ -52,21 +67,20 @@ class Feedback:
     by: str = attrs.field(default="user", kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if not all(isinstance(it, str) and len(it) <= _LONGEST_TEXT for it in (self.text, self.by)):
-            raise ValueError(f"Feedback: text and by are up to {_LONGEST_TEXT:,} characters")
+        if not all(isinstance(it, str) and len(it) <= _MAX_TEXT for it in (self.text, self.by)):
+            raise ValueError(f"Feedback: text and by are up to {_MAX_TEXT:,} characters")
         if self.kind is not None:
             check_choice("Feedback: kind", self.kind, tuple(_COMPLAINTS))
-        score = self.score
-        if not (score is None or (type(score) in (int, float) and 0 <= score <= 1)):
-            raise ValueError(f"Feedback: score is from 0 to 1, not {score!r}")
-        if not self.text.strip() and self.kind is None and score is None:
+        if not (self.score is None or (type(self.score) in (int, float) and 0 <= self.score <= 1)):
+            raise ValueError(f"Feedback: score is from 0 to 1, not {self.score!r}")
+        if not self.text.strip() and self.kind is None and self.score is None:
             raise ValueError("Feedback needs a text, a kind or a score")
 
 
 @stored_as("Case")
 @attrs.frozen
 class Case:
-    """The turn that feedback is about."""
+    """The turn that the feedback is about: who ran it, what was asked, and what was answered."""
 
     run: str
     actor: str
@@ -76,59 +90,71 @@ class Case:
     tools: tuple[str, ...]
 
 
-async def attach(caller: Caller, run: Any, feedback: Feedback) -> Case:
-    """Whoever has a `Result` knows all that it holds, and may judge it."""
+async def record_feedback(caller: Caller, run: str | Result[object], feedback: Feedback) -> Case:
+    """A `Result` needs no permission check, because the caller already has all that it holds."""
     if not isinstance(feedback, Feedback):
         raise TypeError(f"write Feedback(text, kind=..., score=...), not {feedback!r:.100}")
     if not (isinstance(run, str) or hasattr(run, "stop_reason")):
         raise TypeError(f"feedback is for an agent's Result or a run's id, not {run!r:.100}")
     id = run if isinstance(run, str) else run.run
-    work = partial(_attach, caller, run, id, feedback)
-    return await once(caller, "memory.feedback", {"run": id, "feedback": feedback}, Case, work)
+    work = partial(_write_to_trace, caller, run, id, feedback)
+    return await run_effect(
+        caller, "memory.feedback", {"run": id, "feedback": feedback}, Case, work
+    )
 
 
-async def _attach(
-    caller: Caller, run: Any, id: str | None, feedback: Feedback, commit: Commit
+async def _write_to_trace(
+    caller: Caller,
+    run: str | Result[object],
+    id: str | None,
+    feedback: Feedback,
+    commit: Commit[Case],
 ) -> Case:
-    runtime, keeping = caller.runtime, keeping_of(caller.runtime)
+    runtime, service = caller.runtime, caller.runtime.service(MemoryService)
     if not isinstance(recorder := runtime.interceptor, Recorder) or id is None:
         if isinstance(run, str):
             raise ValueError('a run\'s id needs the trace: write open_system(store="agents.db")')
-        return _case_of(run, [])
+        return _case_from_result(run, [])
     async with open_trace(System(runtime)) as trace:
         spans: list[Fields] = []
+        # A `Result` describes the case well enough when the trace does not have the run.
         with suppress(*() if isinstance(run, str) else (NotFound,)):
             spans = sorted(await trace._shelf.all_spans(id), key=beginning)
         case = (
-            await _case_in(trace._shelf, spans, caller)
+            await _case_from_trace(trace._shelf, spans, caller)
             if isinstance(run, str)
-            else _case_of(run, spans)
+            else _case_from_result(run, spans)
         )
     fields = attrs.asdict(feedback) | {"agent": case.actor, "time": runtime.now()}
-    key, until = (
-        f"{key_of_run(id)}/{keeping.new_id()}",
-        runtime.now() + kinds.TRACE_FEEDBACK.seconds_kept(keeping.records.retention),
+    record = Record(
+        kinds.TRACE,
+        kinds.TRACE_FEEDBACK,
+        key=f"{key_of_run(id)}/{service.new_id()}",
+        data=dumps(recorder.masks.json("feedback", fields)),
+        expires=runtime.now() + kinds.TRACE_FEEDBACK.seconds_kept(service.records.retention),
     )
-    data = dumps(recorder.masks.json("feedback", fields))
-    await commit([Record(kinds.TRACE, kinds.TRACE_FEEDBACK, key, data, None, until)], case)
+    await commit([record], case)
     return case
 
 
-def _case_of(result: Any, spans: list[Fields]) -> Case:
-    turns = [it["id"] for it in spans if (it["kind"], it["path"]) == ("turn", result.agent)]
-    tools = _tools_of(turns[-1], spans) if turns else ()
-    task, answer = result.prompt.strip() or "run", brief(result.text, _LONGEST_TEXT).strip()
-    return Case(result.run or "", result.agent, result.session, task, answer, tools)
+def _case_from_result(result: Result[object], spans: list[Fields]) -> Case:
+    turns = [span["id"] for span in spans if (span["kind"], span["path"]) == ("turn", result.agent)]
+    return Case(
+        run=result.run or "",
+        actor=result.agent,
+        session=result.session,
+        task=result.prompt.strip() or "run",
+        answer=brief(result.text, _MAX_TEXT).strip(),
+        tools=_tools_called_in(turns[-1], spans) if turns else (),
+    )
 
 
-async def _case_in(shelf: TraceRecords, spans: list[Fields], caller: Caller) -> Case:
-    """That of the first turn which called a model, or else of the first."""
-    turns = [it for it in spans if it["kind"] == "turn"]
-    thinking = {it.get("turn") for it in spans if it["kind"] == "model"}
-    if (
-        turn := next((it for it in turns if it["id"] in thinking), turns[0] if turns else None)
-    ) is None:
+async def _case_from_trace(records: TraceRecords, spans: list[Fields], caller: Caller) -> Case:
+    """Describe the first turn that called a model or, if there is none, the run's first turn."""
+    if not (turns := [span for span in spans if span["kind"] == "turn"]):
         raise ValueError("that run is a call outside the actors: nobody could learn from it")
+    with_model_call = {span.get("turn") for span in spans if span["kind"] == "model"}
+    turn = next((turn for turn in turns if turn["id"] in with_model_call), turns[0])
     session, is_own = turn.get("session"), f"{turn['path']}/".startswith(f"{caller.actor}/")
     if (calling_actor() or caller.session) and (
         caller.session != session or not (session or is_own)
@@ -137,42 +163,44 @@ async def _case_in(shelf: TraceRecords, spans: list[Fields], caller: Caller) -> 
             "by its id, an actor judges only a run of its session, or else its own or a child's:"
             " pass the agent's Result instead"
         )
-    await fill_in(shelf, turn, ("input", "output"))
-    task = _text_in(turn.get("input"), "prompt", _LONGEST_TASK) or turn["name"]
-    answer = _text_in(turn.get("output"), "text", _LONGEST_TEXT)
+    await fill_in(records, turn, ("input", "output"))
     return Case(
-        turn["run"],
-        turn.get("to") or turn["path"],
-        session,
-        task,
-        answer,
-        _tools_of(turn["id"], spans),
+        run=turn["run"],
+        actor=turn.get("to") or turn["path"],
+        session=session,
+        task=_text_in(turn, "input", "prompt", _MAX_TASK) or turn["name"],
+        answer=_text_in(turn, "output", "text", _MAX_TEXT),
+        tools=_tools_called_in(turn["id"], spans),
     )
 
 
-def _tools_of(turn: str, spans: list[Fields]) -> tuple[str, ...]:
-    names = (it["name"] for it in spans if it["kind"] == "tool" and it.get("parent") == turn)
+def _tools_called_in(turn_id: str, spans: list[Fields]) -> tuple[str, ...]:
+    names = (it["name"] for it in spans if it["kind"] == "tool" and it.get("parent") == turn_id)
     return tuple(dict.fromkeys(it for it in names if not it.startswith(("memory.", "session."))))
 
 
-def _text_in(data: Any, field: str, most: int) -> str:
-    data = untagged(data)
+def _text_in(turn: Fields, part: Literal["input", "output"], field: str, max_length: int) -> str:
+    """Return `field` of the input or output as text, or else its only field, or else all of it."""
+    data = untagged(turn.get(part))
     if isinstance(data, dict) and (field in data or len(data) == 1):
         data = data.get(field, next(iter(data.values())))
-    return "" if data is None else brief(data, most).strip()
+    return "" if data is None else brief(data, max_length).strip()
 
 
-def lesson_from(case: Case, feedback: Feedback) -> Note | None:
-    """Its title is the task, which is how a similar one finds it."""
-    about: dict[str, Any] = {"title": case.task, "source": f"feedback {case.run}".strip()}
-    about["tags"] = filter(None, ("feedback", feedback.kind))
+def note_from_feedback(case: Case, feedback: Feedback) -> Note | None:
+    """The note's title is the task, so that a search for a similar task finds the note."""
+    make_note = partial(
+        Note,
+        title=case.task,
+        source=f"feedback {case.run}".strip(),
+        tags=filter(None, ("feedback", feedback.kind)),
+    )
     score = feedback.score
-    if score is not None and score >= _GOOD and feedback.kind is None and case.answer:
-        return Note(
-            case.answer, kind="example", summary=brief(feedback.text, _LONGEST_TASK), **about
-        )
+    if score is not None and score >= _GOOD_SCORE and feedback.kind is None and case.answer:
+        return make_note(case.answer, kind="example", summary=brief(feedback.text, _MAX_TASK))
     tools = f" (among {', '.join(case.tools[:10])})" if case.tools else ""
     parts = [_COMPLAINTS.get(feedback.kind or "", "").format(tools=tools), feedback.text.strip()]
-    if not parts[1] and case.answer and (feedback.kind or (score is not None and score < _BAD)):
+    is_rejected = feedback.kind or (score is not None and score < _BAD_SCORE)
+    if is_rejected and case.answer and not feedback.text.strip():
         parts.append(f"Rejected: {brief(case.answer)}")
-    return Note(" ".join(filter(None, parts)), **about) if any(parts) else None
+    return make_note(" ".join(filter(None, parts))) if any(parts) else None

@@ -1,4 +1,7 @@
-"""Lessons as a Markdown file that people edit."""
+"""Exports lessons to a Markdown file that people can edit, and imports such a file.
+
+Each lesson is a `##` heading, then a list of fields such as `- tags: ops`, then the text.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +15,24 @@ from typing import Any
 import attrs
 from anyio import to_thread
 
-from .collection import Collection
+from .collection import NoteCollection
 from .effects import Commit
 from .notes import Note
 from .search.periods import MONTHS
 
 File = str | os.PathLike[str]
 
-_LARGEST_FILE = 50_000_000
-_MOST_PROBLEMS = 20
+_MAX_FILE_SIZE = 50_000_000
+_MAX_PROBLEMS = 20
 _UNTITLED = "Lesson"
 _FIELDS = ("summary", "tags", "source", "time", "expires", "id")
 _HEADING = re.compile(r" {0,3}##(?:[ \t]+(.*?))?(?:[ \t]+#+)?[ \t]*")
-_TIGHT_HEADING = re.compile(r"##[^#\s]")
+_HEADING_WITHOUT_SPACE = re.compile(r"##[^#\s]")
 _FIELD = re.compile(r"\s*[-*+]\s+\**(\w+)\**\s*[:\uff1a]\**\s*(.*)")
 _FENCE = re.compile(r"\s*(```|~~~)")
-# At the start of a line of text, these would mean something else.
-_SPECIAL = re.compile(r"^(?=\\*(?: {0,3}#|\s*(?:```|~~~|[-*+]\s)))", re.MULTILINE)
-_ESCAPE = re.compile(rf"^\\{_SPECIAL.pattern[1:]}", re.MULTILINE)
+# A line of a lesson's text that looks like a heading, a code fence or a field needs a backslash.
+_NEEDS_ESCAPE = re.compile(r"^(?=\\*(?: {0,3}#|\s*(?:```|~~~|[-*+]\s)))", re.MULTILINE)
+_ESCAPE = re.compile(rf"^\\{_NEEDS_ESCAPE.pattern[1:]}", re.MULTILINE)
 _SECTION = re.compile(r" {0,3}#[ \t].*")
 _DAY_FIRST = re.compile(
     r"(?P<day>\d\d?)(?:st|nd|rd|th)?\.?[ -](?P<month>[a-z]{3,})\.?,?[ -](?P<year>\d{4})"
@@ -40,46 +43,52 @@ _MONTH_FIRST = re.compile(
 _YEAR_FIRST = re.compile(r"(?P<year>\d{4})[-/.年](?P<month>\d\d?)[-/.月](?P<day>\d\d?)日?")
 
 
-async def export(collection: Collection, file: File) -> int:
+async def export_file(collection: NoteCollection, file: File) -> int:
     lessons = await _lessons_of(collection)
     await to_thread.run_sync(_save, Path(file), list(lessons.values()))
     return len(lessons)
 
 
-async def take_over(collection: Collection, file: File, prune: bool, commit: Commit) -> int:
+async def import_file(
+    collection: NoteCollection, file: File, prune: bool, commit: Commit[int]
+) -> int:
     found, known = await to_thread.run_sync(_load, Path(file)), await _lessons_of(collection)
     changed = [edited for it in found if it.id in known and (edited := _edited(known[it.id], it))]
-    # So that a file without ids can be imported twice, and counts once.
-    unnamed = {(_one_line(it.title), _tidy(it.text)): it for it in known.values()}
-    superseded = {_tidy(text) for it in known.values() for text in it.supersedes}
+    # An entry without a known id is matched by its content, so a second import changes nothing.
+    by_content = {(_one_line(it.title), _normalise_space(it.text)): it for it in known.values()}
+    superseded = {_normalise_space(text) for it in known.values() for text in it.supersedes}
     new, kept = [], {it.id for it in found}
     for lesson in (it for it in found if it.id not in known):
         if lesson.text in superseded:
             continue
-        if (old := unnamed.get((lesson.title, lesson.text))) is None:
+        if (old := by_content.get((lesson.title, lesson.text))) is None:
             new.append(lesson)
         elif old.id not in kept:
             kept.add(old.id)
             changed += filter(None, [_edited(old, lesson)])
     removed = [id for id in known if id not in kept] if prune else []
     await collection.write(
-        commit, new=new, changed=changed, removed=removed, result=lambda _: len(found)
+        lambda changes, _: commit(changes, len(found)), new=new, changed=changed, removed=removed
     )
     return len(found)
 
 
-async def _lessons_of(collection: Collection) -> dict[str, Note]:
+async def _lessons_of(collection: NoteCollection) -> dict[str, Note]:
     return {it.id: it async for page in collection.pages() for it in page if it.kind == "lesson"}
 
 
-def _edited(old: Note, read: Note) -> Note | None:
-    """A file rounds times and tidies white space, which is no edit."""
-    [as_written] = _parse(_entry_of(old).split("\n"), [])
-    names = ("text", "title", *_FIELDS[:-1])
+def _edited(old: Note, parsed: Note) -> Note | None:
+    """Return `old` with the edits that a person made in the file, or None if there are none.
+
+    An export rounds times and normalises white space. Those differences do not count as edits.
+    """
+    [as_written] = _parse(_format_lesson(old).split("\n"), [])
     changes = {
-        it: getattr(read, it) for it in names if getattr(read, it) != getattr(as_written, it)
+        name: getattr(parsed, name)
+        for name in ("text", "title", *_FIELDS[:-1])
+        if getattr(parsed, name) != getattr(as_written, name)
     }
-    if read.time is None:
+    if parsed.time is None:
         changes.pop("time", None)
     if "text" in changes:
         changes.setdefault("summary", "")
@@ -87,38 +96,45 @@ def _edited(old: Note, read: Note) -> Note | None:
 
 
 def _save(file: Path, lessons: list[Note]) -> None:
-    text = "\n".join(["# Lessons\n", *map(_entry_of, lessons)])
+    text = "\n".join(["# Lessons\n", *map(_format_lesson, lessons)])
     file.write_text(text, "utf-8", "backslashreplace")
 
 
-def _entry_of(lesson: Note) -> str:
-    fields: dict[str, Any] = {name: getattr(lesson, name) for name in _FIELDS} | {
-        "tags": ", ".join(lesson.tags)
+def _format_lesson(lesson: Note) -> str:
+    fields = {
+        "summary": lesson.summary,
+        "tags": ", ".join(lesson.tags),
+        "source": lesson.source,
+        "time": _format_date(lesson.time),
+        "expires": _format_date(lesson.expires),
+        "id": lesson.id,
     }
-    for name in ("time", "expires"):
-        if fields[name] is not None:
-            fields[name] = datetime.fromtimestamp(fields[name], UTC).isoformat(" ", "seconds")
     lines = [f"- {name}: {_one_line(value)}\n" for name, value in fields.items() if value]
     head, text = (
         f"## {_one_line(lesson.title) or _UNTITLED}\n\n{''.join(lines)}\n",
-        _tidy(lesson.text),
+        _normalise_space(lesson.text),
     )
+    # Escape the text only if the parser would not read it back unchanged.
     problems: list[tuple[int, str]] = []
-    is_plain = [it.text for it in _parse((head + text).split("\n"), problems)] == [text]
-    return head + (text if is_plain and not problems else _SPECIAL.sub(r"\\", text)) + "\n"
+    round_trips = [it.text for it in _parse((head + text).split("\n"), problems)] == [text]
+    return head + (text if round_trips and not problems else _NEEDS_ESCAPE.sub(r"\\", text)) + "\n"
+
+
+def _format_date(time: float | None) -> str:
+    return "" if time is None else datetime.fromtimestamp(time, UTC).isoformat(" ", "seconds")
 
 
 def _one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def _tidy(text: str) -> str:
+def _normalise_space(text: str) -> str:
     return "\n".join(line.rstrip() for line in re.split(r"\r\n?|\n", text)).strip()
 
 
 def _load(file: Path) -> list[Note]:
-    if file.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"{file} is larger than {_LARGEST_FILE:,} bytes")
+    if file.stat().st_size > _MAX_FILE_SIZE:
+        raise ValueError(f"{file} is larger than {_MAX_FILE_SIZE:,} bytes")
     try:
         text = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -129,27 +145,28 @@ def _load(file: Path) -> list[Note]:
     if not (lessons or problems or re.fullmatch(r"\s*#\s.*\s*", text)):
         problems.append((1, "there is no lesson; each begins with a line such as `## Its title`"))
     if problems:
-        listed = (f"{file}, line {line}: {text}" for line, text in problems[:_MOST_PROBLEMS])
+        listed = (f"{file}, line {line}: {text}" for line, text in problems[:_MAX_PROBLEMS])
         raise ValueError("\n".join([*listed, "Nothing was imported."]))
     return lessons
 
 
 def _parse(lines: list[str], problems: list[tuple[int, str]]) -> list[Note]:
+    """Return the valid lessons. Append a line number and a message to `problems` for each error."""
     starts, fence = [], None
-    for place, line in enumerate(lines):
+    for index, line in enumerate(lines):
         if (mark := _FENCE.match(line)) and (fence is None or mark[1] == fence[1]):
-            fence = (place, mark[1]) if fence is None else None
+            fence = (index, mark[1]) if fence is None else None
         elif fence is None and _HEADING.fullmatch(line):
-            starts.append(place)
+            starts.append(index)
         elif fence is None and _SECTION.fullmatch(line):
-            lines[place] = ""  # People group their lessons under such headings.
-        elif fence is None and _TIGHT_HEADING.match(line):
-            problems.append((place + 1, "a heading needs a space after ##"))
+            lines[index] = ""  # People group lessons under `#` headings, which are not content.
+        elif fence is None and _HEADING_WITHOUT_SPACE.match(line):
+            problems.append((index + 1, "a heading needs a space after ##"))
     if fence is not None:
         problems.append((fence[0] + 1, "this block of code is never closed"))
     lessons, ids = [], set()
     for start, end in zip(starts, [*starts[1:], len(lines)], strict=False):
-        if (lesson := _lesson_in(lines, start, end, problems)) is None:
+        if (lesson := _parse_lesson(lines, start, end, problems)) is None:
             continue
         if lesson.id in ids:
             problems.append((start + 1, "an earlier lesson has this id; remove it from a copy"))
@@ -158,50 +175,50 @@ def _parse(lines: list[str], problems: list[tuple[int, str]]) -> list[Note]:
     return lessons
 
 
-def _lesson_in(
+def _parse_lesson(
     lines: list[str], start: int, end: int, problems: list[tuple[int, str]]
 ) -> Note | None:
     heading = _HEADING.fullmatch(lines[start])
     title = _one_line(heading[1] or "") if heading else ""
     fields: dict[str, Any] = {}
-    place = start + 1
+    index = start + 1
     try:
-        while place < end:
-            field = _FIELD.fullmatch(lines[place])
+        while index < end:
+            field = _FIELD.fullmatch(lines[index])
             if field and (name := field[1].lower()) in _FIELDS and name not in fields:
-                fields[name] = _value_of(name, _one_line(field[2]))
-            elif field and (get_close_matches(name, _FIELDS) or _FIELD.fullmatch(lines[place - 1])):
+                fields[name] = _parse_field(name, _one_line(field[2]))
+            elif field and (get_close_matches(name, _FIELDS) or _FIELD.fullmatch(lines[index - 1])):
                 raise ValueError(
                     f"{field[1]!r} is not one of {', '.join(_FIELDS)}, each given once"
                 )
-            elif lines[place].strip():
+            elif lines[index].strip():
                 break
-            place += 1
-        body = _tidy("\n".join(lines[place:end]))
+            index += 1
+        body = _normalise_space("\n".join(lines[index:end]))
         last = _FIELD.fullmatch(body.rpartition("\n")[2])
         if last and last[1].lower() in _FIELDS:
-            place = max(at for at in range(place, end) if lines[at].strip())
+            index = max(at for at in range(index, end) if lines[at].strip())
             raise ValueError(f"{last[1]} belongs between the heading and the text")
-        text, place = _ESCAPE.sub("", body), start
+        text, index = _ESCAPE.sub("", body), start
         return Note(text, title="" if title == _UNTITLED else title, **fields)
     except ValueError as error:
-        problems.append((place + 1, str(error)))
+        problems.append((index + 1, str(error)))
         return None
 
 
-def _value_of(name: str, text: str) -> Any:
+def _parse_field(name: str, text: str) -> list[str] | datetime | str | None:
     if name == "tags":
         return [tag for tag in re.split("[,\uff0c\u3001]", text) if tag.strip()]
     if name in ("time", "expires"):
-        return _moment(text) if text and text.lower() != "never" else None
+        return _parse_date(text) if text and text.lower() != "never" else None
     return text.lower() if name == "id" else text
 
 
-def _moment(text: str) -> datetime:
-    """In UTC, unless it says otherwise."""
-    spellings = (each.fullmatch(text.lower()) for each in (_YEAR_FIRST, _DAY_FIRST, _MONTH_FIRST))
+def _parse_date(text: str) -> datetime:
+    """A date without a time zone is in UTC."""
+    matches = (each.fullmatch(text.lower()) for each in (_YEAR_FIRST, _DAY_FIRST, _MONTH_FIRST))
     try:
-        if date := next(filter(None, spellings), None):
+        if date := next(filter(None, matches), None):
             named = (at for at, it in enumerate(MONTHS, 1) if it.startswith(date["month"]))
             month = int(date["month"]) if date["month"].isdigit() else next(named, 0)
             return datetime(int(date["year"]), month, int(date["day"]), tzinfo=UTC)

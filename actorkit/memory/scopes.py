@@ -1,4 +1,7 @@
-"""Who is asking, and so whose records may be read and written."""
+"""Identifies the caller, and from that the scopes that the caller may use.
+
+In the store, each scope is one *owner*: an actor's path, a session's key, or `/global`.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,13 @@ Scope = Literal["private", "session", "global"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
 
 GLOBAL = "/global"
-SESSION = kinds.SESSION
-_LONGEST_NAME = 200
-_FOR_ONE_TASK = re.compile(r"(~\d+|-[0-9a-f]{12})$")
+_MAX_NAME_LENGTH = 200
+_TASK_SUFFIX = re.compile(r"(~\d+|-[0-9a-f]{12})$")
 
 
 @stored_as("actorkit.memory.scopes.ScopeError")
 class ScopeError(PermissionError):
-    """The caller has no such scope, or may not write to it."""
+    """The caller does not have the scope that it asked for, or may not write to that scope."""
 
 
 class Caller(NamedTuple):
@@ -44,15 +46,19 @@ class Caller(NamedTuple):
         raise ScopeError("there is no session here: send the message with options(session=...)")
 
     def owners(self) -> dict[Scope, str]:
-        session = None if self.session is None else SESSION + key_of("a session", self.session)
+        session = (
+            None if self.session is None else kinds.SESSION + key_of("a session", self.session)
+        )
         owners = zip(SCOPES, (self.actor, session, GLOBAL), strict=True)
         return {scope: owner for scope, owner in owners if owner is not None}
 
 
 def key_of(what: str, name: str) -> str:
-    """A name may hold characters that a database refuses."""
-    if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME):
-        raise ValueError(f"{what} is named by 1 to {_LONGEST_NAME} characters, not {name!r:.100}")
+    """Check a name and escape it, because it may contain characters that a database rejects."""
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH):
+        raise ValueError(
+            f"{what} is named by 1 to {_MAX_NAME_LENGTH} characters, not {name!r:.100}"
+        )
     return json.dumps(name)
 
 
@@ -60,19 +66,20 @@ def calling_actor() -> Caller | None:
     incarnation = current_incarnation.get()
     if incarnation is None or not isinstance(cell := incarnation.node, ActorCell):
         return None
-    # A child's lifespan inherits the turn that spawned it, but is no part of that.
+    # A child's lifespan inherits `current_turn` from its parent, but must not use that session.
     message, turn_loop = current_turn.get(), cell.turn_loop
     origin = current_origin() if message is not None and message.consumer is turn_loop else None
-    return Caller(
-        turn_loop.runtime, _lasting_path(cell), None if origin is None else origin.session
-    )
+    return Caller(turn_loop.runtime, _stable_path(cell), None if origin is None else origin.session)
 
 
-def _lasting_path(cell: ActorCell) -> str:
-    """An agent's worker has a new name for each task, and should remember the last."""
-    if (boss := getattr(cell.turn_loop.actor, "_actorkit_boss", None)) is None:
+def _stable_path(cell: ActorCell) -> str:
+    """Return the actor's path, without the suffix that an agent's worker gets for each task.
+
+    All the workers of one name therefore share a private scope, and remember earlier tasks.
+    """
+    if (parent_agent := getattr(cell.turn_loop.actor, "_actorkit_boss", None)) is None:
         return cell.turn_loop.inbox.path
-    return f"{_lasting_path(boss._actorkit_cell)}/{_FOR_ONE_TASK.sub('', cell.name)}"
+    return f"{_stable_path(parent_agent._actorkit_cell)}/{_TASK_SUFFIX.sub('', cell.name)}"
 
 
 def current_caller() -> Caller:
@@ -83,8 +90,8 @@ def current_caller() -> Caller:
     return Caller(runtime, None, None)
 
 
-def standing_in(system: System, actor: str | None, session: str | None) -> Caller:
-    """The program around the actors may speak for any of them. An actor speaks for itself."""
+def caller_for(system: System, actor: str | None, session: str | None) -> Caller:
+    """Code outside the actors may act for any actor and session. An actor acts only for itself."""
     if not isinstance(system, System):
         raise TypeError(f"the first argument is the system, not {system!r:.100}")
     if not (actor is None or (isinstance(actor, str) and all(actor.split("/")))):

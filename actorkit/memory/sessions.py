@@ -1,9 +1,16 @@
+"""Sessions: the values, the turns and the position that the actors on one task share.
+
+Each value and each turn is one record. A head record holds the position and the counts. Every
+write compares and replaces the head, so that concurrent writers notice each other.
+"""
+
 from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Self
+from types import NoneType
+from typing import Any, Self, TypeVar
 
 import attrs
 
@@ -15,22 +22,31 @@ from ..codec import dumps
 from ..store import Change, Conflict, Expect, Record, kinds
 from ..trace import untagged
 from ..values import is_record
-from .effects import Commit, once
+from .effects import Commit, run_effect
 from .notes import Note, note_from, record_of
-from .scopes import Caller, current_caller, key_of, standing_in
-from .service import keeping_of
+from .scopes import Caller, caller_for, current_caller, key_of
+from .service import MemoryService
 
-_FORMAT = 1
-_TURNS_KEPT = 10_000
-_MOST_VALUES = 1000
-_LARGEST = 1_000_000
-_LARGEST_SNAPSHOT = 200_000_000
+T = TypeVar("T")
+
+_SNAPSHOT_FORMAT = 1
+_MAX_TURNS = 10_000
+_MAX_VALUES = 1000
+_MAX_VALUE_SIZE = 1_000_000
+_MAX_SNAPSHOT_SIZE = 200_000_000
 
 
 @stored_as("SessionTurn")
 @attrs.frozen
 class SessionTurn:
-    """`agent` is the path of the actor that added it."""
+    """One entry of a session's conversation.
+
+    Attributes:
+        role: Who spoke, such as "user" or "assistant".
+        text: What was said.
+        agent: The path of the actor that added the entry, or None for code outside the actors.
+        time: When the entry was added, in seconds since 1970.
+    """
 
     role: str
     text: str
@@ -41,7 +57,12 @@ class SessionTurn:
 @stored_as("Position")
 @attrs.frozen
 class Position:
-    """Whose move it is, and how many have been made."""
+    """How far a session's task has come.
+
+    Attributes:
+        agent: The agent that is working on the task now.
+        step: How many times `Session.advance` has been called.
+    """
 
     agent: str | None = None
     step: int = 0
@@ -65,112 +86,132 @@ class _Snapshot:
     notes: list[Note]
 
 
-Plan = Callable[[_Head], Awaitable[tuple[list[Change], Any]]]
-
-
 class Session:
-    """What the actors on one task share. Writes are made at once, and no rollback undoes them.
+    """The state that the actors on one task share: values, turns and a position.
 
-    In a turn, `Session.current()` is that of the message, and no other can be reached.
+    Each write is stored immediately, and a rollback does not undo it. In a turn, use
+    `Session.current()`: an actor can reach only the session of its message.
+
+    Args:
+        system: The system whose store holds the session.
+        id: The name of the session, of 1 to 200 characters.
+
+    Raises:
+        ScopeError: The caller is an actor, and its message belongs to another session or to none.
     """
 
     def __init__(self, system: System, id: str) -> None:
         key_of("a session", id)
         self.id, self._system = id, system
         self._owner = self._caller().owner("session")
-        self._keeping = keeping_of(system._runtime)
-        self._records, self._codec = self._keeping.records, self._keeping.codec
+        self._service = system._runtime.service(MemoryService)
+        self._records, self._codec = self._service.records, self._service.codec
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"
 
     @classmethod
     def current(cls) -> Self:
-        """Raises `ScopeError` if the message has no session."""
+        """Return the session of the message that is being handled.
+
+        Raises:
+            ScopeError: The message has no session.
+        """
         (caller := current_caller()).owner("session")
         return cls(System(caller.runtime), caller.session or "")
 
     async def get(self, name: str, default: Any = None, *, type: Any = Any) -> Any:
-        """A value of an attrs class or a dataclass needs its `type`."""
+        """Return a shared value.
+
+        Args:
+            name: The name that was given to `set`.
+            default: The result if the session has no such value.
+            type: The type of the value. An attrs class or a dataclass cannot be read without it.
+        """
         key = key_of("a value", name)
-        found = await self._read("get", {"name": name}, kinds.SESSION_VALUE, key, key)
-        return self._value_in(found[0][1], name, type) if found else default
+        if found := await self._read("get", {"name": name}, kinds.SESSION_VALUE, key, key):
+            return self._codec.decode(json.loads(found[0][1]), type, f"session: {name}")
+        return default
 
     async def values(self) -> dict[str, Any]:
-        """All of them, as plain JSON."""
-        found = (
-            (json.loads(key), text)
-            for key, text in await self._read("values", {}, kinds.SESSION_VALUE)
-        )
-        return {name: untagged(json.loads(text)) for name, text in found}
+        """Return all the shared values by name, as plain JSON."""
+        found = await self._read("values", {}, kinds.SESSION_VALUE)
+        return {json.loads(key): untagged(json.loads(text)) for key, text in found}
 
     async def set(self, name: str, value: object) -> None:
-        """The last write wins. None removes the name."""
-        self._text(name, str, "a value's name")
+        """Store a shared value, or remove it if `value` is None. The last write wins.
+
+        Raises:
+            DataError: The value cannot be stored, or is larger than 1 MB.
+            ValueError: The session already has 1,000 values.
+        """
+        self._encode(name, str, "a value's name")
         kind = type(value) if is_record(type(value)) else Any
-        record = Record(
-            self._owner, kinds.SESSION_VALUE, key_of("a value", name), self._text(value, kind, name)
-        )
+        address = self._owner, kinds.SESSION_VALUE, key_of("a value", name)
+        record = Record(*address, self._encode(value, kind, name))
 
-        async def plan(head: _Head) -> tuple[list[Change], None]:
-            head.values += (value is not None) - (await self._records.get(*record[:3]) is not None)
-            if head.values > _MOST_VALUES:
-                raise ValueError(f"a session holds at most {_MOST_VALUES:,} values")
-            return [kinds.delete_one(*record[:3]) if value is None else record], None
+        async def update(head: _Head) -> tuple[list[Change], None]:
+            head.values += (value is not None) - (await self._records.get(*address) is not None)
+            if head.values > _MAX_VALUES:
+                raise ValueError(f"a session holds at most {_MAX_VALUES:,} values")
+            return [kinds.delete_one(*address) if value is None else record], None
 
-        await self._write("set", {"name": name, "value": value}, type(None), plan)
+        await self._write("set", {"name": name, "value": value}, NoneType, update)
 
     async def add_turn(self, role: str, text: str) -> None:
-        """The last 10,000 are kept."""
-        turn = SessionTurn(role, text, self._caller().actor, self._records.now())
-        data = self._turn_text(turn)
+        """Add an entry to the session's conversation. The last 10,000 entries are kept.
 
-        async def plan(head: _Head) -> tuple[list[Change], None]:
+        Args:
+            role: Who spoke, such as "user" or "assistant".
+            text: What was said.
+        """
+        data = self._encode_turn(SessionTurn(role, text, self._caller().actor, self._records.now()))
+
+        async def update(head: _Head) -> tuple[list[Change], None]:
             head.turns += 1
-            oldest = kinds.delete_one(
-                self._owner, kinds.SESSION_TURN, f"{head.turns - _TURNS_KEPT:012}"
-            )
             return [
                 Record(self._owner, kinds.SESSION_TURN, f"{head.turns:012}", data),
-                oldest,
+                kinds.delete_one(self._owner, kinds.SESSION_TURN, f"{head.turns - _MAX_TURNS:012}"),
             ], None
 
-        await self._write("add_turn", {"role": role, "text": text}, type(None), plan)
+        await self._write("add_turn", {"role": role, "text": text}, NoneType, update)
 
     async def turns(self, limit: int = 100) -> list[SessionTurn]:
-        """The last ones, in order."""
+        """Return the last `limit` entries of the conversation, the oldest first."""
         check_count("turns: limit", limit)
-        found = await self._read(
-            "turns", {"limit": limit}, kinds.SESSION_TURN, limit=limit, backwards=True
-        )
+        found = await self._read("turns", {"limit": limit}, kinds.SESSION_TURN, newest=limit)
         return [SessionTurn(**json.loads(text)) for _, text in reversed(found)]
 
     async def advance(self, agent: str | None = None) -> Position:
-        """Count a step, and make it the move of `agent`: by default, the caller."""
+        """Count one step of the task, and return the new position.
+
+        Args:
+            agent: The agent that works on the task from now on. The default is the caller.
+        """
         agent = self._caller().actor if agent is None else agent
 
-        async def plan(head: _Head) -> tuple[list[Change], Position]:
+        async def update(head: _Head) -> tuple[list[Change], Position]:
             head.position = Position(agent, head.position.step + 1)
             return [], head.position
 
-        position: Position = await self._write("advance", {"agent": agent}, Position, plan)
-        return position
+        return await self._write("advance", {"agent": agent}, Position, update)
 
     async def position(self) -> Position:
+        """Return the position that `advance` stored last."""
         found = await self._read("position", {}, kinds.SESSION_HEAD)
-        return self._head_in(found[0][1] if found else None).position
+        return self._decode_head(found[0][1] if found else None).position
 
     async def snapshot(self) -> str:
-        """All of it, with its notes, as JSON."""
+        """Return the whole session, including its notes, as JSON text for `restore`."""
 
-        async def work(_: Commit) -> str:
+        async def work(_: Commit[str]) -> str:
             records = await self._records.session.read(
                 self._owner,
                 [kinds.SESSION_HEAD, kinds.SESSION_TURN, kinds.SESSION_VALUE, kinds.NOTE],
             )
             snapshot = _Snapshot(
-                _FORMAT,
-                self._head_in(
+                _SNAPSHOT_FORMAT,
+                self._decode_head(
                     next((it.data for it in records if it.kind == kinds.SESSION_HEAD), None)
                 ).position,
                 [SessionTurn(**kinds.parse(it)) for it in records if it.kind == kinds.SESSION_TURN],
@@ -179,101 +220,115 @@ class Session:
             )
             return dumps(attrs.asdict(snapshot))
 
-        return await once(self._caller(), "session.snapshot", {}, str, work)
+        return await run_effect(self._caller(), "session.snapshot", {}, str, work)
 
     async def restore(self, snapshot: str) -> None:
-        """Replace all of it by a snapshot, which may be of another session or store."""
-        owner, given = self._owner, self._snapshot_in(snapshot)
-        records = [
-            Record(owner, kinds.SESSION_VALUE, key_of("a value", name), it)
-            for name, it in given.values.items()
+        """Replace the whole session with a snapshot, which may be of another session or store.
+
+        Raises:
+            ValueError: The text is not a snapshot, or is from a newer version of actorkit.
+        """
+        owner, saved = self._owner, self._decode_snapshot(snapshot)
+        values = [
+            Record(owner, kinds.SESSION_VALUE, key_of("a value", name), data)
+            for name, data in saved.values.items()
         ]
-        for number, turn in enumerate(given.turns, 1):
-            records.append(
-                Record(owner, kinds.SESSION_TURN, f"{number:012}", self._turn_text(turn))
-            )
-        records += [
-            record_of(owner, attrs.evolve(it, id=self._keeping.new_id())) for it in given.notes
+        turns = [
+            Record(owner, kinds.SESSION_TURN, f"{number:012}", self._encode_turn(turn))
+            for number, turn in enumerate(saved.turns, 1)
+        ]
+        notes = [
+            record_of(owner, attrs.evolve(note, id=self._service.new_id())) for note in saved.notes
         ]
 
-        async def plan(head: _Head) -> tuple[list[Change], None]:
-            head.position, head.turns, head.values = (
-                given.position,
-                len(given.turns),
-                len(given.values),
-            )
-            edition = Record(kinds.MEMORY, kinds.EDITION, owner, self._keeping.new_mark())
-            return [*kinds.erasure_of(owner), *records, edition], None
+        async def update(head: _Head) -> tuple[list[Change], None]:
+            head.position, head.turns, head.values = saved.position, len(turns), len(values)
+            # A new edition makes every process rebuild its search index of the notes.
+            edition = Record(kinds.MEMORY, kinds.EDITION, owner, self._service.new_version())
+            return [*kinds.erasure_of(owner), *values, *turns, *notes, edition], None
 
-        await self._write("restore", {"snapshot": snapshot}, type(None), plan)
+        await self._write("restore", {"snapshot": snapshot}, NoneType, update)
 
     async def erase(self) -> None:
-        """Delete all of it, with its notes."""
+        """Delete the whole session, including its notes."""
 
-        async def work(commit: Commit) -> None:
-            async with self._keeping.lock_of(self._owner):
+        async def work(commit: Commit[None]) -> None:
+            async with self._service.lock_of(self._owner):
                 await commit(kinds.erasure_of(self._owner), None)
 
-        await once(self._caller(), "session.erase", {}, type(None), work)
+        await run_effect(self._caller(), "session.erase", {}, NoneType, work)
 
     def _caller(self) -> Caller:
-        return standing_in(self._system, None, self.id)
+        return caller_for(self._system, None, self.id)
 
     async def _read(
-        self, verb: str, arguments: dict[str, Any], kind: str, *ends: str, **options: Any
+        self,
+        verb: str,
+        arguments: dict[str, object],
+        kind: str,
+        *key_range: str,
+        newest: int | None = None,
     ) -> list[tuple[str, str]]:
-        async def work(_: Commit) -> list[tuple[str, str]]:
-            found = await self._records.session.read(self._owner, [kind], *ends, **options)
-            return [(each.key, each.data) for each in found]
+        """Return the key and data of each record. With `newest`, read that many from the end."""
 
-        return await once(self._caller(), f"session.{verb}", arguments, list[tuple[str, str]], work)
+        async def work(_: Commit[list[tuple[str, str]]]) -> list[tuple[str, str]]:
+            found = await self._records.session.read(
+                self._owner, [kind], *key_range, limit=newest, backwards=newest is not None
+            )
+            return [(record.key, record.data) for record in found]
 
-    async def _write(self, verb: str, arguments: dict[str, Any], returns: Any, plan: Plan) -> Any:
-        async def work(commit: Commit) -> Any:
-            async with self._keeping.lock_of(self._owner):
+        return await run_effect(
+            self._caller(), f"session.{verb}", arguments, list[tuple[str, str]], work
+        )
+
+    async def _write(
+        self,
+        verb: str,
+        arguments: dict[str, object],
+        returns: type[T],
+        update: Callable[[_Head], Awaitable[tuple[list[Change], T]]],
+    ) -> T:
+        """`update` edits the head, and returns other changes and the result. It may run again."""
+        address = self._owner, kinds.SESSION_HEAD, ""
+
+        async def work(commit: Commit[T]) -> T:
+            async with self._service.lock_of(self._owner):
                 while True:
-                    touch = await self._keeping.touch(self._owner)
-                    record = await self._records.get(self._owner, kinds.SESSION_HEAD)
-                    before = Expect(
-                        self._owner, kinds.SESSION_HEAD, "", None if record is None else record.data
-                    )
-                    changes, value = await plan(head := self._head_in(before.data))
-                    after = Record(
-                        self._owner, kinds.SESSION_HEAD, "", self._text(head, _Head, "the position")
-                    )
-                    with suppress(Conflict):  # Another process has written meanwhile.
-                        await commit([before, *changes, after, *touch], value)
-                        return value
+                    retention = await self._service.extend_retention(self._owner)
+                    record = await self._records.get(*address)
+                    before = Expect(*address, None if record is None else record.data)
+                    changes, result = await update(head := self._decode_head(before.data))
+                    after = Record(*address, self._encode(head, _Head, "the position"))
+                    with suppress(Conflict):  # Another process wrote first, so try again.
+                        await commit([before, *changes, after, *retention], result)
+                        return result
 
-        return await once(self._caller(), f"session.{verb}", arguments, returns, work)
+        return await run_effect(self._caller(), f"session.{verb}", arguments, returns, work)
 
-    def _text(self, value: object, kind: Any, name: str) -> str:
-        if len(text := self._codec.text_of(value, kind, f"session: {name}")) > _LARGEST:
-            raise DataError(f"session: {name} is larger than {_LARGEST:,} bytes")
+    def _encode(self, value: object, kind: object, name: str) -> str:
+        if len(text := self._codec.text_of(value, kind, f"session: {name}")) > _MAX_VALUE_SIZE:
+            raise DataError(f"session: {name} is larger than {_MAX_VALUE_SIZE:,} bytes")
         return text
 
-    def _turn_text(self, turn: SessionTurn) -> str:
-        self._text((turn.role, turn.text), tuple[str, str], "a turn")
+    def _encode_turn(self, turn: SessionTurn) -> str:
+        self._encode((turn.role, turn.text), tuple[str, str], "a turn")  # Only as a check.
         return dumps(attrs.asdict(turn))
 
-    def _value_in(self, text: str, name: str, kind: Any = Any) -> Any:
-        return self._codec.decode(json.loads(text), kind, f"session: {name}")
-
-    def _head_in(self, text: str | None) -> _Head:
+    def _decode_head(self, text: str | None) -> _Head:
         head: _Head = self._codec.decode(json.loads(text or "{}"), _Head, "a session")
         return head
 
-    def _snapshot_in(self, text: str) -> _Snapshot:
-        if not (isinstance(text, str) and len(text) <= _LARGEST_SNAPSHOT):
-            raise ValueError(f"a snapshot is text of up to {_LARGEST_SNAPSHOT:,} characters")
+    def _decode_snapshot(self, text: str) -> _Snapshot:
+        if not (isinstance(text, str) and len(text) <= _MAX_SNAPSHOT_SIZE):
+            raise ValueError(f"a snapshot is text of up to {_MAX_SNAPSHOT_SIZE:,} characters")
         try:
-            if (data := json.loads(text))["format"] > _FORMAT:
+            if (data := json.loads(text))["format"] > _SNAPSHOT_FORMAT:
                 raise ValueError("it is from a newer actorkit")
             snapshot: _Snapshot = self._codec.decode(data, _Snapshot, "it", by_hand=True)
             for name, value in snapshot.values.items():
-                self._text(value, str, name)
+                self._encode(value, str, name)
                 json.loads(value)
-            if len(snapshot.turns) > _TURNS_KEPT or len(snapshot.values) > _MOST_VALUES:
+            if len(snapshot.turns) > _MAX_TURNS or len(snapshot.values) > _MAX_VALUES:
                 raise ValueError("it has more turns or values than a session keeps")
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise ValueError(f"this is not a session's snapshot: {error!r:.300}") from None

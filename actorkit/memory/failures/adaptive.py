@@ -1,3 +1,5 @@
+"""`Adaptive`, a tool that applies the remedies which its `Learner` has chosen."""
+
 from __future__ import annotations
 
 import copy
@@ -13,22 +15,33 @@ from ...base import DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDive
 from ...core import current_runtime, noted
 from ...journal import current_journal
 from ...tools import Render, Retry, Tool, classify
-from .habits import Remedy
 from .learner import Learner, learner_of
+from .remedies import Remedy
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NOT_THE_TOOLS = (DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError)
+# These errors come from actorkit and not from the tool, so no remedy or alternative can help.
+_FRAMEWORK_ERRORS = (DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError)
 
 
 class Adaptive(Tool[P, R]):
-    """A tool that learns from its recurring failures. Each option allows one remedy, and bounds it.
+    """A tool that learns from its recurring failures.
 
-    `alternatives` are tried in order when a tool fails, and may be reordered. The timeout may grow
-    to `timeout`, and a call may be retried up to `attempts` in all. `validate`, which raises to
-    refuse the arguments, may be called first. So may `approval`, which says whether to go on;
-    True stands for an agent's approvals. What it learns is kept under `name`, or the tool's.
+    Each option allows one remedy and sets its limit. A remedy is tried when a failure recurs, and
+    is kept only if it helps.
+
+    Args:
+        tool: A function that is marked with `@tool`.
+        *alternatives: Tools that are tried in order when `tool` fails. One of them may be moved
+            to the front.
+        name: The name under which what is learnt is stored. The default is the tool's name.
+        timeout: The tool's timeout may be raised to this many seconds.
+        attempts: A failed call may be retried, up to this many attempts in all.
+        validate: A function that may be called first, with the call's arguments. It raises an
+            error to refuse the call.
+        approval: An async function that may be called first, with the call's arguments. It
+            returns whether to go on. Pass True to use an agent's approvals instead.
     """
 
     def __init__(
@@ -45,7 +58,7 @@ class Adaptive(Tool[P, R]):
         if not all(type(each) is Tool for each in tools):
             raise TypeError(f"Adaptive takes functions that are marked @tool, not {tools!r}")
         vars(self).update(vars(tool))
-        self._tools: dict[str, Tool[..., Any]] = {each.__name__: each for each in tools}
+        self._tools: dict[str, Tool[..., R]] = {each.__name__: each for each in tools}
         if len(self._tools) < len(tools):
             raise ValueError("Adaptive knows its alternatives by their names, so those must differ")
         self._name = tool.__name__ if name is None else name
@@ -59,15 +72,16 @@ class Adaptive(Tool[P, R]):
             raise TypeError(f"Adaptive: validate is a function of the arguments, not {validate!r}")
         if not (isinstance(approval, bool) or callable(approval)):
             raise TypeError(f"Adaptive: approval is True or a function, not {approval!r}")
-        self._longest, self._attempts = timeout or 0, attempts or 0
-        self._validate, self._approve = validate, approval
-        self._wants_approval = self._has_learnt_to_ask if approval is True else None
+        self._max_timeout, self._max_attempts = timeout or 0, attempts or 0
+        self._validate: Callable[..., object] | None = validate
+        self._approve: Callable[..., Awaitable[bool]] | bool = approval
+        self._wants_approval = self._needs_approval if approval is True else None
 
     def options(self, **options: Any) -> Self:
-        """The same, with these options replaced in each alternative."""
-        twin = copy.copy(self)
-        twin._tools = {name: each.options(**options) for name, each in self._tools.items()}
-        return twin
+        """Return a copy in which the tool and each alternative have these options of `Tool`."""
+        copied = copy.copy(self)
+        copied._tools = {name: each.options(**options) for name, each in self._tools.items()}
+        return copied
 
     def __get__(self, owner: object, cls: type | None = None) -> Any:
         bound: Any = super().__get__(owner, cls)  # type: ignore[arg-type]
@@ -77,39 +91,47 @@ class Adaptive(Tool[P, R]):
             }
         return bound
 
-    async def _invoke(self, args: Any, kwargs: Any, render: Render | None = None) -> Any:
+    async def _invoke(
+        self, args: tuple[object, ...], kwargs: dict[str, object], render: Render | None = None
+    ) -> Any:
         runtime = current_runtime.get()
         learner = None if runtime is None or runtime.closed else learner_of(runtime, self._name)
-        changes = await self._changes(learner)
-        era, remedies = learner.era if learner else 0, {remedy for remedy, _, _ in changes}
+        adaptations = await self._adaptations(learner)
+        generation = learner.generation if learner else 0
         try:
-            await self._screen(remedies, args, kwargs)
+            await self._validate_and_approve(adaptations, args, kwargs)
         except Exception:
-            if learner is not None and _is_news("a refusal"):
-                await learner.observe(era, None, (), [], is_refused=True)
+            if learner is not None and _is_first_time("a refusal"):
+                await learner.observe(generation, None, (), [], is_refused=True)
             raise
-        leaders = [to for _, _, to in reversed(changes) if to in self._tools]
-        order = list(dict.fromkeys([*leaders, *self._tools]))
+        promoted = [to for _, _, to in reversed(adaptations) if to in self._tools]
+        order = list(dict.fromkeys([*promoted, *self._tools]))
         for name in order:
             error: Exception | None = None
             try:
-                result = await self._adapted(name, changes)._invoke(args, kwargs, render)
-            except _NOT_THE_TOOLS:
+                result = await self._adapted(name, adaptations)._invoke(args, kwargs, render)
+            except _FRAMEWORK_ERRORS:
                 raise
             except Exception as failure:
                 error = failure
-            if learner is not None and _is_news(name):
-                pattern = None if error is None else await learner.count(name, error)
+            if learner is not None and _is_first_time(name):
+                pattern = None if error is None else await learner.count_failure(name, error)
                 if name == order[0]:
-                    await learner.observe(era, pattern, self._allowed(name, render), order[1:])
+                    await learner.observe(
+                        generation, pattern, self._allowed_remedies(name, render), order[1:]
+                    )
             if error is None:
                 return result
             tool, kind = self._tools[name], classify(error).kind
+            # After a timeout, a tool that writes may have had its effect, so try no alternative.
             may_have_acted = kind == "timeout" and (tool._writes or tool._on_unknown == "fail")
             if name == order[-1] or kind == "invalid_input" or may_have_acted:
                 raise error
 
-    async def _screen(self, remedies: set[str], args: Any, kwargs: Any) -> None:
+    async def _validate_and_approve(
+        self, adaptations: list[list[str]], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        remedies = {remedy for remedy, _, _ in adaptations}
         validate = self._validate if "validate" in remedies else None
         if validate is not None and inspect.isawaitable(checking := validate(*args, **kwargs)):
             await checking
@@ -117,44 +139,53 @@ class Adaptive(Tool[P, R]):
         if callable(approve) and not await approve(*args, **kwargs):
             raise PermissionError(f"the call of {self.__name__} was not approved")
 
-    async def _changes(self, learner: Learner | None) -> list[list[str]]:
-        """A turn that runs again, or is replayed, must make the same calls."""
-        changes = (await learner.habits()).changes if learner else []
-        return noted(f"habits of {self._name}", [[it.remedy, it.kind, it.to] for it in changes])
+    async def _adaptations(self, learner: Learner | None) -> list[list[str]]:
+        """Return `[remedy, kind, to]` for each adaptation in use.
 
-    async def _has_learnt_to_ask(self) -> bool:
+        The list is recorded, so that a turn which runs again or is replayed makes the same calls.
+        """
+        adaptations = (await learner.state()).changes if learner else []
+        return noted(f"habits of {self._name}", [[it.remedy, it.kind, it.to] for it in adaptations])
+
+    async def _needs_approval(self) -> bool:
         runtime = current_runtime.get()
-        changes = await self._changes(None if runtime is None else learner_of(runtime, self._name))
-        return any(remedy == "approve" for remedy, _, _ in changes)
+        adaptations = await self._adaptations(
+            None if runtime is None else learner_of(runtime, self._name)
+        )
+        return any(remedy == "approve" for remedy, _, _ in adaptations)
 
-    def _adapted(self, name: str, changes: list[list[str]]) -> Tool[..., Any]:
-        """By today's bounds, which may be tighter than those that it learnt under."""
+    def _adapted(self, name: str, adaptations: list[list[str]]) -> Tool[..., R]:
+        """Apply the remedies within the current limits, which may be tighter than at learning."""
         tool = self._tools[name]
-        if any(remedy == "timeout" for remedy, _, _ in changes) and self._longest > tool._timeout:
-            tool = tool.options(timeout=self._longest)
-        kinds: Any = [kind for remedy, kind, _ in changes if remedy == "retry"]
+        if (
+            any(remedy == "timeout" for remedy, _, _ in adaptations)
+            and self._max_timeout > tool._timeout
+        ):
+            tool = tool.options(timeout=self._max_timeout)
+        kinds: Any = [kind for remedy, kind, _ in adaptations if remedy == "retry"]
         if kinds and self._may_retry(tool):
             own = tool._retry or Retry(on=())
-            retry = attrs.evolve(own, on=(*own.on, *kinds), attempts=self._attempts)
+            retry = attrs.evolve(own, on=(*own.on, *kinds), attempts=self._max_attempts)
             tool = tool.options(retry=retry)
         return tool
 
-    def _may_retry(self, tool: Tool[..., Any]) -> bool:
-        """A tool has one count of attempts, and its own must not be cut."""
-        return self._attempts >= (2 if tool._retry is None else tool._retry.attempts)
+    def _may_retry(self, tool: Tool[..., R]) -> bool:
+        """A tool has only one `Retry`, and the remedy must not reduce the tool's own attempts."""
+        return self._max_attempts >= (2 if tool._retry is None else tool._retry.attempts)
 
-    def _allowed(self, name: str, render: Render | None) -> list[Remedy]:
-        is_by_an_agent = render is not None
-        bounds: dict[Remedy, object] = {
-            "timeout": self._tools[name]._timeout < self._longest,
+    def _allowed_remedies(self, name: str, render: Render | None) -> list[Remedy]:
+        allowed: dict[Remedy, object] = {
+            "timeout": self._tools[name]._timeout < self._max_timeout,
             "retry": self._may_retry(self._tools[name]),
             "reorder": len(self._tools) > 1,
             "validate": self._validate,
-            "approve": callable(self._approve) or (self._approve and is_by_an_agent),
+            # Only an agent passes `render`, and only an agent has approvals of its own.
+            "approve": callable(self._approve) or (self._approve and render is not None),
         }
-        return [remedy for remedy, is_allowed in bounds.items() if is_allowed]
+        return [remedy for remedy, is_allowed in allowed.items() if is_allowed]
 
 
-def _is_news(what: str) -> bool:
+def _is_first_time(what: str) -> bool:
+    """A durable turn that runs again must not count the same call twice."""
     journal = current_journal()
     return journal is None or not journal.did_before(f"learning of {what}")

@@ -1,4 +1,8 @@
-"""From a failure to its first cause, one link at a time."""
+"""Follows a failure through the trace to its root cause, one span at a time.
+
+`_failure_in` finds the first link of the chain. `CauseFinder._cause_of` chooses the rule that
+finds each next link.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +16,24 @@ from ...store import LAST_KEY, kinds
 from ...trace import CALLS, SENDS, UNFINISHED, Fields, NotFound, TraceRecords, in_order, key_of_time
 from .signatures import signature_in
 
-_LONGEST_CHAIN = 200
-_MOST_NEARBY = 10_000
-_BATCHES_ON_A_SIDE = 200
+_MAX_CHAIN_LENGTH = 200
+_MAX_NEARBY_SPANS = 10_000
+_BATCHES_PER_SIDE = 200
 _SAME_MOMENT = 0.1
 _LAST_CALLS = 3
-_TELLING = 10
-_READ_AGAIN_AFTER = 60
-_SHARE_OF_THE_TIME = 0.4
+_MIN_QUOTE_LENGTH = 10
+_NEARBY_CACHE_SECONDS = 60
+_SLOW_SHARE = 0.4
 _CUT_OFF = ("cancelled", "interrupted", "stopped", *UNFINISHED)
-_NOTHING_CAME = re.compile("NoneType|UnboundLocalError|IndexError|KeyError")
+_MISSING_VALUE_ERROR = re.compile("NoneType|UnboundLocalError|IndexError|KeyError")
 
 
 class Link(NamedTuple):
     span: Fields
     how: str
-    """What it has to do with the link before."""
-    until: float | None = None
-    """If it is blamed for the time that it took: when that was up."""
+    """How this span affected the previous link."""
+    deadline: float | None = None
+    """If the span is blamed for being slow, the time at which its caller stopped waiting."""
 
 
 def end_of(span: Fields) -> float:
@@ -40,89 +44,101 @@ def has_failed(span: Fields) -> bool:
     return "error" in span and span["kind"] in (*CALLS, *SENDS, "turn", "attempt", "wait")
 
 
-class Chains:
-    def __init__(self, shelf: TraceRecords) -> None:
-        self._shelf = shelf
+class CauseFinder:
+    def __init__(self, records: TraceRecords) -> None:
+        self._records = records
         self._runs: dict[str, list[Fields]] = {}
         self._children: defaultdict[str, list[Fields]] = defaultdict(list)
-        self._around: tuple[float, float, list[Fields]] = (0, 0, [])
+        self._nearby_cache: tuple[float, float, list[Fields]] = (0, 0, [])
 
     async def spans_of(self, run: str) -> list[Fields]:
         if run not in self._runs:
-            ordered, above = in_order(await self._shelf.all_spans(run)), list[Fields]()
+            ordered, ancestors = in_order(await self._records.all_spans(run)), list[Fields]()
             for span, depth in ordered:
-                if above := above[:depth]:
-                    self._children[above[-1]["id"]].append(span)
-                above.append(span)
+                if ancestors := ancestors[:depth]:
+                    self._children[ancestors[-1]["id"]].append(span)
+                ancestors.append(span)
             self._runs[run] = [span for span, _ in ordered]
         return self._runs[run]
 
-    async def of_run(self, run: str) -> list[Link]:
-        """The failure first, and its first cause last. Empty if nothing went wrong."""
+    async def chain_of(self, run: str) -> list[Link]:
+        """Return the links from the failure to its root cause. A successful run has no links."""
         link, chain = _failure_in(await self.spans_of(run)), list[Link]()
-        while link is not None and len(chain) < _LONGEST_CHAIN:
-            if any(each.span["id"] == link.span["id"] for each in chain):
-                break
+        while (
+            link is not None
+            and len(chain) < _MAX_CHAIN_LENGTH
+            and all(each.span["id"] != link.span["id"] for each in chain)
+        ):
             chain.append(link)
-            with suppress(NotFound):
+            with suppress(NotFound):  # A cause may be in another run, whose spans are needed next.
                 await self.spans_of(link.span["run"])
             link = await self._cause_of(link)
         return chain
 
     async def _cause_of(self, link: Link) -> Link | None:
         span, error = link.span, link.span.get("error", "")
-        below = self._children[span["id"]]
-        if link.until is not None and (
-            span.get("outcome") != "raised" or end_of(span) > link.until
+        children = self._children[span["id"]]
+        if link.deadline is not None and (
+            span.get("outcome") != "raised" or end_of(span) > link.deadline
         ):
-            return await self._slow_part_of(span, link.until)
-        if found := _passed_on(span, below) or _repeated(below):
+            return await self._slow_part_of(span, link.deadline)
+        if found := _propagated_error(span, children) or _repeated_failure(children):
             return found
         if error.startswith(("BreakerOpen", "ReadOnly")):
-            return await self._opener_of(span)
+            return await self._call_that_opened_breaker(span)
         if error.startswith("ActorStopped"):
             return await self._crash_behind(span)
         if span.get("failure") == "timeout":
             return await self._slow_part_of(span, end_of(span))
-        return self._swallowed(span) if _NOTHING_CAME.search(error) else None
+        return self._swallowed_failure(span) if _MISSING_VALUE_ERROR.search(error) else None
 
-    async def _slow_part_of(self, span: Fields, until: float) -> Link | None:
-        def took(each: Fields) -> float:
-            return min(end_of(each), until) - float(each["start"])
+    async def _slow_part_of(self, span: Fields, deadline: float) -> Link | None:
+        def time_spent(each: Fields) -> float:
+            return min(end_of(each), deadline) - float(each["start"])
 
-        below = [it for it in self._children[span["id"]] if it["start"] <= until]
-        if attempts := [it for it in below if it["kind"] == "attempt"]:
-            is_the_last_slow = until - max(map(end_of, attempts)) > (1 - _SHARE_OF_THE_TIME) * took(
-                span
-            )
-            return None if is_the_last_slow else Link(attempts[0], "made it try again")
-        # Of branches that ran together, the one that was left unfinished is to blame.
-        left = [it for it in below if it.get("outcome") in _CUT_OFF or end_of(it) > until]
-        # The turn's own timeout counts all its calls; a deadline in its code, only the last.
-        is_whole = span["kind"] != "turn" or "passed its timeout" in span.get(
+        children = [it for it in self._children[span["id"]] if it["start"] <= deadline]
+        if attempts := [it for it in children if it["kind"] == "attempt"]:
+            # Only failed attempts have spans. The time after them belongs to the last attempt.
+            if deadline - max(map(end_of, attempts)) > (1 - _SLOW_SHARE) * time_spent(span):
+                return None
+            return Link(attempts[0], "made it try again")
+        # Among concurrent branches, blame the branch that did not finish in time.
+        not_in_time = [
+            it for it in children if it.get("outcome") in _CUT_OFF or end_of(it) > deadline
+        ]
+        # A turn's own timeout covers all its calls. A deadline that is set in the turn's code
+        # covers only the last calls, so an unfinished call is blamed however short it was.
+        limit_covers_all = span["kind"] != "turn" or "passed its timeout" in span.get(
             "error", "passed its timeout"
         )
-        for choices, share in ((left, is_whole * _SHARE_OF_THE_TIME), (below, _SHARE_OF_THE_TIME)):
-            longest = max((it for it in choices if "duration" in it), key=took, default=None)
-            if longest is not None and took(longest) >= share * took(span):
-                return Link(longest, "took up its time", until)
+        for choices, share in (
+            (not_in_time, limit_covers_all * _SLOW_SHARE),
+            (children, _SLOW_SHARE),
+        ):
+            longest = max((it for it in choices if "duration" in it), key=time_spent, default=None)
+            if longest is not None and time_spent(longest) >= share * time_spent(span):
+                return Link(longest, "took up its time", deadline)
         if holders := span.get("held_by"):
             calls = (
                 it
-                for it in await self._nearby(until)
+                for it in await self._spans_near(deadline)
                 if it["kind"] in CALLS and it["path"] in holders
             )
-            held = [it for it in calls if it["start"] < until < end_of(it) and "held_by" not in it]
-            return Link(max(held, key=took), "held the semaphore", until) if held else None
+            held = [
+                it for it in calls if it["start"] < deadline < end_of(it) and "held_by" not in it
+            ]
+            return Link(max(held, key=time_spent), "held the semaphore", deadline) if held else None
         if span["kind"] not in SENDS:
             return None
-        turns = (it for it in await self._nearby(until) if it["kind"] == "turn")
-        ahead = (it for it in turns if it.get("to", it["path"]) == span["to"] and it not in below)
-        busy = [it for it in ahead if it["start"] < until and end_of(it) > span["start"]]
-        return Link(max(busy, key=took), "kept the actor busy", until) if busy else None
+        turns = (it for it in await self._spans_near(deadline) if it["kind"] == "turn")
+        ahead = (
+            it for it in turns if it.get("to", it["path"]) == span["to"] and it not in children
+        )
+        busy = [it for it in ahead if it["start"] < deadline and end_of(it) > span["start"]]
+        return Link(max(busy, key=time_spent), "kept the actor busy", deadline) if busy else None
 
-    async def _opener_of(self, span: Fields) -> Link | None:
-        nearby = await self._nearby(end_of(span))
+    async def _call_that_opened_breaker(self, span: Fields) -> Link | None:
+        nearby = await self._spans_near(end_of(span))
         events = (it for it in nearby if (it["kind"], it.get("outcome")) == ("breaker", "open"))
         openings = (it for it in events if f"{it['name']} is open" in span["error"])
         if (opening := _last_before(end_of(span), openings)) is None:
@@ -131,55 +147,60 @@ class Chains:
         own = (it for it in calls if it["path"] == opening["path"] and it["id"] != span["id"])
         failures = (it for it in own if not it["error"].startswith("BreakerOpen"))
         call = min(failures, key=lambda it: abs(end_of(it) - opening["start"]), default=None)
-        is_then = call is not None and abs(end_of(call) - opening["start"]) <= _SAME_MOMENT
-        return Link(call, "opened the breaker") if call and is_then else None
+        is_simultaneous = call is not None and abs(end_of(call) - opening["start"]) <= _SAME_MOMENT
+        return Link(call, "opened the breaker") if call and is_simultaneous else None
 
     async def _crash_behind(self, span: Fields) -> Link | None:
-        """Its own actor's; or else, at the same moment, a parent's or a sibling's."""
+        """Find the crash of the stopped actor, or a simultaneous crash of a parent or a sibling."""
         path, time = span.get("to") or span["path"], end_of(span)
-        crashes = [it for it in await self._nearby(time) if it.get("outcome") == "crashed"]
+        crashes = [it for it in await self._spans_near(time) if it.get("outcome") == "crashed"]
         own = (it for it in crashes if f"{path}/".startswith(f"{it['path']}/"))
-        beside = (it for it in crashes if it["path"].rpartition("/")[0] == path.rpartition("/")[0])
-        then = [it for it in (*own, *beside) if end_of(it) >= time - 2 * _SAME_MOMENT]
+        siblings = (
+            it for it in crashes if it["path"].rpartition("/")[0] == path.rpartition("/")[0]
+        )
+        simultaneous = [it for it in (*own, *siblings) if end_of(it) >= time - 2 * _SAME_MOMENT]
         turns = (
-            it for it in await self._nearby(time) if (it["kind"], it["path"]) == ("turn", path)
+            it for it in await self._spans_near(time) if (it["kind"], it["path"]) == ("turn", path)
         )
         last = _last_before(time, turns) if span["kind"] in SENDS else None
-        crash = last if last in crashes else _last_before(time, then)
+        crash = last if last in crashes else _last_before(time, simultaneous)
         return Link(crash, "stopped the actor") if crash else None
 
-    def _swallowed(self, span: Fields, depth: int = 0) -> Link | None:
-        """A value is missing: a late call gave nothing after a failure, or the last failed."""
+    def _swallowed_failure(self, span: Fields, depth: int = 0) -> Link | None:
+        """Guess which failure left a value missing.
+
+        Look inside the span's last few calls that returned nothing. If no failure is found there,
+        blame the very last call, if it failed.
+        """
         asked = (it for it in self._children[span["id"]] if it["kind"] in (*CALLS, "ask", "turn"))
         last = sorted(asked, key=end_of, reverse=True)[:_LAST_CALLS]
-        for each in last if depth < _LONGEST_CHAIN else ():
+        for each in last if depth < _MAX_CHAIN_LENGTH else ():
             if not (has_failed(each) or each.get("output")) and (
-                found := self._swallowed(each, depth + 1)
+                found := self._swallowed_failure(each, depth + 1)
             ):
                 return found
-        is_lost = bool(last) and has_failed(last[0])
-        return (
-            Link(last[0], "failed before, and probably left a value missing") if is_lost else None
-        )
+        if last and has_failed(last[0]):
+            return Link(last[0], "failed before, and probably left a value missing")
+        return None
 
-    async def _nearby(self, time: float) -> list[Fields]:
-        """Of all runs: what ended around then, and what has not ended."""
-        first, last, spans = self._around
+    async def _spans_near(self, time: float) -> list[Fields]:
+        """Return the spans, of all runs, that ended near this time or have not ended."""
+        first, last, spans = self._nearby_cache
         if first < time <= last:
             return spans
-        shelf, key = self._shelf, key_of_time(time + 1)
-        spans = shelf.spans_in(await shelf.read(kinds.TRACE_OPEN, "", LAST_KEY, limit=1000))
-        for page in await shelf.read(kinds.TRACE_ROOTS, "", LAST_KEY, limit=200, backwards=True):
-            spans += shelf.spans_in([page]) if "/open/" in page.key else []
-        for ends, backwards in ((("", key), True), ((key, LAST_KEY), False)):
-            most = len(spans) + _MOST_NEARBY
-            batches = await shelf.read(
-                kinds.TRACE_BATCH, *ends, limit=_BATCHES_ON_A_SIDE, backwards=backwards
+        records, key = self._records, key_of_time(time + 1)
+        spans = records.spans_in(await records.read(kinds.TRACE_OPEN, "", LAST_KEY, limit=1000))
+        for page in await records.read(kinds.TRACE_ROOTS, "", LAST_KEY, limit=200, backwards=True):
+            spans += records.spans_in([page]) if "/open/" in page.key else []
+        for key_range, backwards in ((("", key), True), ((key, LAST_KEY), False)):
+            limit = len(spans) + _MAX_NEARBY_SPANS
+            batches = await records.read(
+                kinds.TRACE_BATCH, *key_range, limit=_BATCHES_PER_SIDE, backwards=backwards
             )
             for kind, place in (place for batch in batches for place in kinds.parse(batch)):
-                if len(spans) < most:
-                    spans += shelf.spans_in(await shelf.read(kind, place, place))
-        self._around = time - _READ_AGAIN_AFTER, time + _READ_AGAIN_AFTER, spans
+                if len(spans) < limit:
+                    spans += records.spans_in(await records.read(kind, place, place))
+        self._nearby_cache = time - _NEARBY_CACHE_SECONDS, time + _NEARBY_CACHE_SECONDS, spans
         return spans
 
 
@@ -188,33 +209,40 @@ def _failure_in(spans: list[Fields]) -> Link | None:
     if has_failed(root):
         return Link(root, "failed", end_of(root) if root["outcome"] == "interrupted" else None)
     turns = {it["id"]: it for it in spans if it["kind"] == "turn"}
-    is_stuck = (it for it in spans if (it["kind"], it.get("outcome")) == ("agent", "stuck"))
-    for sign in (*(it for it in spans if it["kind"] == "dead_letter"), *is_stuck):
+    stuck_agents = (it for it in spans if (it["kind"], it.get("outcome")) == ("agent", "stuck"))
+    for sign in (*(it for it in spans if it["kind"] == "dead_letter"), *stuck_agents):
         return Link(turns.get(sign.get("parent", ""), sign), "failed")
     if crashes := [it for it in turns.values() if it["outcome"] == "crashed"]:
         return Link(max(reversed(crashes), key=lambda it: (end_of(it), -it["start"])), "failed")
     if deadlock := next((it for it in spans if it["kind"] == "deadlock"), None):
         return Link(deadlock, "failed")
-    # A turn that a kill cut off is no failure once it has run again.
+    # A turn that was killed does not count as a failure if it has run again since.
     last = {(it["path"], it["name"], it.get("parent")): it for it in turns.values()}
-    unfinished = next((it for it in last.values() if it["outcome"] in UNFINISHED), None)
-    unfinished = unfinished or (root if root["outcome"] in UNFINISHED else None)
+    unfinished = next((it for it in (*last.values(), root) if it["outcome"] in UNFINISHED), None)
     return Link(unfinished, "has not ended", end_of(unfinished)) if unfinished else None
 
 
-def _passed_on(span: Fields, below: list[Fields]) -> Link | None:
-    """An error that was passed on, or wrapped, is in the traceback. One that was handled is not."""
+def _propagated_error(span: Fields, children: list[Fields]) -> Link | None:
+    """Find the child whose error the span raised again or wrapped.
+
+    Such an error appears in the span's traceback. An error that the span handled does not.
+    """
     text = "\n".join(span.get(name, "") for name in ("error", "traceback", "context")) + "\n"
-    failed = sorted((it for it in below if has_failed(it) and it["kind"] != "attempt"), key=end_of)
+    failed = sorted(
+        (it for it in children if has_failed(it) and it["kind"] != "attempt"), key=end_of
+    )
     latest = {it["error"].partition("\n")[0]: it for it in failed}
     named = [
         it
         for line, it in latest.items()
         if f"{line}\n" in text
         or (line.endswith("…") and line[:-1] in text)
-        or (len(words := line.partition(": ")[2]) >= _TELLING and words in span.get("error", ""))
+        or (
+            len(words := line.partition(": ")[2]) >= _MIN_QUOTE_LENGTH
+            and words in span.get("error", "")
+        )
     ]
-    # One that another quotes is only a namesake of what lies behind that other.
+    # If child A's error quotes child B's, the real cause is inside A, and B only has the same text.
     own = [
         it
         for it in named
@@ -223,11 +251,11 @@ def _passed_on(span: Fields, below: list[Fields]) -> Link | None:
     return Link(min(own or named, key=end_of), "passed on its error") if named else None
 
 
-def _repeated(below: list[Fields]) -> Link | None:
-    """What an agent kept failing at."""
-    if not any((it["kind"], it.get("outcome")) == ("agent", "stuck") for it in below):
+def _repeated_failure(children: list[Fields]) -> Link | None:
+    """If an agent got stuck, find the call that failed most often."""
+    if not any((it["kind"], it.get("outcome")) == ("agent", "stuck") for it in children):
         return None
-    failed = list(filter(has_failed, below))
+    failed = list(filter(has_failed, children))
     counts = Counter(map(signature_in, failed))
     worst = max(failed, key=lambda it: counts[signature_in(it)], default=None)
     return Link(worst, "kept failing") if worst else None

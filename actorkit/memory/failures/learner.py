@@ -1,4 +1,4 @@
-"""One adaptive tool's habits and patterns, in one system and its store."""
+"""Loads, updates and stores what an `Adaptive` tool has learnt in one system."""
 
 from __future__ import annotations
 
@@ -13,52 +13,52 @@ from supervisors.utils import unwrap_single_error
 from ...codec import dumps
 from ...core import Runtime, current_origin, logger
 from ...durable import Purger, Subject, records_of, signatures_in, storage_of
-from ...store import Change as StoreChange, Record, kinds
+from ...store import Change, Record, kinds
 from ...tools import classify
 from ...trace import Masks, Recorder, error_text
 from ...waitgraph import current_wait_node
-from .habits import REFUSED, Change, Habits, News, Remedy
-from .patterns import Pattern, Tally, record_of, stored_pattern
+from .patterns import Pattern, RemedyCounts, record_of, stored_pattern
+from .remedies import REFUSED, Adaptation, AdaptationState, Decision, Remedy
 from .signatures import signature_of
 
-_MOST_PATTERNS = 100
-_MOST_CAUSES = 10
-_MOST_LEARNERS = 10_000
+_MAX_PATTERNS = 100
+_MAX_CAUSES = 10
+_MAX_LEARNERS = 10_000
 
 
 class Learner:
     def __init__(self, runtime: Runtime, name: str) -> None:
         self._runtime, self._name, self._records = runtime, name, records_of(runtime)
         self._lock = anyio.Lock(fast_acquire=True)
-        self._habits: Habits | None = None
+        self._state: AdaptationState | None = None
         self._patterns: dict[str, Pattern] = {}
-        self._written = ""
-        self.era = 0
-        """Counts the changes. A call that began before one says nothing about it."""
+        self._stored_json = ""
+        self.generation = 0
+        """Counts the remedies applied or undone. A call that began before the last is ignored."""
 
-    async def habits(self) -> Habits:
-        if self._habits is None:
+    async def state(self) -> AdaptationState:
+        if self._state is None:
             data = (
                 await self._records.get_json(kinds.FAILURES, kinds.HABITS, dumps(self._name)) or {}
             )
             with kinds.reading(self._name):
-                data["changes"] = [Change(**each) for each in data.get("changes", ())]
-                self._habits = self._habits or Habits(**data)
-        return self._habits
+                data["changes"] = [Adaptation(**each) for each in data.get("changes", ())]
+                self._state = self._state or AdaptationState(**data)
+        return self._state
 
-    async def count(self, tool: str, error: Exception) -> Pattern:
-        """Of a tool's patterns, only the latest are kept."""
-        first: BaseException = unwrap_single_error(error)
-        for _ in range(_MOST_CAUSES):
-            first = first.__cause__ or first
-        signature, cause = (self._signature(tool, each) for each in (error, first))
+    async def count_failure(self, tool: str, error: Exception) -> Pattern:
+        """Add a failure to its pattern. If the tool has too many patterns, drop the rarest."""
+        root: BaseException = unwrap_single_error(error)
+        for _ in range(_MAX_CAUSES):
+            root = root.__cause__ or root
+        signature, cause = (self._signature(tool, each) for each in (error, root))
         async with self._lock:
             pattern = await self._pattern(signature, classify(error).kind)
             pattern.count, pattern.last = pattern.count + 1, self._runtime.now()
             causes = Counter(pattern.causes) + Counter([cause])
-            pattern.causes = dict(causes.most_common(_MOST_CAUSES))
-            changes: list[StoreChange] = [record_of(pattern)]
-            if len(self._patterns) > _MOST_PATTERNS:
+            pattern.causes = dict(causes.most_common(_MAX_CAUSES))
+            changes: list[Change] = [record_of(pattern)]
+            if len(self._patterns) > _MAX_PATTERNS:
                 rarest = min(
                     (it for it in self._patterns.values() if it is not pattern),
                     key=lambda it: (it.count, it.last),
@@ -71,22 +71,26 @@ class Learner:
 
     async def observe(
         self,
-        era: int,
+        generation: int,
         pattern: Pattern | None,
         allowed: Collection[Remedy],
         others: list[str],
         *,
         is_refused: bool = False,
     ) -> None:
-        habits, now = await self.habits(), self._runtime.now()
-        if era != self.era:
+        """Record the outcome of a call, then apply, keep or undo a remedy if it is time to.
+
+        `pattern` is None if the call succeeded or was refused.
+        """
+        state, now = await self.state(), self._runtime.now()
+        if generation != self.generation:
             return
-        habits.note(REFUSED if is_refused else "" if pattern is None else pattern.signature)
-        news = habits.verdict(now)
-        if news is None and pattern is not None:
-            news = habits.try_something(pattern, allowed, others, now)
-        if (data := dumps(attrs.asdict(habits))) != self._written:
-            self._written = data
+        state.record_call(REFUSED if is_refused else "" if pattern is None else pattern.signature)
+        decision = state.evaluate(now)
+        if decision is None and pattern is not None:
+            decision = state.start_trial(pattern, allowed, others, now)
+        if (data := dumps(attrs.asdict(state))) != self._stored_json:
+            self._stored_json = data
             self._records.leave(
                 [
                     Record(
@@ -94,42 +98,45 @@ class Learner:
                         kinds.HABITS,
                         dumps(self._name),
                         data,
-                        None,
-                        now + kinds.HABITS.seconds_kept(),
+                        expires=now + kinds.HABITS.seconds_kept(),
                     )
                 ]
             )
-        if news is not None:
-            self.era += news.outcome != "kept"
-            await self._announce(news)
+        if decision is not None:
+            self.generation += decision.outcome != "kept"
+            await self._announce(decision)
 
     def forget(self, subject: Subject) -> None:
-        """Otherwise the next failure would store again what a purge deletes."""
+        """Drop cached data about a purged subject, or the next failure would store it again."""
         self._patterns = {
             signature: pattern
             for signature, pattern in self._patterns.items()
             if not subject.is_in_failure(signature, *pattern.causes)
         }
-        if self._habits and subject.is_in_failure(*signatures_in(attrs.asdict(self._habits))):
-            self._habits, self._written = Habits(), ""
-            self.era += 1
+        if self._state and subject.is_in_failure(*signatures_in(attrs.asdict(self._state))):
+            self._state, self._stored_json = AdaptationState(), ""
+            self.generation += 1
 
-    async def _announce(self, news: News) -> None:
-        change = news.change
-        detail = f"{change.remedy}{f' to {change.to}' if change.to else ''}; {news.reason}"
-        logger.info("%s: %s %r", self._name, news.outcome, detail)
-        path, within = current_wait_node().name, current_origin()
+    async def _announce(self, decision: Decision) -> None:
+        adaptation = decision.adaptation
+        target = f" to {adaptation.to}" if adaptation.to else ""
+        detail = f"{adaptation.remedy}{target}; {decision.reason}"
+        logger.info("%s: %s %r", self._name, decision.outcome, detail)
         self._runtime.events.emit(
-            "adaptation", path, name=self._name, outcome=news.outcome, detail=detail, within=within
+            "adaptation",
+            current_wait_node().name,
+            name=self._name,
+            outcome=decision.outcome,
+            detail=detail,
+            within=current_origin(),
         )
         async with self._lock:
-            pattern = await self._pattern(change.signature, change.kind)
-            tried, worked = pattern.remedies.get(change.remedy, (0, 0))
-            tally = Tally(tried + (news.outcome == "applied"), worked + (news.outcome == "kept"))
-            pattern.remedies[change.remedy], pattern.last = (
-                tally,
-                pattern.last or self._runtime.now(),
+            pattern = await self._pattern(adaptation.signature, adaptation.kind)
+            tried, worked = pattern.remedies.get(adaptation.remedy, (0, 0))
+            pattern.remedies[adaptation.remedy] = RemedyCounts(
+                tried + (decision.outcome == "applied"), worked + (decision.outcome == "kept")
             )
+            pattern.last = pattern.last or self._runtime.now()
             self._records.leave([record_of(pattern)])
 
     async def _pattern(self, signature: str, kind: str) -> Pattern:
@@ -165,7 +172,8 @@ def _learners(runtime: Runtime) -> dict[str, Learner]:
 
 def learner_of(runtime: Runtime, name: str) -> Learner:
     learners = runtime.service(_learners)
+    # Inserting the learner again keeps the dict in order of last use.
     learners[name] = learners.pop(name) if name in learners else Learner(runtime, name)
-    if len(learners) > _MOST_LEARNERS:
+    if len(learners) > _MAX_LEARNERS:
         del learners[next(iter(learners))]
     return learners[name]

@@ -1,4 +1,4 @@
-"""Failures that recur, and what has helped."""
+"""Counts failures by their signature, and stores the counts with the remedies that were tried."""
 
 from __future__ import annotations
 
@@ -11,23 +11,30 @@ import attrs
 from ...codec import dumps
 from ...store import Reader, Record, kinds
 from ...trace import NotFound, Source, TraceRecords, open_trace
-from .chains import Chains
+from .chains import CauseFinder
 from .signatures import signature_in
 
-_MOST_LISTED = 1000
-_RUNS_READ = 100
-_SPANS_READ = 30_000
+_MAX_STORED_PATTERNS = 1000
+_MAX_RUNS = 100
+_MAX_SPANS = 30_000
 
 
-class Tally(NamedTuple):
+class RemedyCounts(NamedTuple):
     tried: int
     worked: int
 
 
 @attrs.define
 class Pattern:
-    """`causes` counts the signatures of its first causes. `remedies` says how often `Adaptive` has
-    `tried` each, and how often it `worked`.
+    """A failure that recurs.
+
+    Attributes:
+        signature: The tool or handler and its error, without ids, numbers and quoted values.
+        kind: The kind of failure, such as "timeout".
+        count: How many times the failure has occurred.
+        last: When the failure last occurred, in seconds since 1970.
+        causes: For the signature of each root cause, how many of the failures it caused.
+        remedies: For each remedy, how often `Adaptive` has `tried` it and how often it `worked`.
     """
 
     signature: str
@@ -35,20 +42,23 @@ class Pattern:
     count: int = 0
     last: float = 0
     causes: dict[str, int] = attrs.Factory(dict)
-    remedies: dict[str, Tally] = attrs.Factory(dict)
+    remedies: dict[str, RemedyCounts] = attrs.Factory(dict)
 
 
 def record_of(pattern: Pattern) -> Record:
-    key, data = dumps(pattern.signature), dumps(attrs.asdict(pattern, recurse=False))
     return Record(
-        kinds.FAILURES, kinds.PATTERN, key, data, None, pattern.last + kinds.PATTERN.seconds_kept()
+        kinds.FAILURES,
+        kinds.PATTERN,
+        key=dumps(pattern.signature),
+        data=dumps(attrs.asdict(pattern, recurse=False)),
+        expires=pattern.last + kinds.PATTERN.seconds_kept(),
     )
 
 
 def _pattern_in(record: Record) -> Pattern:
     with kinds.reading("the failure patterns"):
         pattern = Pattern(**kinds.parse(record))
-        pattern.remedies = {name: Tally(*pair) for name, pair in pattern.remedies.items()}
+        pattern.remedies = {name: RemedyCounts(*pair) for name, pair in pattern.remedies.items()}
     return pattern
 
 
@@ -58,21 +68,28 @@ async def stored_pattern(reader: Reader, signature: str) -> Pattern | None:
 
 
 async def failure_patterns(source: Source) -> list[Pattern]:
-    """Those of `Adaptive` tools, and of the last 100 runs that failed. The commonest come first."""
+    """Return the failure patterns of `Adaptive` tools and of the last 100 failed runs.
+
+    Args:
+        source: A system, a store, or the path or URL of a store.
+
+    Returns:
+        The patterns, the most frequent first.
+    """
     async with open_trace(source) as trace:
-        return await patterns_on(trace._shelf)
+        return await read_patterns(trace._shelf)
 
 
-async def patterns_on(shelf: TraceRecords) -> list[Pattern]:
+async def read_patterns(records: TraceRecords) -> list[Pattern]:
     found: dict[str, Pattern] = {}
-    chains = Chains(shelf)
-    causes, room = defaultdict[str, Counter[str]](Counter), _SPANS_READ
-    for run in (await shelf.runs(_RUNS_READ, None, True, None))[0]:
-        if run.spans > room:
+    finder = CauseFinder(records)
+    causes, spans_left = defaultdict[str, Counter[str]](Counter), _MAX_SPANS
+    for run in (await records.runs(_MAX_RUNS, None, True, None))[0]:
+        if run.spans > spans_left:
             continue
-        room -= run.spans
+        spans_left -= run.spans
         with suppress(NotFound):
-            if chain := await chains.of_run(run.id):
+            if chain := await finder.chain_of(run.id):
                 signature, cause = signature_in(chain[0].span), chain[-1].span
                 new = Pattern(signature, cause.get("failure", "timeout"), last=run.start)
                 found.setdefault(signature, new).count += 1
@@ -80,7 +97,8 @@ async def patterns_on(shelf: TraceRecords) -> list[Pattern]:
     for signature, pattern in found.items():
         pattern.causes = dict(causes[signature].most_common())
     stored = map(
-        _pattern_in, await shelf.reader.read(kinds.FAILURES, [kinds.PATTERN], limit=_MOST_LISTED)
+        _pattern_in,
+        await records.reader.read(kinds.FAILURES, [kinds.PATTERN], limit=_MAX_STORED_PATTERNS),
     )
     found |= {pattern.signature: pattern for pattern in stored}
     return sorted(found.values(), key=lambda pattern: -pattern.count)

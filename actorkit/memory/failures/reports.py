@@ -1,14 +1,14 @@
-"""What the command line and the dashboard show of failures, as JSON."""
+"""Converts explanations and failure patterns to JSON, for the command line and the dashboard."""
 
 import attrs
 
 from ...trace import Report, TraceRecords
-from .explaining import explain
-from .patterns import patterns_on
+from .explanation import explain
+from .patterns import read_patterns
 
 
-async def why(shelf: TraceRecords, run: str) -> Report:
-    if (found := await explain(shelf, run)) is None:
+async def why(records: TraceRecords, run: str) -> Report:
+    if (found := await explain(records, run)) is None:
         return {"run": run, "chain": []}
     return attrs.asdict(found, recurse=False) | {
         "chain": [attrs.asdict(span) | {"how": how} for span, how in found.chain],
@@ -16,10 +16,10 @@ async def why(shelf: TraceRecords, run: str) -> Report:
     }
 
 
-async def patterns(shelf: TraceRecords) -> Report:
+async def patterns(records: TraceRecords) -> Report:
     rows = [
         attrs.asdict(each, recurse=False)
         | {"remedies": {name: it._asdict() for name, it in each.remedies.items()}}
-        for each in await patterns_on(shelf)
+        for each in await read_patterns(records)
     ]
     return {"patterns": rows}

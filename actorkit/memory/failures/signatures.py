@@ -1,11 +1,15 @@
-"""What failures have in common, once ids and numbers are taken out."""
+"""Computes the signature of a failure, which is equal for all occurrences of the same problem.
+
+A signature is the place of the failure and the error's text, without ids, numbers, addresses and
+quoted values.
+"""
 
 import re
 
 from ...trace import Fields
 
-_LONGEST = 200
-_PARTICULARS = re.compile(
+_MAX_LENGTH = 200
+_VARIABLE_PARTS = re.compile(
     r"""(?P<status>\b(?:HTTP(?:[ ]Error)?|status|code|error)[:=]?[ ]'?[1-5]\d\d\b)
     |(?<!\w)'[^'\n]*'|"[^"\n]*"|https?://\S+|[\w.+-]+@[\w.-]+
     |(?<![\w-])(?=[\w-]*\d)[\w-]+(?:[.,:]\d+)*|\b[a-f]{8,}\b""",
@@ -14,13 +18,13 @@ _PARTICULARS = re.compile(
 
 
 def signature_of(place: str, error: str) -> str:
-    """An error's type and an HTTP status stay, since they tell failures apart."""
-    kind, colon, text = error.partition("\n")[0][: 5 * _LONGEST].partition(": ")
-    text = _PARTICULARS.sub(lambda match: match["status"] or "#", text)
-    return f"{place}: {kind}{colon}{text}"[:_LONGEST]
+    """The error's type and an HTTP status are kept, because they distinguish problems."""
+    kind, colon, text = error.partition("\n")[0][: 5 * _MAX_LENGTH].partition(": ")
+    text = _VARIABLE_PARTS.sub(lambda match: match["status"] or "#", text)
+    return f"{place}: {kind}{colon}{text}"[:_MAX_LENGTH]
 
 
 def signature_in(span: Fields) -> str:
-    """An actor goes by its handler, since the members of a family fail alike."""
+    """The place is the handler and not the actor, because the members of a family fail alike."""
     place = span.get("name") or span["kind"]
     return signature_of(place, span.get("error") or "it did not end in time")

@@ -1,4 +1,9 @@
-"""The indexes of the scopes in use. The records are the truth, and an index follows them."""
+"""Writes notes to the store, and keeps a search index for each scope that is in use.
+
+The records are the source of truth, and an index is a cache of them. Every write gives its scope a
+new *edition*. An index that was built for another edition is rebuilt, so writes by other processes
+are noticed.
+"""
 
 from __future__ import annotations
 
@@ -16,77 +21,93 @@ from ...core import Runtime
 from ...durable import storage_of
 from ...store import Change, Pages, Record, kinds
 from ..notes import note_from, record_of
-from ..service import keeping_of
+from ..service import MemoryService
 from .index import Index
-from .ranking import Entry, Pool, Probe
-from .words import telling
+from .ranking import Candidates, IndexedNote, SearchQuery
 
 T = TypeVar("T")
 
 _LARGE = 1000
-_MOST_INDEXES = 1000
-_MOST_ROWS = 500_000
+_MAX_INDEXES = 1000
+_MAX_ROWS = 500_000
 
 
 @attrs.define
 class Edit:
-    """Changes to one scope. A note that is put without a vector loses the one that it had."""
+    """Changes to one scope, by note id. A note that is put without a vector loses its vector."""
 
-    put: dict[str, Entry] = attrs.Factory(dict)
+    put: dict[str, IndexedNote] = attrs.Factory(dict)
     vectors: dict[str, bytes] = attrs.Factory(dict)
     removed: set[str] = attrs.Factory(set)
 
 
 class Catalogue:
-    """Its callers hold the owner's lock. `model` is the name of their embedder, if any."""
+    """The search indexes of one system.
+
+    Call the methods that take an `owner` only while you hold that owner's lock. `model` is the name
+    of the caller's embedder, or an empty string if there is no embedder.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._keeping = runtime, keeping_of(runtime)
-        self._records = self._keeping.records
+        self._runtime, self._service = runtime, runtime.service(MemoryService)
+        self._records = self._service.records
         self._indexes: dict[tuple[str, str], tuple[str, Index]] = {}
 
-    async def gather(self, owner: str, model: str, probe: Probe) -> tuple[Pool, int]:
-        """With the number of notes that have no vector to compare."""
+    async def candidates(
+        self, owner: str, model: str, query: SearchQuery
+    ) -> tuple[Candidates, int]:
+        """Return the candidates, and the number of notes that have no comparable vector."""
         index = await self._index(owner, model)
-        usable = len(index.embedded) if probe.vector is None or index.fits(probe.vector) else 0
-        pool = await self.work(len(index.entries), partial(index.gather, probe))
-        return pool, len(index.rows) - usable
+        usable = (
+            len(index.embedded)
+            if query.vector is None or index.accepts_size_of(query.vector)
+            else 0
+        )
+        candidates = await self.compute(len(index.entries), partial(index.candidates, query))
+        return candidates, len(index.rows) - usable
 
-    async def twins_of(
-        self, owner: str, model: str, entries: Sequence[Entry]
-    ) -> tuple[list[list[Entry]], int]:
-        """With the number of notes."""
+    async def similar_notes(
+        self, owner: str, model: str, entries: Sequence[IndexedNote]
+    ) -> tuple[list[list[IndexedNote]], int]:
+        """Return the stored notes that resemble each entry, and the scope's number of notes."""
         index = await self._index(owner, model)
-        lookups = (index.twins_of(telling(it.terms) or it.terms) for it in entries)
-        return await self.work(_size_of(entries), lambda: list(lookups)), len(index.rows)
+        lookups = (index.similar_to(entry) for entry in entries)
+        return await self.compute(_cost_of(entries), lambda: list(lookups)), len(index.rows)
 
     async def write(
         self, owner: str, model: str, edit: Edit, commit: Callable[[list[Change]], Awaitable[None]]
     ) -> None:
-        size = 20 * len(edit.removed) + _size_of(edit.put.values())
-        changes = await self.work(size, partial(self._changes_of, owner, model, edit))
-        before, edition = await self._edition(owner), self._keeping.new_mark()
+        cost = 20 * len(edit.removed) + _cost_of(edit.put.values())
+        changes = await self.compute(cost, partial(self._changes_of, owner, model, edit))
+        before, edition = await self._edition(owner), self._service.new_version()
         changes.append(Record(kinds.MEMORY, kinds.EDITION, owner, edition))
-        await commit([*changes, *await self._keeping.touch(owner)])
-        known, index = self._indexes.pop((owner, model), (None, Index()))
+        await commit([*changes, *await self._service.extend_retention(owner)])
+        cached_edition, index = self._indexes.pop((owner, model), (None, Index()))
+        # Update the index in place if that is possible. Otherwise the next search rebuilds it.
         is_sparse = len(index.entries) > 2 * len(index.rows) + _LARGE
-        if known == before and not is_sparse and all(map(index.fits, edit.vectors.values())):
-            await self.work(size, partial(_apply, index, edit))
-            self._keep(owner, model, edition, index, has_grown=True)
+        if (
+            cached_edition == before
+            and not is_sparse
+            and all(map(index.accepts_size_of, edit.vectors.values()))
+        ):
+            await self.compute(cost, partial(_apply, index, edit))
+            self._cache(owner, model, edition, index, has_grown=True)
 
-    async def work(self, size: int, function: Callable[[], T]) -> T:
-        """In a thread, unless it is small: a thread would let virtual time run on."""
-        loop = self._runtime.loop
-        if size < _LARGE or not loop.is_real:
+    async def compute(self, cost: int, function: Callable[[], T]) -> T:
+        """Call `function`, in a thread if its estimated cost is high.
+
+        A simulation never uses a thread, because virtual time would advance while the thread works.
+        """
+        if cost < _LARGE or not self._runtime.loop.is_real:
             return function()
         return await to_thread.run_sync(function)
 
     def _changes_of(self, owner: str, model: str, edit: Edit) -> list[Change]:
+        without_vector = {*edit.removed, *edit.put} - edit.vectors.keys()
         changes: list[Change] = [
-            kinds.delete_one(owner, kinds.NOTE, id) for id in sorted(edit.removed)
+            *(kinds.delete_one(owner, kinds.NOTE, id) for id in sorted(edit.removed)),
+            *(kinds.delete_one(owner, kinds.VECTOR, id) for id in sorted(without_vector)),
         ]
-        for id in sorted({*edit.removed, *edit.put} - edit.vectors.keys()):
-            changes.append(kinds.delete_one(owner, kinds.VECTOR, id))
         for id, entry in edit.put.items():
             changes.append(record := record_of(owner, entry.note))
             if id in edit.vectors:
@@ -100,23 +121,24 @@ class Catalogue:
 
     async def _index(self, owner: str, model: str) -> Index:
         edition = await self._edition(owner)
-        known, index = self._indexes.pop((owner, model), (None, Index()))
-        if known != edition:
+        cached_edition, index = self._indexes.pop((owner, model), (None, Index()))
+        if cached_edition != edition:
             index = Index()
             for kind in (kinds.NOTE, kinds.VECTOR)[: 2 if model else 1] if edition else ():
                 async for page in Pages(self._records.session, owner, kind, list):
-                    size = sum(20 + len(each.data) // 20 for each in page)
-                    await self.work(size, partial(_load, index, model, page))
+                    cost = sum(20 + len(each.data) // 20 for each in page)
+                    await self.compute(cost, partial(_load, index, model, page))
         index.drop_expired(self._runtime.now())
-        self._keep(owner, model, edition, index, has_grown=known != edition)
+        self._cache(owner, model, edition, index, has_grown=cached_edition != edition)
         return index
 
-    def _keep(self, owner: str, model: str, edition: str, index: Index, has_grown: bool) -> None:
+    def _cache(self, owner: str, model: str, edition: str, index: Index, has_grown: bool) -> None:
+        """Cache the index, and evict the least recently used indexes if the cache is too large."""
         indexes = self._indexes
         indexes[owner, model] = edition, index
-        # Counting all rows at each search would be a fifth of the work of a thousand agents.
+        # With a thousand agents, counting the rows at every search would be a fifth of the work.
         rows = sum(len(it.entries) for _, it in indexes.values()) if has_grown and edition else 0
-        while len(indexes) > _MOST_INDEXES or (rows > _MOST_ROWS and len(indexes) > 1):
+        while len(indexes) > _MAX_INDEXES or (rows > _MAX_ROWS and len(indexes) > 1):
             rows -= len(indexes.pop(next(iter(indexes)))[1].entries)
 
 
@@ -129,7 +151,7 @@ def catalogue_for(runtime: Runtime) -> Catalogue:
     return PostgresCatalogue(runtime, link)
 
 
-def _size_of(entries: Iterable[Entry]) -> int:
+def _cost_of(entries: Iterable[IndexedNote]) -> int:
     return sum(20 + len(each.terms) // 4 for each in entries)
 
 
@@ -141,7 +163,7 @@ def vector_in(record: Record, model: str) -> bytes | None:
 def _load(index: Index, model: str, page: list[Record]) -> None:
     for record in page:
         if record.kind == kinds.NOTE:
-            index.put(Entry.of(note_from(record)))
+            index.put(IndexedNote.of(note_from(record)))
         elif (vector := vector_in(record, model)) is not None:
             index.put_vector(record.key, vector)
 

@@ -1,4 +1,4 @@
-"""The day, month or year that a query names, in English, in Chinese, or as 2026-01-31."""
+"""Finds the day, month or year that a query names, in English, in Chinese, or as 2026-01-31."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MONTHS = _MONTHS.split()
 _YEAR = r"(?P<year>(?:19|20)\d\d)"
 _MONTH = rf"(?P<month>{'|'.join(MONTHS)})"
 _DAY = r"(?P<day>[0-3]?\d)(?:st|nd|rd|th)?"
-_SPELLINGS = [
+_DATE_PATTERNS = [
     re.compile(each, re.IGNORECASE)
     for each in (
         rf"\b{_YEAR}-(?P<month>[01]\d)(?:-(?P<day>[0-3]\d))?\b",
@@ -24,9 +24,9 @@ _SPELLINGS = [
         rf"\b{_YEAR}(?:年|\b)",
     )
 ]
-# What happened is often noted a few days later; and a day differs between time zones.
-_LATER, _EARLIER = timedelta(days=7), timedelta(days=1)
-_WEIGHT_OF_A_YEAR = 0.3
+# An event is often noted a few days after it happened, and time zones can move a date by one day.
+_MARGIN_AFTER, _MARGIN_BEFORE = timedelta(days=7), timedelta(days=1)
+_YEAR_ONLY_SCORE = 0.3
 
 
 class Period(NamedTuple):
@@ -34,21 +34,21 @@ class Period(NamedTuple):
     month: int | None
     day: int | None
 
-    def fit(self, time: float) -> float:
+    def match_score(self, time: float) -> float:
         moment = datetime.fromtimestamp(time, UTC)
         if self.month is None:
-            return _WEIGHT_OF_A_YEAR * (moment.year == self.year)
+            return _YEAR_ONLY_SCORE * (moment.year == self.year)
         try:
             start = datetime(self.year or moment.year, self.month, self.day or 1, tzinfo=UTC)
         except ValueError:
             return 0
         end = start + timedelta(days=1 if self.day else 31)
-        return float(start - _EARLIER <= moment < end + _LATER)
+        return float(start - _MARGIN_BEFORE <= moment < end + _MARGIN_AFTER)
 
 
 def period_in(query: str) -> Period | None:
-    for spelling in _SPELLINGS:
-        if match := spelling.search(query):
+    for pattern in _DATE_PATTERNS:
+        if match := pattern.search(query):
             parts = (match.groupdict().get(name) for name in Period._fields)
             return Period(*(_number(part) if part else None for part in parts))
     return None

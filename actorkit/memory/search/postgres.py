@@ -1,4 +1,8 @@
-"""The same catalogue in PostgreSQL: full-text search and pgvector gather the candidates."""
+"""The `Catalogue` for PostgreSQL, which gathers candidates by full-text search and pgvector.
+
+The tables `notes` and `vectors` are derived from the records. A write only marks a row of `notes`
+as out of date, and the next search of that scope updates the row.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +11,29 @@ import struct
 from base64 import b64decode
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
 from ...codec import dumps
 from ...core import Runtime
 from ...store import VECTORS, Record, index_form, kinds
-from ..notes import note_from
+from ..notes import Kind, note_from
 from .catalogue import Catalogue
-from .ranking import REACH, Entry, Pool, Probe, rarity
-from .words import telling
+from .ranking import NEIGHBOURS_PER_SIDE, Candidates, IndexedNote, SearchQuery, inverse_frequency
+from .words import without_stop_words
 
 if TYPE_CHECKING:
+    from asyncpg import Record as Row
+
     from ...store import Connection, PostgresConnections
 
-_AT_ONCE = 500
-_TWINS, _TERMS_OF_A_TWIN = 8, 32
+_BATCH_SIZE = 500
+_MAX_SIMILAR, _MAX_SIMILAR_TERMS = 8, 32
+# In these conditions, $1 is the owner, $2 the current time, $3 the kinds and $4 the tags.
 _LIVE = "notes.owner = $1 AND (notes.expires IS NULL OR notes.expires > $2)"
 _ADMITTED = f"{_LIVE} AND (cardinality($3::text[]) = 0 OR kind = ANY($3)) AND tags @> $4::text[]"
-_SIDE = f"""(SELECT key FROM notes WHERE {_LIVE} AND source = it.source AND key {{}} it.key
-    ORDER BY key {{}} LIMIT {REACH})"""
+_ONE_SIDE = f"""(SELECT key FROM notes WHERE {_LIVE} AND source = it.source AND key {{}} it.key
+    ORDER BY key {{}} LIMIT {NEIGHBOURS_PER_SIDE})"""
 
 
 class PostgresCatalogue(Catalogue):
@@ -33,65 +41,80 @@ class PostgresCatalogue(Catalogue):
         super().__init__(runtime)
         self._link, self._fetch = link, link.fetch
         self._pgvector = ""
-        """The quoted name of the extension's schema, once the table of vectors exists."""
+        """The quoted name of pgvector's schema. It is empty until the table `vectors` exists."""
 
-    async def gather(self, owner: str, model: str, probe: Probe) -> tuple[Pool, int]:
-        await self._catch_up(owner := index_form(owner))
+    async def candidates(
+        self, owner: str, model: str, query: SearchQuery
+    ) -> tuple[Candidates, int]:
+        await self._update_terms(owner := index_form(owner))
         live = owner, self._runtime.now()
-        admitted = *live, list(probe.kinds), list(map(dumps, probe.tags))
+        admitted = *live, list(query.kinds), list(map(dumps, query.tags))
         [(size, length)] = await self._fetch(
             f"SELECT count(*), sum(length) FROM notes WHERE {_LIVE}", *live
         )
-        pool, usable = Pool(size=size, length=length or 0), size
+        candidates, usable = Candidates(size=size, length=length or 0), size
         counts = await self._fetch(
             f"SELECT (SELECT count(*) FROM notes WHERE {_LIVE} AND terms @@ term::tsquery)"
             " FROM unnest($3::text[]) AS term",
-            *(*live, _quoted(probe.terms)),
+            *(*live, _quoted(query.terms)),
         )
-        pool.frequencies.update({term: it[0] for term, it in zip(probe.terms, counts, strict=True)})
-        weights = [rarity(pool.frequencies[term], size) for term in probe.terms]
-        rankings = [await self._by_words(admitted, probe.terms, weights, probe.candidates)]
-        like = "" if probe.vector is None else _as_text(probe.vector)
-        if like:
-            await self._catch_up_with_vectors(owner)
+        candidates.frequencies.update(
+            {term: it[0] for term, it in zip(query.terms, counts, strict=True)}
+        )
+        weights = [inverse_frequency(candidates.frequencies[term], size) for term in query.terms]
+        rankings = [
+            await self._top_ids_by_words(admitted, query.terms, weights, query.candidate_count)
+        ]
+        vector_text = "" if query.vector is None else _as_text(query.vector)
+        if vector_text:
+            await self._update_vectors(owner)
             comparable, distance = self._vector_clauses()
             sql = f"SELECT key {comparable} ORDER BY {distance} LIMIT $7"
             rankings.append(
-                [it[0] for it in await self._fetch(sql, *admitted, model, like, probe.candidates)]
+                [
+                    it[0]
+                    for it in await self._fetch(
+                        sql, *admitted, model, vector_text, query.candidate_count
+                    )
+                ]
             )
             sql = f"SELECT count(*) {comparable}"
-            [(usable,)] = await self._fetch(sql, *live, [], [], model, like)
+            [(usable,)] = await self._fetch(sql, *live, [], [], model, vector_text)
         near = await self._neighbours(live, [id for ids in rankings for id in ids])
-        leading = {
-            it for ids in rankings for id in ids[: probe.candidates // 5] for it in near.get(id, ())
+        neighbours_of_best = {
+            it
+            for ids in rankings
+            for id in ids[: query.candidate_count // 5]
+            for it in near.get(id, ())
         }
-        near |= await self._neighbours(live, [*leading - near.keys()])
-        pool.entries = await self._entries(
+        near |= await self._neighbours(live, [*neighbours_of_best - near.keys()])
+        known = candidates.entries = await self._entries(
             owner, {*near, *(it for ids in near.values() for it in ids)}
         )
-        known = pool.entries
-        pool.neighbours = {
+        candidates.neighbours = {
             id: [it for it in ids if it in known]
             for id, ids in near.items()
-            if id in known and probe.admits(known[id].note)
+            if id in known and query.admits(known[id].note)
         }
-        if like:
+        if vector_text:
             sql = f"SELECT key, -({distance}) {comparable} AND key = ANY($7)"
-            pool.similarities = dict(
-                await self._fetch(sql, *live, [], [], model, like, list(known))
+            candidates.similarities = dict(
+                await self._fetch(sql, *live, [], [], model, vector_text, list(known))
             )
-        return pool, size - usable
+        return candidates, size - usable
 
-    async def twins_of(
-        self, owner: str, model: str, entries: Sequence[Entry]
-    ) -> tuple[list[list[Entry]], int]:
-        await self._catch_up(owner := index_form(owner))
+    async def similar_notes(
+        self, owner: str, model: str, entries: Sequence[IndexedNote]
+    ) -> tuple[list[list[IndexedNote]], int]:
+        await self._update_terms(owner := index_form(owner))
         live, found = (owner, self._runtime.now()), []
         [(size,)] = await self._fetch(f"SELECT count(*) FROM notes WHERE {_LIVE}", *live)
         for entry in entries:
-            terms = list(dict.fromkeys(telling(entry.terms) or entry.terms))[:_TERMS_OF_A_TWIN]
+            terms = list(dict.fromkeys(without_stop_words(entry.terms) or entry.terms))[
+                :_MAX_SIMILAR_TERMS
+            ]
             found.append(
-                await self._by_words((*live, [], []), terms, [1] * len(terms), _TWINS)
+                await self._top_ids_by_words((*live, [], []), terms, [1] * len(terms), _MAX_SIMILAR)
                 if size
                 else []
             )
@@ -99,16 +122,20 @@ class PostgresCatalogue(Catalogue):
         return [[known[id] for id in ids if id in known] for ids in found], size
 
     def _vector_clauses(self) -> tuple[str, str]:
-        """The SQL for the notes whose vectors can be compared with `$6`, and for their distance."""
+        """Return SQL that selects the vectors comparable with `$6`, and SQL for their distance."""
         pgvector = self._pgvector
-        query = f"$6::text::{pgvector}.halfvec"
+        target = f"$6::text::{pgvector}.halfvec"
         comparable = f"""FROM vectors JOIN notes USING (owner, key)
             WHERE {_ADMITTED} AND model = $5 AND is_embedded
-            AND {pgvector}.vector_dims(embedding) = (SELECT {pgvector}.vector_dims({query}))"""
-        return comparable, f"embedding OPERATOR({pgvector}.<#>) (SELECT {query})"
+            AND {pgvector}.vector_dims(embedding) = (SELECT {pgvector}.vector_dims({target}))"""
+        return comparable, f"embedding OPERATOR({pgvector}.<#>) (SELECT {target})"
 
-    async def _by_words(
-        self, admitted: Sequence[Any], terms: list[str], weights: Sequence[float], limit: int
+    async def _top_ids_by_words(
+        self,
+        admitted: tuple[str, float, list[Kind], list[str]],
+        terms: list[str],
+        weights: Sequence[float],
+        limit: int,
     ) -> list[str]:
         rows = await self._fetch(
             "SELECT key FROM unnest($5::text[], $6::float8[]) AS asked (term, weight)"
@@ -119,56 +146,61 @@ class PostgresCatalogue(Catalogue):
         return [row[0] for row in rows]
 
     async def _neighbours(self, live: tuple[str, float], ids: list[str]) -> dict[str, list[str]]:
-        sides = f"{_SIDE.format('<', 'DESC')} UNION ALL {_SIDE.format('>', '')}"
+        # The neighbours before each note, and then the neighbours after it.
+        sides = f"{_ONE_SIDE.format('<', 'DESC')} UNION ALL {_ONE_SIDE.format('>', '')}"
         sql = f"SELECT key, ARRAY({sides}) FROM notes AS it WHERE owner = $1 AND key = ANY($3)"
         return dict(await self._fetch(sql, *live, ids))
 
-    async def _entries(self, owner: str, ids: set[str]) -> dict[str, Entry]:
+    async def _entries(self, owner: str, ids: set[str]) -> dict[str, IndexedNote]:
         sql = "SELECT * FROM records WHERE owner = $1 AND kind = $2 AND key = ANY($3)"
         rows = await self._fetch(sql, owner, kinds.NOTE, list(ids))
-        return await self.work(20 * len(rows), partial(_entries_in, rows))
+        return await self.compute(20 * len(rows), partial(_entries_in, rows))
 
-    async def _behind(self, owner: str, kind: str, test: str) -> list[Any]:
+    async def _outdated_rows(self, owner: str, kind: str, condition: str) -> list[Row]:
         return await self._fetch(
             f"SELECT records.*, notes.key AS id, revision FROM notes LEFT JOIN records"
             " ON (records.owner, records.kind, records.key) = (notes.owner, $2, notes.key)"
-            f" WHERE notes.owner = $1 AND {test} LIMIT {_AT_ONCE}",
+            f" WHERE notes.owner = $1 AND {condition} LIMIT {_BATCH_SIZE}",
             *(owner, kind),
         )
 
-    async def _catch_up(self, owner: str) -> None:
+    async def _update_terms(self, owner: str) -> None:
         sql = """UPDATE notes SET terms = array_to_tsvector($4), length = $5, kind = $6, tags = $7,
             source = $8, expires = $9 WHERE owner = $1 AND key = $2 AND revision = $3"""
-        while rows := await self._behind(owner, kinds.NOTE, "terms IS NULL AND data IS NOT NULL"):
-            entries, values = await self.work(20 * len(rows), partial(_entries_in, rows)), []
+        while rows := await self._outdated_rows(
+            owner, kinds.NOTE, "terms IS NULL AND data IS NOT NULL"
+        ):
+            entries, values = await self.compute(20 * len(rows), partial(_entries_in, rows)), []
             for row in rows:
                 note, terms, length = entries[row["id"]]
                 source = dumps(note.source) if note.kind == "note" and note.source else None
-                own = (
-                    list(set(terms)),
-                    length,
-                    note.kind,
-                    list(map(dumps, note.tags)),
-                    source and index_form(source),
-                    note.expires,
+                values.append(
+                    (
+                        *(owner, note.id, row["revision"]),
+                        list(set(terms)),
+                        length,
+                        note.kind,
+                        list(map(dumps, note.tags)),
+                        source and index_form(source),
+                        note.expires,
+                    )
                 )
-                values.append((owner, note.id, row["revision"], *own))
-            await self._link.run(partial(_for_each, sql, values))
+            await self._link.run(partial(_execute_many, sql, values))
 
-    async def _catch_up_with_vectors(self, owner: str) -> None:
+    async def _update_vectors(self, owner: str) -> None:
         self._pgvector = self._pgvector or await self._link.run(_create_vector_table)
         sql = f"""WITH caught AS (
             UPDATE notes SET is_embedded = true
                 WHERE owner = $1 AND key = $2 AND revision = $3 RETURNING 1
         ) INSERT INTO vectors SELECT $1, $2, $4, $5::text::{self._pgvector}.halfvec FROM caught
             ON CONFLICT (owner, key) DO UPDATE SET model = $4, embedding = excluded.embedding"""
-        while rows := await self._behind(owner, kinds.VECTOR, "NOT is_embedded"):
-            values = await self.work(20 * len(rows), partial(_vectors_in, owner, rows))
-            await self._link.run(partial(_for_each, sql, values))
+        while rows := await self._outdated_rows(owner, kinds.VECTOR, "NOT is_embedded"):
+            values = await self.compute(20 * len(rows), partial(_vector_rows, owner, rows))
+            await self._link.run(partial(_execute_many, sql, values))
 
 
 async def _create_vector_table(connection: Connection) -> str:
-    """Returns the schema of pgvector, which hosting services install in various places."""
+    """Return pgvector's schema, which differs between hosting services."""
     find = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'vector'"
     async with connection.transaction():
         await connection.execute("SELECT pg_advisory_xact_lock(hashtext('actorkit vectors'))")
@@ -179,21 +211,23 @@ async def _create_vector_table(connection: Connection) -> str:
     return pgvector
 
 
-async def _for_each(sql: str, values: list[Any], connection: Any) -> None:
-    await connection.executemany(sql, sorted(values, key=lambda each: each[1]))
+async def _execute_many(
+    sql: str, values: Sequence[Sequence[object]], connection: Connection
+) -> None:
+    # A fixed order of keys keeps two processes from deadlocking on the same rows.
+    await connection.executemany(sql, sorted(values, key=itemgetter(1)))
 
 
-def _entries_in(rows: list[Any]) -> dict[str, Entry]:
-    return {row["key"]: Entry.of(note_from(Record(*row[:6]))) for row in rows}
+def _entries_in(rows: list[Row]) -> dict[str, IndexedNote]:
+    return {row["key"]: IndexedNote.of(note_from(Record(*row[:6]))) for row in rows}
 
 
-def _vectors_in(owner: str, rows: list[Any]) -> list[Any]:
-    """A note without a vector gets one of no model, so that it is not looked at again."""
+def _vector_rows(owner: str, rows: list[Row]) -> list[tuple[str, str, int, str, str]]:
+    """A note without a vector gets a dummy vector with no model, so that it is not read again."""
     stored = (json.loads(row["data"]) if row["data"] else ("", "AAA=") for row in rows)
-    pairs = zip(rows, stored, strict=True)
     return [
         (owner, it["id"], it["revision"], model, _as_text(b64decode(text)))
-        for it, (model, text) in pairs
+        for it, (model, text) in zip(rows, stored, strict=True)
     ]
 
 
@@ -202,5 +236,5 @@ def _as_text(vector: bytes) -> str:
 
 
 def _quoted(terms: list[str]) -> list[str]:
-    """A term has only letters and digits."""
+    """No escaping is needed, because a term contains only letters and digits."""
     return [f"'{term}'" for term in terms]

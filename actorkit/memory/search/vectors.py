@@ -1,4 +1,7 @@
-"""Embeddings: as they are stored, and as a matrix."""
+"""Packs embeddings for the store, and computes similarities with numpy.
+
+Import this module only when there is an embedder, because numpy is optional.
+"""
 
 from __future__ import annotations
 
@@ -11,20 +14,21 @@ with needs_extra("embeddings", "an embedder"):
 
 Scores = numpy.typing.NDArray[numpy.float32]
 
-_STORED = "<f2"
-_ABSENT = -2
+_STORED_TYPE = "<f2"
+_NO_VECTOR = -2  # Below every cosine similarity.
 
 
-def packed(vectors: Sequence[Sequence[float]]) -> list[bytes]:
+def pack_vectors(vectors: Sequence[Sequence[float]]) -> list[bytes]:
+    """Scale each vector to length 1, so that a dot product is the cosine similarity."""
     matrix = numpy.asarray(vectors, numpy.float32)
     if matrix.ndim != 2 or not (lengths := numpy.linalg.norm(matrix, axis=1, keepdims=True)).all():
         raise ValueError("embeddings are lists of numbers, of one length, and not all zero")
     if not numpy.isfinite(lengths).all():
         raise ValueError("an embedding holds something that is not a number")
-    return [row.tobytes() for row in (matrix / lengths).astype(_STORED)]
+    return [row.tobytes() for row in (matrix / lengths).astype(_STORED_TYPE)]
 
 
-class Matrix:
+class VectorMatrix:
     def __init__(self, first: bytes) -> None:
         self.size = len(first)
         self._rows = numpy.zeros((0, self.size // 2), numpy.float32)
@@ -37,22 +41,25 @@ class Matrix:
             self._present = numpy.pad(self._present, (0, more))
         self._present[row] = vector is not None
         if vector is not None:
-            self._rows[row] = numpy.frombuffer(vector, _STORED)
+            self._rows[row] = numpy.frombuffer(vector, _STORED_TYPE)
 
     def scores(self, vector: bytes, count: int) -> Scores:
-        """For the first `count` rows."""
-        self.put(count, None)
-        scores = self._rows[:count] @ numpy.frombuffer(vector, _STORED).astype(numpy.float32)
-        scores[~self._present[:count]] = _ABSENT
+        """Return the similarity of `vector` to each of the first `count` rows."""
+        self.put(count, None)  # Grow the matrix to at least `count` rows.
+        scores = self._rows[:count] @ numpy.frombuffer(vector, _STORED_TYPE).astype(numpy.float32)
+        scores[~self._present[:count]] = _NO_VECTOR
         return scores
 
 
-def highest(scores: Scores, count: int, filters: Iterable[Sequence[Sequence[int]]]) -> list[int]:
-    """A row must be in one of the lists of each filter."""
+def top_rows(scores: Scores, count: int, filters: Iterable[Sequence[Sequence[int]]]) -> list[int]:
+    """Return up to `count` rows, the top_rows score first.
+
+    Each filter is a group of lists of rows. To pass a filter, a row must be in one of its lists.
+    """
     for lists in filters:
-        kept = numpy.full_like(scores, _ABSENT)
+        kept = numpy.full_like(scores, _NO_VECTOR)
         for rows in map(numpy.asarray, filter(len, lists)):
             kept[rows] = scores[rows]
         scores = kept
     top = numpy.argpartition(scores, -min(count, len(scores)))[-count:]
-    return [row for row in top[numpy.argsort(-scores[top])].tolist() if scores[row] > _ABSENT]
+    return [row for row in top[numpy.argsort(-scores[top])].tolist() if scores[row] > _NO_VECTOR]

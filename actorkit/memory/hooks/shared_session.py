@@ -1,3 +1,5 @@
+"""`SharedSession`, which lets the agents of one session see each other's prompts and answers."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable
@@ -8,18 +10,25 @@ from supervisors.utils import check_count
 from ...agents import Action, Aid, built_in, rendered, shortened
 from ..scopes import calling_actor
 from ..sessions import Session
-from .data import block_of, line_of
+from .prompt_data import data_block, json_line
 
 if TYPE_CHECKING:
     from ...agents import Agent, AgentRun, Call, Result
 
-_SHORT = 300
-_LONGEST_TURN = 50_000
+_SHORT_LENGTH = 300
+_MAX_TURN_LENGTH = 50_000
 
 
 class SharedSession(Aid):
-    """Adds each prompt and answer to the message's `Session`, and shows the model the turns that
-    it has not seen, within `tokens`. With `values`, it gets tools to read and write those.
+    """Shares an agent's conversation through the `Session` of its message.
+
+    Before each run, the model is shown the session's turns that it has not seen. The run's prompt
+    and answer are added to the session. For a message without a session, nothing happens.
+
+    Args:
+        tokens: The largest size of the message that holds the earlier turns.
+        values: Whether the model gets the tools `read_shared` and `write_shared`, for the
+            session's values.
     """
 
     def __init__(self, *, tokens: int = 1500, values: bool = False) -> None:
@@ -30,33 +39,36 @@ class SharedSession(Aid):
         return [built_in(each, "tool") for each in (_read_shared, _write_shared) if self._values]
 
     async def _before(self, run: AgentRun, prompt: str) -> str | None:
-        if (session := _session()) is None:
+        if (session := _current_session()) is None:
             return None
         turns = await session.turns()
         turn = (
             "user" if run.agent._actorkit_boss is None else "task",
-            shortened(prompt, _LONGEST_TURN),
+            shortened(prompt, _MAX_TURN_LENGTH),
         )
-        if not (turns and (turns[-1].role, turns[-1].text) == turn):  # Or it is being tried again.
+        # A run that is retried finds its prompt already in the session.
+        if not (turns and (turns[-1].role, turns[-1].text) == turn):
             await session.add_turn(*turn)
             await session.advance()
-        seen = {shortened(each.text, _LONGEST_TURN) for each in run.context.shown} | {prompt}
-        choices = (
+        seen = {shortened(each.text, _MAX_TURN_LENGTH) for each in run.context.shown} | {prompt}
+        items = (
             [
-                line_of(role=it.role, agent=it.agent, text=text)
-                for text in (it.text, shortened(it.text, _SHORT))
+                json_line(role=it.role, agent=it.agent, text=text)
+                for text in (it.text, shortened(it.text, _SHORT_LENGTH))
             ]
             for it in reversed(turns)
             if it.text not in seen
         )
-        return block_of(run.context, "Earlier in this session.", choices, self._tokens, turned=True)
+        return data_block(
+            run.context, "Earlier in this session.", items, self._tokens, reverse=True
+        )
 
-    async def _after(self, result: Result[Any]) -> None:
-        if (session := _session()) is not None and result.text:
-            await session.add_turn("assistant", shortened(result.text, _LONGEST_TURN))
+    async def _after(self, result: Result[object]) -> None:
+        if (session := _current_session()) is not None and result.text:
+            await session.add_turn("assistant", shortened(result.text, _MAX_TURN_LENGTH))
 
 
-def _session() -> Session | None:
+def _current_session() -> Session | None:
     caller = calling_actor()
     return None if caller is None or caller.session is None else Session.current()
 

@@ -1,3 +1,5 @@
+"""`why`, which explains a failed run: its chain of causes, its other errors, and remedies."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -6,11 +8,11 @@ from typing import NamedTuple
 import attrs
 
 from ...trace import Fields, Source, Span, TraceRecords, open_trace
-from .chains import Chains, has_failed
+from .chains import CauseFinder, has_failed
 from .patterns import stored_pattern
 from .signatures import signature_in
 
-_MOST_SYMPTOMS = 50
+_MAX_SYMPTOMS = 50
 _REMEDIES = {
     "timeout": (
         "Give it a longer timeout, if it is slow but ends.",
@@ -36,7 +38,7 @@ _REMEDIES = {
 }
 
 
-class Step(NamedTuple):
+class ChainLink(NamedTuple):
     span: Span
     how: str
 
@@ -49,13 +51,21 @@ class Symptom(NamedTuple):
 
 @attrs.frozen
 class Explanation:
-    """`chain` leads from the failure to its `cause`: each link is a `span`, and `how` it bears on
-    the one before. `symptoms` groups the run's errors: each has a `signature`, how many `times` it
-    came, and whether it `follows` from the cause. Remedies that have worked before come first.
+    """Why a run failed, as `why` returns it.
+
+    Attributes:
+        run: The id of the run.
+        chain: The links from the failure to its root cause. Each link has a `span`, and a text
+            `how` that says how the span affected the previous link.
+        kind: The kind of the root cause, such as "timeout" or "deadlock".
+        signature: The root cause's error, without ids, numbers and quoted values.
+        symptoms: The run's errors, in groups. Each group has a `signature`, the number of `times`
+            that it occurred, and whether it `follows` from the root cause.
+        remedies: Advice. Remedies that have worked before come first.
     """
 
     run: str
-    chain: tuple[Step, ...]
+    chain: tuple[ChainLink, ...]
     kind: str
     signature: str
     symptoms: tuple[Symptom, ...]
@@ -63,35 +73,44 @@ class Explanation:
 
     @property
     def cause(self) -> Span:
+        """The span of the root cause, which is the last link of `chain`."""
         return self.chain[-1].span
 
 
 async def why(source: Source, run: str) -> Explanation | None:
-    """Why a run failed, or has not ended. None if it went well."""
+    """Explain why a run failed, or why it has not ended.
+
+    Args:
+        source: A system, a store, or the path or URL of a store.
+        run: The id of a run in the trace.
+
+    Returns:
+        The explanation, or None if the run succeeded.
+
+    Raises:
+        LookupError: The trace has no such run.
+    """
     async with open_trace(source) as trace:
         return await explain(trace._shelf, run)
 
 
-async def explain(shelf: TraceRecords, run: str) -> Explanation | None:
-    chains = Chains(shelf)
-    if not (chain := await chains.of_run(run)):
+async def explain(records: TraceRecords, run: str) -> Explanation | None:
+    finder = CauseFinder(records)
+    if not (chain := await finder.chain_of(run)):
         return None
     cause, linked = chain[-1].span, {signature_in(link.span) for link in chain}
-    kind = _kind_of(cause, is_slow=chain[-1].until is not None)
-    counts = Counter(signature_in(it) for it in await chains.spans_of(run) if has_failed(it))
-    symptoms = (
-        Symptom(it, count, it in linked) for it, count in counts.most_common(_MOST_SYMPTOMS)
-    )
-    known = await stored_pattern(shelf.reader, signature_in(cause))
-    tried = {} if known is None else known.remedies
+    kind = _kind_of(cause, is_slow=chain[-1].deadline is not None)
+    counts = Counter(signature_in(it) for it in await finder.spans_of(run) if has_failed(it))
+    symptoms = (Symptom(it, count, it in linked) for it, count in counts.most_common(_MAX_SYMPTOMS))
+    known = await stored_pattern(records.reader, signature_in(cause))
     proven = [
         f"{name} has helped {it.worked} of {it.tried} times."
-        for name, it in tried.items()
+        for name, it in (known.remedies.items() if known else ())
         if it.worked
     ]
     return Explanation(
         run,
-        tuple(Step(shelf.public(link.span), link.how) for link in chain),
+        tuple(ChainLink(records.public(link.span), link.how) for link in chain),
         kind,
         signature_in(cause),
         tuple(symptoms),

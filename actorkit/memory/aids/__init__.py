@@ -1,1 +1,0 @@
-"""What goes into an agent's `memory`."""
