@@ -1,10 +1,10 @@
-"""Work that nobody watches: jobs on a schedule, heartbeats and leases."""
+"""Unattended work: jobs that run on a schedule, heartbeats that run checks, and leases."""
 
 from .heartbeat import Heartbeat, Liveness, start_heartbeat
+from .heartbeat_state import Check, Finding
 from .job import Job, start_job
 from .lease import Lease, LeaseLost, hold_lease
-from .receipt import Firing, Receipt
-from .routine import Check, Finding
+from .receipts import Firing, Receipt
 from .times import Cron, Every, QuietHours
 
 __all__ = [

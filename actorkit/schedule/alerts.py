@@ -1,9 +1,9 @@
-"""Bringing a heartbeat's urgent findings to its actor, in a task of their own."""
+"""Delivers a heartbeat's urgent findings to its actor, in a separate task so that beats go on."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,40 +14,44 @@ from supervisors.utils import Watchable
 from ..base import ActorStopped, StoreError
 from ..core import LOCAL_ROUTE, Inbox, Ref, logger, summary
 from ..durable import SystemRecords
-from .routine import Finding, Memory, Routine
-from .times import moment_of
+from .heartbeat_state import Finding, HeartbeatConfig, HeartbeatState
+from .times import utc_datetime
 
 _PRIORITY = 1000
-_LOOK_FOR_THE_END_OF_QUIET = 60
+_QUIET_HOURS_POLL_INTERVAL = 60
 
 
-class Alerts(Watchable):
+class AlertSender(Watchable):
     """An alert is stored before it is sent, and kept until its handler has returned."""
 
-    def __init__(self, records: SystemRecords, routine: Routine, memory: Memory) -> None:
+    def __init__(
+        self, records: SystemRecords, config: HeartbeatConfig, state: HeartbeatState
+    ) -> None:
         super().__init__()
-        self._records, self._routine, self._memory = records, routine, memory
+        self._records, self._config, self._state = records, config, state
 
     def hold(self, name: str, finding: Finding) -> None:
-        if self._routine.alert is not None:
-            self._memory.held[name] = {"finding": attrs.asdict(finding), "id": self._new_id()}
+        if self._config.alert is not None:
+            self._state.held[name] = {"finding": attrs.asdict(finding), "id": self._new_id()}
 
     async def run(self) -> None:
-        """It looks again after each beat, which is also when a failed alert is repeated."""
-        routine, records, held = self._routine, self._records, self._memory.held
+        """Deliver the held alerts. Each beat wakes this task, which then retries failed alerts."""
+        config, records, held = self._config, self._records, self._state.held
         failed: set[str] = set()
-        while routine.alert is not None:
-            is_quiet = routine.quiet is not None and moment_of(records.now()) in routine.quiet
-            due = (name for name in held if name in routine.critical or not is_quiet)
+        while config.alert is not None:
+            is_quiet = config.quiet is not None and utc_datetime(records.now()) in config.quiet
+            due = (name for name in held if name in config.critical or not is_quiet)
             if (name := next((name for name in due if name not in failed), None)) is None:
-                wait = _LOOK_FOR_THE_END_OF_QUIET if held and is_quiet else math.inf
+                wait = _QUIET_HOURS_POLL_INTERVAL if held and is_quiet else math.inf
                 await records.sleep_until(records.now() + wait, self)
                 failed.clear()
-            elif not await self._deliver(name, *routine.alert):
+            elif not await self._deliver(name, *config.alert):
                 failed.add(name)
 
-    async def _deliver(self, name: str, ref: Ref[Any], method: Callable[..., Any]) -> bool:
-        held, path = self._memory.held, self._routine.path
+    async def _deliver(
+        self, name: str, ref: Ref[Any], method: Callable[..., Awaitable[object]]
+    ) -> bool:
+        held, path = self._state.held, self._config.path
         alert = held[name]
         await self._save()
         try:
@@ -65,15 +69,19 @@ class Alerts(Watchable):
         return True
 
     async def _save(self) -> None:
-        with suppress(StoreError):  # The alert may be about that very disk.
-            await self._records.commit([self._memory.record(self._routine.path)])
+        with suppress(
+            StoreError
+        ):  # The alert may be about the store's own disk, so send it anyway.
+            await self._records.commit([self._state.record(self._config.path)])
 
     def _new_id(self) -> str:
         return f"alert-{self._records.runtime.random.getrandbits(96):024x}"
 
 
-async def _interrupt_with(ref: Ref[Any], method: Callable[..., Any], finding: Finding) -> None:
-    """The alert is queued first, so that no other message gets in between."""
+async def _interrupt_with(
+    ref: Ref[Any], method: Callable[..., Awaitable[object]], finding: Finding
+) -> None:
+    """Queue the alert before interrupting, so that the actor takes no other message first."""
     if ref._route is not LOCAL_ROUTE:
         # A remote mailbox cannot be rearranged, so the interrupt has to come first.
         if ref._is_placed():
@@ -81,17 +89,17 @@ async def _interrupt_with(ref: Ref[Any], method: Callable[..., Any], finding: Fi
         return await ref.tell(method, finding)
     inbox = await ref._reach(patience=0)
     if len(inbox.mailbox) >= inbox.mailbox.capacity:
-        _make_way(inbox, method)
+        _interrupt_if_busy(inbox, method)
     await ref.tell(method, finding)
     if any(
         message.options.message_id == ref._options.message_id for message in inbox.mailbox.queued()
     ):
-        _make_way(inbox, method)
-    await ref.ask(method, finding)  # By its id, this is the same message.
+        _interrupt_if_busy(inbox, method)
+    await ref.ask(method, finding)  # It has the same id, so this only waits for the reply.
 
 
-def _make_way(inbox: Inbox, method: object) -> None:
-    """Unless a pool has a worker to spare, or the turn is about another alert."""
+def _interrupt_if_busy(inbox: Inbox, method: object) -> None:
+    """Interrupt a turn, unless a worker of the pool is idle or the turn handles another alert."""
     messages = [turn_loop.message for turn_loop in inbox.turn_loops]
     if all(messages) and (first := messages[0]) and first.handler is not inbox.handlers.get(method):
         inbox.turn_loops[0].interrupt()

@@ -1,10 +1,12 @@
+"""`start_heartbeat` and `Heartbeat`, the public interface to periodic health checks."""
+
 from __future__ import annotations
 
 import urllib.request
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
@@ -13,21 +15,28 @@ import attrs
 from supervisors.utils import check_count, check_seconds
 
 from ..actors import Child, Parent
-from ..core import Ref, runtime_of
+from ..core import Ref
 from ..durable import records_of
-from .beating import Beats
-from .job import Job, path_under
-from .plan import as_check, check_target
-from .routine import Check, Finding, Routine
-from .singleton import start_alone
-from .times import QuietHours, check_span, moment_of
+from .heartbeat_loop import HeartbeatLoop
+from .heartbeat_state import Check, Finding, HeartbeatConfig
+from .job import Job
+from .job_config import check_as_tool, check_target
+from .singleton import locate_child, start_singleton
+from .times import QuietHours, check_finite_seconds, utc_datetime
 
 A = TypeVar("A")
 
 
 @attrs.frozen
 class Liveness:
-    """`unknown` before the first beat, after a stop, and once two beats are overdue."""
+    """The health that a heartbeat reports.
+
+    Attributes:
+        state: "healthy" if the critical checks passed in the last beat and the store could be
+            written. "unknown" before the first beat, after a stop, and once two beats are overdue.
+        last_beat: When the last beat began, or None if there has been no beat.
+        findings: The finding of each check whose last run found a problem.
+    """
 
     state: Literal["healthy", "unhealthy", "unknown"]
     last_beat: datetime | None
@@ -48,14 +57,33 @@ async def start_heartbeat(
     stagger: float = 0,
     timeout: float = 30,
 ) -> Heartbeat:
-    """On each beat run the critical checks, and the `per_beat` others that ran longest ago.
+    """Run checks at regular intervals, log their findings, and alert an actor of urgent findings.
 
-    An urgent finding interrupts the actor of `alert`, and is told to its handler; the rest are
-    logged. Each beat also moves on one failure of `jobs`, and, if healthy, fetches the URL `ping`.
+    Args:
+        parent: The system, supervisor or actor that supervises the heartbeat.
+        checks: The checks. Every critical check runs on every beat.
+        name: The name of the heartbeat under `parent`.
+        every: The number of seconds between beats.
+        per_beat: How many of the other checks run on each beat. The checks that have waited
+            longest are chosen.
+        alert: An actor and one of its handlers. An urgent finding interrupts the actor's turn, and
+            is sent to the handler.
+        quiet: Hours during which only critical checks alert. Other alerts wait until the end.
+        jobs: Each beat takes one slot that one of these jobs has given up. The slot is retried
+            once. If that fails or is not safe, the slot becomes an urgent finding.
+        ping: A URL that is fetched after each healthy beat, for an uptime service.
+        stagger: Delays the first beat by up to this many seconds, depending on the path.
+        timeout: The time limit, in seconds, for each check and for the ping.
+
+    Returns:
+        The running heartbeat.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid.
     """
-    path, branch = path_under(parent, name)
-    check_span(f"{path}: every", every)
-    check_span(f"{path}: stagger", stagger, zero=True)
+    path, runtime = locate_child(parent, name)
+    check_finite_seconds(f"{path}: every", every)
+    check_finite_seconds(f"{path}: stagger", stagger, zero=True)
     check_seconds(f"{path}: timeout", timeout)
     check_count(f"{path}: per_beat", per_beat)
     _check_types(path, checks=(checks, Check), jobs=(jobs, Job))
@@ -66,12 +94,13 @@ async def start_heartbeat(
             raise TypeError(f"{path}: write alert=(ref, Agent.handler), not {alert!r}")
         check_target(path, *alert, "Finding")
     if ping is not None and not (isinstance(ping, str) and _is_web_address(ping)):
-        raise ValueError(f"{path}: ping must be an http or https URL")  # It may be a secret.
-    tools = {check.name: as_check(path, check.function, 0, timeout) for check in checks}
+        # The URL is not quoted, because it may be a secret.
+        raise ValueError(f"{path}: ping must be an http or https URL")
+    tools = {check.name: check_as_tool(path, check.function, 0, timeout) for check in checks}
     if len(tools) < len(checks):
         raise ValueError(f"{path}: two checks have one name; give them each a `name`")
 
-    routine = Routine(
+    config = HeartbeatConfig(
         path,
         tools,
         frozenset(check.name for check in checks if check.critical),
@@ -80,22 +109,22 @@ async def start_heartbeat(
         alert,
         quiet,
         tuple(job._receipt_log for job in jobs),
-        None if ping is None else as_check(path, partial(_fetch, ping, timeout), 0, timeout),
+        None if ping is None else check_as_tool(path, partial(_fetch, ping, timeout), 0, timeout),
         stagger,
         timeout,
     )
-    beats = Beats(records_of(runtime_of(branch)), routine)
-    return Heartbeat(await start_alone(parent, name, beats.run), beats)
+    loop = HeartbeatLoop(records_of(runtime), config)
+    return Heartbeat(await start_singleton(parent, name, loop.run), loop)
 
 
-def _check_types(path: str, **lists: tuple[Any, type]) -> None:
+def _check_types(path: str, **lists: tuple[object, type]) -> None:
     for option, (given, cls) in lists.items():
         if not (isinstance(given, list | tuple) and all(isinstance(one, cls) for one in given)):
             raise TypeError(f"{path}: {option} takes a list of {cls.__name__}, not {given!r}")
 
 
 def _fetch(url: str, timeout: float) -> None:
-    """An error's own text may hold the URL, which is often a secret."""
+    """Replace each error, because its text may contain the URL, which is often a secret."""
     try:
         urllib.request.urlopen(url, timeout=timeout).close()
     except HTTPError as error:
@@ -111,10 +140,10 @@ def _is_web_address(url: str) -> bool:
 
 
 class Heartbeat:
-    """A supervised task that runs checks. `start_heartbeat` makes one."""
+    """A handle to a supervised task that runs checks. `start_heartbeat` returns it."""
 
-    def __init__(self, child: Child, beats: Beats) -> None:
-        self._child, self._beats = child, beats
+    def __init__(self, child: Child, loop: HeartbeatLoop) -> None:
+        self._child, self._loop = child, loop
 
     def __repr__(self) -> str:
         return f"<Heartbeat {self.path}>"
@@ -124,13 +153,14 @@ class Heartbeat:
         return self._child.path
 
     def liveness(self) -> Liveness:
-        """Healthy if every critical check passed in the last beat, and that is recent."""
-        memory, findings = self._beats.memory, self._beats.findings()
-        last_beat = None if memory.last_beat is None else moment_of(memory.last_beat)
-        is_recent = (memory.last_beat or 0) <= self._beats.records.now() <= memory.stale_at
-        if not (self._beats.is_running and is_recent):
+        """Return the health according to the last beat. This does not run any check."""
+        state, findings = self._loop.state, self._loop.findings()
+        last_beat = None if state.last_beat is None else utc_datetime(state.last_beat)
+        is_recent = (state.last_beat or 0) <= self._loop.records.now() <= state.stale_at
+        if not (self._loop.is_running and is_recent):
             return Liveness("unknown", last_beat, findings)
-        return Liveness("healthy" if memory.healthy else "unhealthy", last_beat, findings)
+        return Liveness("healthy" if state.healthy else "unhealthy", last_beat, findings)
 
     async def stop(self) -> None:
+        """Stop the heartbeat permanently."""
         await self._child.stop()

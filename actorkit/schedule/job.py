@@ -1,29 +1,30 @@
+"""`start_job` and `Job`, the public interface to work that runs on a schedule."""
+
 from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 from anyio.abc import TaskStatus
 
 from supervisors import Backoff
-from supervisors.lowlevel import child_path, name_of
-from supervisors.utils import check_count, check_name, check_seconds
+from supervisors.lowlevel import name_of
+from supervisors.utils import check_count, check_seconds
 
 from ..actors import Child, Parent
 from ..base import ActorStopped
-from ..core import Ref, runtime_of
+from ..core import Ref
 from ..durable import records_of
 from ..tools import Retry
-from .attempts import SlotRunner
-from .plan import Missed, Overlap, Plan, as_check
-from .receipt import Firing, Receipt, as_json_line, key_of
-from .receipt_log import ReceiptLog
-from .singleton import start_alone
-from .ticking import tick
+from .job_config import JobConfig, Missed, Overlap, check_as_tool
+from .receipts import Firing, Receipt, ReceiptLog, as_json_line, key_of
+from .singleton import locate_child, start_singleton
+from .slot_runner import SlotRunner
+from .slot_scheduler import schedule_slots
 from .times import Cron, Every
 
 A = TypeVar("A")
@@ -48,22 +49,48 @@ async def start_job(
     jitter: float = 0,
     timeout: float = 60,
 ) -> Job:
-    """Ask an actor's handler at each time of a schedule, and keep a receipt of what came of it.
+    """Ask an actor's handler at each time of a schedule, and keep a receipt of each outcome.
 
-    A slot is done only when `verify` finds its artefact; say `verify=None` to trust the handler.
-    Each of the checks has `timeout` seconds. With a store, a job of the same name carries on.
+    Each time of the schedule is called a slot. With a store, a job continues where the last job
+    of the same name stopped.
+
+    Args:
+        parent: The system, supervisor or actor that supervises the job.
+        schedule: A `Cron`, an `Every`, or a list of them.
+        ref: The actor to ask.
+        method: A handler of the actor that takes one argument, the `Firing`.
+        name: The name of the job under `parent`.
+        verify: A function that returns whether the handler's output exists. A slot is done only
+            when it returns true. Pass None to trust the handler.
+        preflight: Functions that run before the handler. A function that returns False skips the
+            slot, and a function that raises fails the attempt.
+        retry: Which failed attempts are repeated. The default is five attempts within a day.
+        missed: Which missed slots still run: only the "latest", "all", or none ("skip").
+        overlap: What to do when a slot is due during the first attempt of an earlier slot: "skip"
+            the new slot, "queue" it, or "replace" the running attempt.
+        grace: How many seconds late a slot may start before it counts as missed.
+        stagger: Delays all slots by the same amount, of up to this many seconds. The amount
+            depends on the job's path.
+        jitter: Delays each slot by a different amount, of up to this many seconds.
+        timeout: The time limit, in seconds, for `verify` and for each preflight function.
+
+    Returns:
+        The running job.
+
+    Raises:
+        TypeError, ValueError: An argument is invalid.
     """
-    path, branch = path_under(parent, name)
+    path, runtime = locate_child(parent, name)
     check_seconds(f"{path}: timeout", timeout)
     if callable(preflight):
         raise TypeError(f"{path}: preflight takes a list, as in preflight=[{name_of(preflight)}]")
-    plan = Plan(
+    config = JobConfig(
         path,
         tuple(schedule) if isinstance(schedule, list | tuple) else (schedule,),  # type: ignore[arg-type]
         ref,
         method,
-        None if verify is None else as_check(path, verify, 1, timeout),
-        tuple(as_check(path, check, 1, timeout) for check in preflight),
+        None if verify is None else check_as_tool(path, verify, 1, timeout),
+        tuple(check_as_tool(path, check, 1, timeout) for check in preflight),
         retry,
         missed,
         overlap,
@@ -71,34 +98,28 @@ async def start_job(
         stagger,
         jitter,
     )
-    receipt_log = ReceiptLog(records_of(runtime_of(branch)), plan)
-    child = await start_alone(parent, name, partial(_run, plan, receipt_log))
+    receipt_log = ReceiptLog(records_of(runtime), config)
+    child = await start_singleton(parent, name, partial(_run, config, receipt_log))
     return Job(child, receipt_log)
 
 
-def path_under(parent: Parent, name: str) -> tuple[str, Any]:
-    if not isinstance(parent, Parent):
-        raise TypeError(f"the first argument is a system, a supervisor or an actor, not {parent!r}")
-    check_name(name)
-    branch = parent._supervisor_node()
-    return child_path(branch, name, ""), branch
-
-
-async def _run(plan: Plan, receipt_log: ReceiptLog, *, task_status: TaskStatus[None]) -> None:
-    with receipt_log.records.running(plan.path):
+async def _run(
+    config: JobConfig, receipt_log: ReceiptLog, *, task_status: TaskStatus[None]
+) -> None:
+    with receipt_log.records.running(config.path):
         await receipt_log.load()
         task_status.started()
-        worker, receipt_log.is_followed = SlotRunner(plan, receipt_log), True
+        runner, receipt_log.is_running = SlotRunner(config, receipt_log), True
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(worker.run)
-                await tick(plan, receipt_log, worker)
+                tasks.start_soon(runner.run)
+                await schedule_slots(config, receipt_log, runner)
         finally:
-            receipt_log.is_followed = False
+            receipt_log.is_running = False
 
 
 class Job:
-    """A supervised task that follows a schedule. `start_job` makes one."""
+    """A handle to a supervised task that follows a schedule. `start_job` returns it."""
 
     def __init__(self, child: Child, receipt_log: ReceiptLog) -> None:
         self._child, self._receipt_log = child, receipt_log
@@ -111,7 +132,12 @@ class Job:
         return self._child.path
 
     async def receipts(self, limit: int = 100, *, before: datetime | None = None) -> list[Receipt]:
-        """The receipts of the last slots, or of those `before` a slot, oldest first."""
+        """Return the receipts of the latest slots, the oldest first.
+
+        Args:
+            limit: The largest number of receipts to return.
+            before: If given, only slots before this time are considered.
+        """
         check_count(f"{self.path}: limit", limit)
         slots = await self._receipt_log.newest(
             limit, None if before is None else before.timestamp()
@@ -119,16 +145,26 @@ class Job:
         return [slot.receipt(self.path) for slot in slots]
 
     async def retry(self, slot: datetime) -> None:
-        """Give a failed or skipped slot another attempt, as soon as the server allows."""
+        """Schedule another attempt for a failed or skipped slot.
+
+        The attempt begins as soon as any pause that a server has asked for is over.
+
+        Args:
+            slot: The `slot` of a receipt.
+
+        Raises:
+            LookupError: The job has no failed or skipped slot at this time.
+            ActorStopped: The job has stopped, or runs on another node.
+        """
         found = await self._receipt_log.find(key_of(slot.timestamp()))
         if found is None or found.status not in ("failed", "skipped"):
             raise LookupError(f"{self.path} has no failed or skipped slot at {slot.isoformat()}")
-        if not self._receipt_log.is_followed:
+        if not self._receipt_log.is_running:
             raise ActorStopped(f"{self.path} has stopped, or runs on another node", self.path)
         await self._receipt_log.retry(found)
 
     async def export_failures(self, file: str | os.PathLike[str]) -> int:
-        """Write the receipts of failed slots as JSON Lines, oldest first, and say how many."""
+        """Write the receipts of failed slots as JSON Lines, oldest first, and return how many."""
         count = 0
         async with await anyio.open_file(file, "w", encoding="utf-8") as lines:
             async for page in self._receipt_log.pages():
@@ -138,5 +174,5 @@ class Job:
         return count
 
     async def stop(self) -> None:
-        """Stop it for good. A run that is cut off is taken up by the next job of this name."""
+        """Stop the job permanently. The next job of this name resumes an interrupted attempt."""
         await self._child.stop()

@@ -1,4 +1,8 @@
-"""Leases: one holder at a time, and none for longer than it can prove that it is alive."""
+"""Leases: named locks in the store, which expire unless their holder keeps renewing them.
+
+Each lease has two records. One holds the expiry, and changes at each renewal. The other holds only
+the fence number, and a durable turn checks it when the turn commits.
+"""
 
 from __future__ import annotations
 
@@ -27,20 +31,29 @@ from ..core import (
 from ..durable import StoredCommitCondition, cluster_of, records_of
 from ..store import Conflict, Expect, Record, kinds
 from ..waitgraph import Watched, current_wait_node
-from .times import check_span
+from .times import check_finite_seconds
 
-_RENEWALS = 3
-_LOOK_AGAIN = 0.25
+_RENEWALS_PER_TTL = 3
+_CLUSTER_POLL_INTERVAL = 0.25
 
 
 @stored_as("actorkit.schedule.lease.LeaseLost")
 class LeaseLost(Exception):
-    """The lease ran out or was taken over. Its block was cancelled, and its turn cannot commit."""
+    """The lease expired or was taken over.
+
+    The `hold_lease` block has been cancelled, and the turn that held the lease cannot commit.
+    """
 
 
 @stored_as("Lease")
 class Lease:
-    """`fence` is higher for each new holder: send it along, so that old ones can be refused."""
+    """A lease that `hold_lease` has acquired.
+
+    Attributes:
+        name: The name of the lease.
+        fence: A number that is higher for each new holder. Send it with your writes, so that the
+            receiver can refuse an earlier holder.
+    """
 
     def __init__(self, name: str, fence: int) -> None:
         self.name, self.fence = name, fence
@@ -49,7 +62,7 @@ class Lease:
         return f"<Lease {self.name} #{self.fence}>"
 
     def _actorkit_identity(self) -> str:
-        """As a tool's argument it is the same in a turn that runs again, with a new fence."""
+        """Leave out the fence, so that a turn which runs again matches its recorded tool calls."""
         return self.name
 
 
@@ -57,15 +70,28 @@ class Lease:
 async def hold_lease(
     system: System, name: str, *, ttl: float = 30, take_over: bool = False
 ) -> AsyncIterator[Lease]:
-    """Wait for the lease, and renew it while the block runs. If it is lost, raise `LeaseLost`.
+    """Wait for a lease, and keep renewing it while the `async with` block runs.
 
-    In a turn it is kept until the turn has committed; in a lifespan it covers every turn. After a
-    kill it is free in `ttl` seconds at most. With `take_over`, its holder loses it at once.
+    A turn keeps the lease until the turn has committed. A lease that is held around the `yield` of
+    a lifespan covers every turn of the actor.
+
+    Args:
+        system: The system whose store holds the lease.
+        name: The name of the lease. Each name has one holder at a time.
+        ttl: How many seconds the lease lasts without a renewal. If the holder is killed, the lease
+            is free after at most this time.
+        take_over: Whether to take the lease from its current holder instead of waiting.
+
+    Yields:
+        The `Lease`.
+
+    Raises:
+        LeaseLost: The lease expired or was taken over. The block is cancelled first.
     """
     if not isinstance(system, System):
         raise TypeError(f"hold_lease takes the system first, not {system!r}")
     check_name(name)
-    check_span(f"the lease {name}: ttl", ttl)
+    check_finite_seconds(f"the lease {name}: ttl", ttl)
     held_lease = await system._runtime.service(_LeaseTable).acquire(name, ttl, take_over)
     try:
         with anyio.CancelScope() as held_lease.block:
@@ -77,36 +103,36 @@ async def hold_lease(
 
 
 class _LeaseTable(Watchable):
-    """The leases that one system holds. It changes when any of them is let go."""
+    """The leases that one system holds. It notifies its watchers when a lease is released."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self.runtime, self.records = runtime, records_of(runtime)
-        self.tenures: dict[str, _HeldLease] = {}
+        self.held: dict[str, _HeldLease] = {}
         runtime.before_commit.append(TurnLoop.check_commit_conditions)
 
     async def acquire(self, name: str, ttl: float, take_over: bool) -> _HeldLease:
         await anyio.lowlevel.checkpoint()
         while True:
             record = await self.records.get(kinds.LEASES, kinds.LEASE, name)
-            if (own := self.tenures.get(name)) is not None and own.is_kept_for(current_turn.get()):
+            if (own := self.held.get(name)) is not None and own.is_kept_for(current_turn.get()):
                 own.check()
                 return own
-            held = {"fence": 0, "until": 0} if record is None else json.loads(record.data)
-            if take_over or held["until"] <= self.records.now():
+            stored = {"fence": 0, "until": 0} if record is None else json.loads(record.data)
+            if take_over or stored["until"] <= self.records.now():
                 with suppress(Conflict):
-                    return await self._take(name, ttl, held["fence"] + 1, record)
-            elif name in self.tenures or record == await self.records.get(
+                    return await self._take(name, ttl, stored["fence"] + 1, record)
+            elif name in self.held or record == await self.records.get(
                 kinds.LEASES, kinds.LEASE, name
             ):
-                await self._wait(name, held["until"])
+                await self._wait(name, stored["until"])
 
     async def _take(self, name: str, ttl: float, fence: int, old: Record | None) -> _HeldLease:
         held_lease = _HeldLease(self, name, ttl, fence, old and old.data)
         await held_lease.write(ttl, Record(kinds.LEASES, kinds.FENCE, name, str(fence)))
-        if (earlier := self.tenures.get(name)) is not None:
+        if (earlier := self.held.get(name)) is not None:
             earlier.lose()
-        self.tenures[name] = held_lease
+        self.held[name] = held_lease
         held_lease.begin()
         return held_lease
 
@@ -114,13 +140,13 @@ class _LeaseTable(Watchable):
         with Watched(
             current_wait_node(), {}, f"waits for the lease {name}", tuple, breakable=False
         ):
-            if cluster_of(self.runtime) is not None:  # Another node's release gives no notice.
-                until = min(until, self.records.now() + _LOOK_AGAIN)
+            if cluster_of(self.runtime) is not None:  # A release on another node does not wake us.
+                until = min(until, self.records.now() + _CLUSTER_POLL_INTERVAL)
             await self.records.sleep_until(until, self)
 
 
 class _HeldLease(StoredCommitCondition):
-    """It is also the `CommitCondition` of the turns that it covers."""
+    """Renews and releases one lease. It is also a commit condition of the turns that it covers."""
 
     def __init__(
         self, table: _LeaseTable, name: str, ttl: float, fence: int, data: str | None
@@ -134,8 +160,8 @@ class _HeldLease(StoredCommitCondition):
         self._alarm: Alarm | None = None
         self._turn_loop: TurnLoop | None = None
         self._is_lost = self._is_leaving = False
-        self._renewing = anyio.CancelScope()
-        self._writing = anyio.Lock(fast_acquire=True)
+        self._renewal_scope = anyio.CancelScope()
+        self._write_lock = anyio.Lock(fast_acquire=True)
 
     def check(self) -> None:
         if self._runtime.loop.time() >= self._until:
@@ -144,7 +170,7 @@ class _HeldLease(StoredCommitCondition):
             raise LeaseLost(f"the lease {self.name} (#{self.fence}) ran out or was taken over")
 
     def is_kept_for(self, message: Message | None) -> bool:
-        """Whether this turn has left its block, and so still has it."""
+        """Whether this message's turn has left the block but keeps the lease until it commits."""
         return self.block is None and message is not None and self.message is message
 
     def covers(self, message: Message | None) -> bool:
@@ -156,7 +182,7 @@ class _HeldLease(StoredCommitCondition):
     def lose(self) -> None:
         if not self._is_lost:
             self._is_lost = True
-            self._renewing.cancel()
+            self._renewal_scope.cancel()
             if self.block is not None:
                 self.block.cancel()
             logger.error("the lease %s (#%d) is lost", self.name, self.fence)
@@ -173,13 +199,16 @@ class _HeldLease(StoredCommitCondition):
         self._runtime.start_soon(self._renew)
 
     async def write(self, seconds: float, *more: Record) -> None:
-        """Compare and set. The time counts from before the write, so it is never overestimated."""
+        """Extend the lease by compare-and-set, or release it if `seconds` is 0.
+
+        The time counts from before the write, so the holder never overestimates what is left.
+        """
         records, until = self._table.records, self._runtime.loop.time() + seconds
         data = json.dumps({"fence": self.fence, "until": records.now() + seconds if seconds else 0})
         expected = Expect(kinds.LEASES, kinds.LEASE, self.name, self._data)
         await records.commit([expected, Record(kinds.LEASES, kinds.LEASE, self.name, data), *more])
         self._data, self._until = data, until
-        self._disarm()
+        self._cancel_alarm()
         if seconds and not self._is_lost:
             self._alarm = self._runtime.timers.call_at(until, self.lose)
 
@@ -199,33 +228,35 @@ class _HeldLease(StoredCommitCondition):
         await self._release()
 
     async def _release(self) -> None:
-        self._renewing.cancel()
+        self._renewal_scope.cancel()
         if self._turn_loop is not None:
             self._turn_loop.commit_conditions = tuple(
-                fence for fence in self._turn_loop.commit_conditions if fence is not self
+                each for each in self._turn_loop.commit_conditions if each is not self
             )
         with anyio.CancelScope(shield=True):
-            async with self._writing:
-                with suppress(StoreError):  # It has another holder, or will run out by itself.
+            async with self._write_lock:
+                with suppress(
+                    StoreError
+                ):  # The lease has another holder, or will expire by itself.
                     await self.write(0)
-        self._disarm()
-        if self._table.tenures.get(self.name) is self:
-            del self._table.tenures[self.name]
+        self._cancel_alarm()
+        if self._table.held.get(self.name) is self:
+            del self._table.held[self.name]
         self._table.notify()
 
     async def _renew(self) -> None:
-        with self._renewing:
+        with self._renewal_scope:
             while not self._runtime.closed:
-                await anyio.sleep(self._ttl / _RENEWALS)
+                await anyio.sleep(self._ttl / _RENEWALS_PER_TTL)
                 try:
                     self.check()
-                    async with self._writing:
+                    async with self._write_lock:
                         await self.write(self._ttl)
                 except (Conflict, LeaseLost):
                     self.lose()
                 except StoreError:
-                    pass  # There is time for another try.
+                    pass  # The next renewal may still succeed before the lease expires.
 
-    def _disarm(self) -> None:
+    def _cancel_alarm(self) -> None:
         if self._alarm is not None:
             self._runtime.timers.cancel(self._alarm)

@@ -1,20 +1,29 @@
-"""A supervised task of which a cluster runs only one."""
+"""Starts the supervised task of a job or a heartbeat. In a cluster, only one node runs the task."""
 
 from collections.abc import Awaitable, Callable
 
 from anyio.abc import TaskStatus
 
 from supervisors.lowlevel import child_path
+from supervisors.utils import check_name
 
 from ..actors import Child, Parent
-from ..core import runtime_of
+from ..core import Runtime, runtime_of
 from ..durable import cluster_of
 
 
-async def start_alone(parent: Parent, name: str, work: Callable[..., Awaitable[None]]) -> Child:
-    """A permanent task. In a cluster it runs on one of the nodes that start it."""
-    branch = parent._supervisor_node()
-    path, cluster = child_path(branch, name, ""), cluster_of(runtime_of(branch))
+def locate_child(parent: Parent, name: str) -> tuple[str, Runtime]:
+    """Check the arguments, and return the path and the runtime that the task will have."""
+    if not isinstance(parent, Parent):
+        raise TypeError(f"the first argument is a system, a supervisor or an actor, not {parent!r}")
+    check_name(name)
+    node = parent._supervisor_node()
+    return child_path(node, name, ""), runtime_of(node)
+
+
+async def start_singleton(parent: Parent, name: str, work: Callable[..., Awaitable[None]]) -> Child:
+    path, runtime = locate_child(parent, name)
+    cluster = cluster_of(runtime)
 
     async def run(*, task_status: TaskStatus[None]) -> None:
         await (

@@ -1,4 +1,4 @@
-"""When things are due."""
+"""Schedules and quiet hours, and helper functions for times and time zones."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from supervisors.utils import check_seconds
 
 from ..base import needs_extra
 
-_NICKNAMES = {
+_ALIASES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
     "@monthly": "0 0 1 * *",
@@ -32,24 +32,36 @@ _FIELDS = {
 
 
 class Cron:
-    """The times of a cron expression, on the clocks of a `zone` such as `"Europe/Berlin"`.
+    """A schedule that follows a cron expression. It needs the extra `cron`.
 
-    A fixed time that the clocks skip fires right after the change, and one that they repeat fires
-    the first time. An expression with `*` for its minute or hour follows real time.
+    When daylight saving skips a fixed time, that time fires right after the change. When it repeats
+    a fixed time, only the first occurrence fires. An expression with `*` for its minute or hour
+    follows elapsed time instead.
+
+    Args:
+        expression: Five fields, six fields with seconds first, or a name such as "@daily".
+        zone: The time zone of the expression, such as "Europe/Berlin".
+
+    Raises:
+        ValueError: The expression or the zone is invalid.
     """
 
     def __init__(self, expression: str, *, zone: str = "UTC") -> None:
         if not isinstance(expression, str):
             raise TypeError(f"a cron expression is text, such as '0 9 * * mon', not {expression!r}")
-        self.expression, self._zone = expression, zone_named(zone)
-        self._fields = _NICKNAMES.get(expression.strip().lower(), expression)
-        self._check()
+        self.expression, self._zone = expression, _zone_named(zone)
+        self._fields = _ALIASES.get(expression.strip().lower(), expression)
+        self._check_expression()
 
     def __repr__(self) -> str:
         return f"Cron({self.expression!r}, zone={str(self._zone)!r})"
 
     def after(self, moment: datetime) -> datetime | None:
-        """The first of its times that is later than `moment`, in UTC."""
+        """Return the first scheduled time after `moment`, in UTC, or None if there is none.
+
+        Raises:
+            TypeError: `moment` has no time zone.
+        """
         from cronsim import CronSim
 
         start = _timestamp_of(moment)
@@ -57,14 +69,14 @@ class Cron:
         times = CronSim(self._fields, moment.astimezone(self._zone))
         return next((each.astimezone(UTC) for each in times if each.timestamp() > start), None)
 
-    def _check(self) -> None:
+    def _check_expression(self) -> None:
         with needs_extra("cron", "Cron"):
             from cronsim import CronSim, CronSimError
         title, parts = f"the cron expression {self.expression!r:.100}", self._fields.split()
         if len(parts) not in (5, 6):
             raise ValueError(
                 f"{title} must have five fields (minute, hour, day-of-month, month, day-of-week),"
-                f" or six with seconds first, or be one of {', '.join(_NICKNAMES)}"
+                f" or six with seconds first, or be one of {', '.join(_ALIASES)}"
             )
         try:
             CronSim(self._fields, datetime.now(UTC))
@@ -78,7 +90,11 @@ class Cron:
 
 
 class Every:
-    """Every so many seconds, counted from 1970, so that the times are the same after a restart."""
+    """A schedule with a fixed period. It counts from 1970, so a restart does not move the times.
+
+    Args:
+        seconds: The period, from 0.001 to 10**9.
+    """
 
     def __init__(self, seconds: float) -> None:
         check_seconds("Every", seconds)
@@ -90,19 +106,34 @@ class Every:
         return f"Every({self.seconds!r})"
 
     def after(self, moment: datetime) -> datetime | None:
-        """The first of its times that is later than `moment`, in UTC."""
+        """Return the first scheduled time after `moment`, in UTC, or None if there is none.
+
+        Raises:
+            TypeError: `moment` has no time zone.
+        """
         step, start = round(self.seconds * 1000), round(_timestamp_of(moment) * 10**6) // 1000
-        return moment_of((start // step + 1) * step / 1000)
+        return utc_datetime((start // step + 1) * step / 1000)
 
 
 class QuietHours:
-    """Each day from `start` to `end`, such as "22:00" and "07:00", on the clocks of a `zone`."""
+    """A daily period in which only a heartbeat's critical checks alert.
+
+    `moment in hours` tells whether a datetime is inside the period.
+
+    Args:
+        start: When the period begins, such as "22:00".
+        end: When the period ends, such as "07:00". It may be on the next day.
+        zone: The time zone of both times, such as "Europe/Berlin".
+
+    Raises:
+        ValueError: A time or the zone is invalid, or the two times are equal.
+    """
 
     def __init__(self, start: str, end: str, *, zone: str = "UTC") -> None:
         self._start, self._end, self._zone = (
             _time_of_day(start),
             _time_of_day(end),
-            zone_named(zone),
+            _zone_named(zone),
         )
         if self._start == self._end:
             raise ValueError(f"quiet hours from {start} to {end} are either all day or never")
@@ -114,14 +145,14 @@ class QuietHours:
         return now >= self._start or now < self._end
 
 
-def zone_named(name: str) -> tzinfo:
+def _zone_named(name: str) -> tzinfo:
     if not isinstance(name, str):
         raise TypeError(f"a zone is a name, such as 'Europe/Berlin', not {name!r}")
     if name.strip().upper() == "UTC":
         return UTC
-    if (proper := _zones().get(name.strip().lower())) is None:
+    if (canonical := _zones().get(name.strip().lower())) is None:
         raise ValueError(f"there is no time zone {name!r:.100}: write one like 'Europe/Berlin'")
-    return ZoneInfo(proper)
+    return ZoneInfo(canonical)
 
 
 @cache
@@ -129,16 +160,16 @@ def _zones() -> dict[str, str]:
     return {name.lower(): name for name in available_timezones()}
 
 
-def moment_of(timestamp: float) -> datetime:
+def utc_datetime(timestamp: float) -> datetime:
     return datetime.fromtimestamp(timestamp, UTC)
 
 
-def share_of(*names: object) -> float:
-    """From 0 to 1: evenly spread over different names, and the same in every process."""
+def stable_fraction(*names: str | float) -> float:
+    """Hash the names to a number from 0 to 1, which is evenly spread and equal in every process."""
     return int.from_bytes(blake2b(ascii(names).encode(), digest_size=6).digest()) / 2**48
 
 
-def check_span(option: str, seconds: float, *, zero: bool = False) -> None:
+def check_finite_seconds(option: str, seconds: float, *, zero: bool = False) -> None:
     check_seconds(option, seconds, zero=zero)
     if seconds == math.inf:
         raise ValueError(f"{option} must be finite")

@@ -1,4 +1,4 @@
-"""What a job is asked to do."""
+"""The validated options of a job, and the argument checks that jobs share with heartbeats."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from supervisors.utils import check_choice, check_seconds
 
 from ..core import Ref, declaration_of
 from ..tools import Retry, Tool, tool
-from .times import Cron, Every, check_span, moment_of, share_of
+from .times import Cron, Every, check_finite_seconds, stable_fraction, utc_datetime
 
 Missed = Literal["latest", "all", "skip"]
 Overlap = Literal["skip", "queue", "replace"]
 
 
 @attrs.frozen
-class Plan:
+class JobConfig:
     path: str
     schedules: tuple[Cron | Every, ...]
     ref: Ref[Any]
-    method: Callable[..., Any]
+    method: Callable[..., Awaitable[object]]
     verify: Callable[..., Awaitable[object]] | None
     preflight: tuple[Callable[..., Awaitable[object]], ...]
     retry: Retry | None
@@ -43,16 +43,18 @@ class Plan:
         check_choice(f"{path}: missed", self.missed, ("latest", "all", "skip"))
         check_choice(f"{path}: overlap", self.overlap, ("skip", "queue", "replace"))
         check_seconds(f"{path}: grace", self.grace)
-        check_span(f"{path}: stagger", self.stagger, zero=True)
-        check_span(f"{path}: jitter", self.jitter, zero=True)
+        check_finite_seconds(f"{path}: stagger", self.stagger, zero=True)
+        check_finite_seconds(f"{path}: jitter", self.jitter, zero=True)
 
     def slot_after(self, time: float) -> float | None:
-        """Where schedules coincide, that is one slot."""
-        moments = (schedule.after(moment_of(time)) for schedule in self.schedules)
+        """Return the next time of any of the schedules. Times that coincide are one slot."""
+        moments = (schedule.after(utc_datetime(time)) for schedule in self.schedules)
         return min((moment.timestamp() for moment in moments if moment), default=None)
 
     def delay_of(self, slot: float) -> float:
-        return self.stagger * share_of(self.path) + self.jitter * share_of(self.path, slot)
+        return self.stagger * stable_fraction(self.path) + self.jitter * stable_fraction(
+            self.path, slot
+        )
 
 
 def check_target(path: str, ref: object, method: object, argument: str) -> None:
@@ -71,11 +73,13 @@ def check_target(path: str, ref: object, method: object, argument: str) -> None:
         raise TypeError(f"{path}: {handler.name} takes text, and would get a {argument}: {advice}")
 
 
-def as_check(path: str, function: Any, arguments: int, timeout: float) -> Tool[..., Any]:
-    """As a tool, so that a plain function runs in a thread, and none can hang for ever."""
+def check_as_tool(
+    path: str, function: Callable[..., object], arguments: int, timeout: float
+) -> Tool[..., object]:
+    """Wrap a check in a tool, so that it has a timeout and a plain function runs in a thread."""
     if not callable(function):
         raise TypeError(f"{path}: a check is a function, not {function!r}")
-    check: Tool[..., Any] = function if isinstance(function, Tool) else tool(function)
+    check: Tool[..., object] = function if isinstance(function, Tool) else tool(function)
     try:
         inspect.signature(function).bind(*[None] * arguments)
     except TypeError:
