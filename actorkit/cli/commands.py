@@ -9,12 +9,21 @@ import sys
 import attrs
 import click
 
-from ..trace import NotFound, Report, Trace, TraceRecords, reports as report
+from ..trace import NotFound, Report, Trace, TraceRecords, reports
 from . import views
-from .changing import fork, migrate, retry, signal
-from .exporting import export
-from .options import before_option, file_argument, json_option, limit_option, reports, run, shelf_of
-from .serving import dashboard, demo
+from .export_command import export
+from .options import (
+    before_option,
+    file_argument,
+    json_option,
+    limit_option,
+    open_records,
+    prints_report,
+    run,
+    with_records,
+)
+from .run_commands import dashboard, demo
+from .write_commands import fork, migrate, retry, signal
 
 run_argument = click.argument("run_id", metavar="[RUN]", required=False)
 
@@ -35,11 +44,11 @@ def main() -> None:
 @main.command()
 @file_argument
 @click.option("--after", help="Where the last page of waits for signals said to go on.")
-@reports(views.tree)
-async def tree(file: str, after: str | None) -> Report:
+@prints_report(views.tree)
+@with_records
+async def tree(records: TraceRecords, after: str | None) -> Report:
     """The actors as last seen, and what they wait for."""
-    async with shelf_of(file) as shelf:
-        return await report.tree(shelf, after)
+    return await reports.tree(records, after)
 
 
 @main.command()
@@ -48,24 +57,24 @@ async def tree(file: str, after: str | None) -> Report:
 @click.option("--actor", metavar="PATH", help="Only those that were sent to it, or below it.")
 @limit_option
 @before_option
-@reports(views.runs)
+@prints_report(views.runs)
+@with_records
 async def runs(
-    file: str, failed: bool, actor: str | None, limit: int, before: str | None
+    records: TraceRecords, failed: bool, actor: str | None, limit: int, before: str | None
 ) -> Report:
     """The messages from outside, the newest first."""
-    async with shelf_of(file) as shelf:
-        return await report.runs(shelf, limit, before, failed, actor and actor.strip("/"))
+    return await reports.runs(records, limit, before, failed, actor and actor.strip("/"))
 
 
 @main.command()
 @file_argument
 @run_argument
 @click.option("--after", help="Where the last page said to go on.")
-@reports(views.timeline)
-async def trace(file: str, run_id: str | None, after: str | None) -> Report:
+@prints_report(views.timeline)
+@with_records
+async def trace(records: TraceRecords, run_id: str | None, after: str | None) -> Report:
     """The timeline of a run, by default the newest."""
-    async with shelf_of(file) as shelf:
-        return await report.timeline(shelf, run_id or await _newest(shelf), after)
+    return await reports.timeline(records, run_id or await _newest(records), after)
 
 
 @main.command()
@@ -76,8 +85,8 @@ def replay(file: str, run_id: str | None, as_json: bool) -> None:
     """Step through a run, with each input and output whole."""
 
     async def read() -> list[Report]:
-        async with shelf_of(file) as shelf:
-            recording = await Trace(shelf).recording(run_id or await _newest(shelf))
+        async with open_records(file) as records:
+            recording = await Trace(records).recording(run_id or await _newest(records))
         return [attrs.asdict(span) for span in recording.spans]
 
     spans = run(read)
@@ -94,56 +103,56 @@ def replay(file: str, run_id: str | None, as_json: bool) -> None:
 @main.command()
 @file_argument
 @run_argument
-@reports(views.why)
-async def why(file: str, run_id: str | None) -> Report:
+@prints_report(views.why)
+@with_records
+async def why(records: TraceRecords, run_id: str | None) -> Report:
     """The first cause of a run's failure, by default the newest that failed."""
-    from ..memory.failures import reports
+    from ..memory.failures import reports as failures
 
-    async with shelf_of(file) as shelf:
-        return await reports.why(shelf, run_id or await _newest(shelf, failed=True))
+    return await failures.why(records, run_id or await _newest(records, failed=True))
 
 
 @main.command()
 @file_argument
-@reports(views.patterns)
-async def patterns(file: str) -> Report:
+@prints_report(views.patterns)
+@with_records
+async def patterns(records: TraceRecords) -> Report:
     """The failures that recur, their causes, and what has helped."""
-    from ..memory.failures import reports
+    from ..memory.failures import reports as failures
 
-    async with shelf_of(file) as shelf:
-        return await reports.patterns(shelf)
+    return await failures.patterns(records)
 
 
 @main.command()
 @file_argument
 @click.option("--days", type=click.IntRange(1), help="Only so many, in UTC: 1 is today.")
-@reports(views.statistics)
-async def stats(file: str, days: int | None) -> Report:
+@prints_report(views.statistics)
+@with_records
+async def stats(records: TraceRecords, days: int | None) -> Report:
     """Times, errors and tokens, by actor and by tool."""
-    async with shelf_of(file) as shelf:
-        return await report.statistics(shelf, days)
+    return await reports.statistics(records, days)
 
 
 @main.command()
 @file_argument
 @click.argument("path")
 @click.option("--diff", nargs=2, type=int, metavar="ID ID", help="By default the last two.")
-@reports(views.checkpoints)
-async def checkpoints(file: str, path: str, diff: tuple[int, int] | None) -> Report:
+@prints_report(views.checkpoints)
+@with_records
+async def checkpoints(records: TraceRecords, path: str, diff: tuple[int, int] | None) -> Report:
     """A durable actor's checkpoints, and what changed between two."""
-    async with shelf_of(file) as shelf:
-        return await report.checkpoints(shelf, path, diff)
+    return await reports.checkpoints(records, path, diff)
 
 
 @main.command("dead-letters")
 @file_argument
 @limit_option
 @before_option
-@reports(views.dead_letters)
-async def dead_letters(file: str, limit: int, before: str | None) -> Report:
+@prints_report(views.dead_letters)
+@with_records
+async def dead_letters(records: TraceRecords, limit: int, before: str | None) -> Report:
     """The told messages that failed, the newest first."""
-    async with shelf_of(file) as shelf:
-        return await report.dead_letters(shelf, limit, before)
+    return await reports.dead_letters(records, limit, before)
 
 
 @main.command()
@@ -151,15 +160,17 @@ async def dead_letters(file: str, limit: int, before: str | None) -> Report:
 @click.argument("job", required=False)
 @limit_option
 @before_option
-@reports(views.receipts)
-async def receipts(file: str, job: str | None, limit: int, before: str | None) -> Report:
+@prints_report(views.receipts)
+@with_records
+async def receipts(
+    records: TraceRecords, job: str | None, limit: int, before: str | None
+) -> Report:
     """The receipts of a job, or the latest of each."""
-    async with shelf_of(file) as shelf:
-        return await report.receipts(shelf, job, limit, before)
+    return await reports.receipts(records, job, limit, before)
 
 
-async def _newest(shelf: TraceRecords, failed: bool = False) -> str:
-    found, _ = await shelf.runs(1, None, failed, None)
+async def _newest(records: TraceRecords, failed: bool = False) -> str:
+    found, _ = await records.runs(1, None, failed, None)
     if not found:
         raise NotFound("no run has failed" if failed else "the trace has no runs yet")
     return found[0].id

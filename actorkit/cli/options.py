@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import datetime
 from functools import partial, wraps
-from typing import Any
+from typing import TypeVar
 
 import anyio
 import click
@@ -21,18 +21,21 @@ from ..masking import mask_credentials
 from ..store import reading
 from ..trace import NotFound, Report, TraceRecords, open_trace
 
-MOST_IN_A_PAGE = 1000
+T = TypeVar("T")
+ReportCommand = Callable[..., Awaitable[Report]]
+
+MAX_IN_A_PAGE = 1000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 file_argument = click.argument("file")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 limit_option = click.option(
-    "--limit", type=click.IntRange(1, MOST_IN_A_PAGE), default=30, help="Rows in a page."
+    "--limit", type=click.IntRange(1, MAX_IN_A_PAGE), default=30, help="Rows in a page."
 )
 before_option = click.option("--before", help="Where the last page said to go on.")
 
 
-def run(work: Callable[[], Awaitable[Any]]) -> Any:
+def run(work: Callable[[], Awaitable[T]]) -> T:
     """What went wrong outside the program is one line, and the exit code 1."""
     try:
         return anyio.run(work)
@@ -42,13 +45,13 @@ def run(work: Callable[[], Awaitable[Any]]) -> Any:
         raise click.ClickException(escape_controls(mask_credentials(str(error)))) from None
 
 
-def reports(view: Callable[[Report], None]) -> Callable[[Callable[..., Awaitable[Report]]], Any]:
+def prints_report(view: Callable[[Report], None]) -> Callable[[ReportCommand], Callable[..., None]]:
     """Makes a command of an async function that returns a report."""
 
-    def decorate(function: Callable[..., Awaitable[Report]]) -> Any:
+    def decorate(function: ReportCommand) -> Callable[..., None]:
         @json_option
         @wraps(function)
-        def command(as_json: bool, **options: Any) -> None:
+        def command(as_json: bool, **options: object) -> None:
             report = run(partial(function, **options))
             click.echo(json.dumps(report)) if as_json else view(report)
 
@@ -57,8 +60,19 @@ def reports(view: Callable[[Report], None]) -> Callable[[Callable[..., Awaitable
     return decorate
 
 
+def with_records(function: ReportCommand) -> ReportCommand:
+    """Open the command's FILE argument, and pass its `TraceRecords` as the first argument."""
+
+    @wraps(function)
+    async def command(file: str, **options: object) -> Report:
+        async with open_records(file) as records:
+            return await function(records, **options)
+
+    return command
+
+
 @asynccontextmanager
-async def shelf_of(file: str) -> AsyncIterator[TraceRecords]:
+async def open_records(file: str) -> AsyncIterator[TraceRecords]:
     async with open_trace(file) as trace:
         try:
             yield trace._shelf
@@ -69,7 +83,7 @@ async def shelf_of(file: str) -> AsyncIterator[TraceRecords]:
                 raise
 
 
-def since_when(context: click.Context, parameter: click.Parameter, text: str | None) -> float:
+def parse_since(context: click.Context, parameter: click.Parameter, text: str | None) -> float:
     if text is None:
         return 0
     if ago := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", text.strip().lower()):

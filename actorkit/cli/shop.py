@@ -27,31 +27,31 @@ CARRIERS = ("post", "courier", "bicycle")
 approval = Signal("approval", bool)
 bank_keys = Semaphore.of(["demo-bank-key-1", "demo-bank-key-2"], name="bank keys")
 scanner = Semaphore(1, name="scanner")
-patiently = Retry(on=("timeout", "service"), attempts=8, backoff=Backoff(0.02))
+patient_retry = Retry(on=("timeout", "service"), attempts=8, backoff=Backoff(0.02))
 
 
-async def far_away(seconds: float, failures: float) -> None:
-    luck = random.random()
-    await anyio.sleep(seconds * (10 if luck < failures / 3 else random.uniform(0.5, 1.5)))
-    if luck < failures:
+async def remote_call(seconds: float, failures: float) -> None:
+    roll = random.random()
+    await anyio.sleep(seconds * (10 if roll < failures / 3 else random.uniform(0.5, 1.5)))
+    if roll < failures:
         raise ConnectionError("the other side hung up")
 
 
-@tool(guards=[bank_keys], timeout=0.15, retry=patiently)
+@tool(guards=[bank_keys], timeout=0.15, retry=patient_retry)
 async def charge(cents: int) -> str:
-    await far_away(0.04, failures=0.35)
+    await remote_call(0.04, failures=0.35)
     return f"receipt-{random.randrange(10_000)}"
 
 
-@tool(timeout=0.1, retry=patiently)
+@tool(timeout=0.1, retry=patient_retry)
 async def quote(carrier: str) -> int:
-    await far_away(0.03, failures=0.15)
+    await remote_call(0.03, failures=0.15)
     return random.randrange(300, 900)
 
 
 @tool(guards=[scanner])
 async def scan(item: str) -> str:
-    await far_away(0.01, failures=0)
+    await remote_call(0.01, failures=0)
     return f"shelf {len(item)}"
 
 

@@ -20,13 +20,13 @@ _UNITS = (("d", 86_400, 172_800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 
 """Each with its seconds, and the least for which it is used."""
 
 
-def say(text: str = "", *, indent: int = 0, colour: str | None = None) -> None:
+def echo_line(text: str = "", *, indent: int = 0, colour: str | None = None) -> None:
     click.secho(" " * indent + escape_controls(text), fg=colour)
 
 
-def say_lines(text: str, indent: int) -> None:
+def echo_lines(text: str, indent: int) -> None:
     for line in text.rstrip().split("\n"):
-        say(line, indent=indent)
+        echo_line(line, indent=indent)
 
 
 def heading(text: str) -> None:
@@ -64,7 +64,7 @@ def _coloured(cell: str) -> str:
     return cell if colour is None else click.style(cell, fg=colour)
 
 
-def seconds(amount: float | None) -> str:
+def format_duration(amount: float | None) -> str:
     if amount is None:
         return ""
     unit, size = next((each[:2] for each in _UNITS if amount >= each[2]), ("ms", 1e-3))
@@ -72,5 +72,5 @@ def seconds(amount: float | None) -> str:
     return f"{count:.{0 if count >= 100 else 1 if count >= 1 else 2}f} {unit}"
 
 
-def moment(time: float | None) -> str:
+def format_time(time: float | None) -> str:
     return "" if time is None else f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+from ..codec import Json
 from ..trace import Report, brief
-from .terminal import heading, moment, say, say_lines, seconds, table
+from .terminal import echo_line, echo_lines, format_duration, format_time, heading, table
 
 _BAR = 20
 _DEEPEST = 15
@@ -23,26 +23,26 @@ _STATES = {
 
 def status(facts: Report) -> None:
     for name, node in facts["nodes"].items():
-        say(f"The node {name} (process {node['pid']} on {node['host']}) is {node['state']}")
+        echo_line(f"The node {name} (process {node['pid']} on {node['host']}) is {node['state']}")
     if facts["pid"] is not None and not facts["nodes"]:
-        seen = f"last seen {moment(facts['seen'])}" if facts["seen"] else "it keeps no trace"
+        seen = f"last seen {format_time(facts['seen'])}" if facts["seen"] else "it keeps no trace"
         who = f"{facts['program']} (process {facts['pid']} on {facts['host']})"
-        is_well = facts["state"] in ("running", "closed")
-        say(f"{who} {_STATES[facts['state']]}; {seen}", colour=None if is_well else "red")
+        is_healthy = facts["state"] in ("running", "closed")
+        echo_line(f"{who} {_STATES[facts['state']]}; {seen}", colour=None if is_healthy else "red")
     if facts["state"] == "silent":
-        say("What follows is from before. The program's log names the line that blocks it.")
+        echo_line("What follows is from before. The program's log names the line that blocks it.")
     if facts["lost"]:
-        say(f"The trace has lost {facts['lost']:,} spans: the store could not take them.")
+        echo_line(f"The trace has lost {facts['lost']:,} spans: the store could not take them.")
 
 
 def tree(report: Report) -> None:
     status(facts := report["status"])
     now = facts["now"] if facts["state"] == "running" else facts["seen"]
-    say()
-    rows = (_node(each, now) for each in report["nodes"])
+    echo_line()
+    rows = (_node_row(each, now) for each in report["nodes"])
     table(("name", "kind", "state", ">restarts", ">queued", ""), rows)
     if report["omitted"]:
-        say(f"and {report['omitted']:,} more that are idle")
+        echo_line(f"and {report['omitted']:,} more that are idle")
     if report["waits"]:
         heading("Waits")
         table(("who", "at", ""), ((it["waiter"], it["at"], it["text"]) for it in report["waits"]))
@@ -56,21 +56,21 @@ def tree(report: Report) -> None:
     if report["waiting"]:
         heading("Waiting for a signal")
         rows = (
-            (it["path"], it["signal"], it["id"], moment(it["since"]), it["reason"])
+            (it["path"], it["signal"], it["id"], format_time(it["since"]), it["reason"])
             for it in report["waiting"]
         )
         table(("actor", "signal", "id", "since", ""), rows)
     if report["next"]:
-        say(f"For more, add: --after {shlex.quote(report['next'])}")
+        echo_line(f"For more, add: --after {shlex.quote(report['next'])}")
     for each in report["deadlocks"][-1:]:
-        heading(f"The last deadlock, at {moment(each['time'])} in the run {each['run']}")
-        say_lines(each["text"], 2)
+        heading(f"The last deadlock, at {format_time(each['time'])} in the run {each['run']}")
+        echo_lines(each["text"], 2)
 
 
-def _node(node: Report, now: float) -> tuple[Any, ...]:
+def _node_row(node: Report, now: float) -> tuple[object, ...]:
     doing = [f"on {node['node']}"] if "node" in node else []
     if "handling" in node:
-        since = f" for {seconds(max(now - node['since'], 0))}" if "since" in node else ""
+        since = f" for {format_duration(max(now - node['since'], 0))}" if "since" in node else ""
         where = [node[name] for name in ("at", "run") if name in node]
         doing.append(f"in {node['handling']}{since} ({', run '.join(where)})")
     doing += [f"calling {call['name']}" for call in node.get("calls", [])[:3]]
@@ -82,17 +82,22 @@ def _node(node: Report, now: float) -> tuple[Any, ...]:
 
 def runs(report: Report) -> None:
     status(report["status"])
-    say()
+    echo_line()
     rows = [
         (
-            *(run["id"], moment(run["start"]), _title(run), _outcome_of(run)),
-            *(seconds(run["duration"]), run["spans"], run["errors"] or None, run["tokens"] or None),
+            *(run["id"], format_time(run["start"]), _title_of_run(run), _outcome_of(run)),
+            *(
+                format_duration(run["duration"]),
+                run["spans"],
+                run["errors"] or None,
+                run["tokens"] or None,
+            ),
             _first_line(run["error"]) or _short(run["input"]),
         )
         for run in report["runs"]
     ]
     titles = ("run", "began", "message", "outcome", ">took", ">spans", ">errors", ">tokens", "")
-    _page(report, titles, rows, "There are no such runs.")
+    _print_page(report, titles, rows, "There are no such runs.")
 
 
 def _outcome_of(run: Report) -> str:
@@ -101,42 +106,54 @@ def _outcome_of(run: Report) -> str:
 
 def timeline(report: Report) -> None:
     run, spans = report["run"], report["spans"]
-    say(f"Run {run['id']}, {moment(run['start'])}: {_title(run)} {_outcome_of(run)}")
-    say()
+    echo_line(
+        f"Run {run['id']}, {format_time(run['start'])}: {_title_of_run(run)} {_outcome_of(run)}"
+    )
+    echo_line()
     began = min((each["start"] for each in spans), default=0)
     whole = max((it["start"] + (it["duration"] or 0) - began for it in spans), default=0) or 1
     rows = [
         (
-            seconds(each["start"] - began),
-            seconds(each["duration"]),
+            format_duration(each["start"] - began),
+            format_duration(each["duration"]),
             _bar((each["start"] - began) / whole, (each["duration"] or 0) / whole),
             "  " * min(each["depth"], _DEEPEST) + title_of_span(each),
             each["outcome"],
-            "  ".join(_facts(each)),
+            "  ".join(_span_details(each)),
         )
         for each in spans
     ]
-    _page(report, (">at", ">took", "", "what", "outcome", ""), rows, "No more spans.", "after")
+    _print_page(
+        report, (">at", ">took", "", "what", "outcome", ""), rows, "No more spans.", "after"
+    )
     for each in report["feedback"]:
         parts = (each["kind"], each["score"], each["text"] or None)
-        say(f"Feedback by {each['by']}: {', '.join(str(it) for it in parts if it is not None)}")
+        echo_line(
+            f"Feedback by {each['by']}: {', '.join(str(it) for it in parts if it is not None)}"
+        )
     crashes = [
         it for it in spans if it["outcome"] == "crashed" or (it["traceback"] and not it["parent"])
     ]
     for each in sorted(crashes, key=lambda it: it["start"] + it["duration"])[:_TRACEBACKS]:
         heading(f"{title_of_span(each)} {each['outcome']}")
-        say_lines(each["traceback"], 2)
+        echo_lines(each["traceback"], 2)
 
 
 def why(report: Report) -> None:
     if not (chain := report["chain"]):
-        return say(f"The run {report['run']} has not failed.")
+        return echo_line(f"The run {report['run']} has not failed.")
     cause = chain[-1]
     heading(f"First cause ({report['kind']}): {title_of_span(cause)}, in {cause['path']}")
-    say_lines(cause["traceback"] or cause["error"] or "It did not end in time.", 2)
+    echo_lines(cause["traceback"] or cause["error"] or "It did not end in time.", 2)
     heading(f"From the failure of {report['run']} to its cause")
     rows = [
-        (it["run"], title_of_span(it), it["how"], seconds(it["duration"]), _first_line(it["error"]))
+        (
+            it["run"],
+            title_of_span(it),
+            it["how"],
+            format_duration(it["duration"]),
+            _first_line(it["error"]),
+        )
         for it in chain
     ]
     table(("run", "what", "how", ">took", "error"), rows)
@@ -149,7 +166,7 @@ def why(report: Report) -> None:
         )
     heading("What may help")
     for remedy in report["remedies"]:
-        say(remedy, indent=2)
+        echo_line(remedy, indent=2)
 
 
 def patterns(report: Report) -> None:
@@ -157,11 +174,11 @@ def patterns(report: Report) -> None:
         heading(f"{each['count']} x {each['signature']} ({each['kind']})")
         for cause, count in each["causes"].items():
             if cause != each["signature"]:
-                say(f"{count} x because of {cause}", indent=2)
+                echo_line(f"{count} x because of {cause}", indent=2)
         for name, tally in each["remedies"].items():
-            say(f"{name} has helped {tally['worked']} of {tally['tried']} times", indent=2)
+            echo_line(f"{name} has helped {tally['worked']} of {tally['tried']} times", indent=2)
     if not report["patterns"]:
-        say("Nothing has failed.")
+        echo_line("Nothing has failed.")
 
 
 def title_of_span(span: Report) -> str:
@@ -173,15 +190,15 @@ def title_of_span(span: Report) -> str:
     return f"{words.get(span['kind'], span['kind'])} {span['name'] or span['path']}".strip()
 
 
-def _facts(span: Report) -> Iterator[str]:
+def _span_details(span: Report) -> Iterator[str]:
     if tokens := span["input_tokens"] + span["output_tokens"]:
         yield f"{tokens:,} tokens"
     if "recorded" in span["detail"]:
         yield "(from the record)"
     if span["input"]:
         yield _short(span["input"])
-    if said := _first_line(span["error"]) or _short(span["output"]):
-        yield f"-> {said}"
+    if result := _first_line(span["error"]) or _short(span["output"]):
+        yield f"-> {result}"
     elif text := span["detail"].get("reason") or span["detail"].get("text"):
         yield _short(text)
 
@@ -192,32 +209,32 @@ def _bar(start: float, length: float) -> str:
 
 
 def step(number: int, count: int, span: Report) -> None:
-    ending = f"{span['outcome'] or ''} {seconds(span['duration'])}"
+    ending = f"{span['outcome'] or ''} {format_duration(span['duration'])}"
     heading(f"{number} of {count}: {title_of_span(span)} {ending}")
     for name in ("input", "output", "traceback" if span["traceback"] else "error"):
         if (value := span[name]) is not None:
-            say(name, indent=2)
+            echo_line(name, indent=2)
             text = (
                 value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
             )
-            say_lines(text, 4)
+            echo_lines(text, 4)
 
 
 def statistics(report: Report) -> None:
     if not (report["actors"] or report["tools"]):
-        return say("Nothing has been traced yet.")
+        return echo_line("Nothing has been traced yet.")
     titles = (">errors", ">p50", ">p95", ">p99", ">tokens in", ">tokens out", ">cached")
-    table(("actor", ">turns", *titles), map(_tally, report["actors"]))
-    say()
-    table(("tool or model", ">calls", *titles), map(_tally, report["tools"]))
+    table(("actor", ">turns", *titles), map(_statistics_row, report["actors"]))
+    echo_line()
+    table(("tool or model", ">calls", *titles), map(_statistics_row, report["tools"]))
     if report["failures"]:
-        say()
+        echo_line()
         rows = ((it["kind"], it["count"], it["place"], it["error"]) for it in report["failures"])
         table(("failure", ">count", "in", "error"), rows)
 
 
-def _tally(row: Report) -> tuple[Any, ...]:
-    times = (seconds(row[name]) for name in ("p50", "p95", "p99"))
+def _statistics_row(row: Report) -> tuple[object, ...]:
+    times = (format_duration(row[name]) for name in ("p50", "p95", "p99"))
     tokens = (f"{row[name]:,}" if row[name] else None for name in ("input_tokens", "output_tokens"))
     hits = None if row["cache_hits"] is None else f"{row['cache_hits']:.0%}"
     return row["name"], f"{row['count']:,}", f"{row['errors']:,}", *times, *tokens, hits
@@ -235,46 +252,54 @@ def checkpoints(report: Report) -> None:
         for name, sign, colour in (("was", "-", "red"), ("now", "+", "green")):
             if name in change:
                 value = json.dumps(change[name], ensure_ascii=False)
-                say(f"{sign} {change['place']} = {brief(value)}", colour=colour)
+                echo_line(f"{sign} {change['place']} = {brief(value)}", colour=colour)
     if diff["is_cut"]:
-        say("and more")
+        echo_line("and more")
 
 
 def dead_letters(report: Report) -> None:
     rows = [
         (
             it["id"] if it["durable"] else "(not durable)",
-            *(moment(it["time"]), it["run"], f"{it['path']}.{it['handler']}"),
+            *(format_time(it["time"]), it["run"], f"{it['path']}.{it['handler']}"),
             f"{_first_line(it['error'])}  {it['arguments']}",
         )
         for it in report["letters"]
     ]
-    _page(report, ("letter", "time", "run", "message", ""), rows, "There are no dead letters.")
+    _print_page(
+        report, ("letter", "time", "run", "message", ""), rows, "There are no dead letters."
+    )
 
 
 def receipts(report: Report) -> None:
     rows = [
         (
             it["job"],
-            moment(it["slot"]),
+            format_time(it["slot"]),
             it["status"],
             it["attempts"],
-            moment(it["next_retry_at"]),
+            format_time(it["next_retry_at"]),
             it["reason"],
         )
         for it in report["receipts"]
     ]
     titles = ("job", "slot", "status", ">attempts", "next retry", "")
-    _page(report, titles, rows, "There are no receipts.")
+    _print_page(report, titles, rows, "There are no receipts.")
 
 
-def _page(report: Report, titles: Any, rows: list[Any], none: str, option: str = "before") -> None:
-    table(titles, rows) if rows else say(none)
+def _print_page(
+    report: Report,
+    titles: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    if_empty: str,
+    option: str = "before",
+) -> None:
+    table(titles, rows) if rows else echo_line(if_empty)
     if report["next"] is not None:
-        say(f"For more: --{option} {report['next']}")
+        echo_line(f"For more: --{option} {report['next']}")
 
 
-def _title(run: Report) -> str:
+def _title_of_run(run: Report) -> str:
     return str(
         run["name"]
         if run["path"][:1] + run["path"][-1:] == "<>"
@@ -282,7 +307,7 @@ def _title(run: Report) -> str:
     )
 
 
-def _short(value: Any) -> str:
+def _short(value: Json) -> str:
     return "" if value is None else brief(value, 100)
 
 

@@ -45,10 +45,10 @@ class AccessControl:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        answer = self._instead(Request(scope)) if scope["type"] == "http" else None
+        answer = self._refusal_or_redirect(Request(scope)) if scope["type"] == "http" else None
         await (answer or self._app)(scope, receive, send_with_headers)
 
-    def _instead(self, request: Request) -> Response | None:
+    def _refusal_or_redirect(self, request: Request) -> Response | None:
         """Another site's name could be made to lead here, but not an address."""
         host = _host_of(request)
         if not (host in self._hosts or _address(host)):
@@ -56,17 +56,19 @@ class AccessControl:
         if not self._digest:
             text = "From any address but loopback, the dashboard needs to be given a token."
             return None if _is_local(request, host) else PlainTextResponse(text, 403)
-        if self._fits(_digest_of(request.query_params.get("token", ""))):
+        if self._is_token_digest(_digest_of(request.query_params.get("token", ""))):
             response = RedirectResponse("./", 303)  # Which takes it out of the address bar.
             is_secure = request.scope["scheme"] == "https"
             response.set_cookie(_COOKIE, self._digest, httponly=True, secure=is_secure)
             return response
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if self._fits(_digest_of(bearer)) or self._fits(request.cookies.get(_COOKIE, "")):
+        if self._is_token_digest(_digest_of(bearer)) or self._is_token_digest(
+            request.cookies.get(_COOKIE, "")
+        ):
             return None
         return PlainTextResponse("Add ?token= and the dashboard's token to the address.", 401)
 
-    def _fits(self, digest: str) -> bool:
+    def _is_token_digest(self, digest: str) -> bool:
         return hmac.compare_digest(ascii(digest), ascii(self._digest))
 
 

@@ -9,7 +9,16 @@ from ..actors import System
 from ..base import StoreError, needs_extra
 from ..memory.failures import reports as failures
 from ..store import store_at
-from ..trace import LiveState, Masks, NotFound, Report, Source, TraceRecords, open_trace, reports
+from ..trace import (
+    Masks,
+    NotFound,
+    Report,
+    SnapshotBuilder,
+    Source,
+    TraceRecords,
+    open_trace,
+    reports,
+)
 
 with needs_extra("dashboard", "actorkit.dashboard"):
     from starlette.datastructures import QueryParams
@@ -27,26 +36,29 @@ with needs_extra("dashboard", "actorkit.dashboard"):
 _CHARTS = Path(_plotly.origin).parent / "package_data" / "plotly.min.js"
 _STATIC = Path(__file__).parent / "static"
 _PAGE = 50
+_ERROR_STATUSES = ((StoreError, 503), (NotFound, 404), (ValueError, 400))
 
 
-def _pair(query: QueryParams) -> tuple[int, int] | None:
+def _checkpoint_pair(query: QueryParams) -> tuple[int, int] | None:
     return (int(query["from"]), int(query["to"])) if "from" in query and "to" in query else None
 
 
 _QUESTIONS: dict[str, Callable[[TraceRecords, QueryParams], Awaitable[Report]]] = {
-    "tree": lambda shelf, it: reports.tree(shelf, it.get("after")),
-    "runs": lambda shelf, it: reports.runs(
-        shelf, _PAGE, it.get("before"), "failed" in it, it.get("actor")
+    "tree": lambda records, it: reports.tree(records, it.get("after")),
+    "runs": lambda records, it: reports.runs(
+        records, _PAGE, it.get("before"), "failed" in it, it.get("actor")
     ),
-    "trace": lambda shelf, it: reports.timeline(shelf, it.get("id", ""), it.get("after")),
-    "span": lambda shelf, it: reports.one_span(
-        shelf, it.get("run", ""), it.get("after"), it.get("id", "")
+    "trace": lambda records, it: reports.timeline(records, it.get("id", ""), it.get("after")),
+    "span": lambda records, it: reports.span_details(
+        records, it.get("run", ""), it.get("after"), it.get("id", "")
     ),
-    "why": lambda shelf, it: failures.why(shelf, it.get("id", "")),
-    "patterns": lambda shelf, it: failures.patterns(shelf),
-    "stats": lambda shelf, it: reports.statistics(shelf),
-    "checkpoints": lambda shelf, it: reports.checkpoints(shelf, it.get("path", ""), _pair(it)),
-    "dead-letters": lambda shelf, it: reports.dead_letters(shelf, _PAGE, it.get("before")),
+    "why": lambda records, it: failures.why(records, it.get("id", "")),
+    "patterns": lambda records, it: failures.patterns(records),
+    "stats": lambda records, it: reports.statistics(records),
+    "checkpoints": lambda records, it: reports.checkpoints(
+        records, it.get("path", ""), _checkpoint_pair(it)
+    ),
+    "dead-letters": lambda records, it: reports.dead_letters(records, _PAGE, it.get("before")),
 }
 
 
@@ -73,13 +85,7 @@ def dashboard(
                 raise NotFound("there is no such question")
             return _json(await _ask(origin, question, request.query_params), 200)
         except (NotFound, ValueError, StoreError) as error:
-            status = (
-                503
-                if isinstance(error, StoreError)
-                else 404
-                if isinstance(error, NotFound)
-                else 400
-            )
+            status = next(code for kind, code in _ERROR_STATUSES if isinstance(error, kind))
             return _json({"error": str(error)}, status)
 
     routes = [Route("/", page), Route("/plotly.js", charts), Route("/api/{question}", answer)]
@@ -90,18 +96,18 @@ def dashboard(
 
 async def _ask(source: Source, question: str, query: QueryParams) -> Report:
     if isinstance(source, System) and source._runtime.interceptor is None and question == "tree":
-        return _without_a_trace(source)
+        return _live_tree(source)
     async with open_trace(source) as trace:
         report = await _QUESTIONS[question](trace._shelf, query)
         return report | {"status": reports.status(trace._shelf)}
 
 
-def _without_a_trace(system: System) -> Report:
+def _live_tree(system: System) -> Report:
     runtime = system._runtime
-    picture = LiveState(runtime, Masks(runtime.loop, None)).picture()
+    snapshot = SnapshotBuilder(runtime, Masks(runtime.loop, None)).snapshot()
     state, now = "closed" if runtime.closed else "running", runtime.now()
     status = {"state": state, "now": now, "seen": now, "lost": 0}
-    return {"status": status, **reports.laid_out(picture), "waiting": []}
+    return {"status": status, **reports.with_tree_layout(snapshot), "waiting": []}
 
 
 def _json(report: Report, status: int) -> Response:

@@ -1,6 +1,6 @@
 """Find cancellation and deadlock bugs by running a scenario under many schedules."""
 
-from .exploring import Exploration, ScheduleFailure, explore
+from .exploration import Exploration, ScheduleFailure, explore
 from .fakes import flaky, hangs, slow
 from .probe import Probe
 from .simulation import InjectedCrash, Simulation

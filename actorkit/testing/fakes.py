@@ -10,7 +10,7 @@ from supervisors.utils import check_count, check_seconds
 
 from ..base import current_loop
 
-Fake = Callable[..., Any]
+Fake = Callable[..., object]
 
 
 def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
@@ -18,7 +18,7 @@ def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
     _check(fake)
     check_seconds("slow: seconds", seconds, zero=True)
 
-    async def slow_fake(*args: Any, **kwargs: Any) -> Any:
+    async def slow_fake(*args: object, **kwargs: object) -> object:
         await anyio.sleep(seconds)
         return await _awaited(fake(*args, **kwargs))
 
@@ -33,7 +33,7 @@ def flaky(
     check_count("flaky: failures", failures, least=0)
     run, remaining = None, failures
 
-    async def flaky_fake(*args: Any, **kwargs: Any) -> Any:
+    async def flaky_fake(*args: object, **kwargs: object) -> object:
         nonlocal run, remaining
         if run is not current_loop():
             run, remaining = current_loop(), failures
@@ -45,7 +45,7 @@ def flaky(
     return flaky_fake
 
 
-async def hangs(*args: Any, **kwargs: Any) -> Any:
+async def hangs(*args: object, **kwargs: object) -> Any:
     """A fake that never answers."""
     await anyio.sleep_forever()
 
@@ -55,5 +55,5 @@ def _check(fake: object) -> None:
         raise TypeError(f"a fake is a function: write lambda *args: {fake!r}")
 
 
-async def _awaited(result: Any) -> Any:
+async def _awaited(result: object) -> object:
     return await result if inspect.isawaitable(result) else result

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 import anyio
+import attrs
 
 from supervisors.lowlevel import Node, SupervisorNode
 
@@ -19,20 +20,20 @@ class Killed(Exception):
     """What a write, a send or a tool call meets in a program that is dead."""
 
 
+@attrs.define(eq=False)
 class Program:
     """One `kill_anywhere` block, and the systems that were opened in it."""
 
-    def __init__(self) -> None:
-        self.scope = anyio.CancelScope()
-        self.systems: list[Runtime] = []
-        self.killed = False
+    scope: anyio.CancelScope = attrs.Factory(anyio.CancelScope)
+    systems: list[Runtime] = attrs.Factory(list)
+    killed: bool = False
 
     def kill(self) -> None:
         """Python cannot make tasks vanish, so all are cancelled at once, with no time to tidy."""
         self.killed = True
         self.scope.cancel()
         for system in self.systems:
-            for node in _everything(system.root):
+            for node in _subtree(system.root):
                 if node.incarnation is not None and not isinstance(node, SupervisorNode):
                     node.incarnation.cut_short()
             if system.root.incarnation is not None:
@@ -42,30 +43,30 @@ class Program:
 current_program: ContextVar[Program | None] = ContextVar("actorkit.current_program", default=None)
 
 
-def is_dead() -> bool:
+def is_killed() -> bool:
     program = current_program.get()
     return program is not None and program.killed
 
 
 def check_alive() -> None:
-    if is_dead():
+    if is_killed():
         raise Killed("this program was killed by kill_anywhere")
 
 
-def _everything(node: Node) -> Iterator[Node]:
+def _subtree(node: Node) -> Iterator[Node]:
     yield node
     branch = node.children if isinstance(node, ActorCell) else node
     for child in list(branch.children.values()) if isinstance(branch, SupervisorNode) else ():
-        yield from _everything(child)
+        yield from _subtree(child)
 
 
 class SimulatedStore(MemoryStore):
     def __init__(self) -> None:
         super().__init__()
-        self._tables = _MortalTables()
+        self._tables = _KillableTables()
 
 
-class _MortalTables(Tables):
+class _KillableTables(Tables):
     def apply(self, changes: Sequence[Change]) -> None:
         check_alive()
         super().apply(changes)

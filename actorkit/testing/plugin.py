@@ -2,14 +2,13 @@
 
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
 
 import pytest
 
 from ..actors import System
 from ..opening import open_system
+from .exploration import pytest_options
 from .probe import Probe
-from .settings import settings
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,8 +22,8 @@ def pytest_configure(config: pytest.Config) -> None:
         value = config.getoption(f"actorkit_{name}")
         if value is not None and value < least:
             raise pytest.UsageError(f"--actorkit-{name} must be at least {least}")
-        config.add_cleanup(partial(setattr, settings, name, getattr(settings, name)))
-        setattr(settings, name, value)
+        config.add_cleanup(partial(setattr, pytest_options, name, getattr(pytest_options, name)))
+        setattr(pytest_options, name, value)
 
 
 @pytest.fixture
@@ -34,12 +33,13 @@ async def _actorkit_system() -> AsyncIterator[System]:
 
 
 @pytest.fixture
-def system(request: pytest.FixtureRequest) -> Any:
+def system(request: pytest.FixtureRequest) -> System:
     """An open system, for a test that is marked `trio` or `anyio`."""
     if not (request.node.get_closest_marker("trio") or "anyio_backend" in request.fixturenames):
         message = "the system fixture needs an async test: an `async def`, marked anyio or trio"
         pytest.fail(message, pytrace=False)
-    return request.getfixturevalue("_actorkit_system")
+    opened: System = request.getfixturevalue("_actorkit_system")
+    return opened
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ class Handled:
     outcome: str
 
 
-class _Record(Watchable, Generic[T]):
+class _History(Watchable, Generic[T]):
     def __init__(self) -> None:
         super().__init__()
         self.all: deque[T] = deque(maxlen=_KEPT)
@@ -62,7 +62,7 @@ class Probe:
     """
 
     def __init__(self, system: System) -> None:
-        self._events, self._messages = _Record[Event](), _Record[Handled]()
+        self._events, self._messages = _History[Event](), _History[Handled]()
         system._runtime.events.listeners.append(self._events.add)
         system._runtime.after_turn.append(self._record)
 
@@ -87,7 +87,7 @@ class Probe:
         )
 
     async def message(
-        self, ref: Ref[Any], method: Callable[..., Any], *, timeout: float = 5
+        self, ref: Ref[Any], method: Callable[..., object], *, timeout: float = 5
     ) -> Handled:
         """A message to this handler of this actor, once its turn has ended."""
         wanted = (ref.path, method.__name__)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import random
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import attrs
 import trio
@@ -16,23 +15,22 @@ from supervisors.utils import unwrap_single_error
 
 from ..base import current_loop
 from ..core import ActorCell, Event, Runtime
-from .faults import Faults
-from .killing import check_alive, current_program, is_dead
+from .killing import check_alive, current_program, is_killed
+from .problems import Problem, is_always_a_bug, problem_from_error, unfinished_work
 from .scheduler import CannotUnwind, Scheduler
-from .simulation import Simulation
+from .simulation import FaultInjector, Simulation
 from .strategies import Departures, Scripted, Strategy, strategy_for
-from .timeline import Cast, Timeline, table
-from .verdicts import Problem, is_never_meant, left_undone, raised
+from .timeline import TaskDescriber, Timeline, table
 
 Scenario = Callable[[Simulation], Awaitable[object]]
 
 _EPOCH = 1_800_000_000
-_MOST_ROWS = 20
-_LONG_PAST_ANY_JUMP = 60
+_MAX_ROWS = 20
+_HANG_AFTER_SECONDS = 60
 
 
 @attrs.frozen
-class Plan:
+class RunPlan:
     """All that decides a run."""
 
     scenario: Scenario
@@ -50,7 +48,7 @@ class SimulationRun:
     """It is both the scheduler's `Watcher` and the core's `Simulator`."""
 
     def __init__(
-        self, plan: Plan, *, timeline_from: int | None = None, strategy: Strategy | None = None
+        self, plan: RunPlan, *, timeline_from: int | None = None, strategy: Strategy | None = None
     ) -> None:
         self.plan = plan
         self.problem: Problem | None = None
@@ -59,20 +57,20 @@ class SimulationRun:
         self._timeline_from = timeline_from or 0
         self.abandoned = False
         """Its tasks would not end."""
-        self.faults = Faults(plan.point, self._note)
-        self.stubs: dict[object, Callable[..., Any]] = {}
+        self.faults = FaultInjector(plan.point, self._note)
+        self.stubs: dict[object, Callable[..., object]] = {}
         self.leak_checks: list[Callable[[], list[str]]] = []
-        self.outside: dict[str, None] = {}
+        self.real_waits: dict[str, None] = {}
         """How it touched the real world."""
         departures = plan.departures
         if strategy is None:
             strategy = strategy_for(plan.schedule) if departures is None else Scripted(departures)
         self.scheduler = Scheduler(strategy, self, plan.jumps, plan.steps)
-        self._cast = Cast()
+        self._describer = TaskDescriber()
         self._systems: list[Runtime] = []
-        self._dice = random.Random(f"scenario {plan.schedule}")
+        self._rng = random.Random(f"scenario {plan.schedule}")
 
-    def go(self) -> SimulationRun:
+    def execute(self) -> SimulationRun:
         random.seed(self.plan.schedule)
         try:
             trio.run(self._main, clock=self.scheduler)
@@ -82,15 +80,15 @@ class SimulationRun:
             self.abandoned = True
         except BaseException as error:
             self._raised(unwrap_single_error(error))
-        self._check_the_remains()
+        self._check_after_run()
         return self
 
     async def _main(self) -> None:
         trio.lowlevel.current_task().name = "scenario"
-        self.scheduler.take_over()
+        self.scheduler.install()
         current_loop().simulator, current_loop().epoch = self, _EPOCH
         with trio.CancelScope():  # For a run that has to be unwound.
-            work = self.plan.scenario(Simulation(self.faults, self.stubs, self._dice))
+            work = self.plan.scenario(Simulation(self.faults, self.stubs, self._rng))
             if not inspect.isawaitable(work):
                 raise TypeError("a scenario is an async function: write `async def`")
             await work
@@ -102,13 +100,15 @@ class SimulationRun:
     def _raised(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt) or type(error).__name__ in ("Skipped", "XFailed"):
             raise error
-        self._fail(raised(error))
+        self._fail(problem_from_error(error))
 
-    def _check_the_remains(self) -> None:
+    def _check_after_run(self) -> None:
         for letter in (letter for system in self._systems for letter in system.dead_letters):
-            if is_never_meant(letter.error):
+            if is_always_a_bug(letter.error):
                 self._fail(
-                    raised(letter.error, f"In {letter.path}.{letter.handler}, which was told: ")
+                    problem_from_error(
+                        letter.error, f"In {letter.path}.{letter.handler}, which was told: "
+                    )
                 )
         if leaks := [leak for check in self.leak_checks for leak in check()]:
             self._fail(Problem("leak", "\n  ".join(["A leaked slot:", *leaks])))
@@ -121,40 +121,40 @@ class SimulationRun:
         if self.timeline is not None and self.problem is None:
             self.timeline.add_event(self.scheduler.now, event)
 
-    def _who_waits(self) -> str:
+    def _describe_waiting_tasks(self) -> str:
         known = self.scheduler.known
         tasks = sorted(
             self.scheduler.runner.tasks() & known.keys(), key=lambda task: known[task].key
         )
-        return table([row for task in tasks if (row := self._cast.row_of(task))][:_MOST_ROWS])
+        return table([row for task in tasks if (row := self._describer.row_of(task))][:_MAX_ROWS])
 
     # For the scheduler.
 
     def between_steps(self) -> None:
         for fault in self.faults.armed:
-            self.faults.pass_a_point(fault)
+            self.faults.pass_point(fault)
 
     def stepped(self, task: Task) -> None:
         if self.timeline and not self.problem and len(self.scheduler.order) >= self._timeline_from:
-            self.timeline.add(self.scheduler.now, self._cast.row_of(task))
+            self.timeline.add(self.scheduler.now, self._describer.row_of(task))
 
     def jumped(self, seconds: float) -> None:
         self._note(f"{seconds:g} s pass before any task runs")
 
-    def touched_the_outside(self, task: Task, what: str) -> None:
-        row = self._cast.row_of(task)
-        if row is not None or not self.outside:
-            self.outside[what if row is None else f"{what} at {row[2]}"] = None
+    def waited_for_real_world(self, task: Task, what: str) -> None:
+        row = self._describer.row_of(task)
+        if row is not None or not self.real_waits:
+            self.real_waits[what if row is None else f"{what} at {row[2]}"] = None
 
     def stuck(self, idle: bool) -> None:
         steps, now = f"{self.plan.steps:,} steps", self.scheduler.now
         if idle:
             kind, why = "A hang", "every task waits, and no timer is set"
-        elif now > _LONG_PAST_ANY_JUMP + self.plan.jumps:
+        elif now > _HANG_AFTER_SECONDS + self.plan.jumps:
             kind, why = "A hang", f"after {steps} and {now:,.0f} s, timers alone keep it running"
         else:
             kind, why = "A livelock", f"it was still running after {steps}"
-        self._fail(Problem(kind, f"{kind}: {why}.\n{self._who_waits()}"))
+        self._fail(Problem(kind, f"{kind}: {why}.\n{self._describe_waiting_tasks()}"))
 
     # For the core.
 
@@ -173,15 +173,14 @@ class SimulationRun:
         check_alive()
 
     def child_crashed(self, node: Node, error: BaseException) -> None:
-        in_a_turn = (
-            isinstance(node, ActorCell) and error is node.turn_loop.crash
-        )  # Its sender is told.
-        if is_never_meant(error) and not (in_a_turn or is_dead()):
-            self._fail(raised(error, f"In {node.path}: "))
+        # The error of a turn is checked elsewhere: it reaches the sender, or becomes a dead letter.
+        in_a_turn = isinstance(node, ActorCell) and error is node.turn_loop.crash
+        if is_always_a_bug(error) and not (in_a_turn or is_killed()):
+            self._fail(problem_from_error(error, f"In {node.path}: "))
 
     def system_drained(self, system: Tree, last_serial: int) -> None:
         assert isinstance(system, Runtime)
-        for kind, what in () if is_dead() else left_undone(system, last_serial):
-            text = f"{kind}: {what}, and the system is closing.\n{self._who_waits()}"
+        for kind, what in () if is_killed() else unfinished_work(system, last_serial):
+            text = f"{kind}: {what}, and the system is closing.\n{self._describe_waiting_tasks()}"
             self._fail(Problem(kind, text))
             return

@@ -11,22 +11,22 @@ from typing import Protocol
 import trio
 from trio.lowlevel import Task
 
-from .strategies import Moment, Runnable, Strategy, TaskKey
+from .strategies import DecisionPoint, Runnable, Strategy, TaskKey
 from .trio_internals import Runner, cancel_through_shields, outside_wait
 
 # No task is passed over for longer, or a loop that polls for it would look like a livelock.
-_PATIENCE = 200
+_MAX_STEPS_PASSED_OVER = 200
 # The most real seconds for which an idle run waits for the real world.
-_REAL_PATIENCE = 10.0
+_MAX_REAL_WAIT = 10.0
 _STEPS_TO_UNWIND = 20_000
-_by_waking = attrgetter("woke", "key")
+_by_wake_order = attrgetter("woke_at_step", "key")
 
 
-class Watcher(Protocol):
+class SchedulerObserver(Protocol):
     def between_steps(self) -> None: ...
     def stepped(self, task: Task) -> None: ...
     def jumped(self, seconds: float) -> None: ...
-    def touched_the_outside(self, task: Task, what: str) -> None: ...
+    def waited_for_real_world(self, task: Task, what: str) -> None: ...
     def stuck(self, idle: bool) -> None: ...
 
 
@@ -37,28 +37,30 @@ class CannotUnwind(Exception):
 class Scheduler(trio.abc.Clock):
     runner: Runner
 
-    def __init__(self, strategy: Strategy, watcher: Watcher, jumps: float, steps: int) -> None:
+    def __init__(
+        self, strategy: Strategy, observer: SchedulerObserver, jumps: float, steps: int
+    ) -> None:
         self.now = 0.0
         self.order: list[TaskKey] = []
         """The task of each step so far."""
-        self.departures: dict[Moment, TaskKey | None] = {}
+        self.departures: dict[DecisionPoint, TaskKey | None] = {}
         self.known: dict[Task, Runnable] = {}
-        self._strategy, self._watcher = strategy, watcher
+        self._strategy, self._observer = strategy, observer
         self._jump_budget, self._step_limit = jumps, steps
         self._ready: list[Runnable] = []
-        self._trios_own: list[Task] = []
+        self._trio_tasks: list[Task] = []
         self._last: Runnable | None = None
-        self._unseen: Task | None = None
-        self._outside: set[Task] = set()
+        self._unreported: Task | None = None
+        self._waiting_for_real_world: set[Task] = set()
         self._idle_since: float | None = None
         self._unwinding = 0
 
-    def take_over(self) -> None:
+    def install(self) -> None:
         """Call first thing in the main task."""
         self.runner = Runner()
         task = trio.lowlevel.current_task()
         self._last = self.known[task] = Runnable(task, ())
-        self._unseen = task
+        self._unreported = task
         self.runner.replace_queue(self)
 
     # As trio's queue.
@@ -67,34 +69,34 @@ class Scheduler(trio.abc.Clock):
         runnable = self.known.get(task)
         if runnable is None:
             if self.runner.is_trios_own(task):
-                self._trios_own.append(task)
+                self._trio_tasks.append(task)
                 return
             assert self._last is not None
             runnable = self.known[task] = Runnable(task, (*self._last.key, self._last.children))
             self._last.children += 1
-        runnable.woke = len(self.order)
+        runnable.woke_at_step = len(self.order)
         self._ready.append(runnable)
-        self._outside.discard(task)
+        self._waiting_for_real_world.discard(task)
 
     def __len__(self) -> int:
-        return len(self._ready) + len(self._trios_own)
+        return len(self._ready) + len(self._trio_tasks)
 
     def __iter__(self) -> Iterator[Task]:
-        self._look_at_the_last_step()
-        if self._trios_own:
-            return iter((self._trios_own.pop(),))
+        self._report_last_step()
+        if self._trio_tasks:
+            return iter((self._trio_tasks.pop(),))
         if not self._ready:
             return iter(())
         if self._unwinding or len(self.order) >= self._step_limit:
             self._unwind(idle=False)
             chosen = self._ready[0]
         else:
-            self._watcher.between_steps()
+            self._observer.between_steps()
             chosen = self._choose()
             self.order.append(chosen.key)
         self._ready.remove(chosen)
         chosen.steps, chosen.passed_over = chosen.steps + 1, 0
-        self._last, self._unseen, self._idle_since = chosen, chosen.task, None
+        self._last, self._unreported, self._idle_since = chosen, chosen.task, None
         return iter((chosen.task,))
 
     def clear(self) -> None:
@@ -110,7 +112,7 @@ class Scheduler(trio.abc.Clock):
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         """trio asks this when no task can run."""
-        self._look_at_the_last_step()
+        self._report_last_step()
         if self.runner.someone_awaits_idleness():
             return math.inf
         if deadline <= self.now:
@@ -118,7 +120,7 @@ class Scheduler(trio.abc.Clock):
         if self.runner.has_callbacks() or self._awaits_the_real_world(deadline):
             return 0.001
         if not self._unwinding:
-            self._watcher.between_steps()
+            self._observer.between_steps()
         if self._ready:
             return 0
         if deadline == math.inf or self._unwinding:
@@ -131,18 +133,18 @@ class Scheduler(trio.abc.Clock):
         ready = self._ready
         while True:
             # trio wakes the tasks of a set in an order that varies between processes.
-            ready.sort(key=_by_waking)
-            if len(self.order) - ready[0].woke > _PATIENCE:
+            ready.sort(key=_by_wake_order)
+            if len(self.order) - ready[0].woke_at_step > _MAX_STEPS_PASSED_OVER:
                 return ready[0]
-            plain = self._last if self._last is not None and self._last in ready else ready[0]
+            default = self._last if self._last is not None and self._last in ready else ready[0]
             deadline = self.runner.next_deadline()
             may_jump = deadline - self.now <= self._jump_budget and self._jump_budget > 0
             if len(ready) == 1 and not may_jump:
-                return plain
-            chosen = self._strategy.choose(ready, plain, may_jump)
-            if chosen is not plain:
-                self.departures[plain.moment()] = None if chosen is None else chosen.key
-                plain.passed_over += 1
+                return default
+            chosen = self._strategy.choose(ready, default, may_jump)
+            if chosen is not default:
+                self.departures[default.decision_point()] = None if chosen is None else chosen.key
+                default.passed_over += 1
             if chosen is not None:
                 return chosen
             self._jump_to(max(deadline, self.now))
@@ -150,28 +152,28 @@ class Scheduler(trio.abc.Clock):
     def _jump_to(self, deadline: float) -> None:
         seconds, self.now = deadline - self.now, deadline
         self._jump_budget -= seconds
-        self._watcher.jumped(seconds)
+        self._observer.jumped(seconds)
         self.runner.expire_deadlines(deadline)
 
-    def _look_at_the_last_step(self) -> None:
-        task, self._unseen = self._unseen, None
+    def _report_last_step(self) -> None:
+        task, self._unreported = self._unreported, None
         if task is None or self._unwinding:
             return
-        self._watcher.stepped(task)
+        self._observer.stepped(task)
         if (what := outside_wait(task)) is not None:
-            self._outside.add(task)
-            self._watcher.touched_the_outside(task, what)
+            self._waiting_for_real_world.add(task)
+            self._observer.waited_for_real_world(task, what)
 
     def _awaits_the_real_world(self, deadline: float) -> bool:
-        if not self._outside:
+        if not self._waiting_for_real_world:
             return False
         self._idle_since = self._idle_since or time.monotonic()
-        return time.monotonic() - self._idle_since < min(deadline - self.now, _REAL_PATIENCE)
+        return time.monotonic() - self._idle_since < min(deadline - self.now, _MAX_REAL_WAIT)
 
     def _unwind(self, idle: bool) -> None:
         """End a run that will not end by itself, so that its tasks leave nothing behind."""
         if not self._unwinding:
-            self._watcher.stuck(idle)
+            self._observer.stuck(idle)
         if idle or self._unwinding % 100 == 0:
             for task in self.runner.tasks() & self.known.keys():
                 cancel_through_shields(task)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import attrs
 
-from .run import Plan, SimulationRun
-from .strategies import Surveyor
+from .run import RunPlan, SimulationRun
+from .strategies import DepartureCollector
 
 # Both are counts, not seconds, so that a seed always shrinks to the same run.
-_MOST_RUNS = 1000
-_MOST_STEPS = 150_000
+_MAX_RUNS = 1000
+_MAX_STEPS = 150_000
+_TIMELINE_STEPS = 2000
 
 
 class _Shrinker:
@@ -20,12 +21,12 @@ class _Shrinker:
         self.best = failed
 
     def has_budget(self) -> bool:
-        return self._runs < _MOST_RUNS and self._steps < _MOST_STEPS
+        return self._runs < _MAX_RUNS and self._steps < _MAX_STEPS
 
-    def attempt(self, plan: Plan) -> bool:
+    def attempt(self, plan: RunPlan) -> bool:
         if not self.has_budget():
             return False
-        run = SimulationRun(plan).go()
+        run = SimulationRun(plan).execute()
         self._runs += 1
         self._steps += len(run.scheduler.order)
         if run.problem is None or run.problem.kind != self._kind:
@@ -48,20 +49,34 @@ class _Shrinker:
 
 
 def shrink(failed: SimulationRun) -> SimulationRun:
-    if failed.outside or not failed.scheduler.departures:
+    if failed.real_waits or not failed.scheduler.departures:
         return failed
     shrinker = _Shrinker(failed)
-    plain = attrs.evolve(failed.plan, departures={})
+    default = attrs.evolve(failed.plan, departures={})
     # A fault's point has another number in another schedule, so each is tried in the plain one.
-    points = range(2 * failed.faults.points + 10) if failed.faults.struck else [0]
-    if not any(shrinker.attempt(attrs.evolve(plain, point=point)) for point in points):
+    points = range(2 * failed.faults.points + 10) if failed.faults.injected else [0]
+    if not any(shrinker.attempt(attrs.evolve(default, point=point)) for point in points):
         shrinker.remove_departures()
     # What is left may serve only to reach a moment that one other departure reaches at once.
     if len(shrinker.best.scheduler.departures) > 1 and shrinker.has_budget():
-        SimulationRun(plain, strategy=(surveyor := Surveyor())).go()
-        for departure in surveyor.possible:
+        SimulationRun(default, strategy=(collector := DepartureCollector())).execute()
+        for departure in collector.possible:
             if not shrinker.has_budget() or shrinker.attempt(
-                attrs.evolve(plain, departures=departure)
+                attrs.evolve(default, departures=departure)
             ):
                 break
     return shrinker.best
+
+
+def rerun_with_timeline(failed: SimulationRun) -> SimulationRun | None:
+    """The same run again, with its timeline; or None, if it does not repeat."""
+    order = failed.scheduler.order
+    # Chance from outside may repeat a run by luck, so a cheap one must repeat several times.
+    for _ in range(5 if len(order) < _TIMELINE_STEPS and not failed.real_waits else 1):
+        again = SimulationRun(
+            failed.plan, timeline_from=failed.failed_at - _TIMELINE_STEPS
+        ).execute()
+        kinds = {run.problem and run.problem.kind for run in (failed, again)}
+        if len(kinds) > 1 or (again.scheduler.order != order and not failed.real_waits):
+            return None
+    return again

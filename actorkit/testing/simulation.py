@@ -9,18 +9,45 @@ from random import Random
 from typing import Any
 
 import anyio
+import attrs
 
 from ..base import stored_as
 from ..core import Ref, TurnLoop
 from ..store import Store
 from ..tools import Tool
-from .faults import Fault, Faults
 from .killing import Program, SimulatedStore, current_program
 
 
 @stored_as("actorkit.testing.simulation.InjectedCrash")
 class InjectedCrash(Exception):
     """What `crash_anywhere` makes a turn fail with."""
+
+
+@attrs.define(eq=False)
+class Fault:
+    text: str
+    is_possible: Callable[[], bool]
+    inject: Callable[[], None]
+
+
+@attrs.define(eq=False)
+class FaultInjector:
+    """Counts the points of a run from 1, over all its blocks. A run is struck at most once."""
+
+    _target: int
+    _on_injection: Callable[[str], None]
+    armed: list[Fault] = attrs.Factory(list)
+    points: int = 0
+    injected: bool = False
+
+    def pass_point(self, fault: Fault) -> None:
+        if self.injected or not fault.is_possible():
+            return
+        self.points += 1
+        if self.points == self._target:
+            self.injected = True
+            self._on_injection(fault.text)
+            fault.inject()
 
 
 class Simulation:
@@ -30,7 +57,7 @@ class Simulation:
     """
 
     def __init__(
-        self, faults: Faults, stubs: dict[object, Callable[..., Any]], random: Random
+        self, faults: FaultInjector, stubs: dict[object, Callable[..., object]], random: Random
     ) -> None:
         self.random = random
         self.store: Store = SimulatedStore()
@@ -98,7 +125,7 @@ class Simulation:
             turn_loop.end(InjectedCrash(f"{path} was crashed by crash_anywhere"))
 
         def before_commit(turn_loop: TurnLoop) -> None:
-            self._faults.pass_a_point(
+            self._faults.pass_point(
                 Fault(text, lambda: turn_loop in in_a_turn(), lambda: crash(turn_loop))
             )
 
@@ -114,7 +141,7 @@ class Simulation:
         block.callback(close)
         return block
 
-    def stub(self, tool: Tool[..., Any], fake: Callable[..., Any]) -> None:
+    def stub(self, tool: Tool[..., Any], fake: Callable[..., object]) -> None:
         """For this run, replace the tool's body by `fake`, plain or async.
 
         Its guards, timeout and retries stay.

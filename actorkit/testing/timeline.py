@@ -30,10 +30,10 @@ def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
     if last.f_code in drivers:
         inner = awaiting_frames(last.f_locals[drivers[last.f_code]])
         frames += [(frame, frame.f_lineno) for frame in inner]
-    return [each for each in frames if is_users(each[0])]
+    return [each for each in frames if is_user_frame(each[0])]
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_frame(frame: FrameType) -> bool:
     return not frame.f_globals.get("__name__", "").startswith((*LIBRARIES, "_pytest."))
 
 
@@ -43,7 +43,7 @@ def line_of(frame: FrameType, line: int) -> tuple[str, str]:
     return linecache.getline(file, line).strip(), f"{PurePath(file).name}:{line}"
 
 
-class Cast:
+class TaskDescriber:
     """Gives each task a short name of its own: its actor's, or its function's."""
 
     def __init__(self) -> None:

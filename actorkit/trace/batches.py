@@ -5,28 +5,27 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from ..base import StoreError
 from ..codec import Json, dumps
 from ..core import logger
 from ..durable import Storage
 from ..store import Change, Record, delete_one, kinds
-from . import layout
+from . import keys
 from .masks import Masks
 from .spans import Fields, fails_its_run
-from .values import LONGEST_INLINE, SUMMARY, Lost, brief
+from .values import LONGEST_INLINE, SUMMARY, LostValue, brief
 
 SPANS_IN_A_RECORD = 250
 
-_SPANS_FOR_A_PAUSE = 8
-_MOST_SPANS = 500
-_MOST_BYTES = 4_000_000
-_MOST_BYTES_UNWRITTEN = 64_000_000
+_SPANS_BETWEEN_YIELDS = 8
+_MAX_SPANS = 500
+_MAX_BYTES = 4_000_000
+_MAX_UNWRITTEN_BYTES = 64_000_000
 _RUNS_REMEMBERED = 2000
 _PURGED_RUNS_REMEMBERED = 10_000
 # A run can go on for ever, as when an actor keeps telling itself, and must be traced again.
-_PURGED_RUNS_ARE_DROPPED_FOR = 3600
+_SECONDS_TO_DROP_PURGED_RUNS = 3600
 
 
 class Batches:
@@ -42,8 +41,8 @@ class Batches:
         """How many spans the store could not take."""
 
     def drop_runs(self, runs: Iterable[str]) -> None:
-        until = self._storage.runtime.now() + _PURGED_RUNS_ARE_DROPPED_FOR
-        self._purged |= dict.fromkeys(sorted(runs, key=layout.key_of_run), until)
+        until = self._storage.runtime.now() + _SECONDS_TO_DROP_PURGED_RUNS
+        self._purged |= dict.fromkeys(sorted(runs, key=keys.key_of_run), until)
         self._purged = dict(list(self._purged.items())[-_PURGED_RUNS_REMEMBERED:])
 
     def is_dropped(self, span: Fields) -> bool:
@@ -54,16 +53,18 @@ class Batches:
         if self._purged and self.is_dropped(span):
             return
         self._spans.append(span)
-        if len(self._spans) % _SPANS_FOR_A_PAUSE == 0:
+        if len(self._spans) % _SPANS_BETWEEN_YIELDS == 0:
             self._storage.writer.give_way()
-        if len(self._spans) >= _MOST_SPANS or self._bytes > _MOST_BYTES:
+        if len(self._spans) >= _MAX_SPANS or self._bytes > _MAX_BYTES:
             self.write()
 
-    def put(self, kind: kinds.Kind, key: str, data: Json, lasts: float | None = None) -> int:
-        return self.put_text(kind, key, dumps(data), lasts)
+    def put(self, kind: kinds.Kind, key: str, data: Json, keep_for: float | None = None) -> int:
+        return self.put_text(kind, key, dumps(data), keep_for)
 
-    def put_text(self, kind: kinds.Kind, key: str, text: str, lasts: float | None = None) -> int:
-        until = self._storage.runtime.now() + (lasts or kind.seconds_kept(self._storage.retention))
+    def put_text(self, kind: kinds.Kind, key: str, text: str, keep_for: float | None = None) -> int:
+        until = self._storage.runtime.now() + (
+            keep_for or kind.seconds_kept(self._storage.retention)
+        )
         self._changes.append(Record(kinds.TRACE, kind, key, text, None, until))
         self._bytes += len(text)
         return len(text)
@@ -71,62 +72,64 @@ class Batches:
     def delete(self, kind: str, key: str) -> None:
         self._changes.append(delete_one(kinds.TRACE, kind, key))
 
-    def keep(self, span: Fields, field: str, value: Json | Lost, summary: Json = None) -> int:
+    def store_value(
+        self, span: Fields, field: str, value: Json | LostValue, summary: Json = None
+    ) -> int:
         """Mask the value, and put it into the span, or beside it. Returns its size."""
         if self._purged and self.is_dropped(span):
             return 0
-        if isinstance(value, Lost):
-            text = brief(self._masks.json(field, value.glimpse if summary is None else summary))
+        if isinstance(value, LostValue):
+            text = brief(self._masks.json(field, value.preview if summary is None else summary))
             span[field] = {SUMMARY: text, "lost": self._masks.text("", value.reason)}
             return 0
         try:
             text = dumps(data := self._masks.json(field, value))
         except (ValueError, RecursionError) as error:
-            return self.keep(span, field, Lost(None, str(error)))
+            return self.store_value(span, field, LostValue(None, str(error)))
         if len(text) <= LONGEST_INLINE and summary is None:
             span[field] = data
             return len(text)
-        key = f"{layout.key_of_run(span['run'])}/{span['id']}/{field}"
-        shown = data if summary is None else self._masks.json(field, summary)
-        span[field] = {SUMMARY: brief(shown), "key": key}
+        key = f"{keys.key_of_run(span['run'])}/{span['id']}/{field}"
+        displayed = data if summary is None else self._masks.json(field, summary)
+        span[field] = {SUMMARY: brief(displayed), "key": key}
         return self.put_text(kinds.TRACE_VALUE, key, text)
 
     def write(self) -> None:
         spans, self._spans = self._spans, []
         if spans:
-            self._sort_out(spans)
+            self._group_into_records(spans)
             self._on_batch(spans)
         changes, size, self._changes, self._bytes = self._changes, self._bytes, [], 0
-        if self._unwritten > _MOST_BYTES_UNWRITTEN:
-            self._lose(len(spans), "the store lags behind")
+        if self._unwritten > _MAX_UNWRITTEN_BYTES:
+            self._count_lost(len(spans), "the store lags behind")
             changes, size = [each for each in changes if not isinstance(each, Record)], 0
         if changes:
             self._unwritten += size
-            self._storage.writer.write(changes).then(partial(self._written, size, len(spans)))
+            self._storage.writer.write(changes).then(partial(self._on_written, size, len(spans)))
 
-    def _sort_out(self, spans: list[Fields]) -> None:
+    def _group_into_records(self, spans: list[Fields]) -> None:
         groups: defaultdict[tuple[kinds.Kind, str], list[Fields]] = defaultdict(list)
         for span in spans:
             if (run := span.get("run")) is None:
                 groups[kinds.TRACE_EVENTS, ""].append(span)
                 continue
             if "parent" in span:
-                groups[kinds.TRACE_SPANS, layout.key_of_run(run)].append(span)
+                groups[kinds.TRACE_SPANS, keys.key_of_run(run)].append(span)
             else:
-                groups[kinds.TRACE_ROOTS, layout.bucket_of(run)].append(span)
+                groups[kinds.TRACE_ROOTS, keys.bucket_of(run)].append(span)
             if "error" in span and fails_its_run(span):
-                self.put(kinds.TRACE_FAILED, layout.key_of_run(run), run)
+                self.put(kinds.TRACE_FAILED, keys.key_of_run(run), run)
         places = []
         for (kind, key), group in groups.items():
             for start in range(0, len(group), SPANS_IN_A_RECORD):
                 places.append(place := (kind, f"{key}/{self._storage.new_key()}"))
                 self.put(*place, group[start : start + SPANS_IN_A_RECORD])
             if kind == kinds.TRACE_SPANS:
-                self._add_up(key, group)
-        time = layout.key_of_time(self._storage.runtime.now())
+                self._update_totals(key, group)
+        time = keys.key_of_time(self._storage.runtime.now())
         self.put(kinds.TRACE_BATCH, f"{time}/{self._storage.new_key()}", places)
 
-    def _add_up(self, run: str, spans: list[Fields]) -> None:
+    def _update_totals(self, run: str, spans: list[Fields]) -> None:
         """The count of the spans, of their errors, and of their tokens."""
         key, sums = self._totals.pop(run, (f"{run}/{self._storage.new_key()}", [0, 0, 0]))
         sums[0] += len(spans)
@@ -137,12 +140,12 @@ class Batches:
         if len(self._totals) > _RUNS_REMEMBERED:
             self._totals.popitem(last=False)
 
-    def _written(self, size: int, count: int, error: StoreError | None) -> None:
+    def _on_written(self, size: int, count: int, error: StoreError | None) -> None:
         self._unwritten -= size
         if error is not None:
-            self._lose(count, error)
+            self._count_lost(count, error)
 
-    def _lose(self, count: int, reason: Any) -> None:
+    def _count_lost(self, count: int, reason: StoreError | str) -> None:
         if count and not self.lost and self._storage.runtime.loop.simulator is None:
             logger.warning("the trace has lost spans: %s", reason)
         self.lost += count

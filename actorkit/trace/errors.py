@@ -25,7 +25,7 @@ _OWN_FOLDERS = (
     "flow",
     "trace",
 )
-_MACHINERY = (
+_FRAMEWORK_PATHS = (
     *(str(_PACKAGE / folder) for folder in _OWN_FOLDERS),
     str(Path(anyio.__file__).parent),
 )
@@ -40,7 +40,7 @@ def traceback_of(error: BaseException) -> str:
     """Without the frames that every turn and call has."""
     reports = [whole := TracebackException.from_exception(error, lookup_lines=False)]
     for report in reports:
-        own = (frame for frame in report.stack if not frame.filename.startswith(_MACHINERY))
+        own = (frame for frame in report.stack if not frame.filename.startswith(_FRAMEWORK_PATHS))
         report.stack = StackSummary(own)
         reports += filter(None, (report.__cause__, report.__context__, *(report.exceptions or ())))
     return error_text("".join(whole.format()))

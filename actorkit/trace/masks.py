@@ -28,12 +28,12 @@ from ..tracing import Redact
 
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}={0,2}")
-_SHORTEST = 8
+_MIN_KEY_LENGTH = 8
 """A shorter key is taken for an ordinary word."""
 _SHORTEST_IN_ENVIRONMENT = 12
-_MOST_SECRETS = 1000
+_MAX_SECRETS = 1000
 # Every text is searched for each of the values that were seen in secret fields, so few are kept.
-_MOST_SEEN = 64
+_MAX_SEEN = 64
 _LENGTHS_OF_SEEN = range(6, 4096)
 _SHORTEST_SEEN_WORD = 12
 
@@ -52,8 +52,8 @@ class Masks:
         self.hide(it for it in variables if len(it) >= _SHORTEST_IN_ENVIRONMENT)
 
     def hide(self, secrets: Iterable[str]) -> None:
-        if new := [it for it in secrets if it not in self._secrets and len(it) >= _SHORTEST]:
-            self._secrets = dict.fromkeys([*self._secrets, *new][-_MOST_SECRETS:])
+        if new := [it for it in secrets if it not in self._secrets and len(it) >= _MIN_KEY_LENGTH]:
+            self._secrets = dict.fromkeys([*self._secrets, *new][-_MAX_SECRETS:])
             self._scrubber = Scrubber(tuple(self._secrets))
 
     def text(self, field: str, text: str, nesting: int = 0) -> str:
@@ -103,7 +103,7 @@ class Masks:
             for spelling in {secret, *json_spellings(secret)}:
                 self._seen.pop(spelling, None)
                 self._seen[spelling] = None
-            while len(self._seen) > _MOST_SEEN:
+            while len(self._seen) > _MAX_SEEN:
                 del self._seen[next(iter(self._seen))]
 
     def _without_seen(self, text: str) -> str:

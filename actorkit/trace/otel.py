@@ -14,7 +14,7 @@ from .values import brief
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
-_IN_A_REQUEST = 512
+_SPANS_PER_REQUEST = 512
 _KINDS = {"model": "CLIENT", "turn": "CONSUMER", "tell": "PRODUCER", "signal": "PRODUCER"}
 
 
@@ -30,10 +30,14 @@ class OpenTelemetry:
             from opentelemetry.sdk.trace import TracerProvider, export, sampling
             from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
         self._exporter, self._content = exporter or OTLPSpanExporter(), content
-        self._made, self._ids, self._lock = InMemorySpanExporter(), _Ids(), threading.Lock()
+        self._buffer, self._ids, self._lock = (
+            InMemorySpanExporter(),
+            _IdGenerator(),
+            threading.Lock(),
+        )
         ids: Any = self._ids
         provider = TracerProvider(sampling.ALWAYS_ON, shutdown_on_exit=False, id_generator=ids)
-        provider.add_span_processor(export.SimpleSpanProcessor(self._made))
+        provider.add_span_processor(export.SimpleSpanProcessor(self._buffer))
         self._tracer = provider.get_tracer("actorkit")
 
     async def __call__(self, spans: list[Span]) -> int:
@@ -44,33 +48,37 @@ class OpenTelemetry:
 
     def _export(self, spans: list[Span]) -> None:
         with self._lock:
-            for start in range(0, len(spans), _IN_A_REQUEST):
-                self._made.clear()
-                for span in spans[start : start + _IN_A_REQUEST]:
-                    self._make(span)
-                if self._exporter.export(self._made.get_finished_spans()).name != "SUCCESS":
+            for start in range(0, len(spans), _SPANS_PER_REQUEST):
+                self._buffer.clear()
+                for span in spans[start : start + _SPANS_PER_REQUEST]:
+                    self._convert(span)
+                if self._exporter.export(self._buffer.get_finished_spans()).name != "SUCCESS":
                     raise ConnectionError("the OpenTelemetry exporter could not deliver the spans")
 
-    def _make(self, span: Span) -> None:
+    def _convert(self, span: Span) -> None:
         from opentelemetry import context, trace
 
-        ids, within = self._ids, context.Context()
-        ids.trace, ids.span = _number(span, span.run, 16), _number(span, span.id, 8)
+        ids, parent_context = self._ids, context.Context()
+        ids.trace, ids.span = _numeric_id(span, span.run, 16), _numeric_id(span, span.id, 8)
         if span.parent is not None:
             sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
-            parent = trace.SpanContext(ids.trace, _number(span, span.parent, 8), False, sampled)
-            within = trace.set_span_in_context(trace.NonRecordingSpan(parent), within)
-        name, attributes = _described(span, self._content)
+            parent = trace.SpanContext(ids.trace, _numeric_id(span, span.parent, 8), False, sampled)
+            parent_context = trace.set_span_in_context(
+                trace.NonRecordingSpan(parent), parent_context
+            )
+        name, attributes = _name_and_attributes(span, self._content)
         kind = "INTERNAL" if "budget" in span.detail else _KINDS.get(span.kind, "INTERNAL")
         began = round(span.start * 1e9)
-        made = self._tracer.start_span(name, within, trace.SpanKind[kind], attributes, None, began)
+        converted = self._tracer.start_span(
+            name, parent_context, trace.SpanKind[kind], attributes, None, began
+        )
         if span.error is not None and span.outcome not in ("interrupted", "stopped"):
-            made.set_attribute("error.type", span.error.partition(":")[0][:100])
-            made.set_status(trace.StatusCode.ERROR, span.error if self._content else None)
-        made.end(began + round((span.duration or 0) * 1e9))
+            converted.set_attribute("error.type", span.error.partition(":")[0][:100])
+            converted.set_status(trace.StatusCode.ERROR, span.error if self._content else None)
+        converted.end(began + round((span.duration or 0) * 1e9))
 
 
-class _Ids:
+class _IdGenerator:
     """Made from ours, because a child is exported before its parent, and perhaps twice."""
 
     trace = span = 0
@@ -85,29 +93,33 @@ class _Ids:
         return False
 
 
-def _number(span: Span, id: str | None, size: int) -> int:
+def _numeric_id(span: Span, id: str | None, size: int) -> int:
     return int.from_bytes(blake2b(f"{span.store} {id}".encode(), digest_size=size).digest())
 
 
-def _described(span: Span, content: bool) -> tuple[str, dict[str, Any]]:
+def _name_and_attributes(span: Span, content: bool) -> tuple[str, dict[str, str | int]]:
     own = {"kind": span.kind, "path": span.path, "run": span.run, "outcome": span.outcome}
-    attributes = {f"actorkit.{name}": value for name, value in own.items()}
+    attributes: dict[str, str | int | None] = {
+        f"actorkit.{name}": value for name, value in own.items()
+    }
     texts = {"input": span.input, "output": span.output} if content else {}
     texts = {name: brief(value) for name, value in texts.items() if value is not None}
-    facts: dict[str, Any] = {}
+    facts: dict[str, str | int | None] = {}
     if span.kind == "model" and "recorded" not in span.detail:
         operation, subject = "chat", (span.name or "").removeprefix("chat ")
-        facts = {"request.model": subject, "provider.name": span.detail.get("provider")}
-        facts |= {
+        facts = {
+            "request.model": subject,
+            "provider.name": span.detail.get("provider"),
             "usage.input_tokens": span.input_tokens,
             "usage.output_tokens": span.output_tokens,
+            "usage.cache_read.input_tokens": span.cached_tokens,
         }
-        facts["usage.cache_read.input_tokens"] = span.cached_tokens
         facts |= {f"{name}.messages": _messages(name, text) for name, text in texts.items()}
     elif span.kind == "tool" and "recorded" not in span.detail:
         operation, subject = "execute_tool", span.name or ""
-        facts = {"tool.name": subject, "tool.type": "function"}
-        facts |= {
+        facts = {
+            "tool.name": subject,
+            "tool.type": "function",
             "tool.call.arguments": texts.get("input"),
             "tool.call.result": texts.get("output"),
         }

@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Self
 
 from supervisors.utils import check_count
 
@@ -16,23 +16,21 @@ from ..codec import Json
 from ..core import system_time
 from ..durable import storage_for
 from ..store import LAST_KEY, OPENING, Reader, Record, Store, kinds, reading, store_at
-from . import layout
-from .flusher import SIGN_OF_LIFE
-from .live import together
+from . import keys
+from .flusher import HEARTBEAT_SECONDS
 from .recorder import Recorder
-from .spans import Fields, Run, Span, span_from
-from .timeline import in_order
-from .values import untagged
-
-if TYPE_CHECKING:
-    from .recording import Recording
+from .recording import Recording
+from .snapshots import merge_snapshots
+from .spans import Fields, Run, Span, in_order, span_from
+from .values import SUMMARY, is_lost, untagged
 
 Source = str | os.PathLike[str] | Store | System
 
-MOST_SPANS = 200_000
+MAX_SPANS = 200_000
 _SPANS_IN_A_PAGE = 500
 _RECORDS_AT_ONCE = 50
 _BUCKETS_SEARCHED = 300
+_VALUES = ("input", "output", "state", "notes", "raised")
 
 
 @stored_as("actorkit.trace.reader.NotFound")
@@ -50,22 +48,17 @@ async def open_trace(source: Source) -> AsyncIterator[Trace]:
         if isinstance(interceptor := source._runtime.interceptor, Recorder):
             interceptor.flusher.write_all()
         await storage.writer.settled()
-        yield await Trace._of(storage.session)
+        yield Trace(await TraceRecords(storage.session).load())
     else:
         async with store_at(source)._read() as reader:
-            yield await Trace._of(reader)
+            yield Trace(await TraceRecords(reader).load())
 
 
 class Trace:
     """What `open_trace` gives."""
 
-    def __init__(self, shelf: TraceRecords) -> None:
-        self._shelf = shelf
-
-    @classmethod
-    async def _of(cls, reader: Reader) -> Trace:
-        await (shelf := TraceRecords(reader)).look()
-        return cls(shelf)
+    def __init__(self, records: TraceRecords) -> None:
+        self._shelf = records
 
     async def runs(
         self,
@@ -85,13 +78,10 @@ class Trace:
 
     async def spans(self, run: str) -> list[Span]:
         """Each after its cause. Raises `LookupError` if there is no such run."""
-        shelf = self._shelf
-        return [shelf.public(each) for each, _ in in_order(await shelf.all_spans(run))]
+        return [self._shelf.public(span) for span, _ in in_order(await self._shelf.all_spans(run))]
 
     async def recording(self, run: str) -> Recording:
         """The run with its values whole, and all that a replay needs."""
-        from .recording import gather_recording
-
         return await gather_recording(self._shelf, run)
 
 
@@ -99,7 +89,7 @@ class TraceRecords:
     """The queries, each of which reads about a page."""
 
     opening: Json
-    picture: Json
+    snapshot: Json
     state: str
     """Of the store's program: running, silent, killed or closed."""
 
@@ -108,20 +98,25 @@ class TraceRecords:
         self.nodes: dict[str, Json] = {}
         """Of a cluster, by name."""
 
-    async def look(self) -> None:
+    async def load(self) -> Self:
         found = await self.reader.read(OPENING[0], [OPENING[1]], OPENING[2], OPENING[2])
         self.opening = kinds.parse(found[0]) if found else {"closed": True, "generation": 0}
-        self.picture = await self.get(kinds.TRACE_SNAPSHOT, "")
+        self.snapshot = await self.get(kinds.TRACE_SNAPSHOT, "")
         with reading("the system"):
             self.state = self._state()
             if self.opening.get("cluster"):
-                await self._look_at_the_cluster()
+                await self._load_cluster()
+        return self
 
     def public(self, span: Fields) -> Span:
         return span_from(span, self.opening.get("id", ""))
 
-    async def read(self, kind: str, first: str, last: str, **options: Any) -> list[Record]:
-        return await self.reader.read(kinds.TRACE, [kind], first, last, **options)
+    async def read(
+        self, kind: str, first: str, last: str, *, limit: int | None = None, backwards: bool = False
+    ) -> list[Record]:
+        return await self.reader.read(
+            kinds.TRACE, [kind], first, last, limit=limit, backwards=backwards
+        )
 
     async def get(self, kind: str, key: str) -> Json:
         return next(map(kinds.parse, await self.read(kind, key, key)), None)
@@ -130,7 +125,7 @@ class TraceRecords:
         self, limit: int, before: str | None, failed: bool, actor: str | None
     ) -> tuple[list[Run], str | None]:
         """Some, and what to pass as `before` for more. A search for an actor may stop early."""
-        if before is not None and not layout.generation_of(before):
+        if before is not None and not keys.generation_of(before):
             raise NotFound(f"{before!r:.100} is not the id of a run")
         found: list[Run] = []
         for searched in range(_BUCKETS_SEARCHED):
@@ -146,7 +141,7 @@ class TraceRecords:
 
     async def feedback(self, run: str) -> list[Json]:
         found = await self.read(
-            kinds.TRACE_FEEDBACK, *layout.below(layout.key_of_run(run)), limit=100
+            kinds.TRACE_FEEDBACK, *keys.range_below(keys.key_of_run(run)), limit=100
         )
         return list(map(kinds.parse, found))
 
@@ -155,7 +150,7 @@ class TraceRecords:
 
     async def spans(self, run: str, after: str | None) -> tuple[list[Fields], str | None]:
         """A page, in the order in which they ended. The first has those that have not."""
-        first, last = layout.below(layout.key_of_run(run))
+        first, last = keys.range_below(keys.key_of_run(run))
         spans: list[Fields] = []
         if after is None:
             spans += await self._roots_of(run)
@@ -174,8 +169,8 @@ class TraceRecords:
     async def all_spans(self, run: str) -> list[Fields]:
         spans, after = await self.spans(run, None)
         while after is not None:
-            if len(spans) > MOST_SPANS:
-                raise ValueError(f"the run {run} has over {MOST_SPANS:,} spans: export it instead")
+            if len(spans) > MAX_SPANS:
+                raise ValueError(f"the run {run} has over {MAX_SPANS:,} spans: export it instead")
             more, after = await self.spans(run, after)
             spans += more
         return spans
@@ -194,52 +189,54 @@ class TraceRecords:
         """Whether the system that made the id may still be running."""
         if self.opening.get("cluster"):
             return id.partition("-")[0] in self.nodes
-        is_latest: bool = layout.generation_of(id) == self.opening["generation"]
+        is_latest: bool = keys.generation_of(id) == self.opening["generation"]
         return is_latest and self.state in ("running", "silent")
 
     async def _roots_before(
         self, before: str | None, failed: bool, ends_a_bucket: bool = False
     ) -> dict[str, list[Fields]]:
         """The next few runs, the newest first, each with its first span of each attempt."""
-        bound = LAST_KEY if before is None else layout.key_of_run(before)
+        bound = LAST_KEY if before is None else keys.key_of_run(before)
         if failed:
             records = await self.read(kinds.TRACE_FAILED, "", bound, limit=11, backwards=True)
             ids = [kinds.parse(each) for each in records if each.key != bound]
-            buckets = {key: await self._bucket(key) for key in {*map(layout.bucket_of, ids)}}
-            return {id: buckets[layout.bucket_of(id)].get(id, []) for id in ids}
-        last = bound if before is None else layout.bucket_of(before)
+            buckets = {key: await self._bucket(key) for key in {*map(keys.bucket_of, ids)}}
+            return {id: buckets[keys.bucket_of(id)].get(id, []) for id in ids}
+        last = bound if before is None else keys.bucket_of(before)
         if before is not None and not ends_a_bucket:
-            last = layout.below(last)[1]
+            last = keys.range_below(last)[1]
         while newest := await self.read(kinds.TRACE_ROOTS, "", last, limit=1, backwards=True):
             runs = await self._bucket(last := newest[0].key.partition("/")[0])
-            if ids := [id for id in runs if layout.key_of_run(id) < bound]:
-                return {id: runs[id] for id in sorted(ids, key=layout.key_of_run, reverse=True)}
+            if ids := [id for id in runs if keys.key_of_run(id) < bound]:
+                return {id: runs[id] for id in sorted(ids, key=keys.key_of_run, reverse=True)}
         return {}
 
     async def _bucket(self, key: str) -> dict[str, list[Fields]]:
         runs: dict[str, list[Fields]] = {}
-        spans = self.spans_in(await self.read(kinds.TRACE_ROOTS, *layout.below(key)))
+        spans = self.spans_in(await self.read(kinds.TRACE_ROOTS, *keys.range_below(key)))
         for span in sorted(spans, key=lambda each: each["start"]):
             runs.setdefault(span["run"], []).append(span)
         return runs
 
     async def _roots_of(self, run: str) -> list[Fields]:
         is_an_id = isinstance(run, str) and run.isascii() and run.isprintable()
-        if not (roots := is_an_id and (await self._bucket(layout.bucket_of(run))).get(run)):
+        if not (roots := is_an_id and (await self._bucket(keys.bucket_of(run))).get(run)):
             raise NotFound(f"the trace has no run {run!r:.100}: has it passed its retention?")
         return roots
 
     async def _run_of(self, roots: list[Fields]) -> Run:
-        last, key = roots[-1], layout.key_of_run(roots[0]["run"])
-        totals = map(kinds.parse, await self.read(kinds.TRACE_TOTALS, *layout.below(key)))
+        last, key = roots[-1], keys.key_of_run(roots[0]["run"])
+        totals = map(kinds.parse, await self.read(kinds.TRACE_TOTALS, *keys.range_below(key)))
         own = [
             len(roots),
             sum("failure" in each for each in roots),
             sum(last.get("tokens", [0])[:2]),
         ]
         spans, errors, tokens = map(sum, zip(own, *totals, strict=True))
-        unfinished = await self.read(kinds.TRACE_OPEN, *layout.below(key), limit=1, backwards=True)
-        goes_on = any(each["outcome"] == "running" for each in self.spans_in(unfinished))
+        unfinished = await self.read(
+            kinds.TRACE_OPEN, *keys.range_below(key), limit=1, backwards=True
+        )
+        is_running = any(each["outcome"] == "running" for each in self.spans_in(unfinished))
         return Run(
             id=last["run"],
             start=roots[0]["start"],
@@ -247,7 +244,7 @@ class TraceRecords:
             path=last.get("to") or last["path"],
             name=last["name"],
             input=untagged(last.get("input")),
-            outcome="running" if goes_on else last["outcome"],
+            outcome="running" if is_running else last["outcome"],
             error=last.get("error"),
             failed=await self.get(kinds.TRACE_FAILED, key) is not None,
             spans=spans,
@@ -256,7 +253,7 @@ class TraceRecords:
             session=last.get("session"),
         )
 
-    async def _look_at_the_cluster(self) -> None:
+    async def _load_cluster(self) -> None:
         """The picture is those of all the nodes together, or else of the last one."""
         for record in await self.reader.read(kinds.CLUSTER, [kinds.BEAT]):
             beat = kinds.parse(record)
@@ -264,29 +261,58 @@ class TraceRecords:
             self.nodes[record.key] = {"host": beat["host"], "pid": beat["pid"], "state": state}
         states = {node["state"] for node in self.nodes.values()}
         self.state = "running" if "alive" in states else "silent" if states else "closed"
-        pictures = {
+        snapshots = {
             name: it
             for name in self.nodes
             if (it := await self.get(kinds.TRACE_SNAPSHOT, f"/{name}"))
         }
-        if not pictures and (
+        if not snapshots and (
             old := await self.read(kinds.TRACE_SNAPSHOT, "/", "0", limit=100, backwards=True)
         ):
             last = max(old, key=lambda record: record.expires or 0)
-            pictures = {last.key[1:]: kinds.parse(last)}
-        self.picture = together(pictures)
+            snapshots = {last.key[1:]: kinds.parse(last)}
+        self.snapshot = merge_snapshots(snapshots)
 
     def _state(self) -> str:
         opening = self.opening
         if opening["closed"]:
             return "closed"
-        if opening["host"] == socket.gethostname() and _is_gone(opening["pid"]):
+        if opening["host"] == socket.gethostname() and _process_is_gone(opening["pid"]):
             return "killed"
-        is_silent = self.picture and self.now - self.picture["time"] > 3 * SIGN_OF_LIFE
+        is_silent = self.snapshot and self.now - self.snapshot["time"] > 3 * HEARTBEAT_SECONDS
         return "silent" if is_silent else "running"
 
 
-def _is_gone(pid: int) -> bool:
+async def gather_recording(records: TraceRecords, run: str) -> Recording:
+    runs = {run: await records.all_spans(run)}
+    wanted = {span["id"]: span for span in runs[run]}
+    turns = [span for span in runs[run] if "after" in span]
+    while turns:
+        other, id = turns.pop()["after"]
+        if id in wanted:
+            continue
+        try:
+            runs[other] = runs.get(other) or await records.all_spans(other)
+        except LookupError:
+            continue  # It has expired, which a replay will say.
+        found = [span for span in runs[other] if id in (span["id"], span.get("turn"))]
+        wanted |= {span["id"]: span for span in found}
+        turns += [span for span in found if "after" in span]
+    for span in wanted.values():
+        await fill_in(records, span)
+    return Recording(run, records.opening["id"], list(wanted.values()))
+
+
+async def fill_in(records: TraceRecords, span: Fields, fields: tuple[str, ...] = _VALUES) -> None:
+    for field in fields:
+        value: Json = span.get(field)
+        if is_lost(value) and "key" in value:
+            found = await records.read(kinds.TRACE_VALUE, value["key"], value["key"])
+            gone = {SUMMARY: value[SUMMARY], "lost": "it has passed its retention"}
+            span[field] = kinds.parse(found[0]) if found else gone
+
+
+def _process_is_gone(pid: int) -> bool:
     try:
         if os.name == "posix":  # Elsewhere this would end the process.
             os.kill(pid, 0)

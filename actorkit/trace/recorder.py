@@ -35,22 +35,30 @@ from ..values import is_record
 from ..waitgraph import current_wait_node
 from .errors import error_text, traceback_of
 from .flusher import TraceFlusher
-from .lineage import Lineage, lineage_of
+from .history import ActorHistory, history_of
 from .masks import Masks
-from .opened import Open
+from .open_span import OpenSpan
 from .spans import CALLS, Fields
 from .streams import RecordingStream
-from .values import CODEC, Lost, arguments_of, brief, exact, glimpse, shown
+from .values import (
+    CODEC,
+    LostValue,
+    arguments_of,
+    brief,
+    encode_exactly,
+    encode_for_display,
+    preview,
+)
 
 T = TypeVar("T")
 
 _LONGEST_ERROR = 2000
 _LONGEST_TRACEBACK = 8000
 _FAILURES_REMEMBERED = 1000
-_MOST_NOTES = 100_000
+_MAX_NOTES = 100_000
 _NOT_IN_A_TURN = "it was made outside any turn"
 
-_current_call: ContextVar[Open | None] = ContextVar("actorkit.current_call", default=None)
+_current_call: ContextVar[OpenSpan | None] = ContextVar("actorkit.current_call", default=None)
 
 
 async def start_recording(runtime: Runtime, tracing: Tracing) -> None:
@@ -81,55 +89,57 @@ class Recorder(Interceptor):
         self.masks.hide(secrets)
 
     def turn_began(self, turn_loop: TurnLoop, message: Message) -> None:
-        lineage = lineage_of(turn_loop)
-        if lineage is not None and lineage.open is not None:  # The store held it back.
-            self._finish(lineage.open, "suspended")
-        if lineage is None or lineage.actor is not turn_loop.actor:
-            lineage = turn_loop.interceptor_state = Lineage(turn_loop.actor)
+        history = history_of(turn_loop)
+        if history is not None and history.open_turn is not None:  # The store held it back.
+            self._finish(history.open_turn, "suspended")
+        if history is None or history.actor is not turn_loop.actor:
+            history = turn_loop.interceptor_state = ActorHistory(turn_loop.actor)
         call = message.args, message.kwargs
         if not any(call):
             arguments = None
         elif isinstance(message.reply, StoredMessage):  # A durable actor has encoded them already.
             encoded = message.reply.record.arguments
-            arguments = exact(encoded, lambda: encoded, self._largest)
+            arguments = encode_exactly(encoded, lambda: encoded, self._largest)
         else:
             write = partial(encode_arguments, CODEC, "an argument", message.handler.function, call)
             given = arguments_of(Effect("ask", "", message.handler.function, *call, to=""))
-            arguments = exact(given, write, self._largest)
-        span = self._span_of(turn_loop.path, turn_loop.inbox.path, message)
-        lineage.open = opened = Open(span, self._clock(), arguments)
+            arguments = encode_exactly(given, write, self._largest)
+        span = self._turn_span(turn_loop.path, turn_loop.inbox.path, message)
+        history.open_turn = opened = OpenSpan(span, self._clock(), arguments)
         self._open[opened] = None
-        lineage.begin(turn_loop, span, self._batches, self._largest)
+        history.begin(turn_loop, span, self._batches, self._largest)
 
     def turn_ended(
         self, turn_loop: TurnLoop, message: Message, outcome: str, value: object
     ) -> None:
-        lineage = lineage_of(turn_loop)
+        history = history_of(turn_loop)
         if outcome != "returned":
             self._failed.append(message.serial)
-        if lineage is None or (opened := lineage.open) is None:  # It failed without running.
-            opened = Open(
-                self._span_of(turn_loop.path, turn_loop.inbox.path, message), self._clock(), None
+        if history is None or (opened := history.open_turn) is None:  # It failed without running.
+            opened = OpenSpan(
+                self._turn_span(turn_loop.path, turn_loop.inbox.path, message), self._clock(), None
             )
             return self._fail(opened, outcome, value)
-        lineage.open, span = None, opened.span
+        history.open_turn, span = None, opened.span
         if opened.notes:
-            self._batches.keep(span, "notes", opened.notes)
+            self._batches.store_value(span, "notes", opened.notes)
         if outcome == "returned":
             if value is not None:
-                lineage.credit += self._batches.keep(span, "output", shown(value, self._largest))
+                history.bytes_since_state += self._batches.store_value(
+                    span, "output", encode_for_display(value, self._largest)
+                )
             self._finish(opened, outcome)
         elif outcome == "stopped" and turn_loop.inbox.durable:
             self._finish(opened, "suspended")
         else:
             if outcome == "crashed" and span.pop("after", None):
                 before = turn_loop.checkpoints.latest()
-                lineage.store_state(turn_loop, before, span, self._batches, self._largest)
+                history.store_state(turn_loop, before, span, self._batches, self._largest)
             self._fail(opened, outcome, value)
-        lineage.end(span, outcome in message.handler.commits_if)
+        history.end(span, outcome in message.handler.commits_if)
 
     async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
-        call = self._begin(effect)
+        call = self._begin_call(effect)
         token = _current_call.set(call)
         try:
             value = await work()
@@ -138,51 +148,51 @@ class Recorder(Interceptor):
             raise
         finally:
             _current_call.reset(token)
-        self._keep_output(call, value, partial(result_type_of, effect))
+        self._keep_output(call, value, effect)
         self._finish(call, "returned")
         return value
 
     @asynccontextmanager
-    async def stream(self, effect: Effect, opening: OpenStream) -> AsyncIterator[Chunks[Any]]:
-        call, heard = self._begin(effect), None
+    async def stream(self, effect: Effect, opening: OpenStream) -> AsyncIterator[Chunks[object]]:
+        call, recording = self._begin_call(effect), None
         try:
             async with opening() as live:
-                yield (heard := RecordingStream(live, self._largest))
+                yield (recording := RecordingStream(live, self._largest))
         except BaseException as error:
-            if heard is None:
+            if recording is None:
                 self._call_failed(call, error)
             raise
         finally:
-            if heard is not None:
-                self._keep_output(call, heard.chunks, partial(result_type_of, effect))
-                if heard.error is None:
-                    self._finish(call, "returned" if heard.has_ended else "cancelled")
+            if recording is not None:
+                self._keep_output(call, recording.chunks, effect)
+                if recording.error is None:
+                    self._finish(call, "returned" if recording.has_ended else "cancelled")
                 else:
-                    self._call_failed(call, heard.error)
+                    self._call_failed(call, recording.error)
 
     def note(self, name: str, value: T) -> T:
-        turn, call = self._place()
+        turn, call = self._current_turn_and_call()
         if turn is not None and call is None:
             turn.notes = turn.notes or {}
-            if len(values := turn.notes.setdefault(name, [])) < _MOST_NOTES:
+            if len(values := turn.notes.setdefault(name, [])) < _MAX_NOTES:
                 values.append(value)
         return value
 
-    def annotate(self, facts: dict[str, Any]) -> None:
-        turn, call = self._place()
+    def annotate(self, facts: dict[str, Json]) -> None:
+        turn, call = self._current_turn_and_call()
         if (opened := turn if "budget" in facts else call) is None:
             return
         if "tokens" in facts and (earlier := opened.span.get("tokens")):  # Of a failed attempt.
             facts = {"tokens": [sum(pair) for pair in zip(earlier, facts["tokens"], strict=True)]}
         opened.span.update(facts)
-        if "budget" in facts and (lineage := lineage_of(current_turn_loop())):
-            lineage.budget = facts["budget"]
+        if "budget" in facts and (history := history_of(current_turn_loop())):
+            history.budget = facts["budget"]
 
     def retrying(self, error: Exception, seconds: float) -> None:
-        if (call := self._place()[1]) is not None:
-            span = self._child_of(call, "attempt", call.span["name"])
+        if (call := self._current_turn_and_call()[1]) is not None:
+            span = self._child_span(call, "attempt", call.span["name"])
             span["start"] -= seconds
-            self._fail(Open(span, self._clock() - seconds, None), "raised", error)
+            self._fail(OpenSpan(span, self._clock() - seconds, None), "raised", error)
 
     def event(self, event: Event) -> None:
         span = {"id": self._new_id(), "kind": event.kind, "path": event.path, "start": event.time}
@@ -192,44 +202,48 @@ class Recorder(Interceptor):
             "text": event.detail,
             "traceback": event.traceback,
         }
-        fields |= {name: it and self._cut(name, it) for name, it in texts.items()}
+        fields |= {name: it and self._mask_and_shorten(name, it) for name, it in texts.items()}
         span |= {name: value for name, value in fields.items() if value}
         if event.run is not None:
             span |= {"run": event.run, "parent": event.turn}
         if event.kind == "deadlock":
-            self.flusher.live.saw_deadlock(span)
+            self.flusher.snapshots.add_deadlock(span)
         self._batches.add(span)
 
     def node_changed(self, what: str, node: Node, error: BaseException | None) -> None:
-        text = None if error is None else self._cut("error", error_text(error))
-        self.flusher.live.node_changed(what, node, text)
+        text = None if error is None else self._mask_and_shorten("error", error_text(error))
+        self.flusher.snapshots.node_changed(what, node, text)
 
     def dead_letter_added(self, letter: DeadLetter, message: Message, is_stored: bool) -> None:
-        span, call = self._span_of(letter.path, letter.path, message), (letter.args, letter.kwargs)
-        given = glimpse(arguments_of(Effect("tell", "", message.handler.function, *call, to="")))
+        span, call = (
+            self._turn_span(letter.path, letter.path, message),
+            (letter.args, letter.kwargs),
+        )
+        given = preview(arguments_of(Effect("tell", "", message.handler.function, *call, to="")))
         if message.consumer is None and message.serial not in self._failed:
-            self._fail(Open(span, self._clock(), given), "undelivered", letter.error)
+            self._fail(OpenSpan(span, self._clock(), given), "undelivered", letter.error)
         if not is_stored:
-            fields = {"id": letter.id, "time": letter.time, "path": letter.path, "run": span["run"]}
-            fields |= {
+            fields = {
+                "id": letter.id,
+                "time": letter.time,
+                "path": letter.path,
+                "run": span["run"],
                 "handler": letter.handler,
                 "arguments": brief(self.masks.json("input", given)),
+                "error": self._mask_and_shorten("error", error_text(letter.error)),
             }
-            fields["error"] = self._cut("error", error_text(letter.error))
             self._batches.put(kinds.TRACE_LETTER, self._storage.new_key(), fields)
 
-    def _span_of(self, path: str, address: str, message: Message) -> Fields:
+    def _turn_span(self, path: str, address: str, message: Message) -> Fields:
         runtime, origin = self._runtime, message.origin
         id = run = f"{runtime.id}-{message.serial}"
-        name = message.handler.stored_name
-        now = round(runtime.now(), 6)
         span = {
             "id": id,
             "run": run,
             "kind": "turn",
             "path": path,
-            "name": name,
-            "start": now,
+            "name": message.handler.stored_name,
+            "start": round(runtime.now(), 6),
         }
         session = message.options.session
         if origin is not None:
@@ -245,18 +259,18 @@ class Recorder(Interceptor):
             span["to"] = address
         return span
 
-    def _place(self) -> tuple[Open | None, Open | None]:
+    def _current_turn_and_call(self) -> tuple[OpenSpan | None, OpenSpan | None]:
         """The caller's turn and call. A child inherits the context of the call that started it."""
         turn_loop, call = current_turn_loop(), _current_call.get()
         is_ours = turn_loop is not None and turn_loop.runtime is self._runtime
-        turn = lineage.open if is_ours and (lineage := lineage_of(turn_loop)) else None
+        turn = history.open_turn if is_ours and (history := history_of(turn_loop)) else None
         is_within = call in self._open and call is not None and turn in (None, call.turn)
         return turn, call if is_within else None
 
-    def _begin(self, effect: Effect) -> Open:
-        turn, outer = self._place()
-        span = self._child_of(outer or turn, effect.kind, effect.name)
-        call, turn_loop = Open(span, self._clock(), None), current_turn_loop()
+    def _begin_call(self, effect: Effect) -> OpenSpan:
+        turn, outer = self._current_turn_and_call()
+        span = self._child_span(outer or turn, effect.kind, effect.name)
+        call, turn_loop = OpenSpan(span, self._clock(), None), current_turn_loop()
         call.turn, call.parent = turn or (outer and outer.turn), outer
         if effect.to is not None:
             span["to"] = effect.to
@@ -266,21 +280,21 @@ class Recorder(Interceptor):
             span["beside"] = True
         if effect.kind == "model":
             [request] = effect.args
-            call.summary = glimpse([each.text for each in request.messages[-1:]])
+            call.summary = preview([each.text for each in request.messages[-1:]])
             call.summary = call.summary[0] if call.summary else ""
-            call.input = Lost(None, _NOT_IN_A_TURN)
-            if turn is not None and (lineage := lineage_of(turn_loop)):
-                call.input = lineage.request(request, span, self._largest)
+            call.input = LostValue(None, _NOT_IN_A_TURN)
+            if turn is not None and (history := history_of(turn_loop)):
+                call.input = history.request(request, span, self._largest)
         elif turn is None:
-            call.input = Lost(glimpse(arguments_of(effect)), _NOT_IN_A_TURN)
+            call.input = LostValue(preview(arguments_of(effect)), _NOT_IN_A_TURN)
         else:
-            call.input = shown(arguments_of(effect), self._largest)
+            call.input = encode_for_display(arguments_of(effect), self._largest)
         if effect.kind == "wait" and turn_loop is not None:
-            span |= _about_a_wait(effect, turn_loop, self.masks)
+            span |= _wait_fields(effect, turn_loop, self.masks)
         self._open[call] = None
         return call
 
-    def _child_of(self, parent: Open | None, kind: str, name: str) -> Fields:
+    def _child_span(self, parent: OpenSpan | None, kind: str, name: str) -> Fields:
         id, now = self._new_id(), round(self._runtime.now(), 6)
         span = {"id": id, "run": id, "kind": kind, "name": name, "start": now}
         if parent is None:
@@ -293,59 +307,64 @@ class Recorder(Interceptor):
         self._runtime.sent += 1
         return f"{self._runtime.id}-{self._runtime.sent}"
 
-    def _keep_output(self, call: Open, value: object, kind: Callable[[], Any]) -> None:
+    def _keep_output(self, call: OpenSpan, value: object, effect: Effect) -> None:
         if value is None:
             return
-        data: Json | Lost = Lost(glimpse(value), _NOT_IN_A_TURN) if call.turn is None else None
-        if data is None:
-            data = exact(value, lambda: CODEC.encode(value, kind(), "it"), self._largest)
-        size = self._batches.keep(call.span, "output", data, _gist_of(call, value, self.masks))
-        if lineage := lineage_of(current_turn_loop()):
-            lineage.credit += size
+        if call.turn is None:
+            data: Json | LostValue = LostValue(preview(value), _NOT_IN_A_TURN)
+        else:
+            data = encode_exactly(
+                value, lambda: CODEC.encode(value, result_type_of(effect), "it"), self._largest
+            )
+        size = self._batches.store_value(
+            call.span, "output", data, _summary_of_reply(call, value, self.masks)
+        )
+        if history := history_of(current_turn_loop()):
+            history.bytes_since_state += size
 
-    def _call_failed(self, call: Open, error: BaseException) -> None:
+    def _call_failed(self, call: OpenSpan, error: BaseException) -> None:
         turn_loop = current_turn_loop()
         if not isinstance(error, Exception):
             return self._finish(call, "cancelled", will_run_again(turn_loop))
         self._runtime.loop.scrub(error)
         if call.turn is not None and call.parent is None:
-            raised = exact(None, partial(encode_error, CODEC, error), self._largest)
-            self._batches.keep(call.span, "raised", raised)
+            raised = encode_exactly(None, partial(encode_error, CODEC, error), self._largest)
+            self._batches.store_value(call.span, "raised", raised)
         self._fail(call, "raised", error)
 
-    def _fail(self, opened: Open, outcome: str, error: object) -> None:
+    def _fail(self, opened: OpenSpan, outcome: str, error: object) -> None:
         assert isinstance(error, BaseException)
         span = opened.span
-        span["error"] = self._cut("error", error_text(error))
+        span["error"] = self._mask_and_shorten("error", error_text(error))
         if outcome in ("raised", "crashed") and span["kind"] in (*CALLS, "turn", "attempt"):
             span["failure"] = classify(error).kind
             if span["kind"] != "attempt":
-                span["traceback"] = self._cut("traceback", traceback_of(error))
+                span["traceback"] = self._mask_and_shorten("traceback", traceback_of(error))
             if error.__suppress_context__ and not error.__cause__ and error.__context__:
                 self._runtime.loop.scrub(error.__context__)
-                span["context"] = self._cut("error", error_text(error.__context__))
+                span["context"] = self._mask_and_shorten("error", error_text(error.__context__))
         self._finish(opened, outcome)
 
-    def _finish(self, opened: Open, outcome: str, comes_again: bool = False) -> None:
+    def _finish(self, opened: OpenSpan, outcome: str, will_wait_again: bool = False) -> None:
         self._open.pop(opened, None)
         span, batches = opened.span, self._batches
         if opened.input:
-            opened.keep_input(batches)
+            opened.store_input(batches)
         span["outcome"], span["duration"] = outcome, round(self._clock() - opened.began, 6)
         if opened.is_written:
-            opened.take_back(batches)
+            opened.delete(batches)
         if span["kind"] == "wait":
-            (opened.list_wait if comes_again else opened.unlist_wait)(batches)
+            (opened.add_to_wait_list if will_wait_again else opened.remove_from_wait_list)(batches)
         batches.add(span)
 
-    def _cut(self, field: str, text: str) -> str:
+    def _mask_and_shorten(self, field: str, text: str) -> str:
         """A traceback ends with what matters."""
         if field == "traceback":
             return self.masks.text(field, text)[-_LONGEST_TRACEBACK:]
         return brief(self.masks.text(field, text), _LONGEST_ERROR)
 
 
-def result_type_of(effect: Effect) -> Any:
+def result_type_of(effect: Effect) -> object:
     if effect.function is None or effect.returns is not None:
         return effect.returns
     if effect.kind == "stream":
@@ -353,22 +372,22 @@ def result_type_of(effect: Effect) -> Any:
     return result_type(effect.function)
 
 
-def _gist_of(call: Open, reply: Any, masks: Masks) -> str | None:
+def _summary_of_reply(call: OpenSpan, reply: Any, masks: Masks) -> str | None:
     if call.span["kind"] != "model":
         return None
     calls = (f"{it.name}({masks.text('arguments', it.arguments)})" for it in reply.calls)
     return " ".join([reply.text, *calls]).strip()
 
 
-def _about_a_wait(effect: Effect, turn_loop: TurnLoop, masks: Masks) -> Fields:
+def _wait_fields(effect: Effect, turn_loop: TurnLoop, masks: Masks) -> Fields:
     """What another process needs in order to answer it."""
-    id = exact(None, partial(CODEC.encode, effect.kwargs["id"], Any, "the id"), 1000)
-    about = {"durable": turn_loop.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
-    if not isinstance(id, Lost) and masks.json("id", id) == id:
-        about["signal_id"] = id
+    id = encode_exactly(None, partial(CODEC.encode, effect.kwargs["id"], Any, "the id"), 1000)
+    fields = {"durable": turn_loop.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
+    if not isinstance(id, LostValue) and masks.json("id", id) == id:
+        fields["signal_id"] = id
     if isinstance(effect.returns, type) and is_record(effect.returns):
-        about["type"] = "record"
+        fields["type"] = "record"
     if (reason := wait_reason.get()) is not None:
         tool, arguments = reason
-        about["reason"] = brief(f"{tool} {masks.text('arguments', arguments)}", _LONGEST_ERROR)
-    return about
+        fields["reason"] = brief(f"{tool} {masks.text('arguments', arguments)}", _LONGEST_ERROR)
+    return fields

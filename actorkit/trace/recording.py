@@ -6,19 +6,12 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..codec import Json
-from ..store import kinds
-from .spans import Fields, Span, span_from
-from .timeline import in_order
-from .values import SUMMARY
-
-if TYPE_CHECKING:
-    from .reader import TraceRecords
+from .spans import Fields, Span, in_order, span_from
+from .values import SUMMARY, is_lost
 
 _FORMAT = 1
-_VALUES = ("input", "output", "state", "notes", "raised")
 _LARGEST_FILE = 500_000_000
 
 
@@ -77,36 +70,3 @@ class Recording:
             messages = whole["messages"][: each["extends"][2]] + own["messages"]
             whole = self._requests[each["id"]] = whole | own | {"messages": messages}
         return whole
-
-
-def is_lost(value: Json) -> bool:
-    return isinstance(value, dict) and SUMMARY in value
-
-
-async def gather_recording(shelf: TraceRecords, run: str) -> Recording:
-    runs = {run: await shelf.all_spans(run)}
-    wanted = {span["id"]: span for span in runs[run]}
-    turns = [span for span in runs[run] if "after" in span]
-    while turns:
-        other, id = turns.pop()["after"]
-        if id in wanted:
-            continue
-        try:
-            runs[other] = runs.get(other) or await shelf.all_spans(other)
-        except LookupError:
-            continue  # It has expired, which a replay will say.
-        found = [span for span in runs[other] if id in (span["id"], span.get("turn"))]
-        wanted |= {span["id"]: span for span in found}
-        turns += [span for span in found if "after" in span]
-    for span in wanted.values():
-        await fill_in(shelf, span)
-    return Recording(run, shelf.opening["id"], list(wanted.values()))
-
-
-async def fill_in(shelf: TraceRecords, span: Fields, fields: tuple[str, ...] = _VALUES) -> None:
-    for field in fields:
-        value: Json = span.get(field)
-        if is_lost(value) and "key" in value:
-            found = await shelf.read(kinds.TRACE_VALUE, value["key"], value["key"])
-            gone = {SUMMARY: value[SUMMARY], "lost": "it has passed its retention"}
-            span[field] = kinds.parse(found[0]) if found else gone

@@ -31,29 +31,57 @@ from ..core import (
 from ..journal import UnclaimedRecords
 from ..tracing import Redact
 from ..values import snapshot
-from .differences import ABSENT, changes
+from .comparison import ABSENT, changes, matches
 from .errors import error_text
-from .lineage import whole_request
+from .history import common_prefix_length, whole_request
 from .masks import Masks
-from .matching import matches
-from .order import ReplayOrder
 from .recorder import result_type_of
-from .recording import Recording, is_lost
-from .spans import CALLS, SENDS, Fields
+from .recording import Recording
+from .spans import CALLS, SENDS, Fields, beginning
 from .statistics import group_of
 from .streams import ReplayedStream
-from .timeline import beginning
-from .values import Lost, arguments_of, brief, shown, unescaped
+from .values import LostValue, arguments_of, brief, encode_for_display, is_lost, unescaped
 
 T = TypeVar("T")
 
-GRACE = 1.0
-_OTHER_BRANCHES = 0.05
+GRACE_SECONDS = 1.0
+_WAIT_FOR_OTHER_BRANCHES = 0.05
 _LARGEST = 64_000_000
-_SHOWN = 200
+_CHARACTERS_SHOWN = 200
 
 
-class Take:
+class ReplayOrder:
+    def __init__(self, calls: list[Fields]) -> None:
+        ended = (it for it in calls if "beside" in it and it["outcome"] in ("returned", "raised"))
+        ids = [it["id"] for it in sorted(ended, key=lambda it: it["start"] + it["duration"])]
+        self._previous_call = dict(zip(ids[1:], ids, strict=False))
+        self._answered = {id: anyio.Event() for id in ids}
+        self._count = 0
+        self._latest: Fields | None = None
+
+    def overtaker_of(self, call: Fields) -> Fields | None:
+        """Of the calls in the turn's own task: one that came after it, and today came before."""
+        if "beside" in call:
+            return None
+        if self._latest is not None and beginning(self._latest) > beginning(call):
+            return self._latest
+        self._latest = call
+        return None
+
+    async def wait_for_earlier_calls(self, call: Fields) -> None:
+        """Branches hear their results in the recorded order, as long as any of them moves."""
+        if (before := self._previous_call.get(call["id"])) is not None:
+            count = None
+            while count != self._count and not self._answered[before].is_set():
+                count = self._count
+                with anyio.move_on_after(_WAIT_FOR_OTHER_BRANCHES):
+                    await self._answered[before].wait()
+        if call["id"] in self._answered:
+            self._answered[call["id"]].set()
+            self._count += 1
+
+
+class ReplayedTurn:
     """One recorded turn, and what becomes of it today."""
 
     def __init__(self, turn: Fields, calls: list[Fields]) -> None:
@@ -64,22 +92,23 @@ class Take:
         self.notes = UnclaimedRecords((name, (it,)) for name in notes for it in notes[name])
         timed_out = turn.get("failure") == "timeout" and "passed its timeout" in turn["error"]
         was_waiting = any(each["outcome"] == "cancelled" for each in calls)
-        self.was_cut = turn["outcome"] not in ("returned", "raised", "crashed") or (
+        self.was_interrupted = turn["outcome"] not in ("returned", "raised", "crashed") or (
             timed_out and was_waiting
         )
-        self.scratchpad: Any = ABSENT
+        self.scratchpad: object = ABSENT
         self.turn_loop: TurnLoop | None = None
         self.message: Message | None = None
         self.outcome: str | None = None
         self.value: Any = None
         self.is_stopped = False
         self.difference: tuple[float, Fields, str] | None = None
+        """The first difference: its time in the recording, its span and its description."""
 
-    def calls_left(self) -> list[Fields]:
+    def unclaimed_calls(self) -> list[Fields]:
         """The recorded calls that the current code has not made, in their order."""
         return sorted(chain.from_iterable(self.calls.values()), key=beginning)
 
-    def differs(self, span: Fields, text: str) -> None:
+    def report_difference(self, span: Fields, text: str) -> None:
         turn = self.turn
         # A turn's outcome comes after all that it has called.
         time = span["start"] + ((span.get("duration") or 0) if span is turn and self.outcome else 0)
@@ -88,7 +117,7 @@ class Take:
 
     def stop(self, span: Fields | None = None, text: str = "") -> None:
         if span is not None and not self.is_stopped:
-            self.differs(span, text)
+            self.report_difference(span, text)
         self.is_stopped = True
         if self.turn_loop is not None and self.outcome is None:
             self.turn_loop.interrupt()
@@ -104,120 +133,138 @@ class ReplayInterceptor(Interceptor):
         for span in sorted(recording._by_id.values(), key=beginning):
             if span["kind"] in (*CALLS, *SENDS, "wait") and "parent" in span:
                 self._calls[span["parent"]].append(span)
-        self._take: Take
+        self._current: ReplayedTurn
 
-    def recorded_tools(self) -> list[dict[str, Any]]:
+    def recorded_tools(self) -> list[dict[str, Json]]:
         spans = (it for it in self._recording._by_id.values() if it["kind"] == "model")
         offered = (tool for it in spans for tool in (it.get("input") or {}).get("tools", ()))
         return list({tool["name"]: unescaped(tool) for tool in offered}.values())
 
-    def next_take(self, turn: Fields) -> Take:
-        self._take = Take(turn, self._calls[turn["id"]])
-        return self._take
+    def start_turn(self, turn: Fields) -> ReplayedTurn:
+        self._current = ReplayedTurn(turn, self._calls[turn["id"]])
+        return self._current
 
     def turn_began(self, turn_loop: TurnLoop, message: Message) -> None:
-        take = self._take
-        is_asked_for = take.scratchpad is not ABSENT and message.reply is not None
-        if take.message is not None or not is_asked_for or turn_loop.path != take.turn["path"]:
+        replayed = self._current
+        is_asked_for = replayed.scratchpad is not ABSENT and message.reply is not None
+        if (
+            replayed.message is not None
+            or not is_asked_for
+            or turn_loop.path != replayed.turn["path"]
+        ):
             return turn_loop.interrupt()  # A lifespan sent it, so it was another run.
-        take.turn_loop, take.message = turn_loop, message
-        turn_loop.actor.scratchpad = snapshot(take.scratchpad)
-        turn_loop.checkpoints.amend(take.scratchpad)
+        replayed.turn_loop, replayed.message = turn_loop, message
+        turn_loop.actor.scratchpad = snapshot(replayed.scratchpad)
+        turn_loop.checkpoints.amend(replayed.scratchpad)
 
     def turn_ended(
         self, turn_loop: TurnLoop, message: Message, outcome: str, value: object
     ) -> None:
-        take, turn = self._take, self._take.turn
-        if message is not take.message:
+        replayed, turn = self._current, self._current.turn
+        if message is not replayed.message:
             return
-        take.outcome, take.value = outcome, value
-        if take.is_stopped:
+        replayed.outcome, replayed.value = outcome, value
+        if replayed.is_stopped:
             return
-        today = (
+        current = (
             f"fails with {error_text(value):.300}"
             if isinstance(value, BaseException)
             else "returns"
         )
-        if skipped := next((it for it in take.calls_left() if it["outcome"] != "cancelled"), None):
-            take.differs(skipped, f"{today} without its recorded {_title(skipped)}")
-        elif take.was_cut:
+        if skipped := next(
+            (it for it in replayed.unclaimed_calls() if it["outcome"] != "cancelled"), None
+        ):
+            replayed.report_difference(skipped, f"{current} without its recorded {_title(skipped)}")
+        elif replayed.was_interrupted:
             return
         elif (outcome == "returned") != (turn["outcome"] == "returned"):
             then = f"failed with {turn['error']:.300}" if "error" in turn else "returned"
-            take.differs(turn, f"{today}, where it {then}")
+            replayed.report_difference(turn, f"{current}, where it {then}")
         elif isinstance(value, BaseException):
             if text := self._mismatch(
-                turn["error"].partition("\n")[0][:_SHOWN],
-                error_text(value).partition("\n")[0][:_SHOWN],
+                turn["error"].partition("\n")[0][:_CHARACTERS_SHOWN],
+                error_text(value).partition("\n")[0][:_CHARACTERS_SHOWN],
             ):
-                take.differs(turn, f"fails otherwise: {text}")
-        elif text := self._mismatch(turn.get("output"), shown(value, _LARGEST)):
-            take.differs(turn, f"replies otherwise: {text}")
+                replayed.report_difference(turn, f"fails otherwise: {text}")
+        elif text := self._mismatch(turn.get("output"), encode_for_display(value, _LARGEST)):
+            replayed.report_difference(turn, f"replies otherwise: {text}")
 
     def note(self, name: str, value: T) -> T:
-        recorded = self._take.notes.first(name) if self._is_in_the_take() else None
-        return value if recorded is None else self._take.notes.claim(name, recorded)[0]
+        recorded = self._current.notes.first(name) if self._is_in_replayed_turn() else None
+        return value if recorded is None else self._current.notes.claim(name, recorded)[0]
 
     async def effect(self, effect: Effect, work: Callable[[], Awaitable[T]]) -> T:
         call = await self._claim(effect)
-        await self._take.order.wait_for_turn(call)
+        await self._current.order.wait_for_earlier_calls(call)
         await self._end_as_recorded(call, effect)
         value: T = await self._output_of(call, effect)
         return value
 
     @asynccontextmanager
-    async def stream(self, effect: Effect, opening: OpenStream) -> AsyncIterator[Chunks[Any]]:
+    async def stream(self, effect: Effect, opening: OpenStream) -> AsyncIterator[Chunks[object]]:
         call = await self._claim(effect)
         chunks = await self._output_of(call, effect) if "output" in call else []
         yield ReplayedStream(chunks, partial(self._end_as_recorded, call, effect))
 
-    def _is_in_the_take(self) -> bool:
+    def _is_in_replayed_turn(self) -> bool:
         message = current_turn.get()
         return (
-            message is not None and message is self._take.message and message.consumer is not None
+            message is not None
+            and message is self._current.message
+            and message.consumer is not None
         )
 
     async def _claim(self, effect: Effect) -> Fields:
         await checkpoint()
-        if not self._is_in_the_take():
-            await _refuse(effect, getattr(self, "_take", None))
-        take = self._take
+        if not self._is_in_replayed_turn():
+            await _refuse(effect, getattr(self, "_current", None))
+        replayed = self._current
         own = {"kind": effect.kind, "name": effect.name, "to": effect.to}
         if effect.kind == "model":
-            today = whole_request(effect.args[0], _LARGEST)
+            current = whole_request(effect.args[0], _LARGEST)
         else:
-            today = shown(arguments_of(effect), _LARGEST)
+            current = encode_for_display(arguments_of(effect), _LARGEST)
 
         def mismatch(call: Fields) -> str | None:
-            return self._mismatch(self._recording._input_of(call) or {}, today)
+            return self._mismatch(self._recording._input_of(call) or {}, current)
 
         key = _title(own, True)
-        if call := take.calls.first(key, lambda each: mismatch(each) is None):
-            if later := take.order.overtaker_of(take.calls.claim(key, call)):
-                take.differs(call, f"makes its {_title(call)} only after its {_title(later)}")
+        if call := replayed.calls.first(key, lambda each: mismatch(each) is None):
+            if later := replayed.order.overtaker_of(replayed.calls.claim(key, call)):
+                replayed.report_difference(
+                    call, f"makes its {_title(call)} only after its {_title(later)}"
+                )
             if (was := call.get("delay", 0)) != effect.delay:
-                take.differs(call, f"delays its {_title(call)} by {effect.delay:g} s, not {was:g}")
+                replayed.report_difference(
+                    call, f"delays its {_title(call)} by {effect.delay:g} s, not {was:g}"
+                )
             return call
-        if call := take.calls.first(key):
+        if call := replayed.calls.first(key):
             await self._stop(call, f"makes its {_title(own)} otherwise: {mismatch(call)}")
-        if left := take.calls_left():
+        if left := replayed.unclaimed_calls():
             await self._stop(left[0], f"makes a {_title(own)}, not its {_title(left[0])}")
-        await self._stop(None if take.was_cut else take.turn, f"makes a new {_title(own)}")
+        await self._stop(
+            None if replayed.was_interrupted else replayed.turn, f"makes a new {_title(own)}"
+        )
 
     async def _end_as_recorded(self, call: Fields, effect: Effect) -> None:
         if call["outcome"] == "raised":
             if is_lost(call["raised"]):
                 await self._stop(call, f"lacks the error of its {_title(call)}")
-            handler, message = declaration_of(effect.function), self._take.message
+            handler, message = declaration_of(effect.function), self._current.message
             declared = [each.raises for each in (handler, message and message.handler) if each]
             raise decode_error(self.codec, call["raised"], sum(declared, ()))
         if call["outcome"] != "returned":
             # Whatever cancelled it may do so again: a race's winner, or the user's own deadline.
-            seconds = (call.get("duration") or 0) + GRACE
+            seconds = (call.get("duration") or 0) + GRACE_SECONDS
             is_bounded = anyio.current_effective_deadline() <= anyio.current_time() + seconds
-            was_cut = self._take.was_cut
-            await anyio.sleep(_OTHER_BRANCHES if was_cut and not is_bounded else seconds)
-            await self._stop(None if was_cut else call, f"no longer cancels its {_title(call)}")
+            was_interrupted = self._current.was_interrupted
+            await anyio.sleep(
+                _WAIT_FOR_OTHER_BRANCHES if was_interrupted and not is_bounded else seconds
+            )
+            await self._stop(
+                None if was_interrupted else call, f"no longer cancels its {_title(call)}"
+            )
 
     async def _output_of(self, call: Fields, effect: Effect) -> Any:
         if (data := call.get("output")) is None:
@@ -230,22 +277,24 @@ class ReplayInterceptor(Interceptor):
             await self._stop(call, f"cannot take the result of its {_title(call)}: {error}")
 
     async def _stop(self, span: Fields | None, text: str) -> NoReturn:
-        self._take.stop(span, text)
-        await _forever()
+        self._current.stop(span, text)
+        await _sleep_forever()
 
-    def _mismatch(self, recorded: Json, today: Json | Lost) -> str | None:
+    def _mismatch(self, recorded: Json, current: Json | LostValue) -> str | None:
         """What was too large to keep is taken on trust."""
-        if is_lost(recorded) or isinstance(today, Lost):
+        if is_lost(recorded) or isinstance(current, LostValue):
             return None
-        change = next(changes(recorded, today, matches), None)
-        change = change and next(changes(recorded, self._masks.json("input", today), matches), None)
+        change = next(changes(recorded, current, matches), None)
+        change = change and next(
+            changes(recorded, self._masks.json("input", current), matches), None
+        )
         if change is None:
             return None
         was, now = _around_the_difference(change.was, change.now)
         return f"{change.place.lstrip('.') or 'it'} was {was}, and is {now}"
 
 
-async def _refuse(effect: Effect, take: Take | None) -> NoReturn:
+async def _refuse(effect: Effect, replayed: ReplayedTurn | None) -> NoReturn:
     incarnation = current_incarnation.get()
     if (
         current_turn.get() is None
@@ -256,31 +305,33 @@ async def _refuse(effect: Effect, take: Take | None) -> NoReturn:
             f"a replay has no record of {effect.name}, which a lifespan calls: pass a factory whose"
             " lifespan calls no tool"
         )
-    if take is not None:
-        await anyio.sleep((take.turn.get("duration") or 0) + GRACE)
-        if take.outcome is None and not take.was_cut:
-            take.stop(take.turn, f"waits for a task that calls {effect.name}, outside the record")
-    await _forever()
+    if replayed is not None:
+        await anyio.sleep((replayed.turn.get("duration") or 0) + GRACE_SECONDS)
+        if replayed.outcome is None and not replayed.was_interrupted:
+            replayed.stop(
+                replayed.turn, f"waits for a task that calls {effect.name}, outside the record"
+            )
+    await _sleep_forever()
 
 
-async def _forever() -> NoReturn:
+async def _sleep_forever() -> NoReturn:
     while True:
         await anyio.sleep_forever()
 
 
-def _title(span: Fields, loosely: bool = False) -> str:
+def _title(span: Fields, ignore_generated_names: bool = False) -> str:
     """Loosely, a name that was generated is like any other."""
     if (to := span.get("to")) is not None:
-        return f"{span['kind']} {group_of(to) if loosely else to}.{span['name']}"
+        return f"{span['kind']} {group_of(to) if ignore_generated_names else to}.{span['name']}"
     return f"{'wait for' if span['kind'] == 'wait' else 'call of'} {span['name']}"
 
 
 def _around_the_difference(was: Json, now: Json) -> list[str]:
     if isinstance(was, str) and isinstance(now, str):
-        pairs = enumerate(zip(was, now, strict=False))
-        first = next((at for at, (one, other) in pairs if one != other), min(len(was), len(now)))
-        if (start := first - _SHOWN // 2) > 0:
+        first = common_prefix_length(was, now)
+        if (start := first - _CHARACTERS_SHOWN // 2) > 0:
             was, now = f"…{was[start:]}", f"…{now[start:]}"
     return [
-        "absent" if it is ABSENT else brief([it], _SHOWN)[1:].removesuffix("]") for it in (was, now)
+        "absent" if it is ABSENT else brief([it], _CHARACTERS_SHOWN)[1:].removesuffix("]")
+        for it in (was, now)
     ]

@@ -7,29 +7,28 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import lru_cache
-from typing import Any
+
+import attrs
 
 from ..codec import Json
 from ..durable import Subject
 from .spans import CALLS, Fields
 
-_BINS_FOR_EACH_E = 25
+_BINS_PER_LOG_UNIT = 25
 """So a percentile is right to within 2%."""
 _SHORTEST = 1e-6
-_MOST_NAMES = 500
+_MAX_NAMES = 500
 _COUNTED = ("turn", *CALLS, "attempt")
 _OTHERS = "(others)"
 _OUTSIDE = "(outside)"
 _GENERATED = re.compile(r"(~\d+|-[0-9a-f]{12})(?=/|$)")
 
 
-class Tally:
-    __slots__ = ("bins", "errors", "tokens")
-
-    def __init__(self) -> None:
-        self.bins: dict[int, int] = {}
-        self.errors = 0
-        self.tokens = [0, 0, 0]
+@attrs.define
+class CallStatistics:
+    bins: dict[int, int] = attrs.Factory(dict)
+    errors: int = 0
+    tokens: list[int] = attrs.Factory(lambda: [0, 0, 0])
 
     def add_tokens(self, tokens: list[int]) -> None:
         self.tokens = [old + new for old, new in zip(self.tokens, tokens, strict=True)]
@@ -38,13 +37,13 @@ class Tally:
         left = math.ceil(share * sum(self.bins.values()))
         for index in sorted(self.bins):
             if (left := left - self.bins[index]) <= 0:
-                return _SHORTEST * math.exp((index + 0.5) / _BINS_FOR_EACH_E)
+                return _SHORTEST * math.exp((index + 0.5) / _BINS_PER_LOG_UNIT)
         return None
 
 
 class Statistics:
     def __init__(self) -> None:
-        self.tallies: dict[tuple[str, str], Tally] = {}
+        self.entries: dict[tuple[str, str], CallStatistics] = {}
         """By "actor", "tool" or "model", and the name."""
         self.flows = Counter[tuple[str, ...]]()
         """By actor and tool."""
@@ -59,69 +58,68 @@ class Statistics:
             actor = group_of(path, path.partition("/")[0] in families)
             place = actor if kind == "turn" else span["name"]
             if "failure" in span:
-                _bump(
+                _increment(
                     self.failures, (span["failure"], span["error"].partition(":")[0][:100], place)
                 )
             if kind == "attempt":
                 continue
-            tally = self._tally("actor" if kind == "turn" else kind, place)
-            index = int(_BINS_FOR_EACH_E * math.log(max(span["duration"] / _SHORTEST, 1)))
-            tally.bins[index] = tally.bins.get(index, 0) + 1
-            tally.errors += "failure" in span
+            entry = self._entry("actor" if kind == "turn" else kind, place)
+            index = int(_BINS_PER_LOG_UNIT * math.log(max(span["duration"] / _SHORTEST, 1)))
+            entry.bins[index] = entry.bins.get(index, 0) + 1
+            entry.errors += "failure" in span
             if kind in CALLS:
-                _bump(self.flows, (actor, place))
+                _increment(self.flows, (actor, place))
             if "tokens" in span:
-                tally.add_tokens(span["tokens"])
-                self._tally("actor", actor).add_tokens(span["tokens"])
+                entry.add_tokens(span["tokens"])
+                self._entry("actor", actor).add_tokens(span["tokens"])
 
     def forget(self, subject: Subject) -> bool:
         """Remove the rows that name the subject's actors, and say whether there were any."""
-        tallies = [key for key in self.tallies if key[0] == "actor" and subject.owns(key[1])]
+        entries = [key for key in self.entries if key[0] == "actor" and subject.owns(key[1])]
         flows = [key for key in self.flows if subject.owns(key[0])]
         failures = [key for key in self.failures if subject.owns(key[2])]
-        for actor in tallies:
-            del self.tallies[actor]
+        for actor in entries:
+            del self.entries[actor]
         for counter, keys in ((self.flows, flows), (self.failures, failures)):
             for key in keys:
                 del counter[key]
-        return bool(tallies or flows or failures)
+        return bool(entries or flows or failures)
 
     def as_json(self) -> Json:
-        tallies = self.tallies.items()
+        entries = self.entries.items()
         return {
-            "tallies": [[*key, [*it.bins.items()], it.errors, it.tokens] for key, it in tallies],
+            "tallies": [[*key, [*it.bins.items()], it.errors, it.tokens] for key, it in entries],
             "flows": [[*key, count] for key, count in self.flows.items()],
             "failures": [[*key, count] for key, count in self.failures.items()],
         }
 
     def merge(self, data: Json) -> None:
         for kind, name, bins, errors, tokens in data["tallies"]:
-            tally = self._tally(kind, name)
-            tally.errors += errors
-            tally.add_tokens(tokens)
+            entry = self._entry(kind, name)
+            entry.errors += errors
+            entry.add_tokens(tokens)
             for index, count in bins:
-                tally.bins[index] = tally.bins.get(index, 0) + count
+                entry.bins[index] = entry.bins.get(index, 0) + count
         for counter, rows in ((self.flows, data["flows"]), (self.failures, data["failures"])):
             for *key, count in rows:
-                _bump(counter, tuple(key), count)
+                _increment(counter, tuple(key), count)
 
-    def report(self) -> dict[str, list[dict[str, Any]]]:
+    def report(self) -> dict[str, list[dict[str, Json]]]:
         """The busiest first."""
-        rows = [_row(*key, tally) for key, tally in self.tallies.items()]
+        rows = [_row(*key, entry) for key, entry in self.entries.items()]
         rows.sort(key=lambda row: -row["count"])
-        failures = ("kind", "error", "place", "count")
         return {
             "actors": [row for row in rows if row["kind"] == "actor"],
             "tools": [row for row in rows if row["kind"] != "actor"],
-            "flows": _named(self.flows, ("actor", "tool", "count")),
-            "failures": _named(self.failures, failures),
+            "flows": _counter_rows(self.flows, ("actor", "tool", "count")),
+            "failures": _counter_rows(self.failures, ("kind", "error", "place", "count")),
         }
 
-    def _tally(self, kind: str, name: str) -> Tally:
-        if (tally := self.tallies.get((kind, name))) is None:
-            name = name if len(self.tallies) < _MOST_NAMES else _OTHERS
-            tally = self.tallies.setdefault((kind, name), Tally())
-        return tally
+    def _entry(self, kind: str, name: str) -> CallStatistics:
+        if (entry := self.entries.get((kind, name))) is None:
+            name = name if len(self.entries) < _MAX_NAMES else _OTHERS
+            entry = self.entries.setdefault((kind, name), CallStatistics())
+        return entry
 
 
 @lru_cache(maxsize=1024)
@@ -132,23 +130,25 @@ def group_of(path: str, is_in_a_family: bool = False) -> str:
     return _GENERATED.sub("~*", path) if not re.fullmatch(r"(<\w*>)?", path) else _OUTSIDE
 
 
-def _bump(counter: Counter[tuple[str, ...]], key: tuple[str, ...], count: int = 1) -> None:
-    is_full = key not in counter and len(counter) >= _MOST_NAMES
+def _increment(counter: Counter[tuple[str, ...]], key: tuple[str, ...], count: int = 1) -> None:
+    is_full = key not in counter and len(counter) >= _MAX_NAMES
     counter[(_OTHERS,) * len(key) if is_full else key] += count
 
 
-def _named(counter: Counter[tuple[str, ...]], names: tuple[str, ...]) -> list[dict[str, Any]]:
+def _counter_rows(
+    counter: Counter[tuple[str, ...]], names: tuple[str, ...]
+) -> list[dict[str, Json]]:
     return [dict(zip(names, (*key, count), strict=True)) for key, count in counter.most_common()]
 
 
-def _row(kind: str, name: str, tally: Tally) -> dict[str, Any]:
-    read, written, cached = tally.tokens
+def _row(kind: str, name: str, entry: CallStatistics) -> dict[str, Json]:
+    read, written, cached = entry.tokens
     return {
         "kind": kind,
         "name": name,
-        "count": sum(tally.bins.values()),
-        "errors": tally.errors,
-        **{f"p{percent}": tally.percentile(percent / 100) for percent in (50, 95, 99)},
+        "count": sum(entry.bins.values()),
+        "errors": entry.errors,
+        **{f"p{percent}": entry.percentile(percent / 100) for percent in (50, 95, 99)},
         "input_tokens": read,
         "output_tokens": written,
         "cached_tokens": cached,

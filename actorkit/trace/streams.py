@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, Self
+from typing import Generic, Self, TypeVar
 
 from anyio.lowlevel import checkpoint
 
@@ -13,11 +13,13 @@ from ..codec import is_larger
 from ..core import Chunks, TransientChunk
 from ..values import isolate
 
+T = TypeVar("T")
 
-class RecordingStream:
-    def __init__(self, live: Chunks[Any], largest: int) -> None:
+
+class RecordingStream(Generic[T]):
+    def __init__(self, live: Chunks[T], largest: int) -> None:
         self._live, self._largest, self._is_full = live, largest, False
-        self.chunks: list[Any] = []
+        self.chunks: list[T] = []
         self.error: Exception | None = None
         self.has_ended = False
 
@@ -25,15 +27,15 @@ class RecordingStream:
     def restarted(self) -> bool:
         return self._live.restarted
 
-    def __aiter__(self) -> AsyncIterator[Any]:
+    def __aiter__(self) -> AsyncIterator[T]:
         return _ChunkIterator(self, aiter(self._live))
 
-    def __anext__(self) -> Awaitable[Any]:
-        return self.hear(anext(self._live))
+    def __anext__(self) -> Awaitable[T]:
+        return self.record(anext(self._live))
 
-    async def hear(self, coming: Awaitable[Any]) -> Any:
+    async def record(self, next_chunk: Awaitable[T]) -> T:
         try:
-            chunk = await coming
+            chunk = await next_chunk
         except StopAsyncIteration:
             self.has_ended = True
             raise
@@ -51,31 +53,31 @@ class RecordingStream:
         return chunk
 
 
-class _ChunkIterator:
+class _ChunkIterator(Generic[T]):
     """The wait graph knows a stream's reader for as long as its own iterator lives."""
 
-    def __init__(self, heard: RecordingStream, iterator: AsyncIterator[Any]) -> None:
-        self._heard, self._iterator = heard, iterator
+    def __init__(self, stream: RecordingStream[T], iterator: AsyncIterator[T]) -> None:
+        self._stream, self._iterator = stream, iterator
 
     def __aiter__(self) -> Self:
         return self
 
-    def __anext__(self) -> Awaitable[Any]:
-        return self._heard.hear(anext(self._iterator))
+    def __anext__(self) -> Awaitable[T]:
+        return self._stream.record(anext(self._iterator))
 
 
-class ReplayedStream:
+class ReplayedStream(Generic[T]):
     restarted = False
 
-    def __init__(self, chunks: Iterable[Any], at_the_end: Callable[[], Awaitable[object]]) -> None:
-        self._chunks, self._at_the_end = deque(chunks), at_the_end
+    def __init__(self, chunks: Iterable[T], on_end: Callable[[], Awaitable[object]]) -> None:
+        self._chunks, self._on_end = deque(chunks), on_end
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> T:
         await checkpoint()
         if self._chunks:
             return self._chunks.popleft()
-        await self._at_the_end()
+        await self._on_end()
         raise StopAsyncIteration

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from itertools import islice
 from pathlib import PurePath
@@ -25,43 +25,47 @@ LONGEST_INLINE = 300
 # It has no system, so it refuses no secret: those are masked afterwards.
 CODEC = codec_for(None)
 
-_GLIMPSE_ITEMS = 20
-_GLIMPSE_LEVELS = 3
+_PREVIEW_ITEMS = 20
+_PREVIEW_LEVELS = 3
 # Texts are masked before they are cut, and a secret must not be cut before it is masked.
-_GLIMPSE_TEXT = LONGEST_INLINE + 10_000
+_PREVIEW_TEXT = LONGEST_INLINE + 10_000
 
 
 @attrs.frozen
-class Lost:
-    glimpse: Json
+class LostValue:
+    preview: Json
     reason: str
 
 
-def exact(value: object, write: Callable[[], Json], largest: int) -> Json | Lost:
+def is_lost(value: Json) -> bool:
+    return isinstance(value, dict) and SUMMARY in value
+
+
+def encode_exactly(value: object, write: Callable[[], Json], largest: int) -> Json | LostValue:
     try:
-        return too_large(value, largest) or write()
+        if is_larger(value, largest):
+            return LostValue(preview(value), f"it is larger than Tracing(largest={largest:_})")
+        return write()
     except Exception as error:
-        return Lost(glimpse(value), str(error))
+        return LostValue(preview(value), str(error))
 
 
-def shown(value: object, largest: int) -> Json | Lost:
-    return None if value is None else exact(value, lambda: _plain(value, None, -1), largest)
+def encode_for_display(value: object, largest: int) -> Json | LostValue:
+    return (
+        None
+        if value is None
+        else encode_exactly(value, lambda: _to_plain_json(value, None, -1), largest)
+    )
 
 
-def too_large(value: object, largest: int) -> Lost | None:
-    if not is_larger(value, largest):
-        return None
-    return Lost(glimpse(value), f"it is larger than Tracing(largest={largest:_})")
-
-
-def glimpse(value: object) -> Json:
+def preview(value: object) -> Json:
     try:
-        return _plain(value, _GLIMPSE_ITEMS, _GLIMPSE_LEVELS)
+        return _to_plain_json(value, _PREVIEW_ITEMS, _PREVIEW_LEVELS)
     except Exception:
         return f"<{type(value).__name__}>"
 
 
-def arguments_of(effect: Effect) -> Any:
+def arguments_of(effect: Effect) -> dict[str, object]:
     """By their names, where those can be told."""
     function, args, kwargs = effect.function, effect.args, effect.kwargs
     if function is None:
@@ -74,11 +78,11 @@ def arguments_of(effect: Effect) -> Any:
         return {"args": args, **kwargs}
 
 
-def _plain(value: Any, most: int | None, levels: int) -> Json:
+def _to_plain_json(value: Any, limit: int | None, levels: int) -> Json:
     """Never by `repr`, which may show a client's key, or differ between runs."""
     kind: type = type(value)
     if kind is str:
-        return value if most is None else value[:_GLIMPSE_TEXT]
+        return value if limit is None else value[:_PREVIEW_TEXT]
     if value is None or kind is bool or (kind is int and value.bit_length() < 200):
         return value
     if kind is float:
@@ -86,7 +90,7 @@ def _plain(value: Any, most: int | None, levels: int) -> Json:
     if isinstance(value, bytes | bytearray):
         return f"<{len(value):,} bytes, {crc32(value) & 0xFFFF:04x}>"  # Too short to betray them.
     if isinstance(value, Enum):
-        return _plain(value.value, most, levels)
+        return _to_plain_json(value.value, limit, levels)
     if isinstance(value, PurePath | Ref):
         return value.path if isinstance(value, Ref) else str(value)
     if kind in TEXTS:
@@ -95,20 +99,23 @@ def _plain(value: Any, most: int | None, levels: int) -> Json:
         return "…"
     if isinstance(value, list | tuple | deque | Log | set | frozenset):
         items = value._plain_items() if isinstance(value, Log) else value
-        parts = [_plain(item, most, levels - 1) for item in islice(items, most)]
+        parts = [_to_plain_json(item, limit, levels - 1) for item in islice(items, limit)]
         return sorted(parts, key=repr) if isinstance(value, set | frozenset) else parts
-    pairs: Any
+    pairs: Iterable[tuple[object, object]]
     if isinstance(value, dict | Table):
         pairs = value.items() if isinstance(value, dict) else value._plain_items()
     elif is_record(kind):
         pairs = ((name, getattr(value, name, None)) for name in field_names(kind))
     else:
         return f"<{kind.__name__}>"
-    return {_key(key): _plain(item, most, levels - 1) for key, item in islice(pairs, most)}
+    return {
+        _escaped_key(key): _to_plain_json(item, limit, levels - 1)
+        for key, item in islice(pairs, limit)
+    }
 
 
-def _key(key: object) -> str:
-    text = key if isinstance(key, str) else str(glimpse(key))
+def _escaped_key(key: object) -> str:
+    text = key if isinstance(key, str) else str(preview(key))
     return f" {text}" if text.startswith("$") else text  # Those that begin so are ours.
 
 
@@ -125,9 +132,9 @@ def untagged(data: Json) -> Json:
     return {key: untagged(item) for key, item in data.items() if key != TAG}
 
 
-def brief(data: Json, most: int = LONGEST_INLINE) -> str:
+def brief(data: Json, limit: int = LONGEST_INLINE) -> str:
     text = data if isinstance(data, str) else json.dumps(untagged(data), ensure_ascii=False)
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
 def unescaped(data: Json) -> Json:

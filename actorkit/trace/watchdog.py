@@ -5,14 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from types import TracebackType
 from typing import Self
 
 from supervisors.utils import MULTILINE
 
 from ..core import logger
 
-_LOOK_EVERY = 1.0
+_CHECK_EVERY = 1.0
 _MISSED_BEATS = 5
 _FRAMES = 6
 
@@ -20,7 +19,7 @@ _FRAMES = 6
 class Watchdog:
     def __init__(self) -> None:
         self._watched, self._missed = threading.get_ident(), 0
-        self._is_over = threading.Event()
+        self._stopped = threading.Event()
         self._stack: str | None = None
 
     def __enter__(self) -> Self:
@@ -28,8 +27,8 @@ class Watchdog:
         self._thread.start()
         return self
 
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        self._is_over.set()
+    def __exit__(self, *exc_info: object) -> None:
+        self._stopped.set()
         self._thread.join()
 
     def beat(self) -> str | None:
@@ -38,7 +37,7 @@ class Watchdog:
         return stack
 
     def _watch(self) -> None:
-        while not self._is_over.wait(_LOOK_EVERY):
+        while not self._stopped.wait(_CHECK_EVERY):
             self._missed += 1
             if self._missed == _MISSED_BEATS and (
                 frame := sys._current_frames().get(self._watched)

@@ -14,8 +14,8 @@ import attrs
 from ..codec import Json, dumps
 from ..durable import PAGE_SIZE, Purger, Storage, Subject, revise
 from ..store import Change, Conflict, Delete, Expect, Record, delete_one, kinds, reading
-from . import layout
-from .live import picture_without
+from . import keys
+from .snapshots import snapshot_without
 from .spans import Fields
 from .statistics import Statistics
 
@@ -40,14 +40,16 @@ async def purge_trace(storage: Storage, subject: Subject) -> None:
 class _TracePurge:
     def __init__(self, storage: Storage, subject: Subject) -> None:
         self._storage, self._subject = storage, subject
-        self._needles = [dumps(subject.path)[:-1], *map(dumps, subject.sessions)]
+        self._search_texts = [dumps(subject.path)[:-1], *map(dumps, subject.sessions)]
         """A record without any of these cannot be the subject's, and need not be parsed."""
 
     async def run(self) -> None:
         runs: set[str] = set()
         for kind in (kinds.TRACE_ROOTS, kinds.TRACE_SPANS, kinds.TRACE_OPEN):
             first = ""
-            while page := await self._read(kind, first):
+            while page := await self._storage.session.read(
+                kinds.TRACE, [kind], first, limit=PAGE_SIZE
+            ):
                 first = f"{page[-1].key}\x01"
                 runs.update(run for record in page for run in self._runs_in(record))
                 if len(runs) >= _RUNS_AT_ONCE:
@@ -56,22 +58,21 @@ class _TracePurge:
         await self._delete_runs(runs)
         # These can outlive the spans of their run.
         for kind in (kinds.TRACE_WAITING, kinds.TRACE_LETTER, kinds.TRACE_FEEDBACK):
-            await self._edit(kind, lambda fields: None if self._is_theirs(fields) else fields)
-        await self._edit(kinds.TRACE_EVENTS, self._other_events)
+            await self._edit(
+                kind, lambda fields: None if self._belongs_to_subject(fields) else fields
+            )
+        await self._edit(kinds.TRACE_EVENTS, self._events_without_subject)
         await self._edit(
-            kinds.TRACE_SNAPSHOT, lambda picture: picture_without(picture, self._subject)
+            kinds.TRACE_SNAPSHOT, lambda snapshot: snapshot_without(snapshot, self._subject)
         )
-        await self._edit(kinds.TRACE_STATISTICS, self._other_sums)
-
-    async def _read(self, kind: str, first: str) -> list[Record]:
-        return await self._storage.session.read(kinds.TRACE, [kind], first, limit=PAGE_SIZE)
+        await self._edit(kinds.TRACE_STATISTICS, self._statistics_without_subject)
 
     def _runs_in(self, record: Record) -> list[str]:
-        if not any(needle in record.data for needle in self._needles):
+        if not any(text in record.data for text in self._search_texts):
             return []
-        return [span["run"] for span in kinds.parse(record) if self._is_theirs(span)]
+        return [span["run"] for span in kinds.parse(record) if self._belongs_to_subject(span)]
 
-    def _is_theirs(self, fields: Fields) -> bool:
+    def _belongs_to_subject(self, fields: Fields) -> bool:
         is_own = any(self._subject.owns(fields.get(name)) for name in _PATH_FIELDS)
         return is_own or fields.get("session") in self._subject.sessions
 
@@ -86,21 +87,21 @@ class _TracePurge:
             await self._edit(kind, lambda fields: None if fields.get("run") in runs else fields)
         buckets: defaultdict[str, set[str]] = defaultdict(set)
         for run in runs:
-            buckets[layout.bucket_of(run)].add(run)
+            buckets[keys.bucket_of(run)].add(run)
         for bucket, own in buckets.items():
             await self._delete_from_bucket(bucket, own)
 
     async def _delete_from_bucket(self, bucket: str, runs: Collection[str]) -> None:
         """In one transaction, because a run is found only through the subject's spans in it."""
         changes: list[Change] = []
-        for key in map(layout.key_of_run, runs):
-            changes += [Delete(kinds.TRACE, kind, *layout.below(key)) for kind in _KEYED_BY_RUN]
+        for key in map(keys.key_of_run, runs):
+            changes += [Delete(kinds.TRACE, kind, *keys.range_below(key)) for kind in _KEYED_BY_RUN]
             changes.append(delete_one(kinds.TRACE, kinds.TRACE_FAILED, key))
         session = self._storage.session
         while True:
             roots: list[Change] = []
             for record in await session.read(
-                kinds.TRACE, [kinds.TRACE_ROOTS], *layout.below(bucket)
+                kinds.TRACE, [kinds.TRACE_ROOTS], *keys.range_below(bucket)
             ):
                 edited = _edited(
                     record, lambda spans: [it for it in spans if it["run"] not in runs]
@@ -109,15 +110,15 @@ class _TracePurge:
             with suppress(Conflict):
                 return await self._storage.writer.write([*roots, *changes]).wait()
 
-    def _other_events(self, events: list[Fields]) -> list[Fields]:
+    def _events_without_subject(self, events: list[Fields]) -> list[Fields]:
         return [
             event
             for event in events
-            if not self._is_theirs(event)
+            if not self._belongs_to_subject(event)
             and not self._subject.is_named_in(*map(event.get, _TEXT_FIELDS))
         ]
 
-    def _other_sums(self, sums: Json) -> Json:
+    def _statistics_without_subject(self, sums: Json) -> Json:
         (statistics := Statistics()).merge(sums)
         return statistics.as_json() if statistics.forget(self._subject) else sums
 

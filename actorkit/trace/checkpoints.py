@@ -24,7 +24,9 @@ async def fork(
     async with store_at(store)._read() as reader:
         records = await _records_of(reader, path)
     heads = {kinds.parse(each)["id"]: each for each in records if each.kind == kinds.CHECKPOINT}
-    chosen = check_kept(path, max(heads) if checkpoint is None else checkpoint, sorted(heads))
+    chosen = check_checkpoint_exists(
+        path, max(heads) if checkpoint is None else checkpoint, sorted(heads)
+    )
     revision = kinds.parse(heads[chosen])["revision"]
     entries = (each for each in records if each.kind == kinds.ENTRY)
     copied = [heads[chosen], *(it for it in entries if int(it.key.rpartition("/")[2]) <= revision)]
@@ -42,7 +44,7 @@ async def checkpoints_of(reader: Reader, path: str) -> list[Json]:
         return plain_checkpoints(path, records)
 
 
-def check_kept(path: str, wanted: int, kept: list[int]) -> int:
+def check_checkpoint_exists(path: str, wanted: int, kept: list[int]) -> int:
     if wanted not in kept:
         raise NotFound(f"{path} has no checkpoint {wanted}: it keeps {kept}")
     return wanted

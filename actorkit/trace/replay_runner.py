@@ -15,13 +15,14 @@ from supervisors.lowlevel import Policy
 
 from ..actors import check_factory
 from ..base import DataError
-from ..codec import decode_arguments
+from ..codec import Json, decode_arguments
 from ..core import (
     ActorCell,
     Factory,
     Inbox,
     Ref,
     Runtime,
+    TurnLoop,
     current_runtime,
     handlers_named,
     noted,
@@ -30,10 +31,10 @@ from ..core import (
 )
 from ..durable import member_key
 from ..tracing import Redact
-from .recording import Recording, is_lost
-from .replay_interceptor import GRACE, ReplayInterceptor, Take
-from .spans import Fields, Span, span_from
-from .timeline import beginning
+from .recording import Recording
+from .replay_interceptor import GRACE_SECONDS, ReplayedTurn, ReplayInterceptor
+from .spans import Fields, Span, beginning, span_from
+from .values import is_lost
 
 
 @attrs.frozen
@@ -54,19 +55,23 @@ class Replay:
     difference: Difference | None
     turns: int
     skipped: tuple[str, ...]
-    _takes: tuple[Take, ...] = attrs.field(repr=False)
+    _replayed_turns: tuple[ReplayedTurn, ...] = attrs.field(repr=False)
 
     def result(self) -> Any:
         """Today's reply of the first turn that was replayed. It raises what that turn raises, any
         turn's crash, or an `AssertionError` if the record did not reach to a turn's end.
         """
-        for take in self._takes:
-            if take.outcome == "crashed" or (take.outcome == "raised" and take is self._takes[0]):
-                raise take.value
-        if not self._takes or any(take.is_stopped for take in self._takes):
+        for replayed in self._replayed_turns:
+            if replayed.outcome == "crashed" or (
+                replayed.outcome == "raised" and replayed is self._replayed_turns[0]
+            ):
+                raise replayed.value
+        if not self._replayed_turns or any(
+            replayed.is_stopped for replayed in self._replayed_turns
+        ):
             reason = self.difference or "the recorded turn was cut off"
             raise AssertionError(f"the replay did not reach its end: {reason}")
-        return self._takes[0].value
+        return self._replayed_turns[0].value
 
 
 async def replay(
@@ -83,27 +88,27 @@ async def replay(
         (span for span in recording._by_id.values() if span["kind"] == "turn"),
         key=beginning,
     )
-    turns = _without_those_that_ran_again(turns)
+    turns = _without_superseded_attempts(turns)
     paths = {span["path"]: _factory_for(span["path"], actors) for span in turns}
     if not any(paths.values()):
         raise ValueError(f"none of {[*actors]} took a turn in this run, only {[*paths]}")
-    takes: list[Take] = []
+    replayed_turns: list[ReplayedTurn] = []
     for path, factory in paths.items():
         if factory is not None:
             check_factory(path, factory)
             own = [span for span in turns if span["path"] == path]
-            takes += await _replay_actor(recording, own, factory, redact)
-    takes.sort(key=lambda take: beginning(take.turn))
-    found = [take.difference for take in takes if take.difference is not None]
+            replayed_turns += await _replay_actor(recording, own, factory, redact)
+    replayed_turns.sort(key=lambda replayed: beginning(replayed.turn))
+    found = [replayed.difference for replayed in replayed_turns if replayed.difference is not None]
     first = min(found, key=lambda each: each[0], default=None)
     difference = first and Difference(span_from(first[1], recording._store), first[2])
-    counted = tuple(it for it in takes if it.turn["run"] == recording.run or it.is_stopped)
+    counted = tuple(it for it in replayed_turns if it.turn["run"] == recording.run or it.is_stopped)
     skipped = tuple(path for path, factory in paths.items() if factory is None)
-    ran = sum(take.turn["run"] == recording.run for take in counted)
+    ran = sum(replayed.turn["run"] == recording.run for replayed in counted)
     return Replay(difference, ran, skipped, counted)
 
 
-def _without_those_that_ran_again(turns: list[Fields]) -> list[Fields]:
+def _without_superseded_attempts(turns: list[Fields]) -> list[Fields]:
     def message_of(turn: Fields) -> str:
         return repr([turn.get(name) for name in ("run", "parent", "path", "name", "input")])
 
@@ -124,27 +129,27 @@ def _factory_for(path: str, actors: Mapping[str, Factory]) -> Factory | None:
 
 async def _replay_actor(
     recording: Recording, turns: list[Fields], factory: Factory, redact: Redact | None
-) -> list[Take]:
+) -> list[ReplayedTurn]:
     """In a system of its own, with no store and no other actor."""
     runtime = Runtime(Policy("one_for_one", RestartBudget(), None, "stop", 5, 30), (), noted)
-    runtime.set_interceptor(replayer := ReplayInterceptor(runtime, recording, redact))
-    token, takes = current_runtime.set(runtime), []
-    scratchpads: dict[str, Any] = {}
+    runtime.set_interceptor(interceptor := ReplayInterceptor(runtime, recording, redact))
+    token, replayed_turns = current_runtime.set(runtime), []
+    scratchpads: dict[str, object] = {}
     try:
         async with runtime.open():
             runtime.start_services()
             for turn in turns:
-                takes.append(take := replayer.next_take(turn))
+                replayed_turns.append(replayed := interceptor.start_turn(turn))
                 cell = await _actor_for(runtime, turn, factory)
                 try:
-                    await _run_again(cell, take, replayer, scratchpads)
+                    await _run_again(cell, replayed, interceptor, scratchpads)
                 except DataError as error:
-                    take.stop(turn, f"cannot begin as it did: {error}")
-                if take.is_stopped and take.difference is not None:
+                    replayed.stop(turn, f"cannot begin as it did: {error}")
+                if replayed.is_stopped and replayed.difference is not None:
                     break
     finally:
         current_runtime.reset(token)
-    return takes
+    return replayed_turns
 
 
 async def _actor_for(runtime: Runtime, turn: Fields, factory: Factory) -> ActorCell:
@@ -166,19 +171,23 @@ async def _actor_for(runtime: Runtime, turn: Fields, factory: Factory) -> ActorC
 
 
 async def _run_again(
-    cell: ActorCell, take: Take, replayer: ReplayInterceptor, scratchpads: dict[str, Any]
+    cell: ActorCell,
+    replayed: ReplayedTurn,
+    interceptor: ReplayInterceptor,
+    scratchpads: dict[str, object],
 ) -> None:
-    turn, inbox, codec = take.turn, cell.turn_loop.inbox, replayer.codec
+    turn, inbox, codec = replayed.turn, cell.turn_loop.inbox, interceptor.codec
     if len(handlers := handlers_named(inbox.handlers, turn["name"])) != 1:
         raise DataError(f"{inbox.actor_class.__name__} has no such handler")
     [handler] = handlers
-    given = _whole(turn, "input", "its arguments") or {}
+    given = _required_value(turn, "input", "its arguments") or {}
     args, kwargs = decode_arguments(codec, "the message", handler.function, given)
-    take.scratchpad = _scratchpad_for(turn, cell.turn_loop.actor, replayer, scratchpads)
-    ref: Ref[Any] = Ref(inbox.runtime, cell.path)
-    ref = ref.options(session=turn.get("session"))
+    replayed.scratchpad = _scratchpad_for(turn, cell.turn_loop, interceptor, scratchpads)
+    ref: Ref[Any] = Ref(inbox.runtime, cell.path).options(session=turn.get("session"))
     # A turn that was cut off might never end by itself.
-    with anyio.move_on_after((turn.get("duration") or 0) + GRACE if take.was_cut else None):
+    with anyio.move_on_after(
+        (turn.get("duration") or 0) + GRACE_SECONDS if replayed.was_interrupted else None
+    ):
         with suppress(Exception):  # The replayer has heard how it ended.
             if handler.kind == "stream":
                 async with ref.stream(handler.function, *args, **kwargs) as chunks:
@@ -186,31 +195,35 @@ async def _run_again(
                         pass
             else:
                 await ref.ask(handler.function, *args, **kwargs)
-    if take.outcome is None:
-        take.stop()
+    if replayed.outcome is None:
+        replayed.stop()
         await ref.interrupt()
-    if take.outcome == "returned":
+    if replayed.outcome == "returned":
         scratchpads[turn["id"]] = cell.turn_loop.checkpoints.latest()
 
 
 def _scratchpad_for(
-    turn: Fields, actor: Any, replayer: ReplayInterceptor, scratchpads: dict[str, Any]
-) -> Any:
+    turn: Fields,
+    turn_loop: TurnLoop,
+    interceptor: ReplayInterceptor,
+    scratchpads: dict[str, object],
+) -> object:
     if "after" in turn:
         if turn["after"][1] not in scratchpads:
             raise DataError("the turn before it is no longer kept, or no longer returns")
         return scratchpads[turn["after"][1]]
     if "state" not in turn:
         raise DataError("it never ran")
-    data, version = _whole(turn, "state", "its scratchpad"), turn.get("version", 1)
+    actor = turn_loop.actor
+    data, version = _required_value(turn, "state", "its scratchpad"), turn.get("version", 1)
     if is_old := version < actor._actorkit_class_info.version:
         data = actor.upgrade(data, version)
     kind = scratchpad_type_of(actor)
-    return replayer.codec.decode(data, kind, "the scratchpad", by_hand=is_old)
+    return interceptor.codec.decode(data, kind, "the scratchpad", by_hand=is_old)
 
 
-def _whole(turn: Fields, field: str, title: str) -> Any:
-    value: Any = turn.get(field)
+def _required_value(turn: Fields, field: str, title: str) -> Json:
+    value: Json = turn.get(field)
     if is_lost(value):
         raise DataError(f"the record lacks {title}: {value['lost']}")
     return value

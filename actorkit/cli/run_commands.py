@@ -15,10 +15,10 @@ import click
 from supervisors.utils import escape_controls
 
 from ..base import needs_extra
-from ..trace import Report, reports as report
+from ..trace import Report, reports
 from . import views
-from .options import file_argument, reports, run, shelf_of
-from .terminal import heading, say
+from .options import file_argument, open_records, prints_report, run
+from .terminal import echo_line, heading
 
 
 @click.command()
@@ -42,13 +42,13 @@ def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[s
             raise click.UsageError(str(error)) from None
         if not (address.is_loopback or token):
             raise click.UsageError(f"others can reach {host}: set ACTORKIT_TOKEN, or pass --token")
-        async with shelf_of(file):
+        async with open_records(file):
             pass
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
         with socket.create_server((str(address), port), family=family) as listener:
             shown = f"[{address}]" if address.version == 6 else address
             hint = "?token=..." if token else ""
-            say(f"Open http://{shown}:{listener.getsockname()[1]}/{hint} (Ctrl-C ends it)")
+            echo_line(f"Open http://{shown}:{listener.getsockname()[1]}/{hint} (Ctrl-C ends it)")
             # Its access log would show the token.
             config = uvicorn.Config(app, log_level="warning", proxy_headers=False)
             await uvicorn.Server(config).serve([listener])
@@ -59,17 +59,17 @@ def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[s
         pass
 
 
-def _after_the_demo(outcome: Report) -> None:
+def _print_demo_outcome(outcome: Report) -> None:
     views.tree(outcome["tree"])
     heading("Now try")
     for command in outcome["try"]:
-        say(command, indent=2)
+        echo_line(command, indent=2)
 
 
 @click.command()
 @click.option("--store", type=click.Path(path_type=Path), help="By default a new temporary file.")
 @click.option("--seconds", type=click.FloatRange(0), default=2, help="For how long orders come.")
-@reports(_after_the_demo)
+@prints_report(_print_demo_outcome)
 async def demo(store: Path | None, seconds: float) -> Report:
     """Run a small shop in which things go wrong, and leave its store to look at."""
     from .shop import run_shop
@@ -79,11 +79,17 @@ async def demo(store: Path | None, seconds: float) -> Report:
     file = store or Path(tempfile.mkdtemp(prefix="actorkit-"), "demo.db")
     click.echo(f"Running a shop on {escape_controls(str(file))} for {seconds:g} s ...", err=True)
     await run_shop(file, seconds)
-    async with shelf_of(str(file)) as shelf:
-        tree, (failed, _) = await report.tree(shelf), await shelf.runs(1, None, True, "orders")
-    tips = [["runs", "--failed"], *(["trace", it.id] for it in failed), ["why"], ["stats"]]
-    tips += [["checkpoints", "stock"], ["dead-letters"]]
-    tips += [["signal", it["path"], it["signal"], "true"] for it in tree["waiting"][:1]]
-    tips += [["dashboard"]]
+    async with open_records(str(file)) as records:
+        tree, (failed, _) = await reports.tree(records), await records.runs(1, None, True, "orders")
+    tips = [
+        ["runs", "--failed"],
+        *(["trace", it.id] for it in failed),
+        ["why"],
+        ["stats"],
+        ["checkpoints", "stock"],
+        ["dead-letters"],
+        *(["signal", it["path"], it["signal"], "true"] for it in tree["waiting"][:1]),
+        ["dashboard"],
+    ]
     commands = [shlex.join(["actorkit", verb, str(file), *rest]) for verb, *rest in tips]
     return {"store": str(file), "tree": tree, "try": commands}

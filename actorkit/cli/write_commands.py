@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 import click
 
-from ..codec import dumps
+from ..codec import Json, dumps
 from ..store import (
     PostgresStore,
     SQLiteStore,
@@ -17,9 +16,9 @@ from ..store import (
     retry_request,
     store_at,
 )
-from ..trace import NotFound, Report, TraceRecords, fork as fork_actor, reports as report
-from .options import file_argument, reports, shelf_of
-from .terminal import say
+from ..trace import NotFound, Report, TraceRecords, fork as fork_actor, reports
+from .options import file_argument, open_records, prints_report
+from .terminal import echo_line
 
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "bool": ((bool,), "true or false"),
@@ -29,11 +28,11 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 }
 
 
-def _left(outcome: Report) -> None:
+def _print_request_outcome(outcome: Report) -> None:
     if outcome["program"] == "running":
-        say("Left in the store, for the running program to pick up.")
+        echo_line("Left in the store, for the running program to pick up.")
     else:
-        say("Left in the store. No program is running on it: the next one will pick it up.")
+        echo_line("Left in the store. No program is running on it: the next one will pick it up.")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # A value may be negative.
@@ -43,20 +42,20 @@ def _left(outcome: Report) -> None:
 @click.argument("value")
 @click.option("--id", help="The id that the actor waits for.")
 @click.option("--early", is_flag=True, help="Leave it though nothing waits for it yet.")
-@reports(_left)
+@prints_report(_print_request_outcome)
 async def signal(
     file: str, path: str, name: str, value: str, id: str | None, early: bool
 ) -> Report:
     """Answer a durable actor's wait for a signal. VALUE is JSON, or text where text is awaited."""
     if not all(path.split("/")):
         raise click.BadParameter("a path is names with a slash between them", param_hint="PATH")
-    async with shelf_of(file) as shelf:
-        waits, _ = await report.waiting(shelf, path, None)
-        wait = next((it for it in waits if it["signal"] == name and _is_named(it, id)), None)
+    async with open_records(file) as records:
+        waits, _ = await reports.waiting(records, path, None)
+        wait = next((it for it in waits if it["signal"] == name and _has_id(it, id)), None)
         if wait is None and not early:
             others = ", ".join(f"{it['signal']} with id {it['id']}" for it in waits) or "none"
             raise NotFound(f"{path} does not wait for that signal, but for: {others}. See --early")
-        if not (wait["durable"] if wait else await _may_be_durable(shelf, path)):
+        if not (wait["durable"] if wait else await _may_be_durable(records, path)):
             raise NotFound(f"{path} is no durable actor, so only its own program can signal it")
     stored_id = (wait or {}).get("stored_id", None if id is None else _json_or_text(id))
     fields = {
@@ -64,21 +63,21 @@ async def signal(
         "id": stored_id,
         "value": _value_for(wait["type"] if wait else None, value),
     }
-    return await _leave(file, shelf, dumps({"path": path, **fields}))
+    return await _leave_request(file, records, dumps({"path": path, **fields}))
 
 
 @click.command()
 @file_argument
 @click.argument("letter")
-@reports(_left)
+@prints_report(_print_request_outcome)
 async def retry(file: str, letter: str) -> Report:
     """Have a durable actor's dead letter sent again."""
-    async with shelf_of(file) as shelf:
+    async with open_records(file) as records:
         try:
-            request = await retry_request(shelf.reader, letter)
+            request = await retry_request(records.reader, letter)
         except LookupError as error:
             raise NotFound(f"{error} Only a durable actor's can be") from None
-    return await _leave(file, shelf, request)
+    return await _leave_request(file, records, request)
 
 
 @click.command()
@@ -86,7 +85,9 @@ async def retry(file: str, letter: str) -> Report:
 @click.argument("path")
 @click.argument("into")
 @click.option("--checkpoint", type=int, metavar="ID", help="By default the latest.")
-@reports(lambda it: say(f"{it['into']} holds {it['path']} as of checkpoint {it['checkpoint']}."))
+@prints_report(
+    lambda it: echo_line(f"{it['into']} holds {it['path']} as of checkpoint {it['checkpoint']}.")
+)
 async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Report:
     """Copy a durable actor, as of a checkpoint, into a new store."""
     chosen = await fork_actor(file, path, into, checkpoint=checkpoint)
@@ -96,27 +97,29 @@ async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Repor
 @click.command()
 @file_argument
 @click.argument("url", envvar="ACTORKIT_STORE")
-@reports(lambda it: say(f"{it['records']:,} records were copied. The file is as it was."))
+@prints_report(
+    lambda it: echo_line(f"{it['records']:,} records were copied. The file is as it was.")
+)
 async def migrate(file: str, url: str) -> Report:
     """Copy a SQLite store, whole, into an empty PostgreSQL store. Neither may be in use."""
     return {"records": await copy_store(SQLiteStore(file), PostgresStore(url))}
 
 
-async def _leave(file: str, shelf: TraceRecords, request: str) -> Report:
+async def _leave_request(file: str, records: TraceRecords, request: str) -> Report:
     async with store_at(file)._visit() as visit:
-        await visit.leave(request, shelf.now)
-    return {"request": json.loads(request), "program": shelf.state}
+        await visit.leave(request, records.now)
+    return {"request": json.loads(request), "program": records.state}
 
 
-async def _may_be_durable(shelf: TraceRecords, path: str) -> bool:
+async def _may_be_durable(records: TraceRecords, path: str) -> bool:
     families = [
-        it["path"] for it in (shelf.picture or {}).get("nodes", ()) if it["kind"] == "family"
+        it["path"] for it in (records.snapshot or {}).get("nodes", ()) if it["kind"] == "family"
     ]
-    is_stored = bool(await shelf.reader.read(path, kinds.OF_AN_ACTOR, limit=1))
+    is_stored = bool(await records.reader.read(path, kinds.OF_AN_ACTOR, limit=1))
     return is_stored or path.rpartition("/")[0] in families
 
 
-def _is_named(wait: Report, given: str | None) -> bool:
+def _has_id(wait: Report, given: str | None) -> bool:
     awaited = wait["id"]
     if "stored_id" not in wait:  # The trace has masked it.
         return given is not None
@@ -125,14 +128,14 @@ def _is_named(wait: Report, given: str | None) -> bool:
     return given == str(awaited) or _json_or_text(given) == awaited
 
 
-def _json_or_text(text: str) -> Any:
+def _json_or_text(text: str) -> Json:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
 
 
-def _value_for(kind: str | None, text: str) -> Any:
+def _value_for(kind: str | None, text: str) -> Json:
     if kind == "str":
         return text
     value = _json_or_text(text.lower() if text.lower() in ("true", "false") else text)

@@ -14,6 +14,7 @@ from ..actors import kind_of, state_of
 from ..base import awaiting_frames
 from ..core import CYCLE_SEPARATOR, ActorCell, Runtime, SupervisedNode
 from ..durable import Subject
+from ..tools import Semaphore
 from ..waitgraph import (
     LIBRARIES,
     Wait,
@@ -22,33 +23,33 @@ from ..waitgraph import (
     line_of_wait,
     unsupervised_waits,
 )
-from .lineage import lineage_of
+from .history import history_of
 from .masks import Masks
-from .opened import Open
+from .open_span import OpenSpan
 from .spans import CALLS, Fields
 
 Row = dict[str, Any]
 
-_MOST_NODES = 2000
-_MOST_IDLE_CHILDREN = 300
-_MOST_GONE = 300
-_MOST_WAITS = 500
-_MOST_LISTED = 20
-_SLOW = 0.2
+_MAX_NODES = 2000
+_MAX_IDLE_CHILDREN = 300
+_MAX_ENDED = 300
+_MAX_WAITS = 500
+_MAX_LISTED = 20
+_SLOW_TURN_SECONDS = 0.2
 """For a turn that has run this long, it is worth finding the line at which it stands."""
 
 
-class LiveState:
+class SnapshotBuilder:
     def __init__(self, runtime: Runtime, masks: Masks) -> None:
         self._runtime, self._masks = runtime, masks
         self.families: set[str] = set()
         # Apart, so that members who fall asleep do not push out those that failed.
         self._stopped: dict[str, Row] = {}
         self._failed: dict[str, Row] = {}
-        self._deadlocks: deque[Row] = deque(maxlen=_MOST_LISTED)
+        self._deadlocks: deque[Row] = deque(maxlen=_MAX_LISTED)
         self._omitted = 0
 
-    def remember(self, earlier: Row) -> None:
+    def restore(self, earlier: Row) -> None:
         """What the last system left is still shown, until its path is used again."""
         self._deadlocks.extend(earlier["deadlocks"])
         for row in earlier["nodes"]:
@@ -58,7 +59,7 @@ class LiveState:
                 if name in row
             }
             state = row["state"] if row["state"] in ("failed", "asleep") else "stopped"
-            self._keep(kept | {"state": state})
+            self._keep_ended(kept | {"state": state})
 
     def node_changed(self, what: str, node: Node, error: str | None) -> None:
         path, kind = node.path, kind_of(self._runtime, node)
@@ -72,74 +73,74 @@ class LiveState:
         has_failed = what != "stop" or earlier.get("state") == "failed"
         state = "failed" if has_failed else "asleep" if is_member else "stopped"
         row = {"path": path, "kind": kind, "state": state, "restarts": node.restarts}
-        if (
-            error := (earlier.get("error") if what == "give_up" else None)
-            or error
-            or earlier.get("error")
-        ):
+        previous = earlier.get("error")
+        if error := (previous or error) if what == "give_up" else (error or previous):
             row["error"] = error
-        self._keep(row | _of_an_actor(node))
+        self._keep_ended(row | _actor_fields(node))
 
     def forget(self, subject: Subject) -> None:
         for rows in (self._stopped, self._failed):
             kept = _rows_without(rows.values(), subject)
             rows.clear()
             rows.update((row["path"], row) for row in kept)
-        self._deadlocks = deque(_deadlocks_without(self._deadlocks, subject), maxlen=_MOST_LISTED)
+        self._deadlocks = deque(_deadlocks_without(self._deadlocks, subject), maxlen=_MAX_LISTED)
 
-    def saw_deadlock(self, span: Fields) -> None:
+    def add_deadlock(self, span: Fields) -> None:
         cycle = span.get("text", "").split(CYCLE_SEPARATOR)
         self._deadlocks.append(
             {"time": span["start"], "run": span.get("run"), "cycle": cycle, "text": span["error"]}
         )
 
-    def picture(self, opened: Iterable[Open] = ()) -> Row:
+    def snapshot(self, opened: Iterable[OpenSpan] = ()) -> Row:
         calls: dict[str, list[Row]] = {}
         for each in opened:
             own = calls.setdefault((span := each.span)["path"], [])
-            if span["kind"] in CALLS and len(own) < _MOST_LISTED:
+            if span["kind"] in CALLS and len(own) < _MAX_LISTED:
                 own.append({"name": span["name"], "since": span["start"], "run": span["run"]})
         self._omitted, loop = 0, self._runtime.loop
-        nodes = list(islice(self._below(self._runtime.root), _MOST_NODES))
-        rows = {node.path: self._row(node, calls) for node in nodes}
-        gone = (self._stopped | self._failed).items()
+        nodes = list(islice(self._descendants(self._runtime.root), _MAX_NODES))
+        rows = {node.path: self._node_row(node, calls) for node in nodes}
+        ended = (self._stopped | self._failed).items()
         rosters = (node.wait_node.roster for node in nodes if isinstance(node, SupervisedNode))
         waits = (wait for roster in (unsupervised_waits(loop), *rosters) for wait in roster)
-        semaphores = sorted(map(_semaphore, loop.semaphores), key=lambda it: -it["waiting"])
+        semaphores = sorted(
+            (_semaphore_row(state.semaphore) for state in loop.semaphores),
+            key=lambda it: -it["waiting"],
+        )
         return {
-            "nodes": [*rows.values(), *(row for path, row in gone if path not in rows)],
+            "nodes": [*rows.values(), *(row for path, row in ended if path not in rows)],
             "omitted": self._omitted,
-            "waits": [self._wait(wait) for wait in islice(waits, _MOST_WAITS)],
-            "semaphores": semaphores[:_MOST_WAITS],
+            "waits": [self._wait_row(wait) for wait in islice(waits, _MAX_WAITS)],
+            "semaphores": semaphores[:_MAX_WAITS],
             "deadlocks": list(self._deadlocks),
         }
 
-    def _keep(self, row: Row) -> None:
+    def _keep_ended(self, row: Row) -> None:
         rows, others = self._stopped, self._failed
         if "error" in row:
             rows, others = others, rows
         for each in (rows, others):
             each.pop(row["path"], None)
         rows[row["path"]] = row
-        if len(rows) > _MOST_GONE:
+        if len(rows) > _MAX_ENDED:
             del rows[next(iter(rows))]
 
-    def _below(self, node: Node) -> Iterator[Node]:
+    def _descendants(self, node: Node) -> Iterator[Node]:
         """Of a crowd, only the first and those that are at work."""
         branch = node.children if isinstance(node, ActorCell) else node
         children = list(branch.children.values()) if isinstance(branch, SupervisorNode) else []
-        rest = children[_MOST_IDLE_CHILDREN:]
+        rest = children[_MAX_IDLE_CHILDREN:]
         busy = [
             each
             for each in rest
             if isinstance(each, ActorCell) and each.turn_loop.message is not None
         ]
         self._omitted += len(rest) - len(busy)
-        for child in (*children[:_MOST_IDLE_CHILDREN], *busy):
+        for child in (*children[:_MAX_IDLE_CHILDREN], *busy):
             yield child
-            yield from self._below(child)
+            yield from self._descendants(child)
 
-    def _row(self, node: Node, calls: dict[str, list[Row]]) -> Row:
+    def _node_row(self, node: Node, calls: dict[str, list[Row]]) -> Row:
         runtime, path = self._runtime, node.path
         inbox, turn_loop = (
             runtime.inboxes.get(path),
@@ -151,17 +152,17 @@ class LiveState:
         if node.restarts and node.parent is not None:
             budget = node.parent.policy.budget
             more["restart_budget"] = [budget.restarts, budget.within]
-        more |= _of_an_actor(node)
+        more |= _actor_fields(node)
         if turn_loop is not None and turn_loop.message is not None:
             more["handling"] = turn_loop.message.handler.name
-            if (lineage := lineage_of(turn_loop)) and (opened := lineage.open):
+            if (history := history_of(turn_loop)) and (opened := history.open_turn):
                 more |= {"since": opened.span["start"], "run": opened.span["run"]}
-            if runtime.loop.time() - turn_loop.began > _SLOW:
+            if runtime.loop.time() - turn_loop.began > _SLOW_TURN_SECONDS:
                 more["at"] = _line_of(turn_loop.wait_node)
         return row | {name: value for name, value in more.items() if value}
 
-    def _wait(self, wait: Wait) -> Row:
-        blockers = islice(wait.blockers(), _MOST_LISTED)
+    def _wait_row(self, wait: Wait) -> Row:
+        blockers = islice(wait.blockers(), _MAX_LISTED)
         return {
             "waiter": wait.wait_node.name,
             "text": self._masks.text("wait", describe_activity(wait.wait_node))[:1000],
@@ -170,7 +171,7 @@ class LiveState:
         }
 
 
-def picture_without(stored: Row, subject: Subject) -> Row:
+def snapshot_without(stored: Row, subject: Subject) -> Row:
     return stored | {
         "nodes": _rows_without(stored["nodes"], subject),
         "deadlocks": _deadlocks_without(stored["deadlocks"], subject),
@@ -199,24 +200,24 @@ def _deadlocks_without(deadlocks: Iterable[Row], subject: Subject) -> list[Row]:
     return [it for it in deadlocks if not subject.is_named_in(it["text"], *it["cycle"])]
 
 
-def _of_an_actor(node: Node) -> Row:
+def _actor_fields(node: Node) -> Row:
     if not isinstance(node, ActorCell):
         return {}
     turn_loop = node.turn_loop
     facts = {
         "durable": turn_loop.inbox.durable,
-        "budget": (lineage := lineage_of(turn_loop)) and lineage.budget,
+        "budget": (history := history_of(turn_loop)) and history.budget,
     }
     return {name: value for name, value in facts.items() if value}
 
 
-def _semaphore(state: Any) -> Row:
-    facts = state.semaphore.statistics()
+def _semaphore_row(semaphore: Semaphore[object]) -> Row:
+    facts = semaphore.statistics()
     return {
-        "name": state.semaphore.name,
+        "name": semaphore.name,
         "size": facts.size,
         "held": len(facts.holders),
-        "holders": facts.holders[:_MOST_LISTED],
+        "holders": facts.holders[:_MAX_LISTED],
         "waiting": len(facts.waiters),
     }
 
@@ -231,20 +232,20 @@ def _line_of(wait_node: WaitNode) -> str | None:
     return line
 
 
-def together(pictures: dict[str, Row]) -> Row | None:
+def merge_snapshots(snapshots: dict[str, Row]) -> Row | None:
     """By the names of their nodes. Of an actor that has moved, the row of the node that runs it."""
-    if not pictures:
+    if not snapshots:
         return None
     rows: dict[str, Row] = {}
-    for name, own in pictures.items():
+    for name, own in snapshots.items():
         for row in own["nodes"]:
-            is_at_rest = row["state"] in ("stopped", "asleep", "failed")
-            if not (row["path"] in rows and is_at_rest and "handling" not in row):
+            is_inactive = row["state"] in ("stopped", "asleep", "failed")
+            if not (row["path"] in rows and is_inactive and "handling" not in row):
                 rows[row["path"]] = row | ({"node": name} if row.get("durable") else {})
     lists = ("waits", "semaphores", "deadlocks")
-    whole: Row = {name: [it for own in pictures.values() for it in own[name]] for name in lists}
-    whole |= {name: sum(own[name] for own in pictures.values()) for name in ("omitted", "lost")}
-    return whole | {
+    merged: Row = {name: [it for own in snapshots.values() for it in own[name]] for name in lists}
+    merged |= {name: sum(own[name] for own in snapshots.values()) for name in ("omitted", "lost")}
+    return merged | {
         "nodes": list(rows.values()),
-        "time": max(it["time"] for it in pictures.values()),
+        "time": max(it["time"] for it in snapshots.values()),
     }

@@ -13,11 +13,11 @@ from supervisors.utils import leaf_errors
 from ..base import Deadlock
 from ..core import PendingAsk, Runtime, summary
 from ..waitgraph import WaitNode
-from .timeline import is_users, line_of
+from .timeline import is_user_frame, line_of
 from .trio_internals import will_wake_by_itself
 
 # A turn that is younger when its system closes may only have had too little time.
-_LONG_ENOUGH = 10
+_HANG_SECONDS = 10
 
 
 @attrs.frozen
@@ -28,11 +28,11 @@ class Problem:
     error: BaseException | None = None
 
 
-def raised(error: BaseException, prefix: str = "") -> Problem:
+def problem_from_error(error: BaseException, prefix: str = "") -> Problem:
     kinds, texts = set(), []
     for leaf in leaf_errors(error):
         text = summary(leaf).replace(f"{type(leaf).__module__}.", "", 1)
-        frames = [each for each in traceback.walk_tb(leaf.__traceback__) if is_users(each[0])]
+        frames = [each for each in traceback.walk_tb(leaf.__traceback__) if is_user_frame(each[0])]
         # A deadlock shows its own lines, and any of its waiters may be the one to hear of it.
         source, place = (
             line_of(*frames[-1]) if frames and not isinstance(leaf, Deadlock) else ("", "")
@@ -42,12 +42,12 @@ def raised(error: BaseException, prefix: str = "") -> Problem:
     return Problem(", ".join(sorted(kinds)), prefix + "\n".join(texts), error)
 
 
-def is_never_meant(error: BaseException) -> bool:
+def is_always_a_bug(error: BaseException) -> bool:
     """No program means to carry on after these, though its supervisor would."""
     return any(isinstance(leaf, Deadlock | AssertionError) for leaf in leaf_errors(error))
 
 
-def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:
+def unfinished_work(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:
     """What a system that has drained is about to cut off, and should not."""
     # What a durable actor leaves waiting is safe in the store.
     inboxes = [
@@ -60,17 +60,17 @@ def left_undone(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]
         if owed and not wait.is_over():
             yield "An unanswered ask", f"{wait.wait_node.name} {wait.describe()}"
     for turn_loop in (turn_loop for inbox in inboxes for turn_loop in inbox.turn_loops):
-        message, is_old = turn_loop.message, turn_loop.began + _LONG_ENOUGH < runtime.loop.time()
+        message, is_old = turn_loop.message, turn_loop.began + _HANG_SECONDS < runtime.loop.time()
         if (
             message
             and message.first_serial <= last_serial
             and is_old
-            and not _may_move(turn_loop.wait_node)
+            and not _can_make_progress(turn_loop.wait_node)
         ):
             yield "A hang", f"{turn_loop.path}.{message.handler.name} waits with no timer set"
 
 
-def _may_move(start: WaitNode) -> bool:
+def _can_make_progress(start: WaitNode) -> bool:
     """Whether a timer or a signal could wake one of its tasks, or one that those wait for."""
     wait_nodes = [start]
     for wait_node in wait_nodes:

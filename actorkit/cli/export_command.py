@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import Iterable
 
 import click
 
@@ -11,11 +11,11 @@ from ..trace import (
     OpenTelemetry,
     Trace,
     TraceRecords,
-    Trajectories,
+    TrajectoryExporter,
     as_log_line,
-    batches_of,
+    span_batches,
 )
-from .options import file_argument, run, shelf_of, since_when
+from .options import file_argument, open_records, parse_since, run
 
 _FORMATS = click.Choice(["jsonl", "otlp", "chat", "recording"], case_sensitive=False)
 
@@ -24,7 +24,7 @@ _FORMATS = click.Choice(["jsonl", "otlp", "chat", "recording"], case_sensitive=F
 @file_argument
 @click.option("--format", "form", type=_FORMATS, default="jsonl", show_default=True)
 @click.option("--run", "run_id", metavar="RUN", help="Only this run.")
-@click.option("--since", callback=since_when, help="Only what ended since: 2h, or a date.")
+@click.option("--since", callback=parse_since, help="Only what ended since: 2h, or a date.")
 @click.option("--endpoint", metavar="URL", help="For otlp, as http://127.0.0.1:4318/v1/traces.")
 @click.option("--content", is_flag=True, help="For otlp: with inputs, outputs and errors' texts.")
 @click.option("--json", is_flag=True, expose_value=False, help="All that it prints is JSON anyway.")
@@ -40,16 +40,16 @@ def export(
         raise click.UsageError("--endpoint and --content are for --format otlp")
 
     async def work() -> None:
-        async with shelf_of(file) as shelf:
+        async with open_records(file) as records:
             if form == "otlp":
-                await _send(shelf, run_id, since, _exporter(endpoint, content))
+                await _send(records, run_id, since, _exporter(endpoint, content))
             elif form == "recording" and run_id is not None:
-                click.echo((await Trace(shelf).recording(run_id))._as_text(), nl=False)
+                click.echo((await Trace(records).recording(run_id))._as_text(), nl=False)
+            elif form == "jsonl":
+                async for batch in span_batches(records, run_id, since):
+                    _print_lines(as_log_line(records.public(span)) for span in batch)
             else:
-                async for lines in (_log_lines if form == "jsonl" else _chats)(
-                    shelf, run_id, since
-                ):
-                    click.echo("".join(json.dumps(line) + "\n" for line in lines), nl=False)
+                await _print_trajectories(records, run_id, since)
 
     run(work)
 
@@ -60,29 +60,26 @@ def _exporter(endpoint: str | None, content: bool) -> OpenTelemetry:
     return OpenTelemetry(OTLPSpanExporter(endpoint), content=content)
 
 
-async def _send(shelf: TraceRecords, run_id: str | None, since: float, sink: OpenTelemetry) -> None:
+async def _send(
+    records: TraceRecords, run_id: str | None, since: float, sink: OpenTelemetry
+) -> None:
     count = 0
-    async for batch in batches_of(shelf, run_id, since):
-        count += await sink(list(map(shelf.public, batch)))
+    async for batch in span_batches(records, run_id, since):
+        count += await sink(list(map(records.public, batch)))
     click.echo(json.dumps({"exported": count}))
 
 
-async def _log_lines(
-    shelf: TraceRecords, run_id: str | None, since: float
-) -> AsyncIterator[list[object]]:
-    async for batch in batches_of(shelf, run_id, since):
-        yield [as_log_line(shelf.public(span)) for span in batch]
+def _print_lines(lines: Iterable[object]) -> None:
+    click.echo("".join(json.dumps(line) + "\n" for line in lines), nl=False)
 
 
-async def _chats(
-    shelf: TraceRecords, run_id: str | None, since: float
-) -> AsyncIterator[list[object]]:
-    seen, trajectories = set(), Trajectories(shelf)
-    async for batch in batches_of(shelf, run_id, since):
+async def _print_trajectories(records: TraceRecords, run_id: str | None, since: float) -> None:
+    seen, trajectories = set(), TrajectoryExporter(records)
+    async for batch in span_batches(records, run_id, since):
         calls = (it for it in batch if it["kind"] == "model" and "turn" in it)
         for id in dict.fromkeys(it["run"] for it in calls if it["run"] not in seen):
             seen.add(id)
             try:
-                yield [*await trajectories.of(id)]
+                _print_lines(await trajectories.for_run(id))
             except NotFound:
                 continue  # Its beginning has passed its retention.

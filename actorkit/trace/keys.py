@@ -32,7 +32,7 @@ def key_of_time(time: float) -> str:
     return f"{max(time, 0):015.3f}"
 
 
-def below(key: str) -> tuple[str, str]:
+def range_below(key: str) -> tuple[str, str]:
     return f"{key}/", f"{key}/\x7f"
 
 

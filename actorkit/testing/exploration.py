@@ -16,7 +16,6 @@ from supervisors.lowlevel import name_of
 from supervisors.utils import check_count, check_seconds
 
 from ..base import stored_as
-from .settings import settings
 from .simulation import Simulation
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 # A seed is a schedule, plus this many times the point at which a fault strikes.
 _SCHEDULES = 2**32
-_TIMELINE_STEPS = 2000
 _DEFAULTS = {"jumps": 1.0, "steps": 100_000}
 
 
@@ -66,6 +64,15 @@ class Exploration:
         return text
 
 
+@attrs.define
+class PytestOptions:
+    seed: int | None = None
+    runs: int | None = None
+
+
+pytest_options = PytestOptions()
+
+
 def explore(
     scenario: Callable[[Simulation], Awaitable[object]],
     *,
@@ -81,29 +88,29 @@ def explore(
     semaphore's slot, or leaves an ask unanswered.
     """
     __tracebackhide__ = True
-    runs = settings.runs or runs
-    seed = (settings.seed or 0) if seed is None else seed
+    runs = pytest_options.runs or runs
+    seed = (pytest_options.seed or 0) if seed is None else seed
     _check(scenario, runs, seed, jumps, steps)
-    from .run import Plan, SimulationRun
+    from .run import RunPlan, SimulationRun
 
     def run(schedule: int, point: int) -> SimulationRun:
-        return SimulationRun(Plan(scenario, jumps, steps, schedule, point)).go()
+        return SimulationRun(RunPlan(scenario, jumps, steps, schedule, point)).execute()
 
     schedules: set[int] = set()
-    struck: set[int] = set()
-    outside: dict[str, None] = {}
+    injected: set[int] = set()
+    real_waits: dict[str, None] = {}
     sweep = _Sweep(seed)
-    with _quiet_and_undisturbed():
+    with _silence_logs_and_restore_random():
         for number, finished in enumerate(itertools.islice(sweep.runs(run), runs), 1):
             if finished.problem is not None:
                 failure, cause = _failure(finished, number)
                 raise failure from cause
             schedules.add(hash(tuple(finished.scheduler.order)))
-            outside.update(finished.outside)
-            if finished.faults.struck:
-                struck.add(finished.plan.point)
-    missed = len(set(range(1, sweep.first_points + 1)) - struck)
-    return Exploration(runs, len(schedules), len(struck), missed, tuple(outside))
+            real_waits.update(finished.real_waits)
+            if finished.faults.injected:
+                injected.add(finished.plan.point)
+    missed = len(set(range(1, sweep.first_points + 1)) - injected)
+    return Exploration(runs, len(schedules), len(injected), missed, tuple(real_waits))
 
 
 class _Sweep:
@@ -116,27 +123,27 @@ class _Sweep:
     def runs(self, run: Callable[[int, int], SimulationRun]) -> Iterator[SimulationRun]:
         point, schedule = divmod(self._seed, _SCHEDULES)
         clean = run(schedule, point)
-        if clean.faults.struck:
+        if clean.faults.injected:
             yield clean
             clean = run(schedule, 0)
         most = self.first_points = clean.faults.points
         yield clean
         for point in range(1, most + 1):
             yield run(schedule, point)
-        dice, point = random.Random(f"schedules {self._seed}"), 0
+        rng, point = random.Random(f"schedules {self._seed}"), 0
         while True:
-            finished = run(dice.randrange(_SCHEDULES), point)
+            finished = run(rng.randrange(_SCHEDULES), point)
             yield finished
             most = max(most, finished.faults.points)
             point = (point + 1) % (most + 1)
 
 
 def _failure(failed: SimulationRun, number: int) -> tuple[ScheduleFailure, BaseException | None]:
-    from .shrinking import shrink
+    from .shrinking import rerun_with_timeline, shrink
 
     plan = failed.plan
-    seed = plan.schedule + _SCHEDULES * plan.point * failed.faults.struck
-    shown = None if failed.abandoned else _replayed(shrink(failed))
+    seed = plan.schedule + _SCHEDULES * plan.point * failed.faults.injected
+    shown = None if failed.abandoned else rerun_with_timeline(shrink(failed))
     problem = (shown or failed).problem
     assert problem is not None
     switches = len((shown or failed).scheduler.departures)
@@ -147,8 +154,8 @@ def _failure(failed: SimulationRun, number: int) -> tuple[ScheduleFailure, BaseE
         parts += [f"Timeline, with {switches} forced switch{'es' * (switches != 1)}:\n{timeline}"]
     if failed.abandoned:
         parts += ["A task swallows its cancellation, so the run had to be abandoned."]
-    elif failed.outside or shown is None:
-        cause = ", ".join(failed.outside) or (
+    elif failed.real_waits or shown is None:
+        cause = ", ".join(failed.real_waits) or (
             "something outside the simulation: state kept from an earlier run, the real clock,"
             " or chance that is not from `random`"
         )
@@ -158,20 +165,6 @@ def _failure(failed: SimulationRun, number: int) -> tuple[ScheduleFailure, BaseE
     scenario = f"partial({name}, ...)" if isinstance(plan.scenario, partial) else name
     parts += [f"Replay: explore({scenario}, seed={seed}{given})"]
     return ScheduleFailure("\n\n".join(parts), seed, number, switches), problem.error
-
-
-def _replayed(failed: SimulationRun) -> SimulationRun | None:
-    """The same run again, with its timeline; or None, if it does not repeat."""
-    from .run import SimulationRun
-
-    order = failed.scheduler.order
-    # Chance from outside may repeat a run by luck, so a cheap one must repeat several times.
-    for _ in range(5 if len(order) < _TIMELINE_STEPS and not failed.outside else 1):
-        again = SimulationRun(failed.plan, timeline_from=failed.failed_at - _TIMELINE_STEPS).go()
-        kinds = {run.problem and run.problem.kind for run in (failed, again)}
-        if len(kinds) > 1 or (again.scheduler.order != order and not failed.outside):
-            return None
-    return again
 
 
 def _check(scenario: object, runs: int, seed: int, jumps: float, steps: int) -> None:
@@ -197,7 +190,7 @@ def _check(scenario: object, runs: int, seed: int, jumps: float, steps: int) -> 
 
 
 @contextmanager
-def _quiet_and_undisturbed() -> Iterator[None]:
+def _silence_logs_and_restore_random() -> Iterator[None]:
     """Injected faults would fill the log, and each run seeds the `random` module."""
     loggers = {
         (logger := logging.getLogger(name)): logger.disabled for name in ("actorkit", "supervisors")

@@ -1,0 +1,88 @@
+"""Where two JSON values differ."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
+from operator import eq
+from typing import NamedTuple
+
+from supervisors.utils import MASK
+
+from ..codec import Json
+
+ABSENT = object()
+
+Comparator = Callable[[Json, Json], bool]
+# An agent puts this line before the start of a result that is too long to be shown whole.
+_CUT_RESULT = re.compile(r"\[The start of (\d+) characters; [^\n]*\]\n")
+# A workspace names the file for such a result by a digest of the text.
+_RESULT_FILE = re.compile(r"result-[0-9a-f]{16}\.txt")
+
+
+class JsonChange(NamedTuple):
+    place: str
+    was: Json
+    now: Json
+
+
+def changes(was: Json, now: Json, same: Comparator = eq, place: str = "") -> Iterator[JsonChange]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was | now:
+            step = f".{key}" if key.isidentifier() else f"[{json.dumps(key, ensure_ascii=False)}]"
+            yield from changes(was.get(key, ABSENT), now.get(key, ABSENT), same, place + step)
+    elif isinstance(was, list) and isinstance(now, list):
+        trimmed = _count_trimmed(was, now) if same is eq else 0
+        yield from (JsonChange(f"{place}[{index}]", was[index], ABSENT) for index in range(trimmed))
+        for index, pair in enumerate(zip_longest(was[trimmed:], now, fillvalue=ABSENT)):
+            yield from changes(*pair, same, f"{place}[{index}]")
+    elif isinstance(was, bool) != isinstance(now, bool) or not same(was, now):
+        yield JsonChange(place, was, now)
+
+
+def _count_trimmed(was: list[Json], now: list[Json]) -> int:
+    """How many were cut from its front, as from a `Log`, if that explains the rest."""
+    start = was.index(now[0]) if now and now[0] in was else 0
+    return start if was[start:] == now[: len(was) - start] else 0
+
+
+def matches(recorded: Json, current: Json) -> bool:
+    """`***` matches any text, on either side: today's values are made from masked ones too."""
+    if recorded == current:
+        return True
+    if not (isinstance(recorded, str) and isinstance(current, str)):
+        return False
+    recorded, current = (_RESULT_FILE.sub("result.txt", it) for it in (recorded, current))
+    return (
+        _matches_masked(recorded, current)
+        or _matches_masked(current, recorded)
+        or _is_cut_elsewhere(recorded, current)
+    )
+
+
+def _matches_masked(masked: str, text: str) -> bool:
+    if MASK not in masked:
+        return masked == text
+    first, *middle, last = masked.split(MASK)
+    pattern = re.escape(first) + "".join(f"(?>.*?{re.escape(part)})" for part in middle)
+    return bool(re.fullmatch(f"{pattern}.*{re.escape(last)}", text, re.DOTALL))
+
+
+def _is_cut_elsewhere(recorded: str, current: str) -> bool:
+    """Masking changes the length of a result, so a replay cuts it at another place, or not at all.
+
+    The same length with another cut means that the code has changed, which is a real difference.
+    """
+    if not (_CUT_RESULT.match(recorded) or _CUT_RESULT.match(current)):
+        return False
+    (old_length, old), (new_length, new) = map(_length_and_start, (recorded, current))
+    return old_length != new_length and (
+        _matches_masked(old + MASK, new) or _matches_masked(new + MASK, old)
+    )
+
+
+def _length_and_start(result: str) -> tuple[int, str]:
+    cut = _CUT_RESULT.match(result)
+    return (len(result), result) if cut is None else (int(cut[1]), result[cut.end() :])

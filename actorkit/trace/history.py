@@ -1,0 +1,147 @@
+"""What a replay needs of an actor's past: the scratchpad that a turn began with, and its requests.
+
+Storing either whole each time would grow with the square of a conversation. So a turn points to the
+one before it, and a request to the one that it extends, back to the last whole scratchpad.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+
+from ..base import explicit_name
+from ..codec import Json
+from ..core import TurnLoop, rollback, scratchpad_type_of
+from ..values import field_names
+from .batches import Batches
+from .open_span import OpenSpan
+from .spans import Fields
+from .values import CODEC, LostValue, encode_exactly, encode_for_display
+
+# A new scratchpad is stored when the turns since have stored as much as the last one took.
+_BYTES_PER_TURN = 32
+_MAX_TURNS = 2000
+_MIN_SECONDS = 1
+_MAX_SECONDS = 3600
+_REQUESTS_KEPT = 4
+_REQUEST_FIELDS = ("instructions", "tools", "tool_choice", "max_tokens")
+
+SpanPointer = tuple[str, str]
+"""A run, and a span of it."""
+
+
+class ModelRequest(Protocol):
+    """The part of `agents.Request` that is used here. This folder may not import `agents`."""
+
+    instructions: str
+    messages: tuple[object, ...]
+
+
+@attrs.define(eq=False, repr=False, weakref_slot=False)
+class ActorHistory:
+    actor: object
+    open_turn: OpenSpan | None = None
+    """The turn in progress."""
+    budget: Json = None
+    bytes_since_state: int = 0
+    _previous_turn: SpanPointer | None = None
+    _state_size: int = 0
+    _turns_since_state: int = 0
+    _state_time: float = 0.0
+    _last_requests: dict[str, tuple[ModelRequest, SpanPointer]] | None = None
+
+    def begin(self, turn_loop: TurnLoop, span: Fields, batches: Batches, largest: int) -> None:
+        self._turns_since_state += 1
+        self.bytes_since_state += _BYTES_PER_TURN
+        age = span["start"] - self._state_time
+        is_due = age > _MIN_SECONDS and self.bytes_since_state >= self._state_size
+        if (
+            self._previous_turn is None
+            or is_due
+            or self._turns_since_state > _MAX_TURNS
+            or age > _MAX_SECONDS
+        ):
+            self.store_state(turn_loop, turn_loop.actor.scratchpad, span, batches, largest)
+        else:
+            span["after"] = self._previous_turn
+
+    def restart(self) -> None:
+        """Make the next turn store its scratchpad, because earlier turns may have been purged."""
+        self._state_time = -math.inf
+
+    def store_state(
+        self, turn_loop: TurnLoop, scratchpad: object, span: Fields, batches: Batches, largest: int
+    ) -> None:
+        def write() -> Json:
+            return CODEC.encode(scratchpad, scratchpad_type_of(turn_loop.actor), "the scratchpad")
+
+        state = encode_exactly(scratchpad, write, largest)
+        self._state_size = batches.store_value(span, "state", state)
+        if isinstance(state, LostValue):  # The next try would be as dear, and fail as well.
+            self._state_size = _BYTES_PER_TURN * _MAX_TURNS
+        if (version := turn_loop.actor._actorkit_class_info.version) > 1:
+            span["version"] = version
+        if getattr(turn_loop.inbox, "family", None) is not None:
+            span["member"] = True
+        self.bytes_since_state, self._turns_since_state, self._state_time = 0, 0, span["start"]
+        self._last_requests = None
+
+    def end(self, span: Fields, has_committed: bool) -> None:
+        if span["outcome"] == "returned":
+            is_a_rollback = span["name"] == explicit_name(rollback)  # A replay lacks checkpoints.
+            self._previous_turn = None if is_a_rollback else (span["run"], span["id"])
+            return
+        self._last_requests = None
+        if has_committed or "state" in span:  # What an interruption keeps cannot be replayed.
+            self._previous_turn = None
+
+    def request(self, request: ModelRequest, span: Fields, largest: int) -> Json | LostValue:
+        """What it adds to an earlier one with the same instructions."""
+        last_requests = self._last_requests = self._last_requests or {}
+        earlier, base = last_requests.pop(request.instructions, (None, None))
+        kept = 0 if earlier is None else common_prefix_length(earlier.messages, request.messages)
+        parts = {
+            name: getattr(request, name)
+            for name in _REQUEST_FIELDS
+            if earlier is None or getattr(earlier, name) != getattr(request, name)
+        }
+        data = encode_for_display(
+            parts | {"messages": list(map(_message_fields, request.messages[kept:]))}, largest
+        )
+        if isinstance(data, LostValue):
+            return data
+        if base is not None:
+            span["extends"] = [*base, kept]
+        last_requests[request.instructions] = request, (span["run"], span["id"])
+        if len(last_requests) > _REQUESTS_KEPT:
+            del last_requests[next(iter(last_requests))]
+        return data
+
+
+def whole_request(request: ModelRequest, largest: int) -> Json | LostValue:
+    parts = {name: getattr(request, name) for name in _REQUEST_FIELDS}
+    return encode_for_display(
+        parts | {"messages": list(map(_message_fields, request.messages))}, largest
+    )
+
+
+def _message_fields(message: object) -> dict[str, object]:
+    """A provider's reasoning is opaque, and long."""
+    names = (name for name in field_names(type(message)) if name != "reasoning")
+    return {name: value for name in names if (value := getattr(message, name)) or name == "text"}
+
+
+def common_prefix_length(old: Sequence[object], new: Sequence[object]) -> int:
+    if new[: len(old)] == old:
+        return len(old)
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((place for place, (was, now) in pairs if was != now), len(new))
+
+
+def history_of(turn_loop: TurnLoop | None) -> ActorHistory | None:
+    """None until the actor's first traced turn."""
+    state = None if turn_loop is None else turn_loop.interceptor_state
+    return state if isinstance(state, ActorHistory) else None

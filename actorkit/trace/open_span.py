@@ -1,0 +1,61 @@
+"""Spans that have begun. One that outlasts a batch is written as it is, so that a hang shows."""
+
+from __future__ import annotations
+
+import attrs
+
+from ..codec import Json, dumps
+from ..store import kinds
+from . import keys
+from .batches import Batches
+from .spans import Fields
+from .values import LostValue, untagged
+
+
+@attrs.define(eq=False, repr=False, weakref_slot=False)
+class OpenSpan:
+    span: Fields
+    began: float
+    input: Json | LostValue
+    """It is masked as late as may be: a value can be lent after it was passed."""
+    summary: Json = None
+    turn: OpenSpan | None = None
+    parent: OpenSpan | None = None
+    """The call that this one is made from."""
+    notes: dict[str, list[Json]] | None = None
+    is_written: bool = False
+
+    def store_input(self, batches: Batches) -> None:
+        if self.input:
+            batches.store_value(self.span, "input", self.input, self.summary)
+        self.input = self.summary = None
+
+    def write(self, batches: Batches) -> None:
+        if batches.is_dropped(self.span):
+            return
+        self.store_input(batches)
+        span = self.span | {"outcome": "running"}
+        batches.put(*self._kind_and_key(), [span])
+        if span["kind"] == "wait":
+            self.add_to_wait_list(batches)
+        self.is_written = True
+
+    def delete(self, batches: Batches) -> None:
+        batches.delete(*self._kind_and_key())
+
+    def add_to_wait_list(self, batches: Batches) -> None:
+        if not batches.is_dropped(self.span):
+            batches.put(kinds.TRACE_WAITING, self._wait_key(), self.span)
+
+    def remove_from_wait_list(self, batches: Batches) -> None:
+        batches.delete(kinds.TRACE_WAITING, self._wait_key())
+
+    def _kind_and_key(self) -> tuple[kinds.Kind, str]:
+        run, id = self.span["run"], self.span["id"]
+        if "parent" in self.span:
+            return kinds.TRACE_OPEN, f"{keys.key_of_run(run)}/{id}"
+        return kinds.TRACE_ROOTS, f"{keys.bucket_of(run)}/open/{id}"
+
+    def _wait_key(self) -> str:
+        """The same when a durable turn runs again."""
+        return dumps([self.span["path"], self.span["name"], untagged(self.span.get("input"))])
