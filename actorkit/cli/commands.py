@@ -1,4 +1,4 @@
-"""The commands that show what a store holds."""
+"""The `actorkit` command group, and the commands that only read a store."""
 
 from __future__ import annotations
 
@@ -31,11 +31,13 @@ run_argument = click.argument("run_id", metavar="[RUN]", required=False)
 @click.group(commands=[dashboard, demo, export, fork, migrate, retry, signal])
 @click.version_option(package_name="actorkit")
 def main() -> None:
-    """See what the actors of a store did, and are doing. FILE may be in use by a program.
-    It may also be a PostgreSQL URL, whose password can come from PGPASSWORD.
+    """See what the actors of a store have done and are doing.
 
-    The exit code is 0 if the command did what was asked, 1 if it could not, and 2 for a mistake in
-    the command line.
+    FILE is the store, and a program may be using it. FILE may also be a PostgreSQL URL, whose
+    password can come from PGPASSWORD.
+
+    The exit code is 0 if the command succeeded, 1 if it failed, and 2 for a mistake in the command
+    line.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -43,18 +45,18 @@ def main() -> None:
 
 @main.command()
 @file_argument
-@click.option("--after", help="Where the last page of waits for signals said to go on.")
+@click.option("--after", help="Continue the list of waits for signals from this position.")
 @prints_report(views.tree)
 @with_records
 async def tree(records: TraceRecords, after: str | None) -> Report:
-    """The actors as last seen, and what they wait for."""
+    """Show the last known state of the actors, and what they wait for."""
     return await reports.tree(records, after)
 
 
 @main.command()
 @file_argument
-@click.option("--failed", is_flag=True, help="Only those that failed.")
-@click.option("--actor", metavar="PATH", help="Only those that were sent to it, or below it.")
+@click.option("--failed", is_flag=True, help="Only runs that failed.")
+@click.option("--actor", metavar="PATH", help="Only runs sent to this path, or to a path below it.")
 @limit_option
 @before_option
 @prints_report(views.runs)
@@ -62,18 +64,18 @@ async def tree(records: TraceRecords, after: str | None) -> Report:
 async def runs(
     records: TraceRecords, failed: bool, actor: str | None, limit: int, before: str | None
 ) -> Report:
-    """The messages from outside, the newest first."""
+    """List the messages from outside the actors, newest first."""
     return await reports.runs(records, limit, before, failed, actor and actor.strip("/"))
 
 
 @main.command()
 @file_argument
 @run_argument
-@click.option("--after", help="Where the last page said to go on.")
+@click.option("--after", help="Continue from the position that the previous page gave.")
 @prints_report(views.timeline)
 @with_records
 async def trace(records: TraceRecords, run_id: str | None, after: str | None) -> Report:
-    """The timeline of a run, by default the newest."""
+    """Show the timeline of a run. The default is the newest run."""
     return await reports.timeline(records, run_id or await _newest(records), after)
 
 
@@ -82,7 +84,7 @@ async def trace(records: TraceRecords, run_id: str | None, after: str | None) ->
 @run_argument
 @json_option
 def replay(file: str, run_id: str | None, as_json: bool) -> None:
-    """Step through a run, with each input and output whole."""
+    """Step through a run, with its full inputs and outputs."""
 
     async def read() -> list[Report]:
         async with open_records(file) as records:
@@ -106,7 +108,7 @@ def replay(file: str, run_id: str | None, as_json: bool) -> None:
 @prints_report(views.why)
 @with_records
 async def why(records: TraceRecords, run_id: str | None) -> Report:
-    """The first cause of a run's failure, by default the newest that failed."""
+    """Show the first cause of a run's failure. The default is the newest failed run."""
     from ..memory.failures import reports as failures
 
     return await failures.why(records, run_id or await _newest(records, failed=True))
@@ -117,7 +119,7 @@ async def why(records: TraceRecords, run_id: str | None) -> Report:
 @prints_report(views.patterns)
 @with_records
 async def patterns(records: TraceRecords) -> Report:
-    """The failures that recur, their causes, and what has helped."""
+    """Show recurring failures, their causes, and what has helped."""
     from ..memory.failures import reports as failures
 
     return await failures.patterns(records)
@@ -125,22 +127,28 @@ async def patterns(records: TraceRecords) -> Report:
 
 @main.command()
 @file_argument
-@click.option("--days", type=click.IntRange(1), help="Only so many, in UTC: 1 is today.")
+@click.option("--days", type=click.IntRange(1), help="Only this many days, in UTC. 1 is today.")
 @prints_report(views.statistics)
 @with_records
 async def stats(records: TraceRecords, days: int | None) -> Report:
-    """Times, errors and tokens, by actor and by tool."""
+    """Show times, errors and tokens, by actor and by tool."""
     return await reports.statistics(records, days)
 
 
 @main.command()
 @file_argument
 @click.argument("path")
-@click.option("--diff", nargs=2, type=int, metavar="ID ID", help="By default the last two.")
+@click.option(
+    "--diff",
+    nargs=2,
+    type=int,
+    metavar="ID ID",
+    help="The two checkpoints to compare. The default is the last two.",
+)
 @prints_report(views.checkpoints)
 @with_records
 async def checkpoints(records: TraceRecords, path: str, diff: tuple[int, int] | None) -> Report:
-    """A durable actor's checkpoints, and what changed between two."""
+    """List a durable actor's checkpoints, and the changes between two of them."""
     return await reports.checkpoints(records, path, diff)
 
 
@@ -151,7 +159,7 @@ async def checkpoints(records: TraceRecords, path: str, diff: tuple[int, int] | 
 @prints_report(views.dead_letters)
 @with_records
 async def dead_letters(records: TraceRecords, limit: int, before: str | None) -> Report:
-    """The told messages that failed, the newest first."""
+    """List the messages that were sent with `tell` and failed, newest first."""
     return await reports.dead_letters(records, limit, before)
 
 
@@ -165,7 +173,7 @@ async def dead_letters(records: TraceRecords, limit: int, before: str | None) ->
 async def receipts(
     records: TraceRecords, job: str | None, limit: int, before: str | None
 ) -> Report:
-    """The receipts of a job, or the latest of each."""
+    """List the receipts of a job, or the latest receipt of each job."""
     return await reports.receipts(records, job, limit, before)
 
 

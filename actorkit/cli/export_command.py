@@ -1,3 +1,5 @@
+"""The `export` command."""
+
 from __future__ import annotations
 
 import json
@@ -24,14 +26,24 @@ _FORMATS = click.Choice(["jsonl", "otlp", "chat", "recording"], case_sensitive=F
 @file_argument
 @click.option("--format", "form", type=_FORMATS, default="jsonl", show_default=True)
 @click.option("--run", "run_id", metavar="RUN", help="Only this run.")
-@click.option("--since", callback=parse_since, help="Only what ended since: 2h, or a date.")
-@click.option("--endpoint", metavar="URL", help="For otlp, as http://127.0.0.1:4318/v1/traces.")
-@click.option("--content", is_flag=True, help="For otlp: with inputs, outputs and errors' texts.")
-@click.option("--json", is_flag=True, expose_value=False, help="All that it prints is JSON anyway.")
+@click.option(
+    "--since", callback=parse_since, help="Only spans that ended since then: 2h, or a date."
+)
+@click.option(
+    "--endpoint", metavar="URL", help="For otlp, such as http://127.0.0.1:4318/v1/traces."
+)
+@click.option("--content", is_flag=True, help="For otlp: include inputs, outputs and error texts.")
+@click.option(
+    "--json", is_flag=True, expose_value=False, help="Has no effect: the output is always JSON."
+)
 def export(
     file: str, form: str, run_id: str | None, since: float, endpoint: str | None, content: bool
 ) -> None:
-    """Spans as JSON Lines or over OTLP, trajectories in chat format, or one run's recording."""
+    """Export the trace.
+
+    The formats are spans as JSON Lines (jsonl), spans over OTLP (otlp), trajectories in chat format
+    (chat), and the recording of one run (recording).
+    """
     if form == "recording" and run_id is None:
         raise click.UsageError("a recording is of one run: add --run")
     if run_id is not None and since:
@@ -82,4 +94,4 @@ async def _print_trajectories(records: TraceRecords, run_id: str | None, since: 
             try:
                 _print_lines(await trajectories.for_run(id))
             except NotFound:
-                continue  # Its beginning has passed its retention.
+                continue  # The first span of the run has expired.

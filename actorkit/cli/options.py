@@ -1,4 +1,4 @@
-"""What the commands share: their file, `--json`, and how they fail."""
+"""What the commands share: common options, opening the store, and reporting errors."""
 
 from __future__ import annotations
 
@@ -32,11 +32,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 limit_option = click.option(
     "--limit", type=click.IntRange(1, MAX_IN_A_PAGE), default=30, help="Rows in a page."
 )
-before_option = click.option("--before", help="Where the last page said to go on.")
+before_option = click.option(
+    "--before", help="Continue from the position that the previous page gave."
+)
 
 
 def run(work: Callable[[], Awaitable[T]]) -> T:
-    """What went wrong outside the program is one line, and the exit code 1."""
+    """Run `work`. An expected error, such as a missing file, prints one line and exits with 1."""
     try:
         return anyio.run(work)
     except BrokenPipeError:
@@ -46,7 +48,7 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
 
 
 def prints_report(view: Callable[[Report], None]) -> Callable[[ReportCommand], Callable[..., None]]:
-    """Makes a command of an async function that returns a report."""
+    """Run an async command, and print its report with `view`, or as JSON if `--json` is given."""
 
     def decorate(function: ReportCommand) -> Callable[..., None]:
         @json_option

@@ -1,4 +1,4 @@
-"""The commands that run something."""
+"""The commands that run a program: the dashboard's server and the demo."""
 
 from __future__ import annotations
 
@@ -23,10 +23,22 @@ from .terminal import echo_line, heading
 
 @click.command()
 @file_argument
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a token.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="An address that is not loopback needs a token.",
+)
 @click.option("--port", type=click.IntRange(0, 65_535), default=8750, show_default=True)
-@click.option("--token", envvar="ACTORKIT_TOKEN", show_envvar=True, help="That visitors must have.")
-@click.option("--allowed-host", "names", multiple=True, help="A name by which it may be reached.")
+@click.option(
+    "--token", envvar="ACTORKIT_TOKEN", show_envvar=True, help="A secret that visitors must give."
+)
+@click.option(
+    "--allowed-host",
+    "names",
+    multiple=True,
+    help="A host name by which the dashboard may be reached.",
+)
 def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[str, ...]) -> None:
     """Serve the dashboard of a store."""
 
@@ -49,7 +61,7 @@ def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[s
             shown = f"[{address}]" if address.version == 6 else address
             hint = "?token=..." if token else ""
             echo_line(f"Open http://{shown}:{listener.getsockname()[1]}/{hint} (Ctrl-C ends it)")
-            # Its access log would show the token.
+            # The access log would show the token, so log only warnings.
             config = uvicorn.Config(app, log_level="warning", proxy_headers=False)
             await uvicorn.Server(config).serve([listener])
 
@@ -67,11 +79,15 @@ def _print_demo_outcome(outcome: Report) -> None:
 
 
 @click.command()
-@click.option("--store", type=click.Path(path_type=Path), help="By default a new temporary file.")
-@click.option("--seconds", type=click.FloatRange(0), default=2, help="For how long orders come.")
+@click.option(
+    "--store", type=click.Path(path_type=Path), help="The default is a new temporary file."
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0), default=2, help="How long the shop takes orders."
+)
 @prints_report(_print_demo_outcome)
 async def demo(store: Path | None, seconds: float) -> Report:
-    """Run a small shop in which things go wrong, and leave its store to look at."""
+    """Run a small shop in which things go wrong, and keep its store for you to inspect."""
     from .shop import run_shop
 
     if not math.isfinite(seconds) or (store is not None and os.path.exists(store)):  # noqa: ASYNC240

@@ -60,7 +60,7 @@ class Stock(Actor[Table[str, int]]):
     async def take(self, item: str) -> int:
         await scan(item)
         self.scratchpad[item] = self.scratchpad.get(item, 1000) - 1
-        return PRICES[item]  # The bug: nobody checked that the shop sells it.
+        return PRICES[item]  # The deliberate bug: the shop may not sell this item.
 
     @handler
     async def count(self, firing: Firing) -> int:
@@ -94,7 +94,7 @@ class Order(Actor[Basket]):
 class Auditor(Actor):
     @handler
     async def audit(self) -> None:
-        async with scanner:  # The deadlock: the clerk needs it too.
+        async with scanner:  # The deliberate deadlock: the clerk needs the scanner too.
             await self.system.lookup(Clerk, "office/clerk").ask(Clerk.check)
 
 
@@ -105,7 +105,7 @@ class Clerk(Actor):
 
 
 async def run_shop(store: Path, seconds: float) -> None:
-    logging.getLogger("actorkit").disabled = True  # The trace has it all.
+    logging.getLogger("actorkit").disabled = True  # The errors are in the trace.
     async with open_system(store=store) as system:
         stock = await system.spawn(Stock, name="stock", durable=True)
         orders = await system.family(Order, name="orders")
@@ -130,4 +130,4 @@ async def run_shop(store: Path, seconds: float) -> None:
                 try:
                     await gather(*asks)
                 except* ActorCrashed:
-                    pass  # The bank stayed away for too long.
+                    pass  # The bank was unavailable for too long.

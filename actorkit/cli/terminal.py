@@ -1,4 +1,4 @@
-"""Everything that the command prints goes through here, so that stored text stays text."""
+"""Prints text and tables. Control codes are escaped, so stored text cannot control the terminal."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _COLOURS |= dict.fromkeys(("running", "restarting", "pending", "starting"), "yel
 _COLOURS |= dict.fromkeys(("returned", "done"), "green")
 _NARROWEST = 30
 _UNITS = (("d", 86_400, 172_800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1))
-"""Each with its seconds, and the least for which it is used."""
+"""Each unit's name, its length in seconds, and the shortest duration for which it is used."""
 
 
 def echo_line(text: str = "", *, indent: int = 0, colour: str | None = None) -> None:
@@ -35,7 +35,10 @@ def heading(text: str) -> None:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A title that begins with > aligns its column to the right. A terminal cuts the last short."""
+    """Print a table. A title that begins with ">" aligns its column to the right.
+
+    On a terminal, the last column is shortened to fit the width.
+    """
     names = [title.lstrip(">") for title in titles]
     lines = [
         names,

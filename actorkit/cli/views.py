@@ -1,4 +1,4 @@
-"""The reports, for people."""
+"""Prints each report as text for people. With `--json`, the report is printed unchanged instead."""
 
 from __future__ import annotations
 

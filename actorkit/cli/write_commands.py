@@ -1,4 +1,4 @@
-"""The commands that write: a request for the store's program, or another store."""
+"""The commands that write: they leave a request for the store's program, or fill another store."""
 
 from __future__ import annotations
 
@@ -41,12 +41,15 @@ def _print_request_outcome(outcome: Report) -> None:
 @click.argument("name")
 @click.argument("value")
 @click.option("--id", help="The id that the actor waits for.")
-@click.option("--early", is_flag=True, help="Leave it though nothing waits for it yet.")
+@click.option("--early", is_flag=True, help="Send the signal even if nothing waits for it yet.")
 @prints_report(_print_request_outcome)
 async def signal(
     file: str, path: str, name: str, value: str, id: str | None, early: bool
 ) -> Report:
-    """Answer a durable actor's wait for a signal. VALUE is JSON, or text where text is awaited."""
+    """Send a signal that a durable actor is waiting for.
+
+    VALUE is JSON, or plain text if the actor waits for text.
+    """
     if not all(path.split("/")):
         raise click.BadParameter("a path is names with a slash between them", param_hint="PATH")
     async with open_records(file) as records:
@@ -71,7 +74,7 @@ async def signal(
 @click.argument("letter")
 @prints_report(_print_request_outcome)
 async def retry(file: str, letter: str) -> Report:
-    """Have a durable actor's dead letter sent again."""
+    """Send a durable actor's dead letter again."""
     async with open_records(file) as records:
         try:
             request = await retry_request(records.reader, letter)
@@ -84,12 +87,12 @@ async def retry(file: str, letter: str) -> Report:
 @file_argument
 @click.argument("path")
 @click.argument("into")
-@click.option("--checkpoint", type=int, metavar="ID", help="By default the latest.")
+@click.option("--checkpoint", type=int, metavar="ID", help="The default is the latest.")
 @prints_report(
     lambda it: echo_line(f"{it['into']} holds {it['path']} as of checkpoint {it['checkpoint']}.")
 )
 async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Report:
-    """Copy a durable actor, as of a checkpoint, into a new store."""
+    """Copy a durable actor at one of its checkpoints into a new store."""
     chosen = await fork_actor(file, path, into, checkpoint=checkpoint)
     return {"path": path, "checkpoint": chosen, "into": address_of(into) if "://" in into else into}
 
@@ -101,7 +104,10 @@ async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Repor
     lambda it: echo_line(f"{it['records']:,} records were copied. The file is as it was.")
 )
 async def migrate(file: str, url: str) -> Report:
-    """Copy a SQLite store, whole, into an empty PostgreSQL store. Neither may be in use."""
+    """Copy a whole SQLite store into an empty PostgreSQL store.
+
+    Neither store may be in use.
+    """
     return {"records": await copy_store(SQLiteStore(file), PostgresStore(url))}
 
 
@@ -121,7 +127,7 @@ async def _may_be_durable(records: TraceRecords, path: str) -> bool:
 
 def _has_id(wait: Report, given: str | None) -> bool:
     awaited = wait["id"]
-    if "stored_id" not in wait:  # The trace has masked it.
+    if "stored_id" not in wait:  # The trace has masked the id, so it cannot be compared.
         return given is not None
     if given is None:
         return awaited is None

@@ -1,4 +1,4 @@
-"""Who may see the dashboard."""
+"""ASGI middleware that checks the host name and the token of each request to the dashboard."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 _COOKIE = "actorkit"
 _SHORTEST_TOKEN = 16
 _FORWARDED = ("forwarded", "x-forwarded-for", "x-real-ip")
-# Plotly writes styles into the page. Nothing may come from, or go to, any other place.
+# Plotly needs inline styles. The page may not load from, or send to, any other site.
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline';"
     " img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
@@ -49,7 +49,8 @@ class AccessControl:
         await (answer or self._app)(scope, receive, send_with_headers)
 
     def _refusal_or_redirect(self, request: Request) -> Response | None:
-        """Another site's name could be made to lead here, but not an address."""
+        # Check host names because of DNS rebinding: another site can make its name resolve to this
+        # server. It cannot do that with an IP address.
         host = _host_of(request)
         if not (host in self._hosts or _address(host)):
             return PlainTextResponse("This host name is not one of the dashboard's.", 421)
@@ -57,7 +58,8 @@ class AccessControl:
             text = "From any address but loopback, the dashboard needs to be given a token."
             return None if _is_local(request, host) else PlainTextResponse(text, 403)
         if self._is_token_digest(_digest_of(request.query_params.get("token", ""))):
-            response = RedirectResponse("./", 303)  # Which takes it out of the address bar.
+            # The redirect removes the token from the browser's address bar.
+            response = RedirectResponse("./", 303)
             is_secure = request.scope["scheme"] == "https"
             response.set_cookie(_COOKIE, self._digest, httponly=True, secure=is_secure)
             return response
@@ -89,7 +91,7 @@ def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _is_local(request: Request, host: str) -> bool:
-    """A proxy on this machine makes every visitor look local."""
+    # A proxy on this machine makes every visitor look local, so reject proxied requests.
     ends = [(request.scope.get(end) or [""])[0] for end in ("client", "server")]
     addresses = map(_address, ends if host == "localhost" else [*ends, host])
     is_proxied = any(name in request.headers for name in _FORWARDED)

@@ -1,3 +1,5 @@
+"""The dashboard's routes: static files, and one JSON endpoint for each report."""
+
 from __future__ import annotations
 
 import json
@@ -65,10 +67,16 @@ _QUESTIONS: dict[str, Callable[[TraceRecords, QueryParams], Awaitable[Report]]] 
 def dashboard(
     source: Source, *, token: str | None = None, allowed_hosts: Collection[str] = ()
 ) -> ASGIApp:
-    """An ASGI app that shows a store, or a live system of the same event loop. It only reads.
+    """Return an ASGI app that shows a trace. The app only reads.
 
-    Without a `token` it serves only loopback. `allowed_hosts` are the names, other than localhost,
-    by which it may be reached.
+    Args:
+        source: A store, its file or URL, or an open system that runs in the app's event loop.
+        token: A secret of at least 16 characters that visitors must give. Without a token, the app
+            serves only loopback addresses.
+        allowed_hosts: The host names by which the app may be reached, in addition to localhost.
+
+    Raises:
+        ValueError: The token is too short, or `allowed_hosts` is given without a token.
     """
     origin = source if isinstance(source, System) else store_at(source)
 
@@ -111,5 +119,5 @@ def _live_tree(system: System) -> Report:
 
 
 def _json(report: Report, status: int) -> Response:
-    """In ASCII: stored text may hold what UTF-8 cannot."""
+    # `json.dumps` writes ASCII. Stored text may contain characters that UTF-8 cannot encode.
     return Response(json.dumps(report), status, media_type="application/json")

@@ -1,3 +1,10 @@
+"""`explore`: runs a scenario under many schedules, and reports the first failure.
+
+A schedule decides the order of the tasks' steps. A point is a moment at which a fault can be
+injected. Modules that import trio are imported late, because the pytest plugin loads this module in
+every test session.
+"""
+
 from __future__ import annotations
 
 import inspect
@@ -21,17 +28,20 @@ from .simulation import Simulation
 if TYPE_CHECKING:
     from .run import SimulationRun
 
-# A seed is a schedule, plus this many times the point at which a fault strikes.
+# A seed encodes both a schedule and the point of the fault: schedule + point * _SCHEDULES.
 _SCHEDULES = 2**32
 _DEFAULTS = {"jumps": 1.0, "steps": 100_000}
 
 
 @stored_as("actorkit.testing.exploring.ScheduleFailure")
 class ScheduleFailure(AssertionError):
-    """A run failed. `explore(scenario, seed=failure.seed)` begins with that run.
+    """A run of `explore` failed. If the scenario raised an error, that error is the `__cause__`.
 
-    `runs` counts the runs up to it, and `switches` the departures from the plain order that its
-    shrunk form needs. What the scenario raised, if anything, is the `__cause__`.
+    Attributes:
+        seed: `explore(scenario, seed=failure.seed)` begins with the run that failed.
+        runs: The number of runs, including the run that failed.
+        switches: The number of forced task switches that the failure needs after shrinking. A
+            forced switch is a departure from the default order of tasks.
     """
 
     def __init__(self, text: str, seed: int = 0, runs: int = 0, switches: int = 0) -> None:
@@ -47,11 +57,11 @@ class Exploration:
 
     runs: int
     schedules: int
-    """How many different orders of steps the runs had."""
+    """The number of different orders of steps among the runs."""
     points: int
-    """At how many different points a fault struck."""
+    """The number of different points at which a fault was injected."""
     points_missed: int
-    """How many points of the first sweep were left when `runs` ran out."""
+    """The number of points in the first schedule that were not tried within `runs`."""
     unrepeatable: tuple[str, ...]
     """The real threads, sockets and processes that runs waited for."""
 
@@ -66,6 +76,8 @@ class Exploration:
 
 @attrs.define
 class PytestOptions:
+    """The values of `--actorkit-seed` and `--actorkit-runs`. The pytest plugin sets them."""
+
     seed: int | None = None
     runs: int | None = None
 
@@ -81,11 +93,22 @@ def explore(
     jumps: float = 1.0,
     steps: int = 100_000,
 ) -> Exploration:
-    """Run `scenario(sim)` under many schedules, in virtual time, or raise `ScheduleFailure`.
+    """Run a scenario under many schedules, in virtual time. Call this from a plain `def` test.
 
-    In each run, up to `jumps` seconds in all pass while tasks could run, so that timeouts race
-    with work. A run fails if the scenario raises, hangs, takes more than `steps` steps, leaks a
-    semaphore's slot, or leaves an ask unanswered.
+    Args:
+        scenario: An async function that takes a `Simulation`.
+        runs: The number of runs. pytest's `--actorkit-runs` overrides it.
+        seed: Selects the runs. The default is pytest's `--actorkit-seed`, or else 0.
+        jumps: The total seconds by which a run's clock may jump ahead while tasks are ready. This
+            makes timeouts race with work.
+        steps: The maximum number of task steps in one run.
+
+    Returns:
+        What the runs have covered.
+
+    Raises:
+        ScheduleFailure: In some run, the scenario raised an error, hung, took more than `steps`
+            steps, leaked a semaphore's slot, or left an ask unanswered.
     """
     __tracebackhide__ = True
     runs = pytest_options.runs or runs
@@ -113,12 +136,16 @@ def explore(
     return Exploration(runs, len(schedules), len(injected), missed, tuple(real_waits))
 
 
+@attrs.define
 class _Sweep:
-    """The seed's own run; then every point of its schedule; then a new schedule for each run."""
+    """Chooses the runs.
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-        self.first_points = 0
+    The seed's own run comes first. Then a fault is injected at each point of that schedule in turn.
+    After that, each run has a new schedule.
+    """
+
+    _seed: int
+    first_points: int = 0
 
     def runs(self, run: Callable[[int, int], SimulationRun]) -> Iterator[SimulationRun]:
         point, schedule = divmod(self._seed, _SCHEDULES)
@@ -191,7 +218,7 @@ def _check(scenario: object, runs: int, seed: int, jumps: float, steps: int) -> 
 
 @contextmanager
 def _silence_logs_and_restore_random() -> Iterator[None]:
-    """Injected faults would fill the log, and each run seeds the `random` module."""
+    # Injected faults would fill the log, and each run seeds the `random` module.
     loggers = {
         (logger := logging.getLogger(name)): logger.disabled for name in ("actorkit", "supervisors")
     }

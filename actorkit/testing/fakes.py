@@ -1,4 +1,4 @@
-"""Bodies for `sim.stub`."""
+"""Fake tool bodies for `Simulation.stub`."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,7 @@ Fake = Callable[..., object]
 
 
 def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
-    """A fake that waits, and then answers as `fake` does."""
+    """Return a fake that sleeps for `seconds`, then calls the plain or async function `fake`."""
     _check(fake)
     check_seconds("slow: seconds", seconds, zero=True)
 
@@ -28,7 +28,13 @@ def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
 def flaky(
     fake: Fake, failures: int = 1, error: Callable[[], Exception] = ConnectionError
 ) -> Callable[..., Awaitable[Any]]:
-    """A fake whose first calls in a run raise `error()`. Later ones answer as `fake` does."""
+    """Return a fake that fails at first, and then works.
+
+    Args:
+        fake: A plain or async function that answers the later calls.
+        failures: The number of calls that fail at the start of each run.
+        error: Makes the error that those calls raise.
+    """
     _check(fake)
     check_count("flaky: failures", failures, least=0)
     run, remaining = None, failures
@@ -46,7 +52,7 @@ def flaky(
 
 
 async def hangs(*args: object, **kwargs: object) -> Any:
-    """A fake that never answers."""
+    """A fake that never returns."""
     await anyio.sleep_forever()
 
 

@@ -1,4 +1,4 @@
-"""A simulated `kill -9`: a part of the scenario dies, and what it still does has no effect."""
+"""Simulates `kill -9`. The killed part of a scenario still unwinds, but without any effect."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..store import Change, MemoryStore, Tables
 
 @stored_as("actorkit.testing.killing.Killed")
 class Killed(Exception):
-    """What a write, a send or a tool call meets in a program that is dead."""
+    """Raised by a write, a send or a tool call in a program that has been killed."""
 
 
 @attrs.define(eq=False)
@@ -29,7 +29,7 @@ class Program:
     killed: bool = False
 
     def kill(self) -> None:
-        """Python cannot make tasks vanish, so all are cancelled at once, with no time to tidy."""
+        """Cancel all tasks at once, with no grace period. Python cannot simply remove a task."""
         self.killed = True
         self.scope.cancel()
         for system in self.systems:

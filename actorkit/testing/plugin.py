@@ -1,4 +1,4 @@
-"""The pytest plugin: two fixtures and two options. It has no effect on a test that uses none."""
+"""The pytest plugin, with two fixtures and two options. Tests that use none are not affected."""
 
 from collections.abc import AsyncIterator
 from functools import partial

@@ -1,3 +1,5 @@
+"""`Probe`: lets a test wait for a system's events and messages, instead of sleeping."""
+
 from __future__ import annotations
 
 from collections import deque
@@ -21,7 +23,7 @@ _KEPT = 100_000
 
 @attrs.frozen
 class Handled:
-    """A message whose turn has ended. `path` is that of its ref."""
+    """A message whose turn has ended. `path` is the path of the ref to which it was sent."""
 
     path: str
     handler: str
@@ -30,7 +32,7 @@ class Handled:
     outcome: str
 
 
-class _History(Watchable, Generic[T]):
+class _ObservedItems(Watchable, Generic[T]):
     def __init__(self) -> None:
         super().__init__()
         self.all: deque[T] = deque(maxlen=_KEPT)
@@ -55,14 +57,14 @@ class _History(Watchable, Generic[T]):
 
 
 class Probe:
-    """Records a system's events and handled messages from now on: the last 100,000 of each.
+    """Records a system's events and handled messages, from the moment when the probe is created.
 
-    `event` and `message` return the oldest match that they have not returned before, waiting for
-    it if need be. After `timeout` seconds they raise `AssertionError`.
+    The last 100,000 of each are kept in `events` and `messages`. The methods `event` and `message`
+    return the oldest match that they have not returned before. If there is none yet, they wait.
     """
 
     def __init__(self, system: System) -> None:
-        self._events, self._messages = _History[Event](), _History[Handled]()
+        self._events, self._messages = _ObservedItems[Event](), _ObservedItems[Handled]()
         system._runtime.events.listeners.append(self._events.add)
         system._runtime.after_turn.append(self._record)
 
@@ -75,7 +77,16 @@ class Probe:
         return list(self._messages.all)
 
     async def event(self, kind: EventKind, *, timeout: float = 5, **fields: object) -> Event:
-        """An event of this kind whose `fields` have these values."""
+        """Return the next event of this kind.
+
+        Args:
+            kind: The kind of the event, such as "restart".
+            timeout: The maximum number of seconds to wait.
+            **fields: Values that the event's fields must have, such as `path="mailer"`.
+
+        Raises:
+            AssertionError: No such event came within `timeout`.
+        """
         check_choice("an event's kind", kind, get_args(EventKind))
         if unknown := fields.keys() - attrs.fields_dict(Event).keys():
             raise TypeError(f"an Event has no field {', '.join(unknown)}")
@@ -89,7 +100,16 @@ class Probe:
     async def message(
         self, ref: Ref[Any], method: Callable[..., object], *, timeout: float = 5
     ) -> Handled:
-        """A message to this handler of this actor, once its turn has ended."""
+        """Return the next message to a handler, after its turn has ended.
+
+        Args:
+            ref: The actor to which the message is sent.
+            method: The handler, such as `Mailer.send`.
+            timeout: The maximum number of seconds to wait.
+
+        Raises:
+            AssertionError: No such message was handled within `timeout`.
+        """
         wanted = (ref.path, method.__name__)
         return await self._messages.claim(
             lambda each: (each.path, each.handler) == wanted,

@@ -1,4 +1,4 @@
-"""Failures of which a scenario would never hear."""
+"""Describes why a run failed, and finds the failures that the scenario itself would not notice."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from ..waitgraph import WaitNode
 from .timeline import is_user_frame, line_of
 from .trio_internals import will_wake_by_itself
 
-# A turn that is younger when its system closes may only have had too little time.
+# A younger turn is not reported as a hang when its system closes. It may only have needed more
+# time.
 _HANG_SECONDS = 10
 
 
@@ -33,7 +34,7 @@ def problem_from_error(error: BaseException, prefix: str = "") -> Problem:
     for leaf in leaf_errors(error):
         text = summary(leaf).replace(f"{type(leaf).__module__}.", "", 1)
         frames = [each for each in traceback.walk_tb(leaf.__traceback__) if is_user_frame(each[0])]
-        # A deadlock shows its own lines, and any of its waiters may be the one to hear of it.
+        # A deadlock's text has its own source lines, and any of its waiters may receive the error.
         source, place = (
             line_of(*frames[-1]) if frames and not isinstance(leaf, Deadlock) else ("", "")
         )
@@ -43,13 +44,13 @@ def problem_from_error(error: BaseException, prefix: str = "") -> Problem:
 
 
 def is_always_a_bug(error: BaseException) -> bool:
-    """No program means to carry on after these, though its supervisor would."""
+    """Whether the error fails the run, even if a supervisor would recover from it."""
     return any(isinstance(leaf, Deadlock | AssertionError) for leaf in leaf_errors(error))
 
 
 def unfinished_work(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, str]]:
-    """What a system that has drained is about to cut off, and should not."""
-    # What a durable actor leaves waiting is safe in the store.
+    """Yield the kind and description of each ask or turn that is stuck after the system drained."""
+    # Work that a durable actor leaves waiting is safe in the store.
     inboxes = [
         one
         for one in runtime.inboxes.values()
@@ -71,7 +72,7 @@ def unfinished_work(runtime: Runtime, last_serial: int) -> Iterator[tuple[str, s
 
 
 def _can_make_progress(start: WaitNode) -> bool:
-    """Whether a timer or a signal could wake one of its tasks, or one that those wait for."""
+    """Whether a timer or a signal could wake the node's tasks, or any task that they wait for."""
     wait_nodes = [start]
     for wait_node in wait_nodes:
         if wait_node.paused or not isinstance(wait_node.task, Task):

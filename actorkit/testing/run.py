@@ -31,21 +31,21 @@ _HANG_AFTER_SECONDS = 60
 
 @attrs.frozen
 class RunPlan:
-    """All that decides a run."""
+    """Everything that determines a run. The same plan gives the same run."""
 
     scenario: Scenario
     jumps: float
     steps: int
     schedule: int
-    """Seeds the strategy, and every other source of chance."""
+    """The seed of the strategy, and of every other source of randomness."""
     point: int
-    """Where to strike; 0 is nowhere."""
+    """The point at which a fault is injected, or 0 for no fault."""
     departures: Departures | None = None
-    """Replaces the strategy."""
+    """If given, the run makes exactly these departures instead of using a random strategy."""
 
 
 class SimulationRun:
-    """It is both the scheduler's `Watcher` and the core's `Simulator`."""
+    """Implements two protocols: `SchedulerObserver`, and `Simulator` for the core."""
 
     def __init__(
         self, plan: RunPlan, *, timeline_from: int | None = None, strategy: Strategy | None = None
@@ -56,12 +56,12 @@ class SimulationRun:
         self.timeline = None if timeline_from is None else Timeline()
         self._timeline_from = timeline_from or 0
         self.abandoned = False
-        """Its tasks would not end."""
+        """True if the run's tasks did not end even after they were cancelled."""
         self.faults = FaultInjector(plan.point, self._note)
         self.stubs: dict[object, Callable[..., object]] = {}
         self.leak_checks: list[Callable[[], list[str]]] = []
         self.real_waits: dict[str, None] = {}
-        """How it touched the real world."""
+        """Descriptions of the real threads, sockets and processes that the run waited for."""
         departures = plan.departures
         if strategy is None:
             strategy = strategy_for(plan.schedule) if departures is None else Scripted(departures)
@@ -87,7 +87,7 @@ class SimulationRun:
         trio.lowlevel.current_task().name = "scenario"
         self.scheduler.install()
         current_loop().simulator, current_loop().epoch = self, _EPOCH
-        with trio.CancelScope():  # For a run that has to be unwound.
+        with trio.CancelScope():  # The scheduler cancels this scope to end a run that is stuck.
             work = self.plan.scenario(Simulation(self.faults, self.stubs, self._rng))
             if not inspect.isawaitable(work):
                 raise TypeError("a scenario is an async function: write `async def`")
@@ -128,7 +128,7 @@ class SimulationRun:
         )
         return table([row for task in tasks if (row := self._describer.row_of(task))][:_MAX_ROWS])
 
-    # For the scheduler.
+    # The `SchedulerObserver` protocol.
 
     def between_steps(self) -> None:
         for fault in self.faults.armed:
@@ -156,7 +156,7 @@ class SimulationRun:
             kind, why = "A livelock", f"it was still running after {steps}"
         self._fail(Problem(kind, f"{kind}: {why}.\n{self._describe_waiting_tasks()}"))
 
-    # For the core.
+    # The `Simulator` protocol.
 
     def new_random(self) -> random.Random:
         return random.Random(f"system {self.plan.schedule} {len(self._systems)}")

@@ -1,4 +1,4 @@
-"""trio's run queue and clock, replaced: one task a step, in virtual time."""
+"""Replaces trio's run queue and clock, to run one chosen task at each step, in virtual time."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from trio.lowlevel import Task
 from .strategies import DecisionPoint, Runnable, Strategy, TaskKey
 from .trio_internals import Runner, cancel_through_shields, outside_wait
 
-# No task is passed over for longer, or a loop that polls for it would look like a livelock.
+# A ready task waits at most this many steps. Otherwise a loop that polls for the task's result
+# would look like a livelock.
 _MAX_STEPS_PASSED_OVER = 200
-# The most real seconds for which an idle run waits for the real world.
+# An idle run waits at most this many real seconds for a real thread, socket or process.
 _MAX_REAL_WAIT = 10.0
 _STEPS_TO_UNWIND = 20_000
 _by_wake_order = attrgetter("woke_at_step", "key")
@@ -56,14 +57,14 @@ class Scheduler(trio.abc.Clock):
         self._unwinding = 0
 
     def install(self) -> None:
-        """Call first thing in the main task."""
+        """Replace trio's run queue. Call this at the very start of the main task."""
         self.runner = Runner()
         task = trio.lowlevel.current_task()
         self._last = self.known[task] = Runnable(task, ())
         self._unreported = task
         self.runner.replace_queue(self)
 
-    # As trio's queue.
+    # The methods that trio calls on its run queue.
 
     def append(self, task: Task) -> None:
         runnable = self.known.get(task)
@@ -100,9 +101,9 @@ class Scheduler(trio.abc.Clock):
         return iter((chosen.task,))
 
     def clear(self) -> None:
-        """The other tasks stay ready."""
+        """trio calls this after it takes a batch. The other tasks must stay ready."""
 
-    # As trio's clock.
+    # The methods that trio calls on its clock.
 
     def start_clock(self) -> None:
         pass
@@ -111,7 +112,7 @@ class Scheduler(trio.abc.Clock):
         return self.now
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
-        """trio asks this when no task can run."""
+        """trio calls this when no task is ready. It is where virtual time advances."""
         self._report_last_step()
         if self.runner.someone_awaits_idleness():
             return math.inf

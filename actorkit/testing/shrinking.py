@@ -1,4 +1,4 @@
-"""From a failing run to one that fails in the same way with few task switches."""
+"""Shrinks a failing run to a run that fails in the same way with fewer forced task switches."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import attrs
 from .run import RunPlan, SimulationRun
 from .strategies import DepartureCollector
 
-# Both are counts, not seconds, so that a seed always shrinks to the same run.
+# These limits are counts, not seconds, so that a seed always shrinks to the same run.
 _MAX_RUNS = 1000
 _MAX_STEPS = 150_000
 _TIMELINE_STEPS = 2000
@@ -35,7 +35,7 @@ class _Shrinker:
         return True
 
     def remove_departures(self) -> None:
-        """Delta debugging: drop ever smaller stretches, until no single one can go."""
+        """Remove smaller and smaller groups of departures while the run fails (delta debugging)."""
         size = len(self.best.scheduler.departures)
         while size and self.has_budget():
             start, progress = 0, False
@@ -53,11 +53,11 @@ def shrink(failed: SimulationRun) -> SimulationRun:
         return failed
     shrinker = _Shrinker(failed)
     default = attrs.evolve(failed.plan, departures={})
-    # A fault's point has another number in another schedule, so each is tried in the plain one.
+    # Points are numbered differently in each schedule, so try every point in the default schedule.
     points = range(2 * failed.faults.points + 10) if failed.faults.injected else [0]
     if not any(shrinker.attempt(attrs.evolve(default, point=point)) for point in points):
         shrinker.remove_departures()
-    # What is left may serve only to reach a moment that one other departure reaches at once.
+    # The remaining departures may only lead to a state that one other departure reaches directly.
     if len(shrinker.best.scheduler.departures) > 1 and shrinker.has_budget():
         SimulationRun(default, strategy=(collector := DepartureCollector())).execute()
         for departure in collector.possible:
@@ -69,9 +69,9 @@ def shrink(failed: SimulationRun) -> SimulationRun:
 
 
 def rerun_with_timeline(failed: SimulationRun) -> SimulationRun | None:
-    """The same run again, with its timeline; or None, if it does not repeat."""
+    """Repeat the run and record its timeline. Return None if the run does not repeat."""
     order = failed.scheduler.order
-    # Chance from outside may repeat a run by luck, so a cheap one must repeat several times.
+    # A run that uses unseeded randomness may repeat by luck, so a short run must repeat five times.
     for _ in range(5 if len(order) < _TIMELINE_STEPS and not failed.real_waits else 1):
         again = SimulationRun(
             failed.plan, timeline_from=failed.failed_at - _TIMELINE_STEPS

@@ -1,4 +1,4 @@
-"""What a scenario is given."""
+"""`Simulation`, through which a scenario stubs tools and allows faults, and the fault injector."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .killing import Program, SimulatedStore, current_program
 
 @stored_as("actorkit.testing.simulation.InjectedCrash")
 class InjectedCrash(Exception):
-    """What `crash_anywhere` makes a turn fail with."""
+    """The error with which `crash_anywhere` makes a turn fail."""
 
 
 @attrs.define(eq=False)
@@ -32,7 +32,10 @@ class Fault:
 
 @attrs.define(eq=False)
 class FaultInjector:
-    """Counts the points of a run from 1, over all its blocks. A run is struck at most once."""
+    """Counts the points at which a fault is possible, and injects one fault at the target point.
+
+    Points are numbered from 1, across all the `*_anywhere` blocks of a run.
+    """
 
     _target: int
     _on_injection: Callable[[str], None]
@@ -51,9 +54,11 @@ class FaultInjector:
 
 
 class Simulation:
-    """One run of a scenario. `random` is seeded by the run, for the scenario's own choices.
+    """The argument of a scenario. Each run gets a new `Simulation`.
 
-    `store` is empty at the start of each run, and outlives the systems that open it.
+    Attributes:
+        random: A generator for the scenario's own random choices. The run seeds it.
+        store: A store that is empty at the start of each run. It outlives the systems that open it.
     """
 
     def __init__(
@@ -66,10 +71,13 @@ class Simulation:
 
     @contextmanager
     def cancel_anywhere(self) -> Iterator[anyio.CancelScope]:
-        """In successive runs, cancel the block at each moment at which it is suspended.
+        """Cancel the block at a different moment in each run.
 
-        That is between every two steps of any task, so also after it has been woken and before
-        it runs. Gives the cancel scope, whose `cancelled_caught` says what happened.
+        The block can be cancelled between any two steps of any task. This includes the moment after
+        the block has been woken and before it runs.
+
+        Yields:
+            The cancel scope. Its `cancelled_caught` says whether the block was cancelled.
         """
         with anyio.CancelScope() as scope:
             fault = Fault("the block is cancelled", lambda: not scope.cancel_called, scope.cancel)
@@ -81,10 +89,13 @@ class Simulation:
 
     @contextmanager
     def kill_anywhere(self) -> Iterator[anyio.CancelScope]:
-        """In successive runs, end the system inside as `kill -9` would, at each moment.
+        """Kill the system that the block opens, at a different moment in each run.
 
-        From then on its writes, sends and tool calls have no effect, and its errors do not count.
-        Gives a cancel scope, whose `cancel_called` says whether it was killed.
+        This simulates `kill -9`. After the kill, the block's writes, sends and tool calls have no
+        effect, and its errors are ignored.
+
+        Yields:
+            A cancel scope. Its `cancel_called` says whether the block was killed.
         """
         program = Program()
         fault = Fault("the program is killed", lambda: not program.killed, program.kill)
@@ -101,10 +112,14 @@ class Simulation:
             current_program.reset(token)
 
     def crash_anywhere(self, ref: Ref[Any]) -> AbstractContextManager[object]:
-        """In successive runs, crash the actor at each moment of its turns.
+        """Crash an actor with `InjectedCrash`, at a different moment of its turns in each run.
 
-        Those are the moments at which a turn is suspended, and the one just before it commits.
-        It covers the messages sent up to the end of the block, and all that they cause.
+        The actor can crash wherever a turn is suspended, and just before a turn commits. This
+        covers the messages that are sent up to the end of the `with` block, and everything that
+        they cause.
+
+        Args:
+            ref: The ref that `spawn` returned.
         """
         if not isinstance(ref, Ref):
             raise TypeError(f"crash_anywhere takes the ref that spawn returned, not {ref!r}")
@@ -142,9 +157,11 @@ class Simulation:
         return block
 
     def stub(self, tool: Tool[..., Any], fake: Callable[..., object]) -> None:
-        """For this run, replace the tool's body by `fake`, plain or async.
+        """Replace a tool's body for this run. The tool's guards, timeout and retries still apply.
 
-        Its guards, timeout and retries stay.
+        Args:
+            tool: A function that is decorated with `@tool`.
+            fake: A plain or async function that is called with the tool's arguments.
         """
         if not isinstance(tool, Tool):
             raise TypeError(f"only a @tool can be stubbed, and {tool!r} is not one")

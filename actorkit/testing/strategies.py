@@ -1,4 +1,9 @@
-"""Who runs next. A schedule is written down as its departures from one plain order."""
+"""Strategies that choose the next task to run.
+
+In the default order, a task runs until it waits, and then the task that has been ready longest
+runs. Any other choice is a departure. A schedule is recorded as its departures, so that shrinking
+can remove them one by one.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +14,15 @@ from typing import Protocol
 import attrs
 from trio.lowlevel import Task
 
-# A task by its descent: (0, 2) is the third task that the scenario started. Unlike a count of all
-# tasks, this means the same task in another schedule.
+# Identifies a task by its ancestors: (0, 2) is the third task that the scenario started. Unlike a
+# serial number, the key means the same task in another schedule.
 TaskKey = tuple[int, ...]
-# The task that the plain order would run, the steps it has taken, and how often it has been
-# passed over since. This too keeps its meaning when other departures are removed.
+# Identifies a decision by the task that the default order would run, the steps that this task has
+# taken, and how often it was passed over since its last step. These values keep their meaning when
+# other departures are removed.
 DecisionPoint = tuple[TaskKey, int, int]
-# The task that ran instead. None is a jump of the clock to the next deadline.
+# For each decision, the task that ran instead. None means that the clock jumped to the next
+# deadline.
 Departures = Mapping[DecisionPoint, TaskKey | None]
 
 _MAX_ALTERNATIVES = 8
@@ -39,7 +46,7 @@ class Strategy(Protocol):
     def choose(
         self, ready: Sequence[Runnable], default: Runnable, may_jump: bool
     ) -> Runnable | None:
-        """One of `ready`; or None, if it `may_jump`."""
+        """Return a task from `ready`. If `may_jump` is True, None makes the clock jump instead."""
 
 
 @attrs.frozen
@@ -55,11 +62,11 @@ class Scripted:
         return next((each for each in ready if each.key == key), default)
 
 
+@attrs.define
 class DepartureCollector:
-    """Keeps to the plain order, and notes every departure that it could have made."""
+    """Follows the default order, and collects every departure that it could have made."""
 
-    def __init__(self) -> None:
-        self.possible: list[Departures] = []
+    possible: list[Departures] = attrs.Factory(list)
 
     def choose(
         self, ready: Sequence[Runnable], default: Runnable, may_jump: bool
@@ -70,7 +77,7 @@ class DepartureCollector:
 
 
 class RandomWalk:
-    """At each step, with some chance, any task. It finds races between nearby steps."""
+    """Switches to a random task with some probability. It finds races between nearby steps."""
 
     def __init__(self, rng: Random) -> None:
         self._rng = rng
@@ -87,9 +94,10 @@ class RandomWalk:
 
 
 class Priorities:
-    """The task of highest rank, which now and then drops to the lowest (as in PCT).
+    """Runs the task with the highest rank, and sometimes gives that task the lowest rank.
 
-    It finds bugs that need one task to be held back for a long time.
+    This is probabilistic concurrency testing (PCT). It finds bugs that need one task to be delayed
+    for a long time.
     """
 
     def __init__(self, rng: Random) -> None:

@@ -1,4 +1,4 @@
-"""A run in words: who did what, at which line."""
+"""The timeline in a failure report: what each task did, and at which line of the user's code."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from ..waitgraph import LIBRARIES, describe_activity, line_of_wait, wait_node_of
 
 _ROWS_KEPT = 40
 
-# Who, what, and where.
+# The task's name, what the task is doing, and the file and line.
 Row = tuple[str, str, str]
 
 
 def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
     frames = list(task.iter_await_frames())
     last = frames[-1][0]
-    # These two drive a coroutine by hand, where trio cannot follow.
+    # These two functions step a coroutine themselves, so trio cannot see its frames.
     drivers = {track_failure_time.__code__: "work", run_each_step_with.__code__: "coroutine"}
     if last.f_code in drivers:
         inner = awaiting_frames(last.f_locals[drivers[last.f_code]])
@@ -38,20 +38,20 @@ def is_user_frame(frame: FrameType) -> bool:
 
 
 def line_of(frame: FrameType, line: int) -> tuple[str, str]:
-    """Its source, and its place."""
+    """Return the text of the source line, and its location as `file:line`."""
     file = frame.f_code.co_filename
     return linecache.getline(file, line).strip(), f"{PurePath(file).name}:{line}"
 
 
 class TaskDescriber:
-    """Gives each task a short name of its own: its actor's, or its function's."""
+    """Describes tasks. Each task gets a short unique name, after its actor or its function."""
 
     def __init__(self) -> None:
         self._names: dict[Task, str] = {}
         self._uses = Counter[str]()
 
     def row_of(self, task: Task) -> Row | None:
-        """What the task is doing, if that is anything that the user wrote."""
+        """Describe what the task is doing, or return None if it is not running the user's code."""
         if task.coro.cr_frame is None:
             return (self._names[task], "ends", "") if task in self._names else None
         frames = _user_frames(task)

@@ -1,4 +1,12 @@
-"""What a system's actors did: its stored trace, replays, forks and exports."""
+"""Records what a system's actors do, and reads, replays and exports the stored trace.
+
+A trace consists of spans: one for each turn, call, send, wait and event. A run is one message from
+outside the actors, with all the spans that it caused.
+
+To write a trace, `recorder` makes the spans, `batches` stores them, and `flusher` decides when. To
+read a trace, `reader` queries the store, and `reports` and `export` format the results.
+`replay_runner` and `replay_interceptor` run a `Recording` again.
+"""
 
 from ..tracing import Tracing
 from .checkpoints import fork

@@ -1,4 +1,7 @@
-"""Finished spans on their way to the store. No actor ever waits for them."""
+"""Collects finished spans and writes them to the store in batches.
+
+No actor waits for these writes. If the store fails or is too slow, spans are dropped and counted.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ _MAX_BYTES = 4_000_000
 _MAX_UNWRITTEN_BYTES = 64_000_000
 _RUNS_REMEMBERED = 2000
 _PURGED_RUNS_REMEMBERED = 10_000
-# A run can go on for ever, as when an actor keeps telling itself, and must be traced again.
+# Spans of a purged run are dropped only for a limited time. A run can continue forever, for example
+# when an actor keeps sending messages to itself, and it must then be traced again.
 _SECONDS_TO_DROP_PURGED_RUNS = 3600
 
 
@@ -36,9 +40,9 @@ class Batches:
         self._bytes = self._unwritten = 0
         self._totals: OrderedDict[str, tuple[str, list[int]]] = OrderedDict()
         self._purged: dict[str | None, float] = {}
-        """For each purged run, the time until which spans that begin in it are dropped."""
+        """For each purged run, a time. Spans of the run that begin before then are dropped."""
         self.lost = 0
-        """How many spans the store could not take."""
+        """The number of spans that could not be stored."""
 
     def drop_runs(self, runs: Iterable[str]) -> None:
         until = self._storage.runtime.now() + _SECONDS_TO_DROP_PURGED_RUNS
@@ -75,7 +79,11 @@ class Batches:
     def store_value(
         self, span: Fields, field: str, value: Json | LostValue, summary: Json = None
     ) -> int:
-        """Mask the value, and put it into the span, or beside it. Returns its size."""
+        """Mask a value, store it as a field of the span, and return the stored size.
+
+        A long value, or a value with a `summary`, gets a record of its own. The span then holds
+        only a summary and the key of that record.
+        """
         if self._purged and self.is_dropped(span):
             return 0
         if isinstance(value, LostValue):
@@ -130,7 +138,7 @@ class Batches:
         self.put(kinds.TRACE_BATCH, f"{time}/{self._storage.new_key()}", places)
 
     def _update_totals(self, run: str, spans: list[Fields]) -> None:
-        """The count of the spans, of their errors, and of their tokens."""
+        """Add the spans to their run's counts of spans, errors and tokens."""
         key, sums = self._totals.pop(run, (f"{run}/{self._storage.new_key()}", [0, 0, 0]))
         sums[0] += len(spans)
         sums[1] += sum("failure" in span for span in spans)

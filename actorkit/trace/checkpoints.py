@@ -1,4 +1,4 @@
-"""A durable actor's stored checkpoints, without its code."""
+"""Reads and copies a durable actor's stored checkpoints. The actor's code is not needed."""
 
 from __future__ import annotations
 
@@ -17,9 +17,22 @@ async def fork(
     *,
     checkpoint: int | None = None,
 ) -> int:
-    """Copy a durable actor's scratchpad, as of a checkpoint or else the latest, into another store.
+    """Copy a durable actor's scratchpad into another store.
 
-    Its messages and its children are left behind. Returns the id of the checkpoint.
+    The actor's messages and children are not copied.
+
+    Args:
+        store: The store that holds the actor. It is not changed.
+        path: The actor's path, which is the same in both stores.
+        into: The store that receives the copy.
+        checkpoint: The id of the checkpoint to copy. The default is the latest checkpoint.
+
+    Returns:
+        The id of the checkpoint that was copied.
+
+    Raises:
+        LookupError: `store` has no such actor, or no longer keeps that checkpoint.
+        ValueError: `into` already holds an actor with this path.
     """
     async with store_at(store)._read() as reader:
         records = await _records_of(reader, path)
@@ -38,7 +51,7 @@ async def fork(
 
 
 async def checkpoints_of(reader: Reader, path: str) -> list[Json]:
-    """Oldest first, each with its `id`, `handler`, `version` and `scratchpad`."""
+    """Return each checkpoint's `id`, `handler`, `version` and `scratchpad`, oldest first."""
     records = await _records_of(reader, path)
     with kinds.reading(path):
         return plain_checkpoints(path, records)

@@ -1,4 +1,4 @@
-"""Where two JSON values differ."""
+"""Compares JSON values, for replays and for the differences between two checkpoints."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from ..codec import Json
 ABSENT = object()
 
 Comparator = Callable[[Json, Json], bool]
-# An agent puts this line before the start of a result that is too long to be shown whole.
+
+# An agent adds this line when it shortens a tool result that is too long.
 _CUT_RESULT = re.compile(r"\[The start of (\d+) characters; [^\n]*\]\n")
-# A workspace names the file for such a result by a digest of the text.
+# A workspace saves the full result in a file. The file's name contains a digest of the text, so
+# masking changes the name.
 _RESULT_FILE = re.compile(r"result-[0-9a-f]{16}\.txt")
 
 
@@ -43,13 +45,19 @@ def changes(was: Json, now: Json, same: Comparator = eq, place: str = "") -> Ite
 
 
 def _count_trimmed(was: list[Json], now: list[Json]) -> int:
-    """How many were cut from its front, as from a `Log`, if that explains the rest."""
+    """Return how many items were removed from the front of the list, as a `Log` does.
+
+    The result is 0 unless the remaining items of `was` are the first items of `now`.
+    """
     start = was.index(now[0]) if now and now[0] in was else 0
     return start if was[start:] == now[: len(was) - start] else 0
 
 
 def matches(recorded: Json, current: Json) -> bool:
-    """`***` matches any text, on either side: today's values are made from masked ones too."""
+    """Whether two values are equal, if `***` in either of them matches any text.
+
+    The current value can contain `***` too, because a replay computes it from masked values.
+    """
     if recorded == current:
         return True
     if not (isinstance(recorded, str) and isinstance(current, str)):
@@ -71,9 +79,11 @@ def _matches_masked(masked: str, text: str) -> bool:
 
 
 def _is_cut_elsewhere(recorded: str, current: str) -> bool:
-    """Masking changes the length of a result, so a replay cuts it at another place, or not at all.
+    """Whether two texts are the same tool result, shortened at different places.
 
-    The same length with another cut means that the code has changed, which is a real difference.
+    Masking changes the length of a result, so a replay may cut the result at another place, or not
+    at all. If the lengths are equal and the cut differs, the code has changed. That is a real
+    difference.
     """
     if not (_CUT_RESULT.match(recorded) or _CUT_RESULT.match(current)):
         return False

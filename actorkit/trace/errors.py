@@ -1,4 +1,4 @@
-"""Errors as a trace shows them."""
+"""Formats errors and tracebacks for the trace."""
 
 import re
 from pathlib import Path
@@ -32,12 +32,12 @@ _FRAMEWORK_PATHS = (
 
 
 def error_text(error: BaseException | str) -> str:
-    """Ours go by their public names."""
+    """Describe the error. actorkit's own errors are shown without their internal module paths."""
     return _OUR_MODULES.sub("", error if isinstance(error, str) else summary(error))
 
 
 def traceback_of(error: BaseException) -> str:
-    """Without the frames that every turn and call has."""
+    """Format the traceback without the framework's frames, which every turn and call has."""
     reports = [whole := TracebackException.from_exception(error, lookup_lines=False)]
     for report in reports:
         own = (frame for frame in report.stack if not frame.filename.startswith(_FRAMEWORK_PATHS))

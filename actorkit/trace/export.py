@@ -1,4 +1,7 @@
-"""What a model was shown and what it said, in the chat format of OpenAI's fine-tuning."""
+"""Exports a trace as batches of spans, as log lines, or as trajectories.
+
+A trajectory is what a model was shown and what it replied, in OpenAI's chat format for fine-tuning.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,10 @@ _RECORDS_AT_ONCE = 20
 async def span_batches(
     records: TraceRecords, run: str | None, since: float
 ) -> AsyncIterator[list[Fields]]:
-    """The spans of one run, or those that ended `since`, or with 0 all."""
+    """Yield the spans of `run`, or else all spans that ended at the time `since` or later.
+
+    If `run` is None and `since` is 0, this yields every span in the store.
+    """
     if run is not None:
         spans, after = await records.spans(run, None)
         yield spans
@@ -50,7 +56,7 @@ async def _pages(records: TraceRecords, kind: str, first: str) -> AsyncIterator[
 
 
 def as_log_line(span: Span) -> dict[str, Json]:
-    """Each field keeps one type, or Elasticsearch would refuse the second."""
+    # Values become JSON text, because Elasticsearch rejects a field whose type varies.
     fields = {name: it for name, it in attrs.asdict(span).items() if it not in (None, {})}
     texts: dict[str, str] = {
         name: json.dumps(fields[name]) for name in ("input", "output", "detail") if name in fields
@@ -65,37 +71,38 @@ class Trajectory(TypedDict):
     metadata: dict[str, Json]
 
 
+@attrs.define
 class TrajectoryExporter:
-    """It remembers the last requests, which those of later runs extend."""
+    """Builds trajectories run by run. It caches recent requests, because later runs extend them."""
 
-    def __init__(self, records: TraceRecords) -> None:
-        self._shelf = records
-        self._requests: dict[str, Fields] = {}
+    _records: TraceRecords
+    _requests: dict[str, Fields] = attrs.Factory(dict)
 
     async def for_run(self, run: str) -> list[Trajectory]:
-        spans = [it for it in await self._shelf.all_spans(run) if it["kind"] in ("model", "turn")]
+        spans = [it for it in await self._records.all_spans(run) if it["kind"] in ("model", "turn")]
         bases = {it["extends"][1] for it in spans if "extends" in it} - {it["id"] for it in spans}
         if bases <= self._requests.keys():
             for span in spans:
-                await fill_in(self._shelf, span, ("input", "output"))
+                await fill_in(self._records, span, ("input", "output"))
             recording = Recording(run, "", [*spans, *map(self._requests.pop, bases)])
         else:
-            recording = await gather_recording(self._shelf, run)
+            recording = await gather_recording(self._records, run)
         for id in (it["id"] for it in spans if it["kind"] == "model"):
             whole = recording._input_of(recording._by_id[id])
             self._requests[id] = {"id": id, "kind": "request", "start": 0, "input": whole}
             if len(self._requests) > _REQUESTS_KEPT:
                 del self._requests[next(iter(self._requests))]
-        found, feedback = _trajectories_of(recording), await self._shelf.feedback(run)
+        found, feedback = _trajectories_of(recording), await self._records.feedback(run)
         for each in found if feedback else ():
             each["metadata"]["feedback"] = feedback
         return found
 
 
 def _trajectories_of(recording: Recording) -> list[Trajectory]:
-    """One for each line of thought in each turn, with every result as it was first shown.
+    """Return one trajectory for each continuous conversation with a model in each turn.
 
-    So masking and summaries take nothing away. A return to a mark begins another.
+    Each tool result appears as the model first saw it, even if the agent later hid or summarised
+    the result. When the agent returns to a mark, a new trajectory begins.
     """
     found: list[Trajectory] = []
     latest: dict[tuple[str, str], Trajectory] = {}
@@ -120,7 +127,10 @@ def _trajectories_of(recording: Recording) -> list[Trajectory]:
 
 
 def _extend_if_continued(so_far: list[Json], messages: list[Json]) -> bool:
-    """If so, it is brought up to date, also with the ids that the agent gave the calls."""
+    """If `messages` continues the conversation `so_far`, update `so_far` and return True.
+
+    The last reply in `so_far` is replaced too, because the agent has since given ids to its calls.
+    """
     replies = [place for place, each in enumerate(messages) if each["role"] == "assistant"]
     if not replies or _content_and_calls(messages[replies[-1]]) != _content_and_calls(so_far[-1]):
         return False

@@ -1,4 +1,7 @@
-"""When the trace is written: four times a second, and the picture and the sums once."""
+"""Decides when the trace is written.
+
+Spans are written four times a second. The snapshot and the statistics are written once a second.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +26,11 @@ from .statistics import Statistics
 from .watchdog import Watchdog
 
 HEARTBEAT_SECONDS = 5
-"""The picture is written at least this often, changed or not."""
+"""The snapshot is written at least this often, so that readers know the program is alive."""
 
 _BATCH_EVERY = 0.25
 _MIN_OPEN_SPAN_AGE = 0.05
-"""An unfinished span that is younger is likely to end before anyone could look."""
+"""A younger unfinished span is not written, because it will probably end before anyone reads it."""
 _SNAPSHOT_EVERY = 1.0
 _TIME_SHARE_FOR_SNAPSHOTS = 0.02
 _BATCHES_FOR_A_SINK = 100
@@ -50,11 +53,14 @@ class TraceFlusher:
         self._snapshot_hash, self._snapshot_time = 0, -math.inf
         self._scope = anyio.CancelScope()
         self._node_suffix = "" if cluster_of(self._runtime) is None else f"/{self._runtime.id}"
-        """Each node of a cluster has a picture and sums of its own."""
+        """Added to keys, because each node of a cluster has its own snapshot and statistics."""
         storage.runtime.service(Purger).listeners.append(self._forget)
 
     async def load(self) -> None:
-        """A trace that is damaged must not keep the actors from running."""
+        """Restore today's statistics and the last snapshot, and delete waits that cannot resume.
+
+        Errors are ignored, because a damaged trace must not stop the actors from running.
+        """
         with suppress(StoreError, LookupError, TypeError, ValueError):
             if self._node_suffix:
                 return
@@ -69,7 +75,8 @@ class TraceFlusher:
     def start(self) -> None:
         for feed in self._feeds:
             self._runtime.start_soon(feed.run)
-        # In virtual time a timer would never rest, and nobody outside is watching.
+        # In virtual time, a periodic timer would keep the loop from ever being idle, and no other
+        # process is reading the trace.
         if self._runtime.loop.is_real:
             self._runtime.start_soon(self._run)
 
@@ -93,7 +100,7 @@ class TraceFlusher:
         self.batches.write()
 
     def _forget(self, subject: Subject) -> None:
-        """Write all that is pending, so that the purge finds it in the store."""
+        """Forget the subject, and write everything pending so that the purge finds it stored."""
         self.batches.drop_runs(subject.runs)
         self._write_spans(0)
         self.snapshots.forget(subject)

@@ -1,7 +1,9 @@
-"""What a replay needs of an actor's past: the scratchpad that a turn began with, and its requests.
+"""Records what a replay needs from an actor's past: scratchpads and model requests.
 
-Storing either whole each time would grow with the square of a conversation. So a turn points to the
-one before it, and a request to the one that it extends, back to the last whole scratchpad.
+If each turn stored its whole scratchpad and its whole requests, the trace would grow with the
+square of a conversation's length. Instead, most turns only point to the previous turn, and a
+request stores only what it adds to an earlier request. Both chains end at the last turn that stored
+the whole scratchpad, in the `state` field of its span.
 """
 
 from __future__ import annotations
@@ -21,7 +23,8 @@ from .open_span import OpenSpan
 from .spans import Fields
 from .values import CODEC, LostValue, encode_exactly, encode_for_display
 
-# A new scratchpad is stored when the turns since have stored as much as the last one took.
+# The scratchpad is stored again when later turns have stored as many bytes as the scratchpad took.
+# Each turn counts as this many bytes, plus its outputs. The limits below also apply.
 _BYTES_PER_TURN = 32
 _MAX_TURNS = 2000
 _MIN_SECONDS = 1
@@ -30,7 +33,7 @@ _REQUESTS_KEPT = 4
 _REQUEST_FIELDS = ("instructions", "tools", "tool_choice", "max_tokens")
 
 SpanPointer = tuple[str, str]
-"""A run, and a span of it."""
+"""The id of a run, and the id of a span in that run."""
 
 
 class ModelRequest(Protocol):
@@ -44,7 +47,7 @@ class ModelRequest(Protocol):
 class ActorHistory:
     actor: object
     open_turn: OpenSpan | None = None
-    """The turn in progress."""
+    """The span of the turn in progress."""
     budget: Json = None
     bytes_since_state: int = 0
     _previous_turn: SpanPointer | None = None
@@ -80,7 +83,8 @@ class ActorHistory:
 
         state = encode_exactly(scratchpad, write, largest)
         self._state_size = batches.store_value(span, "state", state)
-        if isinstance(state, LostValue):  # The next try would be as dear, and fail as well.
+        # Another attempt would be just as expensive and would also fail, so postpone it.
+        if isinstance(state, LostValue):
             self._state_size = _BYTES_PER_TURN * _MAX_TURNS
         if (version := turn_loop.actor._actorkit_class_info.version) > 1:
             span["version"] = version
@@ -91,15 +95,17 @@ class ActorHistory:
 
     def end(self, span: Fields, has_committed: bool) -> None:
         if span["outcome"] == "returned":
-            is_a_rollback = span["name"] == explicit_name(rollback)  # A replay lacks checkpoints.
+            # A replay has no earlier checkpoints, so it cannot repeat a rollback.
+            is_a_rollback = span["name"] == explicit_name(rollback)
             self._previous_turn = None if is_a_rollback else (span["run"], span["id"])
             return
         self._last_requests = None
-        if has_committed or "state" in span:  # What an interruption keeps cannot be replayed.
+        # A replay cannot rebuild the changes that an interrupted turn has committed.
+        if has_committed or "state" in span:
             self._previous_turn = None
 
     def request(self, request: ModelRequest, span: Fields, largest: int) -> Json | LostValue:
-        """What it adds to an earlier one with the same instructions."""
+        """Encode only what the request adds to the last request with the same instructions."""
         last_requests = self._last_requests = self._last_requests or {}
         earlier, base = last_requests.pop(request.instructions, (None, None))
         kept = 0 if earlier is None else common_prefix_length(earlier.messages, request.messages)
@@ -129,7 +135,7 @@ def whole_request(request: ModelRequest, largest: int) -> Json | LostValue:
 
 
 def _message_fields(message: object) -> dict[str, object]:
-    """A provider's reasoning is opaque, and long."""
+    # A provider's reasoning is left out, because it is opaque and long.
     names = (name for name in field_names(type(message)) if name != "reasoning")
     return {name: value for name in names if (value := getattr(message, name)) or name == "text"}
 
@@ -142,6 +148,6 @@ def common_prefix_length(old: Sequence[object], new: Sequence[object]) -> int:
 
 
 def history_of(turn_loop: TurnLoop | None) -> ActorHistory | None:
-    """None until the actor's first traced turn."""
+    """Return the actor's history, or None before its first traced turn."""
     state = None if turn_loop is None else turn_loop.interceptor_state
     return state if isinstance(state, ActorHistory) else None

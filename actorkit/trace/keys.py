@@ -1,7 +1,8 @@
-"""Where the trace stands in a store. Every question about it reads only a range of keys.
+"""The keys of the trace's records. They let every query read a single range of keys.
 
-A row for each span would cost a durable turn a third more, so spans are written in batches: the
-first span of each run with those of the runs next to it, and the others by run.
+One row for each span would make a durable turn a third more expensive, so spans are stored in
+batches. The first span of a run (its root) is stored in a bucket, with the roots of the runs that
+began at about the same time. All other spans are grouped by run.
 """
 
 import re
@@ -13,7 +14,7 @@ _SYSTEM = re.compile(r"(\d{1,8})([a-z]{3})")
 
 
 def key_of_run(run: str) -> str:
-    """These sort in the order in which the runs began."""
+    """Return a key that sorts runs in the order in which they began."""
     system, _, serial = run.rpartition("-")
     return f"{_key_of_system(system)}-{serial.zfill(12)}"
 
@@ -23,7 +24,7 @@ def bucket_of(run: str) -> str:
 
 
 def generation_of(span: str) -> int:
-    """Which opening of the store a span is from."""
+    """Return which opening of the store created this span id, or 0 if the id does not say."""
     match = _SYSTEM.fullmatch(span.partition("-")[0])
     return int(match[1]) if match else 0
 

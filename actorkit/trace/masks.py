@@ -29,7 +29,7 @@ from ..tracing import Redact
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}={0,2}")
 _MIN_KEY_LENGTH = 8
-"""A shorter key is taken for an ordinary word."""
+"""A shorter key is not masked, because it could be an ordinary word."""
 _SHORTEST_IN_ENVIRONMENT = 12
 _MAX_SECRETS = 1000
 # Every text is searched for each of the values that were seen in secret fields, so few are kept.
@@ -64,17 +64,19 @@ class Masks:
         if has_quotes(text) and nesting < MOST_NESTING and self._must_scan(text):
             replace = partial(self.text, nesting=nesting + 1)
             text = replace_fields(text, field, replace, is_secret_name)
-        if self._seen and field:  # A dict's key has no field, and a replay needs it unchanged.
+        # The key of a dict has no field. Skip keys, because a replay needs them unchanged.
+        if self._seen and field:
             text = self._without_seen(text)
         text = mask_by_form(self._scrubbed(text))
-        if (self._secrets or self._loop.scrubbers) and _BASE64.fullmatch(text):  # Stored bytes.
+        # Bytes are stored as base64, so look for secrets in the decoded bytes too.
+        if (self._secrets or self._loop.scrubbers) and _BASE64.fullmatch(text):
             with suppress(ValueError):
                 masked = self._scrubbed(raw := b64decode(text).decode("latin-1"))
                 text = text if masked == raw else b64encode(masked.encode("latin-1")).decode()
         return text if self._redact is None else self._redacted(self._redact, field, text)
 
     def json(self, field: str, data: Json) -> Json:
-        """Each text is known by the name of the nearest field that holds it."""
+        """Mask each text in the data, under the name of the nearest field that contains it."""
         if type(data) is str:
             return self.text(field, data)
         if type(data) is list:
@@ -84,7 +86,7 @@ class Masks:
         if type(data) is not dict:
             return data
         is_secret = is_secret_name(field)
-        if TAG not in data:  # Its keys may be data too.
+        if TAG not in data:  # The keys of a plain dict may be user data, so mask them too.
             items = data.items()
             return {
                 self.text("", key): self.json(field if is_secret else key, it) for key, it in items
@@ -107,7 +109,7 @@ class Masks:
                 del self._seen[next(iter(self._seen))]
 
     def _without_seen(self, text: str) -> str:
-        # The longest first, because one secret may contain another.
+        # Replace the longest first, because one secret may contain another.
         for secret in sorted(filter(text.__contains__, self._seen), key=len, reverse=True):
             text = text.replace(secret, MASK)
         return text

@@ -1,4 +1,8 @@
-"""Spans that have begun. One that outlasts a batch is written as it is, so that a hang shows."""
+"""A span that has begun and has not ended.
+
+If a span is still open when a batch is written, it is stored as "running". This makes a hang
+visible in the trace.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,11 @@ class OpenSpan:
     span: Fields
     began: float
     input: Json | LostValue
-    """It is masked as late as may be: a value can be lent after it was passed."""
+    """It is masked as late as possible: a semaphore may later lend a value that it contains."""
     summary: Json = None
     turn: OpenSpan | None = None
     parent: OpenSpan | None = None
-    """The call that this one is made from."""
+    """The enclosing call, if this call is made inside another call."""
     notes: dict[str, list[Json]] | None = None
     is_written: bool = False
 
@@ -57,5 +61,5 @@ class OpenSpan:
         return kinds.TRACE_ROOTS, f"{keys.bucket_of(run)}/open/{id}"
 
     def _wait_key(self) -> str:
-        """The same when a durable turn runs again."""
+        # The key has no span id, so it stays the same when a durable turn runs again.
         return dumps([self.span["path"], self.span["name"], untagged(self.span.get("input"))])

@@ -1,4 +1,4 @@
-"""Spans for OpenTelemetry, by its conventions for generative AI."""
+"""Converts spans to OpenTelemetry spans, following its conventions for generative AI."""
 
 from __future__ import annotations
 
@@ -19,9 +19,15 @@ _KINDS = {"model": "CLIENT", "turn": "CONSUMER", "tell": "PRODUCER", "signal": "
 
 
 class OpenTelemetry:
-    """A sink for `Tracing` that exports spans: by default over OTLP, as `OTEL_*` variables say.
+    """A sink for `Tracing` that exports spans to OpenTelemetry.
 
-    Inputs and outputs are left out, unless `content` asks for their summaries.
+    Args:
+        exporter: Receives the spans. The default exports over OTLP, and is configured by the
+            `OTEL_*` environment variables.
+        content: Whether to include the texts of errors, and summaries of inputs and outputs.
+
+    Raises:
+        ImportError: The `otel` extra is not installed.
     """
 
     def __init__(self, exporter: SpanExporter | None = None, *, content: bool = False) -> None:
@@ -41,7 +47,11 @@ class OpenTelemetry:
         self._tracer = provider.get_tracer("actorkit")
 
     async def __call__(self, spans: list[Span]) -> int:
-        """Returns how many it took. Raises `ConnectionError` if the exporter fails."""
+        """Export the finished spans that belong to a run, and return their number.
+
+        Raises:
+            ConnectionError: The exporter could not deliver the spans.
+        """
         ended = [it for it in spans if it.run is not None and it.outcome not in UNFINISHED]
         await current_loop().run_in_thread(lambda: self._export(ended))
         return len(ended)
@@ -79,7 +89,10 @@ class OpenTelemetry:
 
 
 class _IdGenerator:
-    """Made from ours, because a child is exported before its parent, and perhaps twice."""
+    """Gives OpenTelemetry ids that are derived from the trace's own ids.
+
+    Random ids would not work: a child is exported before its parent, and may be exported twice.
+    """
 
     trace = span = 0
 

@@ -1,6 +1,7 @@
-"""Removes a purged person from the stored trace.
+"""Removes a purged person, the `Subject`, from the stored trace.
 
-A run is removed whole, because the spans of other actors in it carry the person's text too.
+A run that involves the subject is removed completely, because the spans of other actors in the run
+also contain the person's text.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class _TracePurge:
     def __init__(self, storage: Storage, subject: Subject) -> None:
         self._storage, self._subject = storage, subject
         self._search_texts = [dumps(subject.path)[:-1], *map(dumps, subject.sessions)]
-        """A record without any of these cannot be the subject's, and need not be parsed."""
+        """A record with none of these texts cannot be the subject's, so it is not parsed."""
 
     async def run(self) -> None:
         runs: set[str] = set()
@@ -56,7 +57,7 @@ class _TracePurge:
                     await self._delete_runs(runs)
                     runs = set()
         await self._delete_runs(runs)
-        # These can outlive the spans of their run.
+        # Records of these kinds can outlive the spans of their run.
         for kind in (kinds.TRACE_WAITING, kinds.TRACE_LETTER, kinds.TRACE_FEEDBACK):
             await self._edit(
                 kind, lambda fields: None if self._belongs_to_subject(fields) else fields
@@ -92,7 +93,11 @@ class _TracePurge:
             await self._delete_from_bucket(bucket, own)
 
     async def _delete_from_bucket(self, bucket: str, runs: Collection[str]) -> None:
-        """In one transaction, because a run is found only through the subject's spans in it."""
+        """Delete the runs in one transaction.
+
+        A run is found only through the subject's spans. If those spans were deleted first and the
+        process died, no later purge could find the rest of the run.
+        """
         changes: list[Change] = []
         for key in map(keys.key_of_run, runs):
             changes += [Delete(kinds.TRACE, kind, *keys.range_below(key)) for kind in _KEYED_BY_RUN]

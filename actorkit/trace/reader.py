@@ -1,4 +1,4 @@
-"""Reading a trace, from any process and without the code that wrote it."""
+"""Reads a stored trace. This works from any process, and without the actors' code."""
 
 from __future__ import annotations
 
@@ -35,12 +35,21 @@ _VALUES = ("input", "output", "state", "notes", "raised")
 
 @stored_as("actorkit.trace.reader.NotFound")
 class NotFound(LookupError):
-    """Unlike another `LookupError`, it is no sign of a damaged store."""
+    """The requested item does not exist. Other `LookupError`s mean that the store is damaged."""
 
 
 @asynccontextmanager
 async def open_trace(source: Source) -> AsyncIterator[Trace]:
-    """Read the trace of a store, whether or not a program has it open, or of a live system."""
+    """Open a trace for reading: `async with open_trace(source) as trace`.
+
+    Args:
+        source: A store, its file or URL, or an open system. Another program may be using the store.
+            For a system, pending spans are written first.
+
+    Raises:
+        ValueError: The system has closed, or has no store.
+        StoreError: The store cannot be read.
+    """
     if isinstance(source, System):
         storage = storage_for(source._runtime, "a trace")
         if source._runtime.closed:
@@ -55,7 +64,7 @@ async def open_trace(source: Source) -> AsyncIterator[Trace]:
 
 
 class Trace:
-    """What `open_trace` gives."""
+    """A trace that is open for reading. Get one from `open_trace`."""
 
     def __init__(self, records: TraceRecords) -> None:
         self._shelf = records
@@ -68,7 +77,17 @@ class Trace:
         failed: bool = False,
         actor: str | None = None,
     ) -> list[Run]:
-        """The newest first. `before` is a run's id. `actor` is their path, or one above that."""
+        """Return runs, newest first.
+
+        Args:
+            limit: The maximum number of runs.
+            before: The id of a run. Only older runs are returned.
+            failed: Whether to return only the runs that failed.
+            actor: Return only the runs that were sent to this path, or to a path below it.
+
+        Raises:
+            LookupError: `before` is not the id of a run.
+        """
         check_count("runs: limit", limit)
         found: list[Run] = []
         while True:
@@ -77,26 +96,36 @@ class Trace:
                 return found
 
     async def spans(self, run: str) -> list[Span]:
-        """Each after its cause. Raises `LookupError` if there is no such run."""
+        """Return the spans of the run with this id. Each span comes after the span that caused it.
+
+        Raises:
+            LookupError: There is no such run.
+            ValueError: The run has more than 200,000 spans. Export it instead.
+        """
         return [self._shelf.public(span) for span, _ in in_order(await self._shelf.all_spans(run))]
 
     async def recording(self, run: str) -> Recording:
-        """The run with its values whole, and all that a replay needs."""
+        """Return the run with this id, with its full values and everything that a replay needs.
+
+        Raises:
+            LookupError: There is no such run.
+            ValueError: The run has more than 200,000 spans.
+        """
         return await gather_recording(self._shelf, run)
 
 
 class TraceRecords:
-    """The queries, each of which reads about a page."""
+    """Queries on the trace's records, which each read about one page. Call `load` first."""
 
     opening: Json
     snapshot: Json
     state: str
-    """Of the store's program: running, silent, killed or closed."""
+    """The state of the program that opened the store: running, silent, killed or closed."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader, self.now = reader, system_time()
         self.nodes: dict[str, Json] = {}
-        """Of a cluster, by name."""
+        """The nodes of the cluster by name. It is empty if the store is not a cluster's."""
 
     async def load(self) -> Self:
         found = await self.reader.read(OPENING[0], [OPENING[1]], OPENING[2], OPENING[2])
@@ -124,7 +153,10 @@ class TraceRecords:
     async def runs(
         self, limit: int, before: str | None, failed: bool, actor: str | None
     ) -> tuple[list[Run], str | None]:
-        """Some, and what to pass as `before` for more. A search for an actor may stop early."""
+        """Return a page of runs, and the `before` for the next page or None at the end.
+
+        A search for an `actor` may return fewer than `limit` runs, although more runs exist.
+        """
         if before is not None and not keys.generation_of(before):
             raise NotFound(f"{before!r:.100} is not the id of a run")
         found: list[Run] = []
@@ -149,7 +181,10 @@ class TraceRecords:
         return await self._run_of(await self._roots_of(id))
 
     async def spans(self, run: str, after: str | None) -> tuple[list[Fields], str | None]:
-        """A page, in the order in which they ended. The first has those that have not."""
+        """Return a page of spans in the order in which they ended, and the next page's `after`.
+
+        The first page also has the run's root spans and its unfinished spans.
+        """
         first, last = keys.range_below(keys.key_of_run(run))
         spans: list[Fields] = []
         if after is None:
@@ -186,7 +221,7 @@ class TraceRecords:
         return spans
 
     def is_alive(self, id: str) -> bool:
-        """Whether the system that made the id may still be running."""
+        """Whether the system that created this span id may still be running."""
         if self.opening.get("cluster"):
             return id.partition("-")[0] in self.nodes
         is_latest: bool = keys.generation_of(id) == self.opening["generation"]
@@ -195,7 +230,7 @@ class TraceRecords:
     async def _roots_before(
         self, before: str | None, failed: bool, ends_a_bucket: bool = False
     ) -> dict[str, list[Fields]]:
-        """The next few runs, the newest first, each with its first span of each attempt."""
+        """Return the next few runs, newest first, each with one root span for each attempt."""
         bound = LAST_KEY if before is None else keys.key_of_run(before)
         if failed:
             records = await self.read(kinds.TRACE_FAILED, "", bound, limit=11, backwards=True)
@@ -254,7 +289,7 @@ class TraceRecords:
         )
 
     async def _load_cluster(self) -> None:
-        """The picture is those of all the nodes together, or else of the last one."""
+        """Merge the snapshots of the current nodes. If there are none, use the latest snapshot."""
         for record in await self.reader.read(kinds.CLUSTER, [kinds.BEAT]):
             beat = kinds.parse(record)
             state = "unknown" if self.now - beat["time"] > beat["lease"] / 2 + 1 else "alive"
@@ -294,7 +329,7 @@ async def gather_recording(records: TraceRecords, run: str) -> Recording:
         try:
             runs[other] = runs.get(other) or await records.all_spans(other)
         except LookupError:
-            continue  # It has expired, which a replay will say.
+            continue  # The run has expired. A replay will report that the turn is missing.
         found = [span for span in runs[other] if id in (span["id"], span.get("turn"))]
         wanted |= {span["id"]: span for span in found}
         turns += [span for span in found if "after" in span]
@@ -304,6 +339,7 @@ async def gather_recording(records: TraceRecords, run: str) -> Recording:
 
 
 async def fill_in(records: TraceRecords, span: Fields, fields: tuple[str, ...] = _VALUES) -> None:
+    """Replace the summaries in these fields of the span with the full stored values."""
     for field in fields:
         value: Json = span.get(field)
         if is_lost(value) and "key" in value:
@@ -314,7 +350,7 @@ async def fill_in(records: TraceRecords, span: Fields, fields: tuple[str, ...] =
 
 def _process_is_gone(pid: int) -> bool:
     try:
-        if os.name == "posix":  # Elsewhere this would end the process.
+        if os.name == "posix":  # On Windows, `os.kill` would end the process.
             os.kill(pid, 0)
     except OSError as error:
         return isinstance(error, ProcessLookupError)

@@ -1,4 +1,7 @@
-"""The interceptor that records."""
+"""The interceptor that turns each turn, effect and event into a span.
+
+This code runs for every turn and every call, so it must stay fast.
+"""
 
 from __future__ import annotations
 
@@ -75,7 +78,7 @@ class Recorder(Interceptor):
         self.flusher = TraceFlusher(storage, self.masks, tracing.sinks)
         self._batches, self._open = self.flusher.batches, self.flusher.open
         self._failed: deque[int] = deque(maxlen=_FAILURES_REMEMBERED)
-        """The messages whose dead letters will need no span of their own."""
+        """The serials of messages with a failed turn. Their dead letters need no extra span."""
 
     def start(self) -> None:
         self.flusher.start()
@@ -90,14 +93,16 @@ class Recorder(Interceptor):
 
     def turn_began(self, turn_loop: TurnLoop, message: Message) -> None:
         history = history_of(turn_loop)
-        if history is not None and history.open_turn is not None:  # The store held it back.
+        if history is not None and history.open_turn is not None:
+            # The previous turn never ended: a store or data error has postponed its message.
             self._finish(history.open_turn, "suspended")
         if history is None or history.actor is not turn_loop.actor:
             history = turn_loop.interceptor_state = ActorHistory(turn_loop.actor)
         call = message.args, message.kwargs
         if not any(call):
             arguments = None
-        elif isinstance(message.reply, StoredMessage):  # A durable actor has encoded them already.
+        elif isinstance(message.reply, StoredMessage):
+            # A durable actor has already encoded the arguments.
             encoded = message.reply.record.arguments
             arguments = encode_exactly(encoded, lambda: encoded, self._largest)
         else:
@@ -115,7 +120,8 @@ class Recorder(Interceptor):
         history = history_of(turn_loop)
         if outcome != "returned":
             self._failed.append(message.serial)
-        if history is None or (opened := history.open_turn) is None:  # It failed without running.
+        if history is None or (opened := history.open_turn) is None:
+            # The message failed before its turn began.
             opened = OpenSpan(
                 self._turn_span(turn_loop.path, turn_loop.inbox.path, message), self._clock(), None
             )
@@ -182,7 +188,8 @@ class Recorder(Interceptor):
         turn, call = self._current_turn_and_call()
         if (opened := turn if "budget" in facts else call) is None:
             return
-        if "tokens" in facts and (earlier := opened.span.get("tokens")):  # Of a failed attempt.
+        # Keep the tokens that earlier, failed attempts have used.
+        if "tokens" in facts and (earlier := opened.span.get("tokens")):
             facts = {"tokens": [sum(pair) for pair in zip(earlier, facts["tokens"], strict=True)]}
         opened.span.update(facts)
         if "budget" in facts and (history := history_of(current_turn_loop())):
@@ -248,7 +255,8 @@ class Recorder(Interceptor):
         session = message.options.session
         if origin is not None:
             span["run"], session = origin.run, session or origin.session
-            # A turn of another system in this process is outside this one's actors.
+            # A turn of another system in this process counts as outside the actors, so it is not a
+            # parent.
             if origin.turn and (not origin.first_serial or origin.turn.startswith(runtime.id)):
                 span["parent"] = origin.turn
         if session is not None:
@@ -260,7 +268,11 @@ class Recorder(Interceptor):
         return span
 
     def _current_turn_and_call(self) -> tuple[OpenSpan | None, OpenSpan | None]:
-        """The caller's turn and call. A child inherits the context of the call that started it."""
+        """Return the spans of the caller's turn and call.
+
+        A child actor inherits the context of the call that started it. So the call in the context
+        counts only if it is still open and belongs to the caller's turn.
+        """
         turn_loop, call = current_turn_loop(), _current_call.get()
         is_ours = turn_loop is not None and turn_loop.runtime is self._runtime
         turn = history.open_turn if is_ours and (history := history_of(turn_loop)) else None
@@ -358,7 +370,7 @@ class Recorder(Interceptor):
         batches.add(span)
 
     def _mask_and_shorten(self, field: str, text: str) -> str:
-        """A traceback ends with what matters."""
+        # Keep the end of a traceback, because the end is the most useful part.
         if field == "traceback":
             return self.masks.text(field, text)[-_LONGEST_TRACEBACK:]
         return brief(self.masks.text(field, text), _LONGEST_ERROR)
@@ -380,7 +392,7 @@ def _summary_of_reply(call: OpenSpan, reply: Any, masks: Masks) -> str | None:
 
 
 def _wait_fields(effect: Effect, turn_loop: TurnLoop, masks: Masks) -> Fields:
-    """What another process needs in order to answer it."""
+    """Return the fields that another process needs in order to send the awaited signal."""
     id = encode_exactly(None, partial(CODEC.encode, effect.kwargs["id"], Any, "the id"), 1000)
     fields = {"durable": turn_loop.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
     if not isinstance(id, LostValue) and masks.json("id", id) == id:

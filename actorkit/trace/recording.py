@@ -1,4 +1,4 @@
-"""One run with all that a replay needs, as a value that can be kept in a file."""
+"""`Recording`: one run with everything that a replay needs, which can be saved to a file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _LARGEST_FILE = 500_000_000
 
 
 class Recording:
-    """A run, and the earlier turns that its actors' scratchpads came from."""
+    """A recorded run, with the earlier turns that are needed to rebuild its actors' scratchpads.
+
+    Get one from `Trace.recording` or `Recording.load`. The attribute `run` is the id of the run.
+    """
 
     def __init__(self, run: str, store: str, fields: list[Fields]) -> None:
         self.run = run
@@ -25,7 +28,7 @@ class Recording:
 
     @cached_property
     def spans(self) -> list[Span]:
-        """To step through: each after its cause, with its input and output whole."""
+        """The run's spans, with full inputs and outputs. Each span comes after its cause."""
         own = [span for span in self._by_id.values() if span["run"] == self.run]
         return [
             span_from(span | {"input": self._input_of(span)}, self._store)
@@ -33,11 +36,16 @@ class Recording:
         ]
 
     def save(self, file: str | os.PathLike[str]) -> None:
+        """Write the recording to `file` as JSON. An existing file is replaced."""
         Path(file).write_text(self._as_text(), "utf-8")
 
     @classmethod
     def load(cls, file: str | os.PathLike[str]) -> Recording:
-        """From what `save` wrote, or `actorkit export --format recording`."""
+        """Read a file that was written by `save` or by `actorkit export --format recording`.
+
+        Raises:
+            ValueError: The file is too large, is not a recording, or is from a newer actorkit.
+        """
         if Path(file).stat().st_size > _LARGEST_FILE:
             raise ValueError(f"{file} is larger than {_LARGEST_FILE:,} bytes")
         try:
@@ -56,7 +64,7 @@ class Recording:
         return json.dumps(data | {"spans": list(self._by_id.values())}, indent=1) + "\n"
 
     def _input_of(self, span: Fields) -> Json:
-        """A request to a model is stored as what it adds to another."""
+        """Return the span's input. A model request is rebuilt from the requests that it extends."""
         chain = [span]
         while "extends" in chain[-1] and chain[-1]["id"] not in self._requests:
             base = self._by_id.get(chain[-1]["extends"][1])

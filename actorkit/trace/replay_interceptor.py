@@ -1,4 +1,7 @@
-"""The interceptor of a replay. It answers each effect from the recording, and performs none."""
+"""The interceptor of a replay. It answers each effect from the recording and performs none.
+
+It also compares what the current code does with the recording, and notes the first difference.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +54,12 @@ _CHARACTERS_SHOWN = 200
 
 
 class ReplayOrder:
+    """Holds a replayed turn to the recorded order of its calls.
+
+    Calls of the turn's own task must begin in the recorded order. Calls of concurrent branches,
+    whose spans have the field `beside`, get their results in the recorded order.
+    """
+
     def __init__(self, calls: list[Fields]) -> None:
         ended = (it for it in calls if "beside" in it and it["outcome"] in ("returned", "raised"))
         ids = [it["id"] for it in sorted(ended, key=lambda it: it["start"] + it["duration"])]
@@ -60,7 +69,7 @@ class ReplayOrder:
         self._latest: Fields | None = None
 
     def overtaker_of(self, call: Fields) -> Fields | None:
-        """Of the calls in the turn's own task: one that came after it, and today came before."""
+        """Return a call that was recorded after `call`, but has been replayed before it."""
         if "beside" in call:
             return None
         if self._latest is not None and beginning(self._latest) > beginning(call):
@@ -69,7 +78,7 @@ class ReplayOrder:
         return None
 
     async def wait_for_earlier_calls(self, call: Fields) -> None:
-        """Branches hear their results in the recorded order, as long as any of them moves."""
+        """Wait for the call that ended before this call, unless no branch makes progress."""
         if (before := self._previous_call.get(call["id"])) is not None:
             count = None
             while count != self._count and not self._answered[before].is_set():
@@ -82,7 +91,7 @@ class ReplayOrder:
 
 
 class ReplayedTurn:
-    """One recorded turn, and what becomes of it today."""
+    """A recorded turn, and the state and outcome of its replay."""
 
     def __init__(self, turn: Fields, calls: list[Fields]) -> None:
         self.turn = turn
@@ -110,7 +119,7 @@ class ReplayedTurn:
 
     def report_difference(self, span: Fields, text: str) -> None:
         turn = self.turn
-        # A turn's outcome comes after all that it has called.
+        # A difference in the outcome is dated at the end of the turn, after all of its calls.
         time = span["start"] + ((span.get("duration") or 0) if span is turn and self.outcome else 0)
         title = f"{turn['path']}.{turn['name']} (run {turn['run']})"
         self.difference = self.difference or (time, span, f"{title} {text}")
@@ -152,7 +161,8 @@ class ReplayInterceptor(Interceptor):
             or not is_asked_for
             or turn_loop.path != replayed.turn["path"]
         ):
-            return turn_loop.interrupt()  # A lifespan sent it, so it was another run.
+            # A lifespan sent this message, so it belongs to another run.
+            return turn_loop.interrupt()
         replayed.turn_loop, replayed.message = turn_loop, message
         turn_loop.actor.scratchpad = snapshot(replayed.scratchpad)
         turn_loop.checkpoints.amend(replayed.scratchpad)
@@ -255,7 +265,8 @@ class ReplayInterceptor(Interceptor):
             declared = [each.raises for each in (handler, message and message.handler) if each]
             raise decode_error(self.codec, call["raised"], sum(declared, ()))
         if call["outcome"] != "returned":
-            # Whatever cancelled it may do so again: a race's winner, or the user's own deadline.
+            # The call was cancelled in the recording. Wait, because the same cause may cancel it
+            # again: the winner of a race, or the user's own deadline.
             seconds = (call.get("duration") or 0) + GRACE_SECONDS
             is_bounded = anyio.current_effective_deadline() <= anyio.current_time() + seconds
             was_interrupted = self._current.was_interrupted
@@ -281,7 +292,7 @@ class ReplayInterceptor(Interceptor):
         await _sleep_forever()
 
     def _mismatch(self, recorded: Json, current: Json | LostValue) -> str | None:
-        """What was too large to keep is taken on trust."""
+        """Describe the first difference. A value that was too large to keep is not compared."""
         if is_lost(recorded) or isinstance(current, LostValue):
             return None
         change = next(changes(recorded, current, matches), None)
@@ -320,7 +331,6 @@ async def _sleep_forever() -> NoReturn:
 
 
 def _title(span: Fields, ignore_generated_names: bool = False) -> str:
-    """Loosely, a name that was generated is like any other."""
     if (to := span.get("to")) is not None:
         return f"{span['kind']} {group_of(to) if ignore_generated_names else to}.{span['name']}"
     return f"{'wait for' if span['kind'] == 'wait' else 'call of'} {span['name']}"

@@ -1,4 +1,4 @@
-"""Running recorded turns again, each alone, against today's code."""
+"""`replay`: runs recorded turns again, one at a time, against the current code."""
 
 from __future__ import annotations
 
@@ -39,7 +39,12 @@ from .values import is_lost
 
 @attrs.frozen
 class Difference:
-    """Where today's code first leaves the record. `span` is the recorded turn or call."""
+    """The first place where the current code differs from the recording.
+
+    Attributes:
+        span: The recorded turn or call.
+        text: A description of the difference.
+    """
 
     span: Span
     text: str
@@ -50,37 +55,56 @@ class Difference:
 
 @attrs.frozen
 class Replay:
-    """`turns` counts those of the run that ran again, and `skipped` names the other actors."""
+    """The outcome of `replay`.
+
+    Attributes:
+        difference: The first difference from the recording, or None if there is none.
+        turns: The number of the run's turns that were replayed.
+        skipped: The paths of the run's actors for which no factory was given.
+    """
 
     difference: Difference | None
     turns: int
     skipped: tuple[str, ...]
-    _replayed_turns: tuple[ReplayedTurn, ...] = attrs.field(repr=False)
+    _replayed: tuple[ReplayedTurn, ...] = attrs.field(repr=False)
 
     def result(self) -> Any:
-        """Today's reply of the first turn that was replayed. It raises what that turn raises, any
-        turn's crash, or an `AssertionError` if the record did not reach to a turn's end.
+        """Return what the first replayed turn returns with the current code.
+
+        Raises:
+            Exception: The error that the first turn raised, or the error that crashed any turn.
+            AssertionError: A turn could not be replayed to its end.
         """
-        for replayed in self._replayed_turns:
+        for replayed in self._replayed:
             if replayed.outcome == "crashed" or (
-                replayed.outcome == "raised" and replayed is self._replayed_turns[0]
+                replayed.outcome == "raised" and replayed is self._replayed[0]
             ):
                 raise replayed.value
-        if not self._replayed_turns or any(
-            replayed.is_stopped for replayed in self._replayed_turns
-        ):
+        if not self._replayed or any(replayed.is_stopped for replayed in self._replayed):
             reason = self.difference or "the recorded turn was cut off"
             raise AssertionError(f"the replay did not reach its end: {reason}")
-        return self._replayed_turns[0].value
+        return self._replayed[0].value
 
 
 async def replay(
     recording: Recording, actors: Mapping[str, Factory], *, redact: Redact | None = None
 ) -> Replay:
-    """Run the turns of these actors again. Tools, models, sends and signals come from the record.
+    """Run the recorded turns of some actors again, and compare them with the recording.
 
-    `actors` maps paths to factories, and `*` stands for any one name. Pass the trace's `redact`, if
-    today's values must go through it to equal the recorded ones.
+    The results of tools, models, sends and signals come from the recording. No real call is made.
+
+    Args:
+        recording: The run to replay.
+        actors: Maps paths to factories. In a path, `*` matches any one name. Other actors are
+            skipped.
+        redact: The trace's `redact` function. Pass it if values must be redacted before they equal
+            the recorded values.
+
+    Returns:
+        A `Replay` with the first difference and the result.
+
+    Raises:
+        ValueError: None of the `actors` took a turn in the run.
     """
     if not (isinstance(recording, Recording) and isinstance(actors, Mapping)):
         raise TypeError('write replay(await trace.recording(run), {"orders/*": Order})')
@@ -130,7 +154,7 @@ def _factory_for(path: str, actors: Mapping[str, Factory]) -> Factory | None:
 async def _replay_actor(
     recording: Recording, turns: list[Fields], factory: Factory, redact: Redact | None
 ) -> list[ReplayedTurn]:
-    """In a system of its own, with no store and no other actor."""
+    """Replay one actor's turns in a new system that has no store and no other actor."""
     runtime = Runtime(Policy("one_for_one", RestartBudget(), None, "stop", 5, 30), (), noted)
     runtime.set_interceptor(interceptor := ReplayInterceptor(runtime, recording, redact))
     token, replayed_turns = current_runtime.set(runtime), []
@@ -184,17 +208,15 @@ async def _run_again(
     args, kwargs = decode_arguments(codec, "the message", handler.function, given)
     replayed.scratchpad = _scratchpad_for(turn, cell.turn_loop, interceptor, scratchpads)
     ref: Ref[Any] = Ref(inbox.runtime, cell.path).options(session=turn.get("session"))
-    # A turn that was cut off might never end by itself.
-    with anyio.move_on_after(
-        (turn.get("duration") or 0) + GRACE_SECONDS if replayed.was_interrupted else None
-    ):
-        with suppress(Exception):  # The replayer has heard how it ended.
-            if handler.kind == "stream":
-                async with ref.stream(handler.function, *args, **kwargs) as chunks:
-                    async for _ in chunks:
-                        pass
-            else:
-                await ref.ask(handler.function, *args, **kwargs)
+    # A turn that was interrupted in the recording might never end by itself.
+    timeout = (turn.get("duration") or 0) + GRACE_SECONDS if replayed.was_interrupted else None
+    with anyio.move_on_after(timeout), suppress(Exception):  # The interceptor has the error.
+        if handler.kind == "stream":
+            async with ref.stream(handler.function, *args, **kwargs) as chunks:
+                async for _ in chunks:
+                    pass
+        else:
+            await ref.ask(handler.function, *args, **kwargs)
     if replayed.outcome is None:
         replayed.stop()
         await ref.interrupt()

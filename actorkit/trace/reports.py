@@ -1,4 +1,4 @@
-"""What the command line and the dashboard show, as JSON."""
+"""Builds the JSON reports that the command line and the dashboard show."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ async def tree(records: TraceRecords, after: str | None = None) -> Report:
 
 
 def with_tree_layout(snapshot: Report) -> Report:
-    """With each node after its parent, and with its depth."""
+    """Sort each node after its parent, and add its `depth` and its `name` below that parent."""
     nodes = sorted(
         snapshot["nodes"], key=lambda node: list(map(_natural_sort_key, node["path"].split("/")))
     )
@@ -68,7 +68,10 @@ def with_tree_layout(snapshot: Report) -> Report:
 async def waiting(
     records: TraceRecords, path: str | None, after: str | None
 ) -> tuple[list[Report], str | None]:
-    """The signals that are waited for, also by actors that sleep, or whose program has ended."""
+    """Return a page of the waits for signals, and the next page's `after`.
+
+    This includes the waits of actors that are asleep, or whose program has ended.
+    """
     start = "" if path is None else json.dumps([path])[:-1] + ","
     found: list[Report] = []
     async for page in Pages(records.reader, kinds.TRACE, kinds.TRACE_WAITING, list, after or start):
@@ -114,7 +117,7 @@ async def timeline(records: TraceRecords, run: str, after: str | None) -> Report
 
 
 async def span_details(records: TraceRecords, run: str, after: str | None, id: str) -> Report:
-    """With its values whole. Of a request to a model, only what it added."""
+    """Return one span with its full values. A model request has only the part that it added."""
     spans, _ = await records.spans(run, after)
     if (span := next((each for each in spans if each["id"] == id), None)) is None:
         raise NotFound(f"this page of the run {run} has no span {id!r:.100}")
@@ -133,7 +136,7 @@ async def statistics(records: TraceRecords, days: int | None = None) -> Report:
 
 
 async def checkpoints(records: TraceRecords, path: str, pair: tuple[int, int] | None) -> Report:
-    """With the changes between a pair of them, by default the last two."""
+    """Return an actor's checkpoints, and the changes between `pair` or else the last two."""
     found = {each["id"]: each for each in await checkpoints_of(records.reader, path)}
     was, now = pair or [*found][-2:][:1] + [*found][-1:]
     states = (
@@ -161,7 +164,7 @@ async def checkpoints(records: TraceRecords, path: str, pair: tuple[int, int] | 
 
 
 async def dead_letters(records: TraceRecords, limit: int, before: str | None) -> Report:
-    """The newest first. Only a durable actor's can be sent again from outside."""
+    """Return dead letters, newest first. Another process can retry only the `durable` letters."""
     found = await records.reader.read(
         "", [kinds.LETTER], "", before or LAST_KEY, limit=limit + 2, backwards=True
     )
@@ -176,7 +179,7 @@ async def dead_letters(records: TraceRecords, limit: int, before: str | None) ->
 async def receipts(
     records: TraceRecords, job: str | None, limit: int, before: str | None
 ) -> Report:
-    """Of one job, the newest first; or else the latest of each."""
+    """Return the receipts of `job`, newest first, or else the latest receipt of each job."""
     listed = await records.reader.read(
         "", [kinds.LISTED_JOB], job or before or "", job or LAST_KEY, limit=limit + 1
     )

@@ -1,4 +1,4 @@
-"""The picture of a system: its tree, who waits for whom, and who holds what."""
+"""Snapshots of a running system: its supervision tree, waits, semaphores and recent deadlocks."""
 
 from __future__ import annotations
 
@@ -36,21 +36,21 @@ _MAX_ENDED = 300
 _MAX_WAITS = 500
 _MAX_LISTED = 20
 _SLOW_TURN_SECONDS = 0.2
-"""For a turn that has run this long, it is worth finding the line at which it stands."""
+"""The snapshot shows a turn's current source line only if the turn has run for this long."""
 
 
 class SnapshotBuilder:
     def __init__(self, runtime: Runtime, masks: Masks) -> None:
         self._runtime, self._masks = runtime, masks
         self.families: set[str] = set()
-        # Apart, so that members who fall asleep do not push out those that failed.
+        # These are separate, so that sleeping family members do not push out the nodes that failed.
         self._stopped: dict[str, Row] = {}
         self._failed: dict[str, Row] = {}
         self._deadlocks: deque[Row] = deque(maxlen=_MAX_LISTED)
         self._omitted = 0
 
     def restore(self, earlier: Row) -> None:
-        """What the last system left is still shown, until its path is used again."""
+        """Keep showing the nodes of the previous system, until their paths are used again."""
         self._deadlocks.extend(earlier["deadlocks"])
         for row in earlier["nodes"]:
             kept = {
@@ -67,7 +67,8 @@ class SnapshotBuilder:
             self.families.add(path)
         earlier = self._failed.get(path, {})
         if what in ("start", "restart"):
-            earlier["state"] = "stopped"  # It has recovered, whenever it ends.
+            # The node has recovered, so it must not be shown as failed when it stops.
+            earlier["state"] = "stopped"
             return
         is_member = node.parent is not None and node.parent.path in self.families
         has_failed = what != "stop" or earlier.get("state") == "failed"
@@ -126,7 +127,7 @@ class SnapshotBuilder:
             del rows[next(iter(rows))]
 
     def _descendants(self, node: Node) -> Iterator[Node]:
-        """Of a crowd, only the first and those that are at work."""
+        """Yield the nodes below `node`, but only a limited number of each node's idle children."""
         branch = node.children if isinstance(node, ActorCell) else node
         children = list(branch.children.values()) if isinstance(branch, SupervisorNode) else []
         rest = children[_MAX_IDLE_CHILDREN:]
@@ -188,7 +189,7 @@ def snapshot_without(stored: Row, subject: Subject) -> Row:
 
 
 def _rows_without(rows: Iterable[Row], subject: Subject) -> list[Row]:
-    """Another actor keeps its row, but not an error that names the subject."""
+    """Drop the subject's rows. In other actors' rows, drop any error that names the subject."""
     return [
         {name: it for name, it in row.items() if name != "error" or not subject.is_named_in(it)}
         for row in rows
@@ -223,7 +224,7 @@ def _semaphore_row(semaphore: Semaphore[object]) -> Row:
 
 
 def _line_of(wait_node: WaitNode) -> str | None:
-    """The innermost line of the user's code at which its task is suspended."""
+    """Return the innermost line of the user's code at which the node's task is suspended."""
     task: Any = wait_node.task
     line = None
     for frame in awaiting_frames(getattr(task, "coro", None) or (task and task.get_coro())):
@@ -233,7 +234,10 @@ def _line_of(wait_node: WaitNode) -> str | None:
 
 
 def merge_snapshots(snapshots: dict[str, Row]) -> Row | None:
-    """By the names of their nodes. Of an actor that has moved, the row of the node that runs it."""
+    """Merge the snapshots of a cluster, which are keyed by the names of its nodes.
+
+    If an actor has moved, its row comes from the node that now runs it.
+    """
     if not snapshots:
         return None
     rows: dict[str, Row] = {}

@@ -1,4 +1,4 @@
-"""What a trace is made of."""
+"""The span and the run, and the order in which a run's spans are shown."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import attrs
 from .values import untagged
 
 Fields = dict[str, Any]
-"""A span as it is stored. Those that have no value are left out."""
+"""A span as it is stored. Fields that have no value are left out."""
 
 CALLS = ("tool", "model")
 SENDS = ("tell", "ask", "stream", "signal")
@@ -20,15 +20,15 @@ _FAILURES_OF_A_RUN = ("dead_letter", "deadlock")
 
 @attrs.frozen(kw_only=True)
 class Span:
-    """A turn, a call, a send, a wait for a signal, a failed attempt, or any other `Event`.
+    """One turn, call, send, wait for a signal, failed attempt, or other `Event`.
 
-    Its `parent` is the span that caused it. `input` and `output` are JSON; outside a `Recording`,
-    a long one is its summary.
+    `parent` is the id of the span that caused this span. `input` and `output` are JSON. A long
+    input or output is replaced by a summary, except in a `Recording`.
     """
 
     id: str
     store: str
-    """The id of the store, within which the other ids are unique."""
+    """The id of the store. The other ids are unique only within that store."""
     run: str | None = None
     parent: str | None = None
     kind: str
@@ -52,10 +52,13 @@ class Span:
 
 @attrs.frozen(kw_only=True)
 class Run:
-    """A message from outside the actors, or a tool call outside any turn, with all that it caused.
+    """A message from outside the actors, with everything that it caused.
 
-    `outcome` and `duration` are those of its first span. It has `failed` if that did, or if it led
-    to a crash, a dead letter or a deadlock. `errors` also counts those that were dealt with.
+    A tool call outside any turn is also a run.
+
+    `outcome` and `duration` come from the run's first span. `failed` is True if the first span
+    failed, or if the run led to a crash, a dead letter or a deadlock. `errors` also counts the
+    errors that were handled.
     """
 
     id: str
@@ -95,10 +98,10 @@ def fails_its_run(span: Fields) -> bool:
 
 
 def in_order(spans: list[Fields], *, with_sends: bool = True) -> list[tuple[Fields, int]]:
-    """Each after its cause, with its depth.
+    """Order the spans as a tree, each after its cause, and return each span with its depth.
 
-    A turn stands below the send that it answers; without sends, in place of that. A send that no
-    turn has answered always stays.
+    A turn comes below the send that it handles. If `with_sends` is False, the turn replaces that
+    send. A send that no turn has handled is always kept.
     """
     spans = sorted(spans, key=beginning)
     known = {span["id"] for span in spans}
@@ -113,7 +116,7 @@ def in_order(spans: list[Fields], *, with_sends: bool = True) -> list[tuple[Fiel
         address = span.get("to", span["path"]), span.get("name", "").lstrip("$")
         if span["kind"] == "turn" and (own := sends.get((parent, *address))):
             send = own.popleft()
-            # A send that failed otherwise than its turn says something of its own.
+            # Keep a send that failed although its turn did not: only the send has the error.
             if with_sends or ("error" in send and "error" not in span):
                 parent = send["id"]
             else:

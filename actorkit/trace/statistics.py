@@ -1,4 +1,8 @@
-"""Sums for each day, kept as the spans go by: reading them costs the same for any number."""
+"""Daily statistics of times, errors and tokens.
+
+They are updated as spans are written, so the cost of reading them does not depend on the number of
+spans.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from ..durable import Subject
 from .spans import CALLS, Fields
 
 _BINS_PER_LOG_UNIT = 25
-"""So a percentile is right to within 2%."""
+"""Durations are counted in logarithmic bins. This many make a percentile accurate to within 2%."""
 _SHORTEST = 1e-6
 _MAX_NAMES = 500
 _COUNTED = ("turn", *CALLS, "attempt")
@@ -41,14 +45,14 @@ class CallStatistics:
         return None
 
 
+@attrs.define
 class Statistics:
-    def __init__(self) -> None:
-        self.entries: dict[tuple[str, str], CallStatistics] = {}
-        """By "actor", "tool" or "model", and the name."""
-        self.flows = Counter[tuple[str, ...]]()
-        """By actor and tool."""
-        self.failures = Counter[tuple[str, ...]]()
-        """By kind, type of error, and place."""
+    entries: dict[tuple[str, str], CallStatistics] = attrs.Factory(dict)
+    """The key is a kind ("actor", "tool" or "model") and a name."""
+    flows: Counter[tuple[str, ...]] = attrs.Factory(Counter)
+    """The number of calls, by actor and tool."""
+    failures: Counter[tuple[str, ...]] = attrs.Factory(Counter)
+    """The number of failures, by kind of failure, type of error, and actor or tool."""
 
     def count(self, spans: Iterable[Fields], families: Collection[str]) -> None:
         for span in spans:
@@ -105,7 +109,7 @@ class Statistics:
                 _increment(counter, tuple(key), count)
 
     def report(self) -> dict[str, list[dict[str, Json]]]:
-        """The busiest first."""
+        """Return the statistics as rows, with the highest count first."""
         rows = [_row(*key, entry) for key, entry in self.entries.items()]
         rows.sort(key=lambda row: -row["count"])
         return {
@@ -124,7 +128,10 @@ class Statistics:
 
 @lru_cache(maxsize=1024)
 def group_of(path: str, is_in_a_family: bool = False) -> str:
-    """Members of one family count as one, as do children whose names were generated."""
+    """Return the name under which an actor is counted.
+
+    The members of a family share one name. So do children whose names were generated.
+    """
     if is_in_a_family:
         path = re.sub(r"/[^/]+", "/*", path, count=1)
     return _GENERATED.sub("~*", path) if not re.fullmatch(r"(<\w*>)?", path) else _OUTSIDE

@@ -1,4 +1,4 @@
-"""A stream that a turn reads: overheard for the record, or read back from it."""
+"""Streams that a turn reads: a wrapper that records the chunks, and a stream that replays them."""
 
 from __future__ import annotations
 
@@ -47,14 +47,15 @@ class RecordingStream(Generic[T]):
             raise
         if not (isinstance(chunk, TransientChunk) or self._is_full):
             self.chunks.append(isolate(chunk))
-            # Measured ever more seldom. Once they are too large, only a summary will be stored.
+            # Measuring is expensive, so do it less often as the list grows. Once the chunks are too
+            # large, only a summary will be stored.
             if len(self.chunks) % (1 << max(len(self.chunks).bit_length() - 3, 0)) == 0:
                 self._is_full = is_larger(self.chunks, self._largest)
         return chunk
 
 
 class _ChunkIterator(Generic[T]):
-    """The wait graph knows a stream's reader for as long as its own iterator lives."""
+    """Holds the live iterator. The wait graph tracks a reader only while its iterator exists."""
 
     def __init__(self, stream: RecordingStream[T], iterator: AsyncIterator[T]) -> None:
         self._stream, self._iterator = stream, iterator

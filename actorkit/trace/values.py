@@ -1,4 +1,8 @@
-"""Values as a trace keeps them: exactly, where a replay must get them back, or else to be shown."""
+"""Converts values to JSON for the trace.
+
+A value that a replay must get back is encoded exactly, by its declared type. Other values are
+encoded only for display and comparison.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,15 @@ from ..core import Effect, Ref, codec_for
 from ..values import Log, Table, field_names, is_record
 
 SUMMARY = "$summary"
-"""Marks what stands for a value. It has the `key` of the whole, or says why that was `lost`."""
+"""Marks a dict that replaces a value. The dict has the full value's `key`, or why it was `lost`."""
 LONGEST_INLINE = 300
 
-# It has no system, so it refuses no secret: those are masked afterwards.
+# This codec belongs to no system, so it does not reject secrets. They are masked afterwards.
 CODEC = codec_for(None)
 
 _PREVIEW_ITEMS = 20
 _PREVIEW_LEVELS = 3
-# Texts are masked before they are cut, and a secret must not be cut before it is masked.
+# A preview keeps more text than is shown, so that no secret is cut in two before it is masked.
 _PREVIEW_TEXT = LONGEST_INLINE + 10_000
 
 
@@ -66,7 +70,7 @@ def preview(value: object) -> Json:
 
 
 def arguments_of(effect: Effect) -> dict[str, object]:
-    """By their names, where those can be told."""
+    """Return the effect's arguments by parameter name, if its signature gives the names."""
     function, args, kwargs = effect.function, effect.args, effect.kwargs
     if function is None:
         return kwargs
@@ -79,7 +83,7 @@ def arguments_of(effect: Effect) -> dict[str, object]:
 
 
 def _to_plain_json(value: Any, limit: int | None, levels: int) -> Json:
-    """Never by `repr`, which may show a client's key, or differ between runs."""
+    # Never use `repr`: it may show a client's key, or differ between runs.
     kind: type = type(value)
     if kind is str:
         return value if limit is None else value[:_PREVIEW_TEXT]
@@ -88,7 +92,8 @@ def _to_plain_json(value: Any, limit: int | None, levels: int) -> Json:
     if kind is float:
         return value if math.isfinite(value) else str(value)
     if isinstance(value, bytes | bytearray):
-        return f"<{len(value):,} bytes, {crc32(value) & 0xFFFF:04x}>"  # Too short to betray them.
+        # The checksum is too short to reveal the bytes.
+        return f"<{len(value):,} bytes, {crc32(value) & 0xFFFF:04x}>"
     if isinstance(value, Enum):
         return _to_plain_json(value.value, limit, levels)
     if isinstance(value, PurePath | Ref):
@@ -116,11 +121,12 @@ def _to_plain_json(value: Any, limit: int | None, levels: int) -> Json:
 
 def _escaped_key(key: object) -> str:
     text = key if isinstance(key, str) else str(preview(key))
-    return f" {text}" if text.startswith("$") else text  # Those that begin so are ours.
+    # Keys that begin with "$" are reserved for the trace and the codec.
+    return f" {text}" if text.startswith("$") else text
 
 
 def untagged(data: Json) -> Json:
-    """Stored JSON, as people read it."""
+    """Remove type tags and summary markers from stored JSON, so that people can read it."""
     if isinstance(data, list):
         return [untagged(item) for item in data]
     if not isinstance(data, dict):
@@ -138,7 +144,7 @@ def brief(data: Json, limit: int = LONGEST_INLINE) -> str:
 
 
 def unescaped(data: Json) -> Json:
-    """A schema has keys such as `$ref`, which the trace sets apart from its own."""
+    """Undo `_escaped_key`, which has changed keys such as `$ref` in a tool's schema."""
     if isinstance(data, dict):
         return {key.replace(" $", "$", 1): unescaped(item) for key, item in data.items()}
     return [unescaped(item) for item in data] if isinstance(data, list) else data

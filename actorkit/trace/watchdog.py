@@ -1,4 +1,7 @@
-"""Naming the code that blocks the event loop, which cannot write the trace meanwhile."""
+"""A thread that finds and logs the code that blocks the event loop.
+
+The trace cannot report this by itself, because nothing is written while the loop is blocked.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ class Watchdog:
         self._thread.join()
 
     def beat(self) -> str | None:
-        """Where the loop was blocked since the last beat, if it was."""
+        """Note that the loop runs. If it was blocked since the last call, return the stack."""
         stack, self._stack, self._missed = self._stack, None, 0
         return stack
 

@@ -46,7 +46,7 @@ def test_it_reaches_every_interleaving_of_plain_anyio_code():
 
 
 def test_the_canary_for_trios_private_names():
-    """The other tests here fail too if one goes, but this one says why."""
+    """If trio removes one of these names, the other tests fail too, but this test says why."""
 
     async def main():
         from trio._core._run import GLOBAL_RUN_CONTEXT

@@ -50,7 +50,7 @@ anyio.run(main)
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    """Its classes are in another process, so nothing here can have used them."""
+    """The demo runs in another process, so the commands cannot depend on its classes."""
     file = tmp_path_factory.mktemp("demo") / "demo.db"
     words = [sys.executable, "-m", "actorkit", "demo", "--store", file, "--seconds", "1.1"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)

@@ -1,4 +1,4 @@
-"""The dashboard's door and its answers. Its pages are in tests/servers."""
+"""The dashboard's access control and its JSON API. Its pages are tested in tests/servers."""
 
 import httpx
 import pytest
@@ -15,7 +15,7 @@ TOKEN = "a token of some length"
 
 
 def client(app, address="127.0.0.1", host="localhost"):
-    """It calls the app in this process, and opens no socket."""
+    """The client calls the app in this process, and opens no socket."""
     transport = httpx.ASGITransport(app, client=(address, 1))
     return httpx.AsyncClient(
         transport=transport, base_url=f"http://{host}".replace("localhost", "127.0.0.1")

@@ -1,4 +1,4 @@
-"""Running a record again, and forking."""
+"""Replaying a recording, and forking an actor."""
 
 from contextlib import asynccontextmanager
 from functools import partial
