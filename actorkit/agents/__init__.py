@@ -3,12 +3,13 @@
 from .agent import Agent
 from .approvals import Approval
 from .budget import Budget
-from .checks.evaluating import CaseResult, Evaluation, evaluate
-from .checks.exploring import Candidate, beam_search, best_of
-from .checks.judging import Grade, Judgement, judge
-from .checks.verifying import Claim, Verification, verify
+from .checks.evaluation import CaseResult, Evaluation, evaluate
+from .checks.judgement import Grade, Judgement, judge
+from .checks.search import Candidate, beam_search, best_of
+from .checks.verification import Claim, Verification, verify
 from .errors import ContextOverflow, ModelError, NoAnswer
 from .loop.context import ContextPolicy
+from .loop.conversation import Notes
 from .messages import Delta, Message, Reply, Request, ToolCall, ToolSpec, Usage
 from .models.anthropic import AnthropicModel
 from .models.model import Model
@@ -19,7 +20,7 @@ from .teams.chain import chain
 from .teams.team import Handoff, Team
 from .teams.worker import Worker
 from .tooling.mcp import MCPServer, start_mcp_server
-from .tooling.notes import Notebook, Notes
+from .tooling.notebook import Notebook
 from .tooling.offer import Offer
 from .tooling.workspace import Workspace
 
@@ -69,10 +70,9 @@ __all__ = [
 
 # For the other folders of actorkit. These names are not public.
 from .errors import ToolError as ToolError
-from .loop.aid import Aid as Aid
 from .loop.calls import Call as Call
 from .loop.context import Context as Context
 from .loop.run import AgentRun as AgentRun
 from .messages import shortened as shortened, start_of as start_of
-from .tooling.actions import Action as Action, Toolset as Toolset, built_in as built_in
-from .tooling.shapes import parse_object as parse_object, rendered as rendered
+from .tooling.actions import Action as Action, Aid as Aid, Toolset as Toolset, built_in as built_in
+from .tooling.schemas import parse_object as parse_object, rendered as rendered

@@ -9,35 +9,32 @@ from ..codec import resolved, substitute
 from ..core import handler, query
 from .approvals import Approval
 from .budget import Budget
-from .current import current_session, own_turn_loop, report
+from .current import current_session, emit_event, own_turn_loop
 from .errors import BadRequest, ModelError
 from .loop import history, recovery
-from .loop.aid import Aid
 from .loop.context import Context, ContextPolicy
-from .loop.conversation import Conversation
+from .loop.conversation import Conversation, Notes
 from .loop.run import AgentRun
 from .messages import Delta, Message
 from .models.model import Model
-from .participant import Participant, check_task, take_options
+from .participant import Participant, check_task, run_with_subscribers, set_options
 from .result import Result
-from .subscribers import in_public
-from .tooling.actions import Toolset
-from .tooling.notes import Notes
-from .tooling.toolbox import Toolbox, edition_of
+from .tooling.actions import Aid, Toolset
+from .tooling.toolbox import Toolbox, tools_version
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
-    Output = TypeVar("Output", default=str)
+    Output = TypeVar("Output", default=str, covariant=True)
 else:
     from typing import TypeVar
 
-    Output = TypeVar("Output")
+    Output = TypeVar("Output", covariant=True)
 
 Tools = Sequence[Callable[..., Any] | Toolset]
 
 # A run is bounded by its budget. However it ends, what it has done and said stays known.
-_runs = handler(
+_run_handler = handler(
     timeout=None, raises=(ModelError, BadRequest), interrupted="commit", raised="commit"
 )
 
@@ -73,8 +70,17 @@ class Agent(Participant[Conversation], Generic[Output]):
         summariser: Model | None = None,
         memory: Sequence[Aid] | None = None,
     ) -> None:
-        take_options(self, model=model, instructions=instructions, tools=tools, examples=examples)
-        take_options(self, budget=budget, context=context, summariser=summariser, memory=memory)
+        set_options(
+            self,
+            model=model,
+            instructions=instructions,
+            tools=tools,
+            examples=examples,
+            budget=budget,
+            context=context,
+            summariser=summariser,
+            memory=memory,
+        )
 
     def __init_subclass__(cls, **options: Any) -> None:
         for base in vars(cls).get("__orig_bases__", ()):
@@ -88,7 +94,7 @@ class Agent(Participant[Conversation], Generic[Output]):
         checked_setup(self)  # So that `spawn` raises what is wrong, and not the first run.
         yield
 
-    @_runs
+    @_run_handler
     async def run(self, prompt: str, *, budget: Budget | None = None) -> Result[Output]:
         """Work on the prompt until there is an answer, or the budget is spent.
 
@@ -99,14 +105,14 @@ class Agent(Participant[Conversation], Generic[Output]):
             self.scratchpad = Conversation()
         if (session := current_session()) != self.scratchpad.session:
             self.scratchpad = Conversation(session=session)
-        return await AgentRun(self, *checked_setup(self), budget).to_its_end(prompt)
+        return await AgentRun(self, *checked_setup(self), budget).execute(prompt)
 
-    @_runs
+    @_run_handler
     async def run_stream(
         self, prompt: str, *, budget: Budget | None = None
     ) -> AsyncIterator[Delta | Message | Approval | Result[Output]]:
         """`run`, with the text as it comes, each finished message, and last the result."""
-        yield await in_public(self, partial(self.run, prompt, budget=budget))
+        yield await run_with_subscribers(self, partial(self.run, prompt, budget=budget))
 
     def allowed_tools(self) -> Collection[str] | None:
         """Override this to name the tools that may be called in the next step. None allows all."""
@@ -118,10 +124,10 @@ class Agent(Participant[Conversation], Generic[Output]):
         if not isinstance(reason, str):
             raise BadRequest(f"the reason is text, not {reason!r:.100}")
         context = Context(self.scratchpad, history.recorder(own_turn_loop(self)))
-        if has_moved := recovery.rewind(context, reason):
+        if has_rewound := recovery.rewind(context, reason):
             context.save()
-            report(self, "recovery", "returned")
-        return has_moved
+            emit_event(self, "recovery", "returned")
+        return has_rewound
 
     @handler
     async def reset(self) -> None:
@@ -148,23 +154,23 @@ class Agent(Participant[Conversation], Generic[Output]):
         return await history.read(turn_loop, limit, skip)
 
 
-def checked_setup(agent: Agent[Any]) -> tuple[Model, Toolbox]:
-    title = type(agent).__name__
+def checked_setup(agent: Agent[object]) -> tuple[Model, Toolbox]:
+    class_name = type(agent).__name__
     if not isinstance(agent.model, Model):
-        advice = f"write partial({title}, model=OpenAIModel(...))"
-        raise TypeError(f"{title} needs a model, and has {agent.model!r}: {advice}")
+        advice = f"write partial({class_name}, model=OpenAIModel(...))"
+        raise TypeError(f"{class_name} needs a model, and has {agent.model!r}: {advice}")
     agent.model._hide_secrets()
     kinds = {"instructions": str, "budget": Budget, "context": ContextPolicy}
     for name, kind in (kinds | ({"summariser": Model} if agent.summariser else {})).items():
         if not isinstance(value := getattr(agent, name), kind):
-            raise TypeError(f"{title}.{name} must be a {kind.__name__}, not {value!r:.100}")
+            raise TypeError(f"{class_name}.{name} must be a {kind.__name__}, not {value!r:.100}")
     if not all(isinstance(each, Message) for each in agent.examples):
-        raise TypeError(f"{title}.examples must be Messages")
+        raise TypeError(f"{class_name}.examples must be Messages")
     if (alias := vars(agent).get("__orig_class__")) is not None:  # As in `Agent[Verdict](model)`.
         if (cell := getattr(agent, "_actorkit_cell", None)) and cell.turn_loop.inbox.durable:
             raise TypeError(f"a durable agent names its output in a class: class Mine({alias})")
         agent._actorkit_output = _output_of(alias)
-    if agent._actorkit_toolbox is None or agent._actorkit_toolbox.edition != edition_of(agent):
+    if agent._actorkit_toolbox is None or agent._actorkit_toolbox.version != tools_version(agent):
         agent._actorkit_toolbox = Toolbox(agent)
     return agent.model, agent._actorkit_toolbox
 
@@ -175,14 +181,18 @@ def _output_of(alias: Any) -> Any:
     return substitute(given[Output] if origin is Agent else origin._actorkit_output, given)
 
 
-def _declare_output(cls: type[Agent[Any]]) -> None:
+def _declare_output(cls: type[Agent[object]]) -> None:
     """A reply is stored by its handler's annotation, which must therefore name the real type."""
 
-    async def run(self: Agent[Any], prompt: str, *, budget: Budget | None = None) -> Any:
+    async def run(
+        self: Agent[Output], prompt: str, *, budget: Budget | None = None
+    ) -> Result[Output]:
         return await Agent.run(self, prompt, budget=budget)
 
-    async def run_stream(self: Agent[Any], prompt: str, *, budget: Budget | None = None) -> Any:
-        yield await in_public(self, partial(self.run, prompt, budget=budget))
+    async def run_stream(
+        self: Agent[Output], prompt: str, *, budget: Budget | None = None
+    ) -> AsyncIterator[Result[Output]]:
+        yield await run_with_subscribers(self, partial(self.run, prompt, budget=budget))
 
     generic: Any = Result
     result = generic[cls._actorkit_output | None]  # After a handoff there is no output.
@@ -193,4 +203,4 @@ def _declare_output(cls: type[Agent[Any]]) -> None:
             function.__annotations__["return"] = kind
             function.__qualname__ = f"{cls.__qualname__}.{function.__name__}"
             function.__doc__ = getattr(Agent, function.__name__).__doc__
-            setattr(cls, function.__name__, _runs(function))
+            setattr(cls, function.__name__, _run_handler(function))

@@ -13,12 +13,12 @@ from supervisors.utils import check_count, check_seconds
 from ..base import stored_as
 from ..core import current_interceptor, noted
 from .messages import Usage
-from .result import StopReason
+from .result import Result, StopReason
 
-_MORE_STEPS = 10
-_STEPS_FOR_EACH_PLANNED = 3
-_STEPS_JUDGED = 5
-_LARGEST_RESERVE = 0.9
+_STEP_INCREMENT = 10
+_STEPS_PER_PLAN_ITEM = 3
+_PROGRESS_WINDOW = 5
+_MAX_RESERVE = 0.9
 
 
 @stored_as("Budget")
@@ -52,38 +52,38 @@ class Budget:
             raise ValueError(f"Budget: reserve is a share from 0 to below 1, not {self.reserve!r}")
 
 
-def _range_of(budget: Budget) -> tuple[int, int]:
+def _step_range(budget: Budget) -> tuple[int, int]:
     return budget.steps if isinstance(budget.steps, tuple) else (budget.steps, budget.steps)
 
 
-def tighter(given: Budget, own: Budget) -> Budget:
-    (first, most), (own_first, own_most) = _range_of(given), _range_of(own)
+def tighter_budget(given: Budget, own: Budget) -> Budget:
+    (initial, maximum), (own_initial, own_maximum) = _step_range(given), _step_range(own)
     return Budget(
-        steps=(min(first, own_first), min(most, own_most)),
+        steps=(min(initial, own_initial), min(maximum, own_maximum)),
         tokens=min(filter(None, (given.tokens, own.tokens)), default=None),
         seconds=min(filter(None, (given.seconds, own.seconds)), default=None),
         reserve=max(given.reserve, own.reserve),
     )
 
 
-class Meter:
+class BudgetMeter:
     """A member of a team is given a share of what is left, and reports what it spent. Unlike a
     common account, that gives the same decisions when a durable turn runs again.
     """
 
     def __init__(self, budget: Budget) -> None:
         self.usage, self.steps, self.seconds = Usage(), 0, 0.0
-        self._first = self._limit = 0
+        self._initial_steps = self._step_limit = 0
         self.set_budget(budget)
         self._has_stopped = False
-        self._fruitful: deque[bool] = deque(maxlen=_STEPS_JUDGED)
+        self._recent_progress: deque[bool] = deque(maxlen=_PROGRESS_WINDOW)
 
     def set_budget(self, budget: Budget) -> None:
         """What has been spent stays spent, and the limit of steps keeps what it has grown by."""
-        self._reserve, growth = budget.reserve, self._limit - self._first
-        self._tokens, self._seconds = budget.tokens or math.inf, budget.seconds or math.inf
-        self._first, self._most = _range_of(budget)
-        self._limit = min(self._first + growth, self._most)
+        self._reserve, growth = budget.reserve, self._step_limit - self._initial_steps
+        self._max_tokens, self._max_seconds = budget.tokens or math.inf, budget.seconds or math.inf
+        self._initial_steps, self._max_steps = _step_range(budget)
+        self._step_limit = min(self._initial_steps + growth, self._max_steps)
 
     def add(self, usage: Usage, steps: int) -> None:
         self.usage += usage
@@ -93,40 +93,45 @@ class Meter:
         """Recorded, so that neither downtime nor the speed of a re-run changes a decision."""
         self.seconds = noted("seconds spent", round(self.seconds + seconds, 6))
 
-    def show(self) -> None:
+    def add_run(self, run: Result[object] | BudgetMeter) -> None:
+        self.add(run.usage, run.steps)
+        self.add_time(run.seconds)
+
+    def annotate_trace(self) -> None:
         """In the trace of the caller's turn: what is spent, and the limit."""
         if (interceptor := current_interceptor()) is not None:
             spent = {"steps": self.steps, "tokens": self.usage.tokens, "seconds": self.seconds}
             limits = (
-                it if it < math.inf else None for it in (self._limit, self._tokens, self._seconds)
+                it if it < math.inf else None
+                for it in (self._step_limit, self._max_tokens, self._max_seconds)
             )
             interceptor.annotate(
                 {"budget": {name: [it, next(limits)] for name, it in spent.items()}}
             )
 
-    def judge_step(self, fruitful: bool, planned: int = 0) -> None:
+    def update_step_limit(self, made_progress: bool, plan_length: int = 0) -> None:
         """The limit grows with the length of the plan, and while most steps bring something new."""
-        self._fruitful.append(fruitful)
-        limit = max(self._limit, self._first + _STEPS_FOR_EACH_PLANNED * planned)
-        if self.steps + 1 >= limit and 2 * sum(self._fruitful) > len(self._fruitful):
-            limit = max(limit, self.steps) + _MORE_STEPS
-        self._limit = min(limit, self._most)
+        self._recent_progress.append(made_progress)
+        limit = max(self._step_limit, self._initial_steps + _STEPS_PER_PLAN_ITEM * plan_length)
+        if self.steps + 1 >= limit and 2 * sum(self._recent_progress) > len(self._recent_progress):
+            limit = max(limit, self.steps) + _STEP_INCREMENT
+        self._step_limit = min(limit, self._max_steps)
 
     def tokens_left(self) -> float:
-        return self._tokens - self.usage.tokens
+        return self._max_tokens - self.usage.tokens
 
     def seconds_left(self) -> float:
-        return self._seconds - self.seconds
+        return self._max_seconds - self.seconds
 
     def seconds_to_work(self) -> float:
-        return self._seconds * (1 - self._reserve) - self.seconds
+        return self._max_seconds * (1 - self._reserve) - self.seconds
 
     def steps_left(self) -> int:
-        return self._limit - self.steps
+        return self._step_limit - self.steps
 
-    def kept_back(self, final_input: int) -> float:
-        has_reserve = self._reserve and self._tokens < math.inf
-        return max(self._tokens * self._reserve, final_input) if has_reserve else 0
+    def reserved_tokens(self, final_input: int) -> float:
+        has_reserve = self._reserve and self._max_tokens < math.inf
+        return max(self._max_tokens * self._reserve, final_input) if has_reserve else 0
 
     def stop_working(self) -> None:
         """A reply has used all the tokens but the reserve."""
@@ -134,7 +139,7 @@ class Meter:
 
     def reason_to_finish(self, next_input: int) -> StopReason | None:
         """Why the next step must be the last. The last one reads at least as much as it would."""
-        if self._has_stopped or self.tokens_left() - next_input < self.kept_back(next_input):
+        if self._has_stopped or self.tokens_left() - next_input < self.reserved_tokens(next_input):
             return "tokens"
         if self.seconds_to_work() < 1e-5:
             return "time"
@@ -145,11 +150,11 @@ class Meter:
 
         With `final_input`, room is kept for a final answer that reads so many tokens.
         """
-        steps, most = self.steps_left(), self._most - self.steps
+        steps, maximum = self.steps_left(), self._max_steps - self.steps
         tokens, seconds = self.tokens_left(), self.seconds_left()
         if final_input is not None:
-            steps, most, seconds = steps - 1, most - 1, self.seconds_to_work()
-            tokens -= max(self._tokens * self._reserve, final_input) if tokens < math.inf else 0
+            steps, maximum, seconds = steps - 1, maximum - 1, self.seconds_to_work()
+            tokens -= max(self._max_tokens * self._reserve, final_input) if tokens < math.inf else 0
         if tokens < among:
             return "tokens"
         if seconds < 1e-5:
@@ -159,14 +164,14 @@ class Meter:
         reserve = self._reserve
         if final_input is None and tokens < math.inf:
             # It gives the answer, so it gets the reserve.
-            reserve = min(self.kept_back(0) / tokens, _LARGEST_RESERVE)
+            reserve = min(self.reserved_tokens(0) / tokens, _MAX_RESERVE)
         return Budget(
-            steps=(steps // among, most // among),
+            steps=(steps // among, maximum // among),
             tokens=int(tokens // among) if tokens < math.inf else None,
             seconds=seconds if seconds < math.inf else None,
             reserve=reserve,
         )
 
 
-Share = Budget | StopReason
+BudgetShare = Budget | StopReason
 """A member's part of a budget, or what has run out."""

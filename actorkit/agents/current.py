@@ -11,7 +11,7 @@ from ..core import (
     noted,
 )
 from ..durable import Families, storage_of
-from .result import PROMPT_KEPT
+from .result import MAX_PROMPT_LENGTH
 
 
 def own_turn_loop(actor: object) -> TurnLoop | None:
@@ -20,33 +20,26 @@ def own_turn_loop(actor: object) -> TurnLoop | None:
     return turn_loop if turn_loop is not None and turn_loop.actor is actor else None
 
 
-def title_of(actor: object) -> str:
+def display_name(actor: object) -> str:
     cell = getattr(actor, "_actorkit_cell", None)
     return type(actor).__name__ if cell is None else str(cell.path)
 
 
-def family_member() -> str | None:
+def current_family_member() -> str | None:
     """The path of the member that the caller is, or works below."""
-    if (turn_loop := current_turn_loop()) is None or (
-        storage := storage_of(turn_loop.runtime)
-    ) is None:
+    turn_loop = current_turn_loop()
+    if turn_loop is None or (storage := storage_of(turn_loop.runtime)) is None:
         return None
-    family = next(
-        (
-            it
-            for it in storage.runtime.service(Families).by_path
-            if turn_loop.path.startswith(f"{it}/")
-        ),
-        None,
-    )
+    families = storage.runtime.service(Families).by_path
+    family = next((path for path in families if turn_loop.path.startswith(f"{path}/")), None)
     return family and f"{family}/{turn_loop.path[len(family) + 1 :].partition('/')[0]}"
 
 
-def report(actor: object, name: str, outcome: str, detail: str | None = None) -> None:
+def emit_event(actor: object, name: str, outcome: str, detail: str | None = None) -> None:
     if (runtime := current_runtime.get()) is not None and (
         runtime.events.listeners or runtime.interceptor
     ):
-        path, within = title_of(actor), current_origin()
+        path, within = display_name(actor), current_origin()
         runtime.events.emit("agent", path, name=name, outcome=outcome, detail=detail, within=within)
 
 
@@ -55,8 +48,8 @@ def current_session() -> str | None:
     return None if origin is None else origin.session
 
 
-def about(prompt: str) -> tuple[str | None, str | None, str]:
+def feedback_fields(prompt: str) -> tuple[str | None, str | None, str]:
     """The last fields of a `Result`. Feedback needs them, and a kill may cost the trace its own."""
     origin = current_origin()
     run = None if origin is None or current_interceptor() is None else noted("run", origin.run)
-    return run, current_session(), prompt[:PROMPT_KEPT]
+    return run, current_session(), prompt[:MAX_PROMPT_LENGTH]

@@ -35,7 +35,7 @@ class Decisions:
     def has(self, name: str) -> bool:
         return self._step is not None and self._step.finished and name in self._step.value
 
-    def keep(self, name: str, value: T, kind: object = Any) -> T:
+    def decide(self, name: str, value: T, kind: object = Any) -> T:
         """Return the recorded choice, or else record this one. It is written with the next call."""
         if (step := self._step) is None:
             return value
@@ -44,31 +44,30 @@ class Decisions:
         if name in choices:
             recorded: T = journal.codec.decode(choices[name], kind, title)
             return recorded
-        choices = choices | {name: journal.codec.encode(value, kind, title)}
-        journal.record_note(step, choices)
+        journal.record_note(step, choices | {name: journal.codec.encode(value, kind, title)})
         return value
 
-    async def keep_result(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
+    async def decide_by(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
         """The same as `keep`, for a choice that takes calls of tools or models to make."""
         value: Any = None
         if self.has(name):
             await self.replay(work)
         else:
-            with self.lane():
+            with self.branch():
                 value = await work()
-        kept: T = self.keep(name, value)
-        self.close_lane()
-        return kept
+        choice: T = self.decide(name, value)
+        self.close_branch()
+        return choice
 
     async def replay(self, work: Callable[[], Awaitable[object]]) -> None:
         """Go through finished work again, so that the trace shows it, but make no call.
 
         New code may fail here, which does not matter: the caller has the recorded outcome.
         """
-        with suppress(Exception), self.lane(replay_only=True):
+        with suppress(Exception), self.branch(replay_only=True):
             await work()
 
-    def lane(
+    def branch(
         self, *, replay_only: bool = False, flush_later: bool = False
     ) -> AbstractContextManager[None]:
         """The calls that are made in this block are recorded as belonging to this point."""
@@ -78,7 +77,7 @@ class Decisions:
         replay_only = replay_only or place.replay_only
         return entered(place._replace(replay_only=replay_only, flush_later=flush_later))
 
-    def close_lane(self) -> None:
+    def close_branch(self) -> None:
         """No later call may take a record that is left over in this lane."""
         if self._step is not None:
             self._step.journal.matcher.pass_by([self._step.id])

@@ -8,7 +8,7 @@ from typing import Any
 from ..core import TurnLoop, current_turn_loop
 from .messages import Usage
 
-_KEY = "usage"
+_LEDGER_KEY = "usage"
 
 
 def usage_of(turn_loop: TurnLoop) -> Usage:
@@ -16,7 +16,7 @@ def usage_of(turn_loop: TurnLoop) -> Usage:
 
 
 def _counts_of(turn_loop: TurnLoop) -> list[int]:
-    counts: list[int] = (turn_loop.ledger or {}).get(_KEY, [0, 0, 0, 0])
+    counts: list[int] = (turn_loop.ledger or {}).get(_LEDGER_KEY, [0, 0, 0, 0])
     return counts
 
 
@@ -26,5 +26,5 @@ def charge(usage: Usage) -> None:
     actor: Any = getattr(current_turn_loop(), "actor", None)
     while hasattr(actor, "_actorkit_boss"):
         turn_loop = actor._actorkit_cell.turn_loop
-        turn_loop.committer.write_ledger(_KEY, list(map(add, _counts_of(turn_loop), counts)))
+        turn_loop.committer.write_ledger(_LEDGER_KEY, list(map(add, _counts_of(turn_loop), counts)))
         actor = actor._actorkit_boss

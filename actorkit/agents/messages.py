@@ -13,12 +13,12 @@ from ..base import stored_as
 from ..core import TransientChunk
 from ..values import Immutable
 
-_BYTES_A_TOKEN = 4
+_BYTES_PER_TOKEN = 4
 _FRAMING_TOKENS = 4
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
-def _as_json(arguments: str | Mapping[str, Any]) -> str:
+def _as_json(arguments: str | Mapping[str, object]) -> str:
     return arguments if isinstance(arguments, str) else _ENCODER.encode(arguments)
 
 
@@ -97,7 +97,7 @@ class ToolSpec:
 
     @cached_property
     def _tokens(self) -> int:
-        return tokens_in(f"{self.name} {self.description} {json.dumps(self.parameters)}")
+        return text_tokens(f"{self.name} {self.description} {json.dumps(self.parameters)}")
 
 
 def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
@@ -119,7 +119,9 @@ class Request:
     @cached_property
     def tokens(self) -> int:
         """An estimate of its size."""
-        return preamble_tokens(self.instructions, self.tools) + sum(map(tokens_of, self.messages))
+        return preamble_tokens(self.instructions, self.tools) + sum(
+            map(message_tokens, self.messages)
+        )
 
 
 @stored_as("Reply")
@@ -144,26 +146,26 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {}
 
 
-def tokens_in(text: str) -> int:
+def text_tokens(text: str) -> int:
     """By bytes, so that Chinese is not taken for a quarter of its size."""
     size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    return -(-size // _BYTES_A_TOKEN)
+    return -(-size // _BYTES_PER_TOKEN)
 
 
-def tokens_of(message: Message | Reply) -> int:
-    tokens = _FRAMING_TOKENS + tokens_in(message.text)
+def message_tokens(message: Message | Reply) -> int:
+    tokens = _FRAMING_TOKENS + text_tokens(message.text)
     for call in message.calls:
-        tokens += _FRAMING_TOKENS + tokens_in(call.name) + tokens_in(call.arguments)
+        tokens += _FRAMING_TOKENS + text_tokens(call.name) + text_tokens(call.arguments)
     return tokens
 
 
 def preamble_tokens(instructions: str, tools: Iterable[ToolSpec]) -> int:
-    return tokens_in(instructions) + sum(each._tokens for each in tools)
+    return text_tokens(instructions) + sum(each._tokens for each in tools)
 
 
 def start_of(text: str, tokens: int) -> str:
     """As much of the text as fits."""
-    size = max(tokens, 1) * _BYTES_A_TOKEN
+    size = max(tokens, 1) * _BYTES_PER_TOKEN
     return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
 
 
@@ -171,12 +173,12 @@ def shortened(text: str, characters: int) -> str:
     return text if len(text) <= characters else f"{text[:characters]}…"
 
 
-def sendable(text: str) -> str:
+def without_surrogates(text: str) -> str:
     """Half a surrogate pair, as in a file's name, would make every later request fail."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def as_text(messages: Iterable[Message]) -> str:
+def transcript_of(messages: Iterable[Message]) -> str:
     """A conversation for another model to read."""
     lines = []
     for message in messages:

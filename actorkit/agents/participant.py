@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, TypeVar
 
+import anyio
+
 from ..actors import Actor
-from ..core import Signal, logger, query
-from .approvals import Approval, waiting_below
+from ..core import Signal, TurnLoop, logger, query
+from .approvals import Approval, pending_approvals
 from .budget import Budget
+from .current import own_turn_loop
 from .errors import BadRequest
 from .ledger import usage_of
-from .messages import Usage
+from .messages import Delta, Message, Usage
 from .models.model import Model
-from .subscribers import Subscribers
 
 S = TypeVar("S")
+T = TypeVar("T")
+
+_MAX_READER_WAIT = 10
 
 
 class Participant(Actor[S]):
@@ -40,7 +46,7 @@ class Participant(Actor[S]):
     @query
     def approvals(self) -> list[Approval]:
         """The calls that are waiting, its own and its team's."""
-        return list(waiting_below(self._actorkit_cell))
+        return list(pending_approvals(self._actorkit_cell))
 
     async def request_approval(self, approval: Approval) -> None:
         """Override this to tell whoever decides. It is a tool call, so a re-run does not repeat it.
@@ -53,8 +59,8 @@ class Participant(Actor[S]):
             logger.warning("%s waits for approval %s", approval.agent, approval.id)
 
 
-def take_options(participant: Participant[Any], **given: object) -> None:
-    vars(participant).update({name: value for name, value in given.items() if value is not None})
+def set_options(participant: Participant[Any], **options: object) -> None:
+    vars(participant).update({name: value for name, value in options.items() if value is not None})
 
 
 def check_task(prompt: object, budget: object) -> None:
@@ -62,3 +68,37 @@ def check_task(prompt: object, budget: object) -> None:
         raise BadRequest(f"a prompt is text that is not blank, not {prompt!r:.100}")
     if not isinstance(budget, Budget):
         raise BadRequest(f"budget takes a Budget(...), not {budget!r:.100}")
+
+
+class Subscribers:
+    def __init__(self, turn_loop: TurnLoop) -> None:
+        self._turn_loop = turn_loop
+        self._seconds_left = _MAX_READER_WAIT if turn_loop.inbox.durable else math.inf
+
+    async def send_delta(self, delta: Delta) -> None:
+        """In step with the reader, so that the text which is kept is the text that was seen."""
+        if self._seconds_left <= 0:
+            return self._turn_loop.committer.push_chunk(delta)
+        began = anyio.current_time()
+        with anyio.move_on_after(self._seconds_left):
+            await self._turn_loop.committer.send_chunk(delta)
+        self._seconds_left -= anyio.current_time() - began
+
+    def push(self, update: Message | Approval) -> None:
+        self._turn_loop.committer.push_chunk(update)
+
+
+async def run_with_subscribers(participant: Participant[Any], run: Callable[[], Awaitable[T]]) -> T:
+    """Its updates go straight to the reader: the run's cancel scopes must not span a `yield`."""
+    turn_loop = own_turn_loop(participant)
+    handler = turn_loop and turn_loop.message and turn_loop.message.handler
+    if not (turn_loop and handler and handler.function.__module__.startswith(__package__)):
+        raise RuntimeError(
+            "run_stream is read only through ref.stream. To do more around a run, override `run`,"
+            " which run_stream calls"
+        )
+    participant._actorkit_subscribers = Subscribers(turn_loop)
+    try:
+        return await run()
+    finally:
+        participant._actorkit_subscribers = None

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import attrs
 
@@ -9,7 +9,7 @@ from .messages import Usage
 
 T_co = TypeVar("T_co", covariant=True)
 
-PROMPT_KEPT = 2000
+MAX_PROMPT_LENGTH = 2000
 
 StopReason = Literal["answered", "steps", "tokens", "time", "stuck", "length", "refused", "handoff"]
 
@@ -39,6 +39,6 @@ class Result(Generic[T_co]):
 
 class Ending(NamedTuple):
     text: str
-    output: tuple[Any] | None = None
+    output: tuple[object] | None = None
     reason: StopReason = "answered"
     handoff: str | None = None

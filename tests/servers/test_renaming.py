@@ -22,8 +22,8 @@ ROOT = Path(__file__).parents[2]
         ("agents/approvals.py", r"(?<![.\"])request_approval(?=\(id|,)", "approval"),
         ("agents/teams/worker.py", r"delegate(?=\(worker|\.__name__|\))", "agent_run"),
         ("agents/tooling/workspace.py", "_access", "agent_run"),
-        ("agents/loop/run.py", "_Step", "handoff"),
-        ("agents/checks/exploring.py", r"attempt(?=\(index|,)", "other_calls"),
+        ("agents/loop/run.py", "_StepRequest", "handoff"),
+        ("agents/checks/search.py", r"attempt(?=\(index|,)", "other_calls"),
     ],
 )
 def test_a_rename_is_harmless_only_with_its_constant(tmp_path, file, name, scenario):

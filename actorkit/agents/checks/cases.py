@@ -5,33 +5,33 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .judging import weights_of
+from .judgement import weights_of
 
-_LARGEST_FILE = 64_000_000
+_MAX_FILE_BYTES = 64_000_000
 _FIELDS = ("name", "prompt", "expected", "rubric")
 
 
-class Case(NamedTuple):
+class EvaluationCase(NamedTuple):
     name: str
     prompt: str
     expected: list[str]
     rubric: dict[str, float]
 
 
-def read_cases(file: str | os.PathLike[str]) -> list[Case]:
+def read_cases(file: str | os.PathLike[str]) -> list[EvaluationCase]:
     """All of it is checked before any case runs, and an error names its line."""
     path, cases = Path(file), []
-    if path.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"{path} is larger than {_LARGEST_FILE:,} bytes: split it")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than {_MAX_FILE_BYTES:,} bytes: split it")
     try:
         lines = path.read_text("utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 ({error}): save it as that") from None
     for number, line in enumerate(lines, 1):
         try:
-            cases += [_case(number, line)] if line.strip() else []
+            cases += [_parse_case(number, line)] if line.strip() else []
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
     if not cases:
@@ -39,7 +39,7 @@ def read_cases(file: str | os.PathLike[str]) -> list[Case]:
     return cases
 
 
-def _case(number: int, line: str) -> Case:
+def _parse_case(number: int, line: str) -> EvaluationCase:
     try:
         data = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -57,14 +57,14 @@ def _case(number: int, line: str) -> Case:
     weights = rubric and weights_of(rubric if isinstance(rubric, dict) else _as_list(rubric))
     if not (expected or weights):
         raise ValueError("a case needs what is expected, or a rubric")
-    return Case(str(fields.get("name", f"line {number}")), prompt, expected, weights)
+    return EvaluationCase(str(fields.get("name", f"line {number}")), prompt, expected, weights)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     if isinstance(value, list | dict | None) or not str(value).strip():
         raise ValueError("expected is text or a number, or a list of those")
     return value if isinstance(value, str) else json.dumps(value)

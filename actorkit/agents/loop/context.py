@@ -9,12 +9,14 @@ import attrs
 from supervisors.utils import check_count
 
 from ...base import stored_as
-from ..messages import Message, sendable, tokens_in, tokens_of
-from .conversation import MARK_EVERY, MARKS_KEPT, Conversation, View
+from ..messages import Message, message_tokens, text_tokens, without_surrogates
+from .conversation import Conversation, View
 
-_HINT = 150
+_STEPS_PER_MARK = 5
+_MAX_MARKS = 3
+_MASKED_PREFIX = 150
 """How many characters of a masked result stay."""
-_WORTH_MASKING = 300
+_MIN_LENGTH_TO_MASK = 300
 
 
 @stored_as("ContextPolicy")
@@ -50,15 +52,15 @@ class Context:
         self, conversation: Conversation, on_message: Callable[[Message], object] = id
     ) -> None:
         self._conversation, self._on_message = conversation, on_message
-        self._all = dict(conversation.messages._plain_items())
+        self._messages = dict(conversation.messages._plain_items())
         self.marks, self.steps = conversation.marks, conversation.view.steps
         self.window = self.preamble = 0
         """In tokens. The preamble is all of a request but the conversation."""
-        self.go_to(conversation.view)
+        self.restore(conversation.view)
 
-    def go_to(self, view: View) -> None:
+    def restore(self, view: View) -> None:
         self.notes = view.notes
-        self._show(view.ids, view.masked_below)
+        self._set_shown(view.ids, view.masked_below)
 
     def view(self) -> View:
         return View(tuple(self.ids), self._masked_below, self.notes, self.steps)
@@ -67,7 +69,7 @@ class Context:
         conversation = self._conversation
         conversation.view, conversation.marks = self.view(), self.marks
         wanted = {id for view in (conversation.view, *self.marks) for id in view.ids}
-        for id, message in self._all.items():
+        for id, message in self._messages.items():
             if id not in wanted:
                 conversation.messages.pop(id, None)
             elif id not in conversation.messages:
@@ -75,16 +77,16 @@ class Context:
 
     def add(self, message: Message) -> int:
         self.ids.append(id := self.register(message))
-        self.shown.append(message := self._all[id])
-        self._estimated += tokens_of(message)
+        self.shown.append(message := self._messages[id])
+        self._shown_tokens += message_tokens(message)
         return id
 
     def register(self, message: Message) -> int:
         if not message.text.isascii():
-            message = attrs.evolve(message, text=sendable(message.text))
+            message = attrs.evolve(message, text=without_surrogates(message.text))
         id = self._conversation.next_id
         self._conversation.next_id += 1
-        self._all[id] = message
+        self._messages[id] = message
         self._on_message(message)
         return id
 
@@ -93,30 +95,30 @@ class Context:
 
     def step_done(self) -> None:
         self.steps += 1
-        if self.steps % MARK_EVERY == 0:
+        if self.steps % _STEPS_PER_MARK == 0:
             self.set_mark()
 
     def set_mark(self) -> None:
         earlier = (mark for mark in self.marks if mark.steps != self.steps)
-        self.marks = (*earlier, self.view())[-MARKS_KEPT:]
+        self.marks = (*earlier, self.view())[-_MAX_MARKS:]
 
     def unmasked(self, ids: Iterable[int]) -> list[Message]:
-        return [self._all[id] for id in ids]
+        return [self._messages[id] for id in ids]
 
     def tokens(self) -> int:
         return round(self.unscaled_tokens() * self._conversation.scale)
 
     def unscaled_tokens(self) -> int:
-        return self.preamble + self._estimated
+        return self.preamble + self._shown_tokens
 
     def estimate(self, text: str) -> int:
-        return round(tokens_in(text) * self._conversation.scale)
+        return round(text_tokens(text) * self._conversation.scale)
 
     def unscaled(self, tokens: float) -> int:
         return int(tokens / self._conversation.scale)
 
     def size_of(self, messages: Iterable[Message]) -> int:
-        return round(sum(map(tokens_of, messages)) * self._conversation.scale)
+        return round(sum(map(message_tokens, messages)) * self._conversation.scale)
 
     def calibrate(self, reported: int) -> None:
         """A short request is mostly the provider's own framing, which says little of the rest."""
@@ -126,10 +128,10 @@ class Context:
     def round_starts(self) -> list[int]:
         """The places where it may be cut. None lies between a call and its result."""
         return [
-            place
-            for place, message in enumerate(self.shown)
+            index
+            for index, message in enumerate(self.shown)
             if message.role != "tool"
-            and (place == 0 or self.shown[place - 1].role != "user" or _is_a_prompt(message))
+            and (index == 0 or self.shown[index - 1].role != "user" or _is_a_prompt(message))
         ]
 
     def mask_in_batches(self, policy: ContextPolicy) -> bool:
@@ -140,9 +142,9 @@ class Context:
 
     def mask(self, keep: int) -> bool:
         """Mask the results of all but the last rounds, and say whether that saved anything."""
-        rounds, before = [*self._unmasked_rounds(), self.next_id()], self._estimated
-        self._show(self.ids, rounds[max(len(rounds) - 1 - keep, 0)])
-        return self._estimated < before
+        rounds, before = [*self._unmasked_rounds(), self.next_id()], self._shown_tokens
+        self._set_shown(self.ids, rounds[max(len(rounds) - 1 - keep, 0)])
+        return self._shown_tokens < before
 
     def mask_to(self, tokens: float) -> bool:
         """Mask the oldest results until it is no larger, and say whether it is."""
@@ -151,19 +153,20 @@ class Context:
                 self.mask(keep)
         return self.tokens() <= tokens
 
-    def replace_start(self, cut: int, by: Sequence[int]) -> None:
-        self._show([*by, *self.ids[cut:]], self._masked_below)
+    def replace_start(self, cut: int, replacement: Sequence[int]) -> None:
+        self._set_shown([*replacement, *self.ids[cut:]], self._masked_below)
 
     def _unmasked_rounds(self) -> list[int]:
         pairs = zip(self.ids, self.shown, strict=True)
         return [id for id, message in pairs if message.calls and id >= self._masked_below]
 
-    def _show(self, ids: Iterable[int], masked_below: int) -> None:
+    def _set_shown(self, ids: Iterable[int], masked_below: int) -> None:
         self.ids, self._masked_below = list(ids), masked_below
         self.shown = [
-            _masked(self._all[id]) if id < masked_below else self._all[id] for id in self.ids
+            _masked(self._messages[id]) if id < masked_below else self._messages[id]
+            for id in self.ids
         ]
-        self._estimated = sum(map(tokens_of, self.shown))
+        self._shown_tokens = sum(map(message_tokens, self.shown))
 
 
 def _is_a_prompt(message: Message) -> bool:
@@ -172,8 +175,8 @@ def _is_a_prompt(message: Message) -> bool:
 
 def _masked(message: Message) -> Message:
     """Errors stay longer than results, so that the model does not make them again."""
-    kept = _HINT if message.status == "ok" else 3 * _HINT
-    if message.role != "tool" or len(message.text) < kept + _WORTH_MASKING - _HINT:
+    kept = _MASKED_PREFIX if message.status == "ok" else 3 * _MASKED_PREFIX
+    if message.role != "tool" or len(message.text) < kept + _MIN_LENGTH_TO_MASK - _MASKED_PREFIX:
         return message
     text = f"{message.text[:kept]}… [old result: {len(message.text) - kept} characters dropped]"
     return attrs.evolve(message, text=text)

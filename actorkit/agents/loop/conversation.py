@@ -7,10 +7,21 @@ import attrs
 from ...base import stored_as
 from ...values import Immutable, Table
 from ..messages import Message
-from ..tooling.notes import Notes
 
-MARK_EVERY = 5
-MARKS_KEPT = 3
+
+@stored_as("Notes")
+@attrs.frozen
+class Notes(Immutable):
+    plan: tuple[str, ...] = ()
+    findings: tuple[str, ...] = ()
+    progress: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{title.capitalize()}:\n" + "\n".join(f"- {line}" for line in lines)
+            for title, lines in attrs.asdict(self).items()
+            if lines
+        )
 
 
 @stored_as("View")

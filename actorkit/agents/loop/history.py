@@ -29,10 +29,8 @@ def recorder(turn_loop: TurnLoop | None) -> Callable[[Message], object]:
 
 
 async def read(turn_loop: TurnLoop, limit: int, skip: int) -> list[Message]:
-    storage, title = (
-        storage_for(turn_loop.runtime, "history"),
-        f"{turn_loop.path}: a stored message",
-    )
+    storage = storage_for(turn_loop.runtime, "history")
+    title = f"{turn_loop.path}: a stored message"
     records = await storage.session.read(
         turn_loop.path, [kinds.HISTORY], limit=limit + skip, backwards=True
     )

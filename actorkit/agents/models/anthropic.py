@@ -5,7 +5,7 @@ from hashlib import blake2b
 from typing import Any, Literal
 
 from ..messages import Message, Reply, Request, ToolCall, Usage, arguments_of
-from .remote import Assembly, RemoteModel
+from .remote import RemoteModel, ReplyBuilder
 
 Block = dict[str, Any]
 
@@ -36,11 +36,9 @@ class AnthropicModel(RemoteModel):
     """A model behind Anthropic's Messages API. It takes the same options as `OpenAIModel`."""
 
     _provider = "anthropic"
+    _client_class = "AsyncAnthropic"
 
-    def _client_class(self) -> Any:
-        return self._sdk.AsyncAnthropic
-
-    async def _open_stream(self, client: Any, request: Request) -> tuple[Any, Assembly]:
+    async def _open_stream(self, client: Any, request: Request) -> tuple[Any, ReplyBuilder]:
         body: dict[str, Any] = {}
         if request.instructions.strip():
             body["system"] = [{"type": "text", "text": request.instructions, **_CACHED}]
@@ -64,7 +62,7 @@ class AnthropicModel(RemoteModel):
             stream=True,
             extra_body=body | self._settings,
         )
-        return stream, _Assembly(seal)
+        return stream, _AnthropicReplyBuilder(seal)
 
 
 def _turns(messages: tuple[Message, ...], preamble: str) -> tuple[list[Block], str]:
@@ -110,14 +108,14 @@ def _use(call: ToolCall) -> Block:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments_of(call)}
 
 
-class _Assembly:
+class _AnthropicReplyBuilder:
     def __init__(self, seal: str) -> None:
         self._seal = seal
         self._blocks: dict[int, Block] = {}
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._finish: str | None = None
 
-    def take(self, event: Any) -> str:
+    def add_event(self, event: Any) -> str:
         if event.type == "message_start":
             self._count(event.message.usage)
         elif event.type == "message_delta":

@@ -13,12 +13,12 @@ from ...core import annotate, current_interceptor, logger, summary
 from ...tools import Guard, Retry, Tool, limits_held
 from ..errors import ContextOverflow, ModelError
 from ..ledger import charge
-from ..messages import Delta, Reply, Request, Usage, tokens_in, tokens_of
+from ..messages import Delta, Reply, Request, Usage, message_tokens, text_tokens
 
 OnDelta = Callable[[Delta], Awaitable[object]]
 
-_MOST_OUTPUT = 16_384
-_NOT_THE_MODELS_FAILURES = (DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError)
+_MAX_OUTPUT_TOKENS = 16_384
+_FRAMEWORK_ERRORS = (DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError)
 _RETRY = Retry(
     on=("timeout", "rate_limit", "service"), attempts=4, backoff=Backoff(0.5), deadline=300
 )
@@ -59,7 +59,7 @@ class Model(ABC):
         if not (isinstance(name, str) and name):
             raise TypeError(f"a model's name is text, not {name!r}")
         check_count(f"the model {name}: window", window, least=100)
-        max_tokens = min(window // 5, _MOST_OUTPUT) if max_tokens is None else max_tokens
+        max_tokens = min(window // 5, _MAX_OUTPUT_TOKENS) if max_tokens is None else max_tokens
         check_count(f"the model {name}: max_tokens", max_tokens)
         if not isinstance(fallback, Model | None):
             raise TypeError(f"the model {name}: fallback takes another Model, not {fallback!r}")
@@ -68,7 +68,7 @@ class Model(ABC):
         attempt: Tool[[Request], Reply] = Tool(self._attempt, None)
         attempt.__name__, attempt._effect_kind = f"chat {name}", "model"
         attempt = attempt.options(guards=guards, timeout=timeout, retry=retry)
-        self._tool = attempt.options(on_progress=_pass_on)
+        self._tool = attempt.options(on_progress=_relay_progress)
         self._tool._hints = self._hints_for
 
     def __repr__(self) -> str:
@@ -92,19 +92,19 @@ class Model(ABC):
         """Raises `ModelError`. The pieces given to `on_delta` add up to the reply's text."""
         if not isinstance(request, Request):
             raise TypeError(f'{self!r} takes a Request([Message("user", ...)]), not {request!r}')
-        relay = _Relay(on_delta)
+        relay = _DeltaRelay(on_delta)
         reply = await self._call(request, relay)
         if "".join(relay.pieces) != reply.text:  # It was recorded, or the model does not stream.
-            await relay.start_over()
+            await relay.restart()
             await relay(reply.text)
         return reply
 
-    async def _call(self, request: Request, relay: _Relay) -> Reply:
+    async def _call(self, request: Request, relay: _DeltaRelay) -> Reply:
         self._hide_secrets()
         token = _relay.set(relay)
         try:
             return await self._tool(request)
-        except (ContextOverflow, *_NOT_THE_MODELS_FAILURES):
+        except (ContextOverflow, *_FRAMEWORK_ERRORS):
             raise
         except Exception as error:
             failure = f"the model {self.name}{self._address} failed: {summary(error):.2000}"
@@ -119,19 +119,24 @@ class Model(ABC):
     async def _attempt(self, request: Request) -> Reply:
         relay = _relay.get()
         annotate(provider=self._provider)
-        await relay.start_over()
+        await relay.restart()
         try:
             reply = await self.complete(request)
         except BaseException:
             if relay.pieces:  # The provider will bill them, though it never says so.
-                _account(lost := Usage(request.tokens, tokens_in("".join(relay.pieces)), 0, 1))
+                _record_usage(
+                    lost := Usage(request.tokens, text_tokens("".join(relay.pieces)), 0, 1)
+                )
                 relay.wasted += lost
             raise
         if not isinstance(reply, Reply):
             raise TypeError(f"{type(self).__name__}.complete must return a Reply, not {reply!r}")
-        told = reply.usage
-        counts = told.input_tokens or request.tokens, told.output_tokens or tokens_of(reply)
-        _account(usage := Usage(*counts, told.cached_tokens, requests=1))
+        reported = reply.usage
+        counts = (
+            reported.input_tokens or request.tokens,
+            reported.output_tokens or message_tokens(reply),
+        )
+        _record_usage(usage := Usage(*counts, reported.cached_tokens, requests=1))
         usage = usage + relay.wasted if relay.wasted.requests else usage
         return Reply(reply.text, reply.calls, usage, reply.finish, reply.reasoning)
 
@@ -143,7 +148,7 @@ class Model(ABC):
         return min(self.max_tokens, request.max_tokens or self.max_tokens)
 
 
-class _Relay:
+class _DeltaRelay:
     """The text of the latest attempt, on its way to the caller."""
 
     wasted = Usage()
@@ -159,20 +164,20 @@ class _Relay:
             if self._on_delta is not None:
                 await self._on_delta(Delta(text))
 
-    async def start_over(self) -> None:
+    async def restart(self) -> None:
         had_text, self.pieces = bool(self.pieces), []
         if had_text and self._on_delta is not None:
             await self._on_delta(Delta("", restarted=True))
 
 
-_relay: ContextVar[_Relay] = ContextVar("actorkit.relay")
+_relay: ContextVar[_DeltaRelay] = ContextVar("actorkit.relay")
 
 
-async def _pass_on(text: str) -> None:
+async def _relay_progress(text: str) -> None:
     await _relay.get()(text)
 
 
-def _account(usage: Usage) -> None:
+def _record_usage(usage: Usage) -> None:
     charge(usage)
     annotate(tokens=[usage.input_tokens, usage.output_tokens, usage.cached_tokens])
     for limit in limits_held():

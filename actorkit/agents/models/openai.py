@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from ..messages import Message, Reply, Request, ToolCall, ToolSpec, Usage, arguments_of
-from .remote import Assembly, RemoteModel
+from .remote import RemoteModel, ReplyBuilder
 
 _FINISHES: dict[str, Literal["length", "refused"]] = {
     "length": "length",
@@ -19,11 +19,9 @@ class OpenAIModel(RemoteModel):
     """
 
     _provider = "openai"
+    _client_class = "AsyncOpenAI"
 
-    def _client_class(self) -> Any:
-        return self._sdk.AsyncOpenAI
-
-    async def _open_stream(self, client: Any, request: Request) -> tuple[Any, Assembly]:
+    async def _open_stream(self, client: Any, request: Request) -> tuple[Any, ReplyBuilder]:
         messages = [_message(each) for each in request.messages]
         if request.instructions:
             messages.insert(0, {"role": "system", "content": request.instructions})
@@ -44,7 +42,7 @@ class OpenAIModel(RemoteModel):
             stream_options={"include_usage": True},
             extra_body=body | self._settings,
         )
-        return stream, _Assembly()
+        return stream, _OpenAIReplyBuilder()
 
 
 def _tool(spec: ToolSpec) -> dict[str, Any]:
@@ -71,7 +69,7 @@ def _message(message: Message) -> dict[str, Any]:
     return sent
 
 
-class _Assembly:
+class _OpenAIReplyBuilder:
     def __init__(self) -> None:
         self._text: list[str] = []
         self._calls: list[dict[str, str]] = []
@@ -80,7 +78,7 @@ class _Assembly:
         self._finish: str | None = None
         self._refused = False
 
-    def take(self, event: Any) -> str:
+    def add_event(self, event: Any) -> str:
         if (usage := event.usage) is not None:
             details = usage.prompt_tokens_details
             counts = usage.prompt_tokens, usage.completion_tokens, details and details.cached_tokens
@@ -91,12 +89,12 @@ class _Assembly:
         if (delta := choice.delta) is None:
             return ""
         for part in delta.tool_calls or ():
-            self._take_call(part)
+            self._add_call_part(part)
         self._refused = self._refused or bool(delta.refusal)
         self._text.append(text := "" + (delta.content or delta.refusal or ""))
         return text
 
-    def _take_call(self, part: Any) -> None:
+    def _add_call_part(self, part: Any) -> None:
         call = self._by_index.get(part.index)
         name, arguments = (
             (part.function.name, part.function.arguments) if part.function else ("", "")

@@ -20,21 +20,21 @@ from ..messages import Reply, Request
 from .model import Model, ModelOptions
 
 _NO_KEY = "no-key"
-_CLOSING = 2
+_CLOSE_TIMEOUT = 2
 # A server that ignores `max_tokens` must not fill the memory.
-_MOST_EVENTS = 1_000_000
+_MAX_EVENTS = 1_000_000
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|request_too_large|(prompt|input) is too long"
     r"|maximum context length|exceeds? (the )?(available )?context (size|window|limit|length)",
     re.IGNORECASE,
 )
-_REFUSED_FOR_GOOD = re.compile("invalid_request|authentication|permission|billing|not_found")
+_PERMANENT_ERROR = re.compile("invalid_request|authentication|permission|billing|not_found")
 
 
-class Assembly(Protocol):
+class ReplyBuilder(Protocol):
     """Builds a reply from a stream's events."""
 
-    def take(self, event: Any) -> str:
+    def add_event(self, event: Any) -> str:
         """Returns the new text."""
 
     def reply(self) -> Reply | None:
@@ -44,13 +44,15 @@ class Assembly(Protocol):
 class RemoteModel(Model):
     """Its `_provider` is also the name of the SDK, and of the extra."""
 
+    _client_class: str
+
     def __init__(
         self,
         name: str,
         *,
         base_url: str | None = None,
         api_key: str | Semaphore[str] | None = None,
-        settings: Mapping[str, Any] | None = None,
+        settings: Mapping[str, object] | None = None,
         headers: Mapping[str, str] | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
@@ -60,7 +62,7 @@ class RemoteModel(Model):
         if base_url is not None and urlsplit(base_url).scheme not in ("http", "https"):
             raise ValueError(f"the model {name}: base_url must begin with http:// or https://")
         with needs_extra(self._provider, type(self).__name__):
-            self._sdk: Any = __import__(self._provider)
+            self._sdk = __import__(self._provider)
         # The provider's key in the environment is not for another server to see.
         self._api_key = _NO_KEY if base_url and not api_key else api_key
         self._base_url, self._settings = base_url, dict(settings or {})
@@ -72,10 +74,7 @@ class RemoteModel(Model):
         self._address = f" at {urlsplit(base_url).netloc.rpartition('@')[2]}" if base_url else ""
 
     @abstractmethod
-    def _client_class(self) -> Any: ...
-
-    @abstractmethod
-    async def _open_stream(self, client: Any, request: Request) -> tuple[Any, Assembly]: ...
+    async def _open_stream(self, client: Any, request: Request) -> tuple[Any, ReplyBuilder]: ...
 
     async def complete(self, request: Request) -> Reply:
         try:
@@ -89,7 +88,12 @@ class RemoteModel(Model):
     @asynccontextmanager
     async def _keyed_client(self) -> AsyncIterator[Any]:
         """No error leaves the block with the key in it."""
-        async with self._client() as client:
+        runtime = current_runtime.get()
+        pool = (
+            _ClientPool(None) if runtime is None or runtime.closed else runtime.service(_ClientPool)
+        )
+        client = pool.acquire(self)
+        try:
             if isinstance(self._api_key, Semaphore):
                 client = client.with_options(api_key=self._api_key.current)
             try:
@@ -98,33 +102,35 @@ class RemoteModel(Model):
                 key = None if client.api_key == _NO_KEY else client.api_key
                 Scrubber((key, *self._secrets))(error)
                 raise
+        finally:
+            await pool.release(self)
 
     async def _exchange(self, client: Any, request: Request) -> Reply:
-        stream, assembly = await self._open_stream(client, request)
+        stream, builder = await self._open_stream(client, request)
         try:
             for limit in limits_held():
                 limit.observe(stream.response)
-            for _ in range(_MOST_EVENTS):
-                if (text := await self._read_on(stream, assembly)) is None:
+            for _ in range(_MAX_EVENTS):
+                if (text := await self._read_event(stream, builder)) is None:
                     break
                 if text:
                     await report_progress(text)
         finally:
-            with anyio.move_on_after(_CLOSING, shield=True):
+            with anyio.move_on_after(_CLOSE_TIMEOUT, shield=True):
                 await stream.close()
-        if (reply := assembly.reply()) is None:
+        if (reply := builder.reply()) is None:
             raise BrokenReply("the stream ended before the reply did")
         return reply
 
-    async def _read_on(self, stream: Any, assembly: Assembly) -> str | None:
+    async def _read_event(self, stream: Any, builder: ReplyBuilder) -> str | None:
         try:
-            return assembly.take(await anext(stream))
+            return builder.add_event(await anext(stream))
         except StopAsyncIteration:
             return None
         except self._sdk.APIConnectionError:
             raise
         except self._sdk.APIError as error:  # It came after a 200, so its status says nothing.
-            kind = ValueError if _REFUSED_FOR_GOOD.search(str(error.body)) else BrokenReply
+            kind = ValueError if _PERMANENT_ERROR.search(str(error.body)) else BrokenReply
             raise kind(f"the stream reported a failure: {error.body}") from error
         except (ValueError, TypeError, AttributeError, LookupError) as error:
             raise BrokenReply(f"the stream is malformed: {error}") from error
@@ -135,23 +141,13 @@ class RemoteModel(Model):
         options = {name: value for name, value in given.items() if value}
         # Retries and the time limit are the tool's. Only connecting has a limit of its own.
         timeout = self._sdk.Timeout(None, connect=10)
-        return self._client_class()(max_retries=0, timeout=timeout, **options)
-
-    @asynccontextmanager
-    async def _client(self) -> AsyncIterator[Any]:
-        runtime = current_runtime.get()
-        clients = _Clients(None) if runtime is None or runtime.closed else runtime.service(_Clients)
-        client = clients.take(self)
-        try:
-            yield client
-        finally:
-            await clients.give_back(self)
+        return getattr(self._sdk, self._client_class)(max_retries=0, timeout=timeout, **options)
 
 
-class _Clients:
+class _ClientPool:
     """Connections belong to one event loop, so each system has its own, until it closes."""
 
-    _MOST_IDLE = 32
+    _MAX_IDLE = 32
 
     def __init__(self, runtime: Runtime | None) -> None:
         self._runtime = runtime
@@ -160,12 +156,12 @@ class _Clients:
         if runtime is not None:
             runtime.start_soon(self._close_at_the_end)
 
-    def take(self, model: RemoteModel) -> Any:
+    def acquire(self, model: RemoteModel) -> Any:
         client = self._open[model] = self._open.pop(model, None) or model._new_client()
         self._users[model] = self._users.get(model, 0) + 1
         return client
 
-    async def give_back(self, model: RemoteModel) -> None:
+    async def release(self, model: RemoteModel) -> None:
         if (users := self._users.pop(model)) > 1:
             self._users[model] = users - 1
         await self._close_idle()
@@ -177,8 +173,8 @@ class _Clients:
         await self._close_idle()
 
     async def _close_idle(self) -> None:
-        keep = 0 if self._runtime is None or self._runtime.closed else self._MOST_IDLE
+        keep = 0 if self._runtime is None or self._runtime.closed else self._MAX_IDLE
         idle = [model for model in self._open if model not in self._users]
         for client in [self._open.pop(model) for model in idle[: max(len(idle) - keep, 0)]]:
-            with anyio.move_on_after(_CLOSING, shield=True):
+            with anyio.move_on_after(_CLOSE_TIMEOUT, shield=True):
                 await client.close()

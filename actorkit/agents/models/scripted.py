@@ -15,10 +15,10 @@ from ..errors import ContextOverflow
 from ..messages import Reply, Request, ToolCall
 from .model import Model, ModelOptions
 
-Line = str | ToolCall | Sequence[str | ToolCall] | Reply | Exception
-Script = Iterable[Line] | Callable[[Request], Line | Awaitable[Line]]
+ScriptedReply = str | ToolCall | Sequence[str | ToolCall] | Reply | Exception
+Script = Iterable[ScriptedReply] | Callable[[Request], ScriptedReply | Awaitable[ScriptedReply]]
 
-_REQUESTS_KEPT = 1000
+_MAX_REQUESTS_KEPT = 1000
 _WORD = re.compile(r"\S+\s*|\s+")
 
 
@@ -37,7 +37,7 @@ class ScriptedModel(Model):
         if isinstance(script, str):
             raise TypeError(f"a script is a list of replies: write ScriptedModel([{script!r}])")
         check_seconds("ScriptedModel: seconds", seconds, zero=True)
-        self.requests: deque[Request] = deque(maxlen=_REQUESTS_KEPT)
+        self.requests: deque[Request] = deque(maxlen=_MAX_REQUESTS_KEPT)
         self._script = script if callable(script) else iter(script)
         self._seconds = seconds
 
@@ -48,25 +48,25 @@ class ScriptedModel(Model):
             raise ContextOverflow(f"{tokens} tokens do not fit a window of {self.window}")
         await anyio.sleep(self._seconds)
         if callable(self._script):
-            line = self._script(request)
+            entry = self._script(request)
         else:
-            line = next(self._script, AssertionError("its script has no reply left"))
-        reply = _as_reply(await line if inspect.isawaitable(line) else line)
+            entry = next(self._script, AssertionError("its script has no reply left"))
+        reply = _as_reply(await entry if inspect.isawaitable(entry) else entry)
         for word in _WORD.findall(reply.text):
             await report_progress(word)
         return reply
 
 
-def _as_reply(line: Line) -> Reply:
-    if isinstance(line, Exception):
-        raise line
-    if isinstance(line, Reply):
-        return line
-    if isinstance(line, ToolCall):
-        return Reply("", (line,))
-    parts = line if isinstance(line, list | tuple) else [line]
+def _as_reply(entry: ScriptedReply) -> Reply:
+    if isinstance(entry, Exception):
+        raise entry
+    if isinstance(entry, Reply):
+        return entry
+    if isinstance(entry, ToolCall):
+        return Reply("", (entry,))
+    parts = entry if isinstance(entry, list | tuple) else [entry]
     if not all(isinstance(part, str | ToolCall) for part in parts):
-        raise TypeError(f"a scripted reply is text, a ToolCall or a list of them, not {line!r}")
+        raise TypeError(f"a scripted reply is text, a ToolCall or a list of them, not {entry!r}")
     text = "".join(part for part in parts if isinstance(part, str))
     return Reply(text, tuple(part for part in parts if isinstance(part, ToolCall)))
 

@@ -11,32 +11,31 @@ from ...base import ActorCrashed, ActorStopped, Interrupted, stored_as
 from ...core import Ref, handler, router_of
 from ...values import Log
 from ..approvals import Approval
-from ..budget import Budget, Meter, Share
-from ..checks.asking import ask_once
-from ..current import about, current_session, own_turn_loop, report, title_of
+from ..budget import Budget, BudgetMeter, BudgetShare
+from ..checks.one_shot import ask_once
+from ..current import current_session, display_name, emit_event, feedback_fields, own_turn_loop
 from ..decisions import Decisions
 from ..errors import BadRequest, ModelError, ToolError
 from ..messages import Delta, Message, shortened
 from ..models.model import Model
-from ..participant import Participant, check_task, take_options
+from ..participant import Participant, check_task, run_with_subscribers, set_options
 from ..result import Ending, Result, StopReason
-from ..subscribers import in_public
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from .members import Factory, consult, hire, member_behind, sample
+from .members import Factory, member_of, new_member, run_member, spawn_member
 from .worker import Worker
 
 if TYPE_CHECKING:
     from ..agent import Agent
     from ..loop.calls import Call
 
-_LINES_KEPT = 40
+_MAX_LINES = 40
 _LINES_FOR_THE_ROUTER = 6
-_LONGEST_LINE = 2000
-_LONGEST_NOTE = 1800
-_ROUTING = "Choose the member of the team that should answer the user's last message."
+_MAX_LINE_LENGTH = 2000
+_MAX_NOTE_LENGTH = 1800
+_ROUTER_INSTRUCTIONS = "Choose the member of the team that should answer the user's last message."
 
 # A member's failure is that member's: the team, and with it the others, must not restart.
-_runs = handler(
+_run_handler = handler(
     timeout=None,
     raises=(ModelError, BadRequest, ActorCrashed, ActorStopped, Interrupted),
     interrupted="commit",
@@ -52,13 +51,15 @@ class Handoff(Toolset):
         check_tool_name(f"transfer_to_{to}")
         self.to, self._description = to, description
 
-    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
+    def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         text = f"Hand the conversation to {self.to}. {self._description}".strip()
         return [built_in(self._transfer, "local", name=f"transfer_to_{self.to}", description=text)]
 
     async def _transfer(self, call: Call, note: str = "") -> str:
-        if len(note) > _LONGEST_NOTE:
-            raise ToolError(f"Not handed over: write a note of under {_LONGEST_NOTE} characters.")
+        if len(note) > _MAX_NOTE_LENGTH:
+            raise ToolError(
+                f"Not handed over: write a note of under {_MAX_NOTE_LENGTH} characters."
+            )
         said = call.run.context.shown[-1].text
         call.run.end_with(Ending(f"{note}\n{said}".strip(), None, "handoff", self.to))
         return f"Handed to {self.to}."
@@ -76,8 +77,8 @@ class Dialogue:
     session: str | None = None
 
     def say(self, line: str) -> None:
-        self.lines.append(shortened(line, _LONGEST_LINE))
-        self.lines.trim(keep=_LINES_KEPT)
+        self.lines.append(shortened(line, _MAX_LINE_LENGTH))
+        self.lines.trim(keep=_MAX_LINES)
         self.said += 1
 
     def missed_by(self, name: str) -> list[str]:
@@ -103,13 +104,13 @@ class Team(Participant[Dialogue]):
         router: Model | None = None,
         budget: Budget | None = None,
     ) -> None:
-        take_options(self, model=model, members=members, router=router, budget=budget)
+        set_options(self, model=model, members=members, router=router, budget=budget)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         roster = _roster_of(self)
         for name, worker in roster.items():
-            for each in getattr(sample(worker._factory), "tools", ()):
+            for each in getattr(new_member(worker._factory), "tools", ()):
                 if isinstance(each, Handoff) and each.to not in roster:
                     raise ValueError(f"{name} hands off to {each.to}, which is not in {[*roster]}")
         yield
@@ -118,7 +119,7 @@ class Team(Participant[Dialogue]):
         """Override this to name a member by rule. None leaves the choice open."""
         return None
 
-    @_runs
+    @_run_handler
     async def run(self, prompt: str, *, budget: Budget | None = None) -> Result[str]:
         """Let the members work on the prompt. A typed answer comes as its JSON."""
         check_task(prompt, budget := self.budget if budget is None else budget)
@@ -126,23 +127,22 @@ class Team(Participant[Dialogue]):
             raise RuntimeError("a Team has children, so it must be spawned")
         if (session := current_session()) != self.scratchpad.session:
             self.scratchpad = Dialogue(session=session)
-        meter, dialogue, roster = Meter(budget), self.scratchpad, _roster_of(self)
-        choose = partial(_choose, self, prompt, roster, meter)
-        name = await Decisions("team run", prompt).keep_result("first member", choose)
+        meter, dialogue, roster = BudgetMeter(budget), self.scratchpad, _roster_of(self)
+        choose = partial(_choose_member, self, prompt, roster, meter)
+        name = await Decisions("team run", prompt).decide_by("first member", choose)
         text, is_first = "", True
         while isinstance(share := _share_for(name, meter), Budget):
             if name not in roster:
-                raise BadRequest(f"{title_of(self)} has no member {name!r}, only {[*roster]}")
-            meter.show()
-            ref = await _member(self, roster[name])
+                raise BadRequest(f"{display_name(self)} has no member {name!r}, only {[*roster]}")
+            meter.annotate_trace()
+            ref = await _member_ref(self, roster[name])
             briefing = _briefing(dialogue.missed_by(name), prompt, is_first)
             if is_first:
                 dialogue.say(f"user: {prompt}")
             dialogue.speaker, is_first = name, False
-            result = await consult(ref, briefing, share, self._actorkit_subscribers)
-            meter.add(result.usage, result.steps)
-            meter.add_time(result.seconds)
-            meter.judge_step(result.steps > 1)
+            result = await run_member(ref, briefing, share, self._actorkit_subscribers)
+            meter.add_run(result)
+            meter.update_step_limit(result.steps > 1)
             verb = f" hands over to {result.handoff}" if result.handoff else ""
             dialogue.say(f"{name}{verb}: {result.text}")
             dialogue.heard[name], text = dialogue.said, result.text
@@ -153,22 +153,22 @@ class Team(Participant[Dialogue]):
                     self, prompt, text, "steps" if ran_out else result.stop_reason, meter, ref.path
                 )
             name = result.handoff
-        return _result(self, prompt, "", share, meter, title_of(self))
+        return _result(self, prompt, "", share, meter, display_name(self))
 
-    @_runs
+    @_run_handler
     async def run_stream(
         self, prompt: str, *, budget: Budget | None = None
     ) -> AsyncIterator[Delta | Message | Approval | Result[str]]:
         """`run`, with the updates of whichever member is at work."""
-        yield await in_public(self, partial(self.run, prompt, budget=budget))
+        yield await run_with_subscribers(self, partial(self.run, prompt, budget=budget))
 
     @handler
     async def reset(self) -> None:
         """Begin a new conversation, also for each member."""
         for worker in _roster_of(self).values():
             if worker.name in self.scratchpad.heard or worker.name == self.scratchpad.speaker:
-                member = await _member(self, worker)
-                await member.ask(type(member_behind(member)).reset)
+                member = await _member_ref(self, worker)
+                await member.ask(type(member_of(member)).reset)
         self.scratchpad = Dialogue()
 
     def _actorkit_members(self) -> dict[str, Factory]:
@@ -176,55 +176,65 @@ class Team(Participant[Dialogue]):
 
 
 def _roster_of(team: Team) -> dict[str, Worker]:
-    title = type(team).__name__
+    class_name = type(team).__name__
     if not (isinstance(team.members, list | tuple) and team.members):
-        raise TypeError(f"{title}.members takes a list of agents' classes, or of Workers")
+        raise TypeError(f"{class_name}.members takes a list of agents' classes, or of Workers")
     workers = [each if isinstance(each, Worker) else Worker(each) for each in team.members]
     if len(roster := {each.name: each for each in workers}) < len(workers):
-        raise ValueError(f"{title} has two members of one name: write Worker(..., name=...)")
+        raise ValueError(f"{class_name} has two members of one name: write Worker(..., name=...)")
     return roster
 
 
-async def _choose(team: Team, prompt: str, roster: dict[str, Worker], meter: Meter) -> str:
+async def _choose_member(
+    team: Team, prompt: str, roster: dict[str, Worker], meter: BudgetMeter
+) -> str:
     if (name := team.route(prompt)) is not None:
         return name
     last = team.scratchpad.speaker
-    usual = last if last is not None and last in roster else next(iter(roster))
+    default = last if last is not None and last in roster else next(iter(roster))
     share = meter.share(final_input=0)
     if team.router is None or len(roster) == 1 or not isinstance(share, Budget):
-        return usual
+        return default
     members = "\n".join(f"{each.name}: {each.description}" for each in roster.values())
     lines = [*team.scratchpad.lines[-_LINES_FOR_THE_ROUTER:], f"user: {prompt}"]
     names: Any = Literal.__getitem__(tuple(roster))
     try:
         choice = await ask_once(
-            team.router, f"{_ROUTING}\n{members}", "\n".join(lines), names, share, meter
+            team.router, f"{_ROUTER_INSTRUCTIONS}\n{members}", "\n".join(lines), names, share, meter
         )
     except ModelError:
-        report(team, "route", "failed")
-        return usual
+        emit_event(team, "route", "failed")
+        return default
     return str(choice)
 
 
-def _share_for(member: str, meter: Meter) -> Share:
-    return Decisions("team step", member).keep("share of the budget", meter.share(), Share)
+def _share_for(member: str, meter: BudgetMeter) -> BudgetShare:
+    return Decisions("team step", member).decide("share of the budget", meter.share(), BudgetShare)
 
 
-async def _member(team: Team, worker: Worker) -> Ref[Any]:
+async def _member_ref(team: Team, worker: Worker) -> Ref[Any]:
     """Each is spawned when it is first needed."""
     runtime, path = team._actorkit_cell.turn_loop.runtime, f"{team.ref.path}/{worker.name}"
     if router_of(runtime).can_reach(path):
         return Ref(runtime, path)
-    return await hire(team, worker._factory, worker.name, "transient")
+    return await spawn_member(team, worker._factory, worker.name, "transient")
 
 
 def _result(
-    team: Team, prompt: str, text: str, reason: StopReason, meter: Meter, agent: str
+    team: Team, prompt: str, text: str, reason: StopReason, meter: BudgetMeter, agent: str
 ) -> Result[str]:
-    report(team, "run", reason)
-    meter.show()
+    emit_event(team, "run", reason)
+    meter.annotate_trace()
     return Result(
-        text, text, reason, meter.usage, meter.steps, meter.seconds, agent, None, *about(prompt)
+        text,
+        text,
+        reason,
+        meter.usage,
+        meter.steps,
+        meter.seconds,
+        agent,
+        None,
+        *feedback_fields(prompt),
     )
 
 

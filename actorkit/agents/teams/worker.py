@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import anyio
 import attrs
@@ -18,10 +18,10 @@ from ...tools import tool
 from ..budget import Budget
 from ..errors import ToolError
 from ..ledger import usage_of
-from ..messages import Delta, Usage, as_text
+from ..messages import Delta, Usage, transcript_of
 from ..result import Ending, StopReason
 from ..tooling.actions import Action, Toolset, built_in, check_tool_name
-from .members import Factory, consult, for_one_task, name_for_one_task, turn_loop_behind
+from .members import Factory, run_member, temporary_member, temporary_name, turn_loop_of
 
 if TYPE_CHECKING:
     from ..agent import Agent
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 @stored_as("_Report")
 @attrs.frozen
-class _Report:
+class _WorkerReport:
     text: str
     stop_reason: StopReason | Literal["failed"]
     usage: Usage
@@ -58,11 +58,13 @@ class Worker(Toolset):
         check_factory(self.name, factory)
         check_choice(f"{self.name}: sees", sees, ("task", "all"))
         source = plain_function(factory)
-        own = "" if getattr(source, "__module__", "").startswith("actorkit.") else source.__doc__
-        self.description = inspect.cleandoc(own or "") if description is None else description
+        docstring = (
+            "" if getattr(source, "__module__", "").startswith("actorkit.") else source.__doc__
+        )
+        self.description = inspect.cleandoc(docstring or "") if description is None else description
         self._factory, self._sees = factory, sees
 
-    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
+    def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         text = f"Give a task to a worker. {self.description}".strip()
         yield built_in(self._call, "worker", name=self.name, description=text)
         last = [each for each in agent.tools if isinstance(each, Worker)][-1]
@@ -71,21 +73,20 @@ class Worker(Toolset):
 
     async def _call(self, call: Call, task: str) -> str:
         run, agent = call.run, call.run.agent
-        answers = run.answers.setdefault(self.name, {})
-        answers[call.asked.id] = None
+        answers = run.worker_answers.setdefault(self.name, {})
+        answers[call.tool_call.id] = None
         if run.turn_loop is None:
             raise ToolError("Not run: only a spawned agent can have workers.")
         if not isinstance(call.share, Budget):
             raise ToolError(f"Not run: too little of the budget is left ({call.share}).")
         if self._sees == "all":
-            task = (
-                f"The conversation so far:\n{as_text(run.context.shown[:-1])}\n\nYour task: {task}"
-            )
-        task = call.decisions.keep("task", task)
-        name, share = name_for_one_task(agent, self._factory, self.name), call.share
+            transcript = transcript_of(run.context.shown[:-1])
+            task = f"The conversation so far:\n{transcript}\n\nYour task: {task}"
+        task = call.decisions.decide("task", task)
+        name, share = temporary_name(agent, self._factory, self.name), call.share
 
         @stored_as("delegate")
-        async def delegate(worker: str, task: str) -> _Report:
+        async def delegate(worker: str, task: str) -> _WorkerReport:
             return await self._delegate(agent, name, task, share)
 
         delegate.__name__ = self.name
@@ -95,31 +96,32 @@ class Worker(Toolset):
         call.seconds = report.seconds
         if report.stop_reason == "failed":
             raise ToolError(report.text)
-        answers[call.asked.id] = Ending(report.text, reason=report.stop_reason)
-        is_whole = report.stop_reason == "answered"
-        return (
-            report.text if is_whole else f"[It stopped early: {report.stop_reason}.]\n{report.text}"
-        )
+        answers[call.tool_call.id] = Ending(report.text, reason=report.stop_reason)
+        if report.stop_reason == "answered":
+            return report.text
+        return f"[It stopped early: {report.stop_reason}.]\n{report.text}"
 
     async def _delegate(
-        self, boss: Agent[Any], name: str | None, task: str, share: Budget
-    ) -> _Report:
-        async with for_one_task(boss, self._factory, name, stem=self.name) as ref:
-            turn_loop, began = turn_loop_behind(ref), anyio.current_time()
+        self, parent_agent: Agent[object], name: str | None, task: str, share: Budget
+    ) -> _WorkerReport:
+        async with temporary_member(parent_agent, self._factory, name, prefix=self.name) as ref:
+            turn_loop, began = turn_loop_of(ref), anyio.current_time()
             try:
-                result = await consult(ref, task, share)
+                result = await run_member(ref, task, share)
             except Exception as error:
                 usage, seconds = usage_of(turn_loop), anyio.current_time() - began
                 # Its path differs each time, and would hide that the failure is the same.
                 text = summary(error).replace(ref.path, self.name)
-                return _Report(text, "failed", usage, usage.requests, seconds)
-        return _Report(result.text, result.stop_reason, result.usage, result.steps, result.seconds)
+                return _WorkerReport(text, "failed", usage, usage.requests, seconds)
+        return _WorkerReport(
+            result.text, result.stop_reason, result.usage, result.steps, result.seconds
+        )
 
 
 async def _forward_answer(call: Call, worker: str) -> str:
     """End your turn with a worker's latest answer, word for word."""
     run = call.run
-    if not (answers := run.answers.get(worker)):
+    if not (answers := run.worker_answers.get(worker)):
         raise ToolError(f"{worker!r:.100} has not answered in this run.")
     # Those of one reply arrive in any order, so the order of the calls decides.
     order = [each.id for message in run.context.shown for each in message.calls]
@@ -128,5 +130,5 @@ async def _forward_answer(call: Call, worker: str) -> str:
         raise ToolError(f"The latest task of {worker} failed, so there is no answer to forward.")
     run.end_with(latest)
     if run.agent._actorkit_subscribers is not None:
-        await run.agent._actorkit_subscribers.show(Delta(latest.text))
+        await run.agent._actorkit_subscribers.send_delta(Delta(latest.text))
     return "Forwarded."

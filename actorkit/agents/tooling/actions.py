@@ -15,11 +15,13 @@ from .signatures import signature_of
 if TYPE_CHECKING:
     from ..agent import Agent
     from ..loop.calls import Call
+    from ..loop.run import AgentRun
+    from ..result import Result
 
 Arguments = dict[str, Any]
 
-NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-WEEK = 7 * 86_400
+TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+DEFAULT_APPROVAL_TIMEOUT = 7 * 86_400
 
 
 @attrs.frozen
@@ -32,9 +34,9 @@ class Action:
     the run, so it is not recorded, and those of one reply come last and in order. A relay's
     arguments are the `name` and the `arguments` of the call to make instead.
     """
-    to_approve: Callable[[Arguments], Awaitable[Arguments | None]] | None = None
+    approval_rule: Callable[[Arguments], Awaitable[Arguments | None]] | None = None
     """What whoever decides is shown; None if this call needs no approval."""
-    approval_timeout: float = WEEK
+    approval_timeout: float = DEFAULT_APPROVAL_TIMEOUT
     is_listed: bool = True
     """Whether each request describes it."""
 
@@ -43,11 +45,25 @@ class Toolset(ABC):
     """Anything in an agent's `tools` that is not a function."""
 
     @abstractmethod
-    def _actions(self, agent: Agent[Any]) -> Iterable[Action]: ...
+    def _actions(self, agent: Agent[object]) -> Iterable[Action]: ...
 
     def _edition(self) -> object:
         """Changes when its actions do."""
         return None
+
+
+class Aid(Toolset):
+    """Anything in an agent's `memory`."""
+
+    def _actions(self, agent: Agent[object]) -> Iterable[Action]:
+        return ()
+
+    async def _before(self, run: AgentRun, prompt: str) -> str | None:
+        """A note for the model, which goes just before the prompt."""
+        return None
+
+    async def _after(self, result: Result[object]) -> None:
+        pass
 
 
 def built_in(
@@ -65,7 +81,7 @@ def built_in(
 
 
 def check_tool_name(name: object) -> None:
-    if not (isinstance(name, str) and NAME.fullmatch(name)):
+    if not (isinstance(name, str) and TOOL_NAME.fullmatch(name)):
         raise ValueError(
             f"providers take only names of up to 64 letters, digits, _ and -, not {name!r}"
         )

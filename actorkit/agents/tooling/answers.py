@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..messages import ToolSpec
 from ..result import Ending
 from .actions import Action, Arguments
-from .shapes import checked, parse_json, parse_object, rendered, schema_of
+from .schemas import parse_json, parse_object, rendered, schema_of, validated
 from .signatures import typed_dict
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 FINAL_ANSWER = "final_answer"
 
 
-class Answer:
-    def __init__(self, kind: Any) -> None:
+class TypedAnswer:
+    def __init__(self, kind: object) -> None:
         title, self._kind, self._wrapper = f"the output {kind!r}", kind, None
         if "properties" not in (schema := schema_of(kind, title)):
             self._wrapper = typed_dict({"answer": kind})
@@ -26,13 +26,13 @@ class Answer:
         spec = ToolSpec(FINAL_ANSWER, "Give your final answer by calling this.", schema)
         self.action = Action(spec, self._parse, self._accept, "local")
 
-    def in_text(self, text: str) -> Any:
+    def parse_text(self, text: str) -> object:
         """From a model that wrote the JSON instead of calling the tool."""
         bare = text.strip().removeprefix("```json").strip("`\n ")
-        return checked(parse_json(bare), self._kind)
+        return validated(parse_json(bare), self._kind)
 
     def _parse(self, text: str) -> Arguments:
-        value = checked(parse_object(text), self._wrapper or self._kind)
+        value = validated(parse_object(text), self._wrapper or self._kind)
         return {"answer": value["answer"] if self._wrapper else value}
 
     async def _accept(self, call: Call, arguments: Arguments) -> str:
@@ -41,5 +41,5 @@ class Answer:
 
 
 @lru_cache(maxsize=1024)
-def answer_of(kind: Any) -> Answer | None:
-    return None if kind is str else Answer(kind)
+def typed_answer_for(kind: object) -> TypedAnswer | None:
+    return None if kind is str else TypedAnswer(kind)

@@ -11,58 +11,60 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+import attrs
+
 from ..errors import ToolError
-from ..messages import sendable, start_of, tokens_in
+from ..messages import start_of, text_tokens, without_surrogates
 
 RESULTS = "results"
 
-_RESULTS_KEPT = 1000
-_LARGEST_FILE = 16_000_000
-_RESULT = "result-" + "[0-9a-f]" * 16 + ".txt"
-_AROUND_A_MATCH = 200
-_FILES_NAMED = 5
+_MAX_RESULT_FILES = 1000
+_MAX_FILE_BYTES = 16_000_000
+_RESULT_PATTERN = "result-" + "[0-9a-f]" * 16 + ".txt"
+_MATCH_CONTEXT = 200
+_MAX_FILES_NAMED = 5
 
 # An append reads the file and replaces it, so another write must not come between.
-_writing = threading.Lock()
+_write_lock = threading.Lock()
 
 
+@attrs.frozen
 class Folder:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    _root: Path
 
     def list(self, path: str, start: int, tokens: int) -> str:
         files = islice(self._files(path), max(start, 1) - 1, None)
-        sizes = (f"{self._name(each)} ({each.stat().st_size} bytes)" for each in files)
+        sizes = (f"{self._relative_name(each)} ({each.stat().st_size} bytes)" for each in files)
         page, has_more = _page(sizes, tokens)
         page += [f"[There are more, from start={max(start, 1) + len(page)}.]"] * has_more
         return "\n".join(page) or "There are no files."
 
     def grep(self, text: str, path: str, tokens: int) -> str:
-        wanted = [_folded(each.strip()) for each in text.split("|") if each.strip()]
+        wanted = [_normalised(each.strip()) for each in text.split("|") if each.strip()]
         if not wanted:
             raise ToolError("Give some text to look for.")
-        doubtful: dict[str, None] = {}
+        not_text: dict[str, None] = {}
 
         def found_in(file: Path) -> Iterator[str]:
             if not _is_text(file):
-                doubtful[self._name(file)] = None
+                not_text[self._relative_name(file)] = None
                 return
             for number, line in _lines(file):
                 if "\ufffd" in line:
-                    doubtful[self._name(file)] = None
+                    not_text[self._relative_name(file)] = None
                 for part in _matches(line, wanted):
-                    yield f"{self._name(file)}:{number}: {part}"
+                    yield f"{self._relative_name(file)}:{number}: {part}"
 
         page, has_more = _page(chain.from_iterable(map(found_in, self._files(path))), tokens)
         page += ["[There are more: narrow the search.]"] * has_more
         page = page or ["Nothing was found."]
-        if doubtful:
-            names = ", ".join(islice(doubtful, _FILES_NAMED))
-            page.append(f"[{len(doubtful)} files are not UTF-8 text, and may hold more: {names}]")
+        if not_text:
+            names = ", ".join(islice(not_text, _MAX_FILES_NAMED))
+            page.append(f"[{len(not_text)} files are not UTF-8 text, and may hold more: {names}]")
         return "\n".join(page)
 
     def read(self, path: str, start: int, lines: int, column: int, tokens: int) -> str:
-        if not (file := self._inside(path)).is_file():
+        if not (file := self._resolve(path)).is_file():
             raise ToolError(f"There is no file {path!r}.")
         if not _is_text(file):
             raise ToolError(f"{path!r} is not UTF-8 text.")
@@ -71,40 +73,40 @@ class Folder:
         page: list[str] = []
         for number, line in islice(_lines(file), start - 1, None):
             line = line if page else line[column - 1 :]
-            if page and (tokens_in(line) + 3 > tokens or len(page) == lines):
+            if page and (text_tokens(line) + 3 > tokens or len(page) == lines):
                 return "\n".join([*page, f"[It goes on at line {number}.]"])
-            if tokens_in(line) > tokens:
+            if text_tokens(line) > tokens:
                 shown = start_of(line, tokens)
                 return f"{number}: {shown}\n[This line goes on at column {column + len(shown)}.]"
-            tokens -= tokens_in(line) + 3
+            tokens -= text_tokens(line) + 3
             page.append(f"{number}: {line}")
         return "\n".join(page) or f"The file ends before line {start}."
 
     def write(self, path: str, text: str, append: bool) -> str:
-        file = self._inside(path)
+        file = self._resolve(path)
         if file == self._root.resolve() or (file.exists() and not file.is_file()):
             raise ToolError(f"{path!r} is not a file.")
         if file.exists() and not file.stat().st_mode & 0o222:
             raise ToolError(f"{path!r} is read-only.")
-        with _writing:
+        with _write_lock:
             earlier = file.stat().st_size if append and file.exists() else 0
-            if earlier + len(data := sendable(text).encode()) > _LARGEST_FILE:
-                raise ToolError(f"A file holds at most {_LARGEST_FILE:,} bytes.")
-            _replace(file, file.read_bytes() + data if earlier else data)
-        return f"Wrote {len(data)} bytes to {self._name(file)}."
+            if earlier + len(data := without_surrogates(text).encode()) > _MAX_FILE_BYTES:
+                raise ToolError(f"A file holds at most {_MAX_FILE_BYTES:,} bytes.")
+            _write_atomically(file, file.read_bytes() + data if earlier else data)
+        return f"Wrote {len(data)} bytes to {self._relative_name(file)}."
 
     def keep_result(self, path: str, text: str) -> None:
-        _replace(file := self._inside(path), text.encode())
-        ages = {}
-        for other in file.parent.glob(_RESULT):
+        _write_atomically(file := self._resolve(path), text.encode())
+        modified_at = {}
+        for other in file.parent.glob(_RESULT_PATTERN):
             try:
-                ages[other] = other.lstat().st_mtime
+                modified_at[other] = other.lstat().st_mtime
             except FileNotFoundError:
                 pass  # Another agent has just removed it.
-        for old in sorted(ages, key=ages.__getitem__)[:-_RESULTS_KEPT]:
+        for old in sorted(modified_at, key=modified_at.__getitem__)[:-_MAX_RESULT_FILES]:
             old.unlink(missing_ok=True)
 
-    def _inside(self, path: str) -> Path:
+    def _resolve(self, path: str) -> Path:
         root = self._root.resolve()
         try:
             place = (root / path).resolve()
@@ -120,7 +122,7 @@ class Folder:
 
     def _files(self, path: str) -> Iterator[Path]:
         """Links, hidden files and anything but plain files are passed over."""
-        top = self._inside(path)
+        top = self._resolve(path)
         if top.is_file():
             yield top
         elif not top.is_dir() and top != self._root.resolve():
@@ -130,21 +132,21 @@ class Folder:
             files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
             yield from (file for file in files if file.is_file() and not file.is_symlink())
 
-    def _name(self, file: Path) -> str:
+    def _relative_name(self, file: Path) -> str:
         return file.relative_to(self._root.resolve()).as_posix()
 
 
-def _replace(file: Path, data: bytes) -> None:
+def _write_atomically(file: Path, data: bytes) -> None:
     """Whole or not at all. It also leaves alone whatever a hard link shares the file with."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{uuid.uuid4().hex}")
+    temporary = file.with_name(f".{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(data)
+        temporary.write_bytes(data)
         if file.exists():
-            draft.chmod(file.stat().st_mode & 0o777)
-        draft.replace(file)
+            temporary.chmod(file.stat().st_mode & 0o777)
+        temporary.replace(file)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _is_text(file: Path) -> bool:
@@ -157,32 +159,32 @@ def _is_text(file: Path) -> bool:
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
     with file.open(encoding="utf-8-sig", errors="replace") as opened:
-        for number, line in enumerate(iter(partial(opened.readline, _LARGEST_FILE), ""), 1):
+        for number, line in enumerate(iter(partial(opened.readline, _MAX_FILE_BYTES), ""), 1):
             yield number, line.removesuffix("\n")
 
 
-def _folded(text: str) -> str:
+def _normalised(text: str) -> str:
     spaced = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{NARROW NO-BREAK SPACE}", " ")
     return unicodedata.normalize("NFC", spaced).casefold()
 
 
 def _matches(line: str, wanted: list[str]) -> Iterator[str]:
     """The line, if it holds any; of a long one, what is around each match."""
-    folded, start = _folded(line), 0
-    while places := [place for text in wanted if (place := folded.find(text, start)) >= 0]:
-        if len(line) <= 5 * _AROUND_A_MATCH:
+    normalised, start = _normalised(line), 0
+    while places := [place for text in wanted if (place := normalised.find(text, start)) >= 0]:
+        if len(line) <= 5 * _MATCH_CONTEXT:
             yield line
             return
-        first, start = max(min(places) - _AROUND_A_MATCH, 0), min(places) + _AROUND_A_MATCH
-        yield f"[from column {first + 1}] {line[first : start + _AROUND_A_MATCH]}"
+        first, start = max(min(places) - _MATCH_CONTEXT, 0), min(places) + _MATCH_CONTEXT
+        yield f"[from column {first + 1}] {line[first : start + _MATCH_CONTEXT]}"
 
 
 def _page(lines: Iterable[str], tokens: int) -> tuple[list[str], bool]:
     """Those that fit, and whether there are more."""
     page: list[str] = []
     for line in lines:
-        if tokens_in(line) + 1 > tokens:
+        if text_tokens(line) + 1 > tokens:
             return page or [start_of(line, tokens)], True
-        tokens -= tokens_in(line) + 1
+        tokens -= text_tokens(line) + 1
         page.append(line)
     return page, False

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
 import anyio
 from anyio.abc import TaskStatus
+from anyio.streams.memory import MemoryObjectSendStream
 
 from supervisors import Backoff
 from supervisors.lowlevel import backoff_seconds
@@ -25,15 +25,18 @@ from ...tools import Guard, Retry, Tool
 from ..errors import ToolError
 from ..messages import ToolSpec
 from .actions import Action, Arguments, Toolset, check_tool_name
-from .shapes import parse_object, rendered
+from .schemas import parse_object, rendered
 
 if TYPE_CHECKING:
+    from mcp import Client
+    from mcp.types import Tool as MCPTool
+
     from ..agent import Agent
     from ..loop.calls import Call
 
-_MOST_PAGES = 100
-_LOOK_AGAIN = 0.5
-_WHILE_IT_IS_AWAY = Backoff(0.1, maximum=5)
+_MAX_PAGES = 100
+_POLL_INTERVAL = 0.5
+_RECONNECT_BACKOFF = Backoff(0.1, maximum=5)
 
 
 async def start_mcp_server(
@@ -65,21 +68,21 @@ async def start_mcp_server(
         raise TypeError(f"{name}: env is for a command, and headers are for a URL")
     if isinstance(only, str) or isinstance(approval, str):
         raise TypeError(f"{name}: only and approval take a list of names")
-    link = _Connection(name, server, dict(env or {}), dict(headers or {}))
-    call: Tool[..., str] = Tool(link.call, None).options(
+    connection = _Connection(name, server, dict(env or {}), dict(headers or {}))
+    call: Tool[..., str] = Tool(connection.call, None).options(
         guards=guards, timeout=timeout, retry=retry
     )
     if (interceptor := current_interceptor()) is not None and interceptor.is_a_replay:
-        link.tools = _as_offered(name, interceptor.recorded_tools())
-        link.child = await parent.start(anyio.sleep_forever, name=name)
-        return MCPServer(link, call, only, approval)
-    link.child = await parent.start(link.serve, name=name, restart="permanent")
+        connection.tools = _recorded_tools(name, interceptor.recorded_tools())
+        connection.child = await parent.start(anyio.sleep_forever, name=name)
+        return MCPServer(connection, call, only, approval)
+    connection.child = await parent.start(connection.serve, name=name, restart="permanent")
     named = {*(only or ()), *(() if isinstance(approval, bool) else approval)}
-    if unknown := named - {each.name for each in link.tools}:
-        await link.child.stop()
-        known = [each.name for each in link.tools]
+    if unknown := named - {each.name for each in connection.tools}:
+        await connection.child.stop()
+        known = [each.name for each in connection.tools]
         raise ValueError(f"{name} has no tool {min(unknown)!r}: it has {known}")
-    return MCPServer(link, call, only, approval)
+    return MCPServer(connection, call, only, approval)
 
 
 class MCPServer(Toolset):
@@ -87,47 +90,51 @@ class MCPServer(Toolset):
 
     def __init__(
         self,
-        link: _Connection,
+        connection: _Connection,
         call: Tool[..., str],
         only: Collection[str] | None,
         approval: bool | Collection[str],
     ) -> None:
-        self._link, self._call, self._only, self._approval = link, call, only, approval
+        self._connection, self._call, self._only, self._approval = connection, call, only, approval
 
     async def stop(self) -> None:
         """Close the connection, and end a server that was started by its command."""
-        await self._link.child.stop()
+        await self._connection.child.stop()
 
     def _edition(self) -> object:
-        return self._link.connections
+        return self._connection.connections
 
-    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
-        tools = (each for each in self._link.tools if self._only is None or each.name in self._only)
+    def _actions(self, agent: Agent[object]) -> Iterable[Action]:
+        tools = (
+            each for each in self._connection.tools if self._only is None or each.name in self._only
+        )
         return map(self._action, tools)
 
-    def _name_for(self, own: str) -> str:
+    def _name_for(self, mcp_name: str) -> str:
         """Providers take fewer characters than MCP does, and two names must not become one."""
 
-        def tidy(name: str) -> str:
-            return re.sub(r"[^a-zA-Z0-9_-]", "_", f"{self._link.name}_{name}")[:64]
+        def sanitise(name: str) -> str:
+            return re.sub(r"[^a-zA-Z0-9_-]", "_", f"{self._connection.name}_{name}")[:64]
 
-        if sum(tidy(each.name) == tidy(own) for each in self._link.tools) == 1:
-            return tidy(own)
-        return f"{tidy(own)[:55]}_{crc32(ascii(own).encode()):08x}"
+        if sum(sanitise(each.name) == sanitise(mcp_name) for each in self._connection.tools) == 1:
+            return sanitise(mcp_name)
+        return f"{sanitise(mcp_name)[:55]}_{crc32(ascii(mcp_name).encode()):08x}"
 
-    def _action(self, offered: Any) -> Action:
-        server, hints, approval = self._link.name, offered.annotations, self._approval
+    def _action(self, mcp_tool: MCPTool) -> Action:
+        server, hints, approval = self._connection.name, mcp_tool.annotations, self._approval
         reads = bool(hints and hints.read_only_hint)
         may_repeat = reads or (hints and hints.idempotent_hint)
         tool = self._call.options(writes=not reads, on_unknown="retry" if may_repeat else "fail")
-        tool.__name__ = name = self._name_for(offered.name)
+        tool.__name__ = name = self._name_for(mcp_tool.name)
 
         async def perform(call: Call, arguments: Arguments) -> str:
-            return await tool(server, offered.name, arguments)
+            return await tool(server, mcp_tool.name, arguments)
 
-        spec = ToolSpec(name, offered.description or "", {"properties": {}} | offered.input_schema)
-        is_asked = approval if isinstance(approval, bool) else offered.name in approval
-        return Action(spec, parse_object, perform, "tool", _as_they_are if is_asked else None)
+        spec = ToolSpec(
+            name, mcp_tool.description or "", {"properties": {}} | mcp_tool.input_schema
+        )
+        needs_approval = approval if isinstance(approval, bool) else mcp_tool.name in approval
+        return Action(spec, parse_object, perform, "tool", _always_ask if needs_approval else None)
 
 
 class _Connection:
@@ -137,11 +144,11 @@ class _Connection:
         self, name: str, server: str | Sequence[str], env: dict[str, str], headers: dict[str, str]
     ) -> None:
         self.name, self._server, self._env, self._headers = name, server, env, headers
-        self.tools: list[Any] = []
+        self.tools: list[MCPTool] = []
         self.connections = 0
-        self._client: Any = None
+        self._client: Client | None = None
         self._lost = anyio.Event()
-        self._news = Watchable()
+        self._connected = Watchable()
         secrets = (*credentials_in(headers), *(it for it in env.values() if len(it) >= 8))
         self._scrub = Scrubber(secrets)
         if (interceptor := current_interceptor()) is not None:
@@ -158,7 +165,7 @@ class _Connection:
             except ConnectionError:
                 if self.connections > before:
                     raise
-            await anyio.sleep(backoff_seconds(_WHILE_IT_IS_AWAY, failures, system_random()))
+            await anyio.sleep(backoff_seconds(_RECONNECT_BACKOFF, failures, system_random()))
 
     async def _stay_connected(self, task_status: TaskStatus[None]) -> None:
         """The client's errors come wrapped in nested groups, so it has this task to itself."""
@@ -167,9 +174,9 @@ class _Connection:
         self._lost = lost = anyio.Event()
         try:
             async with Client(self._transport(lost), cache=None) as client:
-                self.tools = await _all_tools(client)
+                self.tools = await _list_tools(client)
                 self._client, self.connections = client, self.connections + 1
-                self._news.notify()
+                self._connected.notify()
                 task_status.started()
                 try:
                     await lost.wait()
@@ -188,8 +195,8 @@ class _Connection:
         while self._client is None or self._lost.is_set():
             if self.child._node.terminating:
                 raise ConnectionError(f"the MCP server {server} has stopped")
-            with anyio.move_on_after(_LOOK_AGAIN):
-                await self._news.changed()
+            with anyio.move_on_after(_POLL_INTERVAL):
+                await self._connected.changed()
         client, lost = self._client, self._lost
         try:
             result = await client.call_tool(name, arguments)
@@ -228,39 +235,41 @@ class _Connection:
                     StdioServerParameters(command=command, args=args, env=self._env)
                 )
             incoming, outgoing = await stack.enter_async_context(transport)
-            send, receive = anyio.create_memory_object_stream[Any]()
+            send, receive = anyio.create_memory_object_stream[object]()
             with send, receive:
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(partial(_relay, incoming, send, lost))
+                    tasks.start_soon(_relay, incoming, send, lost)
                     yield receive, outgoing
                     tasks.cancel_scope.cancel()
 
 
-async def _relay(incoming: Any, send: Any, lost: anyio.Event) -> None:
+async def _relay(
+    incoming: AsyncIterable[object], send: MemoryObjectSendStream[object], lost: anyio.Event
+) -> None:
     with send, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
         async for message in incoming:
             await send.send(message)
     lost.set()
 
 
-async def _all_tools(client: Any) -> list[Any]:
+async def _list_tools(client: Client) -> list[MCPTool]:
     tools, cursor = [], None
-    for _ in range(_MOST_PAGES):
+    for _ in range(_MAX_PAGES):
         page = await client.list_tools(cursor=cursor)
         tools += page.tools
         if (cursor := page.next_cursor) is None:
             return sorted(tools, key=lambda each: str(each.name))
-    raise ValueError(f"its list of tools has more than {_MOST_PAGES} pages")
+    raise ValueError(f"its list of tools has more than {_MAX_PAGES} pages")
 
 
-def _as_offered(server: str, specs: list[dict[str, Any]]) -> list[Any]:
+def _recorded_tools(server: str, specs: list[dict[str, Any]]) -> list[MCPTool]:
     """A replay reaches no server, so its tools are those that the record shows."""
-    from mcp.types import Tool as Offered
+    from mcp.types import Tool as MCPTool
 
     return [
-        Offered(name=own, description=it["description"], input_schema=it["parameters"])
+        MCPTool(name=mcp_name, description=it["description"], input_schema=it["parameters"])
         for it in specs
-        if (own := it["name"].removeprefix(f"{server}_")) != it["name"]
+        if (mcp_name := it["name"].removeprefix(f"{server}_")) != it["name"]
     ]
 
 
@@ -271,5 +280,5 @@ def _text_of(part: Any) -> str:
     return f"[{part.type} not shown: {getattr(inner, 'uri', None) or inner.mime_type}]"
 
 
-async def _as_they_are(arguments: Arguments) -> Arguments:
+async def _always_ask(arguments: Arguments) -> Arguments:
     return arguments

@@ -9,18 +9,18 @@ from supervisors.utils import check_seconds
 from ...tools import Tool
 from ..errors import ToolError
 from ..messages import ToolSpec
-from .actions import WEEK, Action, Arguments, Toolset, check_tool_name
-from .shapes import checked, parse_object, rendered
+from .actions import DEFAULT_APPROVAL_TIMEOUT, Action, Arguments, Toolset, check_tool_name
+from .schemas import parse_object, rendered, validated
 from .signatures import signature_of
 
 if TYPE_CHECKING:
     from ..agent import Agent
     from ..loop.calls import Call
 
-Approving = bool | Callable[..., bool]
+ApprovalOption = bool | Callable[..., bool]
 
 _DETAILED = "detailed"
-_SWITCH = {_DETAILED: {"type": "boolean", "description": "True for the full result."}}
+_DETAILED_SCHEMA = {_DETAILED: {"type": "boolean", "description": "True for the full result."}}
 
 
 class Offer(Toolset):
@@ -33,15 +33,15 @@ class Offer(Toolset):
 
     def __init__(
         self,
-        tool: Callable[..., Any],
+        tool: Callable[..., object],
         *,
         name: str | None = None,
         description: str | None = None,
-        approval: Approving = False,
-        approval_timeout: float = WEEK,
+        approval: ApprovalOption = False,
+        approval_timeout: float = DEFAULT_APPROVAL_TIMEOUT,
         concise: Callable[[Any], object] | None = None,
     ) -> None:
-        self._tool: Tool[..., Any] = tool if isinstance(tool, Tool) else Tool(tool, None)
+        self._tool: Tool[..., object] = tool if isinstance(tool, Tool) else Tool(tool, None)
         self._name = self._tool.__name__ if name is None else name
         check_tool_name(self._name)
         check_seconds(f"the tool {self._name}: approval_timeout", approval_timeout)
@@ -53,21 +53,21 @@ class Offer(Toolset):
         self._description, self._approval = description, approval
         self._approval_timeout, self._concise = approval_timeout, concise
 
-    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
-        tool, concise, approval = self._bound_to(agent), self._concise, self._approval
+    def _actions(self, agent: Agent[object]) -> Iterable[Action]:
+        tool, concise, approval = self._bind(agent), self._concise, self._approval
         signature = signature_of(tool._tool_function)
         schema = signature.schema
         if concise is not None:
             if _DETAILED in schema["properties"]:
                 raise TypeError(f"the tool {self._name}: concise adds `detailed`, so rename yours")
-            schema = schema | {"properties": schema["properties"] | _SWITCH}
+            schema = schema | {"properties": schema["properties"] | _DETAILED_SCHEMA}
 
         def parse(text: str) -> Arguments:
             data = parse_object(text)
-            switch = {_DETAILED: checked(data.pop(_DETAILED, False), bool)} if concise else {}
+            switch = {_DETAILED: validated(data.pop(_DETAILED, False), bool)} if concise else {}
             return signature.arguments(data) | switch
 
-        def own(arguments: Arguments) -> Arguments:
+        def tool_arguments(arguments: Arguments) -> Arguments:
             return {key: it for key, it in arguments.items() if not (concise and key == _DETAILED)}
 
         async def perform(call: Call, arguments: Arguments) -> str:
@@ -75,11 +75,11 @@ class Offer(Toolset):
                 return rendered(concise(result) if concise and not arguments[_DETAILED] else result)
 
             # The text is what a durable turn records, so the result itself need not be data.
-            text: str = await tool._invoke((), own(arguments), render)
+            text: str = await tool._invoke((), tool_arguments(arguments), render)
             return text
 
-        async def to_approve(arguments: Arguments) -> Arguments | None:
-            given = inspect.signature(tool._tool_function).bind(**own(arguments))
+        async def approval_rule(arguments: Arguments) -> Arguments | None:
+            given = inspect.signature(tool._tool_function).bind(**tool_arguments(arguments))
             given.apply_defaults()
             values = {name: given.arguments[name] for name in signature.schema["properties"]}
             if tool._wants_approval is not None and await tool._wants_approval():
@@ -92,14 +92,13 @@ class Offer(Toolset):
 
         description = signature.description if self._description is None else self._description
         spec = ToolSpec(self._name, description, schema)
-        check = to_approve if approval or tool._wants_approval else None
+        check = approval_rule if approval or tool._wants_approval else None
         return [Action(spec, parse, perform, "tool", check, self._approval_timeout)]
 
-    def _bound_to(self, agent: Agent[Any]) -> Tool[..., Any]:
+    def _bind(self, agent: Agent[object]) -> Tool[..., object]:
         """A method that is listed in its class's own body still lacks its `self`."""
         function = self._tool._tool_function
         is_unbound = (
             inspect.isfunction(function) and "self" in inspect.signature(function).parameters
         )
-        bound: Tool[..., Any] = self._tool.__get__(agent, type(agent)) if is_unbound else self._tool
-        return bound
+        return self._tool.__get__(agent, type(agent)) if is_unbound else self._tool

@@ -10,30 +10,30 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from ...base import needs_extra
 from ...codec import hints_of, plain_function
 from ..errors import ToolError
-from .shapes import Schema, checked, parse_object, schema_of
+from .schemas import Schema, parse_object, schema_of, validated
 
 with needs_extra("agents", "actorkit.agents"):
     import docstring_parser
 
 
-class Signature(NamedTuple):
+class ToolSignature(NamedTuple):
     description: str
     schema: Schema
-    kind: Any
+    kind: type
     """A TypedDict of the parameters."""
 
-    def arguments(self, data: dict[str, Any]) -> dict[str, Any]:
+    def arguments(self, data: dict[str, object]) -> dict[str, object]:
         known = self.schema["properties"]
         if unknown := [name for name in data if name not in known]:
             raise ToolError(f"There is no parameter {unknown[0]!r:.100}. There are: {[*known]}")
-        arguments: dict[str, Any] = checked(data, self.kind)
+        arguments: dict[str, object] = validated(data, self.kind)
         return arguments
 
-    def parse(self, text: str) -> dict[str, Any]:
+    def parse(self, text: str) -> dict[str, object]:
         return self.arguments(parse_object(text))
 
 
-def signature_of(function: Callable[..., Any], *, skip: int = 0) -> Signature:
+def signature_of(function: Callable[..., object], *, skip: int = 0) -> ToolSignature:
     """What a `partial` has bound is not shown, so that the model can neither see nor change it."""
     bound = function.keywords if isinstance(function, partial) else {}
     parameters = list(inspect.signature(function).parameters.values())[skip:]
@@ -42,10 +42,10 @@ def signature_of(function: Callable[..., Any], *, skip: int = 0) -> Signature:
 
 
 @lru_cache(maxsize=4096)
-def _signature_of(function: Any, shown: tuple[str, ...]) -> Signature:
+def _signature_of(function: Callable[..., object], shown: tuple[str, ...]) -> ToolSignature:
     title = f"the tool {function.__name__}"
     parameters, hints = inspect.signature(function).parameters, hints_of(function, extras=True)
-    fields = {}
+    fields: dict[str, object] = {}
     for each in map(parameters.__getitem__, shown):
         if each.kind is each.POSITIONAL_ONLY:
             raise TypeError(f"{title}: a model names its arguments, so remove the / after {each}")
@@ -53,10 +53,8 @@ def _signature_of(function: Any, shown: tuple[str, ...]) -> Signature:
             hint = hints.get(each.name, Any)
             fields[each.name] = hint if each.default is each.empty else NotRequired[hint]
     kind = typed_dict(fields)
-    schema, docstring = (
-        schema_of(kind, title),
-        docstring_parser.parse(inspect.getdoc(function) or ""),
-    )
+    schema = schema_of(kind, title)
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     schema.pop("description", None)
     properties = schema["properties"] = {name: schema["properties"][name] for name in fields}
     for described in docstring.params:
@@ -65,9 +63,9 @@ def _signature_of(function: Any, shown: tuple[str, ...]) -> Signature:
     for name in fields:
         if type(default := parameters[name].default) in (bool, int, str) and default != "":
             properties[name]["default"] = default
-    return Signature((docstring.description or "").strip(), schema, kind)
+    return ToolSignature((docstring.description or "").strip(), schema, kind)
 
 
-def typed_dict(fields: dict[str, Any]) -> Any:
+def typed_dict(fields: dict[str, object]) -> Any:
     make: Any = TypedDict
     return make("Arguments", fields)

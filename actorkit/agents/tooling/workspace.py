@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base import stored_as
 from ...tools import tool
-from ..current import family_member
+from ..current import current_family_member
 from ..errors import ToolError
 from .actions import Action, Toolset, built_in, check_tool_name
 from .folder import RESULTS, Folder
@@ -33,37 +33,37 @@ class Workspace(Toolset):
         if not self._folder.is_dir() and (read_only or self._folder.exists()):
             raise NotADirectoryError(f"{os.fspath(folder)} is not a folder")
 
-    def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
-        verbs: list[Any] = [self._list, self._grep, self._read]
+    def _actions(self, agent: Agent[object]) -> Iterable[Action]:
+        verbs: list[Callable[..., Awaitable[str]]] = [self._list, self._grep, self._read]
         verbs += [] if self.read_only else [self._write]
         return [built_in(each, "pager", name=f"{each.__name__[1:]}_{self._name}") for each in verbs]
 
     async def _list(self, call: Call, folder: str = "", start: int = 1) -> str:
         """List files."""
-        return await self._do(call, "list", folder, start, call.room)
+        return await self._access_folder("list", folder, start, call.token_limit)
 
     async def _grep(self, call: Call, text: str, path: str = "") -> str:
         """Find lines that hold plain text, in any case. | separates alternatives."""
-        return await self._do(call, "grep", text, path, call.room)
+        return await self._access_folder("grep", text, path, call.token_limit)
 
     async def _read(
         self, call: Call, path: str, start: int = 1, lines: int = 200, column: int = 1
     ) -> str:
         """Read lines of a file."""
-        return await self._do(call, "read", path, start, lines, column, call.room)
+        return await self._access_folder("read", path, start, lines, column, call.token_limit)
 
     async def _write(self, call: Call, path: str, text: str, append: bool = False) -> str:
         """Write a file."""
-        return await self._do(call, "write", path, text, append)
+        return await self._access_folder("write", path, text, append)
 
-    async def _keep_result(self, call: Call, text: str) -> str:
+    async def _save_result(self, text: str) -> str:
         """Returns how to get it back."""
         path = f"{RESULTS}/result-{_digest(text)}.txt"
-        await self._do(call, "keep_result", path, text)
+        await self._access_folder("keep_result", path, text)
         return f"read_{self._name} and grep_{self._name} find it in {path}"
 
-    async def _do(self, call: Call, verb: str, *arguments: Any) -> str:
-        member = None if self.read_only else family_member()
+    async def _access_folder(self, verb: str, *arguments: str | int) -> str:
+        member = None if self.read_only else current_family_member()
         root = self._folder if member is None else self._folder / _digest(member)
         is_append = verb == "write" and arguments[-1]
         access = _access.options(

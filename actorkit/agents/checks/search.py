@@ -55,12 +55,12 @@ async def best_of(
     check_count("best_of: limit", limit)
     if timeout is not None:
         check_seconds("best_of: timeout", timeout)
-    ways = [strategies] * limit if callable(strategies) else list(strategies)
-    if not ways:
+    attempts = [strategies] * limit if callable(strategies) else list(strategies)
+    if not attempts:
         raise ValueError("best_of needs at least one strategy")
     finished: list[Candidate[S, T]] = []
     errors: list[BaseException] = []
-    places, journal = anyio.Semaphore(limit), current_journal()
+    slots, journal = anyio.Semaphore(limit), current_journal()
     # A re-run is quicker, so more would finish in time: it keeps to the first run's choice.
     choice = None if journal is None else journal.match("best_of")
     chosen = choice.value if choice is not None and choice.finished else None
@@ -69,10 +69,10 @@ async def best_of(
     async def attempt(index: int) -> Candidate[S, T]:
         if chosen not in (None, index):
             raise _NotEnough
-        async with places:
+        async with slots:
             try:
-                value = await ways[index](own := copy.deepcopy(state))
-                candidate = Candidate(value, own, await _scored(score, value), index)
+                value = await attempts[index](state_copy := copy.deepcopy(state))
+                candidate = Candidate(value, state_copy, await _score_of(score, value), index)
             except Exception as error:
                 errors.append(error)
                 raise _NotEnough from None
@@ -83,7 +83,7 @@ async def best_of(
 
     with anyio.move_on_after(timeout if chosen is None else None) as scope:
         with suppress(Exception):  # None was enough. Their own errors are listed apart.
-            return await race(*(partial(attempt, index) for index in range(len(ways))))
+            return await race(*(partial(attempt, index) for index in range(len(attempts))))
     if finished:
         best = max(finished, key=lambda each: (each.score, -each.index))
         if choice is not None:
@@ -115,17 +115,19 @@ async def beam_search(
         if is_done is not None and any(is_done(path[-1]) for path in beam):
             break
         successors = await gather(*(partial(expand, copy.deepcopy(path[-1])) for path in beam))
-        paths = [[*path, each] for path, its in zip(beam, successors, strict=True) for each in its]
+        paths = [
+            [*path, each] for path, states in zip(beam, successors, strict=True) for each in states
+        ]
         if not paths:
             break
-        scores = await gather(*(partial(_scored, score, path[-1]) for path in paths), limit=16)
+        scores = await gather(*(partial(_score_of, score, path[-1]) for path in paths), limit=16)
         ranked = [paths[index] for index in sorted(range(len(paths)), key=lambda it: -scores[it])]
         beam = ([path for path in ranked if is_done and is_done(path[-1])] or ranked)[:width]
     return beam[0]
 
 
 @stored_as("_scored")
-async def _scored(score: Scorer[T], value: T) -> float:
+async def _score_of(score: Scorer[T], value: T) -> float:
     given: Any = score(value)
     number = await given if inspect.isawaitable(given) else given
     with suppress(TypeError):

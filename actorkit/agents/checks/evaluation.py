@@ -22,17 +22,17 @@ from ..messages import Usage
 from ..models.model import Model
 from ..teams.members import (
     Factory,
-    consult,
-    for_one_task,
-    member_behind,
-    name_for_one_task,
-    turn_loop_behind,
+    member_of,
+    run_member,
+    temporary_member,
+    temporary_name,
+    turn_loop_of,
 )
-from .cases import Case, read_cases
-from .judging import judge
+from .cases import EvaluationCase, read_cases
+from .judgement import judge
 
 # Scripts from Thai on may have no spaces between words.
-_IN_A_WORD = r"[^\W_\u0e00-\U0010ffff]"
+_WORD_CHARACTER = r"[^\W_\u0e00-\U0010ffff]"
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
 
@@ -86,30 +86,34 @@ async def evaluate(
     A case has a `prompt`, and `expected` words or a `rubric` for the `judge_model`, or both.
     """
     check_count("evaluate: limit", limit)
-    listed = await anyio.to_thread.run_sync(read_cases, cases)
-    if judge_model is None and (case := next((each for each in listed if each.rubric), None)):
+    all_cases = await anyio.to_thread.run_sync(read_cases, cases)
+    if judge_model is None and (case := next((each for each in all_cases if each.rubric), None)):
         raise ValueError(f"the case {case.name!r} has a rubric: pass judge_model=")
-    runs = (partial(_try, parent, factory, judge_model, each) for each in listed)
-    results, judging = zip(*await gather(*runs, limit=limit), strict=True)
+    runs = (partial(_run_case, parent, factory, judge_model, each) for each in all_cases)
+    results, judge_usage = zip(*await gather(*runs, limit=limit), strict=True)
     times = sorted(each.duration for each in results)
     p50, p95 = (times[math.ceil(share * len(times)) - 1] for share in (0.5, 0.95))
-    score, usage = (
-        statistics.fmean(each.score for each in results),
-        (each.usage for each in results),
+    score = statistics.fmean(each.score for each in results)
+    return Evaluation(
+        results,
+        score,
+        sum((each.usage for each in results), Usage()),
+        sum(judge_usage, Usage()),
+        p50,
+        p95,
     )
-    return Evaluation(results, score, sum(usage, Usage()), sum(judging, Usage()), p50, p95)
 
 
 @stored_as("_try")
-async def _try(
-    parent: Parent, factory: Factory, judge_model: Model | None, case: Case
+async def _run_case(
+    parent: Parent, factory: Factory, judge_model: Model | None, case: EvaluationCase
 ) -> tuple[CaseResult, Usage]:
-    async with for_one_task(
-        parent, factory, name_for_one_task(parent, factory, "case"), stem="case"
+    async with temporary_member(
+        parent, factory, temporary_name(parent, factory, "case"), prefix="case"
     ) as ref:
-        turn_loop, began = turn_loop_behind(ref), anyio.current_time()
+        turn_loop, began = turn_loop_of(ref), anyio.current_time()
         try:
-            result = await consult(ref, case.prompt, member_behind(ref).budget)
+            result = await run_member(ref, case.prompt, member_of(ref).budget)
         except Exception as error:
             duration = anyio.current_time() - began
             failed = CaseResult(
@@ -118,29 +122,29 @@ async def _try(
             return failed, Usage()
         duration = anyio.current_time() - began
     unscored = CaseResult(case.name, 0, result.text, result.stop_reason, result.usage, duration)
-    scores, judging = [], Usage()
+    scores, judge_usage = [], Usage()
     if case.expected:
-        scores.append(statistics.fmean(_holds(result.text, each) for each in case.expected))
+        scores.append(statistics.fmean(_contains(result.text, each) for each in case.expected))
     if case.rubric and judge_model is not None:
         given = {"question": case.prompt, "reference": "; ".join(case.expected)}
         try:
             judgement = await judge(judge_model, result.text, case.rubric, **given)
         except ModelError as error:
-            return attrs.evolve(unscored, error=f"the judge: {error}"), judging
-        scores, judging = [*scores, judgement.score], judgement.usage
-    return attrs.evolve(unscored, score=statistics.fmean(scores)), judging
+            return attrs.evolve(unscored, error=f"the judge: {error}"), judge_usage
+        scores, judge_usage = [*scores, judgement.score], judgement.usage
+    return attrs.evolve(unscored, score=statistics.fmean(scores)), judge_usage
 
 
-def _holds(answer: str, expected: str) -> bool:
+def _contains(answer: str, expected: str) -> bool:
     """In any case and spacing, but not inside a longer word or number: 4 is not in 42 or -4."""
-    wanted = _plain(expected)
-    before = f"(?<!{_IN_A_WORD})" if re.match(_IN_A_WORD, wanted) else ""
+    wanted = _normalised(expected)
+    before = f"(?<!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, wanted) else ""
     before += r"(?<!\d[.,])(?<!(?<!\w)-)" if wanted[0].isdigit() else ""
-    after = f"(?!{_IN_A_WORD})" if re.match(_IN_A_WORD, wanted[-1]) else ""
+    after = f"(?!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, wanted[-1]) else ""
     after += r"(?![.,]\d)" if wanted[-1].isdigit() else ""
-    return bool(re.search(before + re.escape(wanted) + after, _plain(answer)))
+    return bool(re.search(before + re.escape(wanted) + after, _normalised(answer)))
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
     return " ".join(_THOUSANDS.sub("", text).split())

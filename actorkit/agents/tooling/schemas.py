@@ -18,11 +18,11 @@ with needs_extra("agents", "actorkit.agents"):
 Schema = dict[str, Any]
 
 _DEFINITIONS = "#/$defs/"
-_LITERALS = ("default", "const", "enum", "examples")
-_BY_NAME = ("properties", "patternProperties", "$defs")
+_KEYS_OF_LITERALS = ("default", "const", "enum", "examples")
+_KEYS_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs")
 
 
-def schema_of(kind: Any, title: str) -> Schema:
+def schema_of(kind: object, title: str) -> Schema:
     """Without references, which small models do not follow, unless the type holds itself."""
     definitions: dict[str, Schema] = {}
 
@@ -52,53 +52,55 @@ def schema_of(kind: Any, title: str) -> Schema:
 
 
 def _inlined(
-    part: Any, definitions: dict[str, Schema], within: tuple[str, ...], recursive: list[str]
+    part: Any, definitions: dict[str, Schema], enclosing: tuple[str, ...], recursive: list[str]
 ) -> Any:
     if isinstance(part, list):
-        return [_inlined(each, definitions, within, recursive) for each in part]
+        return [_inlined(each, definitions, enclosing, recursive) for each in part]
     if not isinstance(part, dict):
         return part
-    if (name := part.get("$ref", "").removeprefix(_DEFINITIONS)) in within:
+    if (name := part.get("$ref", "").removeprefix(_DEFINITIONS)) in enclosing:
         recursive += [] if name in recursive else [name]
     elif name:
         merged = definitions[name] | {key: it for key, it in part.items() if key != "$ref"}
-        return _inlined(merged, definitions, (*within, name), recursive)
+        return _inlined(merged, definitions, (*enclosing, name), recursive)
     schema = {}
     for key, value in part.items():
-        if key in _BY_NAME:
+        if key in _KEYS_OF_NAMED_SCHEMAS:
             schema[key] = {
-                field: _inlined(each, definitions, within, recursive)
+                field: _inlined(each, definitions, enclosing, recursive)
                 for field, each in value.items()
             }
         elif key != "title":
-            is_literal = key in _LITERALS
-            schema[key] = value if is_literal else _inlined(value, definitions, within, recursive)
+            is_literal = key in _KEYS_OF_LITERALS
+            schema[key] = (
+                value if is_literal else _inlined(value, definitions, enclosing, recursive)
+            )
     return schema
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str) -> object:
     try:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ToolError(f"This is not valid JSON ({error}): {shortened(text, 300)}") from None
 
 
-def parse_object(text: str) -> dict[str, Any]:
+def parse_object(text: str) -> dict[str, object]:
     data = parse_json(text) if text.strip() else {}
     if not isinstance(data, dict):
         raise ToolError(f"The arguments must be a JSON object, not {shortened(text, 300)}")
     return data
 
 
-def checked(data: Any, kind: Any) -> Any:
+def validated(data: object, kind: object) -> Any:
     """A number in quotes is taken for a number, since models write that."""
     try:
-        return msgspec.convert(data, kind, strict=False, str_keys=True, dec_hook=_build)
+        return msgspec.convert(data, kind, strict=False, str_keys=True, dec_hook=_decode_hook)
     except Exception as error:  # A class's own validator may raise anything.
         raise ToolError(f"Invalid arguments: {shortened(str(error), 1000)}") from None
 
 
-def _build(kind: Any, data: Any) -> Any:
+def _decode_hook(kind: Any, data: object) -> object:
     return kind.model_validate_json(msgspec.json.encode(data)) if is_model(kind) else kind(data)
 
 
@@ -108,13 +110,13 @@ def rendered(value: object) -> str:
         return value
     try:
         # A set's order differs between processes, and a re-run must write the same text.
-        encoder = _SORTING if _holds_a_set(value) else _ENCODER
+        encoder = _SORTING_ENCODER if _contains_set(value) else _ENCODER
         return encoder.encode(value).decode()
     except (TypeError, ValueError, RecursionError):
         return repr(value)
 
 
-def _plain(value: Any) -> Any:
+def _encode_hook(value: Any) -> object:
     if is_model(type(value)):
         return value.model_dump()
     if isinstance(value, Mapping):
@@ -122,13 +124,13 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, Sequence) else str(value)
 
 
-def _holds_a_set(value: Any) -> bool:
+def _contains_set(value: object) -> bool:
     if type(value) in ATOMS or isinstance(value, set | frozenset):
         return type(value) not in ATOMS
     if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_a_set, value.values() if isinstance(value, Mapping) else value))
-    return any(_holds_a_set(getattr(value, name, None)) for name in field_names(type(value)))
+        return any(map(_contains_set, value.values() if isinstance(value, Mapping) else value))
+    return any(_contains_set(getattr(value, name, None)) for name in field_names(type(value)))
 
 
-_ENCODER = msgspec.json.Encoder(enc_hook=_plain)
-_SORTING = msgspec.json.Encoder(enc_hook=_plain, order="deterministic")
+_ENCODER = msgspec.json.Encoder(enc_hook=_encode_hook)
+_SORTING_ENCODER = msgspec.json.Encoder(enc_hook=_encode_hook, order="deterministic")
