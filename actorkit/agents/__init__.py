@@ -8,8 +8,7 @@ from .checks.judgement import Grade, Judgement, judge
 from .checks.search import Candidate, beam_search, best_of
 from .checks.verification import Claim, Verification, verify
 from .errors import ContextOverflow, ModelError, NoAnswer
-from .loop.context import ContextPolicy
-from .loop.conversation import Notes
+from .loop.context import ContextPolicy, Notes
 from .messages import Delta, Message, Reply, Request, ToolCall, ToolSpec, Usage
 from .models.anthropic import AnthropicModel
 from .models.model import Model

@@ -1,3 +1,5 @@
+"""The `Agent` actor: its options, its handlers and its output type."""
+
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -12,8 +14,7 @@ from .budget import Budget
 from .current import current_session, emit_event, own_turn_loop
 from .errors import BadRequest, ModelError
 from .loop import history, recovery
-from .loop.context import Context, ContextPolicy
-from .loop.conversation import Conversation, Notes
+from .loop.context import Context, ContextPolicy, Conversation, Notes
 from .loop.run import AgentRun
 from .messages import Delta, Message
 from .models.model import Model
@@ -33,7 +34,8 @@ else:
 
 Tools = Sequence[Callable[..., Any] | Toolset]
 
-# A run is bounded by its budget. However it ends, what it has done and said stays known.
+# A run needs no timeout, because its budget limits it. The conversation is committed however the
+# run ends, so that the agent remembers what it has already done and said.
 _run_handler = handler(
     timeout=None, raises=(ModelError, BadRequest), interrupted="commit", raised="commit"
 )
@@ -42,18 +44,27 @@ _run_handler = handler(
 class Agent(Participant[Conversation], Generic[Output]):
     """An actor whose scratchpad is a conversation with a model that calls tools.
 
-    Set the options in the class, or pass them to the constructor. `class Triage(Agent[Verdict])`
-    answers with a checked `Verdict` instead of text.
+    Set each option as a class attribute, or pass it to the constructor. An agent answers with text,
+    unless its class names an output type: `class Triage(Agent[Verdict])` answers with a validated
+    `Verdict`.
+
+    Args:
+        model: The model to ask. A worker or a team member without a model uses its parent's.
+        instructions: The system prompt.
+        tools: The functions, `@tool`s, methods and toolsets that the model may call.
+        examples: Example messages, which come before the conversation in every request.
+        budget: The default limits of each run.
+        context: How the conversation is kept within the model's window.
+        summariser: The model that summarises old messages. The default is `model`.
+        memory: Any of `Recall`, `SharedSession` and `Prefetch`, from `actorkit.memory`.
     """
 
     instructions: str = ""
     tools: Tools = ()
     examples: Sequence[Message] = ()
-    """Exchanges that come before the conversation, in every request."""
     context: ContextPolicy = ContextPolicy()
     summariser: Model | None = None
     memory: Sequence[Aid] = ()
-    """Any of `Recall`, `SharedSession` and `Prefetch`, from `actorkit.memory`."""
 
     _actorkit_output: Any = str
     _actorkit_toolbox: Toolbox | None = None
@@ -91,17 +102,29 @@ class Agent(Participant[Conversation], Generic[Output]):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        checked_setup(self)  # So that `spawn` raises what is wrong, and not the first run.
+        checked_setup(self)  # An invalid option then fails `spawn`, instead of the first run.
         yield
 
     @_run_handler
     async def run(self, prompt: str, *, budget: Budget | None = None) -> Result[Output]:
-        """Work on the prompt until there is an answer, or the budget is spent.
+        """Work on the prompt until the model answers or the budget is spent.
 
-        Raises `ModelError` if the model fails for good.
+        The run continues the current conversation, unless the prompt comes from another session.
+
+        Args:
+            prompt: The user's message.
+            budget: The limits of this run. The default is the agent's `budget`.
+
+        Returns:
+            The output, the reason why the run stopped, and what the run spent.
+
+        Raises:
+            ModelError: The model failed, even after its retries and its fallback.
+            NoAnswer: The agent has an output type, and the run ended without a valid answer.
+            ValueError: The prompt is blank or is not text, or `budget` is not a `Budget`.
         """
         check_task(prompt, budget := self.budget if budget is None else budget)
-        if not hasattr(self, "scratchpad"):  # It was not spawned.
+        if not hasattr(self, "scratchpad"):  # The agent was not spawned.
             self.scratchpad = Conversation()
         if (session := current_session()) != self.scratchpad.session:
             self.scratchpad = Conversation(session=session)
@@ -111,16 +134,40 @@ class Agent(Participant[Conversation], Generic[Output]):
     async def run_stream(
         self, prompt: str, *, budget: Budget | None = None
     ) -> AsyncIterator[Delta | Message | Approval | Result[Output]]:
-        """`run`, with the text as it comes, each finished message, and last the result."""
+        """Call `run`, and stream its progress. The arguments and errors are those of `run`.
+
+        Yields:
+            A `Delta` for each piece of text, each finished `Message`, an `Approval` for each call
+            that needs approval, and finally the `Result`.
+
+        Raises:
+            RuntimeError: The method was called directly, instead of through `ref.stream`.
+        """
         yield await run_with_subscribers(self, partial(self.run, prompt, budget=budget))
 
     def allowed_tools(self) -> Collection[str] | None:
-        """Override this to name the tools that may be called in the next step. None allows all."""
+        """Override this method to restrict the tools that the model may call in the next step.
+
+        Returns:
+            The names of the allowed tools, or None to allow every tool.
+        """
         return None
 
     @handler(raises=BadRequest)
     async def rewind(self, reason: str = "the user asked for it.") -> bool:
-        """Go back to the last mark, with a note of the reason. False if no mark is left."""
+        """Return the conversation to its last mark. The effects of tool calls are not undone.
+
+        The agent sets a mark before each prompt, and after every fifth step.
+
+        Args:
+            reason: Why the steps were undone. The model is told this in a note.
+
+        Returns:
+            False if there is no mark left to return to.
+
+        Raises:
+            ValueError: The reason is not text.
+        """
         if not isinstance(reason, str):
             raise BadRequest(f"the reason is text, not {reason!r:.100}")
         context = Context(self.scratchpad, history.recorder(own_turn_loop(self)))
@@ -131,21 +178,30 @@ class Agent(Participant[Conversation], Generic[Output]):
 
     @handler
     async def reset(self) -> None:
-        """Begin a new conversation. The usage and the stored history stay."""
+        """Begin a new conversation. The usage and the stored history are kept."""
         self.scratchpad = Conversation()
 
     @query
     def conversation(self) -> list[Message]:
-        """What the model would be shown, as of the last run that has ended."""
+        """Return the messages that the model would see, as of the end of the last run."""
         return Context(self.scratchpad).shown
 
     @query
     def notes(self) -> Notes:
+        """Return the plan and the notes that the model has written with a `Notebook`."""
         return self.scratchpad.view.notes
 
     @handler(raises=BadRequest)
     async def history(self, limit: int = 1000, *, skip: int = 0) -> list[Message]:
-        """A durable agent's last messages, whole and in order, but for the newest `skip`."""
+        """Return the latest messages of a durable agent, in full and oldest first.
+
+        Args:
+            limit: The largest number of messages to return.
+            skip: How many of the newest messages to leave out.
+
+        Raises:
+            ValueError: The agent is not durable, or `limit` or `skip` is not a count.
+        """
         turn_loop = own_turn_loop(self)
         if turn_loop is None or not turn_loop.inbox.durable:
             raise BadRequest("only a durable agent keeps its history: ask for its conversation")
@@ -182,7 +238,8 @@ def _output_of(alias: Any) -> Any:
 
 
 def _declare_output(cls: type[Agent[object]]) -> None:
-    """A reply is stored by its handler's annotation, which must therefore name the real type."""
+    # A reply is stored according to its handler's return annotation. So each class with an output
+    # type needs its own handlers, whose annotations name that type.
 
     async def run(
         self: Agent[Output], prompt: str, *, budget: Budget | None = None

@@ -1,4 +1,4 @@
-"""Calls that wait for someone's word."""
+"""Tool calls that wait until a person or a program approves them."""
 
 from __future__ import annotations
 
@@ -27,9 +27,16 @@ _REQUEST_TOOL = "request_approval"
 @stored_as("Approval")
 @attrs.frozen
 class Approval:
-    """A call that waits for `ref.signal(Agent.approval, True, id=id)` to the `agent` at that path.
+    """A tool call that is waiting for approval.
 
-    `arguments` is JSON, of the values with which the tool will run.
+    To approve the call, send `ref.signal(Agent.approval, True, id=approval.id)`. To deny the call,
+    send False instead.
+
+    Attributes:
+        id: Identifies this call of this tool with these arguments.
+        agent: The path of the agent that must receive the signal.
+        tool: The name of the tool.
+        arguments: The values with which the tool will run, as JSON text.
     """
 
     id: str
@@ -44,10 +51,11 @@ class _LedgerEntry(TypedDict):
 
 
 async def is_approved(agent: Participant[Any], name: str, arguments: str, timeout: float) -> bool:
-    """Raises `TimeoutError` if nobody has answered."""
+    """Request approval and wait for the decision. Raise `TimeoutError` if nobody decides."""
     if (turn_loop := own_turn_loop(agent)) is None:
         raise RuntimeError("a call can wait for approval only in a spawned agent")
-    # Should a re-run come to another call, the answer to this one must not fit it.
+    # The id covers the tool and its arguments. If the turn runs again and reaches a different call,
+    # the approval of this call must not apply there.
     id = blake2b(ascii((agent.system.new_id(), name, arguments)).encode(), digest_size=16)
     approval = Approval(id.hexdigest(), turn_loop.path, name, arguments)
 
@@ -69,7 +77,7 @@ async def is_approved(agent: Participant[Any], name: str, arguments: str, timeou
 
 
 def has_recorded_request() -> bool:
-    """Whether an earlier run of this turn requested an approval that this run has not come to."""
+    """Whether the journal holds a request for approval that this run has not reached yet."""
     journal = current_journal()
     return journal is not None and any(
         it.name == _REQUEST_TOOL for it in journal.matcher.steps_ahead()
@@ -85,7 +93,7 @@ def pending_approvals(node: object) -> Iterator[Approval]:
 
 
 def _publish(agent: Participant[Any], approval: Approval) -> None:
-    """A worker has no stream of its own, so its request goes to that of the one it works for."""
+    # A worker has no stream of its own, so its request goes to its parent agent's stream.
     if agent._actorkit_subscribers is not None:
         agent._actorkit_subscribers.push(approval)
     elif agent._actorkit_boss is not None:
@@ -94,7 +102,7 @@ def _publish(agent: Participant[Any], approval: Approval) -> None:
 
 @contextmanager
 def _listed_as_pending(turn_loop: TurnLoop, approval: Approval) -> Iterator[None]:
-    """In the ledger, so that a member which slept meanwhile can list it as soon as it wakes."""
+    # The list is in the ledger, so a passivated family member can show it as soon as it wakes.
 
     def other_entries() -> list[_LedgerEntry]:
         return [each for each in _entries(turn_loop) if each["approval"]["id"] != approval.id]

@@ -1,4 +1,4 @@
-"""What a run may spend, and the count of what it has."""
+"""The limits of a run, and the meter that counts what the run has spent."""
 
 from __future__ import annotations
 
@@ -24,10 +24,17 @@ _MAX_RESERVE = 0.9
 @stored_as("Budget")
 @attrs.frozen(kw_only=True)
 class Budget:
-    """The bounds of one run, with all the work of its team.
+    """The limits of one run, including all the work of its workers and team members.
 
-    `steps` counts replies of the model: a fixed number, or one that starts at the first of a pair
-    and may grow to the second. A `reserve` of the `tokens` and `seconds` is kept for the answer.
+    Args:
+        steps: How many replies the model may give. With a pair, the limit starts at the first
+            number, and may grow to the second number while the run makes progress.
+        tokens: The limit on input and output tokens together, or None for no limit.
+        seconds: The time limit, or None for no limit. Waiting for an approval does not count.
+        reserve: The share of `tokens` and `seconds` that is saved for the final answer.
+
+    Raises:
+        ValueError: A limit or the reserve is out of range.
     """
 
     steps: int | tuple[int, int] = (30, 100)
@@ -35,8 +42,8 @@ class Budget:
     seconds: float | None = 3600
     reserve: float = 0.2
 
+    # When a durable turn runs again, a message with a changed budget still matches its record.
     _actorkit_is_a_setting: ClassVar[bool] = True
-    """A message is the same message with another budget, when a durable turn runs again."""
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.steps, tuple) and len(self.steps) == 2:
@@ -67,8 +74,10 @@ def tighter_budget(given: Budget, own: Budget) -> Budget:
 
 
 class BudgetMeter:
-    """A member of a team is given a share of what is left, and reports what it spent. Unlike a
-    common account, that gives the same decisions when a durable turn runs again.
+    """Counts what one run has spent, and decides when the run must finish.
+
+    Each member of a team gets a share of the remaining budget, and reports what it spent. Unlike
+    one shared counter, this gives the same decisions when a durable turn runs again.
     """
 
     def __init__(self, budget: Budget) -> None:
@@ -79,7 +88,7 @@ class BudgetMeter:
         self._recent_progress: deque[bool] = deque(maxlen=_PROGRESS_WINDOW)
 
     def set_budget(self, budget: Budget) -> None:
-        """What has been spent stays spent, and the limit of steps keeps what it has grown by."""
+        """Change the limits, but keep the totals so far and any growth of the step limit."""
         self._reserve, growth = budget.reserve, self._step_limit - self._initial_steps
         self._max_tokens, self._max_seconds = budget.tokens or math.inf, budget.seconds or math.inf
         self._initial_steps, self._max_steps = _step_range(budget)
@@ -90,7 +99,7 @@ class BudgetMeter:
         self.steps += steps
 
     def add_time(self, seconds: float) -> None:
-        """Recorded, so that neither downtime nor the speed of a re-run changes a decision."""
+        # The total is recorded, so that neither downtime nor a faster re-run changes a decision.
         self.seconds = noted("seconds spent", round(self.seconds + seconds, 6))
 
     def add_run(self, run: Result[object] | BudgetMeter) -> None:
@@ -98,7 +107,7 @@ class BudgetMeter:
         self.add_time(run.seconds)
 
     def annotate_trace(self) -> None:
-        """In the trace of the caller's turn: what is spent, and the limit."""
+        """Add the totals and their limits to the trace span of the current turn."""
         if (interceptor := current_interceptor()) is not None:
             spent = {"steps": self.steps, "tokens": self.usage.tokens, "seconds": self.seconds}
             limits = (
@@ -110,7 +119,7 @@ class BudgetMeter:
             )
 
     def update_step_limit(self, made_progress: bool, plan_length: int = 0) -> None:
-        """The limit grows with the length of the plan, and while most steps bring something new."""
+        """Raise the step limit for a longer plan, and while most recent steps make progress."""
         self._recent_progress.append(made_progress)
         limit = max(self._step_limit, self._initial_steps + _STEPS_PER_PLAN_ITEM * plan_length)
         if self.steps + 1 >= limit and 2 * sum(self._recent_progress) > len(self._recent_progress):
@@ -134,11 +143,14 @@ class BudgetMeter:
         return max(self._max_tokens * self._reserve, final_input) if has_reserve else 0
 
     def stop_working(self) -> None:
-        """A reply has used all the tokens but the reserve."""
+        """Make the next step the last, because a reply has used every token outside the reserve."""
         self._has_stopped = True
 
     def reason_to_finish(self, next_input: int) -> StopReason | None:
-        """Why the next step must be the last. The last one reads at least as much as it would."""
+        """Return why the next step must be the last, or None if the run may continue.
+
+        `next_input` is the size of the next request. The final request will be at least as large.
+        """
         if self._has_stopped or self.tokens_left() - next_input < self.reserved_tokens(next_input):
             return "tokens"
         if self.seconds_to_work() < 1e-5:
@@ -146,9 +158,9 @@ class BudgetMeter:
         return "steps" if self.steps_left() <= 1 else None
 
     def share(self, among: int = 1, *, final_input: int | None = None) -> Budget | StopReason:
-        """An equal part of what is left, or what has run out.
+        """Return an equal part of the remaining budget, or the name of the limit that is reached.
 
-        With `final_input`, room is kept for a final answer that reads so many tokens.
+        With `final_input`, enough is held back for a final request of that many tokens.
         """
         steps, maximum = self.steps_left(), self._max_steps - self.steps
         tokens, seconds = self.tokens_left(), self.seconds_left()
@@ -163,7 +175,7 @@ class BudgetMeter:
             return "steps"
         reserve = self._reserve
         if final_input is None and tokens < math.inf:
-            # It gives the answer, so it gets the reserve.
+            # The member that gets this share gives the final answer, so it gets the reserve.
             reserve = min(self.reserved_tokens(0) / tokens, _MAX_RESERVE)
         return Budget(
             steps=(steps // among, maximum // among),
@@ -173,5 +185,5 @@ class BudgetMeter:
         )
 
 
+# A member's part of a budget, or the name of the limit that has been reached.
 BudgetShare = Budget | StopReason
-"""A member's part of a budget, or what has run out."""

@@ -1,4 +1,7 @@
-"""Where an agent is running. It may also be used as a plain object, in anyone's task."""
+"""Access to the current turn, session and event stream.
+
+An agent may also be used as a plain object in any task, so these functions work outside a turn.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from .result import MAX_PROMPT_LENGTH
 
 
 def own_turn_loop(actor: object) -> TurnLoop | None:
-    """None unless the caller is in a turn of this very actor."""
+    """Return the actor's turn loop, or None if the caller is not in a turn of that actor."""
     turn_loop = current_turn_loop()
     return turn_loop if turn_loop is not None and turn_loop.actor is actor else None
 
@@ -26,7 +29,7 @@ def display_name(actor: object) -> str:
 
 
 def current_family_member() -> str | None:
-    """The path of the member that the caller is, or works below."""
+    """Return the path of the family member that is the current actor or an ancestor of it."""
     turn_loop = current_turn_loop()
     if turn_loop is None or (storage := storage_of(turn_loop.runtime)) is None:
         return None
@@ -49,7 +52,10 @@ def current_session() -> str | None:
 
 
 def feedback_fields(prompt: str) -> tuple[str | None, str | None, str]:
-    """The last fields of a `Result`. Feedback needs them, and a kill may cost the trace its own."""
+    """Return the `run`, `session` and `prompt` fields of a `Result`.
+
+    Feedback needs these values, and the trace may lose its own copy if the process is killed.
+    """
     origin = current_origin()
     run = None if origin is None or current_interceptor() is None else noted("run", origin.run)
     return run, current_session(), prompt[:MAX_PROMPT_LENGTH]

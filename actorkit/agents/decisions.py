@@ -1,8 +1,9 @@
-"""What a durable run has decided, so that it decides the same after a deploy.
+"""Records the choices of a durable run, so that the run makes the same choices after a deploy.
 
-A run's choices depend on settings: its budget, its context policy, its tools and their approvals.
-If a turn that runs again chose anew, it would deny or repeat work that is finished. So each choice
-is recorded before the work that follows from it, and new settings apply only to new choices.
+The choices depend on settings: the budget, the context policy, the tools and their approval rules.
+If a turn that runs again chose differently, it could deny or repeat work that is already finished.
+So each choice is recorded before the work that depends on it, and new settings affect only new
+choices.
 """
 
 from __future__ import annotations
@@ -29,14 +30,17 @@ class Decisions:
 
     @property
     def may_be_format_1(self) -> bool:
-        """The turn was begun by the first release, which recorded no choices."""
+        """Whether the first release began this turn. That release recorded no choices."""
         return self._journal is not None and self._journal.has_format_1_steps
 
     def has(self, name: str) -> bool:
         return self._step is not None and self._step.finished and name in self._step.value
 
     def decide(self, name: str, value: T, kind: object = Any) -> T:
-        """Return the recorded choice, or else record this one. It is written with the next call."""
+        """Return the recorded choice if there is one. Otherwise record `value` and return it.
+
+        The record is written to the store together with the next call.
+        """
         if (step := self._step) is None:
             return value
         journal, choices = step.journal, step.value if step.finished else {}
@@ -48,7 +52,7 @@ class Decisions:
         return value
 
     async def decide_by(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
-        """The same as `keep`, for a choice that takes calls of tools or models to make."""
+        """Like `decide`, for a choice that `work` makes by calling tools or models."""
         value: Any = None
         if self.has(name):
             await self.replay(work)
@@ -60,9 +64,10 @@ class Decisions:
         return choice
 
     async def replay(self, work: Callable[[], Awaitable[object]]) -> None:
-        """Go through finished work again, so that the trace shows it, but make no call.
+        """Run finished work again from its records, so that the trace shows it. No call is made.
 
-        New code may fail here, which does not matter: the caller has the recorded outcome.
+        Changed code may fail here. The error is ignored, because the caller has the recorded
+        outcome.
         """
         with suppress(Exception), self.branch(replay_only=True):
             await work()
@@ -70,7 +75,7 @@ class Decisions:
     def branch(
         self, *, replay_only: bool = False, flush_later: bool = False
     ) -> AbstractContextManager[None]:
-        """The calls that are made in this block are recorded as belonging to this point."""
+        """Record the calls that are made inside the block under this point of the run."""
         if (step := self._step) is None:
             return nullcontext()
         place = step.journal.branch_place(step.id)
@@ -78,7 +83,7 @@ class Decisions:
         return entered(place._replace(replay_only=replay_only, flush_later=flush_later))
 
     def close_branch(self) -> None:
-        """No later call may take a record that is left over in this lane."""
+        """Prevent later calls from matching any unused record of this branch."""
         if self._step is not None:
             self._step.journal.matcher.pass_by([self._step.id])
 

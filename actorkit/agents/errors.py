@@ -1,22 +1,32 @@
+"""The errors of models, tool calls and agents."""
+
 from ..base import stored_as
 from ..tools import Diagnosed, Diagnosis
 
 
 @stored_as("actorkit.agents.errors.ModelError")
 class ModelError(Exception):
-    """A model gave no usable reply, after its retries and its fallback. See the `__cause__`."""
+    """A model gave no usable reply, even after its retries and its fallback.
+
+    The `__cause__` is the model's last error.
+    """
 
 
 @stored_as("actorkit.agents.errors.ContextOverflow")
 class ContextOverflow(ModelError, Diagnosed):
-    """The request does not fit the model's window."""
+    """The request is too large for the model's context window."""
 
     _diagnosis = Diagnosis("invalid_input")
 
 
 @stored_as("actorkit.agents.errors.NoAnswer")
 class NoAnswer(ModelError):
-    """The run of an agent with a typed output ended without one, for this `stop_reason`."""
+    """An agent with an output type ended its run without a valid answer.
+
+    Args:
+        text: The error message.
+        stop_reason: Why the run ended, as in `Result.stop_reason`.
+    """
 
     def __init__(self, text: str, stop_reason: str) -> None:
         super().__init__(text)
@@ -25,14 +35,14 @@ class NoAnswer(ModelError):
 
 @stored_as("actorkit.agents.errors.BrokenReply")
 class BrokenReply(Diagnosed):
-    """The stream was cut, could not be read, or reported a failure after it had begun."""
+    """A reply's stream ended early, was malformed, or reported a failure after it had begun."""
 
 
 @stored_as("actorkit.agents.errors.ToolError")
 class ToolError(Exception):
-    """Its text is the whole result of a failed call."""
+    """A tool call failed. The model sees the message as the result, without the error's type."""
 
 
 @stored_as("actorkit.agents.errors.BadRequest")
 class BadRequest(ValueError):
-    """The asker's mistake, which is no reason to restart the agent."""
+    """The caller made a mistake. Handlers declare this error, so it does not restart the agent."""

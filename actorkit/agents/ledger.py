@@ -1,4 +1,7 @@
-"""What each agent has spent. It is kept beside the scratchpad, so no rollback forgets it."""
+"""The total usage of each agent.
+
+The total is in the actor's ledger and not in its scratchpad, so a rollback does not lower it.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def _counts_of(turn_loop: TurnLoop) -> list[int]:
 
 
 def charge(usage: Usage) -> None:
-    """To the agent whose turn this is, and to all that it works for."""
+    """Add the usage to the total of the current agent, and of each of its parent agents."""
     counts = usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.requests
     actor: Any = getattr(current_turn_loop(), "actor", None)
     while hasattr(actor, "_actorkit_boss"):

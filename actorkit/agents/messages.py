@@ -1,4 +1,4 @@
-"""What goes to a model and comes back, in the same form for every provider."""
+"""Requests, replies and messages in one form for every provider, and estimates of their size."""
 
 from __future__ import annotations
 
@@ -25,7 +25,14 @@ def _as_json(arguments: str | Mapping[str, object]) -> str:
 @stored_as("ToolCall")
 @attrs.frozen
 class ToolCall(Immutable):
-    """`arguments` is the JSON text as the model wrote it, which may be broken."""
+    """A model's request to call a tool.
+
+    Args:
+        name: The name of the tool.
+        arguments: The JSON text as the model wrote it, which may be invalid. A mapping is converted
+            to JSON text.
+        id: Links the call to the message that holds its result.
+    """
 
     name: str
     arguments: str = attrs.field(default="{}", converter=_as_json)
@@ -39,16 +46,24 @@ def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
 @stored_as("Message")
 @attrs.frozen
 class Message(Immutable):
-    """An assistant's may hold `calls`. A tool's is the result of the call with its `call_id`."""
+    """One message of a conversation.
+
+    Args:
+        role: Who the message is from. A "tool" message holds the result of one call.
+        text: The content.
+        calls: In an assistant's message, the tool calls that the model made.
+        call_id: In a tool's message, the id of the call.
+        status: Whether the call or reply succeeded, failed or was interrupted. A "note" has the
+            user's role, but actorkit wrote it.
+        reasoning: Data that the provider wants back in later requests. Only its adapter reads this.
+    """
 
     role: Literal["user", "assistant", "tool"]
     text: str
     calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=_calls)
     call_id: str = ""
     status: Literal["ok", "error", "interrupted", "note"] = "ok"
-    """A note has the user's role, but was written by actorkit."""
     reasoning: str = attrs.field(default="", repr=False)
-    """Whatever the provider wants to be given back. Only its adapter reads this."""
 
 
 def note(text: str) -> Message:
@@ -57,7 +72,13 @@ def note(text: str) -> Message:
 
 @attrs.frozen
 class Delta(TransientChunk, Immutable):
-    """A piece of a reply's text. If `restarted`, the reply's earlier pieces are void."""
+    """A piece of a reply's text, as it is streamed.
+
+    Attributes:
+        text: The new text.
+        restarted: True if the reply has started again, as after a retry. Discard the text that you
+            have shown for this reply.
+    """
 
     text: str
     restarted: bool = False
@@ -66,7 +87,14 @@ class Delta(TransientChunk, Immutable):
 @stored_as("Usage")
 @attrs.frozen
 class Usage(Immutable):
-    """`cached_tokens` are those of the `input_tokens` that the provider's cache served."""
+    """What model calls have consumed. Two usages can be added with `+`.
+
+    Attributes:
+        input_tokens: The tokens of the requests, including the cached tokens.
+        output_tokens: The tokens of the replies.
+        cached_tokens: The input tokens that the provider read from its cache.
+        requests: The number of requests.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -89,7 +117,13 @@ class Usage(Immutable):
 @stored_as("ToolSpec")
 @attrs.frozen
 class ToolSpec:
-    """`parameters` is a JSON Schema."""
+    """The description of a tool that is sent to a model.
+
+    Args:
+        name: The name by which the model calls the tool.
+        description: What the tool does.
+        parameters: The JSON Schema of the tool's arguments.
+    """
 
     name: str
     description: str
@@ -107,6 +141,16 @@ def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
 @stored_as("Request")
 @attrs.frozen
 class Request:
+    """The input of one model call.
+
+    Args:
+        messages: The conversation so far.
+        instructions: The system prompt.
+        tools: The tools to describe to the model.
+        tool_choice: Whether the model may, must not or must call a tool.
+        max_tokens: A limit on the reply's length. The model's own `max_tokens` also applies.
+    """
+
     messages: tuple[Message, ...] = attrs.field(converter=_messages)
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
@@ -118,7 +162,7 @@ class Request:
 
     @cached_property
     def tokens(self) -> int:
-        """An estimate of its size."""
+        """The estimated size of the request, in tokens."""
         return preamble_tokens(self.instructions, self.tools) + sum(
             map(message_tokens, self.messages)
         )
@@ -127,7 +171,15 @@ class Request:
 @stored_as("Reply")
 @attrs.frozen
 class Reply:
-    """`finish` says whether the model ended it, or a limit or a filter did."""
+    """The output of one model call.
+
+    Args:
+        text: What the model wrote.
+        calls: The tool calls that the model made.
+        usage: What the call consumed.
+        finish: Whether the model ended the reply, or a length limit or a content filter did.
+        reasoning: Data that the provider wants back in later requests, as in `Message`.
+    """
 
     text: str = ""
     calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=_calls)
@@ -137,7 +189,7 @@ class Reply:
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """Broken ones count as none: a server refuses a whole history that holds them."""
+    # Invalid arguments count as empty, because a server refuses any history that contains them.
     try:
         arguments = json.loads(call.arguments)
         json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
@@ -147,7 +199,7 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 
 def text_tokens(text: str) -> int:
-    """By bytes, so that Chinese is not taken for a quarter of its size."""
+    # Counting characters instead of bytes would greatly underestimate text such as Chinese.
     size = len(text) if text.isascii() else len(text.encode(errors="replace"))
     return -(-size // _BYTES_PER_TOKEN)
 
@@ -164,7 +216,7 @@ def preamble_tokens(instructions: str, tools: Iterable[ToolSpec]) -> int:
 
 
 def start_of(text: str, tokens: int) -> str:
-    """As much of the text as fits."""
+    """Return the longest start of the text that fits in this many tokens."""
     size = max(tokens, 1) * _BYTES_PER_TOKEN
     return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
 
@@ -174,12 +226,12 @@ def shortened(text: str, characters: int) -> str:
 
 
 def without_surrogates(text: str) -> str:
-    """Half a surrogate pair, as in a file's name, would make every later request fail."""
+    # Half of a surrogate pair, which a file name may contain, would make every later request fail.
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def transcript_of(messages: Iterable[Message]) -> str:
-    """A conversation for another model to read."""
+    """Write a conversation as plain text, for another model to read."""
     lines = []
     for message in messages:
         if message.text:

@@ -1,4 +1,4 @@
-"""What an agent and a team have in common. Private names are prefixed, as users subclass these."""
+"""The base class of `Agent` and `Team`, and the streaming of their runs."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from .models.model import Model
 S = TypeVar("S")
 T = TypeVar("T")
 
+# A durable run must not depend on its reader, so it waits at most this many seconds in total.
 _MAX_READER_WAIT = 10
 
 
@@ -29,29 +30,35 @@ class Participant(Actor[S]):
     model: Model | None = None
     budget: Budget = Budget()
 
+    # Private names have a prefix, so that they cannot clash with the names in a user's subclass.
     _actorkit_boss: Participant[Any] | None = None
     _actorkit_subscribers: Subscribers | None = None
+    # If true, this actor's tasks end when the parent's turn that sent them ends.
     _actorkit_works_for_parent = False
-    """Its tasks end with the parent's turn that gave them."""
 
     def _actorkit_members(self) -> dict[str, Callable[[], Participant[Any]]]:
-        """Those of its children that last as long as it does."""
+        """Return the factories of the children that live as long as this actor, by name."""
         return {}
 
     @query
     def usage(self) -> Usage:
-        """All that it and its team have ever spent. No rollback takes that back."""
+        """Return all that this actor and its team have ever spent. A rollback does not lower it."""
         return usage_of(self._actorkit_cell.turn_loop)
 
     @query
     def approvals(self) -> list[Approval]:
-        """The calls that are waiting, its own and its team's."""
+        """Return the calls that are waiting for approval, in this actor and in its team."""
         return list(pending_approvals(self._actorkit_cell))
 
     async def request_approval(self, approval: Approval) -> None:
-        """Override this to tell whoever decides. It is a tool call, so a re-run does not repeat it.
+        """Override this method to notify whoever approves calls.
 
-        A member of a team that does not override it uses that of the one it works for.
+        The method runs as a tool call, so a durable turn that runs again does not repeat it. By
+        default, a worker or a team member passes the request to its parent, and any other agent
+        logs a warning.
+
+        Args:
+            approval: The call that is waiting.
         """
         if self._actorkit_boss is not None:
             await self._actorkit_boss.request_approval(approval)
@@ -71,12 +78,14 @@ def check_task(prompt: object, budget: object) -> None:
 
 
 class Subscribers:
+    """Sends the updates of a run to the reader of its stream."""
+
     def __init__(self, turn_loop: TurnLoop) -> None:
         self._turn_loop = turn_loop
         self._seconds_left = _MAX_READER_WAIT if turn_loop.inbox.durable else math.inf
 
     async def send_delta(self, delta: Delta) -> None:
-        """In step with the reader, so that the text which is kept is the text that was seen."""
+        # Wait for the reader, so that an interrupted run keeps only the text that was seen.
         if self._seconds_left <= 0:
             return self._turn_loop.committer.push_chunk(delta)
         began = anyio.current_time()
@@ -89,7 +98,7 @@ class Subscribers:
 
 
 async def run_with_subscribers(participant: Participant[Any], run: Callable[[], Awaitable[T]]) -> T:
-    """Its updates go straight to the reader: the run's cancel scopes must not span a `yield`."""
+    # Updates are sent straight to the reader, because a cancel scope must not span a `yield`.
     turn_loop = own_turn_loop(participant)
     handler = turn_loop and turn_loop.message and turn_loop.message.handler
     if not (turn_loop and handler and handler.function.__module__.startswith(__package__)):

@@ -1,3 +1,5 @@
+"""The result of a run, and the reasons why a run stops."""
+
 from __future__ import annotations
 
 from typing import Generic, Literal, NamedTuple, TypeVar
@@ -17,11 +19,20 @@ StopReason = Literal["answered", "steps", "tokens", "time", "stuck", "length", "
 @stored_as("Result")
 @attrs.frozen
 class Result(Generic[T_co]):
-    """How a run ended. `usage`, `steps` and `seconds` include the work of its team.
+    """How a run ended. `usage`, `steps` and `seconds` include workers and team members.
 
-    `text` is the output as text, and `agent` the path of the one that gave it. After a handoff,
-    `handoff` names the peer that is to go on. `run` is its id in the trace, if there is one.
-    `prompt` is the start of what was asked.
+    Attributes:
+        output: The answer, as text or as the agent's output type.
+        text: The output as text.
+        stop_reason: Why the run ended.
+        usage: The tokens and requests that the run used.
+        steps: How many replies the models gave.
+        seconds: The time that counted against the budget.
+        agent: The path of the agent that gave the output.
+        handoff: After a handoff, the name of the team member that should continue.
+        run: The id of the run in the trace, or None if there is no trace.
+        session: The session of the run, if it has one.
+        prompt: The first 2,000 characters of the prompt.
     """
 
     output: T_co
@@ -39,6 +50,7 @@ class Result(Generic[T_co]):
 
 class Ending(NamedTuple):
     text: str
+    # A typed answer is wrapped in a tuple, because None may be a valid answer.
     output: tuple[object] | None = None
     reason: StopReason = "answered"
     handoff: str | None = None

@@ -1,4 +1,4 @@
-"""Reason, call, observe: results, mistakes, streams and interruptions."""
+"""The agent loop: results, the model's mistakes, streams and interruptions."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Guards, fallbacks, models of the user's own, and the scripted one."""
+"""Guards, fallbacks, custom models and the scripted model."""
 
 import subprocess
 import sys

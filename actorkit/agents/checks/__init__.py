@@ -1,1 +1,1 @@
-"""Exploring, checking and evaluating."""
+"""Ways to find, verify, grade and evaluate the answers of agents."""

@@ -1,11 +1,16 @@
+"""Reads test cases from a JSON Lines file, runs an agent on each, and scores its answers."""
+
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
 import statistics
 import unicodedata
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import attrs
@@ -28,10 +33,11 @@ from ..teams.members import (
     temporary_name,
     turn_loop_of,
 )
-from .cases import EvaluationCase, read_cases
-from .judgement import judge
+from .judgement import judge, weights_of
 
-# Scripts from Thai on may have no spaces between words.
+_MAX_FILE_BYTES = 64_000_000
+_FIELDS = ("name", "prompt", "expected", "rubric")
+# The scripts from Thai onwards in Unicode may have no spaces between words.
 _WORD_CHARACTER = r"[^\W_\u0e00-\U0010ffff]"
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
@@ -39,7 +45,17 @@ _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
 
 @attrs.frozen
 class CaseResult:
-    """A case whose run or judge failed has an `error`, and scores 0."""
+    """The outcome of one case of an evaluation.
+
+    Attributes:
+        name: The name of the case, or else its line number.
+        score: From 0 to 1. The score is 0 if the run or the judge failed.
+        output: The answer as text.
+        stop_reason: Why the run ended, or "failed" if the run raised an error.
+        usage: What the agent spent, without the judge.
+        duration: How long the run took, in seconds.
+        error: Why the run or the judge failed, or None.
+    """
 
     name: str
     score: float
@@ -52,7 +68,16 @@ class CaseResult:
 
 @attrs.frozen
 class Evaluation:
-    """Print it for a table. `usage` is the agents', without the judge's; latencies are seconds."""
+    """The outcome of `evaluate`. Print it to see a table.
+
+    Attributes:
+        cases: The result of each case, in the order of the file.
+        score: The mean score of the cases.
+        usage: What the agents spent, without the judge.
+        judge_usage: What the judge spent.
+        p50: The median duration of a case, in seconds.
+        p95: The 95th percentile of the durations, in seconds.
+    """
 
     cases: tuple[CaseResult, ...]
     score: float
@@ -73,6 +98,13 @@ class Evaluation:
         return "\n".join(["score   tokens  seconds  case", *rows, total])
 
 
+class EvaluationCase(NamedTuple):
+    name: str
+    prompt: str
+    expected: list[str]
+    rubric: dict[str, float]
+
+
 async def evaluate(
     parent: Parent,
     factory: Factory,
@@ -81,12 +113,24 @@ async def evaluate(
     judge_model: Model | None = None,
     limit: int = 4,
 ) -> Evaluation:
-    """Give each case in a JSON Lines file to a new agent or team, and score its answer.
+    """Give each case in a file to a new agent or team, and score the answers.
 
-    A case has a `prompt`, and `expected` words or a `rubric` for the `judge_model`, or both.
+    Args:
+        parent: The system or actor that supervises the agents.
+        factory: An agent class or a team class, or a function that returns an instance.
+        cases: The path of a JSON Lines file. Each case has a `prompt`, and `expected` text or a
+            `rubric` or both. A case may also have a `name`.
+        judge_model: The model that grades the cases that have a rubric.
+        limit: How many cases run at once.
+
+    Returns:
+        The result of each case, and the totals. A case that fails scores 0, and raises nothing.
+
+    Raises:
+        ValueError: The file is invalid, or a case has a rubric and there is no `judge_model`.
     """
     check_count("evaluate: limit", limit)
-    all_cases = await anyio.to_thread.run_sync(read_cases, cases)
+    all_cases = await anyio.to_thread.run_sync(_read_cases, cases)
     if judge_model is None and (case := next((each for each in all_cases if each.rubric), None)):
         raise ValueError(f"the case {case.name!r} has a rubric: pass judge_model=")
     runs = (partial(_run_case, parent, factory, judge_model, each) for each in all_cases)
@@ -136,7 +180,10 @@ async def _run_case(
 
 
 def _contains(answer: str, expected: str) -> bool:
-    """In any case and spacing, but not inside a longer word or number: 4 is not in 42 or -4."""
+    """Whether the answer contains the expected text, ignoring case and spacing.
+
+    A match inside a longer word or number does not count, so 4 is not found in 42 or in -4.
+    """
     wanted = _normalised(expected)
     before = f"(?<!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, wanted) else ""
     before += r"(?<!\d[.,])(?<!(?<!\w)-)" if wanted[0].isdigit() else ""
@@ -148,3 +195,53 @@ def _contains(answer: str, expected: str) -> bool:
 def _normalised(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
     return " ".join(_THOUSANDS.sub("", text).split())
+
+
+def _read_cases(file: str | os.PathLike[str]) -> list[EvaluationCase]:
+    """Read and validate the whole file, before any case runs. An error names the invalid line."""
+    path, cases = Path(file), []
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than {_MAX_FILE_BYTES:,} bytes: split it")
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 ({error}): save it as that") from None
+    for number, line in enumerate(lines, 1):
+        try:
+            cases += [_parse_case(number, line)] if line.strip() else []
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    if not cases:
+        raise ValueError(f"{path} holds no cases")
+    return cases
+
+
+def _parse_case(number: int, line: str) -> EvaluationCase:
+    try:
+        data = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "too deep")
+        raise ValueError(f"each line must be one JSON object in UTF-8 ({reason})") from None
+    if not isinstance(data, dict):
+        raise ValueError("each line must be one JSON object")
+    fields = {key.strip().lower(): value for key, value in data.items() if value not in (None, "")}
+    if unknown := [key for key in fields if key not in _FIELDS]:
+        raise ValueError(f"there is no field {unknown[0]!r:.60}; a case has {', '.join(_FIELDS)}")
+    if not (isinstance(prompt := fields.get("prompt"), str) and prompt.strip()):
+        raise ValueError("a case needs a prompt, as text")
+    expected = [_as_text(each) for each in _as_list(fields.get("expected", []))]
+    rubric = fields.get("rubric") or {}
+    weights = rubric and weights_of(rubric if isinstance(rubric, dict) else _as_list(rubric))
+    if not (expected or weights):
+        raise ValueError("a case needs what is expected, or a rubric")
+    return EvaluationCase(str(fields.get("name", f"line {number}")), prompt, expected, weights)
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list | dict | None) or not str(value).strip():
+        raise ValueError("expected is text or a number, or a list of those")
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,3 +1,5 @@
+"""Has a model grade an answer against a rubric."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -29,6 +31,8 @@ _INSTRUCTIONS = (
 
 @attrs.frozen
 class Grade:
+    """The `score` from 0 to 1 that an answer got for one `criterion`, and the judge's `reason`."""
+
     criterion: str
     score: float
     reason: str
@@ -36,7 +40,13 @@ class Grade:
 
 @attrs.frozen
 class Judgement:
-    """Scores are from 0 to 1. The whole is the weighted mean of the `grades`."""
+    """The outcome of `judge`.
+
+    Attributes:
+        score: The weighted mean of the grades, from 0 to 1.
+        grades: The grade for each criterion, in the order of the rubric.
+        usage: What the judge spent.
+    """
 
     score: float
     grades: tuple[Grade, ...]
@@ -52,7 +62,22 @@ class _CriterionMark:
 async def judge(
     model: Model, answer: str, rubric: Rubric, *, question: str = "", reference: str = ""
 ) -> Judgement:
-    """Have a model grade an answer. The rubric lists criteria, or maps them to their weights."""
+    """Have a model grade an answer.
+
+    Args:
+        model: The judge.
+        answer: The text to grade.
+        rubric: A list of criteria, or a mapping from each criterion to its weight.
+        question: The question that was answered.
+        reference: A correct answer to compare with.
+
+    Returns:
+        The grade for each criterion, and their weighted mean.
+
+    Raises:
+        ValueError: The rubric is empty or invalid.
+        ModelError: The model failed, or gave no valid grades.
+    """
     weights = weights_of(rubric)
     criteria = "\n".join(f"{number}. {each}" for number, each in enumerate(weights, 1))
     parts = {"question": question, "reference": reference}

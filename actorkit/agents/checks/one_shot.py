@@ -1,14 +1,15 @@
+"""Asks a model one question that has a typed answer."""
+
 from __future__ import annotations
 
 from typing import TypeVar
 
 from ..agent import Agent, Tools, checked_setup
 from ..budget import Budget, BudgetMeter
-from ..loop.conversation import Conversation
+from ..loop.context import Conversation
 from ..loop.run import AgentRun
 from ..messages import Message
 from ..models.model import Model
-from ..result import Result
 
 T = TypeVar("T")
 
@@ -23,9 +24,9 @@ async def ask_once(
     tools: Tools = (),
     transcript: list[Message] | None = None,
 ) -> T:
-    """A typed answer from an agent that lives only for it, in the caller's task.
+    """Return the answer of a temporary agent, which runs in the caller's task.
 
-    The `meter` is charged, also if it fails. `transcript` is given those of its tools.
+    The `meter` is charged even if the run fails. The run's messages are appended to `transcript`.
     """
     agent: Agent[T] = Agent(model, instructions=instructions, tools=tools)
     agent._actorkit_output, agent.scratchpad = output_type, Conversation()
@@ -33,7 +34,7 @@ async def ask_once(
         agent, *checked_setup(agent), budget, None if transcript is None else transcript.append
     )
     try:
-        result: Result[T] = await run.execute(prompt)
-        return result.output
+        output: T = (await run.execute(prompt)).output
+        return output
     finally:
         meter.add_run(run.meter)

@@ -1,4 +1,4 @@
-"""Trying several ways at once. Neither function needs a model, or an actor."""
+"""Tries several strategies at once and keeps the best. This needs neither a model nor an actor."""
 
 from __future__ import annotations
 
@@ -26,7 +26,14 @@ Scorer = Callable[[T], float | Awaitable[float]]
 
 @attrs.frozen
 class Candidate(Generic[S, T]):
-    """What the strategy at `index` returned, and its copy of the state as it left that."""
+    """The outcome of one strategy of `best_of`.
+
+    Attributes:
+        value: What the strategy returned.
+        state: The strategy's copy of the state, with the changes that the strategy made.
+        score: The score of the value.
+        index: The position of the strategy in the list.
+    """
 
     value: T
     state: S
@@ -47,10 +54,22 @@ async def best_of(
     enough: float | None = None,
     timeout: float | None = None,
 ) -> Candidate[S, T]:
-    """Run each strategy on a deep copy of the state, and return the one whose value scores best.
+    """Run each strategy on its own deep copy of the state, and return the best candidate.
 
-    A single strategy is tried `limit` times. The rest are cancelled as soon as one scores
-    `enough`, or after `timeout` seconds. One that fails is left out, unless all do.
+    Args:
+        strategies: Async functions that take the state. A single function is tried `limit` times.
+        state: The starting state, which is not changed.
+        score: A plain or async function that scores a strategy's value. Higher is better.
+        limit: How many strategies run at once.
+        enough: As soon as a value reaches this score, the other strategies are cancelled.
+        timeout: After this many seconds, the unfinished strategies are cancelled.
+
+    Returns:
+        The candidate with the highest score. A strategy that fails is left out.
+
+    Raises:
+        TimeoutError: No strategy finished in time.
+        Exception: Every strategy failed. Several errors are raised as an exception group.
     """
     check_count("best_of: limit", limit)
     if timeout is not None:
@@ -61,7 +80,8 @@ async def best_of(
     finished: list[Candidate[S, T]] = []
     errors: list[BaseException] = []
     slots, journal = anyio.Semaphore(limit), current_journal()
-    # A re-run is quicker, so more would finish in time: it keeps to the first run's choice.
+    # A turn that runs again is faster, so more strategies could finish in time. It therefore uses
+    # the recorded choice of the first run.
     choice = None if journal is None else journal.match("best_of")
     chosen = choice.value if choice is not None and choice.finished else None
 
@@ -82,7 +102,7 @@ async def best_of(
             return candidate
 
     with anyio.move_on_after(timeout if chosen is None else None) as scope:
-        with suppress(Exception):  # None was enough. Their own errors are listed apart.
+        with suppress(Exception):  # No score was enough. Real errors are collected in `errors`.
             return await race(*(partial(attempt, index) for index in range(len(attempts))))
     if finished:
         best = max(finished, key=lambda each: (each.score, -each.index))
@@ -103,10 +123,19 @@ async def beam_search(
     width: int = 3,
     is_done: Callable[[S], bool] | None = None,
 ) -> list[S]:
-    """Take up to `depth` steps, keeping the `width` best paths, and return the best path.
+    """Search step by step for the best path of states, keeping only the best few paths.
 
-    `expand` is given a deep copy of a state, and returns those that may follow it. The search ends
-    early with the best path that `is_done`, or when no path goes on.
+    Args:
+        start: The first state.
+        expand: An async function that takes a deep copy of a state, and returns the next states.
+        score: A plain or async function that scores the last state of a path. Higher is better.
+        depth: The largest number of steps.
+        width: How many paths are kept after each step.
+        is_done: Says whether a state is a goal. The search ends with the best path to a goal.
+
+    Returns:
+        The states of the best path, beginning with `start`. The search also ends early if no path
+        can be extended.
     """
     check_count("beam_search: depth", depth)
     check_count("beam_search: width", width)

@@ -1,4 +1,4 @@
-"""Checking a text claim by claim."""
+"""Checks each claim of a text against sources and tools."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from .one_shot import ask_once
 Verdict = Literal["supported", "contradicted", "unverified"]
 
 _MAX_CLAIMS = 100
+# A shorter quotation could appear in any text by chance.
 _MIN_QUOTE_BYTES = 10
-"""In bytes. Less stands by chance in any text."""
+# Matches the line numbers that a workspace adds, and escaped line ends and tabs in JSON.
 _LAYOUT = re.compile(r"^(\S+:)?\d+: |\\[nrt]", re.MULTILINE)
-"""A workspace's line numbers, and line ends in JSON."""
 _LIST_INSTRUCTIONS = (
     "List each claim of fact in the user's text, so that it can be checked on its own."
 )
@@ -39,7 +39,13 @@ _CHECK_INSTRUCTIONS = (
 
 @attrs.frozen
 class Claim:
-    """`evidence` is a passage that really stands in a source, or in a tool's result."""
+    """One claim of a text, and the verdict on it.
+
+    Attributes:
+        text: The claim.
+        verdict: "supported", "contradicted" or "unverified".
+        evidence: A passage that really appears in a source or in a tool's result, or else empty.
+    """
 
     text: str
     verdict: Verdict
@@ -48,12 +54,14 @@ class Claim:
 
 @attrs.frozen
 class Verification:
+    """The outcome of `verify`: the checked `claims`, and the `usage` of all the model calls."""
+
     claims: tuple[Claim, ...]
     usage: Usage
 
     @property
     def is_supported(self) -> bool:
-        """Whether it has claims, and each is."""
+        """Whether the text has at least one claim, and every claim is supported."""
         return {claim.verdict for claim in self.claims} == {"supported"}
 
 
@@ -72,9 +80,25 @@ async def verify(
     limit: int = 4,
     budget: Budget = Budget(steps=8),
 ) -> Verification:
-    """Split the text into claims, and check each in a context of its own, with its own `budget`.
+    """Split a text into claims, and check each claim in a separate context.
 
-    A verdict counts only if its quotation is found in the `sources` or in a result of the `tools`.
+    A verdict counts only if the passage that the model quotes is found in a source or in a tool's
+    result. Otherwise the claim is unverified, as is every claim after the first 100.
+
+    Args:
+        model: The model that lists and checks the claims.
+        text: The text to check.
+        sources: The texts to check against, by name.
+        tools: Tools with which the model may look for evidence.
+        limit: How many claims are checked at once.
+        budget: The limits for checking each claim.
+
+    Returns:
+        The claims with their verdicts and evidence.
+
+    Raises:
+        ValueError: There are neither sources nor tools, or `sources` is not a mapping.
+        ModelError: The model failed, even after its retries and its fallback.
     """
     check_count("verify: limit", limit)
     if not (sources or tools) or not isinstance(sources, Mapping | None):

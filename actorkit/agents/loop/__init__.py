@@ -1,1 +1,1 @@
-"""One run of an agent: its steps, context and recovery."""
+"""One run of an agent: its steps, its tool calls, its context and its recovery from failures."""

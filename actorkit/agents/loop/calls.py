@@ -1,4 +1,4 @@
-"""The calls of one reply. Whatever happens, each of them gets exactly one result."""
+"""Executes the tool calls of one reply. Whatever happens, each call gets exactly one result."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from .run import AgentRun
 
 _MAX_CALLS = 64
+# The share of the window that the results of one reply may fill.
 _RESULTS_SHARE = 0.3
-"""Of the window, for one reply's."""
 _MIN_RESULT_TOKENS = 50
 _CUT_OFF_AND_CHANGED = "Cut off, and the tool has changed since. It may have taken effect."
 _USABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
@@ -39,7 +39,7 @@ _USABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 def normalise_calls(
     calls: tuple[ToolCall, ...], earlier: Iterable[Message], serial: int
 ) -> tuple[ToolCall, ...]:
-    """With ids that differ from all others, and ids and names that every provider takes back."""
+    """Give each call a unique id, and make its id and name acceptable to every provider."""
     taken, normalised = {message.call_id for message in earlier}, []
     for number, call in enumerate(calls):
         is_usable = call.id not in taken and _USABLE_ID.fullmatch(call.id)
@@ -59,18 +59,18 @@ def _unused_id(serial: int, number: int, taken: set[str]) -> str:
 
 
 class Call:
-    """One call on its way to a result."""
+    """The state of one tool call, from the model's request to its result."""
 
     def __init__(self, run: AgentRun, tool_call: ToolCall, token_limit: float, number: int) -> None:
         self.run, self.tool_call, self._number = run, tool_call, number
         self.token_limit = int(min(token_limit, 1e9))
-        """How many tokens of its result are shown."""
+        """How many tokens of the result the model sees."""
         self.result: Message | None = None
         self.full_result: Message | None = None
-        """The result, where only a part of it is shown."""
+        """The complete result, if `result` holds only its start."""
         self.seconds = 0.0
         self.share: BudgetShare = "steps"
-        """Of a worker."""
+        """For the call of a worker, the budget that the worker may spend."""
         self.decisions = Decisions("agent call", run.progress_digest(), number)
         self.began = self.decisions.has("beginning")
         self._is_recorded = self.decisions.has("outcome")
@@ -79,12 +79,9 @@ class Call:
         self.arguments: Arguments
 
     def prepare(self, allowed: Collection[str] | None) -> bool:
-        """Whether the model has made no mistake."""
-        name, text, actions = (
-            self.tool_call.name,
-            self.tool_call.arguments,
-            self.run.toolbox.actions,
-        )
+        """Find the action and parse its arguments. Return False if the call is refused."""
+        name, text = self.tool_call.name, self.tool_call.arguments
+        actions = self.run.toolbox.actions
         try:
             if name in actions and actions[name].kind == "relay":
                 given = actions[name].parse(text)
@@ -102,9 +99,9 @@ class Call:
             self._record_outcome(_CUT_OFF_AND_CHANGED if self.began else str(error), "error")
         else:
             if self._is_recorded and not (self.began or self.decisions.has("approval")):
-                self._record_outcome(
-                    "", "error"
-                )  # It was refused, which only a deploy could change.
+                # An earlier run refused this call. The refusal stands, although a deploy has
+                # since made the call valid.
+                self._record_outcome("", "error")
         return self.result is None
 
     async def execute(self) -> None:
@@ -120,7 +117,7 @@ class Call:
                 self._show_start(self.full_result, location, self.token_limit // 5)
 
     async def _execute_and_record(self) -> None:
-        """The outcome is written with the tool's own record, so a kill cannot separate the two."""
+        # The outcome is written with the tool's own record, so a kill cannot separate the two.
         was_cut_off = self.began
         try:
             with self.decisions.branch(flush_later=True):
@@ -133,7 +130,7 @@ class Call:
             current_wait_node().loop.scrub(failure)
             error = unwrap_single_error(failure)
             if isinstance(error, ReplayDiverged) and was_cut_off:
-                self.run.warn("tool", str(error))  # Its advice is for the developer.
+                self.run.warn("tool", str(error))  # The advice is for the developer, not the model.
                 error = ToolError(_CUT_OFF_AND_CHANGED)
             is_tool_error = isinstance(error, ToolError)
             self._record_outcome(
@@ -151,15 +148,16 @@ class Call:
             rule = self.action.approval_rule
             values = None if rule is None else await rule(self.arguments)
             if decisions.has("approval") or values is not None:
-                # Once it has been asked for, the approval is waited for, even if no rule wants it.
-                # If a deploy has changed the values, such as a default, it is asked for anew.
+                # Once approval has been requested, the call waits for it, even if no rule requires
+                # it any more. If a deploy has changed the values, such as a default, approval is
+                # requested again.
                 earlier = decisions.decide("approval", shown := rendered(values))
                 await self._wait_for_approval(earlier if values is None else shown)
         self.began = decisions.decide("beginning", True)
         return await self._perform_with_deadline()
 
     async def _result_in_format_1(self) -> str | None:
-        """Format 1 does not say whether a call had begun, so its tool's record is looked for."""
+        # Format 1 does not record whether a call had begun, so look for the tool's own record.
         if self.began or self.action.kind != "tool" or self.action.approval_rule is None:
             return None
         if self.decisions.has("approval") or has_recorded_request():
@@ -171,7 +169,7 @@ class Call:
         return None
 
     def _record_outcome(self, text: str, status: Literal["ok", "error"]) -> None:
-        """An outcome that is recorded stands, whatever today's code would say."""
+        # An outcome that is already recorded wins over the outcome that the current code gives.
         try:
             text, status = self.decisions.decide("outcome", (without_surrogates(text), status))
         except DataError as error:
@@ -200,7 +198,7 @@ class Call:
         self.result = Message("tool", text, call_id=full_result.call_id, status=full_result.status)
 
     async def _save_to_workspace(self, text: str) -> str | None:
-        """Keep the whole result in the workspace, and return how the model can find it."""
+        """Save the full result as a file, and return text that tells the model how to read it."""
         if (workspace := self.run.toolbox.workspace) is None:
             return None
         try:
@@ -261,5 +259,5 @@ async def execute_calls(run: AgentRun, calls: list[Call], allowed: Collection[st
 
 @stored_as("_branch")
 async def _branch(call: Call, tool_call: ToolCall) -> None:
-    """In a durable turn's record, a branch is known by those of its arguments that are data."""
+    # The journal identifies a branch by its arguments that are data, so `tool_call` is needed.
     await call.execute()

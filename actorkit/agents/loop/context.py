@@ -1,4 +1,7 @@
-"""What the model sees. It only grows at its end, apart from rare edits in batches."""
+"""An agent's conversation: its stored form, and the working copy that a run edits.
+
+Messages are only appended, apart from rare edits in batches, so the provider's cache stays valid.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +12,84 @@ import attrs
 from supervisors.utils import check_count
 
 from ...base import stored_as
+from ...values import Immutable, Table
 from ..messages import Message, message_tokens, text_tokens, without_surrogates
-from .conversation import Conversation, View
 
 _STEPS_PER_MARK = 5
 _MAX_MARKS = 3
+# How many characters of a masked result are kept.
 _MASKED_PREFIX = 150
-"""How many characters of a masked result stay."""
 _MIN_LENGTH_TO_MASK = 300
+
+
+@stored_as("Notes")
+@attrs.frozen
+class Notes(Immutable):
+    """What the model has written with the tools of a `Notebook`.
+
+    Attributes:
+        plan: The steps that the model intends to take.
+        findings: What the model has found out.
+        progress: What the model has done so far.
+    """
+
+    plan: tuple[str, ...] = ()
+    findings: tuple[str, ...] = ()
+    progress: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{title.capitalize()}:\n" + "\n".join(f"- {line}" for line in lines)
+            for title, lines in attrs.asdict(self).items()
+            if lines
+        )
+
+
+@stored_as("View")
+@attrs.frozen
+class View(Immutable):
+    """The ids of the messages that the model sees, and its notes. A mark is a saved view."""
+
+    ids: tuple[int, ...] = ()
+    masked_below: int = 0
+    notes: Notes = attrs.Factory(Notes)
+    steps: int = 0
+    """How many steps the conversation had taken in total when this view was made."""
+
+
+@stored_as("Conversation")
+@attrs.define
+class Conversation:
+    """The messages and their views. A message never changes, and is kept while a view lists it."""
+
+    messages: Table[int, Message] = attrs.Factory(Table)
+    view: View = attrs.Factory(View)
+    marks: tuple[View, ...] = attrs.Factory(lambda: (View(),))
+    next_id: int = 0
+    scale: float = 1.0
+    """The ratio of the provider's token count to our estimate."""
+    session: str | None = None
+    """A prompt from a different session begins a new conversation."""
 
 
 @stored_as("ContextPolicy")
 @attrs.frozen(kw_only=True)
 class ContextPolicy:
-    """How an agent keeps its requests small. A round is a reply with the results of its calls.
+    """How an agent keeps its requests small.
 
-    Results older than `mask_after` rounds are masked, `mask_batch` rounds at a time. At
-    `summarise_at` of the window, all but `keep_rounds` become a summary. No result is shown beyond
-    `result_tokens`. None turns each of the three off.
+    A round is one reply of the model, together with the results of its tool calls. Masking replaces
+    a long result by its start.
+
+    Args:
+        mask_after: Mask the results that are older than this many rounds. None turns this off.
+        mask_batch: How many rounds are masked at a time.
+        summarise_at: Replace older rounds by a summary when the request fills this share of the
+            model's window. None turns summaries off.
+        keep_rounds: How many of the latest rounds are left out of a summary and kept as they are.
+        result_tokens: The most tokens of one result that the model sees. None means no limit.
+
+    Raises:
+        ValueError: An option is out of range.
     """
 
     mask_after: int | None = 10
@@ -46,7 +109,7 @@ class ContextPolicy:
 
 
 class Context:
-    """A conversation, opened for one turn. `save` puts it back."""
+    """The working copy of a conversation during one turn. `save` writes the changes back."""
 
     def __init__(
         self, conversation: Conversation, on_message: Callable[[Message], object] = id
@@ -54,8 +117,8 @@ class Context:
         self._conversation, self._on_message = conversation, on_message
         self._messages = dict(conversation.messages._plain_items())
         self.marks, self.steps = conversation.marks, conversation.view.steps
+        # Both are in tokens. The preamble is everything in a request except the conversation.
         self.window = self.preamble = 0
-        """In tokens. The preamble is all of a request but the conversation."""
         self.restore(conversation.view)
 
     def restore(self, view: View) -> None:
@@ -121,12 +184,12 @@ class Context:
         return round(sum(map(message_tokens, messages)) * self._conversation.scale)
 
     def calibrate(self, reported: int) -> None:
-        """A short request is mostly the provider's own framing, which says little of the rest."""
+        # Most of a short request is the provider's own framing, so its size would skew the scale.
         if (estimated := self.unscaled_tokens()) >= min(500, self.window // 4):
             self._conversation.scale = round(min(max(reported / estimated, 0.5), 4), 2)
 
     def round_starts(self) -> list[int]:
-        """The places where it may be cut. None lies between a call and its result."""
+        """Return the indexes where a cut would not separate a call from its result."""
         return [
             index
             for index, message in enumerate(self.shown)
@@ -141,13 +204,13 @@ class Context:
         return is_due and self.mask(keep=policy.mask_after)
 
     def mask(self, keep: int) -> bool:
-        """Mask the results of all but the last rounds, and say whether that saved anything."""
+        """Mask the results of all but the last `keep` rounds. Return whether that saved tokens."""
         rounds, before = [*self._unmasked_rounds(), self.next_id()], self._shown_tokens
         self._set_shown(self.ids, rounds[max(len(rounds) - 1 - keep, 0)])
         return self._shown_tokens < before
 
     def mask_to(self, tokens: float) -> bool:
-        """Mask the oldest results until it is no larger, and say whether it is."""
+        """Mask the oldest results until the request fits in `tokens`. Return whether it fits."""
         for keep in reversed(range(len(self._unmasked_rounds()))):
             if self.tokens() > tokens:
                 self.mask(keep)
@@ -174,7 +237,7 @@ def _is_a_prompt(message: Message) -> bool:
 
 
 def _masked(message: Message) -> Message:
-    """Errors stay longer than results, so that the model does not make them again."""
+    # More of an error is kept than of a result, so that the model does not repeat its mistake.
     kept = _MASKED_PREFIX if message.status == "ok" else 3 * _MASKED_PREFIX
     if message.role != "tool" or len(message.text) < kept + _MIN_LENGTH_TO_MASK - _MASKED_PREFIX:
         return message

@@ -1,4 +1,4 @@
-"""Every message of a durable agent, whatever its context has dropped."""
+"""Stores every message of a durable agent, including those that its context has dropped."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..messages import Message
 
 
 def recorder(turn_loop: TurnLoop | None) -> Callable[[Message], object]:
-    """What it is given is stored when the turn ends, also in a crash."""
+    """Return a function that stores a message when the turn ends, even if the turn crashes."""
     journal = journal_of(turn_loop)
     if not journal:
         return id

@@ -1,4 +1,4 @@
-"""The loop: ask the model, make its calls, and show it their results."""
+"""The agent loop: ask the model, execute its tool calls, and show it their results."""
 
 from __future__ import annotations
 
@@ -57,10 +57,11 @@ _LAST_STEP_NOTES = {
 @stored_as("_Step")
 @attrs.frozen
 class _StepRequest(Request):
-    """A re-run knows it by its `course`: the prompt, the replies, and which calls succeeded.
+    """A request that the journal identifies by the progress of the run, not by its content.
 
-    A deploy may change the instructions, the tools or how results are cut while a call waits for
-    approval, and the replies that led to that call must stand.
+    `course` is a digest of the prompt, the replies so far, and which calls succeeded. A deploy may
+    change the instructions, the tools or the truncation of results while a call waits for approval.
+    The recorded replies that led to that call must still match.
     """
 
     course: str = ""
@@ -75,7 +76,7 @@ class _StepRequest(Request):
 @stored_as("RunSettings")
 @attrs.frozen
 class _RunSettings:
-    """The settings that the loop's choices depend on. Each durable step keeps its own."""
+    """The settings that the loop's choices depend on. A durable run records them for each step."""
 
     budget: Budget
     policy: ContextPolicy
@@ -86,6 +87,8 @@ class _RunSettings:
 
 
 class AgentRun:
+    """The state of one run of an agent, from its prompt to its result."""
+
     def __init__(
         self,
         agent: Agent[object],
@@ -110,7 +113,7 @@ class AgentRun:
         self.prompt_id: int | None = None
         self.seconds_for_tools = 0.0
         self.worker_answers: dict[str, dict[str, Ending | None]] = {}
-        """By worker, and by the id of the call. None if it failed."""
+        """The answers by worker name and then by call id. None stands for a failed call."""
         self._compactor = Compactor(self)
         self._ending: Ending | None = None
         self._pieces: list[str] = []
@@ -125,7 +128,7 @@ class AgentRun:
     async def execute(self, prompt: str) -> Result[Any]:
         if self.turn_loop is not None or (journal := current_journal()) is None:
             return await self._run(prompt)
-        # Other agents that were not spawned may run in the same turn, so each gets its own lane.
+        # Several agents that were not spawned may run in one turn, so each gets its own branch.
         hints = {"model": self.model.name, "instructions": self.agent.instructions}
         traits = traits_of_tools(self.toolbox.bound_objects(), hints)
         try:
@@ -152,7 +155,7 @@ class AgentRun:
         try:
             ending = await self._take_steps()
         except ModelError:
-            if not self.meter.steps:  # So that asking again does not ask twice.
+            if not self.meter.steps:  # Drop the prompt, so that a retry does not add it twice.
                 context.restore(before)
             raise
         finally:
@@ -165,7 +168,7 @@ class AgentRun:
         return result
 
     async def _recall(self, prompt: str) -> list[str]:
-        """Each kind of memory sees the notes of those before it, as the model will."""
+        # Each hook sees the notes of the hooks before it, as the model will.
         shown, texts = self.context.shown, []
         for hook in self.agent.memory:
             with self._tolerating_failure(hook):
@@ -190,7 +193,7 @@ class AgentRun:
         return self._progress.hexdigest()
 
     def end_with(self, ending: Ending) -> None:
-        """Of the calls in one reply that would end the run, the first wins."""
+        """End the run after this step. If several calls in one reply do this, the first wins."""
         if self._ending is not None:
             raise ToolError("Ignored: an earlier call in this reply has ended your turn.")
         self._ending = ending
@@ -200,7 +203,7 @@ class AgentRun:
         emit_event(self.agent, name, "failed", text)
 
     def time_limit(self) -> anyio.CancelScope:
-        """For the model's work, whose time counts until `count_time`."""
+        """Return a deadline for model calls, and start the timer that `count_time` reads."""
         self._timer_start = began = self.clock()
         return anyio.CancelScope(deadline=began + self.meter.seconds_left())
 
@@ -232,19 +235,18 @@ class AgentRun:
             if stop_reason:
                 return Ending(self._last_text, reason=stop_reason)
             if (repeated := failure_tracker.observe(failures, successes)) is not None:
-                stop_reason, self._allowed = (
-                    None if failure_tracker.roll_back(repeated) else "stuck",
-                    None,
-                )
+                stop_reason = None if failure_tracker.roll_back(repeated) else "stuck"
+                self._allowed = None
                 emit_event(self.agent, "recovery", stop_reason or "returned", repeated.tool)
 
     def _begin_step(self) -> None:
-        """A step that an earlier run began keeps its settings. A new step gets today's."""
+        # A step that an earlier run began keeps its settings. A new step gets the current ones.
         self.decisions = Decisions("agent step", self.progress_digest())
         self._is_step_recorded = self.decisions.has("settings")
         settings = self.decisions.decide("settings", self._current_settings, _RunSettings)
         if settings is not self._settings and settings != self._settings:
-            if settings.window != self._settings.window:  # An overflow may have lowered it.
+            # An overflow may have lowered the context's window, so reset it only on a change.
+            if settings.window != self._settings.window:
                 self.context.window = settings.window
             self.meter.set_budget(settings.budget)
             self._settings, self.policy = settings, settings.policy
@@ -263,7 +265,7 @@ class AgentRun:
                 with self.time_limit():
                     reply = await self._stream(self._request(stop_reason))
                     meter.add(reply.usage, 1)
-                    if reply.usage.requests == 1:  # Or it includes attempts that failed.
+                    if reply.usage.requests == 1:  # Otherwise the usage includes failed attempts.
                         context.calibrate(reply.usage.input_tokens)
                     self._compactor.reset_overflows()
                     return reply
@@ -288,7 +290,8 @@ class AgentRun:
         return self.decisions.decide("use of tools", bool(self.toolbox.actions))
 
     def _announce_allowed_tools(self) -> None:
-        """In a message at the end: taking a tool off the list would change the request's start."""
+        # The restriction is a note at the end. Removing a tool from the list would change the start
+        # of the request, and so invalidate the provider's cache.
         allowed = self.decisions.decide("allowed tools", self._currently_allowed())
         was_dropped = allowed is not None and self._allowed_note_id not in self.context.ids
         if allowed != self._allowed or was_dropped:
@@ -310,11 +313,11 @@ class AgentRun:
         self._is_capped_by_reserve = has_reserve and max_tokens is not None
         messages = (*self.agent.examples, *self.context.shown)
         parts = messages, self.agent.instructions, self.toolbox.specs, choice, max_tokens
-        # In format 1, the requests of an agent that was not spawned are known by their content.
+        # Format 1 identifies the requests of an agent that was not spawned by their content.
         decisions = self.decisions
         uses_digest = self.turn_loop or (decisions.is_durable and not decisions.may_be_format_1)
         request = _StepRequest(*parts, self.progress_digest()) if uses_digest else Request(*parts)
-        # Its size is known, and counting again would cost more with every step.
+        # The size is already known. Counting it again would take longer with every step.
         object.__setattr__(request, "tokens", self.context.unscaled_tokens())
         return request
 
@@ -371,7 +374,7 @@ class AgentRun:
         return self._classify_results(calls)
 
     def _allowed_for_new_calls(self, stop_reason: StopReason | None) -> Collection[str] | None:
-        """A call that has not begun also obeys a restriction that a deploy has added."""
+        # A call that has not begun must also obey any restriction that a deploy has added.
         current = self._currently_allowed() if self._is_step_recorded and not stop_reason else None
         if current is None or self._allowed is None:
             return self._allowed if current is None else current
@@ -387,10 +390,8 @@ class AgentRun:
             try:
                 self._ending = Ending(reply.text, (answer.parse_text(reply.text),))
             except ToolError:
-                mistake, self._requires_answer_call = (
-                    f"Give your answer by calling {FINAL_ANSWER}.",
-                    True,
-                )
+                mistake = f"Give your answer by calling {FINAL_ANSWER}."
+                self._requires_answer_call = True
         if self._ending is not None or stop_reason:
             return []
         self.context.add(note(mistake))
@@ -436,7 +437,7 @@ class AgentRun:
 
 
 def _reply_as_text(text: str, calls: tuple[ToolCall, ...]) -> str:
-    """It is part of a stored digest, so it is written out and does not depend on a `repr`."""
+    # This text is part of a stored digest, so it must not depend on a `repr` that could change.
     parts = [
         f"ToolCall(name={it.name!a}, arguments={it.arguments!a}, id={it.id!a})" for it in calls
     ]

@@ -1,3 +1,5 @@
+"""The adapter for Anthropic's Messages API."""
+
 from __future__ import annotations
 
 import json
@@ -66,15 +68,15 @@ class AnthropicModel(RemoteModel):
 
 
 def _turns(messages: tuple[Message, ...], preamble: str) -> tuple[list[Block], str]:
-    """The API's turns, and a digest of them.
+    """Return the messages as the API's turns, and a digest of those turns.
 
-    Thinking is bound to all that came before it, and is refused once that has changed. So a reply
-    keeps the digest of its request, and its thinking is given back only while that still holds.
+    The API refuses a thinking block if anything before the block has changed. So a reply keeps the
+    digest of its request, and its thinking is sent back only while that digest still matches.
     """
     turns: list[Block] = []
     seal = blake2b(preamble.encode(), digest_size=12)
     for message in messages:
-        is_ours = message.reasoning.startswith('{"seal": ')  # Or it is another model's.
+        is_ours = message.reasoning.startswith('{"seal": ')  # Otherwise another model wrote it.
         kept = json.loads(message.reasoning) if is_ours else {}
         blocks = kept["blocks"] if kept.get("seal") == seal.hexdigest() else _blocks(message)
         seal.update(json.dumps(blocks).encode())
@@ -90,7 +92,7 @@ def _turns(messages: tuple[Message, ...], preamble: str) -> tuple[list[Block], s
 
 
 def _give_ids(blocks: list[Block], calls: tuple[ToolCall, ...]) -> None:
-    """The agent renames a call whose id it has seen before."""
+    # The agent gives a call a new id if it has seen the original id before.
     uses = (block for block in blocks if block["type"] == "tool_use")
     for block, call in zip(uses, calls, strict=False):
         block["id"] = call.id

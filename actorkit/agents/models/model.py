@@ -1,3 +1,5 @@
+"""The base class of models, which adds retries, fallbacks, streaming and usage counts."""
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
@@ -34,11 +36,24 @@ class ModelOptions(TypedDict, total=False):
 
 
 class Model(ABC):
-    """A language model. To add a provider, write `complete`; to use one, `await model(request)`.
+    """A language model. Call it with `await model(request)`.
 
-    A call is a tool call, with these `guards`, `timeout` and `retry`. When it fails for good, the
-    `fallback` is asked. `window` is how many tokens the model takes, and `max_tokens` bounds a
-    reply: by default a fifth of the window, and at most 16,384.
+    To add a provider, write a subclass that implements `complete`. Each call of a model is a tool
+    call, with the `guards`, `timeout` and `retry` that are given here.
+
+    Args:
+        name: The provider's name for the model.
+        window: The size of the model's context window, in tokens.
+        max_tokens: The limit on a reply's length. The default is a fifth of the window, and at most
+            16,384.
+        guards: The guards of each call, such as rate limits.
+        timeout: The time limit in seconds, or None for no limit.
+        retry: Which failures are retried, and how often. None turns retries off.
+        fallback: The model to ask if this model still fails after its retries.
+
+    Raises:
+        TypeError: `name` is not text, or `fallback` is not a `Model`.
+        ValueError: `window` or `max_tokens` is too small.
     """
 
     _address = ""
@@ -78,23 +93,41 @@ class Model(ABC):
         return self.name
 
     def _hints_for(self, request: Request) -> dict[str, str]:
-        """What tells this call from another model's call with the same request."""
+        """Return what distinguishes this call from another model's call with the same request."""
         return request._actorkit_hints(self.name)
 
     @abstractmethod
     async def complete(self, request: Request) -> Reply:
-        """Make one attempt, and pass on the text as it comes with `report_progress`.
+        """Make one attempt at a request. Pass each new piece of text to `report_progress`.
 
-        Raise `ContextOverflow` if the request is too long. Usage that is left out is estimated.
+        Args:
+            request: What to send to the provider.
+
+        Returns:
+            The reply. If its token counts are left at zero, they are estimated.
+
+        Raises:
+            ContextOverflow: The request is too long for the model.
         """
 
     async def __call__(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
-        """Raises `ModelError`. The pieces given to `on_delta` add up to the reply's text."""
+        """Send a request, and return the reply.
+
+        Args:
+            request: What to send to the model.
+            on_delta: Awaited with each piece of text. The pieces since the last restart add up to
+                the reply's text.
+
+        Raises:
+            ContextOverflow: The request is too long for the model.
+            ModelError: The call failed, even after the retries and the fallback.
+        """
         if not isinstance(request, Request):
             raise TypeError(f'{self!r} takes a Request([Message("user", ...)]), not {request!r}')
         relay = _DeltaRelay(on_delta)
         reply = await self._call(request, relay)
-        if "".join(relay.pieces) != reply.text:  # It was recorded, or the model does not stream.
+        # The reply came from a record, or the model does not stream.
+        if "".join(relay.pieces) != reply.text:
             await relay.restart()
             await relay(reply.text)
         return reply
@@ -123,7 +156,7 @@ class Model(ABC):
         try:
             reply = await self.complete(request)
         except BaseException:
-            if relay.pieces:  # The provider will bill them, though it never says so.
+            if relay.pieces:  # The provider bills this text, but reports no usage for it.
                 _record_usage(
                     lost := Usage(request.tokens, text_tokens("".join(relay.pieces)), 0, 1)
                 )
@@ -149,10 +182,10 @@ class Model(ABC):
 
 
 class _DeltaRelay:
-    """The text of the latest attempt, on its way to the caller."""
+    """Collects the text of the latest attempt, and passes it to the caller's `on_delta`."""
 
     wasted = Usage()
-    """By the attempts that failed."""
+    """The usage of the attempts that failed."""
 
     def __init__(self, on_delta: OnDelta | None) -> None:
         self.pieces: list[str] = []

@@ -1,3 +1,5 @@
+"""The adapter for OpenAI's Chat Completions API."""
+
 from __future__ import annotations
 
 from typing import Any, Literal
@@ -12,10 +14,19 @@ _FINISHES: dict[str, Literal["length", "refused"]] = {
 
 
 class OpenAIModel(RemoteModel):
-    """A model behind Chat Completions: OpenAI's, or at a `base_url` Ollama, vLLM or llama.cpp.
+    """A model behind the Chat Completions API, such as OpenAI, Ollama, vLLM or llama.cpp.
 
-    `settings`, such as `temperature`, are added to each request's body. `api_key` may be a
-    `Semaphore.of(keys)`. The other options are those of `Model`.
+    Args:
+        name: The provider's name for the model.
+        base_url: The address of a server other than OpenAI's.
+        api_key: A key, or a `Semaphore.of(keys)`. The key in the environment is the default, unless
+            `base_url` is given.
+        settings: Extra fields for the body of each request, such as `temperature`.
+        headers: Extra HTTP headers for each request.
+        **options: The options of `Model`.
+
+    Raises:
+        ValueError: `base_url` does not begin with http:// or https://.
     """
 
     _provider = "openai"

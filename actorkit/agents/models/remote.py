@@ -35,14 +35,14 @@ class ReplyBuilder(Protocol):
     """Builds a reply from a stream's events."""
 
     def add_event(self, event: Any) -> str:
-        """Returns the new text."""
+        """Return the new text that the event holds."""
 
     def reply(self) -> Reply | None:
-        """None if the stream did not say that it was finished."""
+        """Return the reply, or None if the stream did not say that it was finished."""
 
 
 class RemoteModel(Model):
-    """Its `_provider` is also the name of the SDK, and of the extra."""
+    """A model behind an SDK. `_provider` is also the name of the SDK's module and of its extra."""
 
     _client_class: str
 
@@ -63,7 +63,7 @@ class RemoteModel(Model):
             raise ValueError(f"the model {name}: base_url must begin with http:// or https://")
         with needs_extra(self._provider, type(self).__name__):
             self._sdk = __import__(self._provider)
-        # The provider's key in the environment is not for another server to see.
+        # The provider's key from the environment must not be sent to another server.
         self._api_key = _NO_KEY if base_url and not api_key else api_key
         self._base_url, self._settings = base_url, dict(settings or {})
         self._headers = dict(headers or {})
@@ -87,7 +87,7 @@ class RemoteModel(Model):
 
     @asynccontextmanager
     async def _keyed_client(self) -> AsyncIterator[Any]:
-        """No error leaves the block with the key in it."""
+        """Lend a client with its API key. The key is masked in any error that leaves the block."""
         runtime = current_runtime.get()
         pool = (
             _ClientPool(None) if runtime is None or runtime.closed else runtime.service(_ClientPool)
@@ -145,7 +145,7 @@ class RemoteModel(Model):
 
 
 class _ClientPool:
-    """Connections belong to one event loop, so each system has its own, until it closes."""
+    # Connections belong to one event loop, so each system has its own pool, until it closes.
 
     _MAX_IDLE = 32
 

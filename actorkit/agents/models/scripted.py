@@ -1,3 +1,5 @@
+"""A model that gives prepared replies, for tests and examples."""
+
 from __future__ import annotations
 
 import inspect
@@ -23,11 +25,19 @@ _WORD = re.compile(r"\S+\s*|\s+")
 
 
 class ScriptedModel(Model):
-    """A model for tests. The `script` is a list of replies, or a function of the request.
+    """A model for tests, which gives prepared replies and streams their text word by word.
 
-    A reply is text, a `ToolCall`, a list of those, a `Reply`, or an error to raise. Each takes
-    `seconds`, and its text comes word by word. Like a real service, it refuses a request that is
-    larger than its window, or in which a call and its result are not together.
+    Like a real service, the model refuses a request that is larger than its window, or in which a
+    call is not followed by its result. The `requests` attribute holds the last 1,000 requests.
+
+    Args:
+        script: A list of replies, or a function that takes the request and returns a reply. A reply
+            is text, a `ToolCall`, a list of texts and calls, a `Reply`, or an error to raise.
+        seconds: How long each reply takes.
+        **options: The options of `Model`.
+
+    Raises:
+        TypeError: `script` is a single string.
     """
 
     def __init__(

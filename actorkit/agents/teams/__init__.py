@@ -1,1 +1,1 @@
-"""Agents that work for, or beside, other agents."""
+"""Agents that work together: as workers, as members of a team, or in a chain."""

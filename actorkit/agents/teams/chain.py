@@ -1,4 +1,4 @@
-"""An input that is too long for one window, read by one worker after another."""
+"""Answers a question about a text that is too long for one context window."""
 
 from __future__ import annotations
 
@@ -39,10 +39,26 @@ async def chain(
     piece_tokens: int | None = None,
     budget: Budget | None = None,
 ) -> Result[Any]:
-    """Answer a question about a long text. A new agent reads each piece, with the notes so far.
+    """Answer a question about a long text, by having one agent after another read a piece of it.
 
-    One more answers from the last notes. A piece is by default a third of the model's window. If
-    the budget ends before the text does, the answer covers what was read, and says why.
+    Each reader is a new agent, which gets one piece and the notes so far, and rewrites the notes. A
+    final agent answers from the last notes.
+
+    Args:
+        parent: The system or actor that supervises the agents.
+        factory: An agent class, or a function that returns an agent.
+        text: The text to read.
+        question: The question to answer.
+        piece_tokens: The size of a piece. The default is a third of the model's window.
+        budget: The limits of the whole chain. The default allows five steps for each agent.
+
+    Returns:
+        The final agent's result, with the totals of the whole chain. If the budget ends before the
+        text does, the answer covers the pieces that were read, and `stop_reason` says why.
+
+    Raises:
+        TypeError: Neither the agents nor `parent` have a model.
+        ModelError: The model failed, even after its retries and its fallback.
     """
     check_task(question, budget or Budget())
     model = new_member(factory).model or (parent.model if isinstance(parent, Participant) else None)
@@ -57,7 +73,7 @@ async def chain(
     cut_short: StopReason | None = None
 
     def reader() -> Participant[Any]:
-        """Notes are text, whatever the type of the answer."""
+        # A reader writes its notes as text, whatever the output type of the final answer is.
         if isinstance(agent := new_member(factory), Agent) and agent._actorkit_output is not str:
             return Agent(**{option: getattr(agent, option) for option in _COPIED_OPTIONS})
         return agent
@@ -98,7 +114,7 @@ async def chain(
 
 
 def _split(text: str, tokens: int) -> Iterator[str]:
-    """Each ends with a paragraph, a line or a word, if there is one in its second half."""
+    """Yield pieces that end at a paragraph, line or word break, if one is in their second half."""
     start = 0
     while start < len(text):
         piece = start_of(text[start : start + 4 * tokens], tokens)

@@ -1,4 +1,4 @@
-"""Starting a member of a team, and giving it work."""
+"""Spawns the child agents of workers, teams, chains and evaluations, and gives them tasks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _STOP_TIMEOUT = 5
 async def spawn_member(
     parent: Parent, factory: Factory, name: str | None, restart: Restart, prefix: str = ""
 ) -> Ref[Any]:
-    """One that a durable turn hires is durable too. Without a model, it uses its parent's."""
+    """Spawn a member. It is durable if the current turn is, and defaults to the parent's model."""
     turn_loop = own_turn_loop(parent)
     parent_agent = parent if isinstance(parent, Participant) else None
 
@@ -39,7 +39,7 @@ async def spawn_member(
         member.model = member.model or (parent_agent.model if parent_agent else None)
         return member
 
-    make.__name__ = prefix  # A generated name begins with it.
+    make.__name__ = prefix  # A generated actor name begins with the factory's name.
     is_durable = journal_of(turn_loop) is not None
     return await parent.spawn(make, name=name, restart=restart, durable=is_durable)
 
@@ -61,7 +61,7 @@ def member_of(ref: Ref[object]) -> Any:
 async def run_member(
     ref: Ref[Any], prompt: str, budget: Budget, subscribers: Subscribers | None = None
 ) -> Result[object]:
-    """If the caller is interrupted, so is the member, though a durable one would go on."""
+    """Run a task on a member. Cancelling the caller interrupts even a durable member."""
     member = member_of(ref)
     if member.budget is not Participant.budget:
         budget = tighter_budget(budget, member.budget)
@@ -100,7 +100,10 @@ async def _relay_stream(
 
 
 def temporary_name(parent: Parent, factory: Factory, prefix: str) -> str | None:
-    """What a durable member stores under it, but for its history, goes when the turn ends."""
+    """Return a recorded name for a member with a single task, or None outside a durable turn.
+
+    Everything that the member stores, except its history, is erased when the parent's turn ends.
+    """
     if (turn_loop := own_turn_loop(parent)) is None or (journal := journal_of(turn_loop)) is None:
         return None
     if not (note := journal.match("a member's name")).finished:

@@ -1,3 +1,5 @@
+"""A team of agents that share one conversation, and hand it over to each other."""
+
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -34,7 +36,7 @@ _MAX_LINE_LENGTH = 2000
 _MAX_NOTE_LENGTH = 1800
 _ROUTER_INSTRUCTIONS = "Choose the member of the team that should answer the user's last message."
 
-# A member's failure is that member's: the team, and with it the others, must not restart.
+# A member's failure is declared, so that it restarts neither the team nor the other members.
 _run_handler = handler(
     timeout=None,
     raises=(ModelError, BadRequest, ActorCrashed, ActorStopped, Interrupted),
@@ -44,7 +46,15 @@ _run_handler = handler(
 
 
 class Handoff(Toolset):
-    """A tool, `transfer_to_` and the name, that gives the conversation to a peer in a `Team`."""
+    """A tool with which an agent hands the conversation to another member of its `Team`.
+
+    Args:
+        to: The name of the other member. The tool is called `transfer_to_` followed by this name.
+        description: Tells the model when to hand over.
+
+    Raises:
+        ValueError: Providers would not accept the tool's name.
+    """
 
     def __init__(self, to: str, description: str = "") -> None:
         check_tool_name(to)
@@ -68,7 +78,7 @@ class Handoff(Toolset):
 @stored_as("Dialogue")
 @attrs.define
 class Dialogue:
-    """What was said in front of the whole team. Each member is told what it has missed."""
+    """A team's scratchpad: what has been said, and how many lines each member has seen."""
 
     lines: Log[str] = attrs.Factory(Log)
     said: int = 0
@@ -87,10 +97,17 @@ class Dialogue:
 
 
 class Team(Participant[Dialogue]):
-    """Peers that share one conversation and one budget, each a child with its own context.
+    """Agents that share one conversation and one budget. Each is a child with its own context.
 
-    A prompt goes to the member that `route` names, or else to the one that the `router` model
-    chooses, or else to the one that spoke last, which at the start is the first.
+    A prompt goes to the member that `route` names. If `route` names nobody, the `router` model
+    chooses. Without a router, the prompt goes to the member that spoke last, or at the start to the
+    first member. Set each option as a class attribute, or pass it to the constructor.
+
+    Args:
+        model: The model of the members that have none of their own.
+        members: Agent classes, functions that return agents, or `Worker`s.
+        router: A model that chooses a member from the members' descriptions.
+        budget: The default limits of each run, for all members together.
     """
 
     members: Sequence[Factory | Worker] = ()
@@ -116,12 +133,30 @@ class Team(Participant[Dialogue]):
         yield
 
     def route(self, prompt: str) -> str | None:
-        """Override this to name a member by rule. None leaves the choice open."""
+        """Override this method to choose the member for a prompt by a rule of your own.
+
+        Returns:
+            A member's name, or None to let the team choose.
+        """
         return None
 
     @_run_handler
     async def run(self, prompt: str, *, budget: Budget | None = None) -> Result[str]:
-        """Let the members work on the prompt. A typed answer comes as its JSON."""
+        """Let the members work on the prompt, until one of them ends without a handoff.
+
+        Args:
+            prompt: The user's message.
+            budget: The limits of this run. The default is the team's `budget`.
+
+        Returns:
+            The result, whose output is always text. A member's typed answer is given as JSON.
+
+        Raises:
+            ModelError: A member's model failed, even after its retries and its fallback.
+            ActorCrashed: A member crashed.
+            ValueError: The prompt or the budget is invalid, or the chosen member does not exist.
+            RuntimeError: The team was not spawned.
+        """
         check_task(prompt, budget := self.budget if budget is None else budget)
         if own_turn_loop(self) is None:
             raise RuntimeError("a Team has children, so it must be spawned")
@@ -147,7 +182,7 @@ class Team(Participant[Dialogue]):
             dialogue.say(f"{name}{verb}: {result.text}")
             dialogue.heard[name], text = dialogue.said, result.text
             if result.handoff is None:
-                # The member cannot tell that its only step was the team's last.
+                # A member with a single step cannot know that this step was the team's last.
                 ran_out = result.stop_reason == "answered" and meter.steps_left() < 1 < meter.steps
                 return _result(
                     self, prompt, text, "steps" if ran_out else result.stop_reason, meter, ref.path
@@ -159,12 +194,12 @@ class Team(Participant[Dialogue]):
     async def run_stream(
         self, prompt: str, *, budget: Budget | None = None
     ) -> AsyncIterator[Delta | Message | Approval | Result[str]]:
-        """`run`, with the updates of whichever member is at work."""
+        """Call `run`, and stream the updates of the working member, as `Agent.run_stream` does."""
         yield await run_with_subscribers(self, partial(self.run, prompt, budget=budget))
 
     @handler
     async def reset(self) -> None:
-        """Begin a new conversation, also for each member."""
+        """Begin a new conversation, for the team and for each member."""
         for worker in _roster_of(self).values():
             if worker.name in self.scratchpad.heard or worker.name == self.scratchpad.speaker:
                 member = await _member_ref(self, worker)
@@ -213,7 +248,7 @@ def _share_for(member: str, meter: BudgetMeter) -> BudgetShare:
 
 
 async def _member_ref(team: Team, worker: Worker) -> Ref[Any]:
-    """Each is spawned when it is first needed."""
+    # A member is spawned when it is first needed.
     runtime, path = team._actorkit_cell.turn_loop.runtime, f"{team.ref.path}/{worker.name}"
     if router_of(runtime).can_reach(path):
         return Ref(runtime, path)

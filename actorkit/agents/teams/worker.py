@@ -1,3 +1,5 @@
+"""Makes an agent or a team into a tool of another agent."""
+
 from __future__ import annotations
 
 import inspect
@@ -39,10 +41,18 @@ class _WorkerReport:
 
 
 class Worker(Toolset):
-    """An agent or a team, as a tool of another agent or as a member of a `Team`.
+    """An agent or a team that serves as a tool of another agent, or as a member of a `Team`.
 
-    Each call of the tool spawns a new child, which sees only its task, or with `sees="all"`
-    the caller's conversation too. `name` and `description` are by default those of the class.
+    Each call of the tool spawns a new child, which is stopped when it has answered.
+
+    Args:
+        factory: An agent class or a team class, or a function that returns an instance.
+        name: The name of the tool or member. The default is the class's name in lower case.
+        description: What the worker does. The default is the class's docstring.
+        sees: "task" shows the worker only its task. "all" also shows the caller's conversation.
+
+    Raises:
+        ValueError: Providers would not accept the name, or `sees` is invalid.
     """
 
     def __init__(
@@ -90,7 +100,7 @@ class Worker(Toolset):
             return await self._delegate(agent, name, task, share)
 
         delegate.__name__ = self.name
-        # As a tool's, its report is recorded, and a re-run spawns nothing for it.
+        # As a tool call, the report is recorded, so a turn that runs again spawns no second worker.
         report = await tool(delegate)(self.name, task)
         run.meter.add(report.usage, report.steps)
         call.seconds = report.seconds
@@ -110,7 +120,8 @@ class Worker(Toolset):
                 result = await run_member(ref, task, share)
             except Exception as error:
                 usage, seconds = usage_of(turn_loop), anyio.current_time() - began
-                # Its path differs each time, and would hide that the failure is the same.
+                # The path differs for each call, which would hide that the same failure is
+                # repeating.
                 text = summary(error).replace(ref.path, self.name)
                 return _WorkerReport(text, "failed", usage, usage.requests, seconds)
         return _WorkerReport(
@@ -123,7 +134,7 @@ async def _forward_answer(call: Call, worker: str) -> str:
     run = call.run
     if not (answers := run.worker_answers.get(worker)):
         raise ToolError(f"{worker!r:.100} has not answered in this run.")
-    # Those of one reply arrive in any order, so the order of the calls decides.
+    # The answers to one reply's calls arrive in any order, so use the order of the calls.
     order = [each.id for message in run.context.shown for each in message.calls]
     latest = answers[max(answers, key=lambda id: order.index(id) if id in order else -1)]
     if latest is None:

@@ -1,1 +1,1 @@
-"""What a model may call."""
+"""The tools that a model may call, and how they are described to the model."""

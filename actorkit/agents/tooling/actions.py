@@ -1,4 +1,8 @@
-"""An action is one name that a model may call. An agent's `tools` each give some."""
+"""Actions, and the two interfaces through which an agent gets them.
+
+An action is one name that a model may call. Each entry of an agent's `tools` or `memory` provides
+some actions.
+"""
 
 from __future__ import annotations
 
@@ -30,36 +34,39 @@ class Action:
     parse: Callable[[str], Arguments]
     perform: Callable[[Call, Arguments], Awaitable[str]]
     kind: Literal["tool", "pager", "worker", "local", "relay"] = "tool"
-    """A pager keeps its own results short. A worker keeps its own time. A local one changes only
-    the run, so it is not recorded, and those of one reply come last and in order. A relay's
-    arguments are the `name` and the `arguments` of the call to make instead.
+    """How the loop treats a call.
+
+    A "pager" keeps its own results short. A "worker" enforces its own time limit. A "local" action
+    changes only the run, so it is not recorded, and the local calls of a reply run last and in
+    order. The arguments of a "relay" are the `name` and `arguments` of another call to make
+    instead.
     """
     approval_rule: Callable[[Arguments], Awaitable[Arguments | None]] | None = None
-    """What whoever decides is shown; None if this call needs no approval."""
+    """Returns the values to show to the approver, or None if the call needs no approval."""
     approval_timeout: float = DEFAULT_APPROVAL_TIMEOUT
     is_listed: bool = True
-    """Whether each request describes it."""
+    """Whether the action appears in each request's list of tools."""
 
 
 class Toolset(ABC):
-    """Anything in an agent's `tools` that is not a function."""
+    """A source of actions. Every entry of an agent's `tools` is a toolset or a function."""
 
     @abstractmethod
     def _actions(self, agent: Agent[object]) -> Iterable[Action]: ...
 
     def _edition(self) -> object:
-        """Changes when its actions do."""
+        """Return a value that changes whenever the actions change."""
         return None
 
 
 class Aid(Toolset):
-    """Anything in an agent's `memory`."""
+    """An entry of an agent's `memory`, which is called before and after each run."""
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         return ()
 
     async def _before(self, run: AgentRun, prompt: str) -> str | None:
-        """A note for the model, which goes just before the prompt."""
+        """Return a note for the model, which is placed just before the prompt, or None."""
         return None
 
     async def _after(self, result: Result[object]) -> None:
@@ -73,7 +80,7 @@ def built_in(
     name: str | None = None,
     description: str | None = None,
 ) -> Action:
-    """One of ours, from a function whose first parameter takes the call."""
+    """Make an action from a function of actorkit, whose first parameter receives the call."""
     signature = signature_of(function, skip=1)
     text = signature.description if description is None else description
     spec = ToolSpec(name or function.__name__.lstrip("_"), text, signature.schema)

@@ -1,4 +1,7 @@
-"""A typed output. The model gives it as the arguments of a tool, which every provider can do."""
+"""Typed output.
+
+The model gives its answer as the arguments of a tool call, because every provider supports that.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class TypedAnswer:
         self.action = Action(spec, self._parse, self._accept, "local")
 
     def parse_text(self, text: str) -> object:
-        """From a model that wrote the JSON instead of calling the tool."""
+        """Parse the answer of a model that wrote the JSON as text instead of calling the tool."""
         bare = text.strip().removeprefix("```json").strip("`\n ")
         return validated(parse_json(bare), self._kind)
 

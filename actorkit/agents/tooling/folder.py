@@ -1,4 +1,7 @@
-"""The files of a workspace. These functions block, and no path that they take leads outside."""
+"""The file operations of a workspace.
+
+The functions block, so they run in a thread. They refuse any path that leads outside the folder.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _RESULT_PATTERN = "result-" + "[0-9a-f]" * 16 + ".txt"
 _MATCH_CONTEXT = 200
 _MAX_FILES_NAMED = 5
 
-# An append reads the file and replaces it, so another write must not come between.
+# An append reads the file and then replaces it, so no other write may happen in between.
 _write_lock = threading.Lock()
 
 
@@ -112,7 +115,7 @@ class Folder:
             place = (root / path).resolve()
         except (ValueError, OSError, RuntimeError):
             raise ToolError(f"{path!r} is not a valid path.") from None
-        # With a loop of links in it, `resolve` may give up part of the way.
+        # If the path contains a loop of links, `resolve` may return a partly resolved path.
         is_resolved = not any(each.is_symlink() for each in (place, *place.parents))
         if not (place.is_relative_to(root) and is_resolved):
             raise ToolError(f"{path!r} is outside the workspace.")
@@ -121,7 +124,7 @@ class Folder:
         return place
 
     def _files(self, path: str) -> Iterator[Path]:
-        """Links, hidden files and anything but plain files are passed over."""
+        """Yield the regular files at or below the path, skipping links and hidden files."""
         top = self._resolve(path)
         if top.is_file():
             yield top
@@ -137,7 +140,7 @@ class Folder:
 
 
 def _write_atomically(file: Path, data: bytes) -> None:
-    """Whole or not at all. It also leaves alone whatever a hard link shares the file with."""
+    # Replacing the file also leaves unchanged any other path that is hard-linked to it.
     file.parent.mkdir(parents=True, exist_ok=True)
     temporary = file.with_name(f".{uuid.uuid4().hex}")
     try:
@@ -169,7 +172,7 @@ def _normalised(text: str) -> str:
 
 
 def _matches(line: str, wanted: list[str]) -> Iterator[str]:
-    """The line, if it holds any; of a long one, what is around each match."""
+    """Yield the line if it has a match. For a long line, yield the text around each match."""
     normalised, start = _normalised(line), 0
     while places := [place for text in wanted if (place := normalised.find(text, start)) >= 0]:
         if len(line) <= 5 * _MATCH_CONTEXT:
@@ -180,7 +183,7 @@ def _matches(line: str, wanted: list[str]) -> Iterator[str]:
 
 
 def _page(lines: Iterable[str], tokens: int) -> tuple[list[str], bool]:
-    """Those that fit, and whether there are more."""
+    """Return the first lines that fit in `tokens`, and whether more lines follow."""
     page: list[str] = []
     for line in lines:
         if text_tokens(line) + 1 > tokens:

@@ -1,4 +1,4 @@
-"""An MCP server's client as a supervised task, and its tools as an agent's."""
+"""Runs an MCP client as a supervised task, and offers the server's tools to agents."""
 
 from __future__ import annotations
 
@@ -52,13 +52,29 @@ async def start_mcp_server(
     timeout: float = 60,
     retry: Retry | None = None,
 ) -> MCPServer:
-    """Connect to a server's URL, or run its command, as a child that is restarted when it fails.
+    """Connect to an MCP server, in a child task that is restarted when it fails.
 
-    List the result in an agent's `tools`, whose model sees each tool as `name_tool`. `only` and
-    `approval` take the server's own names. `guards`, `timeout` and `retry` cover each call.
+    Args:
+        parent: The system or actor that supervises the connection.
+        server: The server's URL, or its command as a list of strings.
+        name: The name of the child. The model sees each tool as `name_tool`.
+        env: Environment variables for the command.
+        headers: HTTP headers for the URL.
+        only: The server's own names of the tools to offer. The default is every tool.
+        approval: True if every call needs approval, or the server's own names of the tools that do.
+        guards: The guards of each call.
+        timeout: The time limit of each call, in seconds.
+        retry: Which failed calls are retried, and how often.
+
+    Returns:
+        A toolset to list in an agent's `tools`.
+
+    Raises:
+        TypeError: `server` is neither a URL nor a list, or `env` or `headers` does not suit it.
+        ValueError: `only` or `approval` names a tool that the server does not have.
     """
     with needs_extra("mcp", "start_mcp_server"):
-        import mcp  # noqa: F401 (now, since the child's start has a time limit)
+        import mcp  # noqa: F401 (import it now, because the child's start has a time limit)
     check_tool_name(name)
     check_seconds(f"{name}: timeout", timeout)
     is_url = isinstance(server, str) and server.startswith(("http://", "https://"))
@@ -86,7 +102,7 @@ async def start_mcp_server(
 
 
 class MCPServer(Toolset):
-    """The tools of a running server. Any number of agents may share it."""
+    """The tools of a server, from `start_mcp_server`. Any number of agents may share them."""
 
     def __init__(
         self,
@@ -98,7 +114,7 @@ class MCPServer(Toolset):
         self._connection, self._call, self._only, self._approval = connection, call, only, approval
 
     async def stop(self) -> None:
-        """Close the connection, and end a server that was started by its command."""
+        """Close the connection. If the server was started from a command, end its process too."""
         await self._connection.child.stop()
 
     def _edition(self) -> object:
@@ -111,7 +127,7 @@ class MCPServer(Toolset):
         return map(self._action, tools)
 
     def _name_for(self, mcp_name: str) -> str:
-        """Providers take fewer characters than MCP does, and two names must not become one."""
+        # Providers allow fewer characters than MCP does. A checksum keeps two names distinct.
 
         def sanitise(name: str) -> str:
             return re.sub(r"[^a-zA-Z0-9_-]", "_", f"{self._connection.name}_{name}")[:64]
@@ -157,7 +173,8 @@ class _Connection:
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
         if not (before := self.connections) or not isinstance(self._server, str):
             return await self._stay_connected(task_status)
-        # A restart cannot bring a remote server back, so its outage must not spend the budget.
+        # A restart cannot bring a remote server back, so an outage must not use up the restart
+        # budget.
         task_status.started()
         for failures in itertools.count():
             try:
@@ -168,7 +185,7 @@ class _Connection:
             await anyio.sleep(backoff_seconds(_RECONNECT_BACKOFF, failures, system_random()))
 
     async def _stay_connected(self, task_status: TaskStatus[None]) -> None:
-        """The client's errors come wrapped in nested groups, so it has this task to itself."""
+        # The client wraps errors in nested exception groups, so nothing else runs in this task.
         from mcp import Client
 
         self._lost = lost = anyio.Event()
@@ -189,7 +206,7 @@ class _Connection:
 
     @stored_as("_Link.call")
     async def call(self, server: str, name: str, arguments: Arguments) -> str:
-        """`server` tells its calls from another's, in the record of a durable turn."""
+        # In the journal, the `server` argument distinguishes this server's calls from another's.
         from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
         while self._client is None or self._lost.is_set():
@@ -217,7 +234,7 @@ class _Connection:
 
     @asynccontextmanager
     async def _transport(self, lost: anyio.Event) -> AsyncIterator[Any]:
-        """The client does not say when an idle server dies, so its stream is watched."""
+        # The client does not report that an idle server has died, so watch for the stream's end.
         import httpx2
         from mcp.client.stdio import StdioServerParameters, stdio_client
         from mcp.client.streamable_http import streamable_http_client
@@ -263,7 +280,7 @@ async def _list_tools(client: Client) -> list[MCPTool]:
 
 
 def _recorded_tools(server: str, specs: list[dict[str, Any]]) -> list[MCPTool]:
-    """A replay reaches no server, so its tools are those that the record shows."""
+    # A replay does not connect to the server, so the tools come from the recorded requests.
     from mcp.types import Tool as MCPTool
 
     return [

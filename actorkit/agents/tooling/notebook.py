@@ -1,3 +1,8 @@
+"""Tools with which a model keeps its plan and its notes.
+
+The docstrings of the three tool functions are sent to the model.
+"""
+
 from __future__ import annotations
 
 from collections.abc import Iterable
@@ -12,12 +17,12 @@ if TYPE_CHECKING:
     from ..agent import Agent
     from ..loop.calls import Call
 
-# They are repeated after each summary, so they must leave room for the work.
+# The notes are repeated after each summary, so they must leave room for the rest of the work.
 _MAX_WINDOW_SHARE = 0.15
 
 
 class Notebook(Toolset):
-    """Tools to keep a plan, findings and progress notes, which outlast every summary."""
+    """Tools with which a model keeps a plan, findings and progress notes that survive summaries."""
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         return [built_in(each, "local") for each in (_set_plan, _add_note, _read_notes)]

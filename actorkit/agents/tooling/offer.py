@@ -1,3 +1,5 @@
+"""Turns a function or a `@tool` into an action that a model may call."""
+
 from __future__ import annotations
 
 import inspect
@@ -24,11 +26,21 @@ _DETAILED_SCHEMA = {_DETAILED: {"type": "boolean", "description": "True for the 
 
 
 class Offer(Toolset):
-    """A tool or a function, with options for how an agent's model sees it.
+    """A tool or a function, with options for how an agent offers it to the model.
 
-    `approval` is True, or a function of the arguments that says whether this call needs one. A
-    call that nobody has answered after `approval_timeout` seconds is denied. With `concise`, a
-    function of the result, the model gets that short form unless it asks for the detailed one.
+    Args:
+        tool: The function or `@tool`.
+        name: The name that the model sees. The default is the function's name.
+        description: The description that the model sees. The default comes from the docstring.
+        approval: True if every call needs approval, or a function that takes the call's arguments
+            and returns whether this call needs approval.
+        approval_timeout: A call is denied if nobody has decided after this many seconds.
+        concise: A function that shortens the result. The model gets the short form, unless it
+            passes `detailed=true`.
+
+    Raises:
+        TypeError: `approval` is neither a bool nor a function, or `approval` or `concise` is async.
+        ValueError: Providers would not accept the name.
     """
 
     def __init__(
@@ -74,7 +86,7 @@ class Offer(Toolset):
             def render(result: object) -> str:
                 return rendered(concise(result) if concise and not arguments[_DETAILED] else result)
 
-            # The text is what a durable turn records, so the result itself need not be data.
+            # A durable turn records the text, so the result itself does not have to be storable.
             text: str = await tool._invoke((), tool_arguments(arguments), render)
             return text
 
@@ -96,7 +108,7 @@ class Offer(Toolset):
         return [Action(spec, parse, perform, "tool", check, self._approval_timeout)]
 
     def _bind(self, agent: Agent[object]) -> Tool[..., object]:
-        """A method that is listed in its class's own body still lacks its `self`."""
+        # A method that is listed in the body of its own class is not yet bound to an instance.
         function = self._tool._tool_function
         is_unbound = (
             inspect.isfunction(function) and "self" in inspect.signature(function).parameters

@@ -1,4 +1,4 @@
-"""Python types as JSON Schemas, a model's JSON as checked values, and values as text."""
+"""Converts Python types to JSON Schemas, a model's JSON to validated values, and values to text."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _KEYS_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs")
 
 
 def schema_of(kind: object, title: str) -> Schema:
-    """Without references, which small models do not follow, unless the type holds itself."""
+    """Return the JSON Schema of a type.
+
+    Small models do not follow references, so definitions are inlined unless they are recursive.
+    """
     definitions: dict[str, Schema] = {}
 
     def describe(cls: Any) -> Schema:
@@ -44,7 +47,7 @@ def schema_of(kind: object, title: str) -> Schema:
     definitions.update(root.pop("$defs", {}))
     recursive: list[str] = []
     schema: Schema = _inlined(root, definitions, (), recursive)
-    for name in recursive:  # It may grow meanwhile.
+    for name in recursive:  # The list may grow during this loop.
         schema.setdefault("$defs", {})[name] = _inlined(
             definitions[name], definitions, (name,), recursive
         )
@@ -93,7 +96,7 @@ def parse_object(text: str) -> dict[str, object]:
 
 
 def validated(data: object, kind: object) -> Any:
-    """A number in quotes is taken for a number, since models write that."""
+    # The conversion is not strict, because models often write a number in quotes.
     try:
         return msgspec.convert(data, kind, strict=False, str_keys=True, dec_hook=_decode_hook)
     except Exception as error:  # A class's own validator may raise anything.
@@ -105,7 +108,7 @@ def _decode_hook(kind: Any, data: object) -> object:
 
 
 def rendered(value: object) -> str:
-    """Text as it is, and anything else as JSON."""
+    """Return text unchanged, and any other value as JSON."""
     if isinstance(value, str):
         return value
     try:

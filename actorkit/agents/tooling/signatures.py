@@ -1,4 +1,4 @@
-"""What a model is told of a function, read from its types and its docstring."""
+"""Describes a function to a model, from the function's type hints and docstring."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class ToolSignature(NamedTuple):
 
 
 def signature_of(function: Callable[..., object], *, skip: int = 0) -> ToolSignature:
-    """What a `partial` has bound is not shown, so that the model can neither see nor change it."""
+    # Arguments that a `partial` has bound are left out, so the model cannot see or change them.
     bound = function.keywords if isinstance(function, partial) else {}
     parameters = list(inspect.signature(function).parameters.values())[skip:]
     shown = tuple(each.name for each in parameters if each.name not in bound)

@@ -1,3 +1,5 @@
+"""Collects the actions of an agent from its tools, its memory and its output type."""
+
 from __future__ import annotations
 
 from collections.abc import Collection
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Toolbox:
-    """An agent's actions, in an order that never changes: they begin each request."""
+    """An agent's actions. Their order is fixed, because the provider caches a request's start."""
 
     def __init__(self, agent: Agent[object]) -> None:
         class_name = type(agent).__name__
@@ -45,11 +47,11 @@ class Toolbox:
         )
 
     def bound_objects(self) -> dict[str, object]:
-        """What each of the program's own tools is bound to, by the tool's name and a dot."""
+        """Return the object that each user's tool is bound to, under the tool's name plus a dot."""
         return {f"{offer._name}.": offer._tool._bound_to for offer in self._offers}
 
     def allowed_names(self, wanted: Collection[str] | None) -> list[str] | None:
-        """Their names, with that of the typed answer. None if that is all."""
+        """Return the wanted names, plus the answer tool and relays. None means every action."""
         if wanted is None:
             return None
         if isinstance(wanted, str):

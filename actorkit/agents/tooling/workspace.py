@@ -1,3 +1,8 @@
+"""Tools with which a model uses the files in one folder.
+
+The docstrings of the four tool methods are sent to the model.
+"""
+
 from __future__ import annotations
 
 import os
@@ -19,10 +24,19 @@ if TYPE_CHECKING:
 
 
 class Workspace(Toolset):
-    """Tools to list, grep, read and write the files below a folder, and no others.
+    """Tools to list, search, read and write the files below one folder, and no other files.
 
-    Their names end in `name`. An agent's large results go to its first workspace that is not
-    `read_only`. In such a one, each member of a family has a folder of its own.
+    An agent saves its large tool results in its first writable workspace. In a writable workspace,
+    each member of a family gets its own subfolder.
+
+    Args:
+        folder: The root of the workspace.
+        read_only: If true, the model gets no tool for writing.
+        name: The suffix of the tools' names, as in `read_files`.
+
+    Raises:
+        NotADirectoryError: `folder` is a file, or a read-only workspace's folder does not exist.
+        ValueError: Providers would not accept the tools' names.
     """
 
     def __init__(
@@ -57,7 +71,7 @@ class Workspace(Toolset):
         return await self._access_folder("write", path, text, append)
 
     async def _save_result(self, text: str) -> str:
-        """Returns how to get it back."""
+        """Save a large result as a file, and return text that tells the model how to read it."""
         path = f"{RESULTS}/result-{_digest(text)}.txt"
         await self._access_folder("keep_result", path, text)
         return f"read_{self._name} and grep_{self._name} find it in {path}"
@@ -75,7 +89,7 @@ class Workspace(Toolset):
 
 @stored_as("_Root")
 class _Root:
-    """A turn that runs again knows its calls by the workspace's name, wherever the folder is."""
+    """A workspace's folder. The journal identifies it by name, so the folder may be moved."""
 
     def __init__(self, path: Path, name: str) -> None:
         self.path, self._name = path, name
@@ -89,7 +103,7 @@ class _Root:
 def _access(root: _Root, verb: str, arguments: tuple[Any, ...]) -> str:
     try:
         return getattr(Folder(root.path), verb)(*arguments) or ""
-    except OSError as error:  # Its text would show the model where the folder is.
+    except OSError as error:  # The full message would show the model where the folder is.
         raise ToolError(f"{type(error).__name__}: {error.strerror}") from error
 
 
