@@ -91,7 +91,9 @@ def _view(runtime: Runtime, node: Node) -> TreeNode:
         node.restarts,
         0 if inbox is None else len(inbox.mailbox),
         None if message is None else message.handler.name,
-        _waits(node.wait_node, node.wait_node.roster) if isinstance(node, SupervisedNode) else (),
+        _waits(node.wait_node, node.wait_node.actor_waits)
+        if isinstance(node, SupervisedNode)
+        else (),
         tuple(_view(runtime, child) for child in children),
     )
 
@@ -114,9 +116,9 @@ def state_of(node: Node) -> NodeState:
     return "idle" if isinstance(node, ActorCell) and node.turn_loop.message is None else "running"
 
 
-def _waits(main: WaitNode, roster: WaitList) -> tuple[str, ...]:
+def _waits(main: WaitNode, actor_waits: WaitList) -> tuple[str, ...]:
     wait_nodes = [main] * (bool(main.holds) and main.wait is None) + [
-        wait.wait_node for wait in roster
+        wait.wait_node for wait in actor_waits
     ]
     return tuple(map(_line, wait_nodes))
 

@@ -69,9 +69,14 @@ __all__ = [
 
 # For the other folders of actorkit. These names are not public.
 from .errors import ToolError as ToolError
-from .loop.calls import Call as Call
+from .loop.calls import PendingCall as PendingCall
 from .loop.context import Context as Context
 from .loop.run import AgentRun as AgentRun
 from .messages import shortened as shortened, start_of as start_of
-from .tooling.actions import Action as Action, Aid as Aid, Toolset as Toolset, built_in as built_in
+from .tooling.actions import (
+    Action as Action,
+    RunHook as RunHook,
+    Toolset as Toolset,
+    builtin_action as builtin_action,
+)
 from .tooling.schemas import parse_object as parse_object, rendered as rendered

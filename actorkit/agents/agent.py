@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, get_args, get_origin
 
-from ..codec import resolved, substitute
+from ..codec import resolve_hint, substitute
 from ..core import handler, query
 from .approvals import Approval
 from .budget import Budget
@@ -20,7 +20,7 @@ from .messages import Delta, Message
 from .models.model import Model
 from .participant import Participant, check_task, run_with_subscribers, set_options
 from .result import Result
-from .tooling.actions import Aid, Toolset
+from .tooling.actions import RunHook, Toolset
 from .tooling.toolbox import Toolbox, tools_version
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Agent(Participant[Conversation], Generic[Output]):
     examples: Sequence[Message] = ()
     context: ContextPolicy = ContextPolicy()
     summariser: Model | None = None
-    memory: Sequence[Aid] = ()
+    memory: Sequence[RunHook] = ()
 
     _actorkit_output: Any = str
     _actorkit_toolbox: Toolbox | None = None
@@ -79,7 +79,7 @@ class Agent(Participant[Conversation], Generic[Output]):
         budget: Budget | None = None,
         context: ContextPolicy | None = None,
         summariser: Model | None = None,
-        memory: Sequence[Aid] | None = None,
+        memory: Sequence[RunHook] | None = None,
     ) -> None:
         set_options(
             self,
@@ -96,7 +96,7 @@ class Agent(Participant[Conversation], Generic[Output]):
     def __init_subclass__(cls, **options: Any) -> None:
         for base in vars(cls).get("__orig_bases__", ()):
             if isinstance(origin := get_origin(base), type) and issubclass(origin, Agent):
-                cls._actorkit_output = resolved(_output_of(base), cls)
+                cls._actorkit_output = resolve_hint(_output_of(base), cls)
                 _declare_output(cls)
         super().__init_subclass__(**options)
 

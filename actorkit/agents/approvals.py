@@ -80,7 +80,7 @@ def has_recorded_request() -> bool:
     """Whether the journal holds a request for approval that this run has not reached yet."""
     journal = current_journal()
     return journal is not None and any(
-        it.name == _REQUEST_TOOL for it in journal.matcher.steps_ahead()
+        it.name == _REQUEST_TOOL for it in journal.matcher.reachable_steps()
     )
 
 
@@ -96,8 +96,8 @@ def _publish(agent: Participant[Any], approval: Approval) -> None:
     # A worker has no stream of its own, so its request goes to its parent agent's stream.
     if agent._actorkit_subscribers is not None:
         agent._actorkit_subscribers.push(approval)
-    elif agent._actorkit_boss is not None:
-        _publish(agent._actorkit_boss, approval)
+    elif agent._actorkit_parent_agent is not None:
+        _publish(agent._actorkit_parent_agent, approval)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from ..journal import current_journal, entered
+from ..journal import current_journal, use_position
 
 T = TypeVar("T")
 
@@ -78,14 +78,14 @@ class Decisions:
         """Record the calls that are made inside the block under this point of the run."""
         if (step := self._step) is None:
             return nullcontext()
-        place = step.journal.branch_place(step.id)
+        place = step.journal.branch_position(step.id)
         replay_only = replay_only or place.replay_only
-        return entered(place._replace(replay_only=replay_only, flush_later=flush_later))
+        return use_position(place._replace(replay_only=replay_only, flush_later=flush_later))
 
     def close_branch(self) -> None:
         """Prevent later calls from matching any unused record of this branch."""
         if self._step is not None:
-            self._step.journal.matcher.pass_by([self._step.id])
+            self._step.journal.matcher.skip_lanes([self._step.id])
 
     async def flush(self) -> None:
         if self._journal is not None:

@@ -27,7 +27,7 @@ def charge(usage: Usage) -> None:
     """Add the usage to the total of the current agent, and of each of its parent agents."""
     counts = usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.requests
     actor: Any = getattr(current_turn_loop(), "actor", None)
-    while hasattr(actor, "_actorkit_boss"):
+    while hasattr(actor, "_actorkit_parent_agent"):
         turn_loop = actor._actorkit_cell.turn_loop
         turn_loop.committer.write_ledger(_LEDGER_KEY, list(map(add, _counts_of(turn_loop), counts)))
-        actor = actor._actorkit_boss
+        actor = actor._actorkit_parent_agent

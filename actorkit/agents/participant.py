@@ -31,7 +31,7 @@ class Participant(Actor[S]):
     budget: Budget = Budget()
 
     # Private names have a prefix, so that they cannot clash with the names in a user's subclass.
-    _actorkit_boss: Participant[Any] | None = None
+    _actorkit_parent_agent: Participant[Any] | None = None
     _actorkit_subscribers: Subscribers | None = None
     # If true, this actor's tasks end when the parent's turn that sent them ends.
     _actorkit_works_for_parent = False
@@ -60,8 +60,8 @@ class Participant(Actor[S]):
         Args:
             approval: The call that is waiting.
         """
-        if self._actorkit_boss is not None:
-            await self._actorkit_boss.request_approval(approval)
+        if self._actorkit_parent_agent is not None:
+            await self._actorkit_parent_agent.request_approval(approval)
         else:
             logger.warning("%s waits for approval %s", approval.agent, approval.id)
 

@@ -1,5 +1,6 @@
 """What every other folder needs: the errors, the stored names and the event loop."""
 
+from . import trio_internals as trio_internals
 from .coroutines import awaiting_frames as awaiting_frames, run_each_step_with as run_each_step_with
 from .errors import (
     ActorCrashed as ActorCrashed,

@@ -23,6 +23,7 @@ import anyio
 from anyio.lowlevel import EventLoopToken, current_token
 
 from .anyio_internals import as_worker_thread
+from .trio_internals import is_real_clock
 
 if TYPE_CHECKING:
     from .simulator import Simulator
@@ -139,7 +140,7 @@ class _TrioLoop(Loop):
         super().__init__(token)
         self.lowlevel = trio.lowlevel
         self.time = trio.lowlevel.current_clock().current_time
-        self.is_real = type(trio.lowlevel.current_clock()).__name__ == "SystemClock"
+        self.is_real = is_real_clock(trio.lowlevel.current_clock())
         self.current_task = trio.lowlevel.current_task
         self.checkpoint = trio.lowlevel.checkpoint
         self.create_future = lambda: _TrioFuture(trio.lowlevel)

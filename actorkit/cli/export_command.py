@@ -59,7 +59,7 @@ def export(
                 click.echo((await Trace(records).recording(run_id))._as_text(), nl=False)
             elif form == "jsonl":
                 async for batch in span_batches(records, run_id, since):
-                    _print_lines(as_log_line(records.public(span)) for span in batch)
+                    _print_lines(as_log_line(records.to_span(span)) for span in batch)
             else:
                 await _print_trajectories(records, run_id, since)
 
@@ -77,7 +77,7 @@ async def _send(
 ) -> None:
     count = 0
     async for batch in span_batches(records, run_id, since):
-        count += await sink(list(map(records.public, batch)))
+        count += await sink(list(map(records.to_span, batch)))
     click.echo(json.dumps({"exported": count}))
 
 

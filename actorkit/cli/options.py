@@ -77,7 +77,7 @@ def with_records(function: ReportCommand) -> ReportCommand:
 async def open_records(file: str) -> AsyncIterator[TraceRecords]:
     async with open_trace(file) as trace:
         try:
-            yield trace._shelf
+            yield trace._records
         except NotFound:
             raise
         except Exception:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from ..base import ActorStopped, Deadlock, OutcomeUnknown
 from ..codec import Json
 from ..core import PausingWait, Runtime
-from ..journal import RESEND_REPLIES_KEPT
+from ..journal import RESEND_REPLY_SECONDS
 from ..waitgraph import current_wait_node, refresh_pause
 from .channel import EnvelopeChannel
 from .layout import group_of
@@ -115,7 +115,7 @@ class RemoteCalls:
                         f"no node answers for the pool {path}: it may or may not have done the work"
                     )
                     wait.fail(ActorStopped(text, path))
-            elif silence > RESEND_REPLIES_KEPT / 2:
+            elif silence > RESEND_REPLY_SECONDS / 2:
                 wait.fail(OutcomeUnknown(f"no node has answered for {path} in {silence:,.0f} s"))
             elif (owner := self._placement.owner_of(call.unit)) is None:
                 if group_of(call.unit) not in self._placement.kinds:

@@ -58,7 +58,7 @@ class Cycles:
 
 
 def _is_waited_for(wait_node: WaitNode) -> bool:
-    return bool(wait_node.serves) and not wait_node.paused
+    return bool(wait_node.blocked_wait_lists) and not wait_node.paused
 
 
 def _behind(start: WaitNode) -> list[tuple[Far, list[WaitNode]]]:

@@ -18,7 +18,7 @@ from ..core import DEFAULT_OPTIONS, Inbox, Ref, Runtime, Signal, logger
 from ..durable import DurableInbox, Storage, signal_key
 from ..journal import Step, stored_with
 from ..store import LAST_KEY, Change, Record, kinds
-from ..waitgraph import Watched, current_wait_node
+from ..waitgraph import ExternalWait, current_wait_node
 from . import messages
 from .channel import EnvelopeChannel
 from .layout import group_of, head_of
@@ -135,7 +135,7 @@ class Outbox:
                 del self._counts[path]
                 break
             text = f"waits for room in the mailbox of {path}"
-            with Watched(current_wait_node(), {}, text, tuple, breakable=False):
+            with ExternalWait(current_wait_node(), {}, text, tuple, breakable=False):
                 await anyio.sleep(4 * TICK)
         self._counts[path] += 1
 

@@ -223,7 +223,7 @@ class Placement(Watchable):
                 Record(kinds.CLUSTER, kinds.UNIT, unit, data),
             ]
         await membership.commit(changes)
-        self._storage.follows_a_kill |= any(unit in self._records for unit in wanted)
+        self._storage.previous_process_was_killed |= any(unit in self._records for unit in wanted)
         for unit in wanted if membership.life == life else ():
             self._records[unit], self._owners[unit] = (
                 Record(kinds.CLUSTER, kinds.UNIT, unit, data),

@@ -15,7 +15,7 @@ from ..base import StoreError
 from ..codec import Json, dumps
 from ..durable import Storage
 from ..store import Conflict, Expect, Record, kinds
-from ..waitgraph import Watched, current_wait_node
+from ..waitgraph import ExternalWait, current_wait_node
 from .channel import EnvelopeChannel
 from .placement import TICK, Placement
 
@@ -59,7 +59,7 @@ class Sharing:
 
     async def claim(self, name: str, indexes: list[int]) -> tuple[int, Callable[[], None]]:
         line, time = self._lines.setdefault(name, _Line()), self._runtime.loop.time
-        with Watched(
+        with ExternalWait(
             current_wait_node(), {}, f"waits for {name} on other nodes", tuple, breakable=False
         ):
             while True:

@@ -5,33 +5,33 @@ from .arguments import (
     decode_arguments as decode_arguments,
     encode_arguments as encode_arguments,
 )
-from .codec import Codec as Codec, dumps as dumps, refusal as refusal
+from .codec import Codec as Codec, cannot_store_error as cannot_store_error, dumps as dumps
 from .containers import Pair as Pair
 from .context import ENTRIES_KEY as ENTRIES_KEY, Entries as Entries
 from .digests import (
     Fingerprint as Fingerprint,
+    arguments_by_name as arguments_by_name,
     canonical_text as canonical_text,
     digest as digest,
+    digest_of_callable as digest_of_callable,
     fingerprint as fingerprint,
-    likeness as likeness,
-    named as named,
-    outline as outline,
-    title_of as title_of,
+    function_name as function_name,
+    name_and_bound_digests as name_and_bound_digests,
 )
 from .exceptions import decode_error as decode_error, encode_error as encode_error
-from .scalars import TEXTS as TEXTS
+from .scalars import TEXT_FORMATS as TEXT_FORMATS
 from .traversal import (
-    MOST_BYTES as MOST_BYTES,
+    MAX_JSON_BYTES as MAX_JSON_BYTES,
     difference as difference,
     is_larger as is_larger,
     too_large as too_large,
 )
 from .type_codec import (
     TAG as TAG,
-    TAGGED as TAGGED,
+    TAGGED_VALUE as TAGGED_VALUE,
     Json as Json,
     TypeMismatch as TypeMismatch,
-    pack as pack,
+    pack_pairs as pack_pairs,
     tag_of as tag_of,
 )
 from .type_hints import (
@@ -40,7 +40,7 @@ from .type_hints import (
     chunk_type as chunk_type,
     hints_of as hints_of,
     plain_function as plain_function,
-    resolved as resolved,
+    resolve_hint as resolve_hint,
     result_type as result_type,
     substitute as substitute,
 )

@@ -9,7 +9,7 @@ from ..base import DataError
 from .context import CodecContext, EntryStore, Host, codec_context
 from .dispatch import codec_of
 from .scalars import refuse_secrets
-from .traversal import MOST_BYTES, check_size, difference, too_large
+from .traversal import MAX_JSON_BYTES, check_size, difference, too_large
 from .type_codec import Json, TypeMismatch
 
 # The output is ASCII, because a str may hold lone surrogates, which UTF-8 cannot encode.
@@ -23,7 +23,7 @@ class Codec:
 
     In every method, `hint` is the declared type of the value. `title` names the value in an error
     message, as in `order-17: scratchpad`, and `advice` is added to the end of that message.
-    `by_hand` means that the JSON may have no type tags.
+    `tags_optional` means that the JSON may have no type tags.
     """
 
     def __init__(self, host: Host) -> None:
@@ -35,24 +35,24 @@ class Codec:
         try:
             return self.write(value, hint, None)[0]
         except TypeMismatch as mismatch:
-            raise refusal(title, mismatch) from mismatch.__cause__
+            raise cannot_store_error(title, mismatch) from mismatch.__cause__
 
     def text_of(self, value: object, hint: object, title: str) -> str:
         try:
             return self.write(value, hint, None)[1]
         except TypeMismatch as mismatch:
-            raise refusal(title, mismatch) from mismatch.__cause__
+            raise cannot_store_error(title, mismatch) from mismatch.__cause__
 
     def decode(
-        self, data: Json, hint: object, title: str, advice: str = "", *, by_hand: bool = False
+        self, data: Json, hint: object, title: str, advice: str = "", *, tags_optional: bool = False
     ) -> Any:
-        return self.read(data, hint, title, advice, by_hand)[0]
+        return self.read(data, hint, title, advice, tags_optional)[0]
 
     def read(
-        self, data: Json, hint: object, title: str, advice: str, by_hand: bool
+        self, data: Json, hint: object, title: str, advice: str, tags_optional: bool
     ) -> tuple[Any, bool]:
         """Return the value, and whether a default factory filled in a missing field."""
-        token = codec_context.set(context := CodecContext(self._host, by_hand=by_hand))
+        token = codec_context.set(context := CodecContext(self._host, tags_optional=tags_optional))
         try:
             return codec_of(hint).read(data), context.used_a_default_factory
         except TypeMismatch as mismatch:
@@ -94,13 +94,13 @@ class Codec:
         return None if text is None else self._checked(text)
 
     def _checked(self, text: str) -> str:
-        if len(text) > MOST_BYTES:
+        if len(text) > MAX_JSON_BYTES:
             raise too_large()
         refuse_secrets(text, self._host)
         return text
 
 
-def refusal(title: str, mismatch: TypeMismatch) -> DataError:
+def cannot_store_error(title: str, mismatch: TypeMismatch) -> DataError:
     return DataError(f"{title}{mismatch.place} {mismatch}, so it cannot be stored")
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 from ..base import explicit_name
 from ..values import Address, Log, Table
 from .context import ENTRIES_KEY, Entries, codec_context
-from .scalars import TEXTS
+from .scalars import TEXT_FORMATS
 from .type_codec import (
     TAG,
     Json,
@@ -23,7 +23,7 @@ from .type_codec import (
     convert_at,
     convert_each,
     name_of_type,
-    pack,
+    pack_pairs,
 )
 from .type_hints import TypeHint, field_hints, optional_keys
 
@@ -37,7 +37,7 @@ BUILT_IN = (
     str,
     *SEQUENCES,
     *MAPPINGS,
-    *TEXTS,
+    *TEXT_FORMATS,
     Path,
     Address,
     Log,
@@ -137,7 +137,7 @@ class MappingCodec(ContainerCodec):
         return other_tag in ("dict", "OrderedDict", "Counter", "Table")
 
     def to_json(self, value: Mapping[object, object]) -> Json:
-        return pack(self._convert("write", value.items()))
+        return pack_pairs(self._convert("write", value.items()))
 
     def from_json(self, data: Json) -> object:
         if isinstance(data, dict) and TAG not in data:
@@ -238,7 +238,7 @@ class VersionedCodec(ContainerCodec):
             return entry_store.original(data)
         items, value = self._plain_codec.from_json(data), object.__new__(self.cls)
         if isinstance(data, Entries):
-            data.version = value._restore(items, data.places)
+            data.version = value._restore(items, data.positions)
         else:
             self._base_class.__init__(value, items)
         return value

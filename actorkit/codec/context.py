@@ -35,9 +35,9 @@ class EntryStore(Protocol):
 
 
 class Entries(list[Any]):
-    """The stored entries of a `Log` or `Table`, with the position of each entry in `places`."""
+    """The stored entries of a `Log` or `Table`, with the position of each entry in `positions`."""
 
-    places: list[int]
+    positions: list[int]
     of_table: bool
     version: Version | None = None
     """The version that was built from the entries. None if they were read as a list or a dict."""
@@ -47,7 +47,7 @@ class Entries(list[Any]):
 class CodecContext:
     host: Host
     entry_store: EntryStore | None = None
-    by_hand: bool = False
+    tags_optional: bool = False
     """The JSON comes from an `upgrade` or another process, and may have no type tags."""
     needs_round_trip_check: bool = False
     used_a_default_factory: bool = False

@@ -18,7 +18,7 @@ from ..values import Address, Log, Table, field_names, is_model, is_record
 from .arguments import Arguments
 from .codec import dumps
 from .records import EMPTY_FACTORIES, fields_of
-from .scalars import TEXTS
+from .scalars import TEXT_FORMATS
 from .traversal import check_size
 from .type_codec import Json, TypeMismatch
 from .type_hints import plain_function
@@ -59,7 +59,7 @@ def digest(*parts: object) -> str | None:
         return None
 
 
-def title_of(function: object) -> str:
+def function_name(function: object) -> str:
     """Return a function's name without its module, which may be `__main__` in only some runs."""
     plain = plain_function(function)
     name: str = getattr(plain, "__qualname__", type(plain).__qualname__)
@@ -70,7 +70,7 @@ def title_of(function: object) -> str:
 _signature_of = lru_cache(maxsize=1024)(inspect.signature)
 
 
-def named(function: Callable[..., object], arguments: Arguments) -> Any:
+def arguments_by_name(function: Callable[..., object], arguments: Arguments) -> Any:
     """Map parameter names to arguments, so that positional and keyword calls look the same."""
     try:
         signature = (_signature_of if inspect.isfunction(function) else inspect.signature)(function)
@@ -79,19 +79,19 @@ def named(function: Callable[..., object], arguments: Arguments) -> Any:
     return signature.bind(*arguments[0], **arguments[1]).arguments
 
 
-def outline(function: object) -> tuple[str, list[object]]:
+def name_and_bound_digests(function: object) -> tuple[str, list[object]]:
     """Return a function's name, and a digest of each argument that `partial` has bound."""
     bound: list[object] = []
     while isinstance(function, partial):
         bound += map(digest, (*function.args, *sorted(function.keywords.items())))
         function = function.func
-    return title_of(function), bound
+    return function_name(function), bound
 
 
-def likeness(function: Any) -> str | None:
+def digest_of_callable(function: Any) -> str | None:
     """Return a digest of a callable. A lambda is known by its names, constants and captures."""
     if getattr(function, "__name__", "") != "<lambda>":
-        return digest(outline(function))
+        return digest(name_and_bound_digests(function))
     code, cells = function.__code__, function.__closure__ or ()
     captured = [cell.cell_contents for cell in cells if "empty" not in repr(cell)]
     parts = (*code.co_consts, *(function.__defaults__ or ()), *captured)
@@ -116,8 +116,8 @@ class _CanonicalWriter:
             return [cls.__name__, hex(value) if cls is int else value.hex()]
         if isinstance(value, Enum):
             return [cls.__name__, self.write(value.value)]
-        if cls in TEXTS:
-            return [cls.__name__, TEXTS[cls][0](value)]
+        if cls in TEXT_FORMATS:
+            return [cls.__name__, TEXT_FORMATS[cls][0](value)]
         if isinstance(value, PurePath | Address):
             return ["Ref", value.path] if isinstance(value, Address) else ["Path", str(value)]
         if isinstance(value, list | tuple | deque | Log):
@@ -136,7 +136,7 @@ class _CanonicalWriter:
         if is_record(cls):
             return [stored_class_name(cls), self.write(self._non_default_fields(value))]
         if isinstance(value, type):
-            return ["class", title_of(value)]
+            return ["class", function_name(value)]
         raise TypeMismatch(f"has a part of type {cls.__name__}, which has no form in JSON")
 
     def _non_default_fields(self, record: object) -> dict[str, object]:

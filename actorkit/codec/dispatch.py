@@ -39,7 +39,7 @@ from .containers import (
 )
 from .context import require_round_trip_check
 from .records import RecordCodec
-from .scalars import TEXTS, FloatCodec, NativeCodec, RefCodec, TextCodec
+from .scalars import TEXT_FORMATS, FloatCodec, NativeCodec, RefCodec, TextCodec
 from .type_codec import Json, TypeCodec, TypeMismatch, may_lack_tag, name_of_type, tag_of
 from .type_hints import TypeHint, Undefined, substitute
 
@@ -86,7 +86,7 @@ def _codec_of_class(hint: TypeHint, cls: type) -> TypeCodec:
         return NativeCodec(hint)
     if cls is float:
         return FloatCodec(hint)
-    if cls in TEXTS or issubclass(cls, PurePath):
+    if cls in TEXT_FORMATS or issubclass(cls, PurePath):
         return TextCodec(hint)
     if issubclass(cls, Enum):
         return _EnumCodec(hint)

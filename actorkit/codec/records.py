@@ -14,7 +14,7 @@ import attrs
 from ..values import Log, Table, slots_of
 from .containers import BUILT_IN_TAGS, ContainerCodec
 from .context import codec_context, require_round_trip_check
-from .traversal import MOST_BYTES, extra_attributes
+from .traversal import MAX_JSON_BYTES, extra_attributes
 from .type_codec import TAG, Json, TypeCodec, TypeMismatch, convert_at, name_of_type
 from .type_hints import TypeHint, field_hints
 
@@ -50,7 +50,11 @@ class RecordCodec(ContainerCodec):
                 return None
             if field_type is not str and -(2**63) < field < 2**63:
                 text += f',"{name}":{str(field).lower()}'
-            elif field_type is str and len(field) <= MOST_BYTES and not _may_hold_surrogates(field):
+            elif (
+                field_type is str
+                and len(field) <= MAX_JSON_BYTES
+                and not _may_hold_surrogates(field)
+            ):
                 text += f',"{name}":{encode_basestring_ascii(field)}'
             else:
                 return None

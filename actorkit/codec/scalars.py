@@ -53,11 +53,11 @@ class FloatCodec(TypeCodec):
 
 
 class TextCodec(TypeCodec):
-    """The codec of a type that is stored as a string: a path, or one of `TEXTS`."""
+    """The codec of a type that is stored as a string: a path, or one of `TEXT_FORMATS`."""
 
     def __init__(self, hint: TypeHint) -> None:
         super().__init__(hint)
-        self._to_text, self._parse = TEXTS.get(self.cls, (str, self.cls))
+        self._to_text, self._parse = TEXT_FORMATS.get(self.cls, (str, self.cls))
         if issubclass(self.cls, PurePath):
             self.tag = "Path"
 
@@ -128,7 +128,7 @@ def _parse_time(text: str) -> time:
 _MICROSECOND = timedelta(microseconds=1)
 
 # For each type, the function that writes a value as a string and the function that parses it.
-TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], object]]] = {
+TEXT_FORMATS: dict[type, tuple[Callable[[Any], str], Callable[[str], object]]] = {
     bytes: (lambda value: b64encode(value).decode(), lambda text: b64decode(text, validate=True)),
     bytearray: (
         lambda value: b64encode(value).decode(),

@@ -11,7 +11,7 @@ from typing import Any
 from ..values import Log, Table, Versioned, field_names, is_record
 from .type_codec import TypeMismatch
 
-MOST_BYTES = 64 * 2**20
+MAX_JSON_BYTES = 64 * 2**20
 _MAX_DEPTH = 100
 
 _SMALL_TYPES = frozenset({type(None), bool, int, float})
@@ -29,12 +29,12 @@ def _fields_of_class(cls: type) -> list[str] | None:
 
 
 def too_large() -> TypeMismatch:
-    return TypeMismatch(f"is over the limit of {MOST_BYTES // 2**20} MB as JSON")
+    return TypeMismatch(f"is over the limit of {MAX_JSON_BYTES // 2**20} MB as JSON")
 
 
 def check_size(value: object, *, skip_versioned: bool) -> None:
     """Refuse a value that is clearly too large, before time is spent on encoding it."""
-    if _minimum_size((value,), 0, {}, skip_versioned, MOST_BYTES) > MOST_BYTES:
+    if _minimum_size((value,), 0, {}, skip_versioned, MAX_JSON_BYTES) > MAX_JSON_BYTES:
         raise too_large()
 
 

@@ -17,7 +17,7 @@ from .type_hints import TypeHint
 T = TypeVar("T")
 R = TypeVar("R")
 
-TAG, TAGGED = "$type", "$value"
+TAG, TAGGED_VALUE = "$type", "$value"
 
 Json = Any
 
@@ -98,12 +98,12 @@ class TypeCodec:
         return None
 
     def tagged(self, data: Json) -> Json:
-        return {TAG: self.tag, TAGGED: data}
+        return {TAG: self.tag, TAGGED_VALUE: data}
 
     def read(self, data: Json) -> object:
         if (tag := tag_of(data)) != self.tag and not (self.can_read(tag) or may_lack_tag(data)):
             raise self.wrong_data(data)
-        return self.from_json(data.get(TAGGED, data) if isinstance(data, dict) else data)
+        return self.from_json(data.get(TAGGED_VALUE, data) if isinstance(data, dict) else data)
 
     # The value has passed `can_write`, so each subclass declares the type that it expects.
     def to_json(self, value: Any) -> Json:
@@ -130,10 +130,10 @@ class TypeCodec:
 
 def may_lack_tag(data: Json) -> bool:
     """Whether the data has no tag, and comes from a source that is allowed to leave tags out."""
-    return codec_context.get().by_hand and not (isinstance(data, dict) and TAG in data)
+    return codec_context.get().tags_optional and not (isinstance(data, dict) and TAG in data)
 
 
-def pack(pairs: list[list[Json]]) -> Json:
+def pack_pairs(pairs: list[list[Json]]) -> Json:
     """Return a JSON object if the keys allow it. Keys that begin with `$` are reserved for tags."""
     if all(type(key) is str and not key.startswith("$") for key, _ in pairs):
         return dict(pairs)

@@ -12,7 +12,7 @@ import anyio
 from supervisors.lowlevel import Incarnation, Node, Restart, SupervisorNode
 
 from ..base import ActorStopped, DataError, stored_as
-from ..waitgraph import Watched
+from ..waitgraph import ExternalWait
 from .checkpoints import Checkpoints, UnknownCheckpoint
 from .class_info import ActorClassInfo, ActorInstance, class_info_of
 from .committer import Committer
@@ -161,7 +161,7 @@ class ActorCell(SupervisedNode):
         incarnation.set_time_limit(math.inf)
         children.begin_stop()
         if children.incarnation is not None:
-            wait = Watched(
+            wait = ExternalWait(
                 self.wait_node,
                 {},
                 "waits for its children to stop",

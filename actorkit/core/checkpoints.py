@@ -110,7 +110,7 @@ class Checkpoints:
 
     def _copy(self, scratchpad: object) -> object:
         copier = Copier(for_checkpoint=True)
-        saved = copier.whole(scratchpad)
+        saved = copier.copy_root(scratchpad)
         if not self._warned and _weight(copier) > _SLOW_WEIGHT:
             self._warned = True
             logger.warning(

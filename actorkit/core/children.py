@@ -40,7 +40,7 @@ class SupervisedTask(TaskNode, SupervisedNode):
         runtime = runtime_of(parent)
         self.wait_node = WaitNode(self.path, runtime.loop, {}, runtime.report_deadlock)
         # Starts, stops and joins can wait for it, so its own waits must be checked for cycles.
-        self.wait_node.serves.append({})
+        self.wait_node.blocked_wait_lists.append({})
 
     async def run(self, incarnation: Incarnation) -> None:
         current_runtime.set(runtime_of(self))
@@ -58,7 +58,9 @@ def runtime_of(node: Node) -> Runtime:
 
 async def start_or_adopt(parent: SupervisorNode, node: N) -> N:
     """Start the child. A turn that runs again gets the child that it started the first time."""
-    if (log := current_effect_log()) is not None and log.did_before(f"start {node.path}"):
+    if (log := current_effect_log()) is not None and log.was_done_in_earlier_run(
+        f"start {node.path}"
+    ):
         earlier = parent.children.get(node.name)
         if isinstance(earlier, type(node)) and not earlier.terminating:
             return earlier

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, ForwardRef, Protocol, TypeVar, get_args, get_o
 
 import attrs
 
-from ..codec import Json, resolved
+from ..codec import Json, resolve_hint
 from ..values import ATOMS, is_copied, isolate
 from .handlers import Handler
 
@@ -82,4 +82,4 @@ def scratchpad_type_of(actor: ActorInstance) -> Any:
     kind = actor._actorkit_class_info.scratchpad_type
     if kind is None or kind is Any or isinstance(kind, TypeVar):
         kind = Any if actor.scratchpad is None else type(actor.scratchpad)
-    return resolved(kind, type(actor))
+    return resolve_hint(kind, type(actor))

@@ -29,7 +29,7 @@ class EffectLog(Protocol):
     def note(self, name: str, value: T) -> T:
         """Return the JSON value that an earlier run noted here, or else note this value."""
 
-    def did_before(self, name: str) -> bool:
+    def was_done_in_earlier_run(self, name: str) -> bool:
         """Return whether an earlier run came to this point, and note that this run has."""
 
 

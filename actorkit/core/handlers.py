@@ -30,7 +30,7 @@ class Handler:
     __slots__ = (
         "function",
         "name",
-        "stored_name",
+        "stable_name",
         "aliases",
         "kind",
         "timeout",
@@ -52,7 +52,7 @@ class Handler:
         self.function = function
         self.name: str = function.__name__
         """The attribute of the actor's class that holds it."""
-        self.stored_name = explicit_name(function) or self.name
+        self.stable_name = explicit_name(function) or self.name
         self.aliases: tuple[str, ...] = ()
         """The other attributes that hold it. A saved message may name any of them."""
         self.kind = kind
@@ -210,27 +210,27 @@ def _handler_in_class(cls: type, attribute: str, method: Callable[..., object]) 
     name = declared.name if is_named_well else attribute
     if declared.name == declared.function.__name__ != name:
         # A sender knows only the declaration, so the first class that holds it names that too.
-        declared.name = declared.stored_name = name
+        declared.name = declared.stable_name = name
     # `method` may be another decorator's wrapper around the declared function.
     own = Handler(method, declared.kind, declared.timeout, declared.raises, declared.commits_if)
-    own.name, own.stored_name = name, explicit_name(method) or name
+    own.name, own.stable_name = name, explicit_name(method) or name
     own.raises = declared.raises
     return own
 
 
-def handlers_named(table: dict[object, Handler], stored_name: str) -> list[Handler]:
+def handlers_named(table: dict[object, Handler], stable_name: str) -> list[Handler]:
     """The handlers that a saved message with this name may be for.
 
     There can be several only for a message of format 1, which has its function's `__name__`.
     """
     handlers = list(dict.fromkeys(table.values()))
     return (
-        [each for each in handlers if each.stored_name == stored_name]
-        or [each for each in handlers if stored_name in each.aliases]
+        [each for each in handlers if each.stable_name == stable_name]
+        or [each for each in handlers if stable_name in each.aliases]
         or [
             each
             for each in handlers
-            if stored_name == each.function.__name__ and explicit_name(each.function) is None
+            if stable_name == each.function.__name__ and explicit_name(each.function) is None
         ]
     )
 

@@ -13,7 +13,7 @@ from supervisors.utils import Watchable
 from ..base import ActorStopped, Future, Interrupted
 from ..codec import Arguments
 from ..values import ATOMS, isolate
-from ..waitgraph import WaitList, WaitNode, Watched, current_wait_node, recheck_wait
+from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node, recheck_wait
 from .deduplication import Deduplicator
 from .delays import Delays
 from .handlers import Handler, HandlerKind, misuse
@@ -197,7 +197,7 @@ class Inbox(Watchable):
     async def wait_for_room(self, message: Message) -> None:
         text = f"waits for room in the mailbox of {self.path}"
         try:
-            with Watched(current_wait_node(), self.waits, text, self._blockers_of_senders):
+            with ExternalWait(current_wait_node(), self.waits, text, self._blockers_of_senders):
                 await self.mailbox.put(message, message.options.priority)
         except MailboxClosed:
             raise self.runtime.absent(self.path) from None

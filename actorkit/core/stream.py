@@ -169,7 +169,7 @@ class Stream(Generic[T]):
             if self._reader is not None:
                 self._reader.stop_serving(self._waits)
             if wait_node is not None:
-                wait_node.serves.append(self._waits)
+                wait_node.blocked_wait_lists.append(self._waits)
             self._reader = wait_node
 
     def _title(self) -> str:

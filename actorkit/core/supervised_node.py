@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint
 
 from supervisors.lowlevel import Node, SupervisorNode
 
-from ..waitgraph import WaitList, WaitNode, Watched, current_wait_node
+from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node
 
 
 class SupervisedNode(Node):
@@ -71,14 +71,16 @@ def _awaiting(node: Node, verb: str, blockers: Callable[[], list[WaitNode]]) -> 
     text = f"{verb} {node.path or 'the system'}"
     with ExitStack() as stack:
         for member in _actors_and_tasks(node, _is_not_terminated):
-            member.wait_node.serves.append(waits)
+            member.wait_node.blocked_wait_lists.append(waits)
             stack.callback(member.wait_node.stop_serving, waits)
-        with Watched(current_wait_node(), waits, text, blockers, needs_all=True):
+        with ExternalWait(current_wait_node(), waits, text, blockers, needs_all=True):
             yield
 
 
 async def start_node(parent: SupervisorNode, node: Node) -> None:
-    if not current_wait_node().serves:  # Nobody can wait for the caller, so it is in no cycle.
+    if (
+        not current_wait_node().blocked_wait_lists
+    ):  # Nobody can wait for the caller, so it is in no cycle.
         await parent.add(node)
         return
     may_queue = not parent.is_starting_the_caller()

@@ -17,7 +17,7 @@ from supervisors.utils import as_crash, is_cancellation_by_scope, leaf_errors
 from ..base import ActorCrashed, ActorStopped, Interrupted
 from ..codec import Json
 from ..values import ATOMS, isolate
-from ..waitgraph import WaitNode, Watched, current_wait_node, describe_waits_of
+from ..waitgraph import ExternalWait, WaitNode, current_wait_node, describe_waits_of
 from .checkpoints import Checkpoints
 from .class_info import ActorInstance
 from .committer import CommitCondition, Committer, ExternalCommitter
@@ -82,7 +82,7 @@ class TurnLoop:
         self.runtime = runtime = inbox.runtime
         self.system_id = runtime.id
         self.wait_node = WaitNode(self.path, runtime.loop, {}, runtime.report_deadlock)
-        self.wait_node.serves.append(inbox.waits)
+        self.wait_node.blocked_wait_lists.append(inbox.waits)
         self.message: Message | None = None
         """The message of the turn in progress."""
         self.taken_signals: tuple[TakenSignal, ...] = ()
@@ -303,7 +303,7 @@ class TurnLoop:
 
     async def wait_for_end_of(self, message: Message) -> None:
         text = f"waits for {self.path}.{message.handler.name} to end"
-        with Watched(
+        with ExternalWait(
             current_wait_node(),
             self.inbox.waits,
             text,

@@ -106,8 +106,8 @@ async def _ask(source: Source, question: str, query: QueryParams) -> Report:
     if isinstance(source, System) and source._runtime.interceptor is None and question == "tree":
         return _live_tree(source)
     async with open_trace(source) as trace:
-        report = await _QUESTIONS[question](trace._shelf, query)
-        return report | {"status": reports.status(trace._shelf)}
+        report = await _QUESTIONS[question](trace._records, query)
+        return report | {"status": reports.status(trace._records)}
 
 
 def _live_tree(system: System) -> Report:

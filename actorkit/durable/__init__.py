@@ -50,9 +50,9 @@ from .storage import (
     Erasures as Erasures,
     Storage as Storage,
     cluster_of as cluster_of,
-    revise as revise,
     storage_for as storage_for,
     storage_of as storage_of,
+    update_records as update_records,
 )
 from .stored_message import StoredMessage as StoredMessage
 from .stored_scratchpad import plain_checkpoints as plain_checkpoints

@@ -50,7 +50,11 @@ class _RunningSuspects(Watchable):
 async def count_crash(suspect: StoredMessage) -> None:
     """Call this before a suspect's first run in this process. It may set `known_failure`."""
     record, progress = suspect.record, suspect.journal.count_finished_calls()
-    deaths = int(suspect.inbox.storage.follows_a_kill) if record.deaths is None else record.deaths
+    deaths = (
+        int(suspect.inbox.storage.previous_process_was_killed)
+        if record.deaths is None
+        else record.deaths
+    )
     if deaths:
         record.cut = True
     if progress > record.progress:

@@ -12,7 +12,7 @@ from ..core import DEAD_LETTERS_KEPT, DeadLetter, Ref, Runtime
 from ..store import ABSENT, Change, Conflict, Expect, Record, kinds
 from .inbox import DurableInbox
 from .message_records import MessageRecord, message_from
-from .storage import Storage, revise, storage_for
+from .storage import Storage, storage_for, update_records
 from .stored_message import StoredMessage
 from .subject import Subject
 
@@ -144,7 +144,7 @@ class DeadLetterStore:
             ids.add(record.key)
             return _deletes(record.key)
 
-        await revise(self._storage, kinds.SYSTEM, kinds.LETTER, plan)
+        await update_records(self._storage, kinds.SYSTEM, kinds.LETTER, plan)
         return ids
 
     def forget(self, subject: Subject) -> None:

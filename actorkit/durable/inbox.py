@@ -47,7 +47,7 @@ from ..core import (
     handlers_named,
 )
 from ..journal import (
-    COLLECTED_PREFIX,
+    DURABLE_ASK_PREFIX,
     RESEND_PREFIX,
     Step,
     changes_of,
@@ -55,7 +55,7 @@ from ..journal import (
     step_of,
     stored_with,
     will_run_again,
-    works_for,
+    works_for_parent,
 )
 from ..store import ABSENT, Change, Record, Write, kinds, signal_fields
 from .message_records import MessageRecord, ReplyRecord, check_options, record_of_message
@@ -214,7 +214,7 @@ class DurableInbox(Inbox):
         children = self.node.children if isinstance(self.node, ActorCell) else None
         for child in list(children.children.values()) if children else ():
             inbox = self.runtime.inboxes.get(child.path)
-            if isinstance(inbox, DurableInbox) and works_for(inbox, self):
+            if isinstance(inbox, DurableInbox) and works_for_parent(inbox, self):
                 for stored in [each for each in inbox.stored_messages if inbox.is_orphaned(each)]:
                     with suppress(ActorStopped):
                         await inbox.interrupt(stored.id)
@@ -228,9 +228,9 @@ class DurableInbox(Inbox):
         if stored.id is None or not stored.is_asked_by_durable_turn():
             return False
         parent = self.runtime.inboxes.get(stored.record.sender or "")
-        if parent is None or not works_for(self, parent):
+        if parent is None or not works_for_parent(self, parent):
             return False
-        turn = stored.id.removeprefix(COLLECTED_PREFIX).partition("/")[0]
+        turn = stored.id.removeprefix(DURABLE_ASK_PREFIX).partition("/")[0]
         unfinished = parent.stored_messages if isinstance(parent, DurableInbox) else ()
         return not any(each.turn == turn and not each.is_interrupted for each in unfinished)
 

@@ -73,7 +73,7 @@ def check_options(title: str, options: SendOptions) -> None:
 def record_of_message(message: Message, arguments: Json, runtime: Runtime) -> MessageRecord:
     options, origin, now = message.options, message.origin, runtime.now()
     return MessageRecord(
-        message.handler.stored_name,
+        message.handler.stable_name,
         arguments,
         now,
         told=message.reply is None,

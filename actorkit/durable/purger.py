@@ -17,7 +17,7 @@ from ..store import Change, Record, kinds
 from .dead_letters import DeadLetterStore
 from .eraser import Eraser, check_path, still_running
 from .family import Families
-from .storage import Storage, revise, storage_for
+from .storage import Storage, storage_for, update_records
 from .subject import Subject
 
 
@@ -86,7 +86,7 @@ class Purger:
             return [kinds.delete_one(*record[:3])] if is_of_subject else []
 
         for kind in await self._storage.session.kinds(kinds.FAILURES):
-            await revise(self._storage, kinds.FAILURES, kind, plan)
+            await update_records(self._storage, kinds.FAILURES, kind, plan)
 
     async def _delete_from_the_cluster(self, subject: Subject) -> None:
         """Delete large messages, which are kept for an hour, and records whose key is a path."""
@@ -104,7 +104,7 @@ class Purger:
             return [kinds.delete_one(*record[:3])] if is_of_subject else []
 
         for kind in (kinds.LARGE, kinds.RETIRED, kinds.UNIT):
-            await revise(self._storage, kinds.CLUSTER, kind, plan)
+            await update_records(self._storage, kinds.CLUSTER, kind, plan)
 
 
 def signatures_in(fields: Json) -> list[str]:

@@ -81,7 +81,7 @@ async def _take_signal(
         stored = await turn_loop.inbox.signals.take(key, turn_loop.wait_node, timeout, spent)
         assert isinstance(stored, StoredSignal)
         try:
-            value: T = codec.decode(stored.data, signal.type, title, by_hand=True)
+            value: T = codec.decode(stored.data, signal.type, title, tags_optional=True)
             data = codec.encode(value, signal.type, title)
         except DataError as error:
             logger.error("%s, and the turn waits for another", error)

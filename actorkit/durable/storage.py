@@ -32,7 +32,7 @@ from ..store import (
 from .paths import is_within
 from .transport import Transport
 
-# The page of `revise` is small, because one record may hold megabytes.
+# The page of `update_records` is small, because one record may hold megabytes.
 PAGE_SIZE = 50
 
 
@@ -64,7 +64,7 @@ class Storage:
     """The store's random id, which never changes."""
     generation: int
     """A number that is higher than the generation of every system that opened the store before."""
-    follows_a_kill = False
+    previous_process_was_killed = False
 
     def __init__(
         self, runtime: Runtime, session: StoreSession, retention: Retention, is_shared: bool
@@ -101,7 +101,7 @@ class Storage:
                 self.id = before.get("id") or f"{self.runtime.random.getrandbits(128):032x}"
                 epoch: int = before.get("generation", 0) + 1
                 if not before.get("cluster"):
-                    self.follows_a_kill = not before.get("closed", True)
+                    self.previous_process_was_killed = not before.get("closed", True)
             opening = self._opening_record(epoch, closed=False)
             changes: list[Change] = [Expect(*OPENING, record.data if record else None), opening]
             leases = [
@@ -149,7 +149,7 @@ class Storage:
         return Record(*OPENING, dumps(data | ({"cluster": True} if self._is_shared else {})))
 
 
-async def revise(
+async def update_records(
     storage: Storage, owner: str, kind: str, plan: Callable[[Record], Sequence[Change]]
 ) -> None:
     """Make the changes that `plan` returns for each of the owner's records of one kind.

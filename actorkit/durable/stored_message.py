@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal
 import attrs
 
 from ..base import DataError, StoreError
-from ..codec import MOST_BYTES, Json, dumps, too_large
+from ..codec import MAX_JSON_BYTES, Json, dumps, too_large
 from ..core import Failure, Message, PendingAsk, Stream
-from ..journal import COLLECTED_PREFIX, RESEND_PREFIX, RESEND_REPLIES_KEPT, Journal
+from ..journal import DURABLE_ASK_PREFIX, RESEND_PREFIX, RESEND_REPLY_SECONDS, Journal
 from ..store import ABSENT, Change, Record, Write, kinds
 from ..values import isolate
 from . import crash_loop
@@ -117,7 +117,7 @@ class StoredMessage:
 
     def add_chunk(self, chunk: Json) -> None:
         self._chunk_bytes += len(dumps(chunk)) + 1
-        if self._chunk_bytes > MOST_BYTES:
+        if self._chunk_bytes > MAX_JSON_BYTES:
             raise DataError(f"{self.inbox.path}: a stream with a message_id {too_large()}")
         self.chunks.append(chunk)
 
@@ -161,7 +161,7 @@ class StoredMessage:
 
     def is_asked_by_durable_turn(self) -> bool:
         """A durable turn collects its reply even after a restart."""
-        return self.id is not None and self.id.startswith(COLLECTED_PREFIX)
+        return self.id is not None and self.id.startswith(DURABLE_ASK_PREFIX)
 
     def is_awaited(self) -> bool:
         return not all(asker.abandoned() for asker in self.askers)
@@ -249,7 +249,7 @@ class StoredMessage:
             # A reply that a turn has not collected yet is kept as long as that turn's dead letter.
             retention_kind = kinds.LETTER if self.is_asked_by_durable_turn() else kinds.REPLY
             seconds = retention_kind.seconds_kept(inbox.storage.retention)
-            seconds = RESEND_REPLIES_KEPT if self.id.startswith(RESEND_PREFIX) else seconds
+            seconds = RESEND_REPLY_SECONDS if self.id.startswith(RESEND_PREFIX) else seconds
             key, text = kinds.reply_key(self.id), dumps(reply.to_json())
             expires = inbox.runtime.now() + seconds
             changes.append(Record(inbox.path, kinds.REPLY, key, text, None, expires))

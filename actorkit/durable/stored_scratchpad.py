@@ -25,10 +25,10 @@ from ..codec import (
     Json,
     Pair,
     TypeMismatch,
+    cannot_store_error,
     difference,
     dumps,
-    pack,
-    refusal,
+    pack_pairs,
     tag_of,
 )
 from ..core import KEPT, Checkpoint
@@ -210,7 +210,7 @@ class StoredScratchpad:
         try:
             text, collections = self._write(scratchpad, revision)
         except TypeMismatch as mismatch:
-            raise refusal(self._title, mismatch) from mismatch.__cause__
+            raise cannot_store_error(self._title, mismatch) from mismatch.__cause__
         if id == self.id and hash(text) == self._json_hash and not revision.changes:
             return revision
         checkpoint = (
@@ -349,17 +349,17 @@ class _EntryInliner:
             return {key: self.inline(item, collections) for key, item in data.items()}
         collections.append(stored := StoredCollection(data[ENTRIES_KEY]))
         entries = Entries()
-        entries.places, entries.of_table = [], data["of"] == "Table"
+        entries.positions, entries.of_table = [], data["of"] == "Table"
         for position, record in self._records_of(stored):
             entry = kinds.parse(record)
             if ENTRIES_KEY in record.data:
                 entry = self.inline(entry, stored.inner.setdefault(position, []))
             entries.append(entry)
-            entries.places.append(position)
+            entries.positions.append(position)
         if len(entries) != data["size"]:
             raise StoreError(f"the store is corrupt: a {data['of']} of {self._path} lacks entries")
         if self._plain:
-            return pack(list(entries)) if entries.of_table else list(entries)
+            return pack_pairs(list(entries)) if entries.of_table else list(entries)
         self.inlined.append((stored, entries))
         return entries
 

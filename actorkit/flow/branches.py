@@ -21,9 +21,9 @@ from ..waitgraph import (
     WaitList,
     WaitNode,
     current_wait_node,
+    deadlocked_subgraph,
     recheck_wait,
     refresh_pause,
-    stuck_behind,
 )
 
 T = TypeVar("T")
@@ -171,7 +171,7 @@ class _Branches(Wait, Generic[T]):
         if call is None or self._group.cancel_scope.cancel_called:
             return False
         wait_node = self.wait_node.branch()
-        wait_node.serves.append(self._waits)
+        wait_node.blocked_wait_lists.append(self._waits)
         self._running[wait_node] = None
         self._group.create_task(self._run_branch(wait_node, index, call), context=self._context)
         return True
@@ -235,7 +235,7 @@ class _Race(_Branches[T]):
 
     def failed(self, error: BaseException) -> None:
         # If the other branches are stuck too, they are in the same deadlock. Report it only once.
-        all_stuck = isinstance(error, Deadlock) and stuck_behind(self.wait_node)
+        all_stuck = isinstance(error, Deadlock) and deadlocked_subgraph(self.wait_node)
         if all_stuck or not isinstance(error, Exception):
             self._group.cancel_scope.cancel()
 

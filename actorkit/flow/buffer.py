@@ -11,7 +11,7 @@ from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node, recheck_w
 T = TypeVar("T")
 
 
-class Drained(Exception):
+class BufferClosed(Exception):
     """The buffer is closed and empty."""
 
 
@@ -27,7 +27,7 @@ class BufferSide:
 
     def add(self, wait_node: WaitNode) -> None:
         self.wait_nodes[wait_node] = None
-        wait_node.serves.append(self.waits)
+        wait_node.blocked_wait_lists.append(self.waits)
 
     def remove(self, wait_node: WaitNode) -> None:
         del self.wait_nodes[wait_node]
@@ -89,7 +89,7 @@ class Buffer(Generic[T]):
     async def get(self) -> T:
         while not self.items:
             if self._closed:
-                raise Drained
+                raise BufferClosed
             await self.producers.wait()
         self.consumers.wake_one()
         return self.items.popleft()

@@ -29,7 +29,7 @@ from ..base import ActorStopped
 from ..core import SupervisedTask, current_turn, runtime_of, start_child, stop_node
 from ..durable import storage_for
 from ..waitgraph import WaitNode, current_wait_node
-from .buffer import Buffer, Drained
+from .buffer import Buffer, BufferClosed
 from .results import Done, Failed, Progress, Result
 from .stored_results import StoredResults
 
@@ -194,7 +194,7 @@ class _PipelineRun(SupervisorNode):
         while True:
             try:
                 number, result = await source.get()
-            except Drained:
+            except BufferClosed:
                 return
             if isinstance(result, Done):
                 result = await _apply(stage, result)
@@ -272,7 +272,7 @@ class Results(Generic[Item, Value]):
                 if result is not None:
                     self._out_of_order[number] = result
                 number, result = await run.output.get()
-        except Drained:
+        except BufferClosed:
             if run.terminating and not (run.input_ended and position == run.total):
                 raise ActorStopped(f"{run.path} was stopped before its end", run.path) from None
             error, run.input_error = run.input_error, None

@@ -116,7 +116,9 @@ class Topic(Generic[E]):
             "told": told,
             "event": storage_for(runtime, "").codec.encode(event, self._type, self.name),
         }
-        if (journal := current_journal()) is None or not journal.did_before(f"publish {self.name}"):
+        if (journal := current_journal()) is None or not journal.was_done_in_earlier_run(
+            f"publish {self.name}"
+        ):
             if journal is not None:
                 await journal.flush()
             cluster.broadcast(self.name, data)

@@ -29,12 +29,12 @@ from .journal import (
     journal_of as journal_of,
     will_run_again as will_run_again,
 )
-from .position import entered as entered
-from .route import JournalRoute as JournalRoute, works_for as works_for
+from .position import use_position as use_position
+from .route import JournalRoute as JournalRoute, works_for_parent as works_for_parent
 from .send_options import (
-    COLLECTED_PREFIX as COLLECTED_PREFIX,
+    DURABLE_ASK_PREFIX as DURABLE_ASK_PREFIX,
     RESEND_PREFIX as RESEND_PREFIX,
-    RESEND_REPLIES_KEPT as RESEND_REPLIES_KEPT,
+    RESEND_REPLY_SECONDS as RESEND_REPLY_SECONDS,
     changes_of as changes_of,
     step_of as step_of,
     stored_with as stored_with,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from ..codec import digest, likeness, title_of
+from ..codec import digest, digest_of_callable, function_name
 from .inspection import traits_of_tools
 from .journal import Journal
 from .traits import Strength, traits_at_least
@@ -18,11 +18,11 @@ def branch_names_for(journal: Journal, calls: Sequence[Callable[[], object]]) ->
     therefore records the traits of each branch, and a branch gets the name of the recorded branch
     that has the same traits.
     """
-    stems = [str(likeness(call)) for call in calls]
+    stems = [str(digest_of_callable(call)) for call in calls]
     if len(calls) < 2:
         return [f"{stem}:1" for stem in stems]
     signatures = [_signatures_of(call, stem) for call, stem in zip(calls, stems, strict=True)]
-    note = journal.match("branches", sorted(set(map(title_of, calls))))
+    note = journal.match("branches", sorted(set(map(function_name, calls))))
     names = _recognise(signatures, note.value if note.finished else {})
     taken, counts = set(names.values()), Counter[str]()
     for index, stem in enumerate(stems):
@@ -44,7 +44,7 @@ def _signatures_of(call: Callable[[], object], stem: str) -> list[str]:
     """
     traits = traits_of_tools({"": call}, {})
     strong = [traits_at_least(strength, traits) for strength in (Strength.HINT, Strength.NUMBER)]
-    return [str(digest(name, each))[:12] for name in (stem, title_of(call)) for each in strong]
+    return [str(digest(name, each))[:12] for name in (stem, function_name(call)) for each in strong]
 
 
 def _recognise(signatures: list[list[str]], recorded: dict[str, list[str]]) -> dict[int, str]:

@@ -10,14 +10,21 @@ from typing import TypeVar
 import anyio
 
 from ..base import OutcomeUnknown, ReplayDiverged, explicit_name
-from ..codec import Arguments, digest, named, outline, plain_function, result_type
+from ..codec import (
+    Arguments,
+    arguments_by_name,
+    digest,
+    name_and_bound_digests,
+    plain_function,
+    result_type,
+)
 from ..core import Runtime, logger
 from ..store import ABSENT
 from .branch_names import branch_names_for
 from .inspection import digest_of_code, traits_of_tools
 from .journal import Journal
 from .matcher import TASK_NAMING_ADVICE, CallIdentity, Undecided
-from .position import NAMED_BRANCH_PREFIX, current_position, entered
+from .position import NAMED_BRANCH_PREFIX, current_position, use_position
 from .scratchpad_watch import ScratchpadWatch
 from .step import Step
 
@@ -39,10 +46,10 @@ class CallStart:
         journal = step.journal
         self.key = digest(journal.store_id, journal.owner.turn, step.id)
 
-    async def announce(self) -> None:
+    async def record_start(self) -> None:
         await self._step.journal.flush(begun=None if self._step.recorded else self._step)
 
-    async def note_wait(self, seconds: float) -> None:
+    async def record_retry_delay(self, seconds: float) -> None:
         """Record a delay that a server has asked for, so that a restart does not shorten it."""
         journal = self._step.journal
         if self._step.recorded:
@@ -50,7 +57,7 @@ class CallStart:
             journal.record(self._step)
             await journal.flush()
 
-    async def wait_as_asked(self) -> None:
+    async def wait_for_retry_delay(self) -> None:
         if (until := self._step.not_before) is not None:
             await anyio.sleep(max(until - self._step.journal.turn_loop.runtime.now(), 0))
 
@@ -79,8 +86,8 @@ class JournaledCalls:
             OutcomeUnknown: An earlier run was cut off during the call, and `may_repeat` is false.
             ReplayDiverged: The call cannot be safely matched with the records.
         """
-        journal, (title, bound) = self._journal, outline(function)
-        name, given = record_name or title, named(function, arguments)
+        journal, (title, bound) = self._journal, name_and_bound_digests(function)
+        name, given = record_name or title, arguments_by_name(function, arguments)
         describe = partial(self._identify, bound=bound, given=given, hints=hints)
         step = await journal.claim(identity := describe(name, bound_to))
         if step is None and name != title and journal.matcher.has_records:
@@ -168,12 +175,14 @@ class JournaledCalls:
         journal = self._journal
         if (name_digest := digest(name)) is None:
             raise TypeError(f"a branch's name is data, such as text, not {type(name).__name__}")
-        position = journal.branch_place(NAMED_BRANCH_PREFIX + name_digest)._replace(is_named=True)
+        position = journal.branch_position(NAMED_BRANCH_PREFIX + name_digest)._replace(
+            is_named=True
+        )
         if position.lane in (open_lanes := journal.matcher.open_lanes):
             raise ValueError(f"{journal.path}: two branches that run at once have one name")
         open_lanes.add(position.lane)
         try:
-            with entered(position):
+            with use_position(position):
                 yield
         finally:
             open_lanes.discard(position.lane)
@@ -191,24 +200,24 @@ class JournaledCalls:
     ) -> T:
         """If an earlier run has recorded the winner, only the winning branch runs again."""
         journal = self._journal
-        step = journal.match("race", [outline(call) for call in calls])
+        step = journal.match("race", [name_and_bound_digests(call) for call in calls])
         lanes = {f"{step.id}:{index}": call for index, call in enumerate(calls)}
         if step.finished:
             winner = f"{step.id}:{step.value}"
-            journal.matcher.pass_by(lanes.keys() - {winner})
+            journal.matcher.skip_lanes(lanes.keys() - {winner})
             return (await self._run_in_lanes({winner: lanes[winner]}, run))[1]
         # The lanes contain the step's id, so record the step before the branches make any call.
         journal.record_note(step, ABSENT)
         index, value = await self._run_in_lanes(lanes, run)
         journal.record_note(step, index)
-        journal.matcher.pass_by(lanes)
+        journal.matcher.skip_lanes(lanes)
         return value
 
     async def _run_in_lanes(
         self, calls: dict[str, AsyncCall[T]], run: Callable[[list[AsyncCall[T]]], Awaitable[R]]
     ) -> R:
         journal = self._journal
-        parent, open_lanes = journal.branch_place(), journal.matcher.open_lanes
+        parent, open_lanes = journal.branch_position(), journal.matcher.open_lanes
         lanes = {(*parent.lane, name): call for name, call in calls.items()}
 
         async def branch(lane: tuple[str, ...]) -> T:

@@ -29,10 +29,10 @@ from uuid import UUID
 
 from supervisors.utils import mask_url_credentials
 
-from ..codec import digest, is_larger, title_of
+from ..codec import digest, function_name, is_larger
 from ..core import Ref
 from ..values import is_record, slots_of
-from ..waitgraph import LIBRARIES, TASK_BOTTOMS
+from ..waitgraph import EVENT_LOOP_MODULES, LIBRARY_PREFIXES
 from .traits import (
     CLASS,
     CODE,
@@ -78,10 +78,10 @@ def traits_of_tools(tools: Mapping[str, object], hints: Mapping[str, str]) -> Tr
 def traits_of_task(frame: FrameType | None) -> Traits:
     """Return the traits of the running task: its first function's arguments, and its locals."""
     frames = []
-    while frame is not None and _module_of(frame) not in TASK_BOTTOMS:
+    while frame is not None and _module_of(frame) not in EVENT_LOOP_MODULES:
         frames.append(frame)
         frame = frame.f_back
-    user_frames = [each for each in frames if not _module_of(each).startswith(LIBRARIES)]
+    user_frames = [each for each in frames if not _module_of(each).startswith(LIBRARY_PREFIXES)]
     actorkit_frames = [each for each in frames if _module_of(each).startswith("actorkit.")]
     first = max((*user_frames[-1:], *actorkit_frames[-1:]), key=frames.index)
     collector = _TraitCollector(is_for_task=True)
@@ -258,7 +258,7 @@ class _TraitCollector:
         if code.co_name == "<lambda>":
             self.set_trait(path.part(CODE), digest_of_code(code))
         elif path.level:
-            self.set_trait(path.part(FUNCTION), title_of(function))
+            self.set_trait(path.part(FUNCTION), function_name(function))
         elif not path.label:
             self._traits |= _origin_of(function.__module__, code)
         for name, value in _captured_by(function):
@@ -319,7 +319,7 @@ def _module_of(frame: FrameType) -> str:
 def _is_library_class(cls: type) -> bool:
     """Such objects have no traits: an actor is known by its path, and only records hold data."""
     return hasattr(cls, "_actorkit_class_info") or (
-        cls.__module__.startswith(LIBRARIES) and not is_record(cls)
+        cls.__module__.startswith(LIBRARY_PREFIXES) and not is_record(cls)
     )
 
 

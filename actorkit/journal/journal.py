@@ -17,7 +17,7 @@ from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
 from .divergence import DivergenceCheck
 from .interfaces import JournaledMessage, TurnControl
 from .matcher import CallIdentity, Matcher, Undecided
-from .position import TurnPosition, current_position, entered
+from .position import TurnPosition, current_position, use_position
 from .step import Step
 from .traits import Traits
 
@@ -65,11 +65,11 @@ class Journal:
         return sum(step.finished and not step.is_note for step in self.steps.values())
 
     def is_catching_up(self) -> bool:
-        return any(not step.is_note for step in self.matcher.steps_ahead())
+        return any(not step.is_note for step in self.matcher.reachable_steps())
 
     def reachable_results(self) -> Iterator[Step]:
         """Yield the finished calls that this run can still reach without making a call."""
-        for step in self.matcher.steps_ahead():
+        for step in self.matcher.reachable_steps():
             if step.finished and not step.is_note:
                 enclosing = (self.steps[id] for id in step.lane if id in self.steps)
                 if all(each.finished or each.is_note for each in enclosing):
@@ -143,7 +143,7 @@ class Journal:
             self.divergence.register_id_or_time(noted)
         return noted
 
-    def did_before(self, name: str) -> bool:
+    def was_done_in_earlier_run(self, name: str) -> bool:
         step = self.match(name)
         if not (recorded := step.recorded):
             self.record_note(step)
@@ -247,7 +247,7 @@ class Journal:
         self, step: Step, value_type: object, raises: tuple[type[Exception], ...] = ()
     ) -> Any:
         annotate(recorded=True)
-        self.matcher.pass_by([step.id])
+        self.matcher.skip_lanes([step.id])
         if self.owner.is_interrupted and self.running:
             self.control.limit_catching_up()
         if step.error is not ABSENT:
@@ -278,11 +278,11 @@ class Journal:
     def _inside_call(self, step: Step, in_a_thread: bool) -> AbstractContextManager[None]:
         """Enter a call. The calls nested in it match only the records nested in the same step."""
         task = None if in_a_thread else self.turn_loop.runtime.loop.current_task()
-        return entered(
+        return use_position(
             TurnPosition(self.owner.turn, task, step.id, (*self.position().lane, step.id))
         )
 
-    def branch_place(self, *names: str) -> TurnPosition:
+    def branch_position(self, *names: str) -> TurnPosition:
         """Return the position of a new branch, with the running task as its `task`."""
         position, task = self.position(), self.turn_loop.runtime.loop.current_task()
         started_by = position.unnamed_task(task)

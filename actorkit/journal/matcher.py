@@ -222,7 +222,7 @@ class Matcher(Watchable):
 
     def claim_by_name(self, name: str) -> Step | None:
         """Claim a record of format 1, whose digest includes settings that a deploy may change."""
-        steps = [each for each in self.steps_ahead() if each.is_format_1 and each.name == name]
+        steps = [each for each in self.reachable_steps() if each.is_format_1 and each.name == name]
         finished = [each for each in steps if each.finished]
         if len(finished) > 1:
             raise ReplayDiverged(
@@ -247,7 +247,7 @@ class Matcher(Watchable):
         first_task = self._first_callers.setdefault((step.digest, step.lane, *traits), step.task)
         return first_task != step.task
 
-    def steps_ahead(self) -> Iterator[Step]:
+    def reachable_steps(self) -> Iterator[Step]:
         """Yield the unclaimed records that this run may still reach."""
         for groups in self._unclaimed.values():
             for group in groups.values():
@@ -255,7 +255,7 @@ class Matcher(Watchable):
                     if self._skipped_lanes.isdisjoint(lane):
                         yield from steps
 
-    def pass_by(self, lanes: Iterable[str]) -> None:
+    def skip_lanes(self, lanes: Iterable[str]) -> None:
         self._skipped_lanes.update(lanes)
         self.notify()
 

@@ -60,7 +60,7 @@ current_position: ContextVar[TurnPosition | None] = ContextVar(
 
 
 @contextmanager
-def entered(position: TurnPosition) -> Iterator[None]:
+def use_position(position: TurnPosition) -> Iterator[None]:
     token = current_position.set(position)
     try:
         yield

@@ -13,7 +13,7 @@ import anyio
 import attrs
 
 from ..base import ActorStopped
-from ..codec import Arguments, named, result_type
+from ..codec import Arguments, arguments_by_name, result_type
 from ..core import (
     LOCAL_ROUTE,
     Chunks,
@@ -31,7 +31,7 @@ from ..core import (
 )
 from ..store import kinds
 from .journal import Journal
-from .send_options import COLLECTED_PREFIX, stored_with
+from .send_options import DURABLE_ASK_PREFIX, stored_with
 from .step import Step
 from .streams import JournalingStream, JournalReplayStream
 
@@ -99,7 +99,7 @@ class JournalRoute(Route):
         if (handler := declaration_of(method)) is None:
             raise (await ref._reach()).misuse(method)
         handler.check_call(ref.path, *arguments)
-        given = named(handler.function, ((None, *arguments[0]), arguments[1]))
+        given = arguments_by_name(handler.function, ((None, *arguments[0]), arguments[1]))
         given = dict(list(given.items())[1:])
         # A message is still the same message if a deploy changes a setting, such as a budget.
         identifying = {
@@ -112,7 +112,7 @@ class JournalRoute(Route):
             step = step or await journal.claim(journal.identify(prefix + alias, identifying))
         if step is None and journal.has_format_1_steps:
             step = await journal.claim(journal.identify(prefix + handler.function.__name__, given))
-            if step is None and works_for(
+            if step is None and works_for_parent(
                 ref._runtime.inboxes.get(ref.path), journal.turn_loop.inbox
             ):
                 step = journal.matcher.claim_by_name(call.name)
@@ -175,7 +175,7 @@ class JournalRoute(Route):
         return journal.running and inbox.durable and inbox.runtime is journal.turn_loop.runtime
 
     def _message_id_for(self, step: Step) -> str:
-        return f"{COLLECTED_PREFIX}{self._journal.owner.turn}/{step.id}"
+        return f"{DURABLE_ASK_PREFIX}{self._journal.owner.turn}/{step.id}"
 
     def _delete_reply_on_commit(self, ref: Ref[object], step: Step) -> None:
         if step.finished and step.sent:
@@ -183,7 +183,7 @@ class JournalRoute(Route):
             self._journal.on_commit.append(kinds.delete_one(ref.path, kinds.REPLY, key))
 
 
-def works_for(inbox: Inbox | None, parent: Inbox) -> bool:
+def works_for_parent(inbox: Inbox | None, parent: Inbox) -> bool:
     """Whether a durable child does all its work for its parent's turns, as a team's member does."""
     if inbox is None or not inbox.durable or inbox.path.rpartition("/")[0] != parent.path:
         return False

@@ -40,7 +40,7 @@ class ScratchpadWatch:
             return bool(ids)
         # The scratchpad is nested too deeply, which the commit will report.
         with suppress(ValueError):
-            (copier := _BoundedCopier(False)).whole(self._actor.scratchpad)
+            (copier := _BoundedCopier(False)).copy_root(self._actor.scratchpad)
             return not ids.isdisjoint(copier.copies)
         return False
 
@@ -66,7 +66,11 @@ class ScratchpadWatch:
 
     def _snapshot(self) -> object:
         with suppress(ValueError):
-            return None if self.has_changed else _BoundedCopier(False).whole(self._actor.scratchpad)
+            return (
+                None
+                if self.has_changed
+                else _BoundedCopier(False).copy_root(self._actor.scratchpad)
+            )
         return None
 
 

@@ -11,13 +11,13 @@ from ..core import SendOptions
 from ..store import Change
 from .step import Step
 
-COLLECTED_PREFIX = "\x1f"
+DURABLE_ASK_PREFIX = "\x1f"
 """Begins the id that a durable turn gives its ask, so that a later run can collect the reply."""
 
 RESEND_PREFIX = "\x1e"
 """Begins an id whose only use is to send the message again if its actor moves to another node."""
 
-RESEND_REPLIES_KEPT = 3600
+RESEND_REPLY_SECONDS = 3600
 """For how many seconds the reply to a message with such an id is kept."""
 
 

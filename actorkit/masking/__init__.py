@@ -1,7 +1,7 @@
 """Finds credentials in text and in errors, and replaces them with a mask."""
 
 from .credentials import (
-    MOST_NESTING as MOST_NESTING,
+    MAX_JSON_NESTING as MAX_JSON_NESTING,
     has_quotes as has_quotes,
     is_secret_name as is_secret_name,
     mask_by_form as mask_by_form,

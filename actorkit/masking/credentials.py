@@ -9,7 +9,7 @@ from supervisors.utils import MASK, mask_url_credentials
 
 from .embedded_fields import replace_fields
 
-MOST_NESTING = 8
+MAX_JSON_NESTING = 8
 """How many levels of JSON text inside JSON text are read."""
 
 _SECRET_NAME = re.compile(
@@ -36,7 +36,7 @@ def mask_credentials(text: str, field: str = "", nesting: int = 0) -> str:
     """Mask the secret fields of any JSON in the text, URL credentials and well-known tokens."""
     if is_secret_name(field):
         return MASK
-    if has_quotes(text) and nesting < MOST_NESTING and may_have_secret_fields(text):
+    if has_quotes(text) and nesting < MAX_JSON_NESTING and may_have_secret_fields(text):
         text = replace_fields(
             text,
             field,

@@ -15,15 +15,15 @@ from ..base import stored_as
 from ..codec import dumps
 from ..store import Record, kinds
 from ..trace import (
-    Fields,
     NotFound,
     Recorder,
+    SpanFields,
     TraceRecords,
-    beginning,
     brief,
-    fill_in,
     key_of_run,
+    load_full_values,
     open_trace,
+    start_order_key,
     untagged,
 )
 from .effects import Commit, run_effect
@@ -116,12 +116,12 @@ async def _write_to_trace(
             raise ValueError('a run\'s id needs the trace: write open_system(store="agents.db")')
         return _case_from_result(run, [])
     async with open_trace(System(runtime)) as trace:
-        spans: list[Fields] = []
+        spans: list[SpanFields] = []
         # A `Result` describes the case well enough when the trace does not have the run.
         with suppress(*() if isinstance(run, str) else (NotFound,)):
-            spans = sorted(await trace._shelf.all_spans(id), key=beginning)
+            spans = sorted(await trace._records.all_spans(id), key=start_order_key)
         case = (
-            await _case_from_trace(trace._shelf, spans, caller)
+            await _case_from_trace(trace._records, spans, caller)
             if isinstance(run, str)
             else _case_from_result(run, spans)
         )
@@ -137,7 +137,7 @@ async def _write_to_trace(
     return case
 
 
-def _case_from_result(result: Result[object], spans: list[Fields]) -> Case:
+def _case_from_result(result: Result[object], spans: list[SpanFields]) -> Case:
     turns = [span["id"] for span in spans if (span["kind"], span["path"]) == ("turn", result.agent)]
     return Case(
         run=result.run or "",
@@ -149,7 +149,7 @@ def _case_from_result(result: Result[object], spans: list[Fields]) -> Case:
     )
 
 
-async def _case_from_trace(records: TraceRecords, spans: list[Fields], caller: Caller) -> Case:
+async def _case_from_trace(records: TraceRecords, spans: list[SpanFields], caller: Caller) -> Case:
     """Describe the first turn that called a model or, if there is none, the run's first turn."""
     if not (turns := [span for span in spans if span["kind"] == "turn"]):
         raise ValueError("that run is a call outside the actors: nobody could learn from it")
@@ -163,7 +163,7 @@ async def _case_from_trace(records: TraceRecords, spans: list[Fields], caller: C
             "by its id, an actor judges only a run of its session, or else its own or a child's:"
             " pass the agent's Result instead"
         )
-    await fill_in(records, turn, ("input", "output"))
+    await load_full_values(records, turn, ("input", "output"))
     return Case(
         run=turn["run"],
         actor=turn.get("to") or turn["path"],
@@ -174,12 +174,14 @@ async def _case_from_trace(records: TraceRecords, spans: list[Fields], caller: C
     )
 
 
-def _tools_called_in(turn_id: str, spans: list[Fields]) -> tuple[str, ...]:
+def _tools_called_in(turn_id: str, spans: list[SpanFields]) -> tuple[str, ...]:
     names = (it["name"] for it in spans if it["kind"] == "tool" and it.get("parent") == turn_id)
     return tuple(dict.fromkeys(it for it in names if not it.startswith(("memory.", "session."))))
 
 
-def _text_in(turn: Fields, part: Literal["input", "output"], field: str, max_length: int) -> str:
+def _text_in(
+    turn: SpanFields, part: Literal["input", "output"], field: str, max_length: int
+) -> str:
     """Return `field` of the input or output as text, or else its only field, or else all of it."""
     data = untagged(turn.get(part))
     if isinstance(data, dict) and (field in data or len(data) == 1):

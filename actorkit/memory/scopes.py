@@ -77,7 +77,7 @@ def _stable_path(cell: ActorCell) -> str:
 
     All the workers of one name therefore share a private scope, and remember earlier tasks.
     """
-    if (parent_agent := getattr(cell.turn_loop.actor, "_actorkit_boss", None)) is None:
+    if (parent_agent := getattr(cell.turn_loop.actor, "_actorkit_parent_agent", None)) is None:
         return cell.turn_loop.inbox.path
     return f"{_stable_path(parent_agent._actorkit_cell)}/{_TASK_SUFFIX.sub('', cell.name)}"
 

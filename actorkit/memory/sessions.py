@@ -324,7 +324,7 @@ class Session:
         try:
             if (data := json.loads(text))["format"] > _SNAPSHOT_FORMAT:
                 raise ValueError("it is from a newer actorkit")
-            snapshot: _Snapshot = self._codec.decode(data, _Snapshot, "it", by_hand=True)
+            snapshot: _Snapshot = self._codec.decode(data, _Snapshot, "it", tags_optional=True)
             for name, value in snapshot.values.items():
                 self._encode(value, str, name)
                 json.loads(value)

@@ -30,7 +30,7 @@ from ..core import (
 )
 from ..durable import StoredCommitCondition, cluster_of, records_of
 from ..store import Conflict, Expect, Record, kinds
-from ..waitgraph import Watched, current_wait_node
+from ..waitgraph import ExternalWait, current_wait_node
 from .times import check_finite_seconds
 
 _RENEWALS_PER_TTL = 3
@@ -137,7 +137,7 @@ class _LeaseTable(Watchable):
         return held_lease
 
     async def _wait(self, name: str, until: float) -> None:
-        with Watched(
+        with ExternalWait(
             current_wait_node(), {}, f"waits for the lease {name}", tuple, breakable=False
         ):
             if cluster_of(self.runtime) is not None:  # A release on another node does not wake us.

@@ -22,9 +22,9 @@ from ..base import (
     stored_as,
 )
 from ..core import summary
-from ..journal import COLLECTED_PREFIX
+from ..journal import DURABLE_ASK_PREFIX
 from ..store import kinds
-from ..tools import BreakerOpen, Diagnosed, classify, covers, next_pause
+from ..tools import BreakerOpen, Diagnosed, classify, next_pause, should_retry
 from .job_config import JobConfig
 from .receipts import Firing, ReceiptLog, SlotState, Status
 from .times import utc_datetime
@@ -173,7 +173,7 @@ class SlotRunner:
             slot.is_unknown = True
             return "failed", f"with no verify, its outcome is unknown: {reason}"
         is_always_retried = is_unverified or was_cut_off or isinstance(cause, BreakerOpen)
-        if retry is not None and (is_always_retried or covers(retry, cause, diagnosis)):
+        if retry is not None and (is_always_retried or should_retry(retry, cause, diagnosis)):
             spent = now - (slot.began or now)
             pause = next_pause(retry, diagnosis, slot.attempts, runtime.random, spent=spent)
             if pause is not None:
@@ -190,7 +190,7 @@ class SlotRunner:
 
     def _message_id(self, slot: SlotState) -> str:
         """With this prefix, the reply is kept until we delete it, and there is no dead letter."""
-        return f"{COLLECTED_PREFIX}{self._config.path}@{slot.key}#{slot.sends}"
+        return f"{DURABLE_ASK_PREFIX}{self._config.path}@{slot.key}#{slot.sends}"
 
 
 def _queue_order(slot: SlotState) -> tuple[float, float]:

@@ -11,10 +11,10 @@ from trio.lowlevel import Task
 from supervisors.utils import leaf_errors
 
 from ..base import Deadlock
+from ..base.trio_internals import will_wake_by_itself
 from ..core import PendingAsk, Runtime, summary
 from ..waitgraph import WaitNode
 from .timeline import is_user_frame, line_of
-from .trio_internals import will_wake_by_itself
 
 # A younger turn is not reported as a hang when its system closes. It may only have needed more
 # time.
@@ -82,7 +82,7 @@ def _can_make_progress(start: WaitNode) -> bool:
             if will_wake_by_itself(task):
                 return True
             tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
-        for wait in wait_node.roster:
+        for wait in wait_node.actor_waits:
             if isinstance(wait, PendingAsk) and wait.message.options.delay:
                 return True
             wait_nodes += [blocker for blocker in wait.blockers() if blocker not in wait_nodes]

@@ -11,8 +11,8 @@ from typing import Protocol
 import trio
 from trio.lowlevel import Task
 
+from ..base.trio_internals import Runner, cancel_through_shields, outside_wait
 from .strategies import DecisionPoint, Runnable, Strategy, TaskKey
-from .trio_internals import Runner, cancel_through_shields, outside_wait
 
 # A ready task waits at most this many steps. Otherwise a loop that polls for the task's result
 # would look like a livelock.

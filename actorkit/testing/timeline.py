@@ -14,7 +14,7 @@ from supervisors.lowlevel import track_failure_time
 
 from ..base import awaiting_frames, run_each_step_with
 from ..core import Event
-from ..waitgraph import LIBRARIES, describe_activity, line_of_wait, wait_node_of
+from ..waitgraph import LIBRARY_PREFIXES, describe_activity, line_of_wait, wait_node_of
 
 _ROWS_KEPT = 40
 
@@ -34,7 +34,7 @@ def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
 
 
 def is_user_frame(frame: FrameType) -> bool:
-    return not frame.f_globals.get("__name__", "").startswith((*LIBRARIES, "_pytest."))
+    return not frame.f_globals.get("__name__", "").startswith((*LIBRARY_PREFIXES, "_pytest."))
 
 
 def line_of(frame: FrameType, line: int) -> tuple[str, str]:

@@ -15,9 +15,9 @@ from .classifier import (
 )
 from .definition import Render as Render, Tool as Tool, tool as tool
 from .guard import Guard as Guard
-from .rate_limit import RateLimit as RateLimit, limits_held as limits_held
+from .rate_limit import RateLimit as RateLimit, held_rate_limits as held_rate_limits
 from .read_only_mode import ReadOnly as ReadOnly, read_only as read_only
 from .responses import status_of as status_of
-from .retry import Retry as Retry, covers as covers, next_pause as next_pause
+from .retry import Retry as Retry, next_pause as next_pause, should_retry as should_retry
 from .semaphore import Semaphore as Semaphore
 from .shared_calls import shared as shared

@@ -48,7 +48,7 @@ from .classifier import classify
 from .guard import Admission, Guard, StartOver, current_admission
 from .processes import ProcessAttempt, check_importable
 from .read_only_mode import write_gates
-from .retry import Retry, covers, next_pause, retried_classes
+from .retry import Retry, next_pause, retried_classes, should_retry
 from .threads import ThreadAttempt
 
 OnUnknown = Literal["retry", "fail"]
@@ -222,10 +222,10 @@ class Tool(Generic[P, R]):
         loop = current_wait_node().loop
         (attempt_class, body), began = self._body_for(loop.simulator, args, kwargs), loop.time()
         guards = (*write_gates.get(), *self._guards) if self._writes else self._guards
-        announce = None if start is None else start.announce
+        announce = None if start is None else start.record_start
         attempts_made = 0
         if start is not None:
-            await start.wait_as_asked()
+            await start.wait_for_retry_delay()
         while True:
             admission = Admission(self.__name__, (args, kwargs), announce, attempts_made > 0)
             current_admission.set(admission)
@@ -239,7 +239,7 @@ class Tool(Generic[P, R]):
                 if self._fallback and isinstance(error, BreakerOpen) and admission.is_pending:
                     break
                 attempts_made += 1
-                if self._retry is None or not covers(
+                if self._retry is None or not should_retry(
                     self._retry, error, diagnosis := classify(error)
                 ):
                     raise
@@ -252,7 +252,7 @@ class Tool(Generic[P, R]):
             else:
                 return result if render is None else render(result)
             if start is not None and diagnosis.retry_after:
-                await start.note_wait(diagnosis.retry_after)
+                await start.record_retry_delay(diagnosis.retry_after)
             await attempt.wait_until_ended()
             await anyio.sleep(pause)
         return await self._fallback._invoke(args, kwargs, render)

@@ -15,7 +15,7 @@ from ..base import Loop
 from ..core import EventKind, current_origin, current_runtime
 from ..durable import Storage, Transport, storage_of
 from ..store import Change, Record, Write, kinds
-from ..waitgraph import Watched, current_wait_node
+from ..waitgraph import ExternalWait, current_wait_node
 from .guard import Gate
 
 # Rounding can make a timer fire slightly early. Virtual time would then never reach the deadline.
@@ -162,7 +162,7 @@ async def wait_for(what: str, changes: Watchable, until: float) -> None:
 
     The wait is shown in the system's tree. It ends with time, so it is never part of a deadlock.
     """
-    with Watched(current_wait_node(), {}, f"waits for {what}", tuple, breakable=False):
+    with ExternalWait(current_wait_node(), {}, f"waits for {what}", tuple, breakable=False):
         with anyio.move_on_at(until + _MARGIN):
             await changes.changed()
 

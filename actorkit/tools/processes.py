@@ -89,7 +89,7 @@ def _call_tool(
         try:
             pickle.loads(pickle.dumps(error))
         except Exception:
-            raise _WithoutInit(error) from None
+            raise _UnpicklableError(error) from None
         raise
 
 
@@ -108,7 +108,7 @@ def _hide_parent_pipes() -> Iterator[None]:
             os.close(pipe)
 
 
-class _WithoutInit(Exception):
+class _UnpicklableError(Exception):
     """Wraps an error whose `__init__` does not accept its own `args`, which breaks pickle.
 
     The wrapper is unpickled as the original error, without a call of `__init__`.

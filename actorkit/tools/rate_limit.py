@@ -168,7 +168,7 @@ class RateLimit(StatefulGate[RateCounter]):
         )
 
 
-def limits_held() -> list[RateLimit]:
+def held_rate_limits() -> list[RateLimit]:
     """The rate limits that guard the tool whose body calls this function."""
     admission, held = current_admission.get(), held_permits.get()
     own = (each for each in held if admission is not None and each in admission.permits)

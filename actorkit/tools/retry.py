@@ -64,7 +64,7 @@ def retried_classes(retry: Retry | None) -> tuple[type[Exception], ...]:
     return () if retry is None else tuple(each for each in retry.on if isinstance(each, type))
 
 
-def covers(retry: Retry, error: BaseException, diagnosis: Diagnosis) -> bool:
+def should_retry(retry: Retry, error: BaseException, diagnosis: Diagnosis) -> bool:
     if isinstance(error, Deadlock):
         return False  # The caller still holds its resources, so the deadlock would recur.
     if isinstance(error, BreakerOpen):  # A breaker should fail fast, unless `on` names this error.

@@ -298,12 +298,12 @@ class _SemaphoreState:
         slot = SemaphoreSlot(self, self.spare.pop(0) if self.lends else 0, wait_node)
         self.slots[slot] = None
         wait_node.holds.append(slot)
-        wait_node.serves.append(self.waits)
+        wait_node.blocked_wait_lists.append(self.waits)
         return slot
 
 
 class _SlotWait(Parked):
-    __slots__ = ("_state", "rank", "through")
+    __slots__ = ("_state", "rank", "semaphore_name")
 
     def __init__(
         self, wait_node: WaitNode, state: _SemaphoreState, rank: tuple[float, int]
@@ -311,10 +311,10 @@ class _SlotWait(Parked):
         super().__init__(wait_node, state.waits)
         self._state = state
         self.rank = rank
-        self.through = state.semaphore.name
+        self.semaphore_name = state.semaphore.name
 
     def blockers(self) -> Collection[WaitNode]:
         return [slot.holder for slot in self._state.slots if slot.holder is not None]
 
     def describe(self) -> str:
-        return f"waits for {self.through}"
+        return f"waits for {self.semaphore_name}"

@@ -21,7 +21,7 @@ from supervisors.utils import as_crash, check_count, check_seconds, is_cancellat
 from ..base import Loop
 from ..core import current_turn, logger, summary, system_random
 from ..values import isolate
-from ..waitgraph import WaitList, Watched, current_wait_node
+from ..waitgraph import ExternalWait, WaitList, current_wait_node
 from .classifier import classify
 from .definition import Decorator, Tool, tool
 
@@ -85,7 +85,7 @@ class _SharedCall:
     def __init__(self) -> None:
         self.wait_node = current_wait_node().branch()
         self.waits: WaitList = {}
-        self.wait_node.serves.append(self.waits)
+        self.wait_node.blocked_wait_lists.append(self.waits)
         self.scope = anyio.CancelScope()
         self.ended = anyio.Event()
         self.callers = 0
@@ -149,7 +149,7 @@ class _Cache:
         pending.callers += 1
         text, blockers = f"shares a call of {self._name}", [pending.wait_node]
         try:
-            with Watched(current_wait_node(), pending.waits, text, lambda: blockers):
+            with ExternalWait(current_wait_node(), pending.waits, text, lambda: blockers):
                 await pending.ended.wait()
         finally:
             pending.callers -= 1

@@ -9,7 +9,7 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from ..core import current_runtime, logger
-from ..waitgraph import WaitList, Watched, current_wait_node
+from ..waitgraph import ExternalWait, WaitList, current_wait_node
 from .attempt import Attempt, T, enter_all, timeout_error
 from .exits import raise_exit_as_error
 from .guard import Admission, Guard, StartOver
@@ -25,7 +25,7 @@ class ThreadAttempt(Attempt):
         self._caller = current_wait_node()
         self._holder = self._caller.branch()
         self._waits: WaitList = {}
-        self._holder.serves.append(self._waits)
+        self._holder.blocked_wait_lists.append(self._waits)
         self._runtime = current_runtime.get()
         self._timer = anyio.CancelScope()
         self._waiting_for_guards = anyio.CancelScope()
@@ -37,7 +37,7 @@ class ThreadAttempt(Attempt):
     async def run(self, body: Callable[[], object]) -> object:
         await checkpoint_if_cancelled()
         self._caller.loop.detach(lambda: self._hold_guards(body), self.name)
-        wait = Watched(
+        wait = ExternalWait(
             self._caller, self._waits, f"calls {self.name}", lambda: [self._holder], breakable=False
         )
         try:

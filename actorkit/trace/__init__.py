@@ -44,7 +44,7 @@ from .reader import (
     NotFound as NotFound,
     Source as Source,
     TraceRecords as TraceRecords,
-    fill_in as fill_in,
+    load_full_values as load_full_values,
 )
 from .recorder import Recorder as Recorder, start_recording as start_recording
 from .reports import Report as Report
@@ -53,8 +53,8 @@ from .spans import (
     CALLS as CALLS,
     SENDS as SENDS,
     UNFINISHED as UNFINISHED,
-    Fields as Fields,
-    beginning as beginning,
-    in_order as in_order,
+    SpanFields as SpanFields,
+    in_causal_order as in_causal_order,
+    start_order_key as start_order_key,
 )
 from .values import brief as brief, untagged as untagged

@@ -16,7 +16,7 @@ from ..durable import Storage
 from ..store import Change, Record, delete_one, kinds
 from . import keys
 from .masks import Masks
-from .spans import Fields, fails_its_run
+from .spans import SpanFields, fails_its_run
 from .values import LONGEST_INLINE, SUMMARY, LostValue, brief
 
 SPANS_IN_A_RECORD = 250
@@ -32,10 +32,12 @@ _PURGED_RUNS_REMEMBERED = 10_000
 _SECONDS_TO_DROP_PURGED_RUNS = 3600
 
 
-class Batches:
-    def __init__(self, storage: Storage, masks: Masks, on_batch: Callable[[list[Fields]], None]):
+class SpanBatcher:
+    def __init__(
+        self, storage: Storage, masks: Masks, on_batch: Callable[[list[SpanFields]], None]
+    ):
         self._storage, self._masks, self._on_batch = storage, masks, on_batch
-        self._spans: list[Fields] = []
+        self._spans: list[SpanFields] = []
         self._changes: list[Change] = []
         self._bytes = self._unwritten = 0
         self._totals: OrderedDict[str, tuple[str, list[int]]] = OrderedDict()
@@ -49,11 +51,11 @@ class Batches:
         self._purged |= dict.fromkeys(sorted(runs, key=keys.key_of_run), until)
         self._purged = dict(list(self._purged.items())[-_PURGED_RUNS_REMEMBERED:])
 
-    def is_dropped(self, span: Fields) -> bool:
+    def is_dropped(self, span: SpanFields) -> bool:
         until = self._purged.get(span.get("run"))
         return until is not None and span["start"] < until
 
-    def add(self, span: Fields) -> None:
+    def add(self, span: SpanFields) -> None:
         if self._purged and self.is_dropped(span):
             return
         self._spans.append(span)
@@ -77,7 +79,7 @@ class Batches:
         self._changes.append(delete_one(kinds.TRACE, kind, key))
 
     def store_value(
-        self, span: Fields, field: str, value: Json | LostValue, summary: Json = None
+        self, span: SpanFields, field: str, value: Json | LostValue, summary: Json = None
     ) -> int:
         """Mask a value, store it as a field of the span, and return the stored size.
 
@@ -115,8 +117,8 @@ class Batches:
             self._unwritten += size
             self._storage.writer.write(changes).then(partial(self._on_written, size, len(spans)))
 
-    def _group_into_records(self, spans: list[Fields]) -> None:
-        groups: defaultdict[tuple[kinds.Kind, str], list[Fields]] = defaultdict(list)
+    def _group_into_records(self, spans: list[SpanFields]) -> None:
+        groups: defaultdict[tuple[kinds.Kind, str], list[SpanFields]] = defaultdict(list)
         for span in spans:
             if (run := span.get("run")) is None:
                 groups[kinds.TRACE_EVENTS, ""].append(span)
@@ -137,7 +139,7 @@ class Batches:
         time = keys.key_of_time(self._storage.runtime.now())
         self.put(kinds.TRACE_BATCH, f"{time}/{self._storage.new_key()}", places)
 
-    def _update_totals(self, run: str, spans: list[Fields]) -> None:
+    def _update_totals(self, run: str, spans: list[SpanFields]) -> None:
         """Add the spans to their run's counts of spans, errors and tokens."""
         key, sums = self._totals.pop(run, (f"{run}/{self._storage.new_key()}", [0, 0, 0]))
         sums[0] += len(spans)

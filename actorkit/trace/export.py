@@ -15,9 +15,9 @@ import attrs
 from ..codec import Json
 from ..store import LAST_KEY, Record, kinds
 from . import keys
-from .reader import TraceRecords, fill_in, gather_recording
+from .reader import TraceRecords, gather_recording, load_full_values
 from .recording import Recording
-from .spans import Fields, Span, beginning
+from .spans import Span, SpanFields, start_order_key
 from .values import is_lost, unescaped, untagged
 
 _REQUESTS_KEPT = 1000
@@ -26,7 +26,7 @@ _RECORDS_AT_ONCE = 20
 
 async def span_batches(
     records: TraceRecords, run: str | None, since: float
-) -> AsyncIterator[list[Fields]]:
+) -> AsyncIterator[list[SpanFields]]:
     """Yield the spans of `run`, or else all spans that ended at the time `since` or later.
 
     If `run` is None and `since` is 0, this yields every span in the store.
@@ -76,14 +76,14 @@ class TrajectoryExporter:
     """Builds trajectories run by run. It caches recent requests, because later runs extend them."""
 
     _records: TraceRecords
-    _requests: dict[str, Fields] = attrs.Factory(dict)
+    _requests: dict[str, SpanFields] = attrs.Factory(dict)
 
     async def for_run(self, run: str) -> list[Trajectory]:
         spans = [it for it in await self._records.all_spans(run) if it["kind"] in ("model", "turn")]
         bases = {it["extends"][1] for it in spans if "extends" in it} - {it["id"] for it in spans}
         if bases <= self._requests.keys():
             for span in spans:
-                await fill_in(self._records, span, ("input", "output"))
+                await load_full_values(self._records, span, ("input", "output"))
             recording = Recording(run, "", [*spans, *map(self._requests.pop, bases)])
         else:
             recording = await gather_recording(self._records, run)
@@ -106,7 +106,7 @@ def _trajectories_of(recording: Recording) -> list[Trajectory]:
     """
     found: list[Trajectory] = []
     latest: dict[tuple[str, str], Trajectory] = {}
-    spans = sorted(recording._by_id.values(), key=beginning)
+    spans = sorted(recording._by_id.values(), key=start_order_key)
     for span in spans:
         if not (span["kind"] == "model" and span["run"] == recording.run and "turn" in span):
             continue
@@ -142,7 +142,9 @@ def _content_and_calls(message: Json) -> Json:
     return message["content"], [call["function"] for call in message.get("tool_calls", ())]
 
 
-def _new_trajectory(span: Fields, turn: Fields, request: Json, messages: list[Json]) -> Trajectory:
+def _new_trajectory(
+    span: SpanFields, turn: SpanFields, request: Json, messages: list[Json]
+) -> Trajectory:
     instructions = request["instructions"]
     system = [{"role": "system", "content": instructions}] if instructions else []
     about = {"run": span["run"], "agent": span["path"], "model": span["name"].removeprefix("chat ")}

@@ -16,12 +16,12 @@ from ..codec import dumps
 from ..core import SinkFeed
 from ..durable import Purger, Storage, Subject, cluster_of
 from ..store import DAY, Pages, kinds
-from .batches import Batches
+from .batches import SpanBatcher
 from .history import history_of
 from .masks import Masks
 from .open_span import OpenSpan
 from .snapshots import SnapshotBuilder
-from .spans import Fields, Span, span_from
+from .spans import Span, SpanFields, span_from
 from .statistics import Statistics
 from .watchdog import Watchdog
 
@@ -45,7 +45,7 @@ class TraceFlusher:
         sinks: Sequence[Callable[[list[Span]], Awaitable[object]]],
     ) -> None:
         self._storage, self._runtime = storage, storage.runtime
-        self.batches = Batches(storage, masks, self._on_batch)
+        self.batches = SpanBatcher(storage, masks, self._on_batch)
         self.open: dict[OpenSpan, None] = {}
         self.snapshots = SnapshotBuilder(storage.runtime, masks)
         self._feeds = [SinkFeed(sink, _BATCHES_FOR_A_SINK) for sink in sinks]
@@ -133,7 +133,7 @@ class TraceFlusher:
                 each.write(self.batches)
         self.batches.write()
 
-    def _on_batch(self, spans: list[Fields]) -> None:
+    def _on_batch(self, spans: list[SpanFields]) -> None:
         if (today := self._today()) != self._day:
             self._write_statistics()
             self._statistics, self._day = Statistics(), today

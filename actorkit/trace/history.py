@@ -18,9 +18,9 @@ from ..base import explicit_name
 from ..codec import Json
 from ..core import TurnLoop, rollback, scratchpad_type_of
 from ..values import field_names
-from .batches import Batches
+from .batches import SpanBatcher
 from .open_span import OpenSpan
-from .spans import Fields
+from .spans import SpanFields
 from .values import CODEC, LostValue, encode_exactly, encode_for_display
 
 # The scratchpad is stored again when later turns have stored as many bytes as the scratchpad took.
@@ -56,7 +56,9 @@ class ActorHistory:
     _state_time: float = 0.0
     _last_requests: dict[str, tuple[ModelRequest, SpanPointer]] | None = None
 
-    def begin(self, turn_loop: TurnLoop, span: Fields, batches: Batches, largest: int) -> None:
+    def begin(
+        self, turn_loop: TurnLoop, span: SpanFields, batches: SpanBatcher, largest: int
+    ) -> None:
         self._turns_since_state += 1
         self.bytes_since_state += _BYTES_PER_TURN
         age = span["start"] - self._state_time
@@ -76,7 +78,12 @@ class ActorHistory:
         self._state_time = -math.inf
 
     def store_state(
-        self, turn_loop: TurnLoop, scratchpad: object, span: Fields, batches: Batches, largest: int
+        self,
+        turn_loop: TurnLoop,
+        scratchpad: object,
+        span: SpanFields,
+        batches: SpanBatcher,
+        largest: int,
     ) -> None:
         def write() -> Json:
             return CODEC.encode(scratchpad, scratchpad_type_of(turn_loop.actor), "the scratchpad")
@@ -93,7 +100,7 @@ class ActorHistory:
         self.bytes_since_state, self._turns_since_state, self._state_time = 0, 0, span["start"]
         self._last_requests = None
 
-    def end(self, span: Fields, has_committed: bool) -> None:
+    def end(self, span: SpanFields, has_committed: bool) -> None:
         if span["outcome"] == "returned":
             # A replay has no earlier checkpoints, so it cannot repeat a rollback.
             is_a_rollback = span["name"] == explicit_name(rollback)
@@ -104,7 +111,7 @@ class ActorHistory:
         if has_committed or "state" in span:
             self._previous_turn = None
 
-    def request(self, request: ModelRequest, span: Fields, largest: int) -> Json | LostValue:
+    def request(self, request: ModelRequest, span: SpanFields, largest: int) -> Json | LostValue:
         """Encode only what the request adds to the last request with the same instructions."""
         last_requests = self._last_requests = self._last_requests or {}
         earlier, base = last_requests.pop(request.instructions, (None, None))

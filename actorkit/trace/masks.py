@@ -12,10 +12,10 @@ from functools import partial
 from supervisors.utils import MASK
 
 from ..base import Loop
-from ..codec import TAG, TAGGED, Json
+from ..codec import TAG, TAGGED_VALUE, Json
 from ..core import logger
 from ..masking import (
-    MOST_NESTING,
+    MAX_JSON_NESTING,
     Scrubber,
     has_quotes,
     is_secret_name,
@@ -61,7 +61,7 @@ class Masks:
         if is_secret_name(field):
             self._remember(text)
             return MASK
-        if has_quotes(text) and nesting < MOST_NESTING and self._must_scan(text):
+        if has_quotes(text) and nesting < MAX_JSON_NESTING and self._must_scan(text):
             replace = partial(self.text, nesting=nesting + 1)
             text = replace_fields(text, field, replace, is_secret_name)
         # The key of a dict has no field. Skip keys, because a replay needs them unchanged.
@@ -93,7 +93,8 @@ class Masks:
             }
         parts = ((key, it) for key, it in data.items() if key != TAG)
         return {TAG: data[TAG]} | {
-            key: self.json(field if is_secret or key == TAGGED else key, it) for key, it in parts
+            key: self.json(field if is_secret or key == TAGGED_VALUE else key, it)
+            for key, it in parts
         }
 
     def _must_scan(self, text: str) -> bool:

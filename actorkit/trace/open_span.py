@@ -11,14 +11,14 @@ import attrs
 from ..codec import Json, dumps
 from ..store import kinds
 from . import keys
-from .batches import Batches
-from .spans import Fields
+from .batches import SpanBatcher
+from .spans import SpanFields
 from .values import LostValue, untagged
 
 
 @attrs.define(eq=False, repr=False, weakref_slot=False)
 class OpenSpan:
-    span: Fields
+    span: SpanFields
     began: float
     input: Json | LostValue
     """It is masked as late as possible: a semaphore may later lend a value that it contains."""
@@ -29,12 +29,12 @@ class OpenSpan:
     notes: dict[str, list[Json]] | None = None
     is_written: bool = False
 
-    def store_input(self, batches: Batches) -> None:
+    def store_input(self, batches: SpanBatcher) -> None:
         if self.input:
             batches.store_value(self.span, "input", self.input, self.summary)
         self.input = self.summary = None
 
-    def write(self, batches: Batches) -> None:
+    def write(self, batches: SpanBatcher) -> None:
         if batches.is_dropped(self.span):
             return
         self.store_input(batches)
@@ -44,14 +44,14 @@ class OpenSpan:
             self.add_to_wait_list(batches)
         self.is_written = True
 
-    def delete(self, batches: Batches) -> None:
+    def delete(self, batches: SpanBatcher) -> None:
         batches.delete(*self._kind_and_key())
 
-    def add_to_wait_list(self, batches: Batches) -> None:
+    def add_to_wait_list(self, batches: SpanBatcher) -> None:
         if not batches.is_dropped(self.span):
             batches.put(kinds.TRACE_WAITING, self._wait_key(), self.span)
 
-    def remove_from_wait_list(self, batches: Batches) -> None:
+    def remove_from_wait_list(self, batches: SpanBatcher) -> None:
         batches.delete(kinds.TRACE_WAITING, self._wait_key())
 
     def _kind_and_key(self) -> tuple[kinds.Kind, str]:

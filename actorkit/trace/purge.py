@@ -13,11 +13,11 @@ from contextlib import suppress
 import attrs
 
 from ..codec import Json, dumps
-from ..durable import PAGE_SIZE, Purger, Storage, Subject, revise
+from ..durable import PAGE_SIZE, Purger, Storage, Subject, update_records
 from ..store import Change, Conflict, Delete, Expect, Record, delete_one, kinds, reading
 from . import keys
 from .snapshots import snapshot_without
-from .spans import Fields
+from .spans import SpanFields
 from .statistics import Statistics
 
 _RUNS_AT_ONCE = 2000
@@ -73,7 +73,7 @@ class _TracePurge:
             return []
         return [span["run"] for span in kinds.parse(record) if self._belongs_to_subject(span)]
 
-    def _belongs_to_subject(self, fields: Fields) -> bool:
+    def _belongs_to_subject(self, fields: SpanFields) -> bool:
         is_own = any(self._subject.owns(fields.get(name)) for name in _PATH_FIELDS)
         return is_own or fields.get("session") in self._subject.sessions
 
@@ -115,7 +115,7 @@ class _TracePurge:
             with suppress(Conflict):
                 return await self._storage.writer.write([*roots, *changes]).wait()
 
-    def _events_without_subject(self, events: list[Fields]) -> list[Fields]:
+    def _events_without_subject(self, events: list[SpanFields]) -> list[SpanFields]:
         return [
             event
             for event in events
@@ -128,7 +128,7 @@ class _TracePurge:
         return statistics.as_json() if statistics.forget(self._subject) else sums
 
     async def _edit(self, kind: str, edit: Callable[[Json], Json]) -> None:
-        await revise(self._storage, kinds.TRACE, kind, lambda record: _edited(record, edit))
+        await update_records(self._storage, kinds.TRACE, kind, lambda record: _edited(record, edit))
 
 
 def _edited(record: Record, edit: Callable[[Json], Json]) -> list[Change]:

@@ -21,7 +21,7 @@ from .flusher import HEARTBEAT_SECONDS
 from .recorder import Recorder
 from .recording import Recording
 from .snapshots import merge_snapshots
-from .spans import Fields, Run, Span, in_order, span_from
+from .spans import Run, Span, SpanFields, in_causal_order, span_from
 from .values import SUMMARY, is_lost, untagged
 
 Source = str | os.PathLike[str] | Store | System
@@ -67,7 +67,7 @@ class Trace:
     """A trace that is open for reading. Get one from `open_trace`."""
 
     def __init__(self, records: TraceRecords) -> None:
-        self._shelf = records
+        self._records = records
 
     async def runs(
         self,
@@ -91,7 +91,7 @@ class Trace:
         check_count("runs: limit", limit)
         found: list[Run] = []
         while True:
-            page, before = await self._shelf.runs(limit - len(found), before, failed, actor)
+            page, before = await self._records.runs(limit - len(found), before, failed, actor)
             if len(found := found + page) == limit or before is None:
                 return found
 
@@ -102,7 +102,10 @@ class Trace:
             LookupError: There is no such run.
             ValueError: The run has more than 200,000 spans. Export it instead.
         """
-        return [self._shelf.public(span) for span, _ in in_order(await self._shelf.all_spans(run))]
+        return [
+            self._records.to_span(span)
+            for span, _ in in_causal_order(await self._records.all_spans(run))
+        ]
 
     async def recording(self, run: str) -> Recording:
         """Return the run with this id, with its full values and everything that a replay needs.
@@ -111,7 +114,7 @@ class Trace:
             LookupError: There is no such run.
             ValueError: The run has more than 200,000 spans.
         """
-        return await gather_recording(self._shelf, run)
+        return await gather_recording(self._records, run)
 
 
 class TraceRecords:
@@ -137,7 +140,7 @@ class TraceRecords:
                 await self._load_cluster()
         return self
 
-    def public(self, span: Fields) -> Span:
+    def to_span(self, span: SpanFields) -> Span:
         return span_from(span, self.opening.get("id", ""))
 
     async def read(
@@ -180,13 +183,13 @@ class TraceRecords:
     async def run(self, id: str) -> Run:
         return await self._run_of(await self._roots_of(id))
 
-    async def spans(self, run: str, after: str | None) -> tuple[list[Fields], str | None]:
+    async def spans(self, run: str, after: str | None) -> tuple[list[SpanFields], str | None]:
         """Return a page of spans in the order in which they ended, and the next page's `after`.
 
         The first page also has the run's root spans and its unfinished spans.
         """
         first, last = keys.range_below(keys.key_of_run(run))
-        spans: list[Fields] = []
+        spans: list[SpanFields] = []
         if after is None:
             spans += await self._roots_of(run)
             spans += self.spans_in(
@@ -201,7 +204,7 @@ class TraceRecords:
                 start, count = f"{record.key}\x01", count + len(more)
         return spans, None
 
-    async def all_spans(self, run: str) -> list[Fields]:
+    async def all_spans(self, run: str) -> list[SpanFields]:
         spans, after = await self.spans(run, None)
         while after is not None:
             if len(spans) > MAX_SPANS:
@@ -210,7 +213,7 @@ class TraceRecords:
             spans += more
         return spans
 
-    def spans_in(self, records: list[Record]) -> list[Fields]:
+    def spans_in(self, records: list[Record]) -> list[SpanFields]:
         spans = [span for record in records for span in kinds.parse(record)]
         for span in spans:
             if span.get("outcome") == "running":
@@ -229,7 +232,7 @@ class TraceRecords:
 
     async def _roots_before(
         self, before: str | None, failed: bool, ends_a_bucket: bool = False
-    ) -> dict[str, list[Fields]]:
+    ) -> dict[str, list[SpanFields]]:
         """Return the next few runs, newest first, each with one root span for each attempt."""
         bound = LAST_KEY if before is None else keys.key_of_run(before)
         if failed:
@@ -246,20 +249,20 @@ class TraceRecords:
                 return {id: runs[id] for id in sorted(ids, key=keys.key_of_run, reverse=True)}
         return {}
 
-    async def _bucket(self, key: str) -> dict[str, list[Fields]]:
-        runs: dict[str, list[Fields]] = {}
+    async def _bucket(self, key: str) -> dict[str, list[SpanFields]]:
+        runs: dict[str, list[SpanFields]] = {}
         spans = self.spans_in(await self.read(kinds.TRACE_ROOTS, *keys.range_below(key)))
         for span in sorted(spans, key=lambda each: each["start"]):
             runs.setdefault(span["run"], []).append(span)
         return runs
 
-    async def _roots_of(self, run: str) -> list[Fields]:
+    async def _roots_of(self, run: str) -> list[SpanFields]:
         is_an_id = isinstance(run, str) and run.isascii() and run.isprintable()
         if not (roots := is_an_id and (await self._bucket(keys.bucket_of(run))).get(run)):
             raise NotFound(f"the trace has no run {run!r:.100}: has it passed its retention?")
         return roots
 
-    async def _run_of(self, roots: list[Fields]) -> Run:
+    async def _run_of(self, roots: list[SpanFields]) -> Run:
         last, key = roots[-1], keys.key_of_run(roots[0]["run"])
         totals = map(kinds.parse, await self.read(kinds.TRACE_TOTALS, *keys.range_below(key)))
         own = [
@@ -334,11 +337,13 @@ async def gather_recording(records: TraceRecords, run: str) -> Recording:
         wanted |= {span["id"]: span for span in found}
         turns += [span for span in found if "after" in span]
     for span in wanted.values():
-        await fill_in(records, span)
+        await load_full_values(records, span)
     return Recording(run, records.opening["id"], list(wanted.values()))
 
 
-async def fill_in(records: TraceRecords, span: Fields, fields: tuple[str, ...] = _VALUES) -> None:
+async def load_full_values(
+    records: TraceRecords, span: SpanFields, fields: tuple[str, ...] = _VALUES
+) -> None:
     """Replace the summaries in these fields of the span with the full stored values."""
     for field in fields:
         value: Json = span.get(field)

@@ -41,7 +41,7 @@ from .flusher import TraceFlusher
 from .history import ActorHistory, history_of
 from .masks import Masks
 from .open_span import OpenSpan
-from .spans import CALLS, Fields
+from .spans import CALLS, SpanFields
 from .streams import RecordingStream
 from .values import (
     CODEC,
@@ -241,7 +241,7 @@ class Recorder(Interceptor):
             }
             self._batches.put(kinds.TRACE_LETTER, self._storage.new_key(), fields)
 
-    def _turn_span(self, path: str, address: str, message: Message) -> Fields:
+    def _turn_span(self, path: str, address: str, message: Message) -> SpanFields:
         runtime, origin = self._runtime, message.origin
         id = run = f"{runtime.id}-{message.serial}"
         span = {
@@ -249,7 +249,7 @@ class Recorder(Interceptor):
             "run": run,
             "kind": "turn",
             "path": path,
-            "name": message.handler.stored_name,
+            "name": message.handler.stable_name,
             "start": round(runtime.now(), 6),
         }
         session = message.options.session
@@ -306,7 +306,7 @@ class Recorder(Interceptor):
         self._open[call] = None
         return call
 
-    def _child_span(self, parent: OpenSpan | None, kind: str, name: str) -> Fields:
+    def _child_span(self, parent: OpenSpan | None, kind: str, name: str) -> SpanFields:
         id, now = self._new_id(), round(self._runtime.now(), 6)
         span = {"id": id, "run": id, "kind": kind, "name": name, "start": now}
         if parent is None:
@@ -391,7 +391,7 @@ def _summary_of_reply(call: OpenSpan, reply: Any, masks: Masks) -> str | None:
     return " ".join([reply.text, *calls]).strip()
 
 
-def _wait_fields(effect: Effect, turn_loop: TurnLoop, masks: Masks) -> Fields:
+def _wait_fields(effect: Effect, turn_loop: TurnLoop, masks: Masks) -> SpanFields:
     """Return the fields that another process needs in order to send the awaited signal."""
     id = encode_exactly(None, partial(CODEC.encode, effect.kwargs["id"], Any, "the id"), 1000)
     fields = {"durable": turn_loop.inbox.durable, "type": getattr(effect.returns, "__name__", None)}

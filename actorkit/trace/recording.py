@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..codec import Json
-from .spans import Fields, Span, in_order, span_from
+from .spans import Span, SpanFields, in_causal_order, span_from
 from .values import SUMMARY, is_lost
 
 _FORMAT = 1
@@ -21,7 +21,7 @@ class Recording:
     Get one from `Trace.recording` or `Recording.load`. The attribute `run` is the id of the run.
     """
 
-    def __init__(self, run: str, store: str, fields: list[Fields]) -> None:
+    def __init__(self, run: str, store: str, fields: list[SpanFields]) -> None:
         self.run = run
         self._store, self._by_id = store, {span["id"]: span for span in fields}
         self._requests: dict[str, Json] = {}
@@ -32,7 +32,7 @@ class Recording:
         own = [span for span in self._by_id.values() if span["run"] == self.run]
         return [
             span_from(span | {"input": self._input_of(span)}, self._store)
-            for span, _ in in_order(own)
+            for span, _ in in_causal_order(own)
         ]
 
     def save(self, file: str | os.PathLike[str]) -> None:
@@ -63,7 +63,7 @@ class Recording:
         data = {"recording": _FORMAT, "run": self.run, "store": self._store}
         return json.dumps(data | {"spans": list(self._by_id.values())}, indent=1) + "\n"
 
-    def _input_of(self, span: Fields) -> Json:
+    def _input_of(self, span: SpanFields) -> Json:
         """Return the span's input. A model request is rebuilt from the requests that it extends."""
         chain = [span]
         while "extends" in chain[-1] and chain[-1]["id"] not in self._requests:

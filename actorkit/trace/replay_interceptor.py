@@ -40,7 +40,7 @@ from .history import common_prefix_length, whole_request
 from .masks import Masks
 from .recorder import result_type_of
 from .recording import Recording
-from .spans import CALLS, SENDS, Fields, beginning
+from .spans import CALLS, SENDS, SpanFields, start_order_key
 from .statistics import group_of
 from .streams import ReplayedStream
 from .values import LostValue, arguments_of, brief, encode_for_display, is_lost, unescaped
@@ -60,24 +60,24 @@ class ReplayOrder:
     whose spans have the field `beside`, get their results in the recorded order.
     """
 
-    def __init__(self, calls: list[Fields]) -> None:
+    def __init__(self, calls: list[SpanFields]) -> None:
         ended = (it for it in calls if "beside" in it and it["outcome"] in ("returned", "raised"))
         ids = [it["id"] for it in sorted(ended, key=lambda it: it["start"] + it["duration"])]
         self._previous_call = dict(zip(ids[1:], ids, strict=False))
         self._answered = {id: anyio.Event() for id in ids}
         self._count = 0
-        self._latest: Fields | None = None
+        self._latest: SpanFields | None = None
 
-    def overtaker_of(self, call: Fields) -> Fields | None:
+    def overtaker_of(self, call: SpanFields) -> SpanFields | None:
         """Return a call that was recorded after `call`, but has been replayed before it."""
         if "beside" in call:
             return None
-        if self._latest is not None and beginning(self._latest) > beginning(call):
+        if self._latest is not None and start_order_key(self._latest) > start_order_key(call):
             return self._latest
         self._latest = call
         return None
 
-    async def wait_for_earlier_calls(self, call: Fields) -> None:
+    async def wait_for_earlier_calls(self, call: SpanFields) -> None:
         """Wait for the call that ended before this call, unless no branch makes progress."""
         if (before := self._previous_call.get(call["id"])) is not None:
             count = None
@@ -93,7 +93,7 @@ class ReplayOrder:
 class ReplayedTurn:
     """A recorded turn, and the state and outcome of its replay."""
 
-    def __init__(self, turn: Fields, calls: list[Fields]) -> None:
+    def __init__(self, turn: SpanFields, calls: list[SpanFields]) -> None:
         self.turn = turn
         self.calls = UnclaimedRecords((_title(each, True), each) for each in calls)
         self.order = ReplayOrder(calls)
@@ -110,21 +110,21 @@ class ReplayedTurn:
         self.outcome: str | None = None
         self.value: Any = None
         self.is_stopped = False
-        self.difference: tuple[float, Fields, str] | None = None
+        self.difference: tuple[float, SpanFields, str] | None = None
         """The first difference: its time in the recording, its span and its description."""
 
-    def unclaimed_calls(self) -> list[Fields]:
+    def unclaimed_calls(self) -> list[SpanFields]:
         """The recorded calls that the current code has not made, in their order."""
-        return sorted(chain.from_iterable(self.calls.values()), key=beginning)
+        return sorted(chain.from_iterable(self.calls.values()), key=start_order_key)
 
-    def report_difference(self, span: Fields, text: str) -> None:
+    def report_difference(self, span: SpanFields, text: str) -> None:
         turn = self.turn
         # A difference in the outcome is dated at the end of the turn, after all of its calls.
         time = span["start"] + ((span.get("duration") or 0) if span is turn and self.outcome else 0)
         title = f"{turn['path']}.{turn['name']} (run {turn['run']})"
         self.difference = self.difference or (time, span, f"{title} {text}")
 
-    def stop(self, span: Fields | None = None, text: str = "") -> None:
+    def stop(self, span: SpanFields | None = None, text: str = "") -> None:
         if span is not None and not self.is_stopped:
             self.report_difference(span, text)
         self.is_stopped = True
@@ -138,8 +138,8 @@ class ReplayInterceptor(Interceptor):
     def __init__(self, runtime: Runtime, recording: Recording, redact: Redact | None) -> None:
         self.codec, self._masks = codec_for(runtime), Masks(runtime.loop, redact)
         self._recording = recording
-        self._calls: defaultdict[str, list[Fields]] = defaultdict(list)
-        for span in sorted(recording._by_id.values(), key=beginning):
+        self._calls: defaultdict[str, list[SpanFields]] = defaultdict(list)
+        for span in sorted(recording._by_id.values(), key=start_order_key):
             if span["kind"] in (*CALLS, *SENDS, "wait") and "parent" in span:
                 self._calls[span["parent"]].append(span)
         self._current: ReplayedTurn
@@ -149,7 +149,7 @@ class ReplayInterceptor(Interceptor):
         offered = (tool for it in spans for tool in (it.get("input") or {}).get("tools", ()))
         return list({tool["name"]: unescaped(tool) for tool in offered}.values())
 
-    def start_turn(self, turn: Fields) -> ReplayedTurn:
+    def start_turn(self, turn: SpanFields) -> ReplayedTurn:
         self._current = ReplayedTurn(turn, self._calls[turn["id"]])
         return self._current
 
@@ -224,7 +224,7 @@ class ReplayInterceptor(Interceptor):
             and message.consumer is not None
         )
 
-    async def _claim(self, effect: Effect) -> Fields:
+    async def _claim(self, effect: Effect) -> SpanFields:
         await checkpoint()
         if not self._is_in_replayed_turn():
             await _refuse(effect, getattr(self, "_current", None))
@@ -235,7 +235,7 @@ class ReplayInterceptor(Interceptor):
         else:
             current = encode_for_display(arguments_of(effect), _LARGEST)
 
-        def mismatch(call: Fields) -> str | None:
+        def mismatch(call: SpanFields) -> str | None:
             return self._mismatch(self._recording._input_of(call) or {}, current)
 
         key = _title(own, True)
@@ -257,7 +257,7 @@ class ReplayInterceptor(Interceptor):
             None if replayed.was_interrupted else replayed.turn, f"makes a new {_title(own)}"
         )
 
-    async def _end_as_recorded(self, call: Fields, effect: Effect) -> None:
+    async def _end_as_recorded(self, call: SpanFields, effect: Effect) -> None:
         if call["outcome"] == "raised":
             if is_lost(call["raised"]):
                 await self._stop(call, f"lacks the error of its {_title(call)}")
@@ -277,7 +277,7 @@ class ReplayInterceptor(Interceptor):
                 None if was_interrupted else call, f"no longer cancels its {_title(call)}"
             )
 
-    async def _output_of(self, call: Fields, effect: Effect) -> Any:
+    async def _output_of(self, call: SpanFields, effect: Effect) -> Any:
         if (data := call.get("output")) is None:
             return None
         if is_lost(data):
@@ -287,7 +287,7 @@ class ReplayInterceptor(Interceptor):
         except DataError as error:
             await self._stop(call, f"cannot take the result of its {_title(call)}: {error}")
 
-    async def _stop(self, span: Fields | None, text: str) -> NoReturn:
+    async def _stop(self, span: SpanFields | None, text: str) -> NoReturn:
         self._current.stop(span, text)
         await _sleep_forever()
 
@@ -330,7 +330,7 @@ async def _sleep_forever() -> NoReturn:
         await anyio.sleep_forever()
 
 
-def _title(span: Fields, ignore_generated_names: bool = False) -> str:
+def _title(span: SpanFields, ignore_generated_names: bool = False) -> str:
     if (to := span.get("to")) is not None:
         return f"{span['kind']} {group_of(to) if ignore_generated_names else to}.{span['name']}"
     return f"{'wait for' if span['kind'] == 'wait' else 'call of'} {span['name']}"

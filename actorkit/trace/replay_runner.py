@@ -33,7 +33,7 @@ from ..durable import member_key
 from ..tracing import Redact
 from .recording import Recording
 from .replay_interceptor import GRACE_SECONDS, ReplayedTurn, ReplayInterceptor
-from .spans import Fields, Span, beginning, span_from
+from .spans import Span, SpanFields, span_from, start_order_key
 from .values import is_lost
 
 
@@ -110,7 +110,7 @@ async def replay(
         raise TypeError('write replay(await trace.recording(run), {"orders/*": Order})')
     turns = sorted(
         (span for span in recording._by_id.values() if span["kind"] == "turn"),
-        key=beginning,
+        key=start_order_key,
     )
     turns = _without_superseded_attempts(turns)
     paths = {span["path"]: _factory_for(span["path"], actors) for span in turns}
@@ -122,7 +122,7 @@ async def replay(
             check_factory(path, factory)
             own = [span for span in turns if span["path"] == path]
             replayed_turns += await _replay_actor(recording, own, factory, redact)
-    replayed_turns.sort(key=lambda replayed: beginning(replayed.turn))
+    replayed_turns.sort(key=lambda replayed: start_order_key(replayed.turn))
     found = [replayed.difference for replayed in replayed_turns if replayed.difference is not None]
     first = min(found, key=lambda each: each[0], default=None)
     difference = first and Difference(span_from(first[1], recording._store), first[2])
@@ -132,8 +132,8 @@ async def replay(
     return Replay(difference, ran, skipped, counted)
 
 
-def _without_superseded_attempts(turns: list[Fields]) -> list[Fields]:
-    def message_of(turn: Fields) -> str:
+def _without_superseded_attempts(turns: list[SpanFields]) -> list[SpanFields]:
+    def message_of(turn: SpanFields) -> str:
         return repr([turn.get(name) for name in ("run", "parent", "path", "name", "input")])
 
     last = {message_of(turn): turn for turn in turns}
@@ -152,7 +152,7 @@ def _factory_for(path: str, actors: Mapping[str, Factory]) -> Factory | None:
 
 
 async def _replay_actor(
-    recording: Recording, turns: list[Fields], factory: Factory, redact: Redact | None
+    recording: Recording, turns: list[SpanFields], factory: Factory, redact: Redact | None
 ) -> list[ReplayedTurn]:
     """Replay one actor's turns in a new system that has no store and no other actor."""
     runtime = Runtime(Policy("one_for_one", RestartBudget(), None, "stop", 5, 30), (), noted)
@@ -176,7 +176,7 @@ async def _replay_actor(
     return replayed_turns
 
 
-async def _actor_for(runtime: Runtime, turn: Fields, factory: Factory) -> ActorCell:
+async def _actor_for(runtime: Runtime, turn: SpanFields, factory: Factory) -> ActorCell:
     def make() -> Any:
         actor: Any = factory()
         if "member" in turn:
@@ -225,7 +225,7 @@ async def _run_again(
 
 
 def _scratchpad_for(
-    turn: Fields,
+    turn: SpanFields,
     turn_loop: TurnLoop,
     interceptor: ReplayInterceptor,
     scratchpads: dict[str, object],
@@ -241,10 +241,10 @@ def _scratchpad_for(
     if is_old := version < actor._actorkit_class_info.version:
         data = actor.upgrade(data, version)
     kind = scratchpad_type_of(actor)
-    return interceptor.codec.decode(data, kind, "the scratchpad", by_hand=is_old)
+    return interceptor.codec.decode(data, kind, "the scratchpad", tags_optional=is_old)
 
 
-def _required_value(turn: Fields, field: str, title: str) -> Json:
+def _required_value(turn: SpanFields, field: str, title: str) -> Json:
     value: Json = turn.get(field)
     if is_lost(value):
         raise DataError(f"the record lacks {title}: {value['lost']}")

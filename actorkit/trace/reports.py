@@ -17,8 +17,8 @@ from ..store import DAY, LAST_KEY, Pages, Record, kinds
 from .checkpoints import check_checkpoint_exists, checkpoints_of
 from .comparison import ABSENT, changes
 from .flusher import day_of
-from .reader import NotFound, TraceRecords, fill_in
-from .spans import in_order
+from .reader import NotFound, TraceRecords, load_full_values
+from .spans import in_causal_order
 from .statistics import Statistics
 from .values import brief, untagged
 
@@ -109,8 +109,8 @@ async def runs(
 async def timeline(records: TraceRecords, run: str, after: str | None) -> Report:
     spans, more = await records.spans(run, after)
     rows = [
-        attrs.asdict(records.public(span)) | {"depth": depth}
-        for span, depth in in_order(spans, with_sends=False)
+        attrs.asdict(records.to_span(span)) | {"depth": depth}
+        for span, depth in in_causal_order(spans, with_sends=False)
     ]
     head = attrs.asdict(await records.run(run))
     return {"run": head, "spans": rows, "feedback": await records.feedback(run), "next": more}
@@ -121,8 +121,8 @@ async def span_details(records: TraceRecords, run: str, after: str | None, id: s
     spans, _ = await records.spans(run, after)
     if (span := next((each for each in spans if each["id"] == id), None)) is None:
         raise NotFound(f"this page of the run {run} has no span {id!r:.100}")
-    await fill_in(records, span, ("input", "output"))
-    return attrs.asdict(records.public(span))
+    await load_full_values(records, span, ("input", "output"))
+    return attrs.asdict(records.to_span(span))
 
 
 async def statistics(records: TraceRecords, days: int | None = None) -> Report:

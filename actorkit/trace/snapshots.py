@@ -16,7 +16,7 @@ from ..core import CYCLE_SEPARATOR, ActorCell, Runtime, SupervisedNode
 from ..durable import Subject
 from ..tools import Semaphore
 from ..waitgraph import (
-    LIBRARIES,
+    LIBRARY_PREFIXES,
     Wait,
     WaitNode,
     describe_activity,
@@ -26,7 +26,7 @@ from ..waitgraph import (
 from .history import history_of
 from .masks import Masks
 from .open_span import OpenSpan
-from .spans import CALLS, Fields
+from .spans import CALLS, SpanFields
 
 Row = dict[str, Any]
 
@@ -86,7 +86,7 @@ class SnapshotBuilder:
             rows.update((row["path"], row) for row in kept)
         self._deadlocks = deque(_deadlocks_without(self._deadlocks, subject), maxlen=_MAX_LISTED)
 
-    def add_deadlock(self, span: Fields) -> None:
+    def add_deadlock(self, span: SpanFields) -> None:
         cycle = span.get("text", "").split(CYCLE_SEPARATOR)
         self._deadlocks.append(
             {"time": span["start"], "run": span.get("run"), "cycle": cycle, "text": span["error"]}
@@ -102,8 +102,10 @@ class SnapshotBuilder:
         nodes = list(islice(self._descendants(self._runtime.root), _MAX_NODES))
         rows = {node.path: self._node_row(node, calls) for node in nodes}
         ended = (self._stopped | self._failed).items()
-        rosters = (node.wait_node.roster for node in nodes if isinstance(node, SupervisedNode))
-        waits = (wait for roster in (unsupervised_waits(loop), *rosters) for wait in roster)
+        rosters = (node.wait_node.actor_waits for node in nodes if isinstance(node, SupervisedNode))
+        waits = (
+            wait for actor_waits in (unsupervised_waits(loop), *rosters) for wait in actor_waits
+        )
         semaphores = sorted(
             (_semaphore_row(state.semaphore) for state in loop.semaphores),
             key=lambda it: -it["waiting"],
@@ -228,7 +230,7 @@ def _line_of(wait_node: WaitNode) -> str | None:
     task: Any = wait_node.task
     line = None
     for frame in awaiting_frames(getattr(task, "coro", None) or (task and task.get_coro())):
-        if not frame.f_globals.get("__name__", "").startswith(LIBRARIES):
+        if not frame.f_globals.get("__name__", "").startswith(LIBRARY_PREFIXES):
             line = f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
     return line
 

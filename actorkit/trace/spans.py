@@ -9,7 +9,7 @@ import attrs
 
 from .values import untagged
 
-Fields = dict[str, Any]
+SpanFields = dict[str, Any]
 """A span as it is stored. Fields that have no value are left out."""
 
 CALLS = ("tool", "model")
@@ -80,7 +80,7 @@ _OWN = frozenset(attrs.fields_dict(Span))
 _DETAILS = ("text", "budget", "provider", "recorded", "reason")
 
 
-def span_from(fields: Fields, store: str) -> Span:
+def span_from(fields: SpanFields, store: str) -> Span:
     given = {name: value for name, value in fields.items() if name in _OWN}
     given |= {name: untagged(fields[name]) for name in ("input", "output") if name in fields}
     given |= zip(
@@ -91,25 +91,27 @@ def span_from(fields: Fields, store: str) -> Span:
     )
 
 
-def fails_its_run(span: Fields) -> bool:
+def fails_its_run(span: SpanFields) -> bool:
     if span["kind"] in _FAILURES_OF_A_RUN or span.get("outcome") in ("crashed", "undelivered"):
         return True
     return "parent" not in span and span.get("outcome") == "raised"
 
 
-def in_order(spans: list[Fields], *, with_sends: bool = True) -> list[tuple[Fields, int]]:
+def in_causal_order(
+    spans: list[SpanFields], *, with_sends: bool = True
+) -> list[tuple[SpanFields, int]]:
     """Order the spans as a tree, each after its cause, and return each span with its depth.
 
     A turn comes below the send that it handles. If `with_sends` is False, the turn replaces that
     send. A send that no turn has handled is always kept.
     """
-    spans = sorted(spans, key=beginning)
+    spans = sorted(spans, key=start_order_key)
     known = {span["id"] for span in spans}
-    sends: defaultdict[tuple[object, ...], deque[Fields]] = defaultdict(deque)
+    sends: defaultdict[tuple[object, ...], deque[SpanFields]] = defaultdict(deque)
     for span in spans:
         if span["kind"] in SENDS and "turn" in span:
             sends[span["turn"], span["to"], span["name"]].append(span)
-    children: defaultdict[str | None, list[Fields]] = defaultdict(list)
+    children: defaultdict[str | None, list[SpanFields]] = defaultdict(list)
     answered = set()
     for span in spans:
         parent = span.get("parent")
@@ -132,5 +134,5 @@ def in_order(spans: list[Fields], *, with_sends: bool = True) -> list[tuple[Fiel
     return ordered
 
 
-def beginning(span: Fields) -> tuple[float, int, str]:
+def start_order_key(span: SpanFields) -> tuple[float, int, str]:
     return span["start"], len(span["id"]), span["id"]

@@ -16,7 +16,7 @@ import attrs
 
 from ..codec import Json
 from ..durable import Subject
-from .spans import CALLS, Fields
+from .spans import CALLS, SpanFields
 
 _BINS_PER_LOG_UNIT = 25
 """Durations are counted in logarithmic bins. This many make a percentile accurate to within 2%."""
@@ -54,7 +54,7 @@ class Statistics:
     failures: Counter[tuple[str, ...]] = attrs.Factory(Counter)
     """The number of failures, by kind of failure, type of error, and actor or tool."""
 
-    def count(self, spans: Iterable[Fields], families: Collection[str]) -> None:
+    def count(self, spans: Iterable[SpanFields], families: Collection[str]) -> None:
         for span in spans:
             kind, path = span["kind"], span["path"]
             if kind not in _COUNTED or "recorded" in span or span["outcome"] == "suspended":

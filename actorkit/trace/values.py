@@ -18,7 +18,7 @@ from zlib import crc32
 
 import attrs
 
-from ..codec import TAG, TAGGED, TEXTS, Json, is_larger, named
+from ..codec import TAG, TAGGED_VALUE, TEXT_FORMATS, Json, arguments_by_name, is_larger
 from ..core import Effect, Ref, codec_for
 from ..values import Log, Table, field_names, is_record
 
@@ -76,8 +76,8 @@ def arguments_of(effect: Effect) -> dict[str, object]:
         return kwargs
     try:
         if effect.to is None:
-            return dict(named(function, (args, kwargs)))
-        return dict(islice(named(function, ((None, *args), kwargs)).items(), 1, None))
+            return dict(arguments_by_name(function, (args, kwargs)))
+        return dict(islice(arguments_by_name(function, ((None, *args), kwargs)).items(), 1, None))
     except (TypeError, ValueError):
         return {"args": args, **kwargs}
 
@@ -98,8 +98,8 @@ def _to_plain_json(value: Any, limit: int | None, levels: int) -> Json:
         return _to_plain_json(value.value, limit, levels)
     if isinstance(value, PurePath | Ref):
         return value.path if isinstance(value, Ref) else str(value)
-    if kind in TEXTS:
-        return TEXTS[kind][0](value)
+    if kind in TEXT_FORMATS:
+        return TEXT_FORMATS[kind][0](value)
     if not levels:
         return "…"
     if isinstance(value, list | tuple | deque | Log | set | frozenset):
@@ -133,8 +133,8 @@ def untagged(data: Json) -> Json:
         return data
     if SUMMARY in data:
         return data[SUMMARY]
-    if TAG in data and TAGGED in data:
-        return untagged(data[TAGGED])
+    if TAG in data and TAGGED_VALUE in data:
+        return untagged(data[TAGGED_VALUE])
     return {key: untagged(item) for key, item in data.items() if key != TAG}
 
 

@@ -62,7 +62,7 @@ class Copier:
         duplicate: T | None = self.copies.get(id(value))
         return copy_function(self, value) if duplicate is None else duplicate
 
-    def whole(self, value: T) -> T:
+    def copy_root(self, value: T) -> T:
         try:
             return self(value)
         except RecursionError:
@@ -70,11 +70,11 @@ class Copier:
 
 
 def isolate(value: T) -> T:
-    return value if type(value) in ATOMS else Copier(False).whole(value)
+    return value if type(value) in ATOMS else Copier(False).copy_root(value)
 
 
 def snapshot(value: T) -> T:
-    return value if type(value) in ATOMS else Copier(True).whole(value)
+    return value if type(value) in ATOMS else Copier(True).copy_root(value)
 
 
 def is_copied(cls: type) -> bool:

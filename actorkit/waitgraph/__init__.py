@@ -1,6 +1,6 @@
 """Tracks which task waits for which, to find deadlocks and to pause timeouts in signal waits."""
 
-from .deadlock import blockers_of as blockers_of, stuck_behind as stuck_behind
+from .deadlock import blockers_of as blockers_of, deadlocked_subgraph as deadlocked_subgraph
 from .describe_waits import (
     describe_activity as describe_activity,
     describe_waits_of as describe_waits_of,
@@ -16,10 +16,10 @@ from .nodes import (
 )
 from .pausing import end_pause as end_pause, refresh_pause as refresh_pause
 from .waits import (
-    LIBRARIES as LIBRARIES,
-    TASK_BOTTOMS as TASK_BOTTOMS,
+    EVENT_LOOP_MODULES as EVENT_LOOP_MODULES,
+    LIBRARY_PREFIXES as LIBRARY_PREFIXES,
+    ExternalWait as ExternalWait,
     Parked as Parked,
     Wait as Wait,
-    Watched as Watched,
     recheck_wait as recheck_wait,
 )

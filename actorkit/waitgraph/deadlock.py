@@ -23,7 +23,7 @@ def check_for_deadlock(start: WaitNode) -> None:
         for blocker in wait.blockers():
             if blocker.wait is None:
                 return  # The usual case needs no search: a blocker is running.
-    while edges := stuck_behind(start):
+    while edges := deadlocked_subgraph(start):
         cycle = _cycle_from(start, edges)
         waits = (node.wait for node in cycle if node.wait and node.wait.breakable)
         if (victim := next(waits, None)) is None:
@@ -45,7 +45,7 @@ def blockers_of(node: WaitNode) -> Collection[WaitNode]:
     return wait.blockers()
 
 
-def stuck_behind(start: WaitNode) -> Edges:
+def deadlocked_subgraph(start: WaitNode) -> Edges:
     """Return the deadlocked nodes that `start` reaches, or no nodes if `start` can continue."""
     edges = _explore(start)
     if not edges:

@@ -12,8 +12,8 @@ def names_in_cycle(cycle: Sequence[WaitNode]) -> list[str]:
     names: dict[str, None] = {}
     for node in cycle:
         names[node.name] = None
-        if node.wait is not None and node.wait.through is not None:
-            names[node.wait.through] = None
+        if node.wait is not None and node.wait.semaphore_name is not None:
+            names[node.wait.semaphore_name] = None
     return list(names)
 
 
@@ -31,7 +31,7 @@ def describe_deadlock(cycle: Sequence[WaitNode]) -> str:
 
 def describe_waits_of(start: WaitNode) -> str:
     """Describe what each task of one actor waits for, directly and through other tasks."""
-    nodes = list(dict.fromkeys([start, *(wait.wait_node for wait in start.roster)]))
+    nodes = list(dict.fromkeys([start, *(wait.wait_node for wait in start.actor_waits)]))
     seen = set(nodes)
     for node in nodes:
         if node.wait is not None and len(nodes) <= _MAX_ROWS:
@@ -69,11 +69,11 @@ def _table(nodes: Iterable[WaitNode]) -> str:
 
 
 def _advice(cycle: Sequence[WaitNode]) -> str:
-    wanted = {node.wait.through for node in cycle if node.wait is not None}
+    wanted = {node.wait.semaphore_name for node in cycle if node.wait is not None}
     for node in cycle:
         for holding in node.holds:
             if holding.name in wanted and node.wait is not None:
-                if node.wait.through is None:
+                if node.wait.semaphore_name is None:
                     activity = node.wait.describe()
                     return f"Release {holding.name} before {node.name} {activity}."
                 return "Take semaphores in one order everywhere, and none twice."

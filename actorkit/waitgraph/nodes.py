@@ -44,12 +44,12 @@ class WaitNode:
     __slots__ = (
         "name",
         "loop",
-        "roster",
+        "actor_waits",
         "reporter",
         "task",
         "task_info",
         "wait",
-        "serves",
+        "blocked_wait_lists",
         "holds",
         "parent",
         "paused",
@@ -58,18 +58,18 @@ class WaitNode:
     )
 
     def __init__(
-        self, name: str, loop: Loop, roster: WaitList, reporter: DeadlockReporter | None = None
+        self, name: str, loop: Loop, actor_waits: WaitList, reporter: DeadlockReporter | None = None
     ) -> None:
         self.name = name
         self.loop = loop
         self.reporter = reporter
         """None if no supervisor started this task or any of its ancestors."""
-        self.roster = roster
+        self.actor_waits = actor_waits
         """The waits of all the tasks that share this node's name. They are only displayed."""
         self.task: object = None
         self.task_info: anyio.TaskInfo | None = None
         self.wait: Wait | None = None
-        self.serves: list[WaitList] = []
+        self.blocked_wait_lists: list[WaitList] = []
         """The graph's edges in reverse: these lists hold every wait that this node may block."""
         self.holds: list[Holding] = []
         self.parent: WaitNode | None = None
@@ -96,13 +96,15 @@ class WaitNode:
 
     def branch(self) -> WaitNode:
         """Make a node for a new task that does part of this task's work."""
-        wait_node = WaitNode(self.name, self.loop, self.roster, self.reporter)
+        wait_node = WaitNode(self.name, self.loop, self.actor_waits, self.reporter)
         wait_node.parent = self
         return wait_node
 
     def stop_serving(self, waits: WaitList) -> None:
         # The comparison is by identity, because two empty lists of waits are equal.
-        del self.serves[next(i for i, served in enumerate(self.serves) if served is waits)]
+        del self.blocked_wait_lists[
+            next(i for i, served in enumerate(self.blocked_wait_lists) if served is waits)
+        ]
 
 
 _current_wait_node: ContextVar[WaitNode | None] = ContextVar(
@@ -133,8 +135,12 @@ def current_wait_node() -> WaitNode:
     except RuntimeError:
         pass  # The context was copied from an event loop of the other backend.
     unsupervised = unsupervised_waits(loop := current_loop())
-    if inherited is not None and inherited.loop is loop and inherited.roster is not unsupervised:
-        wait_node = WaitNode(inherited.name, loop, inherited.roster, inherited.reporter)
+    if (
+        inherited is not None
+        and inherited.loop is loop
+        and inherited.actor_waits is not unsupervised
+    ):
+        wait_node = WaitNode(inherited.name, loop, inherited.actor_waits, inherited.reporter)
     else:
         name = (anyio.get_current_task().name or "task").rpartition(".")[2]
         name = "task" if name in ("functools", "partial") else name  # A partial has no name.

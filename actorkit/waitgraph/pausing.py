@@ -49,7 +49,7 @@ def _waits_only_for_signals(start: WaitNode) -> bool:
 
 
 def _waiters_of(node: WaitNode) -> Iterator[WaitNode]:
-    return (wait.wait_node for waits in node.serves for wait in waits)
+    return (wait.wait_node for waits in node.blocked_wait_lists for wait in waits)
 
 
 def _set_paused(node: WaitNode, paused: bool) -> None:

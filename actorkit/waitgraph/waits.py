@@ -10,15 +10,17 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from ..base import Deadlock
+from ..base import Deadlock, trio_internals
 from .deadlock import check_for_deadlock
 from .nodes import WaitList, WaitNode
 from .pausing import end_pause, refresh_pause
 
-LIBRARIES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
+LIBRARY_PREFIXES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
 # A frame of one of these modules is the bottom of a task's stack. The frames below it belong to
 # the event loop, and to the user's code that started the loop.
-TASK_BOTTOMS = frozenset({"asyncio.events", "asyncio.runners", "trio._core._run", "uvloop"})
+EVENT_LOOP_MODULES = frozenset(
+    {"asyncio.events", "asyncio.runners", trio_internals.RUN_LOOP_MODULE, "uvloop"}
+)
 
 
 class Wait:
@@ -30,7 +32,7 @@ class Wait:
     breakable = True
     """Whether `Deadlock` may be raised in this wait to break a cycle."""
     cancellable = True
-    through: str | None = None
+    semaphore_name: str | None = None
     """The name of the semaphore that the task waits for, if there is one."""
 
     def __init__(self, wait_node: WaitNode, listed_in: WaitList) -> None:
@@ -55,11 +57,13 @@ class Wait:
     def begin(self) -> None:
         wait_node = self.wait_node
         wait_node.wait = self
-        wait_node.roster[self] = self._listed_in[self] = None
+        wait_node.actor_waits[self] = self._listed_in[self] = None
         if wait_node.task_info is None:
             wait_node.task_info = anyio.get_current_task()
         self.frame = _user_frame()
-        if wait_node.serves:  # Otherwise no task can wait for this one, so there is no cycle.
+        if (
+            wait_node.blocked_wait_lists
+        ):  # Otherwise no task can wait for this one, so there is no cycle.
             check_for_deadlock(wait_node)
         if wait_node.loop.signal_waits:
             refresh_pause(wait_node)
@@ -67,7 +71,7 @@ class Wait:
     def end(self) -> None:
         wait_node = self.wait_node
         wait_node.wait = self.frame = None
-        del wait_node.roster[self], self._listed_in[self]
+        del wait_node.actor_waits[self], self._listed_in[self]
         if wait_node.paused:
             end_pause(wait_node)
 
@@ -77,9 +81,9 @@ def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         module: str = frame.f_globals.get("__name__", "")
-        if module in TASK_BOTTOMS:
+        if module in EVENT_LOOP_MODULES:
             return None
-        if not module.startswith(LIBRARIES):
+        if not module.startswith(LIBRARY_PREFIXES):
             return frame
         frame = frame.f_back
     return None
@@ -127,7 +131,7 @@ class Parked(Wait):
         return self.value
 
 
-class Watched(Wait):
+class ExternalWait(Wait):
     """Adds any other kind of wait to the graph. Put `with Watched(...):` around the `await`."""
 
     __slots__ = ("_text", "_blockers", "_scope", "_error", "needs_all", "breakable")

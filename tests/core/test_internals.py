@@ -1,17 +1,19 @@
-"""Canaries for what actorkit assumes about the insides of CPython and anyio.
+"""Canaries for what actorkit assumes about the insides of CPython, anyio and trio.
 
-Other tests fail too if an assumption breaks, but these say which one. The canary for trio is in
-tests/testing/test_explore.py.
+Other tests fail too if an assumption breaks, but these say which assumption it was.
 """
 
 import gc
+import sys
 import threading
 import types
 
 import anyio
 import pytest
+import trio
 from anyio.lowlevel import current_token
 
+from actorkit.base import trio_internals
 from actorkit.base.anyio_internals import as_worker_thread
 
 
@@ -55,3 +57,25 @@ async def test_anyio_takes_a_thread_of_ours_for_one_of_its_workers(anyio_backend
     await done.wait()
     await anyio.to_thread.run_sync(thread.join)
     assert threads == [threading.current_thread()]
+
+
+def test_the_canary_for_trios_private_names():
+    """If trio removes one of these names, the other tests fail too, but this test says why."""
+
+    async def main():
+        from trio._core._run import GLOBAL_RUN_CONTEXT
+
+        runner, task = GLOBAL_RUN_CONTEXT.runner, trio.lowlevel.current_task()
+        assert (runner.main_task, task._abort_func, task._next_send_fn) == (task, None, None)
+        assert {task, runner.init_task} <= runner.tasks
+        assert isinstance(task._cancel_status._scope, trio.CancelScope)
+        with trio.move_on_after(1) as scope:  # noqa: ASYNC100
+            assert runner.deadlines.next_deadline() == task._cancel_status.effective_deadline()
+            runner.deadlines.expire(scope.deadline)
+            assert scope.cancel_called
+        assert trio_internals.is_real_clock(trio.lowlevel.current_clock())
+        assert sys._getframe(1).f_globals["__name__"] == trio_internals.RUN_LOOP_MODULE
+        assert (runner.entry_queue.size(), len(runner.waiting_for_idle)) == (0, 0)
+        assert len(runner.runq) == trio.lowlevel.current_statistics().tasks_runnable
+
+    trio.run(main)

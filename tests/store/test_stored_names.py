@@ -19,9 +19,9 @@ from stored import sql
 NEVER_STORED = {
     "_ActorError",
     "_NotEnough",
-    "_WithoutInit",
+    "_UnpicklableError",
     "CannotUnwind",
-    "Drained",
+    "BufferClosed",
     "InvalidSetting",
     "TypeMismatch",
     "NotRecorded",

@@ -89,7 +89,7 @@ def describe_callable(name, function):
 
 def describe_members(name, cls):
     own = [each for each in reversed(cls.__mro__) if is_ours(each)]
-    members = {it: None for each in own for it in vars(each).get("__annotations__", ())}
+    members = {it: None for each in own for it in inspect.get_annotations(each)}
     members |= {it: member for each in own for it, member in vars(each).items()}
     for each in (it for it in own if not attrs.has(it) and "__init__" in vars(it)):
         assigned = r"self\.(\w+)(?=[\w, .:\[\]|]* = )"

@@ -9,7 +9,6 @@ from functools import partial
 
 import anyio
 import pytest
-import trio
 from anyio.lowlevel import checkpoint
 
 from actorkit import ActorCrashed, Deadlock, Retry, Semaphore, gather, open_system, tool
@@ -43,26 +42,6 @@ def test_it_reaches_every_interleaving_of_plain_anyio_code():
     assert len(orders) == covered.runs == 400
     assert len(set(orders)) == 20 <= covered.schedules
     assert (covered.points, covered.unrepeatable) == (0, ())
-
-
-def test_the_canary_for_trios_private_names():
-    """If trio removes one of these names, the other tests fail too, but this test says why."""
-
-    async def main():
-        from trio._core._run import GLOBAL_RUN_CONTEXT
-
-        runner, task = GLOBAL_RUN_CONTEXT.runner, trio.lowlevel.current_task()
-        assert (runner.main_task, task._abort_func, task._next_send_fn) == (task, None, None)
-        assert {task, runner.init_task} <= runner.tasks
-        assert isinstance(task._cancel_status._scope, trio.CancelScope)
-        with trio.move_on_after(1) as scope:  # noqa: ASYNC100
-            assert runner.deadlines.next_deadline() == task._cancel_status.effective_deadline()
-            runner.deadlines.expire(scope.deadline)
-            assert scope.cancel_called
-        assert (runner.entry_queue.size(), len(runner.waiting_for_idle)) == (0, 0)
-        assert len(runner.runq) == trio.lowlevel.current_statistics().tasks_runnable
-
-    trio.run(main)
 
 
 def test_a_seed_gives_the_same_runs_in_another_process():

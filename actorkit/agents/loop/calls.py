@@ -58,7 +58,7 @@ def _unused_id(serial: int, number: int, taken: set[str]) -> str:
     return next(id for id in ids if id not in taken)
 
 
-class Call:
+class PendingCall:
     """The state of one tool call, from the model's request to its result."""
 
     def __init__(self, run: AgentRun, tool_call: ToolCall, token_limit: float, number: int) -> None:
@@ -230,16 +230,18 @@ class Call:
         raise ToolError("Cut off: the time for this task is up. It may have taken effect.")
 
 
-def create_calls(run: AgentRun, tool_calls: tuple[ToolCall, ...]) -> list[Call]:
+def create_calls(run: AgentRun, tool_calls: tuple[ToolCall, ...]) -> list[PendingCall]:
     context, policy = run.context, run.policy
     token_limit: float = math.inf
     if policy.result_tokens is not None:
         token_limit = min(policy.result_tokens, context.window * _RESULTS_SHARE / len(tool_calls))
         token_limit = max(context.unscaled(token_limit), _MIN_RESULT_TOKENS)
-    return [Call(run, each, token_limit, number) for number, each in enumerate(tool_calls)]
+    return [PendingCall(run, each, token_limit, number) for number, each in enumerate(tool_calls)]
 
 
-async def execute_calls(run: AgentRun, calls: list[Call], allowed: Collection[str] | None) -> None:
+async def execute_calls(
+    run: AgentRun, calls: list[PendingCall], allowed: Collection[str] | None
+) -> None:
     for call in calls[_MAX_CALLS:]:
         call.set_result(f"Not run: make at most {_MAX_CALLS} calls at once.", "error")
     ready = [call for call in calls if call.result is None and call.prepare(allowed)]
@@ -258,6 +260,6 @@ async def execute_calls(run: AgentRun, calls: list[Call], allowed: Collection[st
 
 
 @stored_as("_branch")
-async def _branch(call: Call, tool_call: ToolCall) -> None:
+async def _branch(call: PendingCall, tool_call: ToolCall) -> None:
     # The journal identifies a branch by its arguments that are data, so `tool_call` is needed.
     await call.execute()

@@ -14,7 +14,7 @@ import attrs
 
 from ...base import NotRecorded, ReplayDiverged, StoreError, stored_as
 from ...core import logger, summary
-from ...journal import current_journal, entered, traits_of_tools
+from ...journal import current_journal, traits_of_tools, use_position
 from ...waitgraph import current_wait_node
 from ..budget import Budget, BudgetMeter
 from ..current import display_name, emit_event, feedback_fields, own_turn_loop
@@ -33,11 +33,11 @@ from ..messages import (
 )
 from ..models.model import Model
 from ..result import Ending, Result, StopReason
-from ..tooling.actions import Aid
+from ..tooling.actions import RunHook
 from ..tooling.answers import FINAL_ANSWER
 from ..tooling.toolbox import Toolbox
 from . import history
-from .calls import Call, create_calls, execute_calls, normalise_calls
+from .calls import PendingCall, create_calls, execute_calls, normalise_calls
 from .compaction import Compactor
 from .context import Context, ContextPolicy
 from .recovery import Failure, FailureTracker
@@ -141,7 +141,7 @@ class AgentRun:
                 " each in a named_branch"
             ) from error
         journal.record_note(step)
-        with entered(journal.branch_place(step.id)):
+        with use_position(journal.branch_position(step.id)):
             return await self._run(prompt)
 
     async def _run(self, prompt: str) -> Result[object]:
@@ -164,7 +164,7 @@ class AgentRun:
         result = self._result_of(ending, prompt)
         for hook in self.agent.memory:
             with self._tolerating_failure(hook):
-                await hook._after(result)
+                await hook._after_run(result)
         return result
 
     async def _recall(self, prompt: str) -> list[str]:
@@ -172,14 +172,14 @@ class AgentRun:
         shown, texts = self.context.shown, []
         for hook in self.agent.memory:
             with self._tolerating_failure(hook):
-                if text := await hook._before(self, prompt):
+                if text := await hook._before_run(self, prompt):
                     texts.append(text)
                     shown.append(note(text))
         del shown[len(shown) - len(texts) :]
         return texts
 
     @contextmanager
-    def _tolerating_failure(self, hook: Aid) -> Iterator[None]:
+    def _tolerating_failure(self, hook: RunHook) -> Iterator[None]:
         # A run without its memory is better than a run that fails.
         try:
             yield
@@ -397,7 +397,7 @@ class AgentRun:
         self.context.add(note(mistake))
         return [Failure("your reply", mistake)]
 
-    def _classify_results(self, calls: list[Call]) -> tuple[list[Failure], dict[str, str]]:
+    def _classify_results(self, calls: list[PendingCall]) -> tuple[list[Failure], dict[str, str]]:
         failures, successes, known = [], {}, len(self._seen_results)
         for call in calls:
             name, arguments, result = call.tool_call.name, call.tool_call.arguments, call.finish()

@@ -12,7 +12,7 @@ from supervisors.utils import check_count
 
 from ...base import DataError, Deadlock, NotRecorded, ReplayDiverged, StoreError, stored_as
 from ...core import annotate, current_interceptor, logger, summary
-from ...tools import Guard, Retry, Tool, limits_held
+from ...tools import Guard, Retry, Tool, held_rate_limits
 from ..errors import ContextOverflow, ModelError
 from ..ledger import charge
 from ..messages import Delta, Reply, Request, Usage, message_tokens, text_tokens
@@ -213,6 +213,6 @@ async def _relay_progress(text: str) -> None:
 def _record_usage(usage: Usage) -> None:
     charge(usage)
     annotate(tokens=[usage.input_tokens, usage.output_tokens, usage.cached_tokens])
-    for limit in limits_held():
+    for limit in held_rate_limits():
         if callable(limit._weight):
             limit.correct(usage.tokens)

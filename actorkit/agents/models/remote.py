@@ -14,7 +14,7 @@ import anyio
 from ...base import needs_extra
 from ...core import Runtime, current_runtime
 from ...masking import Scrubber, credentials_in
-from ...tools import Semaphore, limits_held, report_progress, status_of
+from ...tools import Semaphore, held_rate_limits, report_progress, status_of
 from ..errors import BrokenReply, ContextOverflow
 from ..messages import Reply, Request
 from .model import Model, ModelOptions
@@ -108,7 +108,7 @@ class RemoteModel(Model):
     async def _exchange(self, client: Any, request: Request) -> Reply:
         stream, builder = await self._open_stream(client, request)
         try:
-            for limit in limits_held():
+            for limit in held_rate_limits():
                 limit.observe(stream.response)
             for _ in range(_MAX_EVENTS):
                 if (text := await self._read_event(stream, builder)) is None:

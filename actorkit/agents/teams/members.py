@@ -35,7 +35,7 @@ async def spawn_member(
 
     def make() -> Participant[Any]:
         member = new_member(factory)
-        member._actorkit_boss, member._actorkit_works_for_parent = parent_agent, True
+        member._actorkit_parent_agent, member._actorkit_works_for_parent = parent_agent, True
         member.model = member.model or (parent_agent.model if parent_agent else None)
         return member
 

@@ -22,13 +22,13 @@ from ..messages import Delta, Message, shortened
 from ..models.model import Model
 from ..participant import Participant, check_task, run_with_subscribers, set_options
 from ..result import Ending, Result, StopReason
-from ..tooling.actions import Action, Toolset, built_in, check_tool_name
+from ..tooling.actions import Action, Toolset, builtin_action, check_tool_name
 from .members import Factory, member_of, new_member, run_member, spawn_member
 from .worker import Worker
 
 if TYPE_CHECKING:
     from ..agent import Agent
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
 
 _MAX_LINES = 40
 _LINES_FOR_THE_ROUTER = 6
@@ -63,9 +63,11 @@ class Handoff(Toolset):
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         text = f"Hand the conversation to {self.to}. {self._description}".strip()
-        return [built_in(self._transfer, "local", name=f"transfer_to_{self.to}", description=text)]
+        return [
+            builtin_action(self._transfer, "local", name=f"transfer_to_{self.to}", description=text)
+        ]
 
-    async def _transfer(self, call: Call, note: str = "") -> str:
+    async def _transfer(self, call: PendingCall, note: str = "") -> str:
         if len(note) > _MAX_NOTE_LENGTH:
             raise ToolError(
                 f"Not handed over: write a note of under {_MAX_NOTE_LENGTH} characters."

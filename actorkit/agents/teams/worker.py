@@ -22,12 +22,12 @@ from ..errors import ToolError
 from ..ledger import usage_of
 from ..messages import Delta, Usage, transcript_of
 from ..result import Ending, StopReason
-from ..tooling.actions import Action, Toolset, built_in, check_tool_name
+from ..tooling.actions import Action, Toolset, builtin_action, check_tool_name
 from .members import Factory, run_member, temporary_member, temporary_name, turn_loop_of
 
 if TYPE_CHECKING:
     from ..agent import Agent
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
 
 
 @stored_as("_Report")
@@ -76,12 +76,12 @@ class Worker(Toolset):
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         text = f"Give a task to a worker. {self.description}".strip()
-        yield built_in(self._call, "worker", name=self.name, description=text)
+        yield builtin_action(self._call, "worker", name=self.name, description=text)
         last = [each for each in agent.tools if isinstance(each, Worker)][-1]
         if last is self and agent._actorkit_output is str:
-            yield built_in(_forward_answer, "local")
+            yield builtin_action(_forward_answer, "local")
 
-    async def _call(self, call: Call, task: str) -> str:
+    async def _call(self, call: PendingCall, task: str) -> str:
         run, agent = call.run, call.run.agent
         answers = run.worker_answers.setdefault(self.name, {})
         answers[call.tool_call.id] = None
@@ -129,7 +129,7 @@ class Worker(Toolset):
         )
 
 
-async def _forward_answer(call: Call, worker: str) -> str:
+async def _forward_answer(call: PendingCall, worker: str) -> str:
     """End your turn with a worker's latest answer, word for word."""
     run = call.run
     if not (answers := run.worker_answers.get(worker)):

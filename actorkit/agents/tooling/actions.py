@@ -18,7 +18,7 @@ from .signatures import signature_of
 
 if TYPE_CHECKING:
     from ..agent import Agent
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
     from ..loop.run import AgentRun
     from ..result import Result
 
@@ -32,7 +32,7 @@ DEFAULT_APPROVAL_TIMEOUT = 7 * 86_400
 class Action:
     spec: ToolSpec
     parse: Callable[[str], Arguments]
-    perform: Callable[[Call, Arguments], Awaitable[str]]
+    perform: Callable[[PendingCall, Arguments], Awaitable[str]]
     kind: Literal["tool", "pager", "worker", "local", "relay"] = "tool"
     """How the loop treats a call.
 
@@ -54,26 +54,26 @@ class Toolset(ABC):
     @abstractmethod
     def _actions(self, agent: Agent[object]) -> Iterable[Action]: ...
 
-    def _edition(self) -> object:
+    def _version(self) -> object:
         """Return a value that changes whenever the actions change."""
         return None
 
 
-class Aid(Toolset):
+class RunHook(Toolset):
     """An entry of an agent's `memory`, which is called before and after each run."""
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         return ()
 
-    async def _before(self, run: AgentRun, prompt: str) -> str | None:
+    async def _before_run(self, run: AgentRun, prompt: str) -> str | None:
         """Return a note for the model, which is placed just before the prompt, or None."""
         return None
 
-    async def _after(self, result: Result[object]) -> None:
+    async def _after_run(self, result: Result[object]) -> None:
         pass
 
 
-def built_in(
+def builtin_action(
     function: Callable[..., Awaitable[str]],
     kind: Literal["tool", "pager", "worker", "local"],
     *,

@@ -15,7 +15,7 @@ from .schemas import parse_json, parse_object, rendered, schema_of, validated
 from .signatures import typed_dict
 
 if TYPE_CHECKING:
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
 
 FINAL_ANSWER = "final_answer"
 
@@ -38,7 +38,7 @@ class TypedAnswer:
         value = validated(parse_object(text), self._wrapper or self._kind)
         return {"answer": value["answer"] if self._wrapper else value}
 
-    async def _accept(self, call: Call, arguments: Arguments) -> str:
+    async def _accept(self, call: PendingCall, arguments: Arguments) -> str:
         call.run.end_with(Ending(rendered(arguments["answer"]), (arguments["answer"],)))
         return "Accepted."
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from mcp.types import Tool as MCPTool
 
     from ..agent import Agent
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
 
 _MAX_PAGES = 100
 _POLL_INTERVAL = 0.5
@@ -117,7 +117,7 @@ class MCPServer(Toolset):
         """Close the connection. If the server was started from a command, end its process too."""
         await self._connection.child.stop()
 
-    def _edition(self) -> object:
+    def _version(self) -> object:
         return self._connection.connections
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
@@ -143,7 +143,7 @@ class MCPServer(Toolset):
         tool = self._call.options(writes=not reads, on_unknown="retry" if may_repeat else "fail")
         tool.__name__ = name = self._name_for(mcp_tool.name)
 
-        async def perform(call: Call, arguments: Arguments) -> str:
+        async def perform(call: PendingCall, arguments: Arguments) -> str:
             return await tool(server, mcp_tool.name, arguments)
 
         spec = ToolSpec(

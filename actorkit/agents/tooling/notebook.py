@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Literal
 import attrs
 
 from ..errors import ToolError
-from .actions import Action, Toolset, built_in
+from .actions import Action, Toolset, builtin_action
 
 if TYPE_CHECKING:
     from ..agent import Agent
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
 
 # The notes are repeated after each summary, so they must leave room for the rest of the work.
 _MAX_WINDOW_SHARE = 0.15
@@ -25,28 +25,28 @@ class Notebook(Toolset):
     """Tools with which a model keeps a plan, findings and progress notes that survive summaries."""
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
-        return [built_in(each, "local") for each in (_set_plan, _add_note, _read_notes)]
+        return [builtin_action(each, "local") for each in (_set_plan, _add_note, _read_notes)]
 
 
-async def _set_plan(call: Call, steps: list[str]) -> str:
+async def _set_plan(call: PendingCall, steps: list[str]) -> str:
     """Replace your plan."""
     return _update_notes(call, plan=tuple(steps))
 
 
 async def _add_note(
-    call: Call, kind: Literal["findings", "progress"], text: str, replace_all: bool = False
+    call: PendingCall, kind: Literal["findings", "progress"], text: str, replace_all: bool = False
 ) -> str:
     """Keep a note. Notes stay when old results are dropped."""
     earlier = () if replace_all else getattr(call.run.context.notes, kind)
     return _update_notes(call, **{kind: (*earlier, text)})
 
 
-async def _read_notes(call: Call) -> str:
+async def _read_notes(call: PendingCall) -> str:
     """Read your plan and notes."""
     return str(call.run.context.notes) or "There are none yet."
 
 
-def _update_notes(call: Call, **changes: tuple[str, ...]) -> str:
+def _update_notes(call: PendingCall, **changes: tuple[str, ...]) -> str:
     context = call.run.context
     notes = attrs.evolve(context.notes, **changes)
     if context.estimate(str(notes)) > context.window * _MAX_WINDOW_SHARE:

@@ -17,7 +17,7 @@ from .signatures import signature_of
 
 if TYPE_CHECKING:
     from ..agent import Agent
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
 
 ApprovalOption = bool | Callable[..., bool]
 
@@ -82,7 +82,7 @@ class Offer(Toolset):
         def tool_arguments(arguments: Arguments) -> Arguments:
             return {key: it for key, it in arguments.items() if not (concise and key == _DETAILED)}
 
-        async def perform(call: Call, arguments: Arguments) -> str:
+        async def perform(call: PendingCall, arguments: Arguments) -> str:
             def render(result: object) -> str:
                 return rendered(concise(result) if concise and not arguments[_DETAILED] else result)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ..messages import preamble_tokens
-from .actions import Action, Aid, Toolset
+from .actions import Action, RunHook, Toolset
 from .answers import typed_answer_for
 from .offer import Offer
 from .workspace import Workspace
@@ -27,11 +27,13 @@ class Toolbox:
         toolsets = [each if isinstance(each, Toolset) else Offer(each) for each in agent.tools]
         self._offers = [each for each in toolsets if isinstance(each, Offer)]
         hooks = agent.memory
-        if not (isinstance(hooks, tuple | list) and all(isinstance(item, Aid) for item in hooks)):
+        if not (
+            isinstance(hooks, tuple | list) and all(isinstance(item, RunHook) for item in hooks)
+        ):
             raise TypeError(
                 f"{class_name}.memory is a tuple such as (Recall(memory),), not {hooks!r}"
             )
-        if any(isinstance(each, Aid) for each in toolsets):
+        if any(isinstance(each, RunHook) for each in toolsets):
             raise TypeError(
                 f"{class_name}: Recall, SharedSession and Prefetch go in memory, not tools"
             )
@@ -72,4 +74,4 @@ def tools_version(agent: Agent[object]) -> list[object]:
         if isinstance(each, tuple | list)
         for item in each
     ]
-    return [(each, isinstance(each, Toolset) and each._edition()) for each in tools]
+    return [(each, isinstance(each, Toolset) and each._version()) for each in tools]

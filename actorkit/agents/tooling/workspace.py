@@ -15,12 +15,12 @@ from ...base import stored_as
 from ...tools import tool
 from ..current import current_family_member
 from ..errors import ToolError
-from .actions import Action, Toolset, built_in, check_tool_name
+from .actions import Action, Toolset, builtin_action, check_tool_name
 from .folder import RESULTS, Folder
 
 if TYPE_CHECKING:
     from ..agent import Agent
-    from ..loop.calls import Call
+    from ..loop.calls import PendingCall
 
 
 class Workspace(Toolset):
@@ -50,23 +50,26 @@ class Workspace(Toolset):
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:
         verbs: list[Callable[..., Awaitable[str]]] = [self._list, self._grep, self._read]
         verbs += [] if self.read_only else [self._write]
-        return [built_in(each, "pager", name=f"{each.__name__[1:]}_{self._name}") for each in verbs]
+        return [
+            builtin_action(each, "pager", name=f"{each.__name__[1:]}_{self._name}")
+            for each in verbs
+        ]
 
-    async def _list(self, call: Call, folder: str = "", start: int = 1) -> str:
+    async def _list(self, call: PendingCall, folder: str = "", start: int = 1) -> str:
         """List files."""
         return await self._access_folder("list", folder, start, call.token_limit)
 
-    async def _grep(self, call: Call, text: str, path: str = "") -> str:
+    async def _grep(self, call: PendingCall, text: str, path: str = "") -> str:
         """Find lines that hold plain text, in any case. | separates alternatives."""
         return await self._access_folder("grep", text, path, call.token_limit)
 
     async def _read(
-        self, call: Call, path: str, start: int = 1, lines: int = 200, column: int = 1
+        self, call: PendingCall, path: str, start: int = 1, lines: int = 200, column: int = 1
     ) -> str:
         """Read lines of a file."""
         return await self._access_folder("read", path, start, lines, column, call.token_limit)
 
-    async def _write(self, call: Call, path: str, text: str, append: bool = False) -> str:
+    async def _write(self, call: PendingCall, path: str, text: str, append: bool = False) -> str:
         """Write a file."""
         return await self._access_folder("write", path, text, append)
 

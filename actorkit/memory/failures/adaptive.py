@@ -188,4 +188,4 @@ class Adaptive(Tool[P, R]):
 def _is_first_time(what: str) -> bool:
     """A durable turn that runs again must not count the same call twice."""
     journal = current_journal()
-    return journal is None or not journal.did_before(f"learning of {what}")
+    return journal is None or not journal.was_done_in_earlier_run(f"learning of {what}")

@@ -13,7 +13,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...store import LAST_KEY, kinds
-from ...trace import CALLS, SENDS, UNFINISHED, Fields, NotFound, TraceRecords, in_order, key_of_time
+from ...trace import (
+    CALLS,
+    SENDS,
+    UNFINISHED,
+    NotFound,
+    SpanFields,
+    TraceRecords,
+    in_causal_order,
+    key_of_time,
+)
 from .signatures import signature_in
 
 _MAX_CHAIN_LENGTH = 200
@@ -29,31 +38,34 @@ _MISSING_VALUE_ERROR = re.compile("NoneType|UnboundLocalError|IndexError|KeyErro
 
 
 class Link(NamedTuple):
-    span: Fields
+    span: SpanFields
     how: str
     """How this span affected the previous link."""
     deadline: float | None = None
     """If the span is blamed for being slow, the time at which its caller stopped waiting."""
 
 
-def end_of(span: Fields) -> float:
+def end_of(span: SpanFields) -> float:
     return float(span["start"] + (span.get("duration") or 0))
 
 
-def has_failed(span: Fields) -> bool:
+def has_failed(span: SpanFields) -> bool:
     return "error" in span and span["kind"] in (*CALLS, *SENDS, "turn", "attempt", "wait")
 
 
 class CauseFinder:
     def __init__(self, records: TraceRecords) -> None:
         self._records = records
-        self._runs: dict[str, list[Fields]] = {}
-        self._children: defaultdict[str, list[Fields]] = defaultdict(list)
-        self._nearby_cache: tuple[float, float, list[Fields]] = (0, 0, [])
+        self._runs: dict[str, list[SpanFields]] = {}
+        self._children: defaultdict[str, list[SpanFields]] = defaultdict(list)
+        self._nearby_cache: tuple[float, float, list[SpanFields]] = (0, 0, [])
 
-    async def spans_of(self, run: str) -> list[Fields]:
+    async def spans_of(self, run: str) -> list[SpanFields]:
         if run not in self._runs:
-            ordered, ancestors = in_order(await self._records.all_spans(run)), list[Fields]()
+            ordered, ancestors = (
+                in_causal_order(await self._records.all_spans(run)),
+                list[SpanFields](),
+            )
             for span, depth in ordered:
                 if ancestors := ancestors[:depth]:
                     self._children[ancestors[-1]["id"]].append(span)
@@ -92,8 +104,8 @@ class CauseFinder:
             return await self._slow_part_of(span, end_of(span))
         return self._swallowed_failure(span) if _MISSING_VALUE_ERROR.search(error) else None
 
-    async def _slow_part_of(self, span: Fields, deadline: float) -> Link | None:
-        def time_spent(each: Fields) -> float:
+    async def _slow_part_of(self, span: SpanFields, deadline: float) -> Link | None:
+        def time_spent(each: SpanFields) -> float:
             return min(end_of(each), deadline) - float(each["start"])
 
         children = [it for it in self._children[span["id"]] if it["start"] <= deadline]
@@ -137,7 +149,7 @@ class CauseFinder:
         busy = [it for it in ahead if it["start"] < deadline and end_of(it) > span["start"]]
         return Link(max(busy, key=time_spent), "kept the actor busy", deadline) if busy else None
 
-    async def _call_that_opened_breaker(self, span: Fields) -> Link | None:
+    async def _call_that_opened_breaker(self, span: SpanFields) -> Link | None:
         nearby = await self._spans_near(end_of(span))
         events = (it for it in nearby if (it["kind"], it.get("outcome")) == ("breaker", "open"))
         openings = (it for it in events if f"{it['name']} is open" in span["error"])
@@ -150,7 +162,7 @@ class CauseFinder:
         is_simultaneous = call is not None and abs(end_of(call) - opening["start"]) <= _SAME_MOMENT
         return Link(call, "opened the breaker") if call and is_simultaneous else None
 
-    async def _crash_behind(self, span: Fields) -> Link | None:
+    async def _crash_behind(self, span: SpanFields) -> Link | None:
         """Find the crash of the stopped actor, or a simultaneous crash of a parent or a sibling."""
         path, time = span.get("to") or span["path"], end_of(span)
         crashes = [it for it in await self._spans_near(time) if it.get("outcome") == "crashed"]
@@ -166,7 +178,7 @@ class CauseFinder:
         crash = last if last in crashes else _last_before(time, simultaneous)
         return Link(crash, "stopped the actor") if crash else None
 
-    def _swallowed_failure(self, span: Fields, depth: int = 0) -> Link | None:
+    def _swallowed_failure(self, span: SpanFields, depth: int = 0) -> Link | None:
         """Guess which failure left a value missing.
 
         Look inside the span's last few calls that returned nothing. If no failure is found there,
@@ -183,7 +195,7 @@ class CauseFinder:
             return Link(last[0], "failed before, and probably left a value missing")
         return None
 
-    async def _spans_near(self, time: float) -> list[Fields]:
+    async def _spans_near(self, time: float) -> list[SpanFields]:
         """Return the spans, of all runs, that ended near this time or have not ended."""
         first, last, spans = self._nearby_cache
         if first < time <= last:
@@ -204,7 +216,7 @@ class CauseFinder:
         return spans
 
 
-def _failure_in(spans: list[Fields]) -> Link | None:
+def _failure_in(spans: list[SpanFields]) -> Link | None:
     root = [it for it in spans if "parent" not in it][-1]
     if has_failed(root):
         return Link(root, "failed", end_of(root) if root["outcome"] == "interrupted" else None)
@@ -222,7 +234,7 @@ def _failure_in(spans: list[Fields]) -> Link | None:
     return Link(unfinished, "has not ended", end_of(unfinished)) if unfinished else None
 
 
-def _propagated_error(span: Fields, children: list[Fields]) -> Link | None:
+def _propagated_error(span: SpanFields, children: list[SpanFields]) -> Link | None:
     """Find the child whose error the span raised again or wrapped.
 
     Such an error appears in the span's traceback. An error that the span handled does not.
@@ -251,7 +263,7 @@ def _propagated_error(span: Fields, children: list[Fields]) -> Link | None:
     return Link(min(own or named, key=end_of), "passed on its error") if named else None
 
 
-def _repeated_failure(children: list[Fields]) -> Link | None:
+def _repeated_failure(children: list[SpanFields]) -> Link | None:
     """If an agent got stuck, find the call that failed most often."""
     if not any((it["kind"], it.get("outcome")) == ("agent", "stuck") for it in children):
         return None
@@ -261,5 +273,5 @@ def _repeated_failure(children: list[Fields]) -> Link | None:
     return Link(worst, "kept failing") if worst else None
 
 
-def _last_before(time: float, spans: Iterable[Fields]) -> Fields | None:
+def _last_before(time: float, spans: Iterable[SpanFields]) -> SpanFields | None:
     return max((it for it in spans if end_of(it) <= time + _SAME_MOMENT), key=end_of, default=None)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ...trace import Fields, Source, Span, TraceRecords, open_trace
+from ...trace import Source, Span, SpanFields, TraceRecords, open_trace
 from .chains import CauseFinder, has_failed
 from .patterns import stored_pattern
 from .signatures import signature_in
@@ -91,7 +91,7 @@ async def why(source: Source, run: str) -> Explanation | None:
         LookupError: The trace has no such run.
     """
     async with open_trace(source) as trace:
-        return await explain(trace._shelf, run)
+        return await explain(trace._records, run)
 
 
 async def explain(records: TraceRecords, run: str) -> Explanation | None:
@@ -110,7 +110,7 @@ async def explain(records: TraceRecords, run: str) -> Explanation | None:
     ]
     return Explanation(
         run,
-        tuple(ChainLink(records.public(link.span), link.how) for link in chain),
+        tuple(ChainLink(records.to_span(link.span), link.how) for link in chain),
         kind,
         signature_in(cause),
         tuple(symptoms),
@@ -118,7 +118,7 @@ async def explain(records: TraceRecords, run: str) -> Explanation | None:
     )
 
 
-def _kind_of(cause: Fields, is_slow: bool) -> str:
+def _kind_of(cause: SpanFields, is_slow: bool) -> str:
     error = cause.get("error", "")
     if error.startswith("Deadlock"):
         return "deadlock"
@@ -129,7 +129,7 @@ def _kind_of(cause: Fields, is_slow: bool) -> str:
     return "timeout" if is_slow else "stopped"
 
 
-def _remedies_for(cause: Fields, kind: str) -> tuple[str, ...]:
+def _remedies_for(cause: SpanFields, kind: str) -> tuple[str, ...]:
     if cause["kind"] == "wait":
         return (f"Send the signal {cause['name']} that it waits for: see `actorkit tree`.",)
     return _REMEDIES[kind]

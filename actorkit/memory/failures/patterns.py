@@ -77,7 +77,7 @@ async def failure_patterns(source: Source) -> list[Pattern]:
         The patterns, the most frequent first.
     """
     async with open_trace(source) as trace:
-        return await read_patterns(trace._shelf)
+        return await read_patterns(trace._records)
 
 
 async def read_patterns(records: TraceRecords) -> list[Pattern]:

@@ -6,7 +6,7 @@ quoted values.
 
 import re
 
-from ...trace import Fields
+from ...trace import SpanFields
 
 _MAX_LENGTH = 200
 _VARIABLE_PARTS = re.compile(
@@ -24,7 +24,7 @@ def signature_of(place: str, error: str) -> str:
     return f"{place}: {kind}{colon}{text}"[:_MAX_LENGTH]
 
 
-def signature_in(span: Fields) -> str:
+def signature_in(span: SpanFields) -> str:
     """The place is the handler and not the actor, because the members of a family fail alike."""
     place = span.get("name") or span["kind"]
     return signature_of(place, span.get("error") or "it did not end in time")

@@ -14,12 +14,12 @@ from supervisors.utils import check_count
 
 from ...agents import (
     Action,
-    Aid,
     Offer,
+    RunHook,
     ToolError,
     Toolset,
     ToolSpec,
-    built_in,
+    builtin_action,
     parse_object,
     start_of,
 )
@@ -34,7 +34,7 @@ from ..search.ranking import IndexedNote, SearchQuery, rank
 from .prompt_data import json_line, lines_shown
 
 if TYPE_CHECKING:
-    from ...agents import Agent, AgentRun, Call
+    from ...agents import Agent, AgentRun, PendingCall
 
 _MAX_ITEMS = 10_000
 _RECENT_MESSAGES = 4
@@ -94,7 +94,7 @@ class _Loadable:
     actions: tuple[Action, ...]
 
 
-class Prefetch(Aid):
+class Prefetch(RunHook):
     """Before each run, loads the skills, documents and tools that fit the conversation best.
 
     The model can load the others itself, with the tool `find`. What is loaded is described in a
@@ -117,9 +117,9 @@ class Prefetch(Aid):
         self._items, self._limit, self._tokens, self._embedder = items, limit, tokens, embedder
         self._index: tuple[list[str], Index] | None = None
 
-    def _edition(self) -> object:
+    def _version(self) -> object:
         return [
-            each._edition()
+            each._version()
             for item in self._items
             for each in _tools_of(item)
             if isinstance(each, Toolset)
@@ -128,12 +128,12 @@ class Prefetch(Aid):
     def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
         loadables = self._loadables_for(agent)
         hidden = {id(action): action for each in loadables for action in each.actions}
-        yield built_in(self._find, "pager")
+        yield builtin_action(self._find, "pager")
         if hidden:
             yield Action(_USE_TOOL, parse_object, _reject_call, "relay")
         yield from (attrs.evolve(action, is_listed=False) for action in hidden.values())
 
-    async def _before(self, run: AgentRun, prompt: str) -> str | None:
+    async def _before_run(self, run: AgentRun, prompt: str) -> str | None:
         recent = [it.text for it in run.context.shown if it.status == "ok" and it.role != "tool"]
         queries = [
             prompt,
@@ -141,7 +141,7 @@ class Prefetch(Aid):
         ]
         return await self._load(run, queries, reload=False)
 
-    async def _find(self, call: Call, need: str) -> str:
+    async def _find(self, call: PendingCall, need: str) -> str:
         """Load more tools, skills or documents, by what you need them for."""
         return await self._load(call.run, [need], reload=True) or "Nothing fits."
 
@@ -263,5 +263,5 @@ async def _text_of(run: AgentRun, name: str, item: Skill | Document | None) -> s
         return None
 
 
-async def _reject_call(call: Call, arguments: object) -> str:
+async def _reject_call(call: PendingCall, arguments: object) -> str:
     raise ToolError("use_tool takes the name of another tool.")

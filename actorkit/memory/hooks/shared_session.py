@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from supervisors.utils import check_count
 
-from ...agents import Action, Aid, built_in, rendered, shortened
+from ...agents import Action, RunHook, builtin_action, rendered, shortened
 from ..scopes import calling_actor
 from ..sessions import Session
 from .prompt_data import data_block, json_line
 
 if TYPE_CHECKING:
-    from ...agents import Agent, AgentRun, Call, Result
+    from ...agents import Agent, AgentRun, PendingCall, Result
 
 _SHORT_LENGTH = 300
 _MAX_TURN_LENGTH = 50_000
 
 
-class SharedSession(Aid):
+class SharedSession(RunHook):
     """Shares an agent's conversation through the `Session` of its message.
 
     Before each run, the model is shown the session's turns that it has not seen. The run's prompt
@@ -36,14 +36,16 @@ class SharedSession(Aid):
         self._tokens, self._values = tokens, values
 
     def _actions(self, agent: Agent[Any]) -> Iterable[Action]:
-        return [built_in(each, "tool") for each in (_read_shared, _write_shared) if self._values]
+        return [
+            builtin_action(each, "tool") for each in (_read_shared, _write_shared) if self._values
+        ]
 
-    async def _before(self, run: AgentRun, prompt: str) -> str | None:
+    async def _before_run(self, run: AgentRun, prompt: str) -> str | None:
         if (session := _current_session()) is None:
             return None
         turns = await session.turns()
         turn = (
-            "user" if run.agent._actorkit_boss is None else "task",
+            "user" if run.agent._actorkit_parent_agent is None else "task",
             shortened(prompt, _MAX_TURN_LENGTH),
         )
         # A run that is retried finds its prompt already in the session.
@@ -63,7 +65,7 @@ class SharedSession(Aid):
             run.context, "Earlier in this session.", items, self._tokens, reverse=True
         )
 
-    async def _after(self, result: Result[object]) -> None:
+    async def _after_run(self, result: Result[object]) -> None:
         if (session := _current_session()) is not None and result.text:
             await session.add_turn("assistant", shortened(result.text, _MAX_TURN_LENGTH))
 
@@ -73,12 +75,12 @@ def _current_session() -> Session | None:
     return None if caller is None or caller.session is None else Session.current()
 
 
-async def _read_shared(call: Call) -> str:
+async def _read_shared(call: PendingCall) -> str:
     """Read the values that your team shares for this task."""
     return rendered(await Session.current().values())
 
 
-async def _write_shared(call: Call, name: str, value: str) -> str:
+async def _write_shared(call: PendingCall, name: str, value: str) -> str:
     """Share a value with your team for this task."""
     await Session.current().set(name, value)
     return "Shared."

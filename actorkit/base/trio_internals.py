@@ -1,17 +1,32 @@
-"""Every private name of trio that the simulator needs. A canary test exercises each one."""
+"""Every private name of trio that actorkit uses. All but the first two are for the simulator.
+
+Importing this module does not import trio. tests/core/test_internals.py checks each name.
+"""
+
+from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trio._core._run import GLOBAL_RUN_CONTEXT
-from trio.lowlevel import Task
+if TYPE_CHECKING:
+    from trio.abc import Clock
+    from trio.lowlevel import Task
+
+RUN_LOOP_MODULE = "trio._core._run"
+"""The module of the frames that lie below every task."""
+
+
+def is_real_clock(clock: Clock) -> bool:
+    return type(clock).__name__ == "SystemClock"
 
 
 class Runner:
-    """The run that the calling task is in."""
+    """The state of the `trio.run` that the calling task is in."""
 
     def __init__(self) -> None:
-        self._runner: Any = GLOBAL_RUN_CONTEXT.runner
+        from trio._core._run import GLOBAL_RUN_CONTEXT
+
+        self._runner = GLOBAL_RUN_CONTEXT.runner
 
     def replace_queue(self, queue: Any) -> None:
         """trio appends each woken task to `queue`, and runs `list(queue)` as its next batch."""
@@ -20,8 +35,7 @@ class Runner:
             queue.append(task)
 
     def tasks(self) -> set[Task]:
-        tasks: set[Task] = self._runner.tasks
-        return tasks
+        return self._runner.tasks
 
     def is_trios_own(self, task: Task) -> bool:
         runner, nursery = self._runner, task.parent_nursery
@@ -29,14 +43,13 @@ class Runner:
         return below_init and task is not runner.main_task and nursery is not runner.system_nursery
 
     def next_deadline(self) -> float:
-        deadline: float = self._runner.deadlines.next_deadline()
-        return deadline
+        return self._runner.deadlines.next_deadline()
 
     def expire_deadlines(self, now: float) -> None:
         self._runner.deadlines.expire(now)
 
     def has_callbacks(self) -> bool:
-        """From a thread, or from the finaliser of an async generator."""
+        """Whether a thread, or the finaliser of an async generator, has scheduled a call."""
         return bool(self._runner.entry_queue.size())
 
     def someone_awaits_idleness(self) -> bool:
@@ -44,7 +57,7 @@ class Runner:
 
 
 def outside_wait(task: Task) -> str | None:
-    """What part of the real world the task is waiting for, if any."""
+    """Return what the task is waiting for in the real world, or None."""
     module = getattr(task._abort_func, "__module__", "")
     if module == "trio._threads":
         return "a real thread"
@@ -52,7 +65,7 @@ def outside_wait(task: Task) -> str | None:
 
 
 def will_wake_by_itself(task: Task) -> bool:
-    """It is ready to run, has a deadline, or waits for the real world."""
+    """Whether the task is ready to run, has a deadline, or waits for the real world."""
     ready = task._next_send_fn is not None
     return ready or task._cancel_status.effective_deadline() < math.inf or bool(outside_wait(task))
 
