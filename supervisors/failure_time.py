@@ -11,41 +11,36 @@ checks it. If it stopped showing the error, the clean-up would merely count as r
 
 import gc
 import types
-from collections.abc import Awaitable, Generator
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import anyio
 
 from .incarnation import Incarnation
+from .utils import run_each_step_with
+
+T = TypeVar("T")
 
 
-@types.coroutine
-def track_failure_time(
-    work: Awaitable[object], incarnation: Incarnation
-) -> Generator[Any, Any, None]:
+def track_failure_time(work: Awaitable[T], incarnation: Incarnation) -> Awaitable[T]:
     """Await `work`. If it fails, set `work_ended_at` to when its error was first seen."""
-    steps = work.__await__()
     seen: dict[int, tuple[BaseException, float]] = {}
-    resume: Any = steps.send
-    value: Any = None
-    while True:
+
+    def run_step(resume: Callable[[object], object], value: object) -> object:
+        nonlocal seen
         try:
             request = resume(value)
-        except StopIteration:
-            return
         except BaseException as error:
-            causes = (error, error.__context__, *getattr(error, "exceptions", ()))
-            times = [seen[id(cause)][1] for cause in causes if id(cause) in seen]
-            incarnation.work_ended_at = min([incarnation.work_ended_at, *times])
+            if not isinstance(error, StopIteration):
+                causes = (error, error.__context__, *getattr(error, "exceptions", ()))
+                times = [seen[id(cause)][1] for cause in causes if id(cause) in seen]
+                incarnation.work_ended_at = min([incarnation.work_ended_at, *times])
             raise
-        seen = {
-            id(each): seen.get(id(each), (each, anyio.current_time()))
-            for each in _errors_held_by(work)
-        }
-        try:
-            resume, value = steps.send, (yield request)
-        except BaseException as thrown:
-            resume, value = steps.throw, thrown
+        now = anyio.current_time()
+        seen = {id(each): seen.get(id(each), (each, now)) for each in _errors_held_by(work)}
+        return request
+
+    return run_each_step_with(run_step, work)
 
 
 def _errors_held_by(coroutine: object) -> list[BaseException]:

@@ -47,7 +47,7 @@ class Incarnation(Watchable):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self.node = node
-        self.on_stop: Callable[[], object] | None = None
+        self.on_stop: Callable[[], None] | None = None
         """Is called to ask the child to stop. If it is None, the child is cancelled instead."""
         self.ready = self.stopping = self.stuck = self.ended = self._overdue = False
         self.error: BaseException | None = None

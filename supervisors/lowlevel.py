@@ -2,7 +2,6 @@
 
 from .ctrl_c import first_ctrl_c_goes_to_the_main_task as first_ctrl_c_goes_to_the_main_task
 from .errors import NotRunning as NotRunning
-from .failure_time import track_failure_time as track_failure_time
 from .incarnation import Incarnation as Incarnation, current_incarnation as current_incarnation
 from .node import (
     Node as Node,

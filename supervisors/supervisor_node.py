@@ -32,7 +32,7 @@ class SupervisorNode(Node):
         path: str,
         policy: Policy,
         restart: Restart = "transient",
-        on_give_up: Callable[[GaveUp], object] | None = None,
+        on_give_up: Callable[[GaveUp], None] | None = None,
     ) -> None:
         # A supervisor needs no time limits of its own, because each of its children has them.
         super().__init__(tree, path, restart, math.inf, math.inf)

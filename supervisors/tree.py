@@ -145,5 +145,5 @@ class Tree:
             self._errors.append(error)
 
 
-def _task_name(function: Callable[[], object]) -> str:
+def _task_name(function: Callable[[], Awaitable[None]]) -> str:
     return (function.func if isinstance(function, partial) else function).__qualname__

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import attrs
 
-from supervisors.lowlevel import SupervisorNode
+from supervisors.lowlevel import Node, SupervisorNode
 
 from ..base import stored_as
 from ..core import ActorCell, TurnLoop, wait_reason
@@ -84,7 +84,7 @@ def has_recorded_request() -> bool:
     )
 
 
-def pending_approvals(node: object) -> Iterator[Approval]:
+def pending_approvals(node: Node | None) -> Iterator[Approval]:
     if isinstance(node, ActorCell):
         yield from (Approval(**each["approval"]) for each in _entries(node.turn_loop))
         node = node.children

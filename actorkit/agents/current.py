@@ -5,7 +5,9 @@ An agent may also be used as a plain object in any task, so these functions work
 
 from __future__ import annotations
 
+from ..actors import Parent
 from ..core import (
+    ActorInstance,
     TurnLoop,
     current_interceptor,
     current_origin,
@@ -17,13 +19,13 @@ from ..durable import Families, storage_of
 from .result import MAX_PROMPT_LENGTH
 
 
-def own_turn_loop(actor: object) -> TurnLoop | None:
+def own_turn_loop(actor: ActorInstance | Parent) -> TurnLoop | None:
     """Return the actor's turn loop, or None if the caller is not in a turn of that actor."""
     turn_loop = current_turn_loop()
     return turn_loop if turn_loop is not None and turn_loop.actor is actor else None
 
 
-def display_name(actor: object) -> str:
+def display_name(actor: ActorInstance) -> str:
     cell = getattr(actor, "_actorkit_cell", None)
     return type(actor).__name__ if cell is None else str(cell.path)
 
@@ -38,7 +40,7 @@ def current_family_member() -> str | None:
     return family and f"{family}/{turn_loop.path[len(family) + 1 :].partition('/')[0]}"
 
 
-def emit_event(actor: object, name: str, outcome: str, detail: str | None = None) -> None:
+def emit_event(actor: ActorInstance, name: str, outcome: str, detail: str | None = None) -> None:
     if (runtime := current_runtime.get()) is not None and (
         runtime.events.listeners or runtime.interceptor
     ):

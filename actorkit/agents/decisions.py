@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
+from ..codec import TypeHint
 from ..journal import current_journal, use_position
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class Decisions:
     def has(self, name: str) -> bool:
         return self._step is not None and self._step.finished and name in self._step.value
 
-    def decide(self, name: str, value: T, kind: object = Any) -> T:
+    def decide(self, name: str, value: T, kind: TypeHint = Any) -> T:
         """Return the recorded choice if there is one. Otherwise record `value` and return it.
 
         The record is written to the store together with the next call.

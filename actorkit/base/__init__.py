@@ -1,7 +1,6 @@
 """What every other folder needs: the errors, the stored names and the event loop."""
 
 from . import trio_internals as trio_internals
-from .coroutines import awaiting_frames as awaiting_frames, run_each_step_with as run_each_step_with
 from .errors import (
     ActorCrashed as ActorCrashed,
     ActorStopped as ActorStopped,
@@ -15,7 +14,12 @@ from .errors import (
     StreamRestarted as StreamRestarted,
     linked_errors as linked_errors,
 )
-from .event_loop import Future as Future, Loop as Loop, current_loop as current_loop
+from .event_loop import (
+    Future as Future,
+    Loop as Loop,
+    NativeTask as NativeTask,
+    current_loop as current_loop,
+)
 from .extras import needs_extra as needs_extra
 from .simulator import Simulator as Simulator
 from .stored_names import (

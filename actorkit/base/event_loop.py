@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future as ThreadFuture
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 from weakref import WeakSet
 
 import anyio
@@ -26,9 +26,12 @@ from .anyio_internals import as_worker_thread
 from .trio_internals import is_real_clock
 
 if TYPE_CHECKING:
+    import trio
+
     from .simulator import Simulator
 
 T = TypeVar("T")
+NativeTask: TypeAlias = "asyncio.Task[None] | trio.lowlevel.Task"
 
 
 class Future(Protocol):
@@ -51,7 +54,7 @@ class Loop:
     """One run of an asyncio or trio event loop. `current_loop` returns it."""
 
     time: Callable[[], float]
-    current_task: Callable[[], object]
+    current_task: Callable[[], NativeTask | None]
     create_future: Callable[[], Future]
     checkpoint: Callable[[], Awaitable[None]]
     is_real: bool
@@ -158,7 +161,7 @@ class _TrioFuture:
 
     def __init__(self, lowlevel: Any) -> None:
         self._lowlevel = lowlevel
-        self._sleeper: object = None
+        self._sleeper: trio.lowlevel.Task | None = None
         self._done = False
 
     def done(self) -> bool:

@@ -11,6 +11,7 @@ from .dispatch import codec_of
 from .scalars import refuse_secrets
 from .traversal import MAX_JSON_BYTES, check_size, difference, too_large
 from .type_codec import Json, TypeMismatch
+from .type_hints import TypeHint
 
 # The output is ASCII, because a str may hold lone surrogates, which UTF-8 cannot encode.
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -29,22 +30,30 @@ class Codec:
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    def encode(self, value: Any, hint: object, title: str) -> Json:
-        if type(value) is hint and (hint is bool or (hint is int and -(2**63) < value < 2**63)):
+    def encode(self, value: Any, hint: TypeHint, title: str) -> Json:
+        if (cls := type(value)) is hint and (
+            cls is bool or (cls is int and -(2**63) < value < 2**63)
+        ):
             return value
         try:
             return self.write(value, hint, None)[0]
         except TypeMismatch as mismatch:
             raise cannot_store_error(title, mismatch) from mismatch.__cause__
 
-    def text_of(self, value: object, hint: object, title: str) -> str:
+    def text_of(self, value: object, hint: TypeHint, title: str) -> str:
         try:
             return self.write(value, hint, None)[1]
         except TypeMismatch as mismatch:
             raise cannot_store_error(title, mismatch) from mismatch.__cause__
 
     def decode(
-        self, data: Json, hint: object, title: str, advice: str = "", *, tags_optional: bool = False
+        self,
+        data: Json,
+        hint: TypeHint,
+        title: str,
+        advice: str = "",
+        *,
+        tags_optional: bool = False,
     ) -> Any:
         return self.read(data, hint, title, advice, tags_optional)[0]
 

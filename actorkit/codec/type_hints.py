@@ -87,7 +87,7 @@ def optional_keys(typed_dict: Any) -> set[str]:
     }
 
 
-def resolve_hint(hint: object, cls: type) -> TypeHint:
+def resolve_hint(hint: TypeHint, cls: type) -> TypeHint:
     """Evaluate the forward references in a hint, such as `list["Line"]`, in the class's module."""
     if isinstance(hint, type):
         return hint

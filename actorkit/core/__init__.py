@@ -22,6 +22,7 @@ from .children import (
 )
 from .class_info import (
     ActorClassInfo as ActorClassInfo,
+    ActorInstance as ActorInstance,
     scratchpad_type as scratchpad_type,
     scratchpad_type_of as scratchpad_type_of,
 )
@@ -51,6 +52,7 @@ from .events import (
 )
 from .handlers import (
     Handler as Handler,
+    Method as Method,
     declaration_of as declaration_of,
     handler as handler,
     handlers_named as handlers_named,
@@ -80,7 +82,6 @@ from .ref import Ref as Ref
 from .routes import (
     LOCAL_ROUTE as LOCAL_ROUTE,
     Activator as Activator,
-    Method as Method,
     Route as Route,
     router_of as router_of,
 )

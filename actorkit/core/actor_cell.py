@@ -186,7 +186,7 @@ class ActorCell(SupervisedNode):
         self.children = None
 
 
-def cell_of(actor: object) -> ActorCell:
+def cell_of(actor: ActorInstance) -> ActorCell:
     """Raises a RuntimeError if the instance has not been spawned."""
     cell: ActorCell | None = getattr(actor, "_actorkit_cell", None)
     if cell is None:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, ForwardRef, Protocol, TypeVar, get_args, get_o
 
 import attrs
 
-from ..codec import Json, resolve_hint
+from ..codec import Json, TypeHint, resolve_hint
 from ..values import ATOMS, is_copied, isolate
-from .handlers import Handler
+from .handlers import Handler, Method
 
 
 class ActorInstance(Protocol):
@@ -28,12 +28,12 @@ class ActorInstance(Protocol):
 class ActorClassInfo:
     """It is one attribute of the class, which leaves all other attribute names to the user."""
 
-    handlers: dict[object, Handler]
+    handlers: dict[Method, Handler]
     has_lifespan: bool
-    scratchpad_type: Any
+    scratchpad_type: TypeHint
     version: int = 1
 
-    def first_scratchpad(self, path: str, actor: object) -> object:
+    def first_scratchpad(self, path: str, actor: ActorInstance) -> object:
         if hasattr(actor, "scratchpad"):
             scratchpad = isolate(actor.scratchpad)
         else:
@@ -52,7 +52,7 @@ def class_info_of(cls: object) -> ActorClassInfo | None:
     return class_info
 
 
-def scratchpad_type(cls: type) -> object:
+def scratchpad_type(cls: type) -> TypeHint:
     """The `S` of `Actor[S]`, followed through generic base classes."""
     for base in vars(cls).get("__orig_bases__", ()):
         origin = get_origin(base)
@@ -78,7 +78,7 @@ def _default(path: str, actor: str, kind: Any) -> object:
         ) from None
 
 
-def scratchpad_type_of(actor: ActorInstance) -> Any:
+def scratchpad_type_of(actor: ActorInstance) -> TypeHint:
     kind = actor._actorkit_class_info.scratchpad_type
     if kind is None or kind is Any or isinstance(kind, TypeVar):
         kind = Any if actor.scratchpad is None else type(actor.scratchpad)

@@ -119,7 +119,7 @@ class DeadLetter:
 class Events:
     def __init__(self, sinks: Iterable[Sink], now: Callable[[], float]) -> None:
         self.feeds = [SinkFeed(sink) for sink in sinks]
-        self.listeners: list[Callable[[Event], object]] = [feed.take for feed in self.feeds]
+        self.listeners: list[Callable[[Event], None]] = [feed.take for feed in self.feeds]
         """Called at once with each event, so they must be quick and must not raise."""
         self.on_event: Callable[[Event], None] | None = None
         """The interceptor's `event` hook."""

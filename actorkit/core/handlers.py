@@ -11,7 +11,9 @@ from supervisors.utils import check_choice, check_seconds
 
 from ..base import Deadlock, explicit_name
 
-F = TypeVar("F", bound=Callable[..., object])
+Method = Callable[..., object]
+"""A handler or a query, as it is written in its class."""
+F = TypeVar("F", bound=Method)
 HandlerKind = Literal["handler", "stream", "query"]
 OnFailure = Literal["rollback", "commit"]
 Raises = type[Exception] | tuple[type[Exception], ...]
@@ -180,10 +182,10 @@ def _name_of(function: object, decorator: str) -> str:
     return function.__qualname__.rpartition("<locals>.")[2]
 
 
-def handlers_of(cls: type) -> dict[object, Handler]:
+def handlers_of(cls: type) -> dict[Method, Handler]:
     """Map each declared function, a base class's too, to the method that `cls` runs for it."""
-    table: dict[object, Handler] = {}
-    by_method: dict[object, Handler] = {}
+    table: dict[Method, Handler] = {}
+    by_method: dict[Method, Handler] = {}
     for base in cls.__mro__:
         for name, function in vars(base).items():
             if not (inspect.isfunction(function) and hasattr(function, _MARK)):
@@ -218,7 +220,7 @@ def _handler_in_class(cls: type, attribute: str, method: Callable[..., object]) 
     return own
 
 
-def handlers_named(table: dict[object, Handler], stable_name: str) -> list[Handler]:
+def handlers_named(table: dict[Method, Handler], stable_name: str) -> list[Handler]:
     """The handlers that a saved message with this name may be for.
 
     There can be several only for a message of format 1, which has its function's `__name__`.

@@ -16,7 +16,7 @@ from ..values import ATOMS, isolate
 from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node, recheck_wait
 from .deduplication import Deduplicator
 from .delays import Delays
-from .handlers import Handler, HandlerKind, misuse
+from .handlers import Handler, HandlerKind, Method, misuse
 from .message import DEFAULT_OPTIONS, Message, SendOptions, Snapshot, current_turn
 from .runtime import Runtime
 from .signals import Signal, SignalKey, Signals
@@ -67,7 +67,7 @@ class Inbox(Watchable):
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         self.actor_class: type = object
-        self.handlers: dict[object, Handler] = {}
+        self.handlers: dict[Method, Handler] = {}
         self.turn_loops: list[TurnLoop] = []
         """One for an actor, and one for each worker of a pool."""
         self.idle_waiters: list[Future] = []
@@ -98,7 +98,7 @@ class Inbox(Watchable):
     def make_message(
         self,
         kind: HandlerKind,
-        method: object,
+        method: Method,
         args: tuple[object, ...],
         kwargs: dict[str, object],
         options: SendOptions,
@@ -225,7 +225,7 @@ class Inbox(Watchable):
         """The wait nodes that a queued message is waiting for."""
         return [node for loop in self.turn_loops for node in loop.node.blocking_wait_nodes()]
 
-    def misuse(self, method: object) -> TypeError:
+    def misuse(self, method: Method) -> TypeError:
         return misuse(self.actor_class, self.path, method, self.handlers.get(method))
 
     def handler_named(self, name: str) -> Handler | None:

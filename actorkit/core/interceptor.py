@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from supervisors.lowlevel import Node
 
-from ..codec import Json
+from ..codec import Json, TypeHint
 from .events import DeadLetter, Event
 from .message import Message
 from .stream import Chunks
@@ -32,7 +32,7 @@ class Effect(NamedTuple):
     kwargs: dict[str, Any]
     to: str | None = None
     """For a send, the path of the recipient."""
-    returns: object = None
+    returns: TypeHint = None
     """The type of the result, if `function` does not declare it."""
     delay: float = 0
 

@@ -14,6 +14,7 @@ from supervisors.lowlevel import current_incarnation, name_of
 from ..codec import Arguments
 from .actor_cell import ActorCell
 from .current import current_interceptor, is_recorded
+from .handlers import Method
 from .inbox import Inbox
 from .interceptor import Effect, Interceptor
 from .runtime import Runtime
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from .ref import Ref
 
 T = TypeVar("T")
-Method = Callable[..., object]
-"""A handler or a query, as it is written in its class."""
 
 
 class Route:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _MOST_KEPT = 10_000
 
-SignalKey = tuple[str, object]
+SignalKey = tuple[str, Hashable]
 TakenSignal = tuple[SignalKey, object]
 
 

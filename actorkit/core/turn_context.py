@@ -18,7 +18,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from ..base import run_each_step_with
+from supervisors.utils import run_each_step_with
+
 from .message import Message, Snapshot, current_turn
 
 _INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")

@@ -24,6 +24,7 @@ from ..codec import (
     Entries,
     Json,
     Pair,
+    TypeHint,
     TypeMismatch,
     cannot_store_error,
     difference,
@@ -99,7 +100,7 @@ class _EntryWriter:
         self._revision = revision
         self._originals: dict[str, _Collection] = {}
 
-    def store_entries(self, collection: _Collection, entry_type: object) -> Json:
+    def store_entries(self, collection: _Collection, entry_type: TypeHint) -> Json:
         version: Version = collection._draft.checkpoint().base
         stored, is_table = self._stored_collection_for(version), isinstance(collection, Table)
         if stored.version is not version:
@@ -143,7 +144,7 @@ class _EntryWriter:
         key: Hashable,
         old: Entry | None,
         new: Entry | None,
-        value_type: object,
+        value_type: TypeHint,
         is_table: bool,
     ) -> None:
         revision = self._revision
@@ -185,7 +186,7 @@ def _superseded_by(record: Record) -> Garbage:
 
 
 class StoredScratchpad:
-    def __init__(self, codec: Codec, path: str, value_type: object, version: int) -> None:
+    def __init__(self, codec: Codec, path: str, value_type: TypeHint, version: int) -> None:
         self._codec, self._path, self._type, self._version = codec, path, value_type, version
         self._title = f"{path}: scratchpad"
         self.id = 0

@@ -16,6 +16,7 @@ from ..core import (
     LOCAL_ROUTE,
     Inbox,
     Message,
+    Method,
     Ref,
     current_runtime,
     has_shallow_type,
@@ -162,7 +163,7 @@ class Topic(Generic[E]):
         }
 
 
-def _make_message(ref: Ref[Any], method: object, event: object) -> tuple[Inbox, Message]:
+def _make_message(ref: Ref[Any], method: Method, event: object) -> tuple[Inbox, Message]:
     inbox = ref._find()
     return inbox, inbox.make_message("handler", method, (event,), {}, ref._options)
 

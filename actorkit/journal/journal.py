@@ -11,7 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from ..base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
-from ..codec import Codec, Json, decode_error, dumps, encode_error, fingerprint
+from ..codec import Codec, Json, TypeHint, decode_error, dumps, encode_error, fingerprint
 from ..core import TurnLoop, annotate, current_turn_loop
 from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
 from .divergence import DivergenceCheck
@@ -187,7 +187,7 @@ class Journal:
         self,
         step: Step,
         work: Callable[[], Awaitable[T]],
-        value_type: object,
+        value_type: TypeHint,
         raises: tuple[type[Exception], ...] = (),
         *,
         in_a_thread: bool = False,
@@ -213,7 +213,7 @@ class Journal:
         await self._write_outcome()
         return value
 
-    def encode_result(self, step: Step, value: object, value_type: object) -> Json:
+    def encode_result(self, step: Step, value: object, value_type: TypeHint) -> Json:
         try:
             return self.codec.encode(value, value_type, self.title_of(step))
         except DataError:
@@ -244,7 +244,7 @@ class Journal:
         self.record(step)
 
     def replay(
-        self, step: Step, value_type: object, raises: tuple[type[Exception], ...] = ()
+        self, step: Step, value_type: TypeHint, raises: tuple[type[Exception], ...] = ()
     ) -> Any:
         annotate(recorded=True)
         self.matcher.skip_lanes([step.id])
@@ -258,7 +258,7 @@ class Journal:
         declared = (*raises, *self.owner.message.handler.raises)
         return decode_error(self.codec, step.error, declared)
 
-    def value_of(self, step: Step, value_type: object) -> Any:
+    def value_of(self, step: Step, value_type: TypeHint) -> Any:
         try:
             advice = ": keep the old type until this turn is done"
             return self.codec.decode(step.value, value_type, self.title_of(step), advice)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from supervisors.utils import Watchable
 
-from ..base import ReplayDiverged
+from ..base import NativeTask, ReplayDiverged
 from ..codec import Fingerprint
 from .position import (
     Lane,
@@ -126,7 +126,7 @@ class Matcher(Watchable):
         self._digests_with_stable_objects: set[str] = set()
         self._skipped_lanes: set[str] = set()
         """The lanes that this run will not enter: those of finished calls, and of lost races."""
-        self._task_labels: dict[object, str] = {}
+        self._task_labels: dict[NativeTask | None, str] = {}
         self._used_labels: set[str] = set()
         self._first_callers: dict[tuple[str, Lane, TraitSet, TraitSet], str | None] = {}
         self.open_lanes: set[Lane] = set()

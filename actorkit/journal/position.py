@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from ..base import awaiting_frames
+from supervisors.utils import awaiting_frames
+
+from ..base import NativeTask
 from .inspection import traits_of_task
 from .traits import Traits
 
@@ -26,14 +28,14 @@ NAMED_BRANCH_PREFIX = "="
 class UnnamedTask(NamedTuple):
     """A task that the handler started itself, outside `gather`, `race` and `named_branch`."""
 
-    handle: object
+    handle: NativeTask | None
     traits: Traits
 
 
 class TurnPosition(NamedTuple):
     turn: str
     """The id of the turn. A child actor inherits the context, and must ignore this position."""
-    task: object
+    task: NativeTask | None
     """The task that makes the calls at this position, in order. It is None in a tool's thread."""
     scope: str = ""
     """The id of the step of the enclosing tool call, if there is one."""
@@ -47,7 +49,7 @@ class TurnPosition(NamedTuple):
     flush_later: bool = False
     """If true, the caller writes the result of a call later, together with a record of its own."""
 
-    def unnamed_task(self, task: object) -> UnnamedTask | None:
+    def unnamed_task(self, task: NativeTask | None) -> UnnamedTask | None:
         """Describe `task`, which must be running. Return None if order identifies its calls."""
         if self.task is None or self.task is task or _is_in_wait_for(self.task, task):
             return self.started_by
@@ -80,7 +82,7 @@ def is_step_id(part: str) -> bool:
     return "." in part and ":" not in part
 
 
-def _is_in_wait_for(outer: object, task: object) -> bool:
+def _is_in_wait_for(outer: NativeTask | None, task: NativeTask | None) -> bool:
     """On Python 3.11, `asyncio.wait_for` runs its argument in a new task, but not concurrently."""
     if isinstance(outer, asyncio.Task):
         for frame in awaiting_frames(outer.get_coro()):

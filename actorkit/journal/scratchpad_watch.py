@@ -13,7 +13,8 @@ from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Protocol, TypeVar, cast
 
-from ..base import run_each_step_with
+from supervisors.utils import run_each_step_with
+
 from ..codec import Arguments, difference
 from ..values import ATOMS, Copier, Immutable, Log, Table
 from .inspection import has_type

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from types import GenericAlias
+from typing import TypeVar
 
 from anyio.lowlevel import checkpoint
 
@@ -12,6 +13,8 @@ from ..codec import Json, chunk_type
 from ..core import Chunks, Handler, TransientChunk
 from ..store import ABSENT
 from .step import Step
+
+T = TypeVar("T")
 
 
 class JournalReplayStream(AsyncIterator[object]):
@@ -35,8 +38,8 @@ class JournalReplayStream(AsyncIterator[object]):
         raise StopAsyncIteration
 
 
-class JournalingStream(AsyncIterator[object]):
-    def __init__(self, step: Step, handler: Handler, live: Chunks[object]) -> None:
+class JournalingStream(AsyncIterator[T]):
+    def __init__(self, step: Step, handler: Handler, live: Chunks[T]) -> None:
         self._step, self._live = step, live
         self._chunk_type = chunk_type(handler.function)
         self._chunks: list[Json] = []
@@ -45,7 +48,7 @@ class JournalingStream(AsyncIterator[object]):
     def restarted(self) -> bool:
         return self._live.restarted
 
-    async def __anext__(self) -> object:
+    async def __anext__(self) -> T:
         step, journal = self._step, self._step.journal
         if step.finished:
             raise StopAsyncIteration

@@ -18,7 +18,7 @@ from supervisors.utils import check_count
 
 from ..actors import System
 from ..base import DataError, stored_as
-from ..codec import dumps
+from ..codec import TypeHint, dumps
 from ..store import Change, Conflict, Expect, Record, kinds
 from ..trace import untagged
 from ..values import is_record
@@ -305,7 +305,7 @@ class Session:
 
         return await run_effect(self._caller(), f"session.{verb}", arguments, returns, work)
 
-    def _encode(self, value: object, kind: object, name: str) -> str:
+    def _encode(self, value: object, kind: TypeHint, name: str) -> str:
         if len(text := self._codec.text_of(value, kind, f"session: {name}")) > _MAX_VALUE_SIZE:
             raise DataError(f"session: {name} is larger than {_MAX_VALUE_SIZE:,} bytes")
         return text

@@ -12,7 +12,7 @@ import attrs
 from supervisors.utils import Watchable
 
 from ..base import ActorStopped, StoreError
-from ..core import LOCAL_ROUTE, Inbox, Ref, logger, summary
+from ..core import LOCAL_ROUTE, Inbox, Method, Ref, logger, summary
 from ..durable import SystemRecords
 from .heartbeat_state import Finding, HeartbeatConfig, HeartbeatState
 from .times import utc_datetime
@@ -98,7 +98,7 @@ async def _interrupt_with(
     await ref.ask(method, finding)  # It has the same id, so this only waits for the reply.
 
 
-def _interrupt_if_busy(inbox: Inbox, method: object) -> None:
+def _interrupt_if_busy(inbox: Inbox, method: Method) -> None:
     """Interrupt a turn, unless a worker of the pool is idle or the turn handles another alert."""
     messages = [turn_loop.message for turn_loop in inbox.turn_loops]
     if all(messages) and (first := messages[0]) and first.handler is not inbox.handlers.get(method):

@@ -10,7 +10,7 @@ import attrs
 
 from supervisors.utils import check_choice, check_seconds
 
-from ..core import Ref, declaration_of
+from ..core import Method, Ref, declaration_of
 from ..tools import Retry, Tool, tool
 from .times import Cron, Every, check_finite_seconds, stable_fraction, utc_datetime
 
@@ -57,7 +57,7 @@ class JobConfig:
         )
 
 
-def check_target(path: str, ref: object, method: object, argument: str) -> None:
+def check_target(path: str, ref: object, method: Method, argument: str) -> None:
     if not isinstance(ref, Ref):
         raise TypeError(f"{path}: give the actor's ref, not {ref!r}")
     if (handler := declaration_of(method)) is None or handler.kind != "handler":

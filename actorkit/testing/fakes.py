@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
@@ -10,15 +10,16 @@ from supervisors.utils import check_count, check_seconds
 
 from ..base import current_loop
 
-Fake = Callable[..., object]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
+def slow(fake: Callable[P, Awaitable[R] | R], seconds: float) -> Callable[P, Awaitable[R]]:
     """Return a fake that sleeps for `seconds`, then calls the plain or async function `fake`."""
     _check(fake)
     check_seconds("slow: seconds", seconds, zero=True)
 
-    async def slow_fake(*args: object, **kwargs: object) -> object:
+    async def slow_fake(*args: P.args, **kwargs: P.kwargs) -> R:
         await anyio.sleep(seconds)
         return await _awaited(fake(*args, **kwargs))
 
@@ -26,8 +27,10 @@ def slow(fake: Fake, seconds: float) -> Callable[..., Awaitable[Any]]:
 
 
 def flaky(
-    fake: Fake, failures: int = 1, error: Callable[[], Exception] = ConnectionError
-) -> Callable[..., Awaitable[Any]]:
+    fake: Callable[P, Awaitable[R] | R],
+    failures: int = 1,
+    error: Callable[[], Exception] = ConnectionError,
+) -> Callable[P, Awaitable[R]]:
     """Return a fake that fails at first, and then works.
 
     Args:
@@ -39,7 +42,7 @@ def flaky(
     check_count("flaky: failures", failures, least=0)
     run, remaining = None, failures
 
-    async def flaky_fake(*args: object, **kwargs: object) -> object:
+    async def flaky_fake(*args: P.args, **kwargs: P.kwargs) -> R:
         nonlocal run, remaining
         if run is not current_loop():
             run, remaining = current_loop(), failures
@@ -61,5 +64,5 @@ def _check(fake: object) -> None:
         raise TypeError(f"a fake is a function: write lambda *args: {fake!r}")
 
 
-async def _awaited(result: object) -> object:
+async def _awaited(result: Awaitable[R] | R) -> R:
     return await result if inspect.isawaitable(result) else result

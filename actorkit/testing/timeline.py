@@ -10,9 +10,8 @@ from types import FrameType
 
 from trio.lowlevel import Task
 
-from supervisors.lowlevel import track_failure_time
+from supervisors.utils import awaiting_frames, run_each_step_with
 
-from ..base import awaiting_frames, run_each_step_with
 from ..core import Event
 from ..waitgraph import LIBRARY_PREFIXES, describe_activity, line_of_wait, wait_node_of
 
@@ -25,10 +24,9 @@ Row = tuple[str, str, str]
 def _user_frames(task: Task) -> list[tuple[FrameType, int]]:
     frames = list(task.iter_await_frames())
     last = frames[-1][0]
-    # These two functions step a coroutine themselves, so trio cannot see its frames.
-    drivers = {track_failure_time.__code__: "work", run_each_step_with.__code__: "coroutine"}
-    if last.f_code in drivers:
-        inner = awaiting_frames(last.f_locals[drivers[last.f_code]])
+    # This function steps a coroutine itself, so trio cannot see that coroutine's frames.
+    if last.f_code is run_each_step_with.__code__:
+        inner = awaiting_frames(last.f_locals["coroutine"])
         frames += [(frame, frame.f_lineno) for frame in inner]
     return [each for each in frames if is_user_frame(each[0])]
 

@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -29,7 +29,7 @@ def timeout_error(name: str, timeout: float) -> TimeoutError:
     return TimeoutError(f"the tool {name} passed its timeout of {timeout:g} s")
 
 
-class Attempt:
+class Attempt(Generic[T]):
     """Runs an async body in the caller's task. Waiting for guards does not use up the timeout."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Attempt:
         """It is entered last: after the guards, and after the wait for a thread or a process."""
         self.timeout = timeout
 
-    async def run(self, body: Callable[[], Any]) -> object:
+    async def run(self, body: Callable[[], Any]) -> T:
         async with enter_all([*self.guards, self.admission]) if self.guards else self.admission:
             return await self._run_with_timeout(body)
 
@@ -59,11 +59,11 @@ class Attempt:
         raise timeout_error(self.name, self.timeout)
 
 
-class InlineAttempt(Attempt):
+class InlineAttempt(Attempt[T]):
     """Runs a stub or a plain function in a simulation, where threads would not be deterministic."""
 
-    async def run(self, body: Callable[[], object]) -> object:
-        async def inline() -> object:
+    async def run(self, body: Callable[[], Awaitable[T] | T]) -> T:
+        async def inline() -> T:
             # As with a thread, other tasks run both before and after the work.
             await checkpoint()
             result = body()

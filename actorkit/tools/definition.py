@@ -74,7 +74,7 @@ class Tool(Generic[P, R]):
     _hints: Callable[..., dict[str, str]] | None = None
     """For a built-in tool, maps the arguments to the traits that identify a recorded call."""
 
-    def __init__(self, function: Callable[..., object], run_in: str | None) -> None:
+    def __init__(self, function: Callable[..., Any], run_in: str | None) -> None:
         if not callable(function):
             raise TypeError(f"@tool goes on a function, not on {function!r}")
         functools.update_wrapper(self, function, updated=())
@@ -86,7 +86,7 @@ class Tool(Generic[P, R]):
         self._timeout = math.inf
         self._retry: Retry | None = None
         self._on_unknown: OnUnknown = "retry"
-        self._fallback: Tool[..., object] | None = None
+        self._fallback: Tool[..., R] | None = None
         self._writes = False
         self._on_progress: ProgressListener | None = None
         self._record_name: str | None = None
@@ -183,7 +183,7 @@ class Tool(Generic[P, R]):
         effect = Effect(self._effect_kind, self.__name__, function, args, kwargs, None, returns)
         return interceptor.effect(effect, functools.partial(self._call_once, args, kwargs, render))
 
-    def _call_once(self, args: Args, kwargs: Kwargs, render: Render | None) -> Awaitable[object]:
+    def _call_once(self, args: Args, kwargs: Kwargs, render: Render | None) -> Awaitable[R | str]:
         """Call the tool, unless the journal of a durable turn already has the result."""
         call = functools.partial(self._call, args, kwargs, render)
         if (journal := current_journal()) is None:
@@ -259,23 +259,24 @@ class Tool(Generic[P, R]):
 
     def _body_for(
         self, simulator: Simulator | None, args: Args, kwargs: Kwargs
-    ) -> tuple[type[Attempt], Callable[[], object]]:
+    ) -> tuple[type[Attempt[R]], Callable[[], R]]:
         if simulator is None:
             return self._attempt, functools.partial(self._tool_function, *args, **kwargs)
         stub = simulator.stubs.get(self._identity)
-        attempt_class = Attempt if stub is None and self._attempt is Attempt else InlineAttempt
+        is_async = stub is None and self._attempt is Attempt
+        attempt_class: type[Attempt[R]] = Attempt if is_async else InlineAttempt
         body = functools.partial(stub or self._tool_function, *args, **kwargs)
         return attempt_class, functools.partial(_unless_killed, simulator, body)
 
-    def _run(self, attempt: Attempt, body: Callable[[], object]) -> Awaitable[object]:
+    def _run(self, attempt: Attempt[R], body: Callable[[], R]) -> Awaitable[R]:
         runtime = current_runtime.get()
         if runtime is None or not runtime.events.listeners:
             return attempt.run(body)
         return self._run_reported(runtime, attempt, body)
 
     async def _run_reported(
-        self, runtime: Runtime, attempt: Attempt, body: Callable[[], object]
-    ) -> object:
+        self, runtime: Runtime, attempt: Attempt[R], body: Callable[[], R]
+    ) -> R:
         began, outcome, failure = runtime.loop.time(), "cancelled", None
         try:
             result = await attempt.run(body)
@@ -315,7 +316,7 @@ def _unless_killed(simulator: Simulator, body: Callable[[], R]) -> R:
 
 def _attempt_class_for(
     function: Callable[..., object], name: str, run_in: str | None
-) -> type[Attempt]:
+) -> type[Attempt[Any]]:
     outer = function
     while isinstance(function, functools.partial):
         function = function.func
@@ -407,8 +408,8 @@ def tool(
         TypeError, ValueError: The function is a generator, or an option is invalid.
     """
 
-    def decorate(function: Callable[..., object]) -> Tool[..., object]:
-        plain: Tool[..., object] = Tool(function, run_in)
+    def decorate(function: Callable[P, R]) -> Tool[P, R]:
+        plain: Tool[P, R] = Tool(function, run_in)
         return plain.options(
             guards=guards,
             timeout=timeout,

@@ -14,6 +14,8 @@ from types import TracebackType
 
 from anyio.lowlevel import checkpoint
 
+from ..codec import Arguments
+
 Guard = AbstractAsyncContextManager[object]
 """Any async context manager that can be entered many times, also by several tasks at once.
 
@@ -103,7 +105,7 @@ class Admission:
     def __init__(
         self,
         tool: str,
-        arguments: tuple[tuple[object, ...], dict[str, object]],
+        arguments: Arguments,
         announce: Callable[[], Awaitable[None]] | None,
         is_retry: bool,
     ) -> None:
@@ -122,7 +124,12 @@ class Admission:
         for permit in self.permits:
             permit.begin()
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         self.finish(error)
 
     def finish(self, error: BaseException | None) -> None:

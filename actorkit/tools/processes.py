@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import anyio
 
@@ -23,8 +24,8 @@ from .exits import raise_exit_as_error
 from .semaphore import lent_by_name, lent_values
 
 
-class ProcessAttempt(Attempt):
-    async def run(self, body: Callable[[], object]) -> object:
+class ProcessAttempt(Attempt[T]):
+    async def run(self, body: Callable[[], T]) -> T:
         # In a worker, the main script is named __mp_main__. This import registers the same name
         # here, so that results whose classes are defined in the script can be unpickled.
         import multiprocessing  # noqa: F401
@@ -72,7 +73,7 @@ def _call_tool(
     key: str,
     args: tuple[object, ...],
     kwargs: dict[str, object],
-) -> object:
+) -> Any:
     _load_tool(module, name)
     lent_by_name.set(lent)
     current_key.set(CallKey(key))

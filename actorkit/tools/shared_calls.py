@@ -9,7 +9,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from types import TracebackType
-from typing import cast
+from typing import Generic, ParamSpec, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -24,6 +24,9 @@ from ..values import isolate
 from ..waitgraph import ExternalWait, WaitList, current_wait_node
 from .classifier import classify
 from .definition import Decorator, Tool, tool
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def shared(
@@ -56,12 +59,12 @@ def shared(
     if not isinstance(backoff, Backoff):
         raise TypeError(f"shared: backoff must be a Backoff, not {backoff!r}")
 
-    def decorate(function: Callable[..., object]) -> Tool[..., object]:
-        fetcher: Tool[..., object] = function if isinstance(function, Tool) else tool(function)
+    def decorate(function: Callable[P, R]) -> Tool[P, R]:
+        fetcher: Tool[P, R] = function if isinstance(function, Tool) else tool(function)
         cache = _Cache(fetcher, lifetime, stale, backoff, capacity)
 
         @functools.wraps(fetcher, updated=())
-        async def call(*args: object, **kwargs: object) -> object:
+        async def call(*args: P.args, **kwargs: P.kwargs) -> R:
             return await cache.get(args, kwargs)
 
         return tool(call)
@@ -69,9 +72,10 @@ def shared(
     return cast(Decorator, decorate)
 
 
-class _CachedResult:
+class _CachedResult(Generic[R]):
+    value: R
+
     def __init__(self) -> None:
-        self.value: object = None
         self.fresh_until = self.retry_at = -math.inf
         self.error: Exception | None = None
         self.traceback: TracebackType | None = None
@@ -91,10 +95,10 @@ class _SharedCall:
         self.callers = 0
 
 
-class _Cache:
+class _Cache(Generic[R]):
     def __init__(
         self,
-        fetcher: Tool[..., object],
+        fetcher: Tool[..., R],
         lifetime: float,
         stale: float,
         backoff: Backoff,
@@ -104,11 +108,11 @@ class _Cache:
         self._signature = inspect.signature(fetcher)
         self._lifetime, self._stale = lifetime, stale
         self._backoff, self._capacity = backoff, capacity
-        self._entries: WeakKeyDictionary[Loop, OrderedDict[Hashable, _CachedResult]] = (
+        self._entries: WeakKeyDictionary[Loop, OrderedDict[Hashable, _CachedResult[R]]] = (
             WeakKeyDictionary()
         )
 
-    async def get(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    async def get(self, args: tuple[object, ...], kwargs: dict[str, object]) -> R:
         await anyio.lowlevel.checkpoint()
         loop = current_wait_node().loop
         entry = self._entry_for(loop, self._key_of(args, kwargs))
@@ -135,7 +139,7 @@ class _Cache:
             ) from None
         return key
 
-    def _entry_for(self, loop: Loop, key: Hashable) -> _CachedResult:
+    def _entry_for(self, loop: Loop, key: Hashable) -> _CachedResult[R]:
         entries = self._entries.setdefault(loop, OrderedDict())
         entry = entries.setdefault(key, _CachedResult())
         entries.move_to_end(key)
@@ -145,7 +149,7 @@ class _Cache:
                 del entries[old]
         return entry
 
-    async def _wait(self, entry: _CachedResult, pending: _SharedCall) -> None:
+    async def _wait(self, entry: _CachedResult[R], pending: _SharedCall) -> None:
         pending.callers += 1
         text, blockers = f"shares a call of {self._name}", [pending.wait_node]
         try:
@@ -160,7 +164,7 @@ class _Cache:
                     await pending.ended.wait()
 
     async def _fetch(
-        self, entry: _CachedResult, pending: _SharedCall, call: Callable[[], Awaitable[object]]
+        self, entry: _CachedResult[R], pending: _SharedCall, call: Callable[[], Awaitable[R]]
     ) -> None:
         current_turn.set(None)  # Each caller records the result in its own turn.
         pending.wait_node.bind()
@@ -182,7 +186,7 @@ class _Cache:
                 entry.pending = None
             pending.ended.set()
 
-    def _record_failure(self, entry: _CachedResult, error: BaseException, now: float) -> None:
+    def _record_failure(self, entry: _CachedResult[R], error: BaseException, now: float) -> None:
         current_wait_node().loop.scrub(error)
         pause = backoff_seconds(self._backoff, entry.failures, system_random())
         pause = max(pause, classify(error).retry_after or 0)

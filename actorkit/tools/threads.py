@@ -15,8 +15,10 @@ from .exits import raise_exit_as_error
 from .guard import Admission, Guard, StartOver
 
 
-class ThreadAttempt(Attempt):
+class ThreadAttempt(Attempt[T]):
     """A detached task holds the guards, so the caller can leave while the thread still runs."""
+
+    _value: T
 
     def __init__(
         self, name: str, guards: Sequence[Guard], admission: Admission, timeout: float
@@ -31,10 +33,9 @@ class ThreadAttempt(Attempt):
         self._waiting_for_guards = anyio.CancelScope()
         self._ended = anyio.Event()
         self._begun = self._abandoned = False
-        self._value: object = None
         self._error: BaseException | None = None
 
-    async def run(self, body: Callable[[], object]) -> object:
+    async def run(self, body: Callable[[], T]) -> T:
         await checkpoint_if_cancelled()
         self._caller.loop.detach(lambda: self._hold_guards(body), self.name)
         wait = ExternalWait(
@@ -65,7 +66,7 @@ class ThreadAttempt(Attempt):
         elif self._runtime is not None:
             self._runtime.leftover_threads[self._holder] = None
 
-    async def _hold_guards(self, body: Callable[[], object]) -> None:
+    async def _hold_guards(self, body: Callable[[], T]) -> None:
         self._holder.bind()
         try:
             with self._waiting_for_guards:
@@ -85,7 +86,7 @@ class ThreadAttempt(Attempt):
                 self._runtime.leftover_threads.pop(self._holder, None)
             self._ended.set()
 
-    async def _run_guarded(self, body: Callable[[], object]) -> None:
+    async def _run_guarded(self, body: Callable[[], T]) -> None:
         await checkpoint_if_cancelled()  # Guards must not count an abandoned call as a success.
         self._begun = True
         self._timer.deadline = anyio.current_time() + self.timeout

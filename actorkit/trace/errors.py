@@ -27,6 +27,7 @@ _OWN_FOLDERS = (
 )
 _FRAMEWORK_PATHS = (
     *(str(_PACKAGE / folder) for folder in _OWN_FOLDERS),
+    str(_PACKAGE.with_name("supervisors") / "utils"),
     str(Path(anyio.__file__).parent),
 )
 

@@ -16,7 +16,7 @@ import attrs
 
 from ..base import explicit_name
 from ..codec import Json
-from ..core import TurnLoop, rollback, scratchpad_type_of
+from ..core import ActorInstance, TurnLoop, rollback, scratchpad_type_of
 from ..values import field_names
 from .batches import SpanBatcher
 from .open_span import OpenSpan
@@ -45,7 +45,7 @@ class ModelRequest(Protocol):
 
 @attrs.define(eq=False, repr=False, weakref_slot=False)
 class ActorHistory:
-    actor: object
+    actor: ActorInstance
     open_turn: OpenSpan | None = None
     """The span of the turn in progress."""
     budget: Json = None

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from supervisors.lowlevel import Node
 
-from ..codec import Json, chunk_type, encode_arguments, encode_error, result_type
+from ..codec import Json, TypeHint, chunk_type, encode_arguments, encode_error, result_type
 from ..core import (
     Chunks,
     DeadLetter,
@@ -376,7 +376,7 @@ class Recorder(Interceptor):
         return brief(self.masks.text(field, text), _LONGEST_ERROR)
 
 
-def result_type_of(effect: Effect) -> object:
+def result_type_of(effect: Effect) -> TypeHint:
     if effect.function is None or effect.returns is not None:
         return effect.returns
     if effect.kind == "stream":

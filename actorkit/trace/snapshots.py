@@ -9,9 +9,9 @@ from pathlib import PurePath
 from typing import Any
 
 from supervisors.lowlevel import Node, SupervisorNode
+from supervisors.utils import awaiting_frames
 
 from ..actors import kind_of, state_of
-from ..base import awaiting_frames
 from ..core import CYCLE_SEPARATOR, ActorCell, Runtime, SupervisedNode
 from ..durable import Subject
 from ..tools import Semaphore

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
-from ..base import Deadlock, Loop, current_loop
+from ..base import Deadlock, Loop, NativeTask, current_loop
 
 if TYPE_CHECKING:
     from .waits import Wait
@@ -66,7 +66,7 @@ class WaitNode:
         """None if no supervisor started this task or any of its ancestors."""
         self.actor_waits = actor_waits
         """The waits of all the tasks that share this node's name. They are only displayed."""
-        self.task: object = None
+        self.task: NativeTask | None = None
         self.task_info: anyio.TaskInfo | None = None
         self.wait: Wait | None = None
         self.blocked_wait_lists: list[WaitList] = []
@@ -149,7 +149,7 @@ def current_wait_node() -> WaitNode:
     return wait_node
 
 
-def wait_node_of(context: Context, task: object) -> tuple[WaitNode | None, bool]:
+def wait_node_of(context: Context, task: NativeTask | None) -> tuple[WaitNode | None, bool]:
     """Return the node in another task's context, and whether it is that task's own node."""
     wait_node = context.get(_current_wait_node)
     return wait_node, wait_node is not None and wait_node.task is task

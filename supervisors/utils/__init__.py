@@ -6,6 +6,7 @@ from .checks import (
     check_name as check_name,
     check_seconds as check_seconds,
 )
+from .coroutines import awaiting_frames as awaiting_frames, run_each_step_with as run_each_step_with
 from .exceptions import (
     as_crash as as_crash,
     as_one_error as as_one_error,

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..messages import Message, Reply, Request, ToolCall, Usage, arguments_of
 from .remote import RemoteModel, ReplyBuilder
+
+if TYPE_CHECKING:
+    from anthropic import types
 
 Block = dict[str, Any]
 
@@ -117,7 +120,7 @@ class _AnthropicReplyBuilder:
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._finish: str | None = None
 
-    def add_event(self, event: Any) -> str:
+    def add_event(self, event: types.RawMessageStreamEvent) -> str:
         if event.type == "message_start":
             self._count(event.message.usage)
         elif event.type == "message_delta":
@@ -132,7 +135,7 @@ class _AnthropicReplyBuilder:
             return str(piece) if field == "text" else ""
         return ""
 
-    def _count(self, usage: Any) -> None:
+    def _count(self, usage: types.Usage | types.MessageDeltaUsage) -> None:
         for name in _COUNTS:  # They are running totals.
             self._counts[name] = max(self._counts[name], int(getattr(usage, name, None) or 0))
 

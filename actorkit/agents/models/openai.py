@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..messages import Message, Reply, Request, ToolCall, ToolSpec, Usage, arguments_of
 from .remote import RemoteModel, ReplyBuilder
+
+if TYPE_CHECKING:
+    from openai.types.chat.chat_completion_chunk import ChatCompletionChunk, ChoiceDeltaToolCall
 
 _FINISHES: dict[str, Literal["length", "refused"]] = {
     "length": "length",
@@ -89,10 +92,11 @@ class _OpenAIReplyBuilder:
         self._finish: str | None = None
         self._refused = False
 
-    def add_event(self, event: Any) -> str:
+    def add_event(self, event: ChatCompletionChunk) -> str:
         if (usage := event.usage) is not None:
             details = usage.prompt_tokens_details
-            counts = usage.prompt_tokens, usage.completion_tokens, details and details.cached_tokens
+            cached = details.cached_tokens if details else 0
+            counts = usage.prompt_tokens, usage.completion_tokens, cached
             self._usage = Usage(*(max(int(count or 0), 0) for count in counts))
         if not event.choices or (choice := event.choices[0]).index:
             return ""
@@ -105,7 +109,7 @@ class _OpenAIReplyBuilder:
         self._text.append(text := "" + (delta.content or delta.refusal or ""))
         return text
 
-    def _add_call_part(self, part: Any) -> None:
+    def _add_call_part(self, part: ChoiceDeltaToolCall) -> None:
         call = self._by_index.get(part.index)
         name, arguments = (
             (part.function.name, part.function.arguments) if part.function else ("", "")

@@ -8,6 +8,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from ...codec import TypeHint
 from ..messages import ToolSpec
 from ..result import Ending
 from .actions import Action, Arguments
@@ -21,7 +22,7 @@ FINAL_ANSWER = "final_answer"
 
 
 class TypedAnswer:
-    def __init__(self, kind: object) -> None:
+    def __init__(self, kind: TypeHint) -> None:
         title, self._kind, self._wrapper = f"the output {kind!r}", kind, None
         if "properties" not in (schema := schema_of(kind, title)):
             self._wrapper = typed_dict({"answer": kind})
@@ -44,5 +45,5 @@ class TypedAnswer:
 
 
 @lru_cache(maxsize=1024)
-def typed_answer_for(kind: object) -> TypedAnswer | None:
+def typed_answer_for(kind: TypeHint) -> TypedAnswer | None:
     return None if kind is str else TypedAnswer(kind)

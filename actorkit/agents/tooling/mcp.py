@@ -117,7 +117,7 @@ class MCPServer(Toolset):
         """Close the connection. If the server was started from a command, end its process too."""
         await self._connection.child.stop()
 
-    def _version(self) -> object:
+    def _version(self) -> int:
         return self._connection.connections
 
     def _actions(self, agent: Agent[object]) -> Iterable[Action]:

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ...base import needs_extra
-from ...codec import Undefined
+from ...codec import TypeHint, Undefined
 from ...values import ATOMS, field_names, is_model
 from ..errors import ToolError
 from ..messages import shortened
@@ -22,7 +22,7 @@ _KEYS_OF_LITERALS = ("default", "const", "enum", "examples")
 _KEYS_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs")
 
 
-def schema_of(kind: object, title: str) -> Schema:
+def schema_of(kind: TypeHint, title: str) -> Schema:
     """Return the JSON Schema of a type.
 
     Small models do not follow references, so definitions are inlined unless they are recursive.
@@ -95,7 +95,7 @@ def parse_object(text: str) -> dict[str, object]:
     return data
 
 
-def validated(data: object, kind: object) -> Any:
+def validated(data: object, kind: TypeHint) -> Any:
     # The conversion is not strict, because models often write a number in quotes.
     try:
         return msgspec.convert(data, kind, strict=False, str_keys=True, dec_hook=_decode_hook)
