@@ -21,7 +21,7 @@ from .tracing import Tracing
 from .waitgraph import default_reporter
 
 if TYPE_CHECKING:
-    from .cluster import OwnNode
+    from .cluster import LocalNode
     from .durable import Storage, Subject
 
 # After SIGTERM, how much longer than the draining a cluster node may take to hand over its actors.
@@ -142,7 +142,7 @@ async def _open(
                             yield System(runtime)
                         finally:
                             if store is not None:
-                                session.hurry(policy.shutdown)
+                                session.limit_outage_wait(policy.shutdown)
                         if node is not None:
                             await node.leave(drain, policy.shutdown)
                         await runtime.drain(drain)
@@ -156,7 +156,7 @@ async def _open(
         default_reporter.set(None if outer is None else outer.report_deadlock)
 
 
-async def _drain_briefly(runtime: Runtime, node: "OwnNode | None", seconds: float) -> None:
+async def _drain_briefly(runtime: Runtime, node: "LocalNode | None", seconds: float) -> None:
     """After SIGTERM, hand over and drain within one time limit."""
     deadline = anyio.current_time() + seconds
     # The same signal has cancelled the block of any system that surrounds this one.
@@ -167,7 +167,7 @@ async def _drain_briefly(runtime: Runtime, node: "OwnNode | None", seconds: floa
 
 
 async def _purge_trace(storage: "Storage", subject: "Subject") -> None:
-    """It runs with `trace=None` too, because an earlier system may have kept a trace."""
+    """This runs with `trace=None` too, because an earlier system may have kept a trace."""
     from .trace import purge_trace
 
     await purge_trace(storage, subject)

@@ -113,7 +113,7 @@ async def migrate(file: str, url: str) -> Report:
 
 async def _leave_request(file: str, records: TraceRecords, request: str) -> Report:
     async with store_at(file)._visit() as visit:
-        await visit.leave(request, records.now)
+        await visit.put_request(request, records.now)
     return {"request": json.loads(request), "program": records.state}
 
 

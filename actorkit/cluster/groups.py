@@ -1,116 +1,108 @@
-"""What is placed: the shards of a family, and what runs on one node alone."""
+"""The two kinds of `Group`: the shards of a family, and an actor or task that runs on one node."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import anyio
+from anyio.abc import TaskStatus
 
 from supervisors.lowlevel import SupervisorNode
 from supervisors.utils import Watchable
 
 from ..core import ActorCell, start_child, stop_node
 from ..durable import Erasures, FamilySupervisor
-from .calls import Far
-from .layout import SHARDS, shard_of
-from .placement import TICK, Placement
+from .calls import RemoteWait
+from .placement import POLL_SECONDS, TICK, Group, Placement
+from .units import SHARDS, GroupKind, shard_of
 
-_BRIEFLY = 0.01
-# The turn may be waiting for a member of the very shard that it holds up.
-_LONGEST_GRACE = 30
+# The grace is limited, because the turn may be waiting for a member of the shard that it delays.
+_MAX_GRACE_SECONDS = 30
 
 
-class Shards:
-    kind = "family"
-
+class FamilyShards(Group):
     def __init__(self, family: FamilySupervisor, placement: Placement, erasures: Erasures) -> None:
         self._family, self._placement, self._erasures = family, placement, erasures
+        self.kind = "family"
         self.units = [f"{family.path}//{number:02}" for number in range(SHARDS)]
         family.is_on_this_node = lambda name: shard_of(family.path, name) in placement.held
 
-    def gained(self, unit: str) -> None:
+    def on_gained(self) -> None:
         self._family.recheck_alarms()
 
-    async def ready(self) -> None:
-        pass
-
-    def saw_its_retirement(self, mark: str | None) -> None:
-        pass
-
-    def is_busy(self, unit: str) -> bool:
-        old = anyio.current_time() - TICK
+    def has_long_turn(self, unit: str) -> bool:
+        a_tick_ago = anyio.current_time() - TICK
         return any(
-            _is_at_work(cell) and cell.turn_loop.began < old for cell in self._cells_of(unit)
+            _is_working(cell) and cell.turn_loop.began < a_tick_ago for cell in self._cells_of(unit)
         )
 
     async def vacate(self, unit: str) -> None:
         async with anyio.create_task_group() as tasks:
             for cell in self._cells_of(unit):
-                tasks.start_soon(_stop, cell, self._placement)
-        # The next owner would wake a member that is only half erased.
-        while self._placement.may_wait() and any(
-            self._is_in(unit, it) for it in self._erasures.paths
+                tasks.start_soon(_stop_between_turns, cell, self._placement)
+        # Erasures must finish first, or the next owner would activate a half-erased member.
+        while self._placement.can_delay_handover() and any(
+            _is_in_shard(path, unit) for path in self._erasures.paths
         ):
             with anyio.move_on_after(TICK):
                 await self._erasures.changed()
-
-    def _is_in(self, unit: str, path: str) -> bool:
-        family, *names = path.split("/")
-        return bool(names) and shard_of(family, names[0]) == unit
 
     def _cells_of(self, unit: str) -> list[ActorCell]:
         family = self._family
         return [cell for name, cell in family.cells() if shard_of(family.path, name) == unit]
 
 
-def _is_at_work(cell: ActorCell) -> bool:
-    """What only waits for a signal, or for another node, loses nothing by running again."""
+def _is_in_shard(path: str, unit: str) -> bool:
+    family, *names = path.split("/")
+    return bool(names) and shard_of(family, names[0]) == unit
+
+
+def _is_working(cell: ActorCell) -> bool:
+    """A turn that only waits for a signal or for another node loses nothing by running again."""
     turn_loop = cell.turn_loop
     return turn_loop.message is not None and not (
-        turn_loop.wait_node.paused or isinstance(turn_loop.wait_node.wait, Far)
+        turn_loop.wait_node.paused or isinstance(turn_loop.wait_node.wait, RemoteWait)
     )
 
 
-async def _stop(cell: ActorCell, placement: Placement) -> None:
-    """A turn that is cut off runs again elsewhere, so it is better that it ends here."""
-    with anyio.move_on_after(_LONGEST_GRACE):
-        while _is_at_work(cell) and placement.may_wait():
+async def _stop_between_turns(cell: ActorCell, placement: Placement) -> None:
+    """Let the current turn end if there is time, because a cut-off turn runs again elsewhere."""
+    with anyio.move_on_after(_MAX_GRACE_SECONDS):
+        while _is_working(cell) and placement.can_delay_handover():
             cell.turn_loop.ending = True
-            await anyio.sleep(_BRIEFLY)
+            await anyio.sleep(POLL_SECONDS)
     cell.begin_stop()
     await cell.wait_terminated()
 
 
-class Single(Watchable):
-    def __init__(self, path: str, kind: str, placement: Placement) -> None:
+class SingletonGroup(Watchable, Group):
+    """One actor or task. Every node offers it, and it runs on the node that holds its unit."""
+
+    def __init__(self, path: str, kind: GroupKind, placement: Placement) -> None:
         super().__init__()
         self.kind, self.units, self._path, self._placement = kind, [path], path, placement
-        self.is_retired = self._is_up = False
-        self._task_status: Any = None
-        self._marks: tuple[str | None, ...] = ()
+        self._is_retired = self._is_ready = False
+        self._task_status: TaskStatus[None] | None = None
+        self._marks: tuple[str | None, ...] = ()  # The first and the latest retirement mark.
         self._scope: anyio.CancelScope | None = None
 
-    def gained(self, unit: str) -> None:
+    def on_gained(self) -> None:
         self.notify()
 
-    async def ready(self) -> None:
-        while not self._is_up and self._path in self._placement.held:
+    async def wait_until_ready(self) -> None:
+        while not self._is_ready and self._path in self._placement.held:
             await self.changed()
 
     def started(self, value: object = None) -> None:
-        """It is the `task_status` of its work."""
-        self._is_up = True
-        self._tell_its_starter()
+        """The work calls this, because it is given this object as its `task_status`."""
+        self._is_ready = True
+        self._release_starter()
         self.notify()
 
-    def _tell_its_starter(self) -> None:
+    def _release_starter(self) -> None:
         task_status, self._task_status = self._task_status, None
         if task_status is not None:
             task_status.started()
-
-    def is_busy(self, unit: str) -> bool:
-        return False
 
     async def vacate(self, unit: str) -> None:
         while self._scope is not None:
@@ -118,47 +110,48 @@ class Single(Watchable):
             await self.changed()
         self.notify()
 
-    def saw_its_retirement(self, mark: str | None) -> None:
-        """One from before it was started is not its own."""
+    def on_retirement_mark(self, mark: str | None) -> None:
+        # A mark that was there from the start belongs to an earlier actor with the same path.
         self._marks = (*self._marks[:1], mark)
         if mark not in (None, self._marks[0]):
-            self.is_retired = True
+            self._is_retired = True
             self.units.clear()
             self._placement.give_up(self._path)
             self.notify()
 
-    async def run(self, work: Callable[..., Awaitable[None]], task_status: Any) -> None:
-        """Until the work ends by itself. If it is this node's from the start, its failure to start
-        is raised to the starter.
+    async def run(
+        self, work: Callable[..., Awaitable[None]], task_status: TaskStatus[None]
+    ) -> None:
+        """Run `work` whenever this node holds the unit, until the work ends or is retired.
+
+        If this node gets the unit at once, a failure to start is raised to the starter.
         """
         placement, path, self._task_status = self._placement, self._path, task_status
         if path in placement.groups:
             raise ValueError(f"{path} already exists: stop it first, or choose another name")
-        placement.groups[path] = self
-        placement.sum_up()
+        placement.add_group(path, self)
         try:
             await placement.settle()
-            while not self.is_retired:
+            while not self._is_retired:
                 if path not in placement.held:
-                    self._tell_its_starter()
+                    self._release_starter()
                     await self.changed()
                     continue
                 try:
                     with anyio.CancelScope() as self._scope:
                         return await work(task_status=self)
                 finally:
-                    self._scope, self._is_up = None, False
+                    self._scope, self._is_ready = None, False
                     self.notify()
         finally:
-            placement.withdraw(path)
+            placement.remove_group(path)
             self.notify()
 
 
-async def keep_running(
-    parent: SupervisorNode, make: Callable[[], ActorCell], placement: Placement, *, task_status: Any
+async def run_actor(
+    parent: SupervisorNode, cell: ActorCell, placement: Placement, task_status: TaskStatus[None]
 ) -> None:
-    """The actor is its parent's own child, beside the task that runs this."""
-    cell = make()
+    """Start the actor as a child of `parent`, and stop it when the calling task is cancelled."""
     await start_child(parent, cell)
     task_status.started()
     try:
@@ -166,5 +159,5 @@ async def keep_running(
     finally:
         with anyio.CancelScope(shield=True):
             if not (cell.terminated or parent.is_about_to_stop(cell)):
-                await _stop(cell, placement)
+                await _stop_between_turns(cell, placement)
             await stop_node(cell)

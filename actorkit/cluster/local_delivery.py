@@ -1,58 +1,59 @@
-"""Reaching an actor that this node has, whoever is asking."""
+"""Delivers to the actors that this node holds, for local and remote senders alike."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 
 from mailboxes import MailboxFull
 
 from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
-from ..codec import Json
-from ..core import Inbox, Message, PendingAsk, join_node, stop_node
-from ..durable import Eraser, Purger, Storage, Subject
+from ..core import Inbox, Message, PendingAsk, Runtime, join_node, stop_node
+from ..durable import Eraser, Purger, Subject
 from ..waitgraph import current_wait_node
-from .layout import group_of
-from .outbox import Outbox, reach
+from .outbox import Outbox, activate_inbox
 from .placement import TICK, Placement
+from .units import group_of
 
 T = TypeVar("T")
 
 
 @stored_as("actorkit.cluster.home.Moved")
 class Moved(Exception):
-    """This node does not have the actor, or not any more."""
+    """This node does not have the actor, or no longer has it."""
 
 
 class LocalDelivery:
-    def __init__(self, storage: Storage, placement: Placement, outbox: Outbox) -> None:
-        self._storage, self._runtime = storage, storage.runtime
-        self._placement, self._outbox = placement, outbox
+    def __init__(self, runtime: Runtime, placement: Placement, outbox: Outbox) -> None:
+        self._runtime, self._placement, self._outbox = runtime, placement, outbox
 
-    def has(self, unit: str) -> bool:
+    def holds(self, unit: str) -> bool:
         return self._placement.owner_of(unit) == self._placement.membership.name
 
-    async def visit(
+    async def with_inbox(
         self,
         unit: str | None,
         path: str,
         work: Callable[[Inbox], Awaitable[T]],
         *,
-        outbox: bool = True,
+        outbox_first: bool,
     ) -> T:
-        """The outbox is delivered first, since it may hold earlier tells from this sender."""
+        """Call `work` with the inbox of an actor, or of a pool if `unit` is None.
+
+        Use `outbox_first` if the outbox may hold earlier tells from the same sender.
+        """
         if unit is None:
             return await work(self._runtime.find(path))
-        if not self.has(unit):
+        if not self.holds(unit):
             raise Moved
         fence = self._placement.held[unit]
         try:
-            if outbox:
+            if outbox_first:
                 await self._outbox.deliver(unit, path)
-            if (inbox := await reach(self._placement, self._runtime, unit, path)) is None:
+            if (inbox := await activate_inbox(self._placement, self._runtime, unit, path)) is None:
                 raise self._runtime.absent(path)
             return await work(inbox)
         except (ActorStopped, ActorCrashed, StoreError):
@@ -60,35 +61,26 @@ class LocalDelivery:
                 raise Moved from None
             raise
 
-    async def ask(self, inbox: Inbox, message: Message) -> Any:
-        if message.handler.kind == "query":
-            return await inbox.query(message)
-        message.reply = asking = PendingAsk(current_wait_node(), inbox, message)
-        await inbox.send(message)
-        try:
-            return await asking.park()
-        except BaseException:
-            asking.wake()
-            inbox.asker_left(asking.message, asking.error)
-            raise
-
-    async def order(self, unit: str | None, path: str, verb: str, argument: Json) -> Json:
+    async def run_command(
+        self, unit: str | None, path: str, verb: str, argument: str | None
+    ) -> bool | None:
+        """Carry out an `OrderRequest`. Only an interrupt has a result."""
         if unit is None or not isinstance(argument, str | None):
             raise DataError(f"{path} takes no such order")
         if verb == "interrupt":
-            if argument is not None and self.has(unit):  # That message may be in the outbox.
+            if argument is not None and self.holds(unit):  # The message may be in the outbox.
                 with anyio.move_on_after(4 * TICK), suppress(MailboxFull, ActorStopped):
                     await self._outbox.deliver(unit, path)
-            return await self.visit(
-                unit, path, lambda inbox: inbox.interrupt(argument), outbox=False
+            return await self.with_inbox(
+                unit, path, lambda inbox: inbox.interrupt(argument), outbox_first=False
             )
-        if not self.has(unit):
+        if not self.holds(unit):
             raise Moved
         inbox, fence = self._runtime.inboxes.get(path), self._placement.held[unit]
         if verb == "erase":
             await self._runtime.service(Eraser).erase_here(path)
         elif verb == "purge" and (subject := Subject.from_text(argument or "")).path == path:
-            await self._storage.runtime.service(Purger).purge_here(subject)
+            await self._runtime.service(Purger).purge_here(subject)
         elif verb not in ("stop", "join"):
             raise DataError(f"{path} takes no such order")
         elif inbox is not None:
@@ -98,5 +90,18 @@ class LocalDelivery:
         return None
 
     def _has_moved(self, unit: str, fence: int) -> bool:
-        """A single actor that has stopped for good gives up its unit, too."""
+        # A single actor that has stopped permanently gives up its unit too, and its group with it.
         return self._placement.held.get(unit) != fence and group_of(unit) in self._placement.groups
+
+
+async def ask_inbox(inbox: Inbox, message: Message) -> object:
+    if message.handler.kind == "query":
+        return await inbox.query(message)
+    message.reply = asking = PendingAsk(current_wait_node(), inbox, message)
+    await inbox.send(message)
+    try:
+        return await asking.park()
+    except BaseException:
+        asking.wake()
+        inbox.asker_left(asking.message, asking.error)
+        raise

@@ -1,7 +1,8 @@
-"""This node's lease, and what it knows of the others'.
+"""This node's lease, and its view of the other nodes' leases.
 
-A node has a record that each of its commits expects, and a beat that it keeps changing. Whoever
-sees a beat stand still for its lease deletes both. So no two clocks are ever compared.
+Each node has two records. Every commit of the node expects its `node` record, and the node keeps
+rewriting its heartbeat. A node that sees another node's heartbeat stay the same for a whole lease
+deletes both records. The clocks of two nodes are therefore never compared.
 """
 
 from __future__ import annotations
@@ -11,104 +12,131 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import anyio
+import attrs
 
-from ..codec import Json, dumps
+from ..codec import dumps
 from ..core import logger
 from ..durable import Storage
-from ..store import Change, Conflict, Expect, Record, kinds
+from ..store import Change, Conflict, Expect, JsonRecord, Record, kinds, stored_under
+from .units import GroupKind
 
-_SURE_FOR = 0.9
+# A node relies on its lease for only this part of the lease's length.
+_SAFE_FRACTION = 0.9
+
+
+@attrs.define(eq=False)
+class NodeHeartbeat(JsonRecord):
+    epoch: int = attrs.field(metadata=stored_under("life"))
+    count: int  # Makes each heartbeat differ from the previous heartbeat.
+    lease: float
+    time: float
+    host: str
+    pid: int
+    generation: int
+    offers: dict[str, GroupKind]  # The groups and pools that the node can run, by path.
+    leaving: bool
+
+
+def heartbeats_in(records: list[Record]) -> dict[str, NodeHeartbeat]:
+    return {it.key: NodeHeartbeat.from_json(kinds.parse(it)) for it in records}
 
 
 class Membership:
     def __init__(self, storage: Storage, lease: float) -> None:
         self._storage, self._runtime, self.lease = storage, storage.runtime, lease
         self.name = storage.runtime.id
-        self.life = 0
-        """The fencing number of this node's lease; 0 while it has none."""
-        self.beats: dict[str, Json] = {}
+        self.epoch = 0  # The fencing number of this node's lease, or 0 while it has no lease.
+        self.heartbeats: dict[str, NodeHeartbeat] = {}
+        # For each node, the text of its heartbeat and when that text was first seen.
         self._seen: dict[str, tuple[str, float]] = {}
-        self._sure_until = self._looked_at = -math.inf
+        self._safe_until = self._observed_at = -math.inf
         self._count = 0
 
-    def is_sure(self) -> bool:
-        """Whether nobody can have taken its lease."""
-        return bool(self.life) and self._runtime.loop.time() < self._sure_until
+    def is_lease_safe(self) -> bool:
+        """Whether it is too early for another node to have ended this node's lease."""
+        return bool(self.epoch) and self._runtime.loop.time() < self._safe_until
 
-    def is_alive(self, name: str, life: int) -> bool:
-        return name in self.beats and self.beats[name]["life"] == life
+    def is_alive(self, name: str, epoch: int) -> bool:
+        return name in self.heartbeats and self.heartbeats[name].epoch == epoch
 
     def is_stale(self, name: str) -> bool:
-        return bool(self._runtime.loop.time() - self._seen[name][1] > self.beats[name]["lease"] / 2)
+        return self._age_of(name, self._runtime.loop.time()) > self.heartbeats[name].lease / 2
+
+    def others_offering(self, path: str) -> list[str]:
+        """The other nodes that can run the group or pool, and are not leaving."""
+        return [
+            name
+            for name, it in self.heartbeats.items()
+            if name != self.name and path in it.offers and not it.leaving
+        ]
 
     async def commit(self, changes: Sequence[Change]) -> None:
-        """Past the writer, so that a long batch cannot cost the lease, nor a conflict the batch."""
+        """Bypass the writer, so that a long batch cannot delay a renewal nor a conflict a batch."""
         with anyio.CancelScope(shield=True):
             await self._storage.session.commit([self._storage.writer.fence, *changes])
 
-    async def join(self, facts: Json) -> None:
-        life, began = await self._storage.next_generation(), self._runtime.loop.time()
-        own = Record(kinds.CLUSTER, kinds.NODE, self.name, str(life))
-        await self._storage.session.commit([own, self._beat(life, facts)])
+    async def join(self, offers: dict[str, GroupKind], is_leaving: bool) -> None:
+        epoch, began = await self._storage.next_generation(), self._runtime.loop.time()
+        own = Record(kinds.CLUSTER, kinds.NODE, self.name, str(epoch))
+        await self._storage.session.commit([own, self._heartbeat(epoch, offers, is_leaving)])
         self._storage.writer.fence = Expect(*own[:4])
-        self.life, self._sure_until = life, began + _SURE_FOR * self.lease
+        self.epoch, self._safe_until = epoch, began + _SAFE_FRACTION * self.lease
 
-    async def renew(self, facts: Json) -> None:
+    async def renew(self, offers: dict[str, GroupKind], is_leaving: bool) -> None:
         """Raises `Conflict` if the lease is lost."""
         began = self._runtime.loop.time()
-        await self.commit([self._beat(self.life, facts)])
-        self._sure_until = began + _SURE_FOR * self.lease
+        await self.commit([self._heartbeat(self.epoch, offers, is_leaving)])
+        self._safe_until = began + _SAFE_FRACTION * self.lease
 
-    def departure(self, name: str | None = None) -> list[Change]:
-        return [
-            kinds.delete_one(kinds.CLUSTER, kind, name or self.name)
-            for kind in (kinds.NODE, kinds.BEAT)
-        ]
-
-    async def take_note(self, records: list[Record]) -> bool:
-        """End the leases that have run out, and say whether there were any."""
+    async def observe(self, records: list[Record]) -> bool:
+        """Take in the heartbeats, and end the expired leases. Returns whether there were any."""
         now, seen = self._runtime.loop.time(), self._seen
-        if now - self._looked_at > self.lease / 2:
-            seen = {}  # The store or this node was away, so the others may not be to blame.
-        self._looked_at, self.beats = now, {it.key: kinds.parse(it) for it in records}
+        if now - self._observed_at > self.lease / 2:
+            seen = {}  # The store or this node was unavailable, so the others may still be alive.
+        self._observed_at, self.heartbeats = now, heartbeats_in(records)
         self._seen = {
             it.key: old if (old := seen.get(it.key)) and old[0] == it.data else (it.data, now)
             for it in records
         }
-        beats = self.beats.items()
         dead = [
             name
-            for name, it in beats
-            if name != self.name and now - self._seen[name][1] > it["lease"]
+            for name, it in self.heartbeats.items()
+            if name != self.name and self._age_of(name, now) > it.lease
         ]
         for name in dead:
             with suppress(Conflict):
-                still = (
-                    Expect(kinds.CLUSTER, kinds.NODE, name, str(self.beats[name]["life"])),
+                unchanged = (
+                    Expect(kinds.CLUSTER, kinds.NODE, name, str(self.heartbeats[name].epoch)),
                     Expect(kinds.CLUSTER, kinds.BEAT, name, self._seen[name][0]),
                 )
-                await self._storage.session.commit([*still, *self.departure(name)])
+                await self._storage.session.commit([*unchanged, *removal_of_node(name)])
                 logger.warning(
                     "the node %s has been silent for its lease, and is taken for dead", name
                 )
                 self._runtime.events.emit("node", "", name=name, outcome="dead")
-                del self.beats[name]
+                del self.heartbeats[name]
         return bool(dead)
 
-    def _beat(self, life: int, facts: dict[str, Any]) -> Record:
+    def _age_of(self, name: str, now: float) -> float:
+        return now - self._seen[name][1]
+
+    def _heartbeat(self, epoch: int, offers: dict[str, GroupKind], is_leaving: bool) -> Record:
         self._count += 1
-        own: dict[str, Any] = {
-            "life": life,
-            "count": self._count,
-            "lease": self.lease,
-            "time": self._runtime.now(),
-        }
-        own |= {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "generation": self._storage.generation,
-        }
-        return Record(kinds.CLUSTER, kinds.BEAT, self.name, dumps(own | facts))
+        heartbeat = NodeHeartbeat(
+            epoch=epoch,
+            count=self._count,
+            lease=self.lease,
+            time=self._runtime.now(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            generation=self._storage.generation,
+            offers=offers,
+            leaving=is_leaving,
+        )
+        return Record(kinds.CLUSTER, kinds.BEAT, self.name, dumps(heartbeat.to_json()))
+
+
+def removal_of_node(name: str) -> list[Change]:
+    return [kinds.delete_one(kinds.CLUSTER, kind, name) for kind in (kinds.NODE, kinds.BEAT)]

@@ -1,8 +1,8 @@
-"""A message as it travels: the same fields as in the store."""
+"""Encodes a message for another node as a `MessageRecord`, and checks the records that arrive."""
 
 from __future__ import annotations
 
-from typing import Any
+from types import UnionType
 
 import attrs
 
@@ -12,19 +12,27 @@ from ..core import (
     Handler,
     Inbox,
     Message,
-    Runtime,
+    Method,
     SendOptions,
     current_origin,
     declaration_of,
     misuse,
 )
-from ..durable import MessageRecord, check_options, message_from, record_of_message, storage_for
+from ..durable import MessageRecord, Storage, check_options, message_from, record_of_message
 
-_TYPES: dict[str, Any] = {"handler": str, "arguments": dict, "run": str, "origin": list, "id": str}
-_TYPES |= {"session": str, "priority": int | float, "due": int | float}
+_FIELD_TYPES: dict[str, type | UnionType] = {
+    "handler": str,
+    "arguments": dict,
+    "run": str,
+    "origin": list,
+    "id": str,
+    "session": str,
+    "priority": int | float,
+    "due": int | float,
+}
 
 
-def handler_for(path: str, method: Any, given: Arguments, *kinds: str) -> Handler:
+def handler_for(path: str, method: Method, given: Arguments, *kinds: str) -> Handler:
     handler = declaration_of(method)
     if handler is None or handler.kind not in kinds:
         raise misuse(object, path, method, handler)
@@ -33,21 +41,20 @@ def handler_for(path: str, method: Any, given: Arguments, *kinds: str) -> Handle
     return handler
 
 
-def written(
-    runtime: Runtime, path: str, handler: Handler, given: Arguments, options: SendOptions
+def encode_message(
+    storage: Storage, path: str, handler: Handler, given: Arguments, options: SendOptions
 ) -> Json:
-    title, message = f"{path}.{handler.name}", Message()
+    title, message, runtime = f"{path}.{handler.name}", Message(), storage.runtime
     check_options(title, options)
     message.serial = runtime.sent = runtime.sent + 1
     message.handler, message.options, message.origin = handler, options, current_origin()
     message.reply = None
-    codec = storage_for(runtime, "a cluster").codec
-    arguments = encode_arguments(codec, title, handler.function, given)
+    arguments = encode_arguments(storage.codec, title, handler.function, given)
     return attrs.evolve(record_of_message(message, arguments, runtime), told=False).to_json()
 
 
-def check(fields: Json) -> None:
-    for name, kind in _TYPES.items():
+def check_message(fields: Json) -> None:
+    for name, kind in _FIELD_TYPES.items():
         if (name in fields or name in ("handler", "arguments")) and not isinstance(
             fields.get(name), kind
         ):
@@ -57,9 +64,9 @@ def check(fields: Json) -> None:
         raise DataError("its origin is malformed")
 
 
-def read(inbox: Inbox, fields: Json, *kinds: str) -> Message:
-    """Only a declared handler of the actor's own class, with arguments of its types."""
-    check(fields)
+def decode_message(inbox: Inbox, fields: Json, *kinds: str) -> Message:
+    """Accepts only a declared handler of the actor's own class, with arguments of its types."""
+    check_message(fields)
     message = message_from(inbox, MessageRecord.from_json(fields), kinds)
     message.options.check(inbox.path)
     return message

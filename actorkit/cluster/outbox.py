@@ -1,4 +1,8 @@
-"""Tells and signals for another node. They are stored by their sender, and taken by their owner."""
+"""Carries tells and signals to the actors of other nodes, through the store.
+
+The sender writes a record and notifies the actor's node. That node delivers the records of each
+path in order, and deletes them. It also scans for records, because a notification can be lost.
+"""
 
 from __future__ import annotations
 
@@ -19,44 +23,48 @@ from ..durable import DurableInbox, Storage, signal_key
 from ..journal import Step, stored_with
 from ..store import LAST_KEY, Change, Record, kinds
 from ..waitgraph import ExternalWait, current_wait_node
-from . import messages
 from .channel import EnvelopeChannel
-from .layout import group_of, head_of
+from .envelopes import OutboxNotice
+from .messages import check_message, decode_message
 from .placement import TICK, Placement
+from .units import group_of, top_actor_of
 
+# A path with this suffix names the actor's queue of signals, which a full mailbox cannot delay.
 SIGNALS = "\x02"
-"""After a path, it names the outbox of its signals, which no full mailbox holds up."""
 
-_MOST_WAITING = 10_000
-_COUNT_EVERY = 500
-_AT_ONCE = 200
-_PATHS_REMEMBERED = 10_000
-_AFTER_A_FAILED_START = 5
+_MAX_QUEUED = 10_000
+_COUNT_EVERY = 500  # A sender checks the length of a queue once in this many messages.
+_PAGE_SIZE = 200
+_MAX_COUNTED_PATHS = 10_000
+_PAUSE_AFTER_FAILED_START = 5
 
 
-class _Round:
-    """One path's deliveries are made in turn."""
+class _PathDelivery:
+    """Lets only one task at a time deliver the records of a path."""
 
     def __init__(self) -> None:
         self.lock = anyio.Lock(fast_acquire=True)
-        self.is_due = False
+        self.is_scheduled = False
 
 
 class Outbox:
     def __init__(self, storage: Storage, placement: Placement, channel: EnvelopeChannel) -> None:
         self._storage, self._runtime = storage, storage.runtime
         self._placement, self._channel = placement, channel
-        self._rounds: WeakValueDictionary[str, _Round] = WeakValueDictionary()
-        self._counts = Counter[str]()
+        self._deliveries: WeakValueDictionary[str, _PathDelivery] = WeakValueDictionary()
+        self._sent_since_count = Counter[str]()
         self._microsecond = 0
-        self.may_have_some: dict[str, object] = {}
-        """The units whose outbox a sender on this node must not overtake: it may be its own."""
-        placement.on_gain = self._senders_have_come
+        self.maybe_pending: dict[str, object] = {}
+        """The units whose outbox may hold an earlier tell from a sender on this node.
+
+        A local delivery must not overtake that tell. A value only shows `scan` that it has changed.
+        """
+        placement.on_gain = self._on_units_gained
 
     def is_busy(self) -> bool:
-        return any(each.is_due or each.lock.locked() for each in self._rounds.values())
+        return any(each.is_scheduled or each.lock.locked() for each in self._deliveries.values())
 
-    async def leave(self, unit: str, path: str, fields: Json, step: Step | None) -> None:
+    async def put(self, unit: str, path: str, fields: Json, step: Step | None) -> None:
         path += SIGNALS * ("signal" in fields)
         await self._wait_for_room(unit, path)
         self._microsecond = max(self._microsecond + 1, int(self._runtime.now() * 1e6))
@@ -66,23 +74,23 @@ class Outbox:
             step.value = None
             await step.journal.write(changes, begun=step).wait()
         else:
-            with anyio.CancelScope(shield=True):  # It takes no lease to send.
+            with anyio.CancelScope(shield=True):  # Sending needs no lease.
                 await self._storage.session.commit(changes)
-        self.may_have_some[unit] = self._microsecond
+        self.maybe_pending[unit] = self._microsecond
         if (owner := self._placement.owner_of(unit)) is not None:
-            self._channel.to_node(owner, {"verb": "post", "path": path})
+            self._channel.to_node(owner, OutboxNotice(path))
 
     def deliver_soon(self, unit: str, path: str) -> None:
-        round = self._rounds.setdefault(path, _Round())
-        if not round.is_due and unit in self._placement.held:
-            round.is_due = True
-            self._runtime.start_soon(partial(self._deliver_by_itself, unit, path, round))
+        delivery = self._deliveries.setdefault(path, _PathDelivery())
+        if not delivery.is_scheduled and unit in self._placement.held:
+            delivery.is_scheduled = True
+            self._runtime.start_soon(partial(self._deliver_in_background, unit, path, delivery))
 
     async def deliver(self, unit: str, path: str) -> None:
-        """All that was left before this call. Raises if the actor cannot take it now."""
-        round = self._rounds.setdefault(path, _Round())
-        async with round.lock:
-            round.is_due = False
+        """Deliver every record that is stored so far. Raises if the actor cannot accept one."""
+        delivery = self._deliveries.setdefault(path, _PathDelivery())
+        async with delivery.lock:
+            delivery.is_scheduled = False
             while await self._deliver_page(unit, path):
                 pass
 
@@ -91,103 +99,105 @@ class Outbox:
         actor, erasures = path.removesuffix(SIGNALS), self._storage.erasures
         await erasures.wait_for(actor)
         begun = erasures.begun
-        page = await self._read(unit, path, _AT_ONCE)
+        page = await self._read(unit, path, _PAGE_SIZE)
         for record in page:
             # After an erasure has begun, the page may hold messages that have been deleted.
             if erasures.begun != begun:
                 return True
-            inbox = await reach(self._placement, self._runtime, unit, actor)
+            inbox = await activate_inbox(self._placement, self._runtime, unit, actor)
             if erasures.begun != begun:
                 return True
-            await self._deliver(inbox, actor, record)
-        return len(page) == _AT_ONCE
+            await self._deliver_record(inbox, actor, record)
+        return len(page) == _PAGE_SIZE
 
-    async def look(self) -> None:
-        """For what a lost notification, or the last owner, has left."""
+    async def scan(self) -> None:
+        """Find the records whose notification was lost, or that the previous owner left."""
         session, units = self._storage.session, list(self._placement.held)
-        before = dict(self.may_have_some)
-        found = await session.read(kinds.POST, units, limit=_AT_ONCE) if units else []
+        before = dict(self.maybe_pending)
+        found = await session.read(kinds.POST, units, limit=_PAGE_SIZE) if units else []
         if not found:
-            self.may_have_some = {
-                unit: it for unit, it in self.may_have_some.items() if before.get(unit) != it
+            self.maybe_pending = {
+                unit: it for unit, it in self.maybe_pending.items() if before.get(unit) != it
             }
-        if len(found) == _AT_ONCE:  # One long queue must not hide the others.
+        if len(found) == _PAGE_SIZE:  # One long queue must not hide the others.
             found = []
             for unit in units:
                 first = ""
-                while page := await session.read(kinds.POST, [unit], first, limit=_AT_ONCE):
+                while page := await session.read(kinds.POST, [unit], first, limit=_PAGE_SIZE):
                     found += page
-                    first = _ends_of(_path_of(page[-1]))[1]
+                    first = _key_range(_path_of(page[-1]))[1]
         for unit, path in dict.fromkeys((it.kind, _path_of(it)) for it in found):
             self.deliver_soon(unit, path)
 
-    def _senders_have_come(self) -> None:
-        self.may_have_some = dict.fromkeys(self._placement.held, object())
+    def _on_units_gained(self) -> None:
+        # The actors that have moved here may have sent tells while they were on another node.
+        self.maybe_pending = dict.fromkeys(self._placement.held, object())
 
     async def _read(self, unit: str, path: str, limit: int) -> list[Record]:
-        return await self._storage.session.read(kinds.POST, [unit], *_ends_of(path), limit=limit)
+        return await self._storage.session.read(kinds.POST, [unit], *_key_range(path), limit=limit)
 
     async def _wait_for_room(self, unit: str, path: str) -> None:
-        if len(self._counts) > _PATHS_REMEMBERED:
-            self._counts.clear()
-        while self._counts[path] >= _COUNT_EVERY:
-            if len(await self._read(unit, path, _MOST_WAITING)) < _MOST_WAITING:
-                del self._counts[path]
+        if len(self._sent_since_count) > _MAX_COUNTED_PATHS:
+            self._sent_since_count.clear()
+        while self._sent_since_count[path] >= _COUNT_EVERY:
+            if len(await self._read(unit, path, _MAX_QUEUED)) < _MAX_QUEUED:
+                del self._sent_since_count[path]
                 break
             text = f"waits for room in the mailbox of {path}"
             with ExternalWait(current_wait_node(), {}, text, tuple, breakable=False):
                 await anyio.sleep(4 * TICK)
-        self._counts[path] += 1
+        self._sent_since_count[path] += 1
 
-    async def _deliver_by_itself(self, unit: str, path: str, round: _Round) -> None:
+    async def _deliver_in_background(self, unit: str, path: str, delivery: _PathDelivery) -> None:
         try:
             await self.deliver(unit, path)
         except Exception as error:
             if not isinstance(error, ActorStopped | StoreError | MailboxFull):
                 logger.debug("%s cannot take its post: %r", path, error)
-                round.is_due = True  # Its failure to start is logged, and not at every tick.
-                with anyio.move_on_after(_AFTER_A_FAILED_START):
+                # The pause keeps a failing start from being logged at every tick.
+                delivery.is_scheduled = True
+                with anyio.move_on_after(_PAUSE_AFTER_FAILED_START):
                     await self._runtime.ending.changed()
-        round.is_due = False
+        delivery.is_scheduled = False
 
-    async def _deliver(self, inbox: Inbox | None, path: str, record: Record) -> None:
-        taken, fields = kinds.delete_one(*record[:3]), None
+    async def _deliver_record(self, inbox: Inbox | None, path: str, record: Record) -> None:
+        deletion, fields = kinds.delete_one(*record[:3]), None
         try:
             fields = json.loads(record.data)
             if inbox is None:
                 raise DataError(f"{path} has stopped, or was never started")
-            await self._hand_to(inbox, fields, taken)
+            await self._put_in_inbox(inbox, fields, deletion)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
-            self._channel.refuse(error, path, _if_sound(fields), taken)
+            self._channel.refuse(error, path, _message_or_placeholder(fields), deletion)
             await self._storage.writer.settled()
 
-    async def _hand_to(self, inbox: Inbox, fields: Json, taken: Change) -> None:
+    async def _put_in_inbox(self, inbox: Inbox, fields: Json, deletion: Change) -> None:
         if "signal" in fields:
-            codec, signal = (
-                self._storage.codec,
-                {it: fields[it] for it in ("signal", "id", "value")},
-            )
+            signal = {it: fields[it] for it in ("signal", "id", "value")}
             if isinstance(inbox, DurableInbox):
-                return await inbox.store_signal(signal, [taken])
-            key, value = (
-                signal_key(codec, inbox.path, signal),
-                codec.decode(signal["value"], Any, inbox.path),
-            )
+                return await inbox.store_signal(signal, [deletion])
+            key = signal_key(self._storage.codec, inbox.path, signal)
+            value = self._storage.codec.decode(signal["value"], Any, inbox.path)
             await inbox.signal(key, Signal(key[0], object), value, DEFAULT_OPTIONS)
         else:
-            message = messages.read(inbox, fields, "handler")
+            message = decode_message(inbox, fields, "handler")
             if inbox.durable and message.options.message_id is None:
-                message.options = stored_with(message.options, None, taken)
+                message.options = stored_with(message.options, None, deletion)
                 return await inbox.send(message)
             await inbox.send(message)
-        await self._storage.writer.write([taken]).wait()
+        await self._storage.writer.write([deletion]).wait()
 
 
-async def reach(placement: Placement, runtime: Runtime, unit: str, path: str) -> Inbox | None:
-    """None for a child that its parent has not got. Use it before the next await."""
+async def activate_inbox(
+    placement: Placement, runtime: Runtime, unit: str, path: str
+) -> Inbox | None:
+    """Return the actor's inbox, or None if its parent has no such child.
+
+    Use the inbox before the next await, because the actor may then be passivated or moved.
+    """
     if (group := placement.groups.get(group_of(unit))) is not None:
-        await group.ready()
-    top = head_of(path, unit)
+        await group.wait_until_ready()
+    top = top_actor_of(path, unit)
     inbox: Inbox | None = await Ref(runtime, top)._reach(patience=0)
     if inbox is not None and top != path:
         await inbox.wait_for_descendant(path)
@@ -197,15 +207,15 @@ async def reach(placement: Placement, runtime: Runtime, unit: str, path: str) ->
     return inbox
 
 
-def _if_sound(fields: Json) -> Json:
+def _message_or_placeholder(fields: Json) -> Json:
     try:
-        messages.check(fields)
+        check_message(fields)
     except (DataError, TypeError, AttributeError):
         return {"handler": "", "arguments": {}}
     return fields
 
 
-def _ends_of(path: str) -> tuple[str, str]:
+def _key_range(path: str) -> tuple[str, str]:
     return f"{path}\x01", f"{path}\x01{LAST_KEY}"
 
 

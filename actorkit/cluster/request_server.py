@@ -1,11 +1,10 @@
-"""Answering other nodes' calls."""
+"""The serving side of a call from another node."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import anyio
 
@@ -13,38 +12,48 @@ from mailboxes import MailboxFull
 from supervisors.utils import Watchable
 
 from ..base import DataError, Deadlock, StreamRestarted
-from ..codec import Json, chunk_type, encode_error, result_type
-from ..core import Inbox, Message, Stream
+from ..codec import Json, TypeHint, chunk_type, encode_error, result_type
+from ..core import Inbox, Message, Method, Stream
 from ..durable import Purger, Storage, Subject
 from ..waitgraph import WaitNode, current_wait_node
-from . import messages
 from .channel import EnvelopeChannel
-from .local_delivery import LocalDelivery, Moved
+from .envelopes import (
+    AskRequest,
+    CallAnswer,
+    CallCancellation,
+    CallsInProgress,
+    ForgetRequest,
+    MessageRequest,
+    OrderRequest,
+    Request,
+    StreamRequest,
+    TellRequest,
+)
+from .local_delivery import LocalDelivery, Moved, ask_inbox
+from .messages import decode_message
 
-_MOST_SERVED = 20_000
+_MAX_SERVED = 20_000
 
 
-class Served(Watchable):
-    """One call. For an ask of a pool, it is also the message's reply, and needs no task."""
+class ServedCall(Watchable):
+    """For an ask to a pool, this is also the message's `ReplyTarget`, which saves a task."""
 
     told = False
 
-    def __init__(self, server: RequestServer, envelope: Json) -> None:
+    def __init__(self, server: RequestServer, request: Request) -> None:
         super().__init__()
-        self._server, self.envelope = server, envelope
-        self.id: str = envelope["call"]
-        self.asker: str = envelope["from"]
-        self.wanted: int | None = envelope.get("n")
-        self.last: Json = None
+        self._server, self.request = server, request
+        self.wanted_chunk = request.chunk_number
+        self.last_answer: CallAnswer | None = None
         self.scope: anyio.CancelScope | None = None
         self.wait_node: WaitNode | None = None
         self.queued: tuple[Inbox, Message] | None = None
-        self.is_cancelled = False
+        self._is_cancelled = False
 
-    def succeed(self, value: Any) -> None:
+    def succeed(self, value: object) -> None:
         assert self.queued is not None
         try:
-            self.finish(value=self.encoded(self.queued[1], value, result_type))
+            self.finish(value=self.encode(self.queued[1], value, result_type))
         except DataError as error:
             self.fail(error)
 
@@ -53,26 +62,33 @@ class Served(Watchable):
         self.finish(error=encode_error(self._server.storage.codec, error))
 
     def abandoned(self) -> bool:
-        return self.is_cancelled
+        return self._is_cancelled
 
-    def encoded(self, message: Message, value: object, type_of: Callable[[Any], Any]) -> Json:
-        title = f"{self.envelope['path']}: the reply of {message.handler.name}"
+    def encode(
+        self, message: Message, value: object, type_of: Callable[[Method], TypeHint]
+    ) -> Json:
+        title = f"{self.request.path}: the reply of {message.handler.name}"
         return self._server.storage.codec.encode(value, type_of(message.handler.function), title)
 
-    def say(self, **answer: Json) -> None:
-        self.last = {"verb": "answer", "call": self.id, "n": self.wanted, **answer}
-        self.last["path"] = self.envelope["path"]  # A large answer is stored, and may be purged.
-        self._server.channel.to_node(self.asker, self.last)
+    def answer(self, **fields: Json) -> None:
+        request = self.request
+        self.last_answer = CallAnswer(request.call, self.wanted_chunk, path=request.path, **fields)
+        self._server.channel.to_node(request.sender, self.last_answer)
 
-    def finish(self, **answer: Json) -> None:
-        if self._server.served.get(self.id) is self:
-            del self._server.served[self.id]
-            self.say(**answer)
+    def has_answered(self, chunk_number: int | None) -> bool:
+        return self.last_answer is not None and self.last_answer.chunk_number == chunk_number
 
-    def cancel(self, is_a_deadlock: bool) -> None:
-        self.is_cancelled, wait = True, self.wait_node and self.wait_node.wait
-        self._server.served.pop(self.id, None)
-        if is_a_deadlock and wait and wait.breakable:  # That takes a durable ask back.
+    def finish(self, **fields: Json) -> None:
+        if self._server.served.get(self.request.call) is self:
+            del self._server.served[self.request.call]
+            self.answer(**fields)
+
+    def cancel(self, *, is_deadlock: bool = False) -> None:
+        self._is_cancelled, wait = True, self.wait_node and self.wait_node.wait
+        self._server.served.pop(self.request.call, None)
+        if (
+            is_deadlock and wait and wait.breakable
+        ):  # Unlike cancelling, it withdraws a durable ask.
             wait.break_with(Deadlock("its asker was in a deadlock"))
         elif self.scope is not None:
             self.scope.cancel()
@@ -82,54 +98,52 @@ class Served(Watchable):
 
 class RequestServer:
     def __init__(self, storage: Storage, local: LocalDelivery, channel: EnvelopeChannel) -> None:
-        self.storage, self._runtime, self._local, self.channel = (
-            storage,
-            storage.runtime,
-            local,
-            channel,
-        )
-        self.served: dict[str, Served] = {}
+        self.storage, self._runtime = storage, storage.runtime
+        self._local, self.channel = local, channel
+        self.served: dict[str, ServedCall] = {}
 
-    def take(self, envelope: Json, unit: str | None) -> None:
-        if (served := self.served.get(envelope["call"])) is not None:
-            if served.last is not None and served.last["n"] == envelope.get("n"):
-                self.channel.to_node(served.asker, served.last)
-            served.wanted = max(served.wanted or 0, envelope["n"]) if "n" in envelope else None
+    def on_request(self, request: Request, unit: str | None) -> None:
+        """A repeated request asks for a stream's next chunk, or for an answer that was lost."""
+        if (served := self.served.get(request.call)) is not None:
+            number = request.chunk_number
+            if served.last_answer is not None and served.has_answered(number):
+                self.channel.to_node(served.request.sender, served.last_answer)
+            served.wanted_chunk = None if number is None else max(served.wanted_chunk or 0, number)
             return served.notify()
-        served = self.served[envelope["call"]] = Served(self, envelope)
-        if len(self.served) > _MOST_SERVED:
+        served = self.served[request.call] = ServedCall(self, request)
+        if len(self.served) > _MAX_SERVED:
             served.fail(
-                MailboxFull(f"the node {self.channel.name} already serves {_MOST_SERVED:,} calls")
+                MailboxFull(f"the node {self.channel.name} already serves {_MAX_SERVED:,} calls")
             )
-        elif served.wanted:  # A stream that began on another node.
+        elif served.wanted_chunk:  # The stream began on another node.
             served.finish(lost=True)
-        elif not (unit is None and envelope["verb"] == "ask" and self._queue_at_once(served)):
+        elif not (
+            unit is None and isinstance(request, AskRequest) and self._try_queue(served, request)
+        ):
             served.scope = anyio.CancelScope()
             self._runtime.start_soon(partial(self._serve, served, served.scope, unit))
 
-    def cancel(self, envelope: Json) -> None:
-        if (served := self.served.get(envelope["call"])) is not None:
-            served.cancel(envelope["deadlock"] is True)
+    def on_cancellation(self, cancellation: CallCancellation) -> None:
+        if (served := self.served.get(cancellation.call)) is not None:
+            served.cancel(is_deadlock=cancellation.deadlock is True)
 
-    def report(self, is_gone: Callable[[str], bool]) -> None:
-        """Tell each asker that its calls are alive, and drop those of the dead."""
+    def report_progress(self, is_dead: Callable[[str], bool]) -> None:
+        """Tell each calling node which of its calls are running, and cancel dead nodes' calls."""
         calls: defaultdict[str, dict[str, bool]] = defaultdict(dict)
-        for served in list(self.served.values()):
-            if is_gone(served.asker):
-                served.cancel(False)
+        for id, served in list(self.served.items()):
+            if is_dead(caller := served.request.sender):
+                served.cancel()
             else:
-                calls[served.asker][served.id] = (
-                    served.wait_node is not None and served.wait_node.paused
-                )
-        for asker, own in calls.items():
-            self.channel.to_node(asker, {"verb": "working", "calls": own})
+                calls[caller][id] = served.wait_node is not None and served.wait_node.paused
+        for caller, own in calls.items():
+            self.channel.to_node(caller, CallsInProgress(own))
 
-    def _queue_at_once(self, served: Served) -> bool:
-        envelope = served.envelope
-        if (inbox := self._runtime.inboxes.get(envelope["path"])) is None or inbox.closed:
+    def _try_queue(self, served: ServedCall, request: AskRequest) -> bool:
+        """The fast path of an ask to a pool. If it returns False, `_serve` handles the request."""
+        if (inbox := self._runtime.inboxes.get(request.path)) is None or inbox.closed:
             return False
         try:
-            message = messages.read(inbox, envelope["message"], "handler")
+            message = decode_message(inbox, request.message, "handler")
         except (ValueError, TypeError, LookupError):
             return False
         if message.options.message_id is not None or len(inbox.mailbox) >= inbox.mailbox.capacity:
@@ -137,60 +151,55 @@ class RequestServer:
         message.reply, served.queued = served, (inbox, message)
         return inbox.send_nowait(message)
 
-    async def _serve(self, served: Served, scope: anyio.CancelScope, unit: str | None) -> None:
-        served.wait_node, envelope = current_wait_node(), served.envelope
+    async def _serve(self, served: ServedCall, scope: anyio.CancelScope, unit: str | None) -> None:
+        served.wait_node, request = current_wait_node(), served.request
         with scope:
             try:
-                if envelope["verb"] == "order":
-                    order = envelope["path"], envelope["order"], envelope["argument"]
-                    served.finish(value=await self._local.order(unit, *order))
-                elif envelope["verb"] == "forget":
-                    await self.storage.runtime.service(Purger).forget_here(
-                        Subject.from_text(envelope["subject"])
-                    )
+                if isinstance(request, OrderRequest):
+                    order = request.path, request.order, request.argument
+                    served.finish(value=await self._local.run_command(unit, *order))
+                elif isinstance(request, ForgetRequest):
+                    subject = Subject.from_text(request.subject)
+                    await self._runtime.service(Purger).forget_here(subject)
                     served.finish(value=None)
                 else:
-                    work = partial(self._carry_out, served)
-                    await self._local.visit(
-                        unit, envelope["path"], work, outbox="query" not in envelope
+                    work = partial(self._deliver, served, request)
+                    await self._local.with_inbox(
+                        unit, request.path, work, outbox_first=not request.query
                     )
             except Moved:
                 served.finish(moved=True)
             except Exception as error:
                 served.fail(error)
 
-    async def _carry_out(self, served: Served, inbox: Inbox) -> None:
-        verb, fields = served.envelope["verb"], served.envelope.get("message")
+    async def _deliver(self, served: ServedCall, request: MessageRequest, inbox: Inbox) -> None:
         try:
-            message = messages.read(inbox, fields, *_KINDS[verb])
+            message = decode_message(inbox, request.message, *request.handler_kinds)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             self.channel.refuse(error, inbox.path)
             raise DataError(f"{inbox.path} refuses the message: {error}") from None
-        if verb == "tell":
+        if isinstance(request, TellRequest):
             await inbox.send(message)
             served.finish(value=None)
-        elif verb == "stream":
-            async with Stream[Any](inbox, message) as chunks:
-                await self._relay(served, message, chunks)
+        elif isinstance(request, StreamRequest):
+            async with Stream[object](inbox, message) as chunks:
+                await _relay(served, message, chunks)
         else:
-            served.finish(
-                value=served.encoded(message, await self._local.ask(inbox, message), result_type)
-            )
-
-    async def _relay(self, served: Served, message: Message, chunks: Stream[Any]) -> None:
-        """One chunk for each that is asked for, as a reader in this process would."""
-        reading = aiter(chunks)
-        while True:
-            try:
-                chunk = served.encoded(message, await anext(reading), chunk_type)
-            except StopAsyncIteration:
-                return served.finish(value=None, restarted=chunks.restarted)
-            except StreamRestarted:
-                served.say(chunk=None, again=True)
-            else:
-                served.say(chunk=chunk, restarted=chunks.restarted)
-            while served.wanted == served.last["n"]:
-                await served.changed()
+            reply = await ask_inbox(inbox, message)
+            served.finish(value=served.encode(message, reply, result_type))
 
 
-_KINDS = {"tell": ("handler",), "ask": ("handler", "query"), "stream": ("stream",)}
+async def _relay(served: ServedCall, message: Message, chunks: Stream[object]) -> None:
+    """Read each chunk only when the remote reader asks for it, as a local reader would."""
+    reading = aiter(chunks)
+    while True:
+        try:
+            chunk = served.encode(message, await anext(reading), chunk_type)
+        except StopAsyncIteration:
+            return served.finish(value=None, restarted=chunks.restarted)
+        except StreamRestarted:
+            served.answer(chunk=None, again=True)
+        else:
+            served.answer(chunk=chunk, restarted=chunks.restarted)
+        while served.has_answered(served.wanted_chunk):
+            await served.changed()

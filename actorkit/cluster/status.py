@@ -1,4 +1,4 @@
-"""Who is in the cluster, and who has what."""
+"""Reports which nodes are in the cluster, and which node has an actor."""
 
 from __future__ import annotations
 
@@ -12,12 +12,21 @@ from ..durable import cluster_of, storage_for
 from ..store import kinds
 
 if TYPE_CHECKING:
-    from .node import OwnNode
+    from .node import LocalNode
 
 
 @attrs.frozen
 class Node:
-    """It is `unknown` when it, or this node's view of it, is older than half its lease."""
+    """One node of a cluster.
+
+    Attributes:
+        name: The node's id, which `owner_of` returns too.
+        state: `"leaving"` while the node hands over its actors. `"unknown"` if its heartbeat, or
+            this node's view of that heartbeat, is older than half its lease.
+        host: The name of the node's machine.
+        pid: The id of the node's process.
+        is_self: Whether this is the system that was passed to `nodes`.
+    """
 
     name: str
     state: Literal["alive", "leaving", "unknown"]
@@ -27,24 +36,39 @@ class Node:
 
 
 def nodes(system: System) -> list[Node]:
-    """As last seen, which may lag."""
+    """List the nodes of a system's cluster, as the system last saw them. The list may lag.
+
+    Args:
+        system: A system that was opened with `cluster=`.
+
+    Raises:
+        ValueError: The system is not in a cluster.
+    """
     membership = _node_of(system._runtime).placement.membership
     return [
         Node(
             name,
-            "unknown" if membership.is_stale(name) else "leaving" if it["leaving"] else "alive",
-            it["host"],
-            it["pid"],
+            "unknown" if membership.is_stale(name) else "leaving" if it.leaving else "alive",
+            it.host,
+            it.pid,
             name == membership.name,
         )
-        for name, it in membership.beats.items()
+        for name, it in membership.heartbeats.items()
     ]
 
 
 async def owner_of(ref: Ref[Any]) -> str | None:
-    """The name of the one node that can commit for a durable actor, as the store has it now.
+    """Read from the store which node has a durable actor. Only that node can commit for it.
 
-    None while no node can.
+    Args:
+        ref: A durable actor, or a member of a family.
+
+    Returns:
+        The node's name, or None while no node has the actor.
+
+    Raises:
+        ValueError: The system is not in a cluster, or the actor is not durable.
+        StoreError: The store cannot be read.
     """
     if (unit := _node_of(ref._runtime).placement.unit_of(ref.path)) is None:
         raise ValueError(f"{ref.path} is not a durable actor or a member, so it has no owner")
@@ -52,12 +76,16 @@ async def owner_of(ref: Ref[Any]) -> str | None:
         kinds.CLUSTER, [kinds.BEAT, kinds.UNIT]
     )
     found = {(it.kind, it.key): kinds.parse(it) for it in records}
-    tenure = found.get((kinds.UNIT, unit), {})
-    beat = found.get((kinds.BEAT, tenure.get("node", "")))
-    return tenure["node"] if beat is not None and beat["life"] == tenure["life"] else None
+    ownership = found.get((kinds.UNIT, unit), {})
+    heartbeat = found.get((kinds.BEAT, ownership.get("node", "")))
+    return (
+        ownership["node"]
+        if heartbeat is not None and heartbeat["life"] == ownership["life"]
+        else None
+    )
 
 
-def _node_of(runtime: Runtime) -> OwnNode:
+def _node_of(runtime: Runtime) -> LocalNode:
     if cluster_of(runtime) is None:
         raise ValueError('this system is in no cluster: write open_system(cluster="nats://...")')
-    return cast("OwnNode", cluster_of(runtime))
+    return cast("LocalNode", cluster_of(runtime))

@@ -89,7 +89,7 @@ class DeadLetterStore:
         ref: Ref[object] = Ref(self._storage.runtime, kinds.parse(record)["path"])
         if ref._is_placed() and not ref._router.can_reach(ref.path):
             # The node that runs the actor will carry out this request.
-            await self._storage.session.leave(
+            await self._storage.session.put_request(
                 dumps({"path": ref.path, "retry": id}), ref._runtime.now()
             )
             self._unlist(id)

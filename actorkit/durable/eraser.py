@@ -39,7 +39,7 @@ class Eraser:
     async def erase(self, path: str) -> None:
         check_path("erase", path)
         if (cluster := await self.cluster_if_placed(path)) is not None:
-            await cluster.order(path, "erase")
+            await cluster.send_command(path, "erase")
         else:
             await self.erase_here(path)
 
@@ -48,7 +48,7 @@ class Eraser:
         if (cluster := self._storage.cluster) is None:
             return None
         await cluster.settle()  # Another node may have just started or stopped something.
-        return cluster if cluster.is_durable(path) else None
+        return cluster if cluster.is_placed(path) else None
 
     async def erase_here(self, path: str) -> None:
         self.check_stopped(path)
@@ -62,7 +62,7 @@ class Eraser:
         runtime, family = self._runtime, self._families.above(path)
         running = [*self._storage.running, *self._families.by_path]
         running += [] if family is None else [cell.path for _, cell in family.cells()]
-        running += [] if self._storage.cluster is None else self._storage.cluster.offered()
+        running += [] if self._storage.cluster is None else self._storage.cluster.started_paths()
         # An actor that is not durable may have its own notes erased while it runs.
         running += (other for other in runtime.inboxes if other != path)
         if found := [other for other in running if is_within(other, path)]:

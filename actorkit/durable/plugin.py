@@ -53,7 +53,7 @@ async def spawn_durable(
         return DurableActorCell(inbox, factory, *rules)
 
     cell = new_cell()  # This checks the options, even if another node is to run the actor.
-    if storage.cluster is None or storage.cluster.is_durable(parent.path):
+    if storage.cluster is None or storage.cluster.is_placed(parent.path):
         await start_or_adopt(parent, cell)
     else:
         await storage.cluster.place_actor(parent, path, new_cell)

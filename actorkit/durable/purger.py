@@ -46,7 +46,7 @@ class Purger:
                 f"{incarnation.node.path} cannot purge itself: tell another actor to do it"
             )
         if (cluster := await self._eraser.cluster_if_placed(path)) is not None:
-            await cluster.order(path, "purge", subject.to_text())
+            await cluster.send_command(path, "purge", subject.to_text())
         else:
             await self.purge_here(subject)
 

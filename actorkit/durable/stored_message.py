@@ -63,7 +63,7 @@ class StoredMessage:
         """For each asker, whether it is a durable turn, which keeps waiting through a restart."""
         self.first_write: Write | None = None
         """The write that stores the message."""
-        self.last_write = inbox.storage.writer.nothing
+        self.last_write = inbox.storage.writer.empty_write
         self.is_refused = False
         """The sender has been told that the message could not be stored, so it must not run."""
         self.is_suspect = False

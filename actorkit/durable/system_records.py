@@ -17,7 +17,7 @@ from supervisors.utils import Watchable
 from ..base import StoreError
 from ..codec import Json
 from ..core import Runtime
-from ..store import Change, Record, Rejected, Retention, StoreSession, Tables
+from ..store import Change, MemorySession, Record, Rejected, Retention, StoreSession
 from .storage import storage_of
 
 _STORE_BACKOFF = Backoff(initial=0.1, maximum=10)
@@ -31,7 +31,7 @@ class SystemRecords:
         self.runtime, self.now = runtime, runtime.now
         self._storage = storage = storage_of(runtime)
         self.is_persistent = storage is not None
-        self._memory = Tables()
+        self._memory = MemorySession()
         self._next_expiry_at = 0.0
         self.session: StoreSession = self._memory if storage is None else storage.session
         self.retention = Retention() if storage is None else storage.retention
@@ -57,9 +57,9 @@ class SystemRecords:
         """Write the changes. If the caller is cancelled, it still waits for the outcome."""
         if self._storage is not None:
             return await self._storage.writer.write(changes).wait()
-        self.leave(changes)
+        self.write_without_waiting(changes)
 
-    def leave(self, changes: Sequence[Change]) -> None:
+    def write_without_waiting(self, changes: Sequence[Change]) -> None:
         """Write the changes without waiting for the store. They may be lost."""
         if self._storage is not None:
             self._storage.writer.write(changes)

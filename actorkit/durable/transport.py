@@ -15,11 +15,11 @@ from .subject import Subject
 
 
 class Transport(Protocol):
-    def is_durable(self, path: str) -> bool: ...
-    async def order(self, path: str, verb: str, argument: Json = None) -> Json:
+    def is_placed(self, path: str) -> bool: ...
+    async def send_command(self, path: str, verb: str, argument: Json = None) -> Json:
         """Ask the node that has the path to erase or purge it."""
 
-    def offered(self) -> list[str]:
+    def started_paths(self) -> list[str]:
         """Return the paths of the families, actors, tasks and pools that any node has started."""
 
     async def forget_on_other_nodes(self, subject: Subject) -> None:
@@ -29,7 +29,7 @@ class Transport(Protocol):
     async def place_actor(
         self, parent: SupervisorNode, path: str, make: Callable[[], ActorCell]
     ) -> None: ...
-    async def alone(
+    async def run_singleton(
         self, path: str, work: Callable[..., Awaitable[None]], task_status: TaskStatus[None]
     ) -> None:
         """Run a supervised task's function on one node at a time."""

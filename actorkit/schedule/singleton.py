@@ -29,7 +29,7 @@ async def start_singleton(parent: Parent, name: str, work: Callable[..., Awaitab
         await (
             work(task_status=task_status)
             if cluster is None
-            else cluster.alone(path, work, task_status)
+            else cluster.run_singleton(path, work, task_status)
         )
 
     return await parent.start(run, name=name, restart="permanent")

@@ -27,8 +27,7 @@ from .json_records import (
 )
 from .kinds import delete_one as delete_one, reading as reading
 from .locations import store_at as store_at
-from .memory import MemoryStore as MemoryStore, Tables as Tables
-from .migrating import migrate as migrate
+from .memory import MemorySession as MemorySession, MemoryStore as MemoryStore
 from .pages import Pages as Pages
 from .postgres import PostgresStore as PostgresStore, address_of as address_of
 from .postgres_names import index_form as index_form
@@ -36,7 +35,11 @@ from .postgres_schema import VECTORS as VECTORS
 from .requests import retry_request as retry_request, signal_fields as signal_fields
 from .retention import DAY as DAY, Retention as Retention
 from .sqlite import SQLiteStore as SQLiteStore
+from .sqlite_to_postgres import migrate as migrate
 from .writer import Write as Write, Writer as Writer
 
 if TYPE_CHECKING:  # Importing these needs an extra.
-    from .postgres_link import Connection as Connection, PostgresConnections as PostgresConnections
+    from .postgres_connections import (
+        Connection as Connection,
+        PostgresConnections as PostgresConnections,
+    )

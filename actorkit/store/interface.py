@@ -1,7 +1,7 @@
-"""What durability needs from a database. `actorkit.store` implements it.
+"""The interface that each kind of store implements.
 
-A store is one ordered table of JSON records, and an inbox for other processes. It knows nothing
-of actors, so a new kind of record needs no change in any store.
+A store is one ordered table of JSON records, and an inbox of requests from other processes. It
+knows nothing of actors, so a new kind of record needs no change in any store.
 """
 
 from __future__ import annotations
@@ -20,10 +20,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MOST_REQUESTS = 10_000
-LAST_KEY = "\U0010ffff"
-"""Keys are ordered by code point, and this is above them all."""
+LAST_KEY = "\U0010ffff"  # Keys are ordered by code point, so this sorts after every key.
 OPENING = ("", "system", "opening")
-"""The record that says who has the store open, or had it last."""
+"""The owner, kind and key of the record of the process that opened the store last."""
 
 
 class Record(NamedTuple):
@@ -53,7 +52,7 @@ class DeleteAll(NamedTuple):
 
 
 class Expire(NamedTuple):
-    """Gives an expiry to those of the owner's records of one kind that have none."""
+    """Sets the expiry time of the owner's records of one kind, unless they already have one."""
 
     owner: str
     kind: str
@@ -61,17 +60,16 @@ class Expire(NamedTuple):
 
 
 class Expect(NamedTuple):
-    """Refuses the whole commit with `Conflict`, unless the record is there with this data."""
+    """Fails the whole commit with `Conflict`, unless the record exists and has this data."""
 
     owner: str
     kind: str
     key: str
-    data: str | None
-    """None expects no record."""
+    data: str | None  # None means that the record must not exist.
 
 
 class Dismiss(NamedTuple):
-    """Removes a request from the inbox. In a shared store, one that is gone is a `Conflict`."""
+    """Removes a request from the inbox. In a shared store, a missing request is a `Conflict`."""
 
     id: int
 
@@ -92,14 +90,14 @@ class Conflict(StoreError):
 
 @stored_as("actorkit.core.store.Busy")
 class Busy(StoreError):
-    """The store could not be had in time, whatever the changes were."""
+    """The store was locked or unreachable for too long. The changes are not the cause."""
 
 
 @stored_as("actorkit.core.store.Rejected")
 class Rejected(StoreError):
     """The store refuses the changes themselves, so trying them again can never succeed.
 
-    A value is too large, a text is invalid, or a constraint is violated. A failure that may pass,
+    A value is too large, a text is invalid, or a constraint is violated. A temporary failure,
     such as a full disk or a lost connection, is never `Rejected`.
     """
 
@@ -115,13 +113,13 @@ class Reader(Protocol):
         limit: int | None = None,
         backwards: bool = False,
     ) -> list[Record]:
-        """Records as of one commit, in the order of kind and key."""
+        """Return the records from `first` to `last` as of one commit, sorted by kind and key."""
 
 
 class StoreClient(Reader, Protocol):
     """What any process may do, whether or not a system has the store open."""
 
-    async def leave(self, data: str, time: float) -> None:
+    async def put_request(self, data: str, time: float) -> None:
         """Put a request into the inbox, unless `MOST_REQUESTS` are waiting."""
 
 
@@ -129,13 +127,13 @@ class StoreSession(StoreClient, Protocol):
     """What the one system that owns the store may do. Every failure is a `StoreError`."""
 
     async def commit(self, changes: Sequence[Change]) -> None:
-        """Make all the changes in order, or none. Only one task calls this, and `purge`."""
+        """Make all the changes in order, or none. Only one task calls `commit` and `purge`."""
 
     async def purge(self, now: float, limit: int) -> int:
-        """Remove at most `limit` expired records, and say how many."""
+        """Remove at most `limit` expired records, and return how many were removed."""
 
     async def soonest(self, owner: str, limit: int) -> list[Record]:
-        """The owner's records that have a `due` time, in its order."""
+        """The owner's records that have a `due` time, the earliest first."""
 
     async def owners(self, first: str, last: str, limit: int) -> list[str]:
         """The first owners from `first` to `last` that have records, in order."""
@@ -152,44 +150,67 @@ class StoreSession(StoreClient, Protocol):
     async def wait_for_requests(self, after: int) -> None:
         """Return when there may be a request with a higher id."""
 
-    def hurry(self, seconds: float) -> None:
-        """The system is closing, so a server that is away is waited for only so long."""
+    def limit_outage_wait(self, seconds: float) -> None:
+        """From now on, wait at most this long for a server that is unavailable."""
 
 
 class Store(ABC):
     """Where durable actors are kept: a `SQLiteStore`, `PostgresStore` or `MemoryStore`."""
 
     @abstractmethod
-    def _own(self) -> AbstractAsyncContextManager[StoreSession]: ...
+    def _own(self) -> AbstractAsyncContextManager[StoreSession]:
+        """Open the store for one system, and lock out every other system."""
 
     @abstractmethod
-    def _visit(self) -> AbstractAsyncContextManager[StoreClient]: ...
+    def _visit(self) -> AbstractAsyncContextManager[StoreClient]:
+        """Open the store without its lock, to read records and leave requests."""
 
     def _share(self) -> AbstractAsyncContextManager[StoreSession]:
-        """For one node of a cluster."""
+        """Open the store for one node of a cluster."""
         raise ValueError('a cluster keeps its truth in PostgreSQL: pass store="postgresql://..."')
 
     def _read(self) -> AbstractAsyncContextManager[Reader]:
-        """For a process that must change nothing."""
+        """Open the store for a process that must change nothing."""
         return self._visit()
 
     async def signal(self, path: str, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
-        """From any process, leave a signal for the durable actor at `path`."""
+        """Leave a signal for a durable actor. Any process can call this.
+
+        The signal waits in the store until a system that has the store open delivers it.
+
+        Args:
+            path: The actor's path, such as `"team/writer"`.
+            signal: The signal that the actor waits for.
+            value: The value that the signal carries.
+            id: The id that the actor passes to `wait_for`, if any.
+
+        Raises:
+            TypeError: The path is malformed, or the value does not have the signal's type.
+            StoreError: The store cannot be opened, or too many requests are waiting in it.
+        """
         from .requests import signal_request
 
         request = signal_request(path, signal, value, id)
-        async with self._visit() as visit:
-            await visit.leave(request, current_loop().now())
+        async with self._visit() as client:
+            await client.put_request(request, current_loop().now())
 
     async def retry(self, letter_id: str) -> None:
-        """From any process, ask the store's system to send a dead letter again."""
+        """Ask the store's system to send a dead letter again. Any process can call this.
+
+        Args:
+            letter_id: The `id` of the `DeadLetter`.
+
+        Raises:
+            LookupError: The store has no such dead letter.
+            StoreError: The store cannot be opened, or too many requests are waiting in it.
+        """
         from .requests import retry_request
 
-        async with self._visit() as visit:
-            await visit.leave(await retry_request(visit, letter_id), current_loop().now())
+        async with self._visit() as client:
+            await client.put_request(await retry_request(client, letter_id), current_loop().now())
 
 
-async def already_open(title: str, reader: Reader) -> StoreError:
+async def already_open_error(title: str, reader: Reader) -> StoreError:
     owner, kind, key = OPENING
     who = "a system that is just starting"
     for record in await reader.read(owner, [kind], key, key):
@@ -198,5 +219,5 @@ async def already_open(title: str, reader: Reader) -> StoreError:
     return StoreError(f"{title} is already open in {who}: a store serves one system at a time")
 
 
-def inbox_is_full(title: str) -> StoreError:
+def inbox_full_error(title: str) -> StoreError:
     return StoreError(f"{title} already holds {MOST_REQUESTS:,} requests that no system took")

@@ -1,3 +1,5 @@
+"""Chooses the store for a path or a URL."""
+
 import os
 
 from .interface import Store
@@ -5,14 +7,12 @@ from .postgres import PostgresStore
 from .postgres_url import is_postgres_url
 from .sqlite import SQLiteStore
 
-Place = str | os.PathLike[str] | Store
 
-
-def store_at(place: Place) -> Store:
-    if isinstance(place, Store):
-        return place
-    if not isinstance(place, str | os.PathLike):
+def store_at(location: str | os.PathLike[str] | Store) -> Store:
+    if isinstance(location, Store):
+        return location
+    if not isinstance(location, str | os.PathLike):
         raise TypeError(
-            f"store takes a path, a URL or a Store such as MemoryStore(), not {place!r}"
+            f"store takes a path, a URL or a Store such as MemoryStore(), not {location!r}"
         )
-    return PostgresStore(str(place)) if is_postgres_url(place) else SQLiteStore(place)
+    return PostgresStore(str(location)) if is_postgres_url(location) else SQLiteStore(location)

@@ -1,3 +1,5 @@
+"""A store that keeps its records in dicts."""
+
 from __future__ import annotations
 
 import heapq
@@ -23,8 +25,8 @@ from .interface import (
     Record,
     Rejected,
     Store,
-    already_open,
-    inbox_is_full,
+    already_open_error,
+    inbox_full_error,
 )
 
 _TITLE = "this MemoryStore"
@@ -39,13 +41,13 @@ class MemoryStore(Store):
     """
 
     def __init__(self) -> None:
-        self._tables = Tables()
+        self._tables = MemorySession()
         self._owned = False
 
     @asynccontextmanager
-    async def _own(self) -> AsyncIterator[Tables]:
+    async def _own(self) -> AsyncIterator[MemorySession]:
         if self._owned:
-            raise await already_open(_TITLE, self._tables)
+            raise await already_open_error(_TITLE, self._tables)
         self._owned = True
         try:
             yield self._tables
@@ -53,12 +55,12 @@ class MemoryStore(Store):
             self._owned, self._tables.new_request = False, None
 
     @asynccontextmanager
-    async def _visit(self) -> AsyncIterator[Tables]:
+    async def _visit(self) -> AsyncIterator[MemorySession]:
         yield self._tables
 
 
-class Tables:
-    """Other tasks run before and after each read and commit, as they would with a database."""
+class MemorySession:
+    """A `StoreSession` in memory. As with a database, other tasks run during each operation."""
 
     def __init__(self) -> None:
         self.new_request: anyio.Event | None = None
@@ -81,9 +83,9 @@ class Tables:
     ) -> list[Record]:
         await checkpoint()
         found = [
-            self._records[address]
+            self._records[record_id]
             for kind in sorted(kinds)
-            for address in self._range(owner, kind, first, last)
+            for record_id in self._range(owner, kind, first, last)
         ]
         await checkpoint()
         return (found[::-1] if backwards else found)[:limit]
@@ -98,12 +100,12 @@ class Tables:
         undo: list[tuple[RecordId, Record | None]] = []
         try:
             for change in changes:
-                for address, record in self._effects(change):
-                    undo.append((address, self._records.get(address)))
-                    self._set(address, record)
+                for record_id, record in self._new_records(change):
+                    undo.append((record_id, self._records.get(record_id)))
+                    self._set(record_id, record)
         except Conflict:
-            for address, record in reversed(undo):
-                self._set(address, record)
+            for record_id, record in reversed(undo):
+                self._set(record_id, record)
             raise
         for change in changes:
             if isinstance(change, Dismiss):
@@ -121,7 +123,7 @@ class Tables:
 
     async def soonest(self, owner: str, limit: int) -> list[Record]:
         await checkpoint()
-        owned = (address for address in self._due if address[0] == owner)
+        owned = (record_id for record_id in self._due if record_id[0] == owner)
         found = [self._records[at] for at in heapq.nsmallest(limit, owned, self._due.__getitem__)]
         await checkpoint()
         return found
@@ -137,13 +139,13 @@ class Tables:
     async def compact(self) -> None:
         await checkpoint()
 
-    async def leave(self, data: str, time: float) -> None:
+    async def put_request(self, data: str, time: float) -> None:
         await checkpoint()
         self.add_request(data, time)
 
     def add_request(self, data: str, time: float) -> None:
         if len(self._requests) >= MOST_REQUESTS:
-            raise inbox_is_full(_TITLE)
+            raise inbox_full_error(_TITLE)
         self._last_request += 1
         self._requests[self._last_request] = InboxRequest(self._last_request, data, time)
         if self.new_request is not None:
@@ -156,7 +158,7 @@ class Tables:
         self.new_request = anyio.Event()
         await (checkpoint() if await self.requests(after) else self.new_request.wait())
 
-    def hurry(self, seconds: float) -> None:
+    def limit_outage_wait(self, seconds: float) -> None:
         pass
 
     def _kinds_of(self, owner: str) -> list[str]:
@@ -169,44 +171,44 @@ class Tables:
         found = keys[bisect_left(keys, first) : bisect_right(keys, last)]
         return [(owner, kind, key) for key in found]
 
-    def _effects(self, change: Change) -> Sequence[tuple[RecordId, Record | None]]:
+    def _new_records(self, change: Change) -> Sequence[tuple[RecordId, Record | None]]:
         match change:
             case Record():
                 return [(change[:3], change)]
             case Delete():
-                return [(address, None) for address in reversed(self._range(*change))]
+                return [(record_id, None) for record_id in reversed(self._range(*change))]
             case DeleteAll(owner):
                 ranges = (self._range(owner, kind) for kind in self._kinds_of(owner))
-                return [(address, None) for each in ranges for address in reversed(each)]
+                return [(record_id, None) for each in ranges for record_id in reversed(each)]
             case Expire(owner, kind, when):
-                addresses = [at for at in self._range(owner, kind) if at not in self._expiring]
-                return [(at, self._records[at]._replace(expires=when)) for at in addresses]
+                record_ids = [at for at in self._range(owner, kind) if at not in self._expiring]
+                return [(at, self._records[at]._replace(expires=when)) for at in record_ids]
             case Expect():
                 record = self._records.get(change[:3])
                 if (record and record.data) != change.data:
                     raise Conflict(f"{_TITLE} has changed since it was read")
         return []
 
-    def _set(self, address: RecordId, record: Record | None) -> None:
-        keys = self._keys.setdefault(address[:2], [])
-        self._due.pop(address, None)
-        self._expiring.pop(address, None)
+    def _set(self, record_id: RecordId, record: Record | None) -> None:
+        keys = self._keys.setdefault(record_id[:2], [])
+        self._due.pop(record_id, None)
+        self._expiring.pop(record_id, None)
         if record is None:
-            del self._records[address], keys[bisect_left(keys, address[2])]
+            del self._records[record_id], keys[bisect_left(keys, record_id[2])]
             if not keys:
-                del self._keys[address[:2]]
+                del self._keys[record_id[:2]]
             return
-        if address not in self._records:
-            insort(keys, address[2])
-        self._records[address] = record
+        if record_id not in self._records:
+            insort(keys, record_id[2])
+        self._records[record_id] = record
         if record.due is not None:
-            self._due[address] = record.due
+            self._due[record_id] = record.due
         if record.expires is not None:
-            self._expiring[address] = record.expires
+            self._expiring[record_id] = record.expires
 
 
 def _check_texts(changes: Sequence[Change]) -> None:
-    """Refuse what no database can encode, so that a test with this store finds it too."""
+    """Reject text that no database can encode, so that tests with this store fail on it too."""
     for change in changes:
         for field in change:
             if isinstance(field, str) and not field.isascii():

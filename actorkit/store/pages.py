@@ -1,3 +1,5 @@
+"""Reads many records without holding them all in memory."""
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -7,11 +9,14 @@ from .interface import LAST_KEY, Reader, Record
 
 T = TypeVar("T")
 
-_RECORDS_AT_ONCE = 1000
+_PAGE_SIZE = 1000
 
 
 class Pages(Generic[T]):
-    """An owner's records of one kind. It is no generator, so a loop over it may end early."""
+    """Iterates over an owner's records of one kind, a page at a time.
+
+    Unlike an async generator, it needs no clean-up, so a loop over it may end early.
+    """
 
     def __init__(
         self,
@@ -29,7 +34,7 @@ class Pages(Generic[T]):
 
     async def __anext__(self) -> T:
         page = await self._reader.read(
-            self._owner, [self._kind], self._first, LAST_KEY, limit=_RECORDS_AT_ONCE
+            self._owner, [self._kind], self._first, LAST_KEY, limit=_PAGE_SIZE
         )
         if not page:
             raise StopAsyncIteration

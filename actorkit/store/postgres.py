@@ -1,3 +1,5 @@
+"""`PostgresStore`. This module imports asyncpg only when a store is opened."""
+
 from __future__ import annotations
 
 import re
@@ -10,7 +12,7 @@ from .interface import Store, StoreClient, StoreSession
 from .postgres_url import is_postgres_url
 
 if TYPE_CHECKING:
-    from .postgres_session import PostgresSession
+    from .postgres_session import PostgresSession, Purpose
 
 
 class PostgresStore(Store):
@@ -52,7 +54,7 @@ class PostgresStore(Store):
     def _visit(self) -> AbstractAsyncContextManager[StoreClient]:
         return self._open("visit")
 
-    def _open(self, purpose: str) -> AbstractAsyncContextManager[PostgresSession]:
+    def _open(self, purpose: Purpose) -> AbstractAsyncContextManager[PostgresSession]:
         with needs_extra("postgres", "A PostgreSQL store"):
             from .postgres_session import open_session
 
@@ -60,10 +62,11 @@ class PostgresStore(Store):
 
 
 def address_of(url: str) -> str:
-    """Without its credentials and its query, which may hold more."""
+    """The part of a URL that is safe to show: no credentials, and no query, which may hold some."""
     try:
         parts = urlsplit(url)
-        if "@" not in parts.path + parts.query + parts.fragment:  # A password that is not quoted.
+        # An @ after the host means that a password was not quoted, and so was parsed as a path.
+        if "@" not in parts.path + parts.query + parts.fragment:
             return parts.netloc.rpartition("@")[2] + parts.path
     except ValueError:
         pass

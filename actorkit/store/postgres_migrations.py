@@ -10,9 +10,9 @@ from .postgres_names import PREFIX_LENGTH, name_columns
 
 if TYPE_CHECKING:
     from .postgres import PostgresStore
-    from .postgres_link import Connection
+    from .postgres_connections import Connection
 
-_MARK = "actorkit format "
+_COMMENT_PREFIX = "actorkit format "
 # A migration reads the whole table, which may take longer than an ordinary query is given.
 _NO_TIMEOUT = 1e6
 
@@ -32,10 +32,10 @@ async def prepare_schema(store: PostgresStore, may_migrate: bool, connection: Co
             name,
         )
         mark, has_tables = found or ("", False)
-        is_ours = (mark or "").startswith(_MARK)
+        is_ours = (mark or "").startswith(_COMMENT_PREFIX)
         if has_tables and not is_ours:
             raise StoreError(f"{title} is not an actorkit store: choose another schema")
-        if (version := int(mark.removeprefix(_MARK)) if is_ours else 0) > newest:
+        if (version := int(mark.removeprefix(_COMMENT_PREFIX)) if is_ours else 0) > newest:
             raise StoreError(f"{title} has format {version}, from a newer actorkit: upgrade")
         if not may_migrate:
             if not version:
@@ -51,7 +51,7 @@ async def prepare_schema(store: PostgresStore, may_migrate: bool, connection: Co
         if found is None:
             await connection.execute(f'CREATE SCHEMA "{name}"')
         for number, script in enumerate(schema.MIGRATIONS[version:], version + 1):
-            comment = f"COMMENT ON SCHEMA \"{name}\" IS '{_MARK}{number}'"
+            comment = f"COMMENT ON SCHEMA \"{name}\" IS '{_COMMENT_PREFIX}{number}'"
             await connection.execute(f"{script}; {comment}", timeout=_NO_TIMEOUT)
             if number == 2:
                 await _shorten_long_names(connection)

@@ -1,4 +1,4 @@
-"""The tables of a PostgreSQL store, and the way from each format to the next."""
+"""The tables of a PostgreSQL store, and the migrations from each format to the next."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from .postgres_names import index_form, index_range, name_columns
 
 CONFLICT = "AK001"
 
-# A schema's format is the number of these that it has been through. Never edit one: add another.
+# A schema's format is the number of migrations that it has had. Never edit a migration: add one.
 MIGRATIONS = [
     f"""
 CREATE TABLE records (
@@ -150,7 +150,7 @@ END $$;
 
 APPLY_CHANGES = "SELECT apply_changes($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
 
-# Made when an embedder is first used, so that a server without pgvector will do until then.
+# This table is created when an embedder is first used, so pgvector is not needed until then.
 # `{pgvector}` stands for the schema of the extension.
 VECTORS = """
 CREATE TABLE IF NOT EXISTS vectors (

@@ -7,7 +7,7 @@ import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal
 from uuid import uuid4
 
 import anyio
@@ -21,19 +21,22 @@ from .interface import (
     InboxRequest,
     Record,
     Rejected,
-    already_open,
-    inbox_is_full,
+    already_open_error,
+    inbox_full_error,
 )
-from .postgres_link import PostgresConnections
+from .postgres_connections import PostgresConnections
 from .postgres_migrations import prepare_schema
 from .postgres_names import index_form, index_range, is_long
 
 if TYPE_CHECKING:
     from .postgres import PostgresStore
+    from .postgres_connections import Connection
 
-_POLL = 0.2
+Purpose = Literal["own", "share", "visit"]  # See the methods of `Store` with these names.
+
+_POLL_SECONDS = 0.2
 # The server drops the connection of a client that sends a gigabyte, which looks like an outage.
-_LARGEST_COMMIT = 1_000_000_000
+_MAX_COMMIT_BYTES = 1_000_000_000
 
 _RECORD = "coalesce(long_kind, kind), coalesce(long_key, key), data, due, expires"
 # Each step jumps to the next owner in the index, without reading the records in between.
@@ -50,7 +53,7 @@ WITH RECURSIVE found AS (
 
 
 @asynccontextmanager
-async def open_session(store: PostgresStore, purpose: str) -> AsyncIterator[PostgresSession]:
+async def open_session(store: PostgresStore, purpose: Purpose) -> AsyncIterator[PostgresSession]:
     async with open_bridge() as bridge:
         session = PostgresSession(link := PostgresConnections(store, bridge))
         try:
@@ -58,8 +61,8 @@ async def open_session(store: PostgresStore, purpose: str) -> AsyncIterator[Post
                 await link.open()
             session.format = await link.run(partial(prepare_schema, store, purpose != "visit"))
             if purpose != "visit" and not await link.lock(shared=purpose == "share"):
-                raise await already_open(store._title, session)
-            link.wait_for(0 if purpose == "visit" else math.inf)
+                raise await already_open_error(store._title, session)
+            link.limit_outage_wait(0 if purpose == "visit" else math.inf)
             yield session
         finally:
             with anyio.CancelScope(shield=True):
@@ -71,8 +74,9 @@ class PostgresSession:
 
     def __init__(self, link: PostgresConnections) -> None:
         self.link = link
-        self.format = 0
-        """Only a visitor can meet an old format, because it does not migrate the store."""
+        self.format = 0  # It can be old only in a visit, which does not migrate the store.
+        # Each concurrent commit takes a lane: a name, and serial numbers. The server keeps each
+        # lane's last number, and so ignores a commit that is sent again after a lost answer.
         self._lanes: list[tuple[str, Iterator[int]]] = []
 
     async def read(
@@ -118,7 +122,7 @@ class PostgresSession:
         if not changes:
             return
         columns = schema.columns_of(changes)
-        if (size := _size_of(columns)) > _LARGEST_COMMIT:
+        if (size := _size_of(columns)) > _MAX_COMMIT_BYTES:
             raise Rejected(f"{self.link.title}: a write of {size:,} bytes is too big")
         name, serials = lane = (
             self._lanes.pop() if self._lanes else (uuid4().hex, itertools.count(1))
@@ -153,31 +157,32 @@ class PostgresSession:
         return [kind for (kind,) in await self.link.fetch(sql, index_form(owner))]
 
     async def compact(self) -> None:
-        """The server's own vacuum does this: forcing it would lock out every other node."""
+        """The server's autovacuum does this. Forcing a vacuum would lock out the other nodes."""
 
     async def requests(self, after: int) -> list[InboxRequest]:
         sql = "SELECT id, data, time FROM inbox WHERE id > $1 ORDER BY id"
         return [InboxRequest(*row) for row in await self.link.fetch(sql, after)]
 
     async def wait_for_requests(self, after: int) -> None:
-        await anyio.sleep(_POLL)
+        await anyio.sleep(_POLL_SECONDS)
 
-    async def leave(self, data: str, time: float) -> None:
-        async def insert(connection: Any) -> Any:
+    async def put_request(self, data: str, time: float) -> None:
+        async def insert(connection: Connection) -> bool:
             async with connection.transaction():
-                # One at a time, or a lower id could appear after a higher one has been read.
+                # Without the lock, a lower id could appear after a higher id has been read.
                 await connection.execute("LOCK inbox IN SHARE ROW EXCLUSIVE MODE")
-                return await connection.fetchval(
+                id = await connection.fetchval(
                     "INSERT INTO inbox (data, time) SELECT $1, $2"
                     " WHERE (SELECT count(*) FROM inbox) < $3 RETURNING id",
                     *(data, time, MOST_REQUESTS),
                 )
+                return id is not None
 
-        if await self.link.run(insert) is None:
-            raise inbox_is_full(self.link.title)
+        if not await self.link.run(insert):
+            raise inbox_full_error(self.link.title)
 
-    def hurry(self, seconds: float) -> None:
-        self.link.wait_for(seconds)
+    def limit_outage_wait(self, seconds: float) -> None:
+        self.link.limit_outage_wait(seconds)
 
 
 def _size_of(columns: Sequence[Sequence[schema.Field]]) -> int:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from ..codec import Codec, Json, dumps
 from ..core import Signal, check_value, codec_for, key_of
 from . import kinds
 from .interface import Reader
 
+T = TypeVar("T")
 
-def signal_request(path: str, signal: Signal[Any], value: object, id: Hashable) -> str:
+
+def signal_request(path: str, signal: Signal[T], value: T, id: Hashable) -> str:
     if not (isinstance(path, str) and all(path.split("/"))):
         raise TypeError(f"signal takes an actor's path, such as 'team/writer', not {path!r}")
     key_of(path, signal, id)
@@ -26,7 +28,7 @@ async def retry_request(reader: Reader, id: str) -> str:
     raise LookupError(f"the store has no dead letter {id!r}: was it sent again already?")
 
 
-def signal_fields(codec: Codec, path: str, signal: Signal[Any], value: object, id: object) -> Json:
+def signal_fields(codec: Codec, path: str, signal: Signal[T], value: T, id: object) -> Json:
     check_value(path, signal, value)
     title = f"{path}: the signal {signal.name}"
     return {

@@ -9,21 +9,29 @@ DAY = 86_400
 
 @attrs.frozen(kw_only=True)
 class Retention:
-    """For how many seconds a store keeps what is finished."""
+    """For how many seconds a store keeps each kind of finished work.
+
+    Args:
+        message_ids: Message ids and their replies, counted from the end of the turn.
+        dead_letters: Dead letters, requests that no system took, and replies that a durable turn
+            has not collected.
+        pipelines: The results of a pipeline's run, counted from when the last result was read.
+        receipts: The receipts of a job's slots, counted from when each receipt became final.
+        history: Each message of a durable agent's conversation.
+        trace: The trace.
+        sessions: Sessions and their notes, counted from the session's last write.
+
+    Raises:
+        ValueError: A duration is not positive.
+    """
 
     message_ids: float = DAY
-    """With their replies, from the end of the turn."""
     dead_letters: float = 30 * DAY
-    """Also requests that nobody took, and replies that a durable turn has not collected."""
     pipelines: float = 7 * DAY
-    """The results of a run, from when the last was read."""
     receipts: float = 90 * DAY
-    """Of a job's slots, from when each became final."""
     history: float = 30 * DAY
-    """Each message of a durable agent."""
     trace: float = 7 * DAY
     sessions: float = 30 * DAY
-    """With their notes, from their last write."""
 
     def __attrs_post_init__(self) -> None:
         for name, seconds in attrs.asdict(self).items():

@@ -1,4 +1,4 @@
-"""The tables of a SQLite store, and the way from each format to the next."""
+"""The tables of a SQLite store, and the migrations from each format to the next."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -7,10 +7,10 @@ from .interface import Change, Delete, DeleteAll, Expect, Expire, Record
 
 APPLICATION_ID = int.from_bytes(b"actk")
 
-# A file's format is the number of these that it has been through. Never edit one: add another.
+# A file's format is the number of migrations that it has had. Never edit a migration: add one.
 MIGRATIONS = [
     [
-        # With a rowid: WITHOUT ROWID gives each record of over a kilobyte a page of its own.
+        # WITHOUT ROWID would give each record of over a kilobyte a page of its own.
         """CREATE TABLE records (
             owner TEXT NOT NULL,
             kind TEXT NOT NULL,
@@ -35,8 +35,8 @@ MIGRATIONS = [
 
 CONFLICT = "actorkit: conflict"
 
-# Inserting into this view makes changes of every kind, in order. So a whole transaction is one
-# statement: one trip to aiosqlite's thread, which needs the interpreter's lock only once.
+# Inserting into this view makes changes of every kind, in order. A whole transaction is then one
+# statement and one trip to aiosqlite's thread, which has to get the GIL only once.
 CHANGES = f"""
 CREATE TEMP VIEW changes (verb, owner, kind, key, data, due, expires)
     AS SELECT 0, 0, 0, 0, 0, 0, 0 WHERE 0;

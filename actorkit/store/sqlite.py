@@ -1,3 +1,5 @@
+"""`SQLiteStore`. This module imports aiosqlite only when a store is opened."""
+
 from __future__ import annotations
 
 import os
@@ -10,14 +12,23 @@ from supervisors.utils import check_choice, check_seconds
 from .interface import Reader, Store, StoreClient, StoreSession
 
 if TYPE_CHECKING:
+    from .sqlite_file import Purpose
     from .sqlite_session import SQLiteSession
 
 
 class SQLiteStore(Store):
-    """A store in one file. `open_system(store="agents.db")` is short for this with its defaults.
+    """A store in one SQLite file.
 
-    With `synchronous="NORMAL"` a commit survives a kill, but the last few may not survive a power
-    cut. A write waits for up to `timeout` seconds while another process is writing.
+    Passing a path as `open_system(store="agents.db")` creates one with the defaults.
+
+    Args:
+        path: The file. A system creates it if it does not exist, but its folder must exist.
+        synchronous: With `"NORMAL"`, every commit survives a killed process, but the last few
+            commits may not survive a power cut. With `"FULL"`, they survive both.
+        timeout: How many seconds a write waits while another process is writing.
+
+    Raises:
+        ValueError: The path is empty, a URL or `":memory:"`, or an option is out of range.
     """
 
     def __init__(
@@ -34,7 +45,7 @@ class SQLiteStore(Store):
             )
         check_choice("SQLiteStore: synchronous", synchronous, ("FULL", "NORMAL"))
         check_seconds("SQLiteStore: timeout", timeout, zero=True)
-        # Resolved, so that every name of the file leads to the same lock.
+        # The path is resolved, so that every name of the file leads to the same lock.
         self._path = Path(path).expanduser().resolve()
         self._synchronous = synchronous
         self._timeout = min(timeout, 1e6)  # SQLite counts milliseconds in 32 bits.
@@ -51,7 +62,7 @@ class SQLiteStore(Store):
     def _read(self) -> AbstractAsyncContextManager[Reader]:
         return self._open("read")
 
-    def _open(self, purpose: str) -> AbstractAsyncContextManager[SQLiteSession]:
-        from .sqlite_file import open_file  # aiosqlite is imported only by those who use it.
+    def _open(self, purpose: Purpose) -> AbstractAsyncContextManager[SQLiteSession]:
+        from .sqlite_file import open_file
 
         return open_file(self._path, self._synchronous, self._timeout, purpose)

@@ -6,19 +6,23 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Literal
 
 import aiosqlite
 import anyio
 
 from ..base import StoreError
-from . import locks, schema
+from . import file_locks, schema
 from .bridge import open_bridge
-from .interface import already_open
+from .interface import already_open_error
 from .sqlite_session import SQLiteSession
 
-# Checking every page takes time in proportion to the file. In a larger one, damage is found by
-# the read that meets it.
-_LARGEST_CHECKED = 8 * 2**20
+# See the methods of `Store` with these names. "copy" is for copying the file to PostgreSQL.
+Purpose = Literal["own", "copy", "visit", "read"]
+
+# Checking every page takes time in proportion to the file's size. In a larger file, corruption is
+# found only when a query reads the corrupt page.
+_MAX_CHECKED_BYTES = 8 * 2**20
 _SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA temp_store = MEMORY;
@@ -29,7 +33,7 @@ PRAGMA journal_size_limit = 2500000;
 
 @asynccontextmanager
 async def open_file(
-    path: Path, synchronous: str, timeout: float, purpose: str
+    path: Path, synchronous: str, timeout: float, purpose: Purpose
 ) -> AsyncIterator[SQLiteSession]:
     async with open_bridge() as bridge:
         session = SQLiteSession(path, bridge, timeout)
@@ -43,17 +47,17 @@ async def open_file(
                 await opener.connections.aclose()
 
 
-def _check_place(path: Path, purpose: str) -> None:
+def _check_path(path: Path, purpose: Purpose) -> None:
     if not path.parent.is_dir():
         raise StoreError(f"{path}: there is no folder {path.parent}; create it first")
     if path.exists() and not path.is_file():
         raise StoreError(f"{path} is not a file: give the store's file a name of its own")
     if purpose != "own" and not path.exists():
         raise StoreError(f"there is no store at {path}")
-    for place in () if purpose == "read" else filter(Path.exists, (path, path.parent)):
-        # The mode counts too, because root may write anywhere.
-        if not (os.access(place, os.W_OK) and place.stat().st_mode & 0o222):
-            raise StoreError(f"{place} is read-only: a store must write to its file and beside it")
+    for each in () if purpose == "read" else filter(Path.exists, (path, path.parent)):
+        # The mode is checked too, because `os.access` lets root write anywhere.
+        if not (os.access(each, os.W_OK) and each.stat().st_mode & 0o222):
+            raise StoreError(f"{each} is read-only: a store must write to its file and beside it")
 
 
 class _Opener:
@@ -63,78 +67,85 @@ class _Opener:
         self._synchronous, self._timeout = synchronous, timeout
         self._lock_path = path.with_name(f"{path.name}-lock")
 
-    async def open(self, purpose: str) -> None:
+    async def open(self, purpose: Purpose) -> None:
         try:
-            _check_place(self._path, purpose)
-            ways = {"own": self._own, "copy": self._copy, "visit": self._visit, "read": self._read}
-            await ways[purpose]()
+            _check_path(self._path, purpose)
+            methods = {
+                "own": self._own,
+                "copy": self._copy,
+                "visit": self._visit,
+                "read": self._read,
+            }
+            await methods[purpose]()
         except OSError as error:
             raise StoreError(f"{self._path} cannot be opened: {error}") from error
 
     async def _own(self) -> None:
-        async with AsyncExitStack() as looking:
-            found = await self._look(looking, thorough=True)
-            await self._lock(found)
+        async with AsyncExitStack() as stack:
+            version = await self._inspect(stack, thorough=True)
+            await self._lock(version)
         await self._connect_writer()
         await self._session.run(_migrate(self._session.writer, self._path))
-        # Closed before the writer, which then folds the log into the file.
+        # The reader is closed first, so that closing the writer moves the log into the file.
         self._session.reader = await self._connect(self.connections, "ro")
-        self.connections.enter_context(locks.keeping_the_log(self._path))
+        self.connections.enter_context(file_locks.protect_wal(self._path))
 
     async def _copy(self) -> None:
         """Lock the file but do not migrate it, so that an older version can still open it."""
-        await self._look_as_a_guest(self.connections, thorough=True)
+        await self._inspect_existing(self.connections, thorough=True)
         await self._lock(len(schema.MIGRATIONS))
 
     async def _read(self) -> None:
-        await self._look_as_a_guest(self.connections)
+        await self._inspect_existing(self.connections)
 
-    async def _look_as_a_guest(self, stack: AsyncExitStack, thorough: bool = False) -> None:
+    async def _inspect_existing(self, stack: AsyncExitStack, thorough: bool = False) -> None:
         """All formats so far have the same tables, so an old file needs no migration for this."""
-        if not await self._look(stack, thorough):
+        if not await self._inspect(stack, thorough):
             raise StoreError(f"{self._path} is empty: open it with open_system first")
 
     async def _visit(self) -> None:
-        async with AsyncExitStack() as looking:
-            await self._look_as_a_guest(looking)
+        async with AsyncExitStack() as stack:
+            await self._inspect_existing(stack)
         await self._connect_writer()
         self._session.reader = self._session.writer
 
-    async def _look(self, stack: AsyncExitStack, thorough: bool) -> int:
-        """The file's format, 0 if it is new. A read-only connection leaves it untouched."""
+    async def _inspect(self, stack: AsyncExitStack, thorough: bool) -> int:
+        """Check the file without changing it. Returns its format, or 0 if the file is new."""
         path, session = self._path, self._session
-        size, mode = self._way_to_look()
+        size, mode = self._size_and_mode()
         if not size:
             return 0
         session.reader = await self._connect(stack, mode)
-        ((mark, version, tables),) = await session.select(
+        ((application_id, version, tables),) = await session.select(
             "SELECT *, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
         )
-        # SQLite takes a file of one byte for an empty one.
-        if size == 1 or (mark != schema.APPLICATION_ID and (mark or version or tables)):
+        # SQLite treats a file of one byte as an empty database.
+        if size == 1 or (
+            application_id != schema.APPLICATION_ID and (application_id or version or tables)
+        ):
             raise StoreError(f"{path} is not an actorkit store: choose another file")
         _check_version(path, version)
-        if thorough and size <= _LARGEST_CHECKED:
-            ((verdict,),) = await session.select("PRAGMA quick_check(1)")
-            if verdict != "ok":
-                raise StoreError(f"{path} is corrupt: {verdict.splitlines()[-1]}")
+        if thorough and size <= _MAX_CHECKED_BYTES:
+            ((result,),) = await session.select("PRAGMA quick_check(1)")
+            if result != "ok":
+                raise StoreError(f"{path} is corrupt: {result.splitlines()[-1]}")
         return int(version)
 
-    def _way_to_look(self) -> tuple[int, str]:
-        """The file's size, and a mode that leaves nothing beside somebody else's file."""
+    def _size_and_mode(self) -> tuple[int, str]:
+        """The mode creates no `-wal` or `-shm` file beside a file that may not be a store."""
         size = self._path.stat().st_size if self._path.exists() else 0
         if self._lock_path.exists() and os.access(self._path.parent, os.W_OK):
-            # A kill in its first transaction leaves one to roll back.
+            # A kill in the file's first transaction leaves a journal, which must be rolled back.
             return size, "rw" if Path(f"{self._path}-journal").exists() else "ro"
         return size, "ro" if Path(f"{self._path}-wal").exists() else "ro&immutable=1"
 
     async def _lock(self, version: int) -> None:
-        if self.connections.enter_context(locks.exclusively(self._lock_path)):
+        if self.connections.enter_context(file_locks.try_exclusive_lock(self._lock_path)):
             return
         if not version:
             raise StoreError(f"{self._path} is already open in a system that is just starting")
-        raise await already_open(str(self._path), self._session)
+        raise await already_open_error(str(self._path), self._session)
 
     async def _connect_writer(self) -> None:
         writer = self._session.writer = await self._connect(self.connections, "rwc")

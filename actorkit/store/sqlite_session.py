@@ -22,17 +22,17 @@ from .interface import (
     InboxRequest,
     Record,
     Rejected,
-    inbox_is_full,
+    inbox_full_error,
 )
 
 T = TypeVar("T")
 
-_POLL = 0.1
+_POLL_SECONDS = 0.1
 # SQLite takes 32,766 parameters in a statement.
 _CHANGES_IN_A_STATEMENT = 1000
-_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_CORRUPTION_ERRORS = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 _REJECTIONS = ("SQLITE_TOOBIG", "SQLITE_MISMATCH", "SQLITE_CONSTRAINT")
-# A trigger that somebody has added can fail for any reason, also for one that passes.
+# A trigger that a user has added can fail for any reason, including a temporary reason.
 _RAISED_BY_A_TRIGGER = "SQLITE_CONSTRAINT_TRIGGER"
 
 # Each step jumps to the next owner in the index, without reading the records in between.
@@ -48,7 +48,7 @@ WITH RECURSIVE found (name) AS (
 
 
 class SQLiteSession:
-    """Reads have a connection of their own, so they neither wait for a commit nor see into one."""
+    """Reads have their own connection, so they neither wait for a commit nor see half of one."""
 
     reader: aiosqlite.Connection
     writer: aiosqlite.Connection
@@ -57,9 +57,9 @@ class SQLiteSession:
         self._path = path
         self._bridge = bridge
         self._timeout = timeout
-        self._damage: str | None = None
+        self._corruption: str | None = None
+        # Makes commits wait for `compact`, which may take longer than their timeout.
         self._writing = anyio.Lock(fast_acquire=True)
-        """Makes commits wait for `compact`, which may take longer than their timeout."""
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
@@ -74,9 +74,9 @@ class SQLiteSession:
                 raise Busy(f"{self._path} stayed locked by another process's write") from error
             if name.startswith(_REJECTIONS) and name != _RAISED_BY_A_TRIGGER:
                 raise Rejected(f"{self._path}: {error}") from error
-            if name.startswith(_DAMAGE):
-                self._damage = f"{self._path} is corrupt, or is not an actorkit store: {error}"
-            raise StoreError(self._damage or f"{self._path}: {error}") from error
+            if name.startswith(_CORRUPTION_ERRORS):
+                self._corruption = f"{self._path} is corrupt, or is not an actorkit store: {error}"
+            raise StoreError(self._corruption or f"{self._path}: {error}") from error
 
     async def select(self, sql: str, *values: object) -> list[Any]:
         return await self.run(_fetch(self.reader, sql, values))
@@ -114,7 +114,7 @@ class SQLiteSession:
         return [kind for (kind,) in await self.select(sql, owner)]
 
     async def requests(self, after: int) -> list[InboxRequest]:
-        # Others write this table, so nothing in it is trusted to be of its column's type.
+        # Other programs write to this table, so a value may not have its column's type.
         rows = await self.select(
             "SELECT id, CAST(data AS BLOB), CAST(time AS REAL) FROM inbox WHERE id > ? ORDER BY id",
             after,
@@ -122,9 +122,9 @@ class SQLiteSession:
         return [InboxRequest(id, data.decode(errors="replace"), time) for id, data, time in rows]
 
     async def wait_for_requests(self, after: int) -> None:
-        await anyio.sleep(_POLL)  # SQLite cannot notify another process.
+        await anyio.sleep(_POLL_SECONDS)  # SQLite cannot notify another process.
 
-    def hurry(self, seconds: float) -> None:
+    def limit_outage_wait(self, seconds: float) -> None:
         pass
 
     async def commit(self, changes: Sequence[Change]) -> None:
@@ -143,13 +143,13 @@ class SQLiteSession:
             with anyio.CancelScope(shield=True):
                 await self.run(self._compact())
 
-    async def leave(self, data: str, time: float) -> None:
+    async def put_request(self, data: str, time: float) -> None:
         sql = "INSERT INTO inbox (data, time) SELECT ?, ? WHERE (SELECT count(*) FROM inbox) < ?"
         if not await self.run(self._count_changes(sql, (data, time, MOST_REQUESTS))):
-            raise inbox_is_full(str(self._path))
+            raise inbox_full_error(str(self._path))
 
     async def _commit(self, changes: Sequence[Change]) -> None:
-        self._refuse_if_damaged()
+        self._raise_if_corrupt()
         size, writer = _CHANGES_IN_A_STATEMENT, self.writer
         if len(changes) <= size:
             await writer.execute_fetchall(*schema.statement_for(changes))
@@ -166,9 +166,9 @@ class SQLiteSession:
     async def _compact(self) -> None:
         """Rewrite the file and empty its log.
 
-        `secure_delete` would not be enough: it does not clear what was freed while it was off.
+        `secure_delete` would not be enough: it does not clear pages that were freed without it.
         """
-        self._refuse_if_damaged()
+        self._raise_if_corrupt()
         # The writer's connection keeps temporary tables in memory, and VACUUM copies the file.
         uri = f"{self._path.as_uri()}?mode=rw"
         async with aiosqlite.connect(
@@ -184,13 +184,13 @@ class SQLiteSession:
             )
 
     async def _count_changes(self, sql: str, values: Sequence[object]) -> int:
-        self._refuse_if_damaged()
+        self._raise_if_corrupt()
         async with self.writer.execute(sql, values) as cursor:
             return cursor.rowcount
 
-    def _refuse_if_damaged(self) -> None:
-        if self._damage is not None:
-            raise StoreError(self._damage)
+    def _raise_if_corrupt(self) -> None:
+        if self._corruption is not None:
+            raise StoreError(self._corruption)
 
 
 async def _fetch(connection: aiosqlite.Connection, sql: str, values: Sequence[object]) -> list[Any]:

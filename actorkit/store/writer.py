@@ -1,4 +1,4 @@
-"""The one task that writes to the store. It commits all that is waiting in one transaction."""
+"""The one task that writes to the store. It commits the waiting writes in one transaction."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .interface import Busy, Change, Conflict, Expect, StoreSession
 
 _SLOW_COMMIT = 0.02
 _PURGE_EVERY = 60
-_PURGE_AT_ONCE = 1000
+_PURGE_BATCH = 1000
 
 
 class Write:
@@ -26,8 +26,7 @@ class Write:
 
     def __init__(self, loop: Loop, changes: Sequence[Change], after: Write | None) -> None:
         self.changes = changes
-        self.after = after
-        """An earlier write, without which this one must not be made."""
+        self.after = after  # If that earlier write fails, this write fails with it.
         self.done = False
         self.error: StoreError | None = None
         self._loop = loop
@@ -35,21 +34,21 @@ class Write:
         self._waiters: list[Future] = []
 
     def then(self, callback: Callable[[StoreError | None], None]) -> None:
-        """Memory follows the store through these, which run even if no waiter is left."""
+        """The callback runs even if no task is waiting, so it can keep memory up to date."""
         if self.done:
             callback(self.error)
         else:
             self._callbacks.append(callback)
 
     async def ended(self) -> None:
-        """A cancellation waits for this, so that the caller never has to guess the outcome."""
+        """Wait for the outcome. A cancellation is delayed, so that the caller always knows it."""
         if self.done:
             return
         try:
             await self._new_waiter()
         except anyio.get_cancelled_exc_class() as error:
-            # A shield costs a tenth of a turn, so it is raised only when it is needed. The scope
-            # stays cancelled, and the caller's next await will hear of that.
+            # A shield costs a tenth of a turn, so it is used only after a cancellation. The scope
+            # stays cancelled, so the caller's next await raises.
             if not is_cancellation_by_scope(error):
                 raise
             with anyio.CancelScope(shield=True):
@@ -79,16 +78,15 @@ class Writer:
         self._loop, self._session = loop, session
         self._waiting: list[Write] = []
         self._newest: Write | None = None
-        self._sleeper: Future | None = None
+        self._wakeup: Future | None = None
         self.closed = self._failing = False
         self._purge_at = 0.0
         self._busy_since = math.inf
         self.fence: Expect
-        """Begins each commit. Should the lock fail, only the system that opened last can write."""
+        """Begins each commit. Even if the store's lock fails, only the newest system can write."""
         self.on_fenced: Callable[[], object] = lambda: None
-        self.nothing = Write(loop, (), None)
-        """A write that has succeeded."""
-        self.nothing.finish(None)
+        self.empty_write = Write(loop, (), None)  # An empty write that has already succeeded.
+        self.empty_write.finish(None)
 
     def write(self, changes: Sequence[Change], after: Write | None = None) -> Write:
         """Writes are made in the order of these calls."""
@@ -106,9 +104,11 @@ class Writer:
         if self._newest is not None:
             await self._newest.ended()
 
-    def give_way(self) -> None:
-        """A loop that is never idle takes the interpreter's lock back before the database's thread
-        has woken, and a commit can then take seconds. A real sleep, however short, lets it in.
+    def release_gil_if_slow(self) -> None:
+        """Release the GIL if a commit is slow.
+
+        An event loop that is never idle takes the GIL back before the database's thread has woken,
+        so a commit can take seconds. A real sleep, however short, lets that thread run.
         """
         if self._loop.is_real and self._loop.time() > self._busy_since + _SLOW_COMMIT:
             time.sleep(0)
@@ -120,8 +120,8 @@ class Writer:
     async def run(self) -> None:
         while self._waiting or not self.closed:
             if not self._waiting:
-                self._sleeper = self._loop.create_future()
-                await self._sleeper
+                self._wakeup = self._loop.create_future()
+                await self._wakeup
                 continue
             batch, self._waiting = self._waiting, []
             self._busy_since = self._loop.time()
@@ -132,7 +132,7 @@ class Writer:
             self._busy_since = math.inf
 
     async def _commit(self, batch: list[Write]) -> None:
-        """If the batch fails, its halves are tried: one bad write must not fail the others."""
+        """If the batch fails, try each half, so that one bad write does not fail the others."""
         for write in batch:
             if write.after is not None and write.after.error is not None:
                 write.finish(write.after.error)
@@ -167,14 +167,14 @@ class Writer:
 
     async def _purge(self) -> None:
         try:
-            more = await self._session.purge(self._loop.now(), _PURGE_AT_ONCE) == _PURGE_AT_ONCE
+            more = await self._session.purge(self._loop.now(), _PURGE_BATCH) == _PURGE_BATCH
         except Exception:
-            more = False  # The next write will meet the same trouble, and report it.
+            more = False  # The next write will fail in the same way, and will report the error.
         self._purge_at = self._loop.now() + (0 if more else _PURGE_EVERY)
 
     def _wake(self) -> None:
-        if self._sleeper is not None and not self._sleeper.done():
-            self._sleeper.set_result(None)
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
 
 def _as_store_error(error: Exception) -> StoreError:

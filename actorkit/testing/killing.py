@@ -12,7 +12,7 @@ from supervisors.lowlevel import Node, SupervisorNode
 
 from ..base import stored_as
 from ..core import ActorCell, Runtime
-from ..store import Change, MemoryStore, Tables
+from ..store import Change, MemorySession, MemoryStore
 
 
 @stored_as("actorkit.testing.killing.Killed")
@@ -66,7 +66,7 @@ class SimulatedStore(MemoryStore):
         self._tables = _KillableTables()
 
 
-class _KillableTables(Tables):
+class _KillableTables(MemorySession):
     def apply(self, changes: Sequence[Change]) -> None:
         check_alive()
         super().apply(changes)

@@ -60,7 +60,7 @@ class SpanBatcher:
             return
         self._spans.append(span)
         if len(self._spans) % _SPANS_BETWEEN_YIELDS == 0:
-            self._storage.writer.give_way()
+            self._storage.writer.release_gil_if_slow()
         if len(self._spans) >= _MAX_SPANS or self._bytes > _MAX_BYTES:
             self.write()
 

@@ -23,7 +23,7 @@ from actorkit import (
     open_system,
     tool,
 )
-from actorkit.store.memory import Tables
+from actorkit.store.memory import MemorySession
 from cast import Counter, Declined, Recorder, background, node, outcome
 from stored import Clerk, Notes, clerk, deploy, run_for
 from virtual_time import settle, takes
@@ -357,7 +357,7 @@ async def test_a_clean_up_can_ask_a_durable_actor_whose_tool_fails(store):
 
 
 async def test_a_long_outage_of_the_store_costs_no_restart(store, monkeypatch):
-    effects, commit = [], Tables.commit
+    effects, commit = [], MemorySession.commit
 
     async def full(self, changes):
         raise StoreError("the disk is full")
@@ -369,8 +369,8 @@ async def test_a_long_outage_of_the_store_costs_no_restart(store, monkeypatch):
 
     async with deploy(store, script) as (system, ref):
         await ref.tell(Clerk.work)
-        monkeypatch.setattr(Tables, "commit", full)
+        monkeypatch.setattr(MemorySession, "commit", full)
         await anyio.sleep(600)
-        monkeypatch.setattr(Tables, "commit", commit)
+        monkeypatch.setattr(MemorySession, "commit", commit)
         await anyio.sleep(4)
         assert (effects, node(system, "clerk").restarts) == (["done"], 0)

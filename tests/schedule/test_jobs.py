@@ -17,7 +17,7 @@ from actorkit import (
     open_system,
 )
 from actorkit.schedule import Cron, Every, start_heartbeat, start_job
-from actorkit.store.memory import Tables
+from actorkit.store.memory import MemorySession
 from actorkit.testing import explore
 from cast import Counter, Recorder
 from posting import HOUR, Poster, Site, at_minute, hourly, statuses
@@ -256,7 +256,7 @@ async def test_an_outage_of_the_store_only_delays_it(store, monkeypatch):
 
     async with hourly(site := Site(), store) as (_, job):
         with monkeypatch.context() as patch:
-            patch.setattr(Tables, "commit", full)
+            patch.setattr(MemorySession, "commit", full)
             await anyio.sleep(HOUR)
         assert site.requests == []
         await anyio.sleep(15)

@@ -7,7 +7,7 @@ import pytest
 from actorkit import ActorCrashed, MemoryStore, StoreError, gather, open_system, tool
 from actorkit.schedule import LeaseLost, hold_lease
 from actorkit.store.interface import Record
-from actorkit.store.memory import Tables
+from actorkit.store.memory import MemorySession
 from actorkit.testing import explore
 from cast import background, outcome
 from stored import Clerk, clerk, run_for
@@ -93,7 +93,7 @@ async def test_a_holder_that_cannot_renew_is_cancelled_when_its_time_is_up(monke
         with takes(10):
             async with background(hold(system, 100)) as held:
                 await anyio.sleep(1)
-                monkeypatch.setattr(Tables, "commit", full)
+                monkeypatch.setattr(MemorySession, "commit", full)
     assert "leader (#1) ran out" in str(held[0])
 
 

@@ -25,6 +25,7 @@ from actorkit import (
     RateLimit,
     Semaphore,
     StoreError,
+    StreamRestarted,
     Topic,
     gather,
     handler,
@@ -102,6 +103,30 @@ async def test_an_agent_streams_from_another_node(url, nats):
         await cluster.leave("a")
     spans = (await beside(report, "trace", url, result.run))["spans"]
     assert [it["kind"] for it in spans[:2]] == ["turn", "model"]
+
+
+async def test_a_stream_starts_again_when_its_actor_moves(url, nats):
+    async def first_node(*, task_status):
+        # Without a drain, it does not wait for the stream's turn to end.
+        async with open_system(store=url, cluster=nats.url, drain=0) as system:
+            await system.spawn(partial(Member, "a"), name="one", durable=True)
+            task_status.started()
+            await must_leave.wait()
+        has_left.set()
+
+    must_leave, has_left = anyio.Event(), anyio.Event()
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(first_node)
+        async with open_system(store=url, cluster=nats.url) as system:
+            ref = await system.spawn(partial(Member, "b"), name="one", durable=True)
+            async with ref.stream(Member.count, 3) as chunks:
+                assert await anext(chunks) == 0
+                must_leave.set()
+                await has_left.wait()
+                with pytest.raises(StreamRestarted):
+                    await anext(chunks)
+                assert [each async for each in chunks] == [0, 1, 2]
+                assert chunks.restarted
 
 
 async def test_nodes_join_and_leave_under_load_and_nothing_is_lost_or_repeated(url, nats):

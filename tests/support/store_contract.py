@@ -67,7 +67,7 @@ async def test_changes_are_made_in_order(store):
 async def test_a_commit_that_fails_half_way_leaves_no_trace(store, size, expected):
     async with store._own() as session, store._visit() as visit:
         await session.commit([note("old")])
-        await visit.leave("{}", 0)
+        await visit.put_request("{}", 0)
         (request,) = await session.requests(0)
         changes = [Dismiss(request.id), *(note(f"{key}") for key in range(size))]
         with pytest.raises(Conflict):
@@ -111,11 +111,11 @@ async def test_a_visitor_reads_and_leaves_requests_whose_ids_never_return(store)
         await session.commit([note("a")])
         async with store._visit() as visit:
             assert await keys(visit) == ["a"]
-            await visit.leave('"first"', 1.5)
+            await visit.put_request('"first"', 1.5)
             await session.wait_for_requests(0)
             (first,) = await session.requests(0)
             await session.commit([Dismiss(first.id)])
-            await visit.leave('"second"', 2.5)
+            await visit.put_request('"second"', 2.5)
         assert [request[1:] for request in await session.requests(first.id)] == [('"second"', 2.5)]
 
 
@@ -124,9 +124,9 @@ async def test_the_inbox_is_bounded(store, monkeypatch):
         monkeypatch.setattr(f"actorkit.store.{module}.MOST_REQUESTS", 3)
     async with store._own() as session, store._visit() as visit:
         for _ in range(3):
-            await visit.leave("{}", 0)
+            await visit.put_request("{}", 0)
         with pytest.raises(StoreError, match=f"already holds {MOST_REQUESTS:,} requests"):
-            await visit.leave("{}", 0)
+            await visit.put_request("{}", 0)
         assert len(await session.requests(0)) == 3
 
 
@@ -158,7 +158,7 @@ async def test_a_send_cancelled_at_any_await_is_whole_or_absent(store):
                     await ref.options(message_id=f"{yields}").tell(Clerk.add, 1)
                     sent += 1
             async with store._visit() as visit:
-                await visit.leave('{"path": "nobody", "retry": "x"}', system.now())
+                await visit.put_request('{"path": "nobody", "retry": "x"}', system.now())
             assert await ref.ask(Clerk.add, 0) == sent
 
 

@@ -66,7 +66,7 @@ class Learner:
                 changes.append(
                     kinds.delete_one(*record_of(self._patterns.pop(rarest.signature))[:3])
                 )
-            self._records.leave(changes)
+            self._records.write_without_waiting(changes)
         return pattern
 
     async def observe(
@@ -91,7 +91,7 @@ class Learner:
             decision = state.start_trial(pattern, allowed, others, now)
         if (data := dumps(attrs.asdict(state))) != self._stored_json:
             self._stored_json = data
-            self._records.leave(
+            self._records.write_without_waiting(
                 [
                     Record(
                         kinds.FAILURES,
@@ -137,7 +137,7 @@ class Learner:
                 tried + (decision.outcome == "applied"), worked + (decision.outcome == "kept")
             )
             pattern.last = pattern.last or self._runtime.now()
-            self._records.leave([record_of(pattern)])
+            self._records.write_without_waiting([record_of(pattern)])
 
     async def _pattern(self, signature: str, kind: str) -> Pattern:
         if signature not in self._patterns:

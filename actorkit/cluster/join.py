@@ -11,16 +11,16 @@ from ..durable import Storage
 from .settings import Cluster
 
 if TYPE_CHECKING:
-    from .node import OwnNode
+    from .node import LocalNode
 
 
 @asynccontextmanager
-async def join_cluster(storage: Storage, cluster: Cluster) -> AsyncIterator[OwnNode]:
+async def join_cluster(storage: Storage, cluster: Cluster) -> AsyncIterator[LocalNode]:
     with needs_extra("cluster", "A cluster"):
         from .nats_connection import open_connection
-        from .node import OwnNode
+        from .node import LocalNode
 
     async with open_connection(cluster) as connection:
-        node = OwnNode(storage, connection, cluster._lease)
+        node = LocalNode(storage, connection, cluster._lease)
         await node.open()
         yield node
