@@ -12,6 +12,10 @@ from actorkit.store import kinds
 from actorkit.trace import open_trace
 from stored import sql
 
+NOT_IN_FORMAT_1 = {
+    kinds.LARGE,  # It passes only between running nodes.
+}
+
 
 def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     records = sql(shutil.copy(format_1_checks.FILE, tmp_path), "SELECT * FROM records")
@@ -21,8 +25,7 @@ def test_the_fixtures_hold_every_kind_of_record(tmp_path):
     held = {it[1] for it in records if it[0] != kinds.TRACE}
     held |= set(re.findall(r"records VALUES \('(?!/post)[^']*', '([^']*)'", dump))
 
-    # A large message passes only between running nodes.
-    assert held == {it for it in kinds.REGISTRY if it.owner != kinds.TRACE} - {kinds.LARGE}
+    assert held == {it for it in kinds.REGISTRY if it.owner != kinds.TRACE} - NOT_IN_FORMAT_1
     for record in records:
         json.loads(record[3])
 
