@@ -63,6 +63,10 @@ def _step_range(budget: Budget) -> tuple[int, int]:
     return budget.steps if isinstance(budget.steps, tuple) else (budget.steps, budget.steps)
 
 
+def _finite(limit: float) -> float | None:
+    return limit if limit < math.inf else None
+
+
 def tighter_budget(given: Budget, own: Budget) -> Budget:
     (initial, maximum), (own_initial, own_maximum) = _step_range(given), _step_range(own)
     return Budget(
@@ -109,14 +113,12 @@ class BudgetMeter:
     def annotate_trace(self) -> None:
         """Add the totals and their limits to the trace span of the current turn."""
         if (interceptor := current_interceptor()) is not None:
-            spent = {"steps": self.steps, "tokens": self.usage.tokens, "seconds": self.seconds}
-            limits = (
-                it if it < math.inf else None
-                for it in (self._step_limit, self._max_tokens, self._max_seconds)
-            )
-            interceptor.annotate(
-                {"budget": {name: [it, next(limits)] for name, it in spent.items()}}
-            )
+            budget = {
+                "steps": [self.steps, self._step_limit],
+                "tokens": [self.usage.tokens, _finite(self._max_tokens)],
+                "seconds": [self.seconds, _finite(self._max_seconds)],
+            }
+            interceptor.annotate({"budget": budget})
 
     def update_step_limit(self, made_progress: bool, plan_length: int = 0) -> None:
         """Raise the step limit for a longer plan, and while most recent steps make progress."""
@@ -180,7 +182,7 @@ class BudgetMeter:
         return Budget(
             steps=(steps // among, maximum // among),
             tokens=int(tokens // among) if tokens < math.inf else None,
-            seconds=seconds if seconds < math.inf else None,
+            seconds=_finite(seconds),
             reserve=reserve,
         )
 

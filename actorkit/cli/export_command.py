@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 
 import click
 
@@ -54,7 +55,7 @@ def export(
     async def work() -> None:
         async with open_records(file) as records:
             if form == "otlp":
-                await _send(records, run_id, since, _exporter(endpoint, content))
+                await _send(records, run_id, since, endpoint, content)
             elif form == "recording" and run_id is not None:
                 click.echo((await Trace(records).recording(run_id))._as_text(), nl=False)
             elif form == "jsonl":
@@ -66,15 +67,12 @@ def export(
     run(work)
 
 
-def _exporter(endpoint: str | None, content: bool) -> OpenTelemetry:
+async def _send(
+    records: TraceRecords, run_id: str | None, since: float, endpoint: str | None, content: bool
+) -> None:
     with needs_extra("otel", "--format otlp"):
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    return OpenTelemetry(OTLPSpanExporter(endpoint), content=content)
-
-
-async def _send(
-    records: TraceRecords, run_id: str | None, since: float, sink: OpenTelemetry
-) -> None:
+    sink = OpenTelemetry(OTLPSpanExporter(endpoint), content=content)
     count = 0
     async for batch in span_batches(records, run_id, since):
         count += await sink(list(map(records.to_span, batch)))
@@ -91,7 +89,5 @@ async def _print_trajectories(records: TraceRecords, run_id: str | None, since: 
         calls = (it for it in batch if it["kind"] == "model" and "turn" in it)
         for id in dict.fromkeys(it["run"] for it in calls if it["run"] not in seen):
             seen.add(id)
-            try:
+            with suppress(NotFound):  # The first span of the run may have expired.
                 _print_lines(await trajectories.for_run(id))
-            except NotFound:
-                continue  # The first span of the run has expired.

@@ -8,6 +8,7 @@ import os
 import shlex
 import socket
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -65,10 +66,8 @@ def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[s
             config = uvicorn.Config(app, log_level="warning", proxy_headers=False)
             await uvicorn.Server(config).serve([listener])
 
-    try:
+    with suppress(KeyboardInterrupt):
         run(serve)
-    except KeyboardInterrupt:
-        pass
 
 
 def _print_demo_outcome(outcome: Report) -> None:

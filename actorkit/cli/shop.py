@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -115,10 +116,8 @@ async def run_shop(store: Path, seconds: float) -> None:
         await start_job(system, Every(1), stock, Stock.count, name="stocktaking", verify=None)
         await orders["ann"].ask(Order.place, "kettle")
         await orders["ann"].tell(Order.refund)
-        try:
+        with suppress(Deadlock):
             await auditor.ask(Auditor.audit)
-        except Deadlock:
-            pass
         await orders["bob"].tell(Order.place, "unicorn")
         with anyio.move_on_after(seconds):
             while True:

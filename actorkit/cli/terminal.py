@@ -51,8 +51,7 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for line in lines:
         cells = [_fitted(*each) for each in zip(line, widths, titles, strict=True)]
         cells[-1] = cells[-1].rstrip()
-        coloured = (_coloured(cell) for cell in cells)
-        click.secho("  ".join(coloured).rstrip(), bold=line is names or None)
+        click.secho("  ".join(map(_coloured, cells)).rstrip(), bold=line is names or None)
 
 
 def _fitted(text: str, width: int, title: str) -> str:

@@ -67,7 +67,7 @@ def tree(report: Report) -> None:
         echo_lines(each["text"], 2)
 
 
-def _node_row(node: Report, now: float) -> tuple[object, ...]:
+def _node_row(node: Report, now: float) -> tuple[str | int | None, ...]:
     doing = [f"on {node['node']}"] if "node" in node else []
     if "handling" in node:
         since = f" for {format_duration(max(now - node['since'], 0))}" if "since" in node else ""
@@ -85,13 +85,14 @@ def runs(report: Report) -> None:
     echo_line()
     rows = [
         (
-            *(run["id"], format_time(run["start"]), _title_of_run(run), _outcome_of(run)),
-            *(
-                format_duration(run["duration"]),
-                run["spans"],
-                run["errors"] or None,
-                run["tokens"] or None,
-            ),
+            run["id"],
+            format_time(run["start"]),
+            _title_of_run(run),
+            _outcome_of(run),
+            format_duration(run["duration"]),
+            run["spans"],
+            run["errors"] or None,
+            run["tokens"] or None,
             _first_line(run["error"]) or _short(run["input"]),
         )
         for run in report["runs"]
@@ -233,7 +234,7 @@ def statistics(report: Report) -> None:
         table(("failure", ">count", "in", "error"), rows)
 
 
-def _statistics_row(row: Report) -> tuple[object, ...]:
+def _statistics_row(row: Report) -> tuple[str | None, ...]:
     times = (format_duration(row[name]) for name in ("p50", "p95", "p99"))
     tokens = (f"{row[name]:,}" if row[name] else None for name in ("input_tokens", "output_tokens"))
     hits = None if row["cache_hits"] is None else f"{row['cache_hits']:.0%}"
@@ -261,7 +262,9 @@ def dead_letters(report: Report) -> None:
     rows = [
         (
             it["id"] if it["durable"] else "(not durable)",
-            *(format_time(it["time"]), it["run"], f"{it['path']}.{it['handler']}"),
+            format_time(it["time"]),
+            it["run"],
+            f"{it['path']}.{it['handler']}",
             f"{_first_line(it['error'])}  {it['arguments']}",
         )
         for it in report["letters"]
@@ -290,7 +293,7 @@ def receipts(report: Report) -> None:
 def _print_page(
     report: Report,
     titles: Sequence[str],
-    rows: Sequence[Sequence[object]],
+    rows: Sequence[Sequence[str | int | None]],
     if_empty: str,
     option: str = "before",
 ) -> None:

@@ -61,12 +61,13 @@ async def signal(
         if not (wait["durable"] if wait else await _may_be_durable(records, path)):
             raise NotFound(f"{path} is no durable actor, so only its own program can signal it")
     stored_id = (wait or {}).get("stored_id", None if id is None else _json_or_text(id))
-    fields = {
+    request = {
+        "path": path,
         "signal": name,
         "id": stored_id,
         "value": _value_for(wait["type"] if wait else None, value),
     }
-    return await _leave_request(file, records, dumps({"path": path, **fields}))
+    return await _leave_request(file, records, dumps(request))
 
 
 @click.command()

@@ -100,7 +100,7 @@ class NoteCollection:
             if unless_changed is not None and await self.get(unless_changed.id) != unless_changed:
                 return []
             similar, count = await catalogue.similar_notes(self._owner, self._model, entries)
-            for at, entry in enumerate(entries if supersedes else ()):
+            for at, entry in enumerate(entries):
                 if supersedes and (old := supersedes(entry.note, [it.note for it in similar[at]])):
                     entries[at] = entry._replace(note=_superseding(entry.note, old))
                     edit.removed.update(note.id for note in old)

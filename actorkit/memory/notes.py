@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, get_args
@@ -105,7 +104,7 @@ def searchable_text(note: Note) -> str:
 
 
 def is_live(note: Note, now: float) -> bool:
-    return (math.inf if note.expires is None else note.expires) > now
+    return note.expires is None or note.expires > now
 
 
 def scope_of(owner: str) -> Scope:

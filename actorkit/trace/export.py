@@ -113,10 +113,8 @@ def _trajectories_of(recording: Recording) -> list[Trajectory]:
         request, reply = recording._input_of(span), span.get("output")
         if reply is None or is_lost(reply) or is_lost(request):
             continue
-        conversation, messages = (
-            (span["turn"], request["instructions"]),
-            [*map(_chat_message, request["messages"])],
-        )
+        conversation = span["turn"], request["instructions"]
+        messages = list(map(_chat_message, request["messages"]))
         trajectory = latest.get(conversation)
         if trajectory is None or not _extend_if_continued(trajectory["messages"], messages):
             turn = recording._by_id.get(span["turn"], {})

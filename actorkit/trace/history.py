@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import attrs
 
@@ -22,6 +22,8 @@ from .batches import SpanBatcher
 from .open_span import OpenSpan
 from .spans import SpanFields
 from .values import CODEC, LostValue, encode_exactly, encode_for_display
+
+T = TypeVar("T")
 
 # The scratchpad is stored again when later turns have stored as many bytes as the scratchpad took.
 # Each turn counts as this many bytes, plus its outputs. The limits below also apply.
@@ -147,7 +149,7 @@ def _message_fields(message: object) -> dict[str, object]:
     return {name: value for name in names if (value := getattr(message, name)) or name == "text"}
 
 
-def common_prefix_length(old: Sequence[object], new: Sequence[object]) -> int:
+def common_prefix_length(old: Sequence[T], new: Sequence[T]) -> int:
     if new[: len(old)] == old:
         return len(old)
     pairs = enumerate(zip(old, new, strict=False))

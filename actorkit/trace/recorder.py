@@ -222,11 +222,9 @@ class Recorder(Interceptor):
         self.flusher.snapshots.node_changed(what, node, text)
 
     def dead_letter_added(self, letter: DeadLetter, message: Message, is_stored: bool) -> None:
-        span, call = (
-            self._turn_span(letter.path, letter.path, message),
-            (letter.args, letter.kwargs),
-        )
-        given = preview(arguments_of(Effect("tell", "", message.handler.function, *call, to="")))
+        span = self._turn_span(letter.path, letter.path, message)
+        effect = Effect("tell", "", message.handler.function, letter.args, letter.kwargs, to="")
+        given = preview(arguments_of(effect))
         if message.consumer is None and message.serial not in self._failed:
             self._fail(OpenSpan(span, self._clock(), given), "undelivered", letter.error)
         if not is_stored:
@@ -292,8 +290,7 @@ class Recorder(Interceptor):
             span["beside"] = True
         if effect.kind == "model":
             [request] = effect.args
-            call.summary = preview([each.text for each in request.messages[-1:]])
-            call.summary = call.summary[0] if call.summary else ""
+            call.summary = preview(request.messages[-1].text) if request.messages else ""
             call.input = LostValue(None, _NOT_IN_A_TURN)
             if turn is not None and (history := history_of(turn_loop)):
                 call.input = history.request(request, span, self._largest)

@@ -143,6 +143,7 @@ class ReplayInterceptor(Interceptor):
             if span["kind"] in (*CALLS, *SENDS, "wait") and "parent" in span:
                 self._calls[span["parent"]].append(span)
         self._current: ReplayedTurn
+        """Set by `start_turn`, which is called before any actor starts."""
 
     def recorded_tools(self) -> list[dict[str, Json]]:
         spans = (it for it in self._recording._by_id.values() if it["kind"] == "model")
@@ -227,7 +228,7 @@ class ReplayInterceptor(Interceptor):
     async def _claim(self, effect: Effect) -> SpanFields:
         await checkpoint()
         if not self._is_in_replayed_turn():
-            await _refuse(effect, getattr(self, "_current", None))
+            await _refuse(effect, self._current)
         replayed = self._current
         own = {"kind": effect.kind, "name": effect.name, "to": effect.to}
         if effect.kind == "model":
@@ -305,7 +306,7 @@ class ReplayInterceptor(Interceptor):
         return f"{change.place.lstrip('.') or 'it'} was {was}, and is {now}"
 
 
-async def _refuse(effect: Effect, replayed: ReplayedTurn | None) -> NoReturn:
+async def _refuse(effect: Effect, replayed: ReplayedTurn) -> NoReturn:
     incarnation = current_incarnation.get()
     if (
         current_turn.get() is None
@@ -316,12 +317,11 @@ async def _refuse(effect: Effect, replayed: ReplayedTurn | None) -> NoReturn:
             f"a replay has no record of {effect.name}, which a lifespan calls: pass a factory whose"
             " lifespan calls no tool"
         )
-    if replayed is not None:
-        await anyio.sleep((replayed.turn.get("duration") or 0) + GRACE_SECONDS)
-        if replayed.outcome is None and not replayed.was_interrupted:
-            replayed.stop(
-                replayed.turn, f"waits for a task that calls {effect.name}, outside the record"
-            )
+    await anyio.sleep((replayed.turn.get("duration") or 0) + GRACE_SECONDS)
+    if replayed.outcome is None and not replayed.was_interrupted:
+        replayed.stop(
+            replayed.turn, f"waits for a task that calls {effect.name}, outside the record"
+        )
     await _sleep_forever()
 
 

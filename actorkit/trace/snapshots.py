@@ -80,10 +80,8 @@ class SnapshotBuilder:
         self._keep_ended(row | _actor_fields(node))
 
     def forget(self, subject: Subject) -> None:
-        for rows in (self._stopped, self._failed):
-            kept = _rows_without(rows.values(), subject)
-            rows.clear()
-            rows.update((row["path"], row) for row in kept)
+        self._stopped = {row["path"]: row for row in _rows_without(self._stopped.values(), subject)}
+        self._failed = {row["path"]: row for row in _rows_without(self._failed.values(), subject)}
         self._deadlocks = deque(_deadlocks_without(self._deadlocks, subject), maxlen=_MAX_LISTED)
 
     def add_deadlock(self, span: SpanFields) -> None:
@@ -119,11 +117,9 @@ class SnapshotBuilder:
         }
 
     def _keep_ended(self, row: Row) -> None:
-        rows, others = self._stopped, self._failed
-        if "error" in row:
-            rows, others = others, rows
-        for each in (rows, others):
-            each.pop(row["path"], None)
+        self._stopped.pop(row["path"], None)
+        self._failed.pop(row["path"], None)
+        rows = self._failed if "error" in row else self._stopped
         rows[row["path"]] = row
         if len(rows) > _MAX_ENDED:
             del rows[next(iter(rows))]

@@ -107,7 +107,7 @@ def in_causal_order(
     """
     spans = sorted(spans, key=start_order_key)
     known = {span["id"] for span in spans}
-    sends: defaultdict[tuple[object, ...], deque[SpanFields]] = defaultdict(deque)
+    sends: defaultdict[tuple[str | None, ...], deque[SpanFields]] = defaultdict(deque)
     for span in spans:
         if span["kind"] in SENDS and "turn" in span:
             sends[span["turn"], span["to"], span["name"]].append(span)

@@ -79,15 +79,19 @@ class Statistics:
 
     def forget(self, subject: Subject) -> bool:
         """Remove the rows that name the subject's actors, and say whether there were any."""
-        entries = [key for key in self.entries if key[0] == "actor" and subject.owns(key[1])]
-        flows = [key for key in self.flows if subject.owns(key[0])]
-        failures = [key for key in self.failures if subject.owns(key[2])]
-        for actor in entries:
-            del self.entries[actor]
-        for counter, keys in ((self.flows, flows), (self.failures, failures)):
-            for key in keys:
-                del counter[key]
-        return bool(entries or flows or failures)
+        rows_before = len(self.entries) + len(self.flows) + len(self.failures)
+        self.entries = {
+            (kind, name): entry
+            for (kind, name), entry in self.entries.items()
+            if not (kind == "actor" and subject.owns(name))
+        }
+        self.flows = Counter(
+            {key: count for key, count in self.flows.items() if not subject.owns(key[0])}
+        )
+        self.failures = Counter(
+            {key: count for key, count in self.failures.items() if not subject.owns(key[2])}
+        )
+        return len(self.entries) + len(self.flows) + len(self.failures) < rows_before
 
     def as_json(self) -> Json:
         entries = self.entries.items()

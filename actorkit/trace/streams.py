@@ -70,7 +70,7 @@ class _ChunkIterator(Generic[T]):
 class ReplayedStream(Generic[T]):
     restarted = False
 
-    def __init__(self, chunks: Iterable[T], on_end: Callable[[], Awaitable[object]]) -> None:
+    def __init__(self, chunks: Iterable[T], on_end: Callable[[], Awaitable[None]]) -> None:
         self._chunks, self._on_end = deque(chunks), on_end
 
     def __aiter__(self) -> Self:

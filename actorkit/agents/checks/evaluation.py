@@ -170,9 +170,14 @@ async def _run_case(
     if case.expected:
         scores.append(statistics.fmean(_contains(result.text, each) for each in case.expected))
     if case.rubric and judge_model is not None:
-        given = {"question": case.prompt, "reference": "; ".join(case.expected)}
         try:
-            judgement = await judge(judge_model, result.text, case.rubric, **given)
+            judgement = await judge(
+                judge_model,
+                result.text,
+                case.rubric,
+                question=case.prompt,
+                reference="; ".join(case.expected),
+            )
         except ModelError as error:
             return attrs.evolve(unscored, error=f"the judge: {error}"), judge_usage
         scores, judge_usage = [*scores, judgement.score], judgement.usage

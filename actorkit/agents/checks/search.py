@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import anyio
 import attrs
@@ -157,7 +157,7 @@ async def beam_search(
 
 @stored_as("_scored")
 async def _score_of(score: Scorer[T], value: T) -> float:
-    given: Any = score(value)
+    given = score(value)
     number = await given if inspect.isawaitable(given) else given
     with suppress(TypeError):
         if number == number and not isinstance(number, str):

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from .run import AgentRun
 
 _RETRY_AFTER_STEPS = 5
-_MAX_OVERFLOWS = 4
 _SHARE_AFTER_OVERFLOW = 0.6
 _INSTRUCTIONS = (
     "Summarise this record of an assistant's work, so that it can go on from your summary alone."
@@ -30,7 +29,7 @@ _MIN_PIECE_TOKENS = 50
 class Compactor:
     def __init__(self, run: AgentRun) -> None:
         self._run, self._context = run, run.context
-        self._next_summary_step = self._overflows = 0
+        self._next_summary_step = 0
 
     async def before_step(self) -> None:
         context, share = self._context, self._run.policy.summarise_at
@@ -43,17 +42,13 @@ class Compactor:
     async def after_overflow(self) -> bool:
         """Shrink the context after the model refused it as too long. Return whether it shrank."""
         context, before = self._context, self._context.tokens()
-        self._overflows += 1
-        if self._run.policy.summarise_at is None or self._overflows > _MAX_OVERFLOWS:
+        if self._run.policy.summarise_at is None:
             return False
         # The real window is evidently smaller than the configured window.
         context.window = min(context.window, before)
         if not await self._try_summary():
             context.mask_to(context.window * _SHARE_AFTER_OVERFLOW)
         return context.tokens() < before
-
-    def reset_overflows(self) -> None:
-        self._overflows = 0
 
     async def _try_summary(self) -> bool:
         run, context = self._run, self._context

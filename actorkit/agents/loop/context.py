@@ -112,7 +112,9 @@ class Context:
     """The working copy of a conversation during one turn. `save` writes the changes back."""
 
     def __init__(
-        self, conversation: Conversation, on_message: Callable[[Message], object] = id
+        self,
+        conversation: Conversation,
+        on_message: Callable[[Message], None] = lambda message: None,
     ) -> None:
         self._conversation, self._on_message = conversation, on_message
         self._messages = dict(conversation.messages._plain_items())

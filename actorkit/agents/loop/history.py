@@ -11,11 +11,11 @@ from ...store import Record, kinds
 from ..messages import Message
 
 
-def recorder(turn_loop: TurnLoop | None) -> Callable[[Message], object]:
+def recorder(turn_loop: TurnLoop | None) -> Callable[[Message], None]:
     """Return a function that stores a message when the turn ends, even if the turn crashes."""
     journal = journal_of(turn_loop)
     if not journal:
-        return id
+        return lambda message: None
     storage, path = storage_for(journal.turn_loop.runtime, "history"), journal.path
 
     def record(message: Message) -> None:

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from ..agent import Agent
 
 _MIN_ANSWER_TOKENS = 16
+_MAX_OVERFLOWS = 4
 _LAST_STEP_NOTES = {
     "steps": "This is your last step.",
     "tokens": "Your tokens are nearly spent.",
@@ -95,7 +96,7 @@ class AgentRun:
         model: Model,
         toolbox: Toolbox,
         budget: Budget,
-        record: Callable[[Message], object] | None = None,
+        record: Callable[[Message], None] | None = None,
     ) -> None:
         self.agent, self.model, self.toolbox, self.policy = agent, model, toolbox, agent.context
         self.meter, self.turn_loop = BudgetMeter(budget), own_turn_loop(agent)
@@ -256,6 +257,7 @@ class AgentRun:
         context, meter = self.context, self.meter
         if stop_reason:
             self._demand_answer(stop_reason)
+        overflows = 0
         while True:
             if not stop_reason:
                 self._announce_allowed_tools()
@@ -267,14 +269,14 @@ class AgentRun:
                     meter.add(reply.usage, 1)
                     if reply.usage.requests == 1:  # Otherwise the usage includes failed attempts.
                         context.calibrate(reply.usage.input_tokens)
-                    self._compactor.reset_overflows()
                     return reply
                 return "time"
             except ContextOverflow as error:
                 overflow = error
             finally:
                 self.count_time()
-            if not await self._compactor.after_overflow():
+            overflows += 1
+            if overflows > _MAX_OVERFLOWS or not await self._compactor.after_overflow():
                 raise overflow
 
     def _demand_answer(self, stop_reason: StopReason) -> None:
@@ -424,12 +426,13 @@ class AgentRun:
         elif output is None and ending.handoff is None:
             text = f"{title} gave no valid answer before it stopped ({ending.reason})"
             raise NoAnswer(text, ending.reason)
-        spent = meter.usage, meter.steps, meter.seconds
         return Result(
             output,
             ending.text,
             ending.reason,
-            *spent,
+            meter.usage,
+            meter.steps,
+            meter.seconds,
             title,
             ending.handoff,
             *feedback_fields(prompt),

@@ -82,8 +82,9 @@ class Model(ABC):
         self._fallback = fallback
         attempt: Tool[[Request], Reply] = Tool(self._attempt, None)
         attempt.__name__, attempt._effect_kind = f"chat {name}", "model"
-        attempt = attempt.options(guards=guards, timeout=timeout, retry=retry)
-        self._tool = attempt.options(on_progress=_relay_progress)
+        self._tool = attempt.options(
+            guards=guards, timeout=timeout, retry=retry, on_progress=_relay_progress
+        )
         self._tool._hints = self._hints_for
 
     def __repr__(self) -> str:
@@ -164,12 +165,13 @@ class Model(ABC):
             raise
         if not isinstance(reply, Reply):
             raise TypeError(f"{type(self).__name__}.complete must return a Reply, not {reply!r}")
-        reported = reply.usage
-        counts = (
-            reported.input_tokens or request.tokens,
-            reported.output_tokens or message_tokens(reply),
+        usage = Usage(
+            reply.usage.input_tokens or request.tokens,
+            reply.usage.output_tokens or message_tokens(reply),
+            reply.usage.cached_tokens,
+            requests=1,
         )
-        _record_usage(usage := Usage(*counts, reported.cached_tokens, requests=1))
+        _record_usage(usage)
         usage = usage + relay.wasted if relay.wasted.requests else usage
         return Reply(reply.text, reply.calls, usage, reply.finish, reply.reasoning)
 

@@ -92,10 +92,10 @@ async def chain(
         if not isinstance(share, Budget):
             cut_short = share
             break
-        where = {"number": read + 1, "count": len(pieces), "piece": piece}
-        result = await run_reader(
-            reader, _READ_PROMPT.format(question=question, notes=notes, **where), share
+        prompt = _READ_PROMPT.format(
+            question=question, notes=notes, number=read + 1, count=len(pieces), piece=piece
         )
+        result = await run_reader(reader, prompt, share)
         if not result.text.strip() or result.stop_reason in ("length", "refused", "stuck"):
             cut_short = result.stop_reason
             break

@@ -10,6 +10,7 @@ import threading
 import unicodedata
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -102,10 +103,8 @@ class Folder:
         _write_atomically(file := self._resolve(path), text.encode())
         modified_at = {}
         for other in file.parent.glob(_RESULT_PATTERN):
-            try:
+            with suppress(FileNotFoundError):  # Another agent may have just removed it.
                 modified_at[other] = other.lstat().st_mtime
-            except FileNotFoundError:
-                pass  # Another agent has just removed it.
         for old in sorted(modified_at, key=modified_at.__getitem__)[:-_MAX_RESULT_FILES]:
             old.unlink(missing_ok=True)
 

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from zlib import crc32
 
 import anyio
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
     from ..agent import Agent
     from ..loop.calls import PendingCall
+
+T = TypeVar("T")
 
 _MAX_PAGES = 100
 _POLL_INTERVAL = 0.5
@@ -261,7 +263,7 @@ class _Connection:
 
 
 async def _relay(
-    incoming: AsyncIterable[object], send: MemoryObjectSendStream[object], lost: anyio.Event
+    incoming: AsyncIterable[T], send: MemoryObjectSendStream[T], lost: anyio.Event
 ) -> None:
     with send, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
         async for message in incoming:

@@ -59,9 +59,8 @@ class Offer(Toolset):
         check_seconds(f"the tool {self._name}: approval_timeout", approval_timeout)
         if not (isinstance(approval, bool) or callable(approval)):
             raise TypeError(f"the tool {self._name}: approval is True or a function")
-        for function in (approval, concise):
-            if inspect.iscoroutinefunction(function):
-                raise TypeError(f"the tool {self._name}: approval and concise are not async")
+        if inspect.iscoroutinefunction(approval) or inspect.iscoroutinefunction(concise):
+            raise TypeError(f"the tool {self._name}: approval and concise are not async")
         self._description, self._approval = description, approval
         self._approval_timeout, self._concise = approval_timeout, concise
 

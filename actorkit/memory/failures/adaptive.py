@@ -174,11 +174,11 @@ class Adaptive(Tool[P, R]):
         return self._max_attempts >= (2 if tool._retry is None else tool._retry.attempts)
 
     def _allowed_remedies(self, name: str, render: Render | None) -> list[Remedy]:
-        allowed: dict[Remedy, object] = {
+        allowed: dict[Remedy, bool] = {
             "timeout": self._tools[name]._timeout < self._max_timeout,
             "retry": self._may_retry(self._tools[name]),
             "reorder": len(self._tools) > 1,
-            "validate": self._validate,
+            "validate": bool(self._validate),
             # Only an agent passes `render`, and only an agent has approvals of its own.
             "approve": callable(self._approve) or (self._approve and render is not None),
         }

@@ -62,10 +62,8 @@ class CauseFinder:
 
     async def spans_of(self, run: str) -> list[SpanFields]:
         if run not in self._runs:
-            ordered, ancestors = (
-                in_causal_order(await self._records.all_spans(run)),
-                list[SpanFields](),
-            )
+            ordered = in_causal_order(await self._records.all_spans(run))
+            ancestors: list[SpanFields] = []
             for span, depth in ordered:
                 if ancestors := ancestors[:depth]:
                     self._children[ancestors[-1]["id"]].append(span)

@@ -104,7 +104,7 @@ async def explain(records: TraceRecords, run: str) -> Explanation | None:
     symptoms = (Symptom(it, count, it in linked) for it, count in counts.most_common(_MAX_SYMPTOMS))
     known = await stored_pattern(records.reader, signature_in(cause))
     proven = [
-        f"{name} has helped {it.worked} of {it.tried} times."
+        f"Adaptive's remedy {name} has helped {it.worked} of {it.tried} times."
         for name, it in (known.remedies.items() if known else ())
         if it.worked
     ]
@@ -114,7 +114,7 @@ async def explain(records: TraceRecords, run: str) -> Explanation | None:
         kind,
         signature_in(cause),
         tuple(symptoms),
-        (*(f"Adaptive's remedy {it}" for it in proven), *_remedies_for(cause, kind)),
+        (*proven, *_remedies_for(cause, kind)),
     )
 
 

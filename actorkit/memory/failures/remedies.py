@@ -141,12 +141,11 @@ class AdaptationState:
             choices,
             key=lambda it: _estimated_success(pattern, it[0]),
         )
-        rates = count / calls, sum(each not in ("", REFUSED) for each in self.recent) / calls
-        earlier = [it for it in self.changes if not to or it.to != to]
-        self.changes = [
-            *earlier,
-            adaptation := Adaptation(remedy, pattern.signature, pattern.kind, *rates, to),
-        ]
+        failures = sum(each not in ("", REFUSED) for each in self.recent)
+        adaptation = Adaptation(
+            remedy, pattern.signature, pattern.kind, count / calls, failures / calls, to
+        )
+        self.changes = [it for it in self.changes if not to or it.to != to] + [adaptation]
         self.recent = []
         return Decision("applied", adaptation, f"{count} of {calls} calls: {pattern.signature}")
 

@@ -56,7 +56,8 @@ class PostgresCatalogue(Catalogue):
         counts = await self._fetch(
             f"SELECT (SELECT count(*) FROM notes WHERE {_LIVE} AND terms @@ term::tsquery)"
             " FROM unnest($3::text[]) AS term",
-            *(*live, _quoted(query.terms)),
+            *live,
+            _quoted(query.terms),
         )
         candidates.frequencies.update(
             {term: it[0] for term, it in zip(query.terms, counts, strict=True)}
@@ -141,7 +142,10 @@ class PostgresCatalogue(Catalogue):
             "SELECT key FROM unnest($5::text[], $6::float8[]) AS asked (term, weight)"
             f" JOIN notes ON terms @@ term::tsquery WHERE {_ADMITTED}"
             " GROUP BY key ORDER BY sum(weight) DESC, key DESC LIMIT $7",
-            *(*admitted, _quoted(terms), weights, limit),
+            *admitted,
+            _quoted(terms),
+            weights,
+            limit,
         )
         return [row[0] for row in rows]
 
@@ -161,7 +165,8 @@ class PostgresCatalogue(Catalogue):
             f"SELECT records.*, notes.key AS id, revision FROM notes LEFT JOIN records"
             " ON (records.owner, records.kind, records.key) = (notes.owner, $2, notes.key)"
             f" WHERE notes.owner = $1 AND {condition} LIMIT {_BATCH_SIZE}",
-            *(owner, kind),
+            owner,
+            kind,
         )
 
     async def _update_terms(self, owner: str) -> None:
@@ -176,7 +181,9 @@ class PostgresCatalogue(Catalogue):
                 source = dumps(note.source) if note.kind == "note" and note.source else None
                 values.append(
                     (
-                        *(owner, note.id, row["revision"]),
+                        owner,
+                        note.id,
+                        row["revision"],
                         list(set(terms)),
                         length,
                         note.kind,

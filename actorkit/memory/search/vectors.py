@@ -52,7 +52,7 @@ class VectorMatrix:
 
 
 def top_rows(scores: Scores, count: int, filters: Iterable[Sequence[Sequence[int]]]) -> list[int]:
-    """Return up to `count` rows, the top_rows score first.
+    """Return up to `count` rows, the highest score first.
 
     Each filter is a group of lists of rows. To pass a filter, a row must be in one of its lists.
     """
