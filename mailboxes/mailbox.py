@@ -108,7 +108,7 @@ class Mailbox(Generic[T]):
             return
         if self._putters is NO_WAITERS:
             self._putters = WaitQueue()
-        await self._wait_in(self._putters, self._has_room_or_is_closed, priority)
+        await self._wait_in(self._putters, lambda: self._size < self._capacity, priority)
         self._refuse_if_closed()
         self._insert(item, priority)
 
@@ -159,7 +159,7 @@ class Mailbox(Generic[T]):
         if self._size <= len(self._getters):
             if self._getters is NO_WAITERS:
                 self._getters = WaitQueue()
-            await self._wait_in(self._getters, self._has_item_or_is_closed, 0)
+            await self._wait_in(self._getters, lambda: self._size > 0, 0)
         return self.get_nowait()
 
     def get_nowait(self) -> T:
@@ -217,18 +217,13 @@ class Mailbox(Generic[T]):
     async def _wait_in(
         self, queue: WaitQueue, is_ready: Callable[[], bool], priority: float
     ) -> None:
+        """Wait in the queue until the mailbox is ready for the caller, or is closed."""
         self._plain_room = 0
         try:
-            await queue.wait_until(is_ready, priority)
+            await queue.wait_until(lambda: is_ready() or self._closed, priority)
         finally:
             if not (self._putters or self._getters or self._closed):
                 self._plain_room = self._capacity
-
-    def _has_room_or_is_closed(self) -> bool:
-        return self._size < self._capacity or self._closed
-
-    def _has_item_or_is_closed(self) -> bool:
-        return self._size > 0 or self._closed
 
     def _refuse_if_closed(self) -> None:
         if self._closed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -65,11 +65,8 @@ class Incarnation(Watchable):
     async def _run(self) -> None:
         current_incarnation.set(self)
         try:
-            if self._scope is None:
+            with self._scope or nullcontext():
                 await self.node.run(self)
-            else:
-                with self._scope:
-                    await self.node.run(self)
         except BaseException as error:
             self.fail(as_crash(error, self.node.path))
         self.ended, self._task = True, None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import anyio
@@ -80,13 +80,9 @@ class SupervisorNode(Node):
         while self._tasks_below:
             await self.changed()
 
-    @asynccontextmanager
-    async def one_at_a_time(self) -> AsyncIterator[None]:
-        if self.is_starting_the_caller():
-            yield  # With the lock, the caller would wait for its own start to finish.
-        else:
-            async with self._start_lock:
-                yield
+    def one_at_a_time(self) -> AbstractAsyncContextManager[None]:
+        # With the lock, a child that is starting would wait for its own start to finish.
+        return nullcontext() if self.is_starting_the_caller() else self._start_lock
 
     def blockers_of_start(self, child: Node) -> list[Node]:
         """Return the children whose start or stop must end before `child` can start."""

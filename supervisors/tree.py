@@ -51,7 +51,7 @@ class Tree:
     def on_closed(self) -> None:
         """Called when the last child has ended."""
 
-    def start_task(self, incarnation: Coroutine[Any, Any, None], node: Node) -> object:
+    def start_task(self, coroutine: Coroutine[Any, Any, None], node: Node) -> object:
         """Start an incarnation's task. The caller must keep the result until the task ends.
 
         The block waits for the root, and each supervisor waits for its children. On asyncio a bare
@@ -60,9 +60,9 @@ class Tree:
         name = node.path or "root"
         if isinstance(self._native_loop, asyncio.AbstractEventLoop):
             return asyncio.Task(
-                incarnation, loop=self._native_loop, name=name, context=node.context.copy()
+                coroutine, loop=self._native_loop, name=name, context=node.context.copy()
             )
-        return self._tasks.create_task(incarnation, name=name, context=node.context)
+        return self._tasks.create_task(coroutine, name=name, context=node.context)
 
     def start_soon(self, function: Callable[[], Awaitable[None]]) -> None:
         """Run a background task of the tree itself, such as a restart. The block waits for it."""
@@ -102,9 +102,8 @@ class Tree:
         except anyio.get_cancelled_exc_class() as error:
             cancellation = error
         except BaseException as error:
-            self._add_error(
-                unwrap_single_error(error)
-            )  # trio delivers Ctrl-C through the task group.
+            # trio delivers Ctrl-C through the task group.
+            self._add_error(unwrap_single_error(error))
         if self._errors:
             raise as_one_error(self._errors, "several errors ended the supervision tree")
         if cancellation is not None:

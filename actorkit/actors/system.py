@@ -36,11 +36,10 @@ class System(Parent):
     @property
     def dead_letters(self) -> list[DeadLetter]:
         """The last 1,000 told messages that failed or could not be delivered, oldest first."""
-        runtime, letters = self._runtime, list(self._runtime.dead_letters)
-        earlier = (
-            runtime.service(DeadLetterStore).of_earlier_systems() if storage_of(runtime) else []
-        )
-        return (earlier + letters)[-DEAD_LETTERS_KEPT:]
+        letters = list(self._runtime.dead_letters)
+        if storage_of(self._runtime):
+            letters = self._runtime.service(DeadLetterStore).of_earlier_systems() + letters
+        return letters[-DEAD_LETTERS_KEPT:]
 
     async def retry(self, letter_id: str) -> None:
         """Send a dead letter again, and remove it from `dead_letters`.
@@ -125,7 +124,6 @@ class System(Parent):
 
         If the call fails or is cancelled, some actors may remain. Call it again to finish.
         """
-        storage_for(self._runtime, "erase")
         await self._runtime.service(Eraser).erase(path)
 
     async def purge(
@@ -153,7 +151,6 @@ class System(Parent):
 
         If the call fails or is cancelled, some data may remain. Call it again to finish.
         """
-        storage_for(self._runtime, "purge")
         await self._runtime.service(Purger).purge(path, sessions, failure_patterns)
 
     def now(self) -> float:

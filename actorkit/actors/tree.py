@@ -10,7 +10,7 @@ import attrs
 
 from supervisors.lowlevel import Node, SupervisorNode
 
-from ..core import ActorCell, Runtime, SupervisedNode
+from ..core import ActorCell, Runtime, SupervisedNode, children_of
 from ..durable import FamilySupervisor
 from ..waitgraph import WaitList, WaitNode, describe_activity, line_of_wait, unsupervised_waits
 
@@ -81,8 +81,6 @@ def tree_of(runtime: Runtime) -> TreeNode:
 
 def _view(runtime: Runtime, node: Node) -> TreeNode:
     inbox = runtime.inboxes.get(node.path)
-    supervisor = node.children if isinstance(node, ActorCell) else node
-    children = supervisor.children.values() if isinstance(supervisor, SupervisorNode) else ()
     message = node.turn_loop.message if isinstance(node, ActorCell) else None
     return TreeNode(
         node.path,
@@ -94,7 +92,7 @@ def _view(runtime: Runtime, node: Node) -> TreeNode:
         _waits(node.wait_node, node.wait_node.actor_waits)
         if isinstance(node, SupervisedNode)
         else (),
-        tuple(_view(runtime, child) for child in children),
+        tuple(_view(runtime, child) for child in children_of(node)),
     )
 
 
@@ -117,10 +115,8 @@ def state_of(node: Node) -> NodeState:
 
 
 def _waits(main: WaitNode, actor_waits: WaitList) -> tuple[str, ...]:
-    wait_nodes = [main] * (bool(main.holds) and main.wait is None) + [
-        wait.wait_node for wait in actor_waits
-    ]
-    return tuple(map(_line, wait_nodes))
+    holding = [_line(main)] if main.holds and main.wait is None else []
+    return (*holding, *(_line(wait.wait_node) for wait in actor_waits))
 
 
 def _line(wait_node: WaitNode) -> str:

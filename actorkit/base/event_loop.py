@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future as ThreadFuture
 from contextvars import copy_context
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 from weakref import WeakSet
 
@@ -159,7 +160,7 @@ class _TrioLoop(Loop):
 class _TrioFuture:
     __slots__ = ("_lowlevel", "_sleeper", "_done")
 
-    def __init__(self, lowlevel: Any) -> None:
+    def __init__(self, lowlevel: ModuleType) -> None:
         self._lowlevel = lowlevel
         self._sleeper: trio.lowlevel.Task | None = None
         self._done = False
@@ -177,7 +178,7 @@ class _TrioFuture:
             self._sleeper = self._lowlevel.current_task()
             yield from self._lowlevel.wait_task_rescheduled(self._abort).__await__()
 
-    def _abort(self, raise_cancel: object) -> object:
+    def _abort(self, raise_cancel: trio.lowlevel.RaiseCancelT) -> object:
         self._done = True
         return self._lowlevel.Abort.SUCCEEDED
 

@@ -29,8 +29,7 @@ def stored_as(name: str) -> Callable[[T], T]:
 
 def explicit_name(definition: object) -> str | None:
     """Return the name that was given to `@stored_as`. A subclass does not inherit it."""
-    name: str | None = getattr(definition, "__dict__", {}).get(_ATTRIBUTE)
-    return name
+    return getattr(definition, "__dict__", {}).get(_ATTRIBUTE)
 
 
 def stored_class_name(cls: type) -> str:

@@ -151,10 +151,8 @@ class MappingCodec(ContainerCodec):
         return [self._codec_of(hint) for hint in _type_arguments(self.hint, 2)]
 
     def _convert(self, direction: _Direction, pairs: Iterable[Any]) -> list[Any]:
-        convert_key, convert_value = (
-            getattr(self._codecs[0], direction),
-            getattr(self._codecs[1], direction),
-        )
+        convert_key = getattr(self._codecs[0], direction)
+        convert_value = getattr(self._codecs[1], direction)
         converted = []
         for key, value in pairs:
             converted_key = convert_at(" (a key)", convert_key, key)

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..values import Address, Log, Table, Version
+from ..values import Address, Log, Table, Version, Versioned
 from .type_hints import TypeHint
 
 ENTRIES_KEY = "$entries"
@@ -30,7 +30,7 @@ class EntryStore(Protocol):
     ) -> dict[str, Any]:
         """Return a marker that replaces the collection in JSON: a dict with `ENTRIES_KEY`."""
 
-    def original(self, marker: dict[str, Any]) -> object:
+    def original(self, marker: dict[str, Any]) -> Versioned:
         """Return the collection for which `store_entries` made this marker."""
 
 

@@ -79,9 +79,9 @@ def arguments_by_name(function: Callable[..., object], arguments: Arguments) -> 
     return signature.bind(*arguments[0], **arguments[1]).arguments
 
 
-def name_and_bound_digests(function: object) -> tuple[str, list[object]]:
+def name_and_bound_digests(function: object) -> tuple[str, list[str | None]]:
     """Return a function's name, and a digest of each argument that `partial` has bound."""
-    bound: list[object] = []
+    bound: list[str | None] = []
     while isinstance(function, partial):
         bound += map(digest, (*function.args, *sorted(function.keywords.items())))
         function = function.func

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 from collections import abc, deque
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property, lru_cache
 from pathlib import PurePath
@@ -266,12 +267,10 @@ class _PydanticCodec(TypeCodec):
             first = error.errors()[0]  # type: ignore[attr-defined]
         # After a validator with mode="before", pydantic applies its strict rules for Python
         # objects, which refuse valid JSON. Accept a lax result if it dumps to the same JSON.
-        try:
+        with suppress(ValueError):
             value = self._validate(plain, strict=False)
             if json.dumps(self._dump(value)) == json.dumps(plain):
                 return value
-        except ValueError:
-            pass
         place = "".join(f".{part}" for part in first["loc"])
         raise TypeMismatch(f"does not fit {self.tag}: {first['msg']}", place)
 

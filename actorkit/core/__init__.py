@@ -15,6 +15,7 @@ from .checkpoints import (
 )
 from .children import (
     SupervisedTask as SupervisedTask,
+    children_of as children_of,
     is_about_to_stop as is_about_to_stop,
     runtime_of as runtime_of,
     start_child as start_child,

@@ -16,6 +16,7 @@ from supervisors.lowlevel import (
 
 from ..base import ActorStopped
 from ..waitgraph import WaitNode
+from .actor_cell import ActorCell
 from .current import current_effect_log
 from .message import current_turn
 from .runtime import Runtime, current_runtime
@@ -51,6 +52,12 @@ class SupervisedTask(TaskNode, SupervisedNode):
             self.wait_node.unbind()
 
 
+def children_of(node: Node) -> list[Node]:
+    """The children of a supervisor, or the children that an actor has spawned."""
+    supervisor = node.children if isinstance(node, ActorCell) else node
+    return list(supervisor.children.values()) if isinstance(supervisor, SupervisorNode) else []
+
+
 def runtime_of(node: Node) -> Runtime:
     assert isinstance(node.tree, Runtime)
     return node.tree
@@ -58,9 +65,8 @@ def runtime_of(node: Node) -> Runtime:
 
 async def start_or_adopt(parent: SupervisorNode, node: N) -> N:
     """Start the child. A turn that runs again gets the child that it started the first time."""
-    if (log := current_effect_log()) is not None and log.was_done_in_earlier_run(
-        f"start {node.path}"
-    ):
+    log = current_effect_log()
+    if log is not None and log.was_done_in_earlier_run(f"start {node.path}"):
         earlier = parent.children.get(node.name)
         if isinstance(earlier, type(node)) and not earlier.terminating:
             return earlier

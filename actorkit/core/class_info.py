@@ -47,9 +47,8 @@ class ActorClassInfo:
         return scratchpad
 
 
-def class_info_of(cls: object) -> ActorClassInfo | None:
-    class_info: ActorClassInfo | None = getattr(cls, "_actorkit_class_info", None)
-    return class_info
+def class_info_of(cls: type | None) -> ActorClassInfo | None:
+    return getattr(cls, "_actorkit_class_info", None)
 
 
 def scratchpad_type(cls: type) -> TypeHint:

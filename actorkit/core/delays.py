@@ -37,10 +37,10 @@ class Delays:
     def release(self, message: Message) -> bool:
         if message in self._not_due:
             self._timers.cancel(self._not_due.pop(message))
-            return True
-        if message not in self._overdue:
+        elif message in self._overdue:
+            del self._overdue[message]
+        else:
             return False
-        del self._overdue[message]
         return True
 
     def release_all(self) -> list[Message]:

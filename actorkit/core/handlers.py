@@ -65,11 +65,11 @@ class Handler:
         self.arities: set[int] = set()
         """Numbers of positional arguments that are known to fit, without keywords."""
         self._signature = inspect.signature(function)
-        self._shapes: set[tuple[object, ...]] = set()
+        self._shapes: set[tuple[int | str, ...]] = set()
 
     def check_call(self, path: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """Check the arguments in the sender, so that a wrong call does not crash the actor."""
-        shape = (len(args), *kwargs)
+        shape: tuple[int | str, ...] = (len(args), *kwargs)
         if shape in self._shapes:
             return
         try:
@@ -165,8 +165,7 @@ def query(function: F, /) -> F:
 
 
 def declaration_of(method: object) -> Handler | None:
-    declared: Handler | None = getattr(method, _MARK, None) if inspect.isfunction(method) else None
-    return declared
+    return getattr(method, _MARK, None) if inspect.isfunction(method) else None
 
 
 def exception_types(option: str, given: Raises) -> tuple[type[Exception], ...]:
@@ -188,7 +187,7 @@ def handlers_of(cls: type) -> dict[Method, Handler]:
     by_method: dict[Method, Handler] = {}
     for base in cls.__mro__:
         for name, function in vars(base).items():
-            if not (inspect.isfunction(function) and hasattr(function, _MARK)):
+            if declaration_of(function) is None:
                 continue
             actual = inspect.getattr_static(cls, name)
             if not hasattr(actual, _MARK):
@@ -204,7 +203,7 @@ def handlers_of(cls: type) -> dict[Method, Handler]:
     return table
 
 
-def _handler_in_class(cls: type, attribute: str, method: Callable[..., object]) -> Handler:
+def _handler_in_class(cls: type, attribute: str, method: Method) -> Handler:
     """The handler for `method`, under a name that no other handler of the class has."""
     declared: Handler = getattr(method, _MARK)
     # The functions that one factory returns all have the same `__name__`.

@@ -19,7 +19,7 @@ from .delays import Delays
 from .handlers import Handler, HandlerKind, Method, misuse
 from .message import DEFAULT_OPTIONS, Message, SendOptions, Snapshot, current_turn
 from .runtime import Runtime
-from .signals import Signal, SignalKey, Signals
+from .signals import Signal, SignalKey, Signals, check_value
 from .turn_context import UNSET, take_snapshot
 
 if TYPE_CHECKING:
@@ -241,7 +241,8 @@ class Inbox(Watchable):
     async def signal(
         self, key: SignalKey, signal: Signal[T], value: T, options: SendOptions
     ) -> None:
-        self.signals.check(key, signal, value)
+        check_value(self.path, signal, value)
+        self.signals.check_room(key)
         self.signals.keep(key, isolate(value))
 
     async def entered(self) -> None:
@@ -316,12 +317,9 @@ class Inbox(Watchable):
         self.mailbox.close()
         waiting = [self.mailbox.get_nowait() for _ in range(len(self.mailbox))]
         for message in waiting + (self.delays.release_all() if self._delays else []):
-            self.undeliverable(message, self.stopped_before(message))
+            text = f"{self.path} stopped before it handled {message.handler.name}"
+            self.undeliverable(message, ActorStopped(text, self.path))
         self.notify()
-
-    def stopped_before(self, message: Message) -> ActorStopped:
-        text = f"{self.path} stopped before it handled {message.handler.name}"
-        return ActorStopped(text, self.path)
 
     def register(self) -> None:
         self.runtime.inboxes[self.path] = self

@@ -133,8 +133,8 @@ class Runtime(Tree):
         last = self.sent
 
         def busy() -> list[Drainable]:
-            all_of_them: list[Drainable] = [*self.inboxes.values(), *self.drainables]
-            return [each for each in all_of_them if each.has_pending_work(last)]
+            candidates: list[Drainable] = [*self.inboxes.values(), *self.drainables]
+            return [each for each in candidates if each.has_pending_work(last)]
 
         with anyio.move_on_after(seconds):
             while drainables := busy():

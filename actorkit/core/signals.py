@@ -45,7 +45,7 @@ class Signal(Generic[T]):
         return f"Signal({self.name!r}, {getattr(self.type, '__name__', self.type)})"
 
 
-def key_of(path: str, signal: object, id: object) -> SignalKey:
+def key_of(path: str, signal: Signal[T], id: Hashable) -> SignalKey:
     if not isinstance(signal, Signal):
         raise TypeError(f"{path}: pass a Signal, as in Signal({signal!r}, bool), not {signal!r}")
     if not isinstance(id, Hashable):
@@ -76,10 +76,6 @@ class Signals:
         self._kept: dict[SignalKey, deque[object]] = {}
         self._count = 0
         self._waiting: dict[SignalKey, list[PausingWait]] = {}
-
-    def check(self, key: SignalKey, signal: Signal[T], value: T) -> None:
-        check_value(self._path, signal, value)
-        self.check_room(key)
 
     def check_room(self, key: SignalKey) -> None:
         if self._count >= _MOST_KEPT and (key not in self._waiting or key in self._kept):

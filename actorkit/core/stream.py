@@ -144,7 +144,9 @@ class Stream(Generic[T]):
     def abandoned(self) -> bool:
         return self._left
 
-    def catch_up(self, chunks: Iterable[T]) -> None:
+    def catch_up(self, chunks: Iterable[T], *, restarted: bool) -> None:
+        """Add the chunks that a durable turn had yielded before this reader joined it."""
+        self.restarted = restarted
         self._chunks.extend(chunks)
 
     def restart(self) -> None:

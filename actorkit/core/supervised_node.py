@@ -22,20 +22,20 @@ class SupervisedNode(Node):
         """Its own wait node, or the nodes that delay its restart if it is not running."""
         node: Node = self
         while node.incarnation is None and node.parent is not None:
-            if wait_nodes := wait_nodes_blocking_start(node, node.parent):
+            if wait_nodes := _wait_nodes_blocking_start(node, node.parent):
                 return wait_nodes
             node = node.parent
         return [self.wait_node]
 
 
-def _actors_and_tasks(node: Node, wanted: Callable[[Node], bool]) -> Iterator[SupervisedNode]:
+def _wait_nodes_in(node: Node, wanted: Callable[[Node], bool]) -> list[WaitNode]:
+    """The wait nodes of the wanted actors and tasks at or below the node."""
     if not wanted(node):
-        return
+        return []
     if isinstance(node, SupervisedNode):
-        yield node
-    elif isinstance(node, SupervisorNode):
-        for child in node.children.values():
-            yield from _actors_and_tasks(child, wanted)
+        return [node.wait_node]
+    children = node.children.values() if isinstance(node, SupervisorNode) else ()
+    return [wait_node for child in children for wait_node in _wait_nodes_in(child, wanted)]
 
 
 def _is_stopping(node: Node) -> bool:
@@ -52,14 +52,14 @@ def _is_not_terminated(node: Node) -> bool:
 
 def stopping_wait_nodes(node: Node) -> list[WaitNode]:
     """Nodes that have not yet been asked to stop are left out, since the request cancels them."""
-    return [member.wait_node for member in _actors_and_tasks(node, _is_stopping)]
+    return _wait_nodes_in(node, _is_stopping)
 
 
-def wait_nodes_blocking_start(node: Node, parent: SupervisorNode) -> list[WaitNode]:
+def _wait_nodes_blocking_start(node: Node, parent: SupervisorNode) -> list[WaitNode]:
     return [
-        member.wait_node
+        wait_node
         for other in parent.blockers_of_start(node)
-        for member in _actors_and_tasks(
+        for wait_node in _wait_nodes_in(
             other, _is_stopping if _is_stopping(other) else _is_starting
         )
     ]
@@ -70,25 +70,24 @@ def _awaiting(node: Node, verb: str, blockers: Callable[[], list[WaitNode]]) -> 
     waits: WaitList = {}
     text = f"{verb} {node.path or 'the system'}"
     with ExitStack() as stack:
-        for member in _actors_and_tasks(node, _is_not_terminated):
-            member.wait_node.blocked_wait_lists.append(waits)
-            stack.callback(member.wait_node.stop_serving, waits)
+        for wait_node in _wait_nodes_in(node, _is_not_terminated):
+            wait_node.blocked_wait_lists.append(waits)
+            stack.callback(wait_node.stop_serving, waits)
         with ExternalWait(current_wait_node(), waits, text, blockers, needs_all=True):
             yield
 
 
 async def start_node(parent: SupervisorNode, node: Node) -> None:
-    if (
-        not current_wait_node().blocked_wait_lists
-    ):  # Nobody can wait for the caller, so it is in no cycle.
+    # If nobody can wait for the caller, the caller is in no cycle.
+    if not current_wait_node().blocked_wait_lists:
         await parent.add(node)
         return
     may_queue = not parent.is_starting_the_caller()
 
     def blockers() -> list[WaitNode]:
         if node.incarnation is None and may_queue and not node.terminated:
-            return wait_nodes_blocking_start(node, parent)
-        return [member.wait_node for member in _actors_and_tasks(node, _is_starting)]
+            return _wait_nodes_blocking_start(node, parent)
+        return _wait_nodes_in(node, _is_starting)
 
     with _awaiting(node, "starts", blockers):
         await parent.add(node)
@@ -105,7 +104,7 @@ async def join_node(node: Node) -> None:
     def blockers() -> list[WaitNode]:
         if isinstance(node, SupervisorNode) and node.terminating:
             return stopping_wait_nodes(node)
-        return [member.wait_node for member in _actors_and_tasks(node, _is_not_terminated)]
+        return _wait_nodes_in(node, _is_not_terminated)
 
     with _awaiting(node, "joins", blockers):
         await checkpoint()

@@ -9,18 +9,17 @@ from collections.abc import Callable
 from typing import Protocol
 
 import anyio
+import attrs
 
 from ..base import Loop
 
 
+@attrs.define(eq=False)
 class Alarm:
     """A scheduled call. Pass it to `Timers.cancel` to prevent the call."""
 
-    __slots__ = ("callback",)
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self.callback: Callable[[], None] | None = callback
-        """None once it has been called or cancelled."""
+    callback: Callable[[], None] | None
+    """None once it has been called or cancelled."""
 
 
 class Timers:

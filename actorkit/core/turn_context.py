@@ -116,7 +116,7 @@ class TurnContexts:
             return self._fixed
         before = self._at_start
         return self._fixed | {
-            key: value for key, value in now.items() if before.get(key, _SWITCH) is not value
+            key: value for key, value in now.items() if before.get(key, UNSET) is not value
         }
 
 

@@ -51,14 +51,14 @@ class Eraser:
         return cluster if cluster.is_placed(path) else None
 
     async def erase_here(self, path: str) -> None:
-        self.check_stopped(path)
+        self._check_stopped(path)
         with self.in_progress(path):
             await self._storage.writer.settled()
             await self._runtime.service(ExternalRequests).discard(path)
             await self._delete_descendants(path)
             await self._delete(path, await self._final_deletes(path))
 
-    def check_stopped(self, path: str) -> None:
+    def _check_stopped(self, path: str) -> None:
         runtime, family = self._runtime, self._families.above(path)
         running = [*self._storage.running, *self._families.by_path]
         running += [] if family is None else [cell.path for _, cell in family.cells()]
@@ -88,7 +88,7 @@ class Eraser:
     async def _delete(self, path: str, changes: list[Change]) -> None:
         # Nothing is awaited between the check and the write, and an actor that starts later reads
         # after this write.
-        self.check_stopped(path)
+        self._check_stopped(path)
         await self._storage.writer.write(changes).wait()
 
 

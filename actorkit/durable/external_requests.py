@@ -122,7 +122,7 @@ class ExternalRequests(Watchable):
             with inbox.kept_awake():
                 while requests and not inbox.closed:
                     with suppress(Conflict):  # The actor's previous node has carried it out.
-                        await self._carry_out(inbox, *requests[0][:2])
+                        await self._carry_out(inbox, requests[0].id, requests[0].data)
                     del requests[:1]
         except (StoreError, MailboxFull, ActorStopped):
             self._failed = True

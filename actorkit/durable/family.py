@@ -58,12 +58,8 @@ class FamilySupervisor(SupervisorNode):
         policy = attrs.evolve(root, strategy="one_for_one", exhausted="stop", together=True)
         super().__init__(self._runtime, path, policy)
         self.context = self._runtime.root.context.copy()
-        self._factory, self._max_awake, self._idle_seconds, self._capacity = (
-            factory,
-            awake,
-            idle,
-            capacity,
-        )
+        self._factory, self._capacity = factory, capacity
+        self._max_awake, self._idle_seconds = awake, idle
         self._members: dict[str, _AwakeMember] = {}
         self._passivating = 0
         self._idle_since: OrderedDict[str, float] = OrderedDict()

@@ -13,7 +13,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import anyio
@@ -34,7 +33,6 @@ from ..codec import (
 )
 from ..core import (
     DEFAULT_OPTIONS,
-    ActorCell,
     Inbox,
     Message,
     PendingAsk,
@@ -43,6 +41,7 @@ from ..core import (
     SignalKey,
     Stream,
     TurnLoop,
+    children_of,
     current_turn_loop,
     handlers_named,
 )
@@ -211,8 +210,7 @@ class DurableInbox(Inbox):
                 await stored.last_write.wait()
 
     async def _interrupt_orphans(self) -> None:
-        children = self.node.children if isinstance(self.node, ActorCell) else None
-        for child in list(children.children.values()) if children else ():
+        for child in children_of(self.node):
             inbox = self.runtime.inboxes.get(child.path)
             if isinstance(inbox, DurableInbox) and works_for_parent(inbox, self):
                 for stored in [each for each in inbox.stored_messages if inbox.is_orphaned(each)]:
@@ -299,7 +297,7 @@ class DurableInbox(Inbox):
         record = record_of_message(message, arguments, self.runtime)
         stored = self.open_stored_message(message, self.storage.new_key(), record)
         if isinstance(asker, PendingAsk | Stream):
-            stored.add_asker(asker, step is not None or self._is_for_a_remote_turn(stored))
+            stored.add_asker(asker, has_step=step is not None)
             incarnation = current_incarnation.get()
             stored.is_asked_during_clean_up = (
                 incarnation is not None and incarnation.work_ended_at < math.inf
@@ -337,9 +335,6 @@ class DurableInbox(Inbox):
             if is_waiting and not stored.is_stored and not stored.is_ending:
                 stored.write()
 
-    def _is_for_a_remote_turn(self, stored: StoredMessage) -> bool:
-        return self.storage.cluster is not None and stored.is_asked_by_durable_turn()
-
     async def wait_until_stored(self, stored: StoredMessage, write: Write) -> None:
         def refuse_if_failed(error: StoreError | None) -> None:
             if error is not None:
@@ -358,10 +353,9 @@ class DurableInbox(Inbox):
         if isinstance(asker, Stream):
             if stored.reader() is not None:
                 raise ValueError(f"{self.path}: the stream {stored.id!r} already has a reader")
-            asker.restarted = stored.record.cut
-            asker.catch_up(self._decode_chunks(message, stored.chunks))
+            asker.catch_up(self._decode_chunks(message, stored.chunks), restarted=stored.record.cut)
         if isinstance(asker, PendingAsk | Stream):
-            stored.add_asker(asker, step is not None or self._is_for_a_remote_turn(stored))
+            stored.add_asker(asker, has_step=step is not None)
             if step is not None:
                 # The asker only waits, and the asked turn has its own crash count.
                 step.journal.owner.reset_crash_count()
@@ -377,8 +371,7 @@ class DurableInbox(Inbox):
         if asker is None:
             return
         if isinstance(asker, Stream):
-            asker.restarted = reply.cut
-            asker.catch_up(self._decode_chunks(message, reply.chunks))
+            asker.catch_up(self._decode_chunks(message, reply.chunks), restarted=reply.cut)
         if reply.error is not ABSENT:
             asker.fail(decode_error(codec, reply.error, handler.raises))
         elif isinstance(asker, Stream):
@@ -462,22 +455,21 @@ class DurableInbox(Inbox):
         self.signals.check_room(key)
         stored = StoredSignal(self.storage.new_key(), fields["value"])
         changes = [Record(self.path, kinds.SIGNAL, stored.key, dumps(fields)), *other_changes]
-        if any(stored.is_stored for stored in self.stored_messages):
+        if any(each.is_stored for each in self.stored_messages):
             changes += self.alarm_changes()
         if step is None:
             write = self.storage.writer.write(changes)
         else:
             step.value = None
             write = step.journal.write(changes, begun=step)
-        write.then(partial(self._signal_written, key, stored))
+
+        def keep_if_stored(error: StoreError | None) -> None:
+            if error is None:
+                self.signals.keep(key, stored)
+
+        write.then(keep_if_stored)
         with self.kept_awake():
             await write.wait()
-
-    def _signal_written(
-        self, key: SignalKey, stored: StoredSignal, error: StoreError | None
-    ) -> None:
-        if error is None:
-            self.signals.keep(key, stored)
 
     def asker_left(self, message: Message, error: BaseException | None) -> None:
         """Only a deadlock withdraws an ask, because the same cycle would form again if it ran."""

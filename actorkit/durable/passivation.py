@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from supervisors.lowlevel import Node, SupervisorNode
+from supervisors.lowlevel import Node
 
-from ..core import ActorCell, PausingWait
+from ..core import ActorCell, PausingWait, children_of
 from ..waitgraph import WaitNode
 from .cell import DurableActorCell
 from .inbox import DurableInbox
@@ -33,15 +33,13 @@ def may_sleep_until(cell: DurableActorCell) -> float | None:
         return None if has_work_below(cell) else next_due_time(inbox)
     # A turn that only waits for signals can be cut off, and run again when a signal arrives.
     times = [time for time in inbox.committer.wake_times.values() if time is not None]
-    has_children = cell.children is not None and cell.children.children
-    if has_children or not 0 < len(times) == len(inbox.committer.wake_times):
+    if children_of(cell) or not 0 < len(times) == len(inbox.committer.wake_times):
         return None
     return min(times) if len(times) == _count_signal_waits(cell.wait_node) else None
 
 
 def has_work_below(node: Node) -> bool:
-    supervisor = node.children if isinstance(node, ActorCell) else node
-    for child in supervisor.children.values() if isinstance(supervisor, SupervisorNode) else ():
+    for child in children_of(node):
         if isinstance(child, ActorCell):
             inbox = child.turn_loop.inbox
             if (

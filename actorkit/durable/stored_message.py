@@ -170,11 +170,13 @@ class StoredMessage:
         readers = (asker for asker in self.askers if isinstance(asker, Stream))
         return next((reader for reader in readers if not reader.abandoned()), None)
 
-    def add_asker(self, asker: Asker, is_durable: bool) -> None:
+    def add_asker(self, asker: Asker, *, has_step: bool) -> None:
+        """A durable turn in this process has a step. A turn on another node is known by its id."""
         if self.askers:
             self.askers = {other: it for other, it in self.askers.items() if not other.abandoned()}
         asker.message = self.message
-        self.askers[asker] = is_durable
+        is_in_a_cluster = self.inbox.storage.cluster is not None
+        self.askers[asker] = has_step or (is_in_a_cluster and self.is_asked_by_durable_turn())
 
     def abandoned(self) -> bool:
         return False

@@ -21,10 +21,10 @@ class Subject:
     letters: frozenset[str] = frozenset()
     """The ids of the stored dead letters that have been found to belong to the subject."""
 
-    def owns(self, path: object) -> bool:
+    def owns(self, path: str | None) -> bool:
         return isinstance(path, str) and is_within(path, self.path)
 
-    def owns_message(self, path: object, fields: Json) -> bool:
+    def owns_message(self, path: str | None, fields: Json) -> bool:
         """Whether a stored message is to the subject, from it, or in one of its sessions."""
         sender, _, _, inherited_session = fields.get("origin") or [None] * 4
         sessions = {fields.get("session"), inherited_session}

@@ -60,7 +60,7 @@ class SystemRecords:
         self.write_without_waiting(changes)
 
     def write_without_waiting(self, changes: Sequence[Change]) -> None:
-        """Write the changes without waiting for the store. They may be lost."""
+        """The changes may be lost, because nobody learns whether the store has accepted them."""
         if self._storage is not None:
             self._storage.writer.write(changes)
             return

@@ -120,7 +120,12 @@ class JournaledCalls:
         return await journal.run(step, work, value_type, raises, in_a_thread=in_a_thread)
 
     def _identify(
-        self, name: str, bound_to: object, bound: list[object], given: object, hints: dict[str, str]
+        self,
+        name: str,
+        bound_to: object,
+        bound: list[str | None],
+        given: object,
+        hints: dict[str, str],
     ) -> CallIdentity:
         traits = traits_of_tools({"": bound_to}, hints)
         identity = self._journal.identify(name, (name, bound), given, traits=traits)

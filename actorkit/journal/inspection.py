@@ -15,7 +15,7 @@ import dis
 import inspect
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -237,7 +237,7 @@ class _TraitCollector:
         elif id(description) not in self._enclosing:
             self.add_parts(path._replace(level=max(path.level - 1, 0)), description)
 
-    def _add_entries(self, path: _TraitPath, entries: dict[object, object]) -> None:
+    def _add_entries(self, path: _TraitPath, entries: dict[Hashable, object]) -> None:
         path = path.at_most(Strength.STATE) if _ITEM_ASSIGNMENT in self.assigned else path
         for key, item in list(islice(dict.items(entries), _MAX_ITEMS)):
             if issubclass(type(key), (*_IMMUTABLE, int)):
@@ -296,7 +296,7 @@ class _TraitCollector:
         return Strength.WEAK if is_a_setting else self._volatile_strength
 
 
-def _hashed_label(key: object) -> str:
+def _hashed_label(key: Hashable) -> str:
     """A key may be a user's text, which must not be stored."""
     return str(digest(key))[:6]
 

@@ -298,10 +298,10 @@ class Journal:
 
     def final_changes(self) -> list[Change]:
         changes: list[Change] = [
-            Delete(path, value_type)
+            Delete(path, kind)
             for step in self.steps.values()
             for path in step.erase or ()
-            for value_type in (*kinds.OF_AN_ACTOR, kinds.REPLY)
+            for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY)
         ]
         if self.owner.is_stored and self.steps:
             changes.append(kinds.delete_below(self.path, kinds.STEP, self.owner.turn))

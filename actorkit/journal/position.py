@@ -57,7 +57,7 @@ class TurnPosition(NamedTuple):
 
 
 current_position: ContextVar[TurnPosition | None] = ContextVar(
-    "actorkit.place_in_turn", default=None
+    "actorkit.current_position", default=None
 )
 
 

@@ -116,7 +116,8 @@ class JournalRoute(Route):
                 ref._runtime.inboxes.get(ref.path), journal.turn_loop.inbox
             ):
                 step = journal.matcher.claim_by_name(call.name)
-        await journal.divergence.check(step := step or journal.new_step(call), identifying)
+        step = step or journal.new_step(call)
+        await journal.divergence.check(step, identifying)
         return step, handler
 
     async def _next_hop(

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
-from typing import Protocol, TypeVar, cast
+from typing import TypeVar, cast
 
 from supervisors.utils import run_each_step_with
 
 from ..codec import Arguments, difference
+from ..core import ActorInstance
 from ..values import ATOMS, Copier, Immutable, Log, Table
 from .inspection import has_type
 
@@ -24,12 +25,8 @@ T = TypeVar("T")
 _MAX_ITEMS = 50
 
 
-class _HasScratchpad(Protocol):
-    scratchpad: object
-
-
 class ScratchpadWatch:
-    def __init__(self, actor: _HasScratchpad) -> None:
+    def __init__(self, actor: ActorInstance) -> None:
         self._actor = actor
         self.has_changed = False
 
@@ -39,8 +36,7 @@ class ScratchpadWatch:
         ids = {id(it) for it in held if not issubclass(type(it), (*ATOMS, Immutable))}
         if not ids or id(self._actor) in ids:
             return bool(ids)
-        # The scratchpad is nested too deeply, which the commit will report.
-        with suppress(ValueError):
+        with suppress(ValueError):  # If the scratchpad is nested too deeply, the commit reports it.
             (copier := _BoundedCopier(False)).copy_root(self._actor.scratchpad)
             return not ids.isdisjoint(copier.copies)
         return False
@@ -66,12 +62,9 @@ class ScratchpadWatch:
                 )
 
     def _snapshot(self) -> object:
-        with suppress(ValueError):
-            return (
-                None
-                if self.has_changed
-                else _BoundedCopier(False).copy_root(self._actor.scratchpad)
-            )
+        if not self.has_changed:
+            with suppress(ValueError):
+                return _BoundedCopier(False).copy_root(self._actor.scratchpad)
         return None
 
 

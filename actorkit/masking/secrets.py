@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -104,10 +105,9 @@ def _replace_text(error: BaseException, text: str) -> None:
         return
     members = {"__slots__": (), "__module__": cls.__module__, "__qualname__": cls.__qualname__}
     texts = {"__str__": lambda self: text, "__repr__": lambda self: f"{cls.__name__}({text!r})"}
-    try:
+    # A built-in class refuses this, but its text comes from the arguments that were just replaced.
+    with suppress(TypeError):
         object.__setattr__(error, "__class__", type(cls.__name__, (cls,), members | texts))
-    except TypeError:
-        pass  # The class is built in, so its text comes from the arguments that were just replaced.
 
 
 def secrets_of(url: str, options: Mapping[str, object]) -> tuple[str, ...]:

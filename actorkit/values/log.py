@@ -92,11 +92,8 @@ class Log(Versioned, Sequence[T]):
 
     def _checkpoint(self) -> Self:
         duplicate = object.__new__(type(self))
-        duplicate._draft, duplicate._start, duplicate._stop = (
-            self._draft.checkpoint(),
-            self._start,
-            self._stop,
-        )
+        duplicate._draft = self._draft.checkpoint()
+        duplicate._start, duplicate._stop = self._start, self._stop
         return duplicate
 
     def _clone(self, copier: Copier) -> Self:

@@ -106,9 +106,8 @@ class Table(Versioned, MutableMapping[K, V]):
         duplicate = object.__new__(type(self))
         duplicate._draft = self._draft.checkpoint()
         duplicate._size = self._size
-        duplicate._next_position = duplicate._first_new_position = self._first_new_position = (
-            self._next_position
-        )
+        self._first_new_position = self._next_position
+        duplicate._next_position = duplicate._first_new_position = self._next_position
         return duplicate
 
     def _clone(self, copier: Copier) -> Self:

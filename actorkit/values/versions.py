@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 from .copying import ATOMS, snapshot
@@ -37,15 +38,14 @@ class Version:
             self._reroot()
         return self._data
 
-    def get(self, key: object) -> Entry | None:
+    def get(self, key: Hashable) -> Entry | None:
         # Avoid rerooting near the root, so that a query does not have to copy the whole dict.
         version, steps = self, 0
         while version._neighbour is not None and key not in version._data:
             version, steps = version._neighbour, steps + 1
             if steps > _MAX_STEPS_WITHOUT_REROOTING:
                 return self.entries().get(key)
-        entry: Entry | None = version._data.get(key)
-        return entry
+        return version._data.get(key)
 
     def undo_to(self, older: Version) -> Changes:
         """Return the entries of `older` for the keys at which the two versions may differ."""

@@ -101,10 +101,9 @@ class WaitNode:
         return wait_node
 
     def stop_serving(self, waits: WaitList) -> None:
-        # The comparison is by identity, because two empty lists of waits are equal.
-        del self.blocked_wait_lists[
-            next(i for i, served in enumerate(self.blocked_wait_lists) if served is waits)
-        ]
+        """Remove the list from `blocked_wait_lists`. It is found by identity, not by equality."""
+        index = next(i for i, each in enumerate(self.blocked_wait_lists) if each is waits)
+        del self.blocked_wait_lists[index]
 
 
 _current_wait_node: ContextVar[WaitNode | None] = ContextVar(

@@ -61,9 +61,7 @@ class Wait:
         if wait_node.task_info is None:
             wait_node.task_info = anyio.get_current_task()
         self.frame = _user_frame()
-        if (
-            wait_node.blocked_wait_lists
-        ):  # Otherwise no task can wait for this one, so there is no cycle.
+        if wait_node.blocked_wait_lists:  # Otherwise no task can wait for this one: no cycle.
             check_for_deadlock(wait_node)
         if wait_node.loop.signal_waits:
             refresh_pause(wait_node)
@@ -132,7 +130,7 @@ class Parked(Wait):
 
 
 class ExternalWait(Wait):
-    """Adds any other kind of wait to the graph. Put `with Watched(...):` around the `await`."""
+    """Adds any other kind of wait to the graph. Put `with ExternalWait(...)` around the await."""
 
     __slots__ = ("_text", "_blockers", "_scope", "_error", "needs_all", "breakable")
 
