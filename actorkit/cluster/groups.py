@@ -93,7 +93,7 @@ class SingletonGroup(Watchable, Group):
         while not self._is_ready and self._path in self._placement.held:
             await self.changed()
 
-    def started(self, value: object = None) -> None:
+    def started(self, value: None = None) -> None:
         """The work calls this, because it is given this object as its `task_status`."""
         self._is_ready = True
         self._release_starter()

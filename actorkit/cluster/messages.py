@@ -55,9 +55,8 @@ def encode_message(
 
 def check_message(fields: Json) -> None:
     for name, kind in _FIELD_TYPES.items():
-        if (name in fields or name in ("handler", "arguments")) and not isinstance(
-            fields.get(name), kind
-        ):
+        is_required = name in ("handler", "arguments")
+        if (name in fields or is_required) and not isinstance(fields.get(name), kind):
             raise DataError(f"its {name} is malformed")
     origin = fields.get("origin", ["", "", "", ""])
     if len(origin) != 4 or not all(isinstance(each, str | None) for each in origin):

@@ -27,7 +27,7 @@ from supervisors.lowlevel import backoff_seconds
 from ..base import needs_extra
 from ..core import logger
 from ..masking import Scrubber, secrets_of
-from ..store import Bridge, open_bridge
+from ..store import open_bridge
 from .settings import Cluster, ClusterError
 
 _MAX_QUEUED = 20_000
@@ -42,7 +42,7 @@ Receiver = Callable[[bytes], None]
 @asynccontextmanager
 async def open_connection(cluster: Cluster) -> AsyncIterator[NatsConnection]:
     async with open_bridge() as bridge:
-        connection = NatsConnection(cluster, bridge)
+        connection = NatsConnection(cluster)
         try:
             with anyio.CancelScope(shield=True):
                 await bridge(connection.open())
@@ -58,7 +58,7 @@ class NatsConnection:
     The plain methods only queue an operation, and one asyncio task runs the operations in order.
     """
 
-    def __init__(self, cluster: Cluster, bridge: Bridge) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._client = cluster, Client()
         secrets = (it for url in cluster._servers for it in secrets_of(url, cluster._options))
         self._scrubber = Scrubber(tuple(secrets))
@@ -95,18 +95,17 @@ class NatsConnection:
     async def _connect(self) -> None:
         if (problem := _problem_with_credentials(self._cluster._options)) is not None:
             raise ClusterError(f"{self._cluster._title} cannot be reached: {problem}")
-        options: dict[str, Any] = _DEFAULTS | {"reconnect_to_server_handler": _next_server}
-        options |= self._cluster._options | {
-            "max_reconnect_attempts": 1,
-            "error_cb": self._on_error,
-        }
-        options |= {
-            "disconnected_cb": self._on_disconnected,
-            "reconnected_cb": self._on_reconnected,
-        }
+        defaults: dict[str, Any] = _DEFAULTS | {"reconnect_to_server_handler": _next_server}
+        client = Client()
         try:
-            await (client := Client()).connect(
-                self._cluster._servers, closed_cb=self._on_closed, **options
+            await client.connect(
+                self._cluster._servers,
+                max_reconnect_attempts=1,
+                error_cb=self._on_error,
+                disconnected_cb=self._on_disconnected,
+                reconnected_cb=self._on_reconnected,
+                closed_cb=self._on_closed,
+                **defaults | self._cluster._options,
             )
         except Exception as error:
             if not isinstance(error, nats.errors.NoServersError):

@@ -65,7 +65,7 @@ class Placement(Watchable):
         self.held: dict[str, int] = {}  # This node's units, each with its fencing number.
         self.is_leaving = False
         self.handover_deadline = math.inf
-        self.on_gain: Callable[[], object] = lambda: None
+        self.on_gain: Callable[[], None] = lambda: None
         self._notify_others = notify_others
         self._records: dict[str, Record] = {}
         self._owners: dict[str, str] = {}

@@ -86,9 +86,8 @@ class ServedCall(Watchable):
     def cancel(self, *, is_deadlock: bool = False) -> None:
         self._is_cancelled, wait = True, self.wait_node and self.wait_node.wait
         self._server.served.pop(self.request.call, None)
-        if (
-            is_deadlock and wait and wait.breakable
-        ):  # Unlike cancelling, it withdraws a durable ask.
+        if is_deadlock and wait and wait.breakable:
+            # Unlike a cancellation, this withdraws a durable ask.
             wait.break_with(Deadlock("its asker was in a deadlock"))
         elif self.scope is not None:
             self.scope.cancel()

@@ -26,8 +26,8 @@ from .placement import TICK
 _FAIRNESS_DELAY = 0.02
 
 
-class _SemaphoreState(Watchable):
-    """What this node knows about one named semaphore."""
+class _SlotClaims(Watchable):
+    """The slots of one named semaphore that this node holds, and its attempts to claim more."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class SharedGuards:
     def __init__(self, storage: Storage, membership: Membership, channel: EnvelopeChannel) -> None:
         self._storage, self._runtime = storage, storage.runtime
         self._membership, self._channel = membership, channel
-        self._semaphores: dict[str, _SemaphoreState] = {}
+        self._semaphores: dict[str, _SlotClaims] = {}
 
     async def update(self, owner: str, change: Callable[[Json], Json]) -> Json:
         while True:
@@ -56,7 +56,7 @@ class SharedGuards:
                 return new
 
     async def claim(self, name: str, indexes: list[int]) -> tuple[int, Callable[[], None]]:
-        state, time = self._semaphores.setdefault(name, _SemaphoreState()), self._runtime.loop.time
+        state, time = self._semaphores.setdefault(name, _SlotClaims()), self._runtime.loop.time
         with ExternalWait(
             current_wait_node(), {}, f"waits for {name} on other nodes", tuple, breakable=False
         ):
@@ -79,7 +79,7 @@ class SharedGuards:
                 state.notify()
 
     async def _try_claim(
-        self, name: str, state: _SemaphoreState, indexes: list[int]
+        self, name: str, state: _SlotClaims, indexes: list[int]
     ) -> tuple[int, Callable[[], None]] | None:
         own, prefix = self._membership, f"{dumps(name)} "
         slots = await self._storage.session.read(kinds.CLUSTER, [kinds.SLOT], prefix, f"{prefix}~")
@@ -103,7 +103,7 @@ class SharedGuards:
         state.held.add(index)
         return index, partial(self._release, name, state, index, record)
 
-    def _release(self, name: str, state: _SemaphoreState, index: int, record: Record) -> None:
+    def _release(self, name: str, state: _SlotClaims, index: int, record: Record) -> None:
         def on_written(error: StoreError | None) -> None:
             state.held.discard(index)
             if (now := self._runtime.loop.time()) < state.wanted_until:

@@ -86,6 +86,6 @@ async def owner_of(ref: Ref[Any]) -> str | None:
 
 
 def _node_of(runtime: Runtime) -> LocalNode:
-    if cluster_of(runtime) is None:
+    if (node := cluster_of(runtime)) is None:
         raise ValueError('this system is in no cluster: write open_system(cluster="nats://...")')
-    return cast("LocalNode", cluster_of(runtime))
+    return cast("LocalNode", node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
 from string import Template
 from typing import Any
 
@@ -101,7 +102,5 @@ class Board(MutableMapping[str, Any]):
         if self._loop is None or self._loop.thread is threading.current_thread():
             self._changes.notify()
             return
-        try:
+        with suppress(anyio.RunFinishedError):
             anyio.from_thread.run_sync(self._changes.notify, token=self._loop.token)
-        except anyio.RunFinishedError:
-            pass

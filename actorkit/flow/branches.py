@@ -52,7 +52,7 @@ async def gather(*calls: Call[T], limit: int | None = None) -> list[T]:
 
 async def _gather(calls: Sequence[Call[T]], limit: int | None) -> list[T]:
     branches = _Gather(calls)
-    await branches.run(limit or len(calls))
+    await branches.run(min(limit or len(calls), len(calls)))
     return branches.results
 
 
@@ -147,8 +147,7 @@ class _Branches(Wait, Generic[T]):
         try:
             async with anyio.create_task_group() as self._group:
                 for _ in range(at_once):
-                    if not self._start_next():
-                        break
+                    self._start_next()
         finally:
             self.end()
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -166,15 +165,14 @@ class _Branches(Wait, Generic[T]):
         if self.errors:
             raise as_one_error(self.errors, f"{len(self.errors)} calls failed")
 
-    def _start_next(self) -> bool:
+    def _start_next(self) -> None:
         index, call = next(self._unstarted, (0, None))
         if call is None or self._group.cancel_scope.cancel_called:
-            return False
+            return
         wait_node = self.wait_node.branch()
         wait_node.blocked_wait_lists.append(self._waits)
         self._running[wait_node] = None
         self._group.create_task(self._run_branch(wait_node, index, call), context=self._context)
-        return True
 
     async def _run_branch(self, wait_node: WaitNode, index: int, call: Call[T]) -> None:
         wait_node.bind()

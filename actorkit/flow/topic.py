@@ -31,7 +31,7 @@ from .branches import gather
 A = TypeVar("A")
 E = TypeVar("E")
 
-_Subscription = tuple[Ref[Any], Callable[..., Awaitable[object]]]
+_Subscription = tuple[Ref[object], Callable[..., Awaitable[object]]]
 
 
 class _Broadcast(TypedDict):
@@ -163,7 +163,7 @@ class Topic(Generic[E]):
         }
 
 
-def _make_message(ref: Ref[Any], method: Method, event: object) -> tuple[Inbox, Message]:
+def _make_message(ref: Ref[object], method: Method, event: object) -> tuple[Inbox, Message]:
     inbox = ref._find()
     return inbox, inbox.make_message("handler", method, (event,), {}, ref._options)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 import attrs
 
@@ -49,7 +48,7 @@ class AlertSender(Watchable):
                 failed.add(name)
 
     async def _deliver(
-        self, name: str, ref: Ref[Any], method: Callable[..., Awaitable[object]]
+        self, name: str, ref: Ref[object], method: Callable[..., Awaitable[object]]
     ) -> bool:
         held, path = self._state.held, self._config.path
         alert = held[name]
@@ -69,9 +68,8 @@ class AlertSender(Watchable):
         return True
 
     async def _save(self) -> None:
-        with suppress(
-            StoreError
-        ):  # The alert may be about the store's own disk, so send it anyway.
+        # The alert may be about the store's own disk, so send it anyway.
+        with suppress(StoreError):
             await self._records.commit([self._state.record(self._config.path)])
 
     def _new_id(self) -> str:
@@ -79,7 +77,7 @@ class AlertSender(Watchable):
 
 
 async def _interrupt_with(
-    ref: Ref[Any], method: Callable[..., Awaitable[object]], finding: Finding
+    ref: Ref[object], method: Callable[..., Awaitable[object]], finding: Finding
 ) -> None:
     """Queue the alert before interrupting, so that the actor takes no other message first."""
     if ref._route is not LOCAL_ROUTE:

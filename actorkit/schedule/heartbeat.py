@@ -86,7 +86,8 @@ async def start_heartbeat(
     check_finite_seconds(f"{path}: stagger", stagger, zero=True)
     check_seconds(f"{path}: timeout", timeout)
     check_count(f"{path}: per_beat", per_beat)
-    _check_types(path, checks=(checks, Check), jobs=(jobs, Job))
+    _check_list(f"{path}: checks", checks, Check)
+    _check_list(f"{path}: jobs", jobs, Job)
     if not isinstance(quiet, QuietHours | None):
         raise TypeError(f"{path}: write quiet=QuietHours('22:00', '07:00'), not {quiet!r}")
     if alert is not None:
@@ -117,10 +118,9 @@ async def start_heartbeat(
     return Heartbeat(await start_singleton(parent, name, loop.run), loop)
 
 
-def _check_types(path: str, **lists: tuple[object, type]) -> None:
-    for option, (given, cls) in lists.items():
-        if not (isinstance(given, list | tuple) and all(isinstance(one, cls) for one in given)):
-            raise TypeError(f"{path}: {option} takes a list of {cls.__name__}, not {given!r}")
+def _check_list(option: str, given: Sequence[Check | Job], cls: type) -> None:
+    if not (isinstance(given, list | tuple) and all(isinstance(one, cls) for one in given)):
+        raise TypeError(f"{option} takes a list of {cls.__name__}, not {given!r}")
 
 
 def _fetch(url: str, timeout: float) -> None:
@@ -154,7 +154,8 @@ class Heartbeat:
 
     def liveness(self) -> Liveness:
         """Return the health according to the last beat. This does not run any check."""
-        state, findings = self._loop.state, self._loop.findings()
+        state = self._loop.state
+        findings = tuple(Finding(**fields) for fields in state.findings.values())
         last_beat = None if state.last_beat is None else utc_datetime(state.last_beat)
         is_recent = (state.last_beat or 0) <= self._loop.records.now() <= state.stale_at
         if not (self._loop.is_running and is_recent):

@@ -31,9 +31,6 @@ class HeartbeatLoop:
         self.state = HeartbeatState()
         self.is_running = False
 
-    def findings(self) -> tuple[Finding, ...]:
-        return tuple(Finding(**fields) for fields in self.state.findings.values())
-
     async def run(self, *, task_status: TaskStatus[None]) -> None:
         with self.records.running(self._path):
             await self._load()

@@ -62,7 +62,7 @@ class HeartbeatConfig:
     critical: frozenset[str]
     every: float
     per_beat: int
-    alert: tuple[Ref[Any], Callable[..., Awaitable[object]]] | None
+    alert: tuple[Ref[object], Callable[..., Awaitable[object]]] | None
     quiet: QuietHours | None
     receipt_logs: tuple[ReceiptLog, ...]
     ping: Tool[..., object] | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 
@@ -22,7 +22,7 @@ Overlap = Literal["skip", "queue", "replace"]
 class JobConfig:
     path: str
     schedules: tuple[Cron | Every, ...]
-    ref: Ref[Any]
+    ref: Ref[object]
     method: Callable[..., Awaitable[object]]
     verify: Callable[..., Awaitable[object]] | None
     preflight: tuple[Callable[..., Awaitable[object]], ...]
@@ -52,9 +52,8 @@ class JobConfig:
         return min((moment.timestamp() for moment in moments if moment), default=None)
 
     def delay_of(self, slot: float) -> float:
-        return self.stagger * stable_fraction(self.path) + self.jitter * stable_fraction(
-            self.path, slot
-        )
+        path = self.path
+        return self.stagger * stable_fraction(path) + self.jitter * stable_fraction(path, slot)
 
 
 def check_target(path: str, ref: object, method: Method, argument: str) -> None:

@@ -235,9 +235,8 @@ class _HeldLease(StoredCommitCondition):
             )
         with anyio.CancelScope(shield=True):
             async with self._write_lock:
-                with suppress(
-                    StoreError
-                ):  # The lease has another holder, or will expire by itself.
+                # After an error, the lease has another holder or will expire by itself.
+                with suppress(StoreError):
                     await self.write(0)
         self._cancel_alarm()
         if self._table.held.get(self.name) is self:

@@ -17,7 +17,7 @@ from supervisors.utils import Watchable
 from ..base import stored_as
 from ..core import logger
 from ..durable import SystemRecords
-from ..store import LAST_KEY, Change, Delete, Pages, Record, kinds
+from ..store import LAST_KEY, Change, Pages, Record, kinds
 from ..tools import FailureKind
 from .job_config import JobConfig
 from .times import utc_datetime
@@ -157,7 +157,7 @@ class ReceiptLog(Watchable):
         records = self.records
         if (cursor := await records.get_json(self.path, kinds.JOB, "cursor")) is None:
             cursor = records.now()
-            list_entry = Record("", kinds.LISTED_JOB, self.path, "null")
+            list_entry = Record(kinds.SYSTEM, kinds.LISTED_JOB, self.path, "null")
             await records.commit(
                 [Record(self.path, kinds.JOB, "cursor", json.dumps(cursor)), list_entry]
             )
@@ -180,7 +180,7 @@ class ReceiptLog(Watchable):
         """A final failure also gets an entry in a separate list, where a heartbeat finds it."""
         slot.time, key = self.records.now(), slot.key
         record = self._record(slot)
-        list_entry: Change = Delete(self.path, kinds.FAILURE, key, key)
+        list_entry: Change = kinds.delete_one(self.path, kinds.FAILURE, key)
         if slot.status == "failed" and slot.due is None:
             list_entry = Record(self.path, kinds.FAILURE, key, "null", None, record.expires)
         await self.records.commit_with_retries([record, list_entry, *more])
@@ -238,7 +238,7 @@ class ReceiptLog(Watchable):
         return self.is_running and not (slot.is_retried or slot.is_unknown or is_held)
 
     async def unlist_failure(self, key: str, *more: Change) -> None:
-        await self.records.commit([Delete(self.path, kinds.FAILURE, key, key), *more])
+        await self.records.commit([kinds.delete_one(self.path, kinds.FAILURE, key), *more])
 
     def _record(self, slot: SlotState) -> Record:
         seconds = kinds.RECEIPT.seconds_kept(self.records.retention)

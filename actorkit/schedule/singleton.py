@@ -1,8 +1,7 @@
 """Starts the supervised task of a job or a heartbeat. In a cluster, only one node runs the task."""
 
 from collections.abc import Awaitable, Callable
-
-from anyio.abc import TaskStatus
+from functools import partial
 
 from supervisors.lowlevel import child_path
 from supervisors.utils import check_name
@@ -23,13 +22,6 @@ def locate_child(parent: Parent, name: str) -> tuple[str, Runtime]:
 
 async def start_singleton(parent: Parent, name: str, work: Callable[..., Awaitable[None]]) -> Child:
     path, runtime = locate_child(parent, name)
-    cluster = cluster_of(runtime)
-
-    async def run(*, task_status: TaskStatus[None]) -> None:
-        await (
-            work(task_status=task_status)
-            if cluster is None
-            else cluster.run_singleton(path, work, task_status)
-        )
-
-    return await parent.start(run, name=name, restart="permanent")
+    if (cluster := cluster_of(runtime)) is not None:
+        work = partial(cluster.run_singleton, path, work)
+    return await parent.start(work, name=name, restart="permanent")

@@ -125,10 +125,8 @@ class SlotRunner:
         return "done", "verified"
 
     async def _send(self, slot: SlotState) -> None:
-        ref, self._stage = (
-            self._config.ref,
-            f"{self._config.ref.path}.{name_of(self._config.method)}",
-        )
+        ref = self._config.ref
+        self._stage = f"{ref.path}.{name_of(self._config.method)}"
         if slot.sent_to is None:
             slot.sent_to = "durable" if await ref._is_durable() else "plain"
             slot.sends += 1

@@ -160,10 +160,6 @@ def erasure_of(owner: str) -> list[Change]:
     return [DeleteAll(owner), *(delete_one(str(kind.owner), kind, owner) for kind in by_key)]
 
 
-def erasure_of_notes(owner: str) -> list[Delete]:
-    return [Delete(owner, NOTE), Delete(owner, VECTOR), delete_one(MEMORY, EDITION, owner)]
-
-
 def delete_one(owner: str, kind: str, key: str) -> Delete:
     return Delete(owner, kind, key, key)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -63,11 +63,9 @@ class PostgresStore(Store):
 
 def address_of(url: str) -> str:
     """The part of a URL that is safe to show: no credentials, and no query, which may hold some."""
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
         # An @ after the host means that a password was not quoted, and so was parsed as a path.
         if "@" not in parts.path + parts.query + parts.fragment:
             return parts.netloc.rpartition("@")[2] + parts.path
-    except ValueError:
-        pass
     return "an address that is not shown"

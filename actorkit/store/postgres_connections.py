@@ -61,7 +61,7 @@ class PostgresConnections:
         self._is_unavailable = False
 
     async def open(self) -> None:
-        async def skip_reset(connection: object) -> None:
+        async def skip_reset(connection: asyncpg.Connection[asyncpg.Record]) -> None:
             """No query changes a connection's state, so a reset would only cost a round trip."""
 
         async def set_search_path(connection: asyncpg.Connection[asyncpg.Record]) -> None:
@@ -74,8 +74,13 @@ class PostgresConnections:
             settings = given.get("server_settings", {}) | {"application_name": "actorkit"}
             self._arguments["server_settings"] = settings
             await check_pool_mode(self._arguments)
-            pooling: dict[str, Any] = {"init_size": 1, "min_size": 0, "max_size": _POOL_SIZE}
-            pooling |= {"init": set_search_path, "reset": skip_reset}
+            pooling: dict[str, Any] = {
+                "init_size": 1,
+                "min_size": 0,
+                "max_size": _POOL_SIZE,
+                "init": set_search_path,
+                "reset": skip_reset,
+            }
             self._pool = await asyncpg.create_pool(**pooling | self._arguments)
 
         try:
@@ -124,8 +129,7 @@ class PostgresConnections:
         return await self.run(lambda _: self._try_lock())
 
     async def fetch(self, sql: str, *values: object) -> list[Any]:
-        rows: list[Any] = await self.run(lambda connection: connection.fetch(sql, *values))
-        return rows
+        return await self.run(lambda connection: connection.fetch(sql, *values))
 
     async def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Call `work` with a connection. It may be interrupted at any point and called again."""
@@ -148,11 +152,7 @@ class PostgresConnections:
         if self._is_unavailable:
             self._is_unavailable = False
             logger.warning("%s is back", self.title)
-            if (
-                self._lock_sql
-                and self._lock_connection is not None
-                and self._lock_connection.is_closed()
-            ):
+            if self._lock_connection is not None and self._lock_connection.is_closed():
                 # If another system has taken the lock, the fence stops this system's writes.
                 await self.run(lambda _: self._try_lock())
         return result

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .postgres_connections import Connection
 
 _COMMENT_PREFIX = "actorkit format "
-# A migration reads the whole table, which may take longer than an ordinary query is given.
-_NO_TIMEOUT = 1e6
+# A migration or a copy covers the whole table, which may take longer than an ordinary query.
+NO_TIMEOUT = 1e6
 
 
 async def prepare_schema(store: PostgresStore, may_migrate: bool, connection: Connection) -> int:
@@ -23,7 +23,7 @@ async def prepare_schema(store: PostgresStore, may_migrate: bool, connection: Co
     title = f"{store._title}, schema {name},"
     async with connection.transaction():
         await connection.execute(
-            "SELECT pg_advisory_xact_lock(hashtext('actorkit schema'))", timeout=_NO_TIMEOUT
+            "SELECT pg_advisory_xact_lock(hashtext('actorkit schema'))", timeout=NO_TIMEOUT
         )
         found = await connection.fetchrow(
             "SELECT obj_description(oid, 'pg_namespace'),"
@@ -52,7 +52,7 @@ async def prepare_schema(store: PostgresStore, may_migrate: bool, connection: Co
             await connection.execute(f'CREATE SCHEMA "{name}"')
         for number, script in enumerate(schema.MIGRATIONS[version:], version + 1):
             comment = f"COMMENT ON SCHEMA \"{name}\" IS '{_COMMENT_PREFIX}{number}'"
-            await connection.execute(f"{script}; {comment}", timeout=_NO_TIMEOUT)
+            await connection.execute(f"{script}; {comment}", timeout=NO_TIMEOUT)
             if number == 2:
                 await _shorten_long_names(connection)
         await connection.execute("DELETE FROM commits WHERE time < now() - interval '30 days'")
@@ -65,7 +65,7 @@ async def _shorten_long_names(connection: Connection) -> None:
         "SELECT owner, kind, key FROM records"
         " WHERE greatest(length(owner), length(kind), length(key)) > $1",
         PREFIX_LENGTH,
-        timeout=_NO_TIMEOUT,
+        timeout=NO_TIMEOUT,
     )
     async for row in rows:
         await connection.execute(

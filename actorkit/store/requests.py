@@ -28,7 +28,7 @@ async def retry_request(reader: Reader, id: str) -> str:
     raise LookupError(f"the store has no dead letter {id!r}: was it sent again already?")
 
 
-def signal_fields(codec: Codec, path: str, signal: Signal[T], value: T, id: object) -> Json:
+def signal_fields(codec: Codec, path: str, signal: Signal[T], value: T, id: Hashable) -> Json:
     check_value(path, signal, value)
     title = f"{path}: the signal {signal.name}"
     return {

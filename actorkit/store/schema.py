@@ -58,7 +58,7 @@ END;
 """
 
 
-def row_of(change: Change) -> tuple[object, ...]:
+def _row_of(change: Change) -> tuple[str | float | None, ...]:
     if isinstance(change, Record):
         return "put", *change
     if isinstance(change, Delete | Expect):
@@ -70,6 +70,6 @@ def row_of(change: Change) -> tuple[object, ...]:
     return "dismiss", None, None, change.id, None, None, None
 
 
-def statement_for(changes: Sequence[Change]) -> tuple[str, list[object]]:
-    values = list(chain.from_iterable(map(row_of, changes)))
+def statement_for(changes: Sequence[Change]) -> tuple[str, list[str | float | None]]:
+    values = list(chain.from_iterable(map(_row_of, changes)))
     return "INSERT INTO changes VALUES " + ",".join(["(?,?,?,?,?,?,?)"] * len(changes)), values

@@ -70,13 +70,16 @@ class _Opener:
     async def open(self, purpose: Purpose) -> None:
         try:
             _check_path(self._path, purpose)
-            methods = {
-                "own": self._own,
-                "copy": self._copy,
-                "visit": self._visit,
-                "read": self._read,
-            }
-            await methods[purpose]()
+            match purpose:
+                case "own":
+                    await self._own()
+                case "visit":
+                    await self._visit()
+                case "read":
+                    await self._inspect_existing(self.connections)
+                case "copy":  # No migration, so that an older version can still open the file.
+                    await self._inspect_existing(self.connections, thorough=True)
+                    await self._lock(len(schema.MIGRATIONS))
         except OSError as error:
             raise StoreError(f"{self._path} cannot be opened: {error}") from error
 
@@ -89,14 +92,6 @@ class _Opener:
         # The reader is closed first, so that closing the writer moves the log into the file.
         self._session.reader = await self._connect(self.connections, "ro")
         self.connections.enter_context(file_locks.protect_wal(self._path))
-
-    async def _copy(self) -> None:
-        """Lock the file but do not migrate it, so that an older version can still open it."""
-        await self._inspect_existing(self.connections, thorough=True)
-        await self._lock(len(schema.MIGRATIONS))
-
-    async def _read(self) -> None:
-        await self._inspect_existing(self.connections)
 
     async def _inspect_existing(self, stack: AsyncExitStack, thorough: bool = False) -> None:
         """All formats so far have the same tables, so an old file needs no migration for this."""

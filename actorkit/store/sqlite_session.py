@@ -79,7 +79,7 @@ class SQLiteSession:
             raise StoreError(self._corruption or f"{self._path}: {error}") from error
 
     async def select(self, sql: str, *values: object) -> list[Any]:
-        return await self.run(_fetch(self.reader, sql, values))
+        return list(await self.run(self.reader.execute_fetchall(sql, values)))
 
     async def read(
         self,
@@ -102,7 +102,8 @@ class SQLiteSession:
     async def soonest(self, owner: str, limit: int) -> list[Record]:
         rows = await self.select(
             "SELECT * FROM records WHERE owner = ? AND due IS NOT NULL ORDER BY due LIMIT ?",
-            *(owner, limit),
+            owner,
+            limit,
         )
         return [Record(*row) for row in rows]
 
@@ -183,7 +184,7 @@ class SQLiteSession:
                 " middle of reading it: try again when that read has ended"
             )
 
-    async def _count_changes(self, sql: str, values: Sequence[object]) -> int:
+    async def _count_changes(self, sql: str, values: Sequence[str | float]) -> int:
         self._raise_if_corrupt()
         async with self.writer.execute(sql, values) as cursor:
             return cursor.rowcount
@@ -191,7 +192,3 @@ class SQLiteSession:
     def _raise_if_corrupt(self) -> None:
         if self._corruption is not None:
             raise StoreError(self._corruption)
-
-
-async def _fetch(connection: aiosqlite.Connection, sql: str, values: Sequence[object]) -> list[Any]:
-    return list(await connection.execute_fetchall(sql, values))

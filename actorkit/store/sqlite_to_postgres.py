@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from .postgres import PostgresStore
+from .postgres_migrations import NO_TIMEOUT
 from .postgres_names import name_columns
+from .postgres_schema import Field
 from .sqlite import SQLiteStore
 
 if TYPE_CHECKING:
     from .postgres_connections import Connection
 
 _PAGE_SIZE = 1000
-_NO_TIMEOUT = 1e6
 _RECORD_COLUMNS = "owner, kind, key, long_owner, long_kind, long_key, data, due, expires"
 
 
@@ -31,7 +32,7 @@ async def migrate(source: SQLiteStore, target: PostgresStore) -> int:
                 for last, *row in page:  # noqa: B007 (it is where the next page begins)
                     yield tuple(row)
 
-        async def records() -> AsyncIterator[tuple[Any, ...]]:
+        async def records() -> AsyncIterator[tuple[Field, ...]]:
             async for row in rows("records", "owner, kind, key, data, due, expires"):
                 yield *name_columns(*row[:3]), *row[3:]
 
@@ -44,11 +45,11 @@ async def migrate(source: SQLiteStore, target: PostgresStore) -> int:
                     ("inbox", "data, time", rows("inbox", "data, time")),
                 ):
                     await connection.copy_records_to_table(
-                        table, records=values, columns=columns.split(", "), timeout=_NO_TIMEOUT
+                        table, records=values, columns=columns.split(", "), timeout=NO_TIMEOUT
                     )
-                await connection.execute("ANALYZE records", timeout=_NO_TIMEOUT)
+                await connection.execute("ANALYZE records", timeout=NO_TIMEOUT)
                 return int(
-                    await connection.fetchval("SELECT count(*) FROM records", timeout=_NO_TIMEOUT)
+                    await connection.fetchval("SELECT count(*) FROM records", timeout=NO_TIMEOUT)
                 )
 
         new.limit_outage_wait(0)

@@ -44,8 +44,9 @@ class Write:
         """Wait for the outcome. A cancellation is delayed, so that the caller always knows it."""
         if self.done:
             return
+        self._waiters.append(waiter := self._loop.create_future())
         try:
-            await self._new_waiter()
+            await waiter
         except anyio.get_cancelled_exc_class() as error:
             # A shield costs a tenth of a turn, so it is used only after a cancellation. The scope
             # stays cancelled, so the caller's next await raises.
@@ -53,10 +54,6 @@ class Write:
                 raise
             with anyio.CancelScope(shield=True):
                 await self.ended()
-
-    def _new_waiter(self) -> Future:
-        self._waiters.append(waiter := self._loop.create_future())
-        return waiter
 
     async def wait(self) -> None:
         await self.ended()
@@ -84,7 +81,7 @@ class Writer:
         self._busy_since = math.inf
         self.fence: Expect
         """Begins each commit. Even if the store's lock fails, only the newest system can write."""
-        self.on_fenced: Callable[[], object] = lambda: None
+        self.on_fenced: Callable[[], None] = lambda: None
         self.empty_write = Write(loop, (), None)  # An empty write that has already succeeded.
         self.empty_write.finish(None)
 

@@ -12,7 +12,7 @@ import itertools
 import logging
 import random
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -219,15 +219,9 @@ def _check(scenario: object, runs: int, seed: int, jumps: float, steps: int) -> 
 @contextmanager
 def _silence_logs_and_restore_random() -> Iterator[None]:
     # Injected faults would fill the log, and each run seeds the `random` module.
-    loggers = {
-        (logger := logging.getLogger(name)): logger.disabled for name in ("actorkit", "supervisors")
-    }
-    state = random.getstate()
-    for logger in loggers:
-        logger.disabled = True
-    try:
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        for logger in map(logging.getLogger, ("actorkit", "supervisors")):
+            restore.callback(setattr, logger, "disabled", logger.disabled)
+            logger.disabled = True
         yield
-    finally:
-        random.setstate(state)
-        for logger, disabled in loggers.items():
-            logger.disabled = disabled

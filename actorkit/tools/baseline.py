@@ -83,7 +83,7 @@ class Baseline(StatefulGate["_Samples"]):
 
     async def _new_permit(self, admission: Admission | None) -> Permit:
         tool = None if admission is None else admission.tool
-        return _BaselinePermit(self, await self._state(), self._trips, tool)
+        return _BaselinePermit(self, await self._state(), tool)
 
 
 def _percentile(ordered: Sequence[float], share: float) -> float:
@@ -149,11 +149,9 @@ class _Samples(GuardState):
 
 
 class _BaselinePermit(Permit):
-    def __init__(
-        self, baseline: Baseline, samples: _Samples, trips: Breaker | None, tool: str | None
-    ) -> None:
+    def __init__(self, baseline: Baseline, samples: _Samples, tool: str | None) -> None:
         super().__init__(baseline)
-        self._samples, self._trips, self._subject = samples, trips, tool or samples.title
+        self._samples, self._trips, self._subject = samples, baseline._trips, tool or samples.title
         self._began, self._trip_reason = 0.0, ""
 
     def begin(self) -> None:

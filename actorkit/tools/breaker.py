@@ -135,11 +135,9 @@ class _BreakerPermit(Permit):
 
     def __init__(self, breaker: Breaker, circuit: Circuit, is_retry: bool) -> None:
         super().__init__(breaker)
-        self._circuit, self._waits_when_open, self._is_retry = (
-            circuit,
-            breaker._waits_when_open,
-            is_retry,
-        )
+        self._circuit = circuit
+        self._waits_when_open = breaker._waits_when_open
+        self._is_retry = is_retry
         self._generation = 0
         self._has_changed = False
 

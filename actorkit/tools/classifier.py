@@ -21,8 +21,15 @@ FailureKind = Literal["timeout", "rate_limit", "permission", "invalid_input", "s
 KINDS: tuple[FailureKind, ...] = get_args(FailureKind)
 
 _MAX_CAUSES = 8
-_BY_STATUS: dict[int, FailureKind] = {408: "timeout", 429: "rate_limit", 504: "timeout"}
-_BY_STATUS |= dict.fromkeys((401, 402, 403, 407), "permission")
+_BY_STATUS: dict[int, FailureKind] = {
+    401: "permission",
+    402: "permission",
+    403: "permission",
+    407: "permission",
+    408: "timeout",
+    429: "rate_limit",
+    504: "timeout",
+}
 _SERVICE_ERRORS = (
     ConnectionError,
     socket.gaierror,

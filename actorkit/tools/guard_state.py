@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import anyio
@@ -29,7 +29,7 @@ class GuardState(Watchable):
     the epoch. Gates with the same name must have equal `settings`.
     """
 
-    def __init__(self, loop: Loop, title: str, settings: object) -> None:
+    def __init__(self, loop: Loop, title: str, settings: Hashable) -> None:
         super().__init__()
         self.loop, self.title, self.settings = loop, title, settings
         self.storage: Storage | None = None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from supervisors.utils import Watchable
 
 from .breaker import Breaker
+from .guard import Gate
 from .guard_state import Availability, wait_for
 from .rate_limit import RateLimit
 
@@ -25,7 +26,9 @@ Probes = list[list[Callable[[], Availability]]]
 _POLL_SECONDS = 60
 
 
-def copy_guards_for_keys(values: Sequence[object], each: object, name: str) -> list[KeyGuards]:
+def copy_guards_for_keys(
+    values: Sequence[object], each: Gate | Sequence[Gate], name: str
+) -> list[KeyGuards]:
     templates = tuple(each) if isinstance(each, list | tuple) else (each,)
     if not all(isinstance(guard, RateLimit | Breaker) for guard in templates):
         raise TypeError(

@@ -14,7 +14,7 @@ from supervisors.utils import Watchable
 
 from ..base import Loop
 from ..core import current_priority, logger
-from ..store import Change, Delete, Record, Write, kinds
+from ..store import Change, Record, Write, kinds
 from .guard_state import GuardState, wait_for
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ class RateCounter(GuardState):
             data, expires = json.dumps([time, use.weight]), time + self.terms.per + SLACK
             record = Record(self.owner, kinds.USE, use.key, data, None, expires)
             changes.append(
-                record if use.weight else Delete(self.owner, kinds.USE, use.key, use.key)
+                record if use.weight else kinds.delete_one(self.owner, kinds.USE, use.key)
             )
         head = {"last_attempt": self.last_attempt, "last_success": self.last_success}
         for name, time in (("held_until", self.held_until), ("full_at", self._full_at)):

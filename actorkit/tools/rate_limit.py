@@ -259,9 +259,7 @@ class _RateLimitPermit(Permit):
         if self._pending_write is not None:
             await self._pending_write.ended()
         extra_weight = 0 if self.actual_weight is None else self.actual_weight - self._weight
-        if (extra_weight or self.requested_wait) and (
-            shared := _cluster_counter(self.state)
-        ) is not None:
+        if (extra_weight or self.requested_wait) and (shared := _cluster_counter(self.state)):
             with suppress(StoreError):  # The caller should still get the tool's own outcome.
                 await shared.adjust(extra_weight, self.requested_wait)
 

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..store import DAY
 from .wait_phrases import parse_duration, parse_time, waits_in_text
 
 # Waits are capped, so that one absurd response cannot stop a program's work for ever.
-_MAX_WAIT = 90 * 86_400
+_MAX_WAIT = 90 * DAY
 _MAX_TEXT = 4000
 # In `x-ratelimit-reset`, a number below this is seconds from now. A number above it is a Unix time,
 # which is in milliseconds if it is a thousand times larger.

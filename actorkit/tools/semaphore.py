@@ -227,10 +227,6 @@ class SemaphoreSlot:
     def name(self) -> str:
         return self.state.semaphore.name
 
-    def describe_leak(self) -> str:
-        assert self.holder is not None
-        return f"{self.holder.name} still holds {self.describe()}"
-
     def describe(self) -> str:
         own = sum(slot.holder is self.holder for slot in self.state.slots)
         return f"{self.name} ({own} of {self.state.size})"
@@ -255,7 +251,7 @@ class _SemaphoreState:
             self._scrubber = Scrubber(semaphore._values)
             loop.scrubbers.add(self._scrubber)
         if loop.simulator is not None:
-            loop.simulator.leak_checks.append(lambda: [slot.describe_leak() for slot in self.slots])
+            loop.simulator.leak_checks.append(self._describe_leaks)
         self._arrivals = count()
 
     async def acquire(self, wait_node: WaitNode) -> SemaphoreSlot:
@@ -293,6 +289,9 @@ class _SemaphoreState:
             if not wait.is_over():
                 wait.wake(self._grant(wait.wait_node))
                 return
+
+    def _describe_leaks(self) -> list[str]:
+        return [f"{it.holder.name} still holds {it.describe()}" for it in self.slots if it.holder]
 
     def _grant(self, wait_node: WaitNode) -> SemaphoreSlot:
         slot = SemaphoreSlot(self, self.spare.pop(0) if self.lends else 0, wait_node)

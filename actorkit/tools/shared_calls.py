@@ -23,7 +23,7 @@ from ..core import current_turn, logger, summary, system_random
 from ..values import isolate
 from ..waitgraph import ExternalWait, WaitList, current_wait_node
 from .classifier import classify
-from .definition import Decorator, Tool, tool
+from .definition import Args, Decorator, Kwargs, Tool, tool
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -112,7 +112,7 @@ class _Cache(Generic[R]):
             WeakKeyDictionary()
         )
 
-    async def get(self, args: tuple[object, ...], kwargs: dict[str, object]) -> R:
+    async def get(self, args: Args, kwargs: Kwargs) -> R:
         await anyio.lowlevel.checkpoint()
         loop = current_wait_node().loop
         entry = self._entry_for(loop, self._key_of(args, kwargs))
@@ -127,7 +127,7 @@ class _Cache(Generic[R]):
         # Restore the original traceback, because each raise adds frames to it.
         raise entry.error.with_traceback(entry.traceback)
 
-    def _key_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
+    def _key_of(self, args: Args, kwargs: Kwargs) -> Hashable:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         key = (bound.args, tuple(sorted(bound.kwargs.items())))

@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-_DAY = 86_400
+from ..store import DAY
+
 _UNITS = {
     1e-3: "milliseconds?|ms",
     1: "seconds?|secs?|s",
     60: "minutes?|mins?|m",
     3600: "hours?|hrs?|h",
-    _DAY: "days?|d",
-    7 * _DAY: "weeks?",
-    31 * _DAY: "months?",
+    DAY: "days?|d",
+    7 * DAY: "weeks?",
+    31 * DAY: "months?",
 }
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?:\.\d{1,9})?"
 _PART = rf"{_NUMBER} ?(?:{'|'.join(_UNITS.values())})(?![a-z])"
@@ -76,7 +77,7 @@ def _moment_in(match: re.Match[str]) -> float | None:
         return parse_time(match["http"]) if match["http"] else float(match["epoch"])
     if match["hour"] is None:  # A date without a time may mean the end of that day.
         start = parse_time(match["day"])
-        return None if start is None else start + _DAY
+        return None if start is None else start + DAY
     hour = int(match["hour"])
     if match["half"]:
         hour = hour % 12 + (12 if match["half"] == "pm" else 0)
