@@ -11,7 +11,7 @@ import anyio
 from mailboxes import MailboxFull
 
 from ..base import ActorCrashed, ActorStopped, DataError, StoreError, stored_as
-from ..core import Inbox, Message, PendingAsk, Runtime, join_node, stop_node
+from ..core import ActorMessage, Inbox, PendingAsk, Runtime, join_node, stop_node
 from ..durable import Eraser, Purger, Subject
 from ..waitgraph import current_wait_node
 from .outbox import Outbox, activate_inbox
@@ -94,7 +94,7 @@ class LocalDelivery:
         return self._placement.held.get(unit) != fence and group_of(unit) in self._placement.groups
 
 
-async def ask_inbox(inbox: Inbox, message: Message) -> object:
+async def ask_inbox(inbox: Inbox, message: ActorMessage) -> object:
     if message.handler.kind == "query":
         return await inbox.query(message)
     message.reply = asking = PendingAsk(current_wait_node(), inbox, message)

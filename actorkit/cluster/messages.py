@@ -9,9 +9,9 @@ import attrs
 from ..base import DataError
 from ..codec import Arguments, Json, encode_arguments
 from ..core import (
+    ActorMessage,
     Handler,
     Inbox,
-    Message,
     Method,
     SendOptions,
     current_origin,
@@ -44,7 +44,7 @@ def handler_for(path: str, method: Method, given: Arguments, *kinds: str) -> Han
 def encode_message(
     storage: Storage, path: str, handler: Handler, given: Arguments, options: SendOptions
 ) -> Json:
-    title, message, runtime = f"{path}.{handler.name}", Message(), storage.runtime
+    title, message, runtime = f"{path}.{handler.name}", ActorMessage(), storage.runtime
     check_options(title, options)
     message.serial = runtime.sent = runtime.sent + 1
     message.handler, message.options, message.origin = handler, options, current_origin()
@@ -63,7 +63,7 @@ def check_message(fields: Json) -> None:
         raise DataError("its origin is malformed")
 
 
-def decode_message(inbox: Inbox, fields: Json, *kinds: str) -> Message:
+def decode_message(inbox: Inbox, fields: Json, *kinds: str) -> ActorMessage:
     """Accepts only a declared handler of the actor's own class, with arguments of its types."""
     check_message(fields)
     message = message_from(inbox, MessageRecord.from_json(fields), kinds)

@@ -76,7 +76,7 @@ class Outbox:
         else:
             with anyio.CancelScope(shield=True):  # Sending needs no lease.
                 await self._storage.session.commit(changes)
-        self.maybe_pending[unit] = self._microsecond
+        self.maybe_pending[unit] = key
         if (owner := self._placement.owner_of(unit)) is not None:
             self._channel.to_node(owner, OutboxNotice(path))
 

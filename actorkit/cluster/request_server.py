@@ -13,7 +13,7 @@ from supervisors.utils import Watchable
 
 from ..base import DataError, Deadlock, StreamRestarted
 from ..codec import Json, TypeHint, chunk_type, encode_error, result_type
-from ..core import Inbox, Message, Method, Stream
+from ..core import ActorMessage, Inbox, Method, Stream
 from ..durable import Purger, Storage, Subject
 from ..waitgraph import WaitNode, current_wait_node
 from .channel import EnvelopeChannel
@@ -47,7 +47,7 @@ class ServedCall(Watchable):
         self.last_answer: CallAnswer | None = None
         self.scope: anyio.CancelScope | None = None
         self.wait_node: WaitNode | None = None
-        self.queued: tuple[Inbox, Message] | None = None
+        self.queued: tuple[Inbox, ActorMessage] | None = None
         self._is_cancelled = False
 
     def succeed(self, value: object) -> None:
@@ -65,7 +65,7 @@ class ServedCall(Watchable):
         return self._is_cancelled
 
     def encode(
-        self, message: Message, value: object, type_of: Callable[[Method], TypeHint]
+        self, message: ActorMessage, value: object, type_of: Callable[[Method], TypeHint]
     ) -> Json:
         title = f"{self.request.path}: the reply of {message.handler.name}"
         return self._server.storage.codec.encode(value, type_of(message.handler.function), title)
@@ -188,7 +188,7 @@ class RequestServer:
             served.finish(value=served.encode(message, reply, result_type))
 
 
-async def _relay(served: ServedCall, message: Message, chunks: Stream[object]) -> None:
+async def _relay(served: ServedCall, message: ActorMessage, chunks: Stream[object]) -> None:
     """Read each chunk only when the remote reader asks for it, as a local reader would."""
     reading = aiter(chunks)
     while True:

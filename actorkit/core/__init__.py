@@ -70,7 +70,7 @@ from .interceptor import (
 )
 from .message import (
     DEFAULT_OPTIONS as DEFAULT_OPTIONS,
-    Message as Message,
+    ActorMessage as ActorMessage,
     Origin as Origin,
     SendOptions as SendOptions,
     current_origin as current_origin,

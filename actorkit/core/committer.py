@@ -10,7 +10,7 @@ from ..codec import Arguments, Json
 from ..values import isolate
 from .checkpoints import Checkpoint
 from .deduplication import SharedReply
-from .message import Message
+from .message import ActorMessage
 from .signals import Signal, SignalKey
 from .stream import Stream
 
@@ -36,7 +36,7 @@ class EffectLog(Protocol):
 class CommitCondition(Protocol):
     """Something that must still hold when a turn commits, such as a lease."""
 
-    def covers(self, message: Message | None) -> bool: ...
+    def covers(self, message: ActorMessage | None) -> bool: ...
 
     def check(self) -> None: ...
 
@@ -58,7 +58,7 @@ class Committer:
         """The log of the turn in progress, if that turn can run again."""
         return None
 
-    def abort(self, message: Message, outcome: Failure, error: BaseException) -> None:
+    def abort(self, message: ActorMessage, outcome: Failure, error: BaseException) -> None:
         """Undo a failed turn, and give the error to its asker or to the dead letters."""
         turn_loop, reply, has_crashed = self.turn_loop, message.reply, outcome == "crashed"
         if outcome == "stopped":  # The turn is rolled back, so its message id may be used again.
@@ -73,7 +73,7 @@ class Committer:
             reply.fail(turn_loop.crash_error(message, error) if has_crashed else error)
         turn_loop.inbox.notify()
 
-    def _commit_failed_turn(self, message: Message) -> bool:
+    def _commit_failed_turn(self, message: ActorMessage) -> bool:
         turn_loop = self.turn_loop
         try:
             turn_loop.check_commit_conditions()
@@ -136,15 +136,15 @@ class ExternalCommitter(Committer, ABC):
     __slots__ = ()
 
     @abstractmethod
-    async def begin(self, message: Message) -> Arguments | None:
+    async def begin(self, message: ActorMessage) -> Arguments | None:
         """Prepare the turn. Return the arguments for its handler, or None if it must not run."""
 
     @abstractmethod
-    async def run(self, message: Message, handler_call: Awaitable[T]) -> T:
+    async def run(self, message: ActorMessage, handler_call: Awaitable[T]) -> T:
         """Await the handler, and return its result."""
 
     @abstractmethod
-    async def commit(self, message: Message, result: object) -> bool:
+    async def commit(self, message: ActorMessage, result: object) -> bool:
         """Make the result and the scratchpad final. Return False if the turn must be aborted."""
 
     @abstractmethod

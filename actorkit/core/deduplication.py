@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 
 from ..values import isolate
-from .message import Message, ReplyTarget
+from .message import ActorMessage, ReplyTarget
 from .pending_ask import PendingAsk
 
 _IDS_REMEMBERED = 10_000
@@ -14,11 +14,11 @@ _IDS_REMEMBERED = 10_000
 class SharedReply:
     """The reply of a message that has an id."""
 
-    def __init__(self, deduplicator: Deduplicator, message: Message) -> None:
+    def __init__(self, deduplicator: Deduplicator, message: ActorMessage) -> None:
         self._deduplicator = deduplicator
         self.message_id = message.options.message_id
         self.handler = message.handler
-        self.message: Message | None = message
+        self.message: ActorMessage | None = message
         """None once the message has been handled."""
         self.told = message.reply is None
         self.askers: list[ReplyTarget] = [] if message.reply is None else [message.reply]
@@ -66,13 +66,13 @@ class Deduplicator:
         self._open: dict[str | None, SharedReply] = {}
         self._finished: OrderedDict[str | None, SharedReply] = OrderedDict()
 
-    def knows(self, message: Message) -> bool:
+    def knows(self, message: ActorMessage) -> bool:
         message_id = message.options.message_id
         if (shared := self._open.get(message_id)) is not None:
             return not shared.abandoned()  # An abandoned message is about to be withdrawn.
         return message_id in self._finished
 
-    def join(self, message: Message) -> None:
+    def join(self, message: ActorMessage) -> None:
         """Attach the sender to the first message with this id."""
         message_id = message.options.message_id
         shared = self._open.get(message_id) or self._finished[message_id]
@@ -83,14 +83,14 @@ class Deduplicator:
             )
         shared.join(message.reply)
 
-    def open(self, message: Message) -> None:
+    def open(self, message: ActorMessage) -> None:
         message.reply = self._open[message.options.message_id] = SharedReply(self, message)
 
-    def unfinished(self, message_id: str) -> Message | None:
+    def unfinished(self, message_id: str) -> ActorMessage | None:
         shared = self._open.get(message_id)
         return None if shared is None else shared.message
 
-    def forget(self, message: Message) -> None:
+    def forget(self, message: ActorMessage) -> None:
         if self._open.get(message.options.message_id) is message.reply is not None:
             del self._open[message.options.message_id]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mailboxes import MailboxClosed, MailboxFull
 
-from .message import Message
+from .message import ActorMessage
 from .timers import Alarm
 
 if TYPE_CHECKING:
@@ -20,21 +20,21 @@ class Delays:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self._timers = inbox.runtime.timers
-        self._not_due: dict[Message, Alarm] = {}
-        self._overdue: dict[Message, None] = {}
+        self._not_due: dict[ActorMessage, Alarm] = {}
+        self._overdue: dict[ActorMessage, None] = {}
         """The messages that are due, and wait for room in the mailbox."""
         self._admitting = False
 
-    def hold(self, message: Message) -> None:
+    def hold(self, message: ActorMessage) -> None:
         if len(self._not_due) + len(self._overdue) >= _MOST_DELAYED:
             raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
         self.restore(message)
 
-    def restore(self, message: Message) -> None:
+    def restore(self, message: ActorMessage) -> None:
         due = self._inbox.runtime.loop.time() + message.options.delay
         self._not_due[message] = self._timers.call_at(due, partial(self._on_due, message))
 
-    def release(self, message: Message) -> bool:
+    def release(self, message: ActorMessage) -> bool:
         if message in self._not_due:
             self._timers.cancel(self._not_due.pop(message))
         elif message in self._overdue:
@@ -43,13 +43,13 @@ class Delays:
             return False
         return True
 
-    def release_all(self) -> list[Message]:
+    def release_all(self) -> list[ActorMessage]:
         messages = [*self._overdue, *self._not_due]
         for message in messages:
             self.release(message)
         return messages
 
-    def _on_due(self, message: Message) -> None:
+    def _on_due(self, message: ActorMessage) -> None:
         del self._not_due[message]
         try:
             if not self._overdue and self._inbox.enqueue(message):

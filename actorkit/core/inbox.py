@@ -17,7 +17,7 @@ from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node, rec
 from .deduplication import Deduplicator
 from .delays import Delays
 from .handlers import Handler, HandlerKind, Method, misuse
-from .message import DEFAULT_OPTIONS, Message, SendOptions, Snapshot, current_turn
+from .message import DEFAULT_OPTIONS, ActorMessage, SendOptions, Snapshot, current_turn
 from .runtime import Runtime
 from .signals import Signal, SignalKey, Signals, check_value
 from .turn_context import UNSET, take_snapshot
@@ -63,7 +63,7 @@ class Inbox(Watchable):
         self.path = path
         on_drop = None if overflow == "wait" else self._dropped
         try:
-            self.mailbox: Mailbox[Message] = Mailbox(capacity, overflow, on_drop=on_drop)
+            self.mailbox: Mailbox[ActorMessage] = Mailbox(capacity, overflow, on_drop=on_drop)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         self.actor_class: type = object
@@ -102,7 +102,7 @@ class Inbox(Watchable):
         args: tuple[object, ...],
         kwargs: dict[str, object],
         options: SendOptions,
-    ) -> Message:
+    ) -> ActorMessage:
         """Check the call, and copy the arguments so that the sender cannot change them later."""
         handler = self.handlers.get(method)
         if handler is None or handler.kind != kind:
@@ -116,7 +116,7 @@ class Inbox(Watchable):
                 if type(arg) not in ATOMS:
                     args = isolate(args)
                     break
-        runtime, turn, message = self.runtime, current_turn.get(), Message()
+        runtime, turn, message = self.runtime, current_turn.get(), ActorMessage()
         message.serial = runtime.sent = runtime.sent + 1
         message.handler = handler
         message.args = args
@@ -132,7 +132,7 @@ class Inbox(Watchable):
             message.variables = self.variables
         return message
 
-    def offer(self, message: Message) -> bool:
+    def offer(self, message: ActorMessage) -> bool:
         """The fast path: queue the message without an await. If this returns False, use `send`."""
         if message.options is not DEFAULT_OPTIONS:
             return False
@@ -147,7 +147,7 @@ class Inbox(Watchable):
             return False
         return True
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: ActorMessage) -> None:
         """Queue the message, or raise. If this is cancelled, nothing was sent."""
         self.check_thread()
         if message.serial >= self.runtime.yield_at:
@@ -161,7 +161,7 @@ class Inbox(Watchable):
                 else:
                     self.deduplicator.open(message)
 
-    def send_nowait(self, message: Message) -> bool:
+    def send_nowait(self, message: ActorMessage) -> bool:
         """Queue the message, or raise, or return False if its sender has to wait for room."""
         if self.closed:
             raise self.runtime.absent(self.path)
@@ -184,7 +184,7 @@ class Inbox(Watchable):
         message.reply = reply
         return False
 
-    def enqueue(self, message: Message) -> bool:
+    def enqueue(self, message: ActorMessage) -> bool:
         try:
             self.mailbox.put_nowait(message, message.options.priority)
         except MailboxFull:
@@ -194,7 +194,7 @@ class Inbox(Watchable):
         self.wake_one()
         return True
 
-    async def wait_for_room(self, message: Message) -> None:
+    async def wait_for_room(self, message: ActorMessage) -> None:
         text = f"waits for room in the mailbox of {self.path}"
         try:
             with ExternalWait(current_wait_node(), self.waits, text, self._blockers_of_senders):
@@ -251,17 +251,17 @@ class Inbox(Watchable):
     async def wait_for_descendant(self, path: str) -> None:
         """Wait if a turn that runs again is about to spawn the actor at `path` again."""
 
-    async def query(self, message: Message) -> object:
+    async def query(self, message: ActorMessage) -> object:
         await self.entered()
         idle = (each for each in self.turn_loops if each.message is None)
         return next(idle, self.turn_loops[0]).answer_query(message)
 
-    def asker_left(self, message: Message, error: BaseException | None) -> None:
+    def asker_left(self, message: ActorMessage, error: BaseException | None) -> None:
         """An asker has stopped waiting. `error` is None if it was cancelled."""
         if message.reply is not None and message.reply.abandoned():
             self.withdraw(message)
 
-    def withdraw(self, message: Message) -> None:
+    def withdraw(self, message: ActorMessage) -> None:
         """Remove the message or interrupt its turn, because nobody wants the reply any more."""
         self.forget_id(message)
         if message.consumer is not None:
@@ -291,11 +291,11 @@ class Inbox(Watchable):
         message.reply.fail(self.interrupted_before(message))
         return True
 
-    def interrupted_before(self, message: Message) -> Interrupted:
+    def interrupted_before(self, message: ActorMessage) -> Interrupted:
         text = f"{self.path}.{message.handler.name} was interrupted before its turn"
         return Interrupted(text, self.path)
 
-    def undeliverable(self, message: Message, error: BaseException) -> None:
+    def undeliverable(self, message: ActorMessage, error: BaseException) -> None:
         self.forget_id(message)  # It never ran, so its id may be used again.
         reply = message.reply
         if reply is None or reply.told:
@@ -335,17 +335,17 @@ class Inbox(Watchable):
         full = len(self.mailbox) >= self.mailbox.capacity
         return self.wait_nodes() if full else ()
 
-    def remove_queued(self, message: Message) -> bool:
+    def remove_queued(self, message: ActorMessage) -> bool:
         found = bool(message.options.delay) and self.delays.release(message)
         found = found or self.mailbox.remove(message)
         self.notify()
         return found
 
-    def forget_id(self, message: Message) -> None:
+    def forget_id(self, message: ActorMessage) -> None:
         if message.options.message_id is not None:
             self.deduplicator.forget(message)
 
-    def _dropped(self, message: Message) -> None:
+    def _dropped(self, message: ActorMessage) -> None:
         self.undeliverable(message, self._full())
 
     def _full(self) -> MailboxFull:

@@ -11,7 +11,7 @@ from supervisors.lowlevel import Node
 
 from ..codec import Json, TypeHint
 from .events import DeadLetter, Event
-from .message import Message
+from .message import ActorMessage
 from .stream import Chunks
 
 if TYPE_CHECKING:
@@ -61,10 +61,10 @@ class Interceptor:
         """See or replace a JSON value that would differ in another run, such as the time."""
         return value
 
-    def turn_began(self, turn_loop: TurnLoop, message: Message) -> None: ...
+    def turn_began(self, turn_loop: TurnLoop, message: ActorMessage) -> None: ...
 
     def turn_ended(
-        self, turn_loop: TurnLoop, message: Message, outcome: str, value: object
+        self, turn_loop: TurnLoop, message: ActorMessage, outcome: str, value: object
     ) -> None:
         """`value` is the reply, or the error."""
 
@@ -81,7 +81,9 @@ class Interceptor:
 
     def node_changed(self, what: str, node: Node, error: BaseException | None) -> None: ...
 
-    def dead_letter_added(self, letter: DeadLetter, message: Message, has_own_id: bool) -> None:
+    def dead_letter_added(
+        self, letter: DeadLetter, message: ActorMessage, has_own_id: bool
+    ) -> None:
         """`has_own_id` is True if the actor's committer has saved the letter under its id."""
 
     def start(self) -> None: ...

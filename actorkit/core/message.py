@@ -73,10 +73,10 @@ class Consumer(Protocol):
 
     def interrupt(self) -> None: ...
 
-    async def wait_for_end_of(self, message: Message) -> None: ...
+    async def wait_for_end_of(self, message: ActorMessage) -> None: ...
 
 
-class Message:
+class ActorMessage:
     """One call of a handler. `Inbox.make_message` sets the attributes.
 
     There is no `__init__`, because calling one would make a `tell` a tenth slower.
@@ -124,7 +124,7 @@ class Message:
         return None if consumer is None else self.lineage(consumer.path, consumer.system_id)
 
 
-current_turn: ContextVar[Message | None] = ContextVar("actorkit.current_turn", default=None)
+current_turn: ContextVar[ActorMessage | None] = ContextVar("actorkit.current_turn", default=None)
 """The message whose turn the running code is part of."""
 
 

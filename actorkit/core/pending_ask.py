@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from ..waitgraph import Parked, WaitList, WaitNode
-from .message import Message
+from .message import ActorMessage
 
 
 class Recipient(Protocol):
@@ -18,9 +18,9 @@ class Recipient(Protocol):
 
     def wait_nodes(self) -> Collection[WaitNode]: ...
 
-    async def send(self, message: Message) -> None: ...
+    async def send(self, message: ActorMessage) -> None: ...
 
-    def withdraw(self, message: Message) -> None: ...
+    def withdraw(self, message: ActorMessage) -> None: ...
 
 
 class AwaitingActor(Parked):
@@ -28,7 +28,7 @@ class AwaitingActor(Parked):
 
     __slots__ = ("inbox", "message")
 
-    def __init__(self, wait_node: WaitNode, inbox: Recipient, message: Message) -> None:
+    def __init__(self, wait_node: WaitNode, inbox: Recipient, message: ActorMessage) -> None:
         Parked.__init__(self, wait_node, inbox.waits)
         self.inbox = inbox
         self.message = message

@@ -15,7 +15,7 @@ from ..waitgraph import current_wait_node
 from .actor_cell import ActorCell, rollback
 from .checkpoints import Checkpoint
 from .inbox import Inbox
-from .message import DEFAULT_OPTIONS, Message, SendOptions
+from .message import DEFAULT_OPTIONS, ActorMessage, SendOptions
 from .pending_ask import PendingAsk
 from .routes import LOCAL_ROUTE, Route, Router, route_from_caller, router_of
 from .runtime import Runtime
@@ -334,6 +334,6 @@ class Ref(Address, Generic[A_co]):
             raise TypeError(f"{self._path} is a pool, with a scratchpad for each worker: no {verb}")
         return inbox
 
-    async def _query(self, message: Message) -> object:
+    async def _query(self, message: ActorMessage) -> object:
         await checkpoint()  # Otherwise a loop that polls a query would starve the actor.
         return await (await self._reach()).query(message)

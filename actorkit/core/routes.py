@@ -42,8 +42,17 @@ class Route:
         return False
 
     def is_placed(self, path: str) -> bool:
-        """Whether the path belongs to a single durable actor, which may be in another process."""
+        """Whether this route delivers the path's messages to one durable actor, wherever it runs.
+
+        If so, a durable turn gives each ask a message id, so that the actor handles the ask only
+        once although the turn may run again.
+        """
         return False
+
+    @staticmethod
+    def redirect(ref: Ref[object], path: str) -> Ref[Any]:
+        """Return a ref with the sender's options, for passing a message on to another path."""
+        return type(ref)(ref._runtime, path, ref._options)
 
     async def tell(self, ref: Ref[object], method: Method, arguments: Arguments) -> None:
         direct = ref._bound_to(await ref._reach())

@@ -18,7 +18,7 @@ from ..base import ActorStopped, current_loop, linked_errors
 from ..waitgraph import WaitNode
 from .events import DeadLetter, Events, Sink, logger, summary
 from .interceptor import Interceptor
-from .message import Message
+from .message import ActorMessage
 from .signals import PausingWait
 from .timers import Timers
 
@@ -94,7 +94,7 @@ class Runtime(Tree):
         """What `drain` waits for, besides the inboxes."""
         self.before_commit: list[Callable[[TurnLoop], None]] = []
         """Each can refuse a commit, by raising or by ending or interrupting the turn."""
-        self.after_turn: list[Callable[[str, Message, str], None]] = []
+        self.after_turn: list[Callable[[str, ActorMessage, str], None]] = []
         """Each is given the path, the message and the outcome, if events have any listener."""
         self._services: dict[object, Any] = {}
         self._note = note
@@ -196,7 +196,7 @@ class Runtime(Tree):
     # Dead letters.
 
     def add_dead_letter(
-        self, path: str, message: Message, error: BaseException, *, logged: bool, id: str = ""
+        self, path: str, message: ActorMessage, error: BaseException, *, logged: bool, id: str = ""
     ) -> None:
         """`logged` says that the error's traceback is already in the log."""
         origin, name = message.origin, message.handler.name

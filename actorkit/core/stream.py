@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint
 from ..base import StreamRestarted
 from ..values import isolate
 from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node
-from .message import Message
+from .message import ActorMessage
 from .pending_ask import AwaitingActor, Recipient
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Stream(Generic[T]):
 
     told = False
 
-    def __init__(self, inbox: Recipient, message: Message) -> None:
+    def __init__(self, inbox: Recipient, message: ActorMessage) -> None:
         self._inbox, self.message = inbox, message
         self.restarted = False
         self._chunks: deque[T] = deque()

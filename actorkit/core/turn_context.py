@@ -20,7 +20,7 @@ from typing import Any
 
 from supervisors.utils import run_each_step_with
 
-from .message import Message, Snapshot, current_turn
+from .message import ActorMessage, Snapshot, current_turn
 
 _INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")
 _SWITCH = object()
@@ -85,7 +85,7 @@ class TurnContexts:
 
         return run_each_step_with(run_step, turn_loop)
 
-    def must_switch(self, message: Message) -> bool:
+    def must_switch(self, message: ActorMessage) -> bool:
         """False if the last turn had the same values, and has changed none of them."""
         if len(copy_context()) != self._size:
             return True
@@ -97,7 +97,9 @@ class TurnContexts:
         return False
 
     @types.coroutine
-    def switch(self, message: Message, of_the_system: Context) -> Generator[object, None, None]:
+    def switch(
+        self, message: ActorMessage, of_the_system: Context
+    ) -> Generator[object, None, None]:
         """Change context without suspending. A message with no sender gets the system's values."""
         assert self._base is not None
         self._current = current = self._base.copy()

@@ -24,7 +24,7 @@ from .committer import CommitCondition, Committer, ExternalCommitter
 from .events import summary
 from .handlers import Handler
 from .inbox import NO_ARGUMENTS, Inbox
-from .message import Message, current_turn
+from .message import ActorMessage, current_turn
 from .signals import TakenSignal
 from .stream import forward_chunks
 from .supervised_node import SupervisedNode
@@ -67,7 +67,7 @@ class TurnLoop:
         "deadline",
         "_scope",
         "_interrupted",
-        "_cancelled_at",
+        "_handler_traceback",
     )
 
     # The `ActorCell` sets these three before it calls `serve`.
@@ -83,7 +83,7 @@ class TurnLoop:
         self.system_id = runtime.id
         self.wait_node = WaitNode(self.path, runtime.loop, {}, runtime.report_deadlock)
         self.wait_node.blocked_wait_lists.append(inbox.waits)
-        self.message: Message | None = None
+        self.message: ActorMessage | None = None
         """The message of the turn in progress."""
         self.taken_signals: tuple[TakenSignal, ...] = ()
         self.commit_conditions: tuple[CommitCondition, ...] = ()
@@ -100,11 +100,15 @@ class TurnLoop:
         self.deadline = self.wait_node.deadline = Deadline(runtime.timers, runtime.loop, self)
         self._scope: anyio.CancelScope | None = None
         self._interrupted = False
-        self._cancelled_at: TracebackType | None = None
+        self._handler_traceback: TracebackType | None = None
+        """Where the handler was when an error or a cancellation ended it."""
         self.committer = make_committer(self)
 
     async def serve(self) -> None:
-        """Take turns until `ending` is set."""
+        """Take turns until `ending` is set, and abort each turn that does not commit.
+
+        `external` is the committer if it has steps to await, and None if commits are in memory.
+        """
         external = self.committer if isinstance(self.committer, ExternalCommitter) else None
         try:
             while not self.ending:
@@ -134,10 +138,11 @@ class TurnLoop:
                 await external.finish_abort()
 
     async def _take_turns(self, external: ExternalCommitter | None) -> None:
-        """Take turns for as long as they commit. Any other turn leaves `self.message` set.
+        """Take turns for as long as they commit.
 
-        Every message passes through here, so this avoids calls and attribute lookups. Messages are
-        handled in bursts, and the loop yields to other tasks once in a burst.
+        Returning or raising while `self.message` is set makes `serve` abort that turn. The steps
+        are numbered as in docs/architecture.md. Every message passes through here, so the code
+        avoids calls and attribute lookups, and yields to other tasks only once in a burst.
         """
         inbox, runtime, actor, deadline = self.inbox, self.runtime, self.actor, self.deadline
         mailbox, checkpoints, loop = inbox.mailbox, self.checkpoints, runtime.loop
@@ -156,12 +161,12 @@ class TurnLoop:
                 inbox.idle_waiters.append(waiter := loop.create_future())
                 await waiter
                 continue
-            runtime.yield_at = runtime.sent + burst
+            runtime.yield_at = runtime.sent + burst  # Senders may send another burst of messages.
             now = clock()
             slice_end = now + _TIME_SLICE
-            is_in_demand = now - self.began < _TIME_SLICE and burst > 1
+            was_just_active = now - self.began < _TIME_SLICE and burst > 1
             for _ in range(queued if queued < burst else burst):
-                # 1. Begin the turn.
+                # 4. Begin the turn.
                 try:
                     message = mailbox.get_nowait()
                 except (MailboxEmpty, MailboxClosed):
@@ -172,6 +177,7 @@ class TurnLoop:
                 self.message = message
                 message.consumer = self
                 self.began = now
+                # The size shows cheaply that the context has no variable of an earlier request.
                 if len(copy_context()) != clean_size and self.contexts.must_switch(message):
                     await self.contexts.switch(message, runtime.root.context)
                 current_turn.set(message)
@@ -187,20 +193,20 @@ class TurnLoop:
                 if interceptor is not None:
                     interceptor.turn_began(self, message)
 
-                # 2. Run the handler.
+                # 5. Run the handler.
                 if len(args) == 1 and not kwargs:  # The most common call is faster without `*`.
                     call = handler.function(actor, args[0])
                 else:
                     call = handler.function(actor, *args, **kwargs)
-                if handler.kind != "handler":
+                if handler.kind == "stream":
                     call = forward_chunks(call, self.committer.send_chunk)
                 try:
                     result = await (call if external is None else external.run(message, call))
                 except BaseException as error:
-                    self._cancelled_at = error.__traceback__
+                    self._handler_traceback = error.__traceback__
                     raise
 
-                # 3. Commit.
+                # 6. Commit.
                 if reply is not None:
                     self._interrupted = self._interrupted or reply.abandoned()
                     if type(result) not in ATOMS:
@@ -208,6 +214,7 @@ class TurnLoop:
                 if before_commit:
                     for check in before_commit:
                         check(self)
+                # A handler can return although an interruption, a timeout or a stop cancelled it.
                 if self._interrupted or (self.ending and self.is_cancelled()):
                     return
                 if external is None:
@@ -215,7 +222,7 @@ class TurnLoop:
                 elif not await external.commit(message, result):
                     return
 
-                # 4. Reply and report. The first two lines are `release`, without the call.
+                # 7. Reply and report. The first two lines are `release`, without the call.
                 self.message = message.consumer = None
                 self.taken_signals = ()
                 if reply is not None:
@@ -224,36 +231,40 @@ class TurnLoop:
                     interceptor.turn_ended(self, message, "returned", result)
                 if listeners:
                     self.report(message, "returned", None)
-                if inbox.watched:
+                if inbox.watched:  # For example, a closing system is waiting for this turn.
                     inbox.notify()
                 now = clock()
                 if now > slice_end or self.ending:
                     break
             deadline.at = math.inf
-            # Yielding is fair to other tasks, and an asker that comes straight back need not wake
-            # this actor again. An external commit has already yielded.
-            if (is_in_demand or len(mailbox)) and external is None:
+            # Let other tasks run. If the actor was just active, another message is likely to arrive
+            # meanwhile, which saves going to sleep. An external commit has already yielded.
+            if (was_just_active or len(mailbox)) and external is None:
                 await loop.checkpoint()
 
-    def _abort_turn(self, raised: BaseException | None) -> None:
-        """End the turn in progress, if there is one. `raised` is the error that escaped from it."""
-        message, interrupted, cancelled_at = self.message, self._interrupted, self._cancelled_at
-        self._interrupted, self._cancelled_at, self.deadline.at = False, None, math.inf
+    def _abort_turn(self, escaped: BaseException | None) -> None:
+        """End the turn in progress, if there is one. `escaped` is the error that it raised."""
+        message, interrupted, handler_traceback = (
+            self.message,
+            self._interrupted,
+            self._handler_traceback,
+        )
+        self._interrupted, self._handler_traceback, self.deadline.at = False, None, math.inf
         if message is None:
-            if raised is not None:
-                self.end(raised)
+            if escaped is not None:
+                self.end(escaped)
             return
-        if raised is not None:
-            self.runtime.loop.scrub(raised)
-        declared = None if raised is None else _declared_error(raised, message.handler)
-        if raised is not None and declared is None:
-            if self.crash is not None and raised.__context__ is None:
-                raised.__context__ = self.crash
-            self.ending, self.crash = True, raised
+        if escaped is not None:
+            self.runtime.loop.scrub(escaped)  # This masks any secret in the error's text.
+        declared = None if escaped is None else _declared_error(escaped, message.handler)
+        if escaped is not None and declared is None:
+            if self.crash is not None and escaped.__context__ is None:
+                escaped.__context__ = self.crash
+            self.ending, self.crash = True, escaped
 
         if isinstance(self.crash, Exception):
             if self.crash.__traceback__ is None:  # A timeout shows where the turn was waiting.
-                self.crash.__traceback__ = cancelled_at
+                self.crash.__traceback__ = handler_traceback
             self.committer.abort(message, "crashed", self.crash)
         elif declared is not None and not interrupted:
             self.committer.abort(message, "raised", declared)
@@ -299,9 +310,10 @@ class TurnLoop:
             self.end(TimeoutError(f"{title}\n{describe_waits_of(self.wait_node)}"))
 
     def on_pause(self) -> None:
+        """Called when the turn begins to wait for nothing but signals, which pauses its timeout."""
         self.committer.on_pause()
 
-    async def wait_for_end_of(self, message: Message) -> None:
+    async def wait_for_end_of(self, message: ActorMessage) -> None:
         text = f"waits for {self.path}.{message.handler.name} to end"
         with ExternalWait(
             current_wait_node(),
@@ -312,7 +324,7 @@ class TurnLoop:
             while message.consumer is not None:
                 await self.inbox.changed()
 
-    def _fail_asker_early(self, message: Message, scope: anyio.CancelScope | None) -> None:
+    def _fail_asker_early(self, message: ActorMessage, scope: anyio.CancelScope | None) -> None:
         """A turn that ignores its cancellation must not keep its asker waiting."""
         if message.consumer is not self or scope is not self._scope:  # It has ended, or runs again.
             return
@@ -338,12 +350,12 @@ class TurnLoop:
         if self.taken_signals:
             self.inbox.signals.give_back(self.taken_signals)
 
-    def release(self, message: Message) -> None:
+    def release(self, message: ActorMessage) -> None:
         """Mark the turn as over. Once its askers have their outcome, call `inbox.notify`."""
         self.message = message.consumer = None
         self.taken_signals = ()
 
-    def report(self, message: Message, outcome: str, error: BaseException | None) -> None:
+    def report(self, message: ActorMessage, outcome: str, error: BaseException | None) -> None:
         """Emit the event for a turn's end. The interceptor is told here only of a failure."""
         if error is not None and self.runtime.interceptor is not None:
             self.runtime.interceptor.turn_ended(self, message, outcome, error)
@@ -360,19 +372,19 @@ class TurnLoop:
             cause=None if message.origin is None else message.origin.turn,
         )
 
-    def crash_error(self, message: Message, cause: BaseException) -> ActorCrashed:
+    def crash_error(self, message: ActorMessage, cause: BaseException) -> ActorCrashed:
         """The error that the asker of a crashed turn gets."""
         text = f"{self.path} crashed in {message.handler.name}: {summary(cause)}"
         error = ActorCrashed(text, self.path)
         error.__cause__ = cause
         return error
 
-    def _stop_error(self, message: Message) -> ActorStopped:
+    def _stop_error(self, message: ActorMessage) -> ActorStopped:
         return ActorStopped(f"{self.path}.{message.handler.name} was cut off by a stop", self.path)
 
     # Outside any turn.
 
-    def answer_query(self, query: Message) -> object:
+    def answer_query(self, query: ActorMessage) -> object:
         """Run a `@query` on the last checkpoint, even while a turn is changing the scratchpad."""
         actor = self.actor
         live, actor.scratchpad = actor.scratchpad, self.checkpoints.latest()

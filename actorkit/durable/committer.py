@@ -28,12 +28,12 @@ from supervisors.utils import leaf_errors
 from ..base import ActorStopped, DataError, ReplayDiverged, StoreError
 from ..codec import Arguments, Json, chunk_type, dumps, encode_error, result_type
 from ..core import (
+    ActorMessage,
     Alarm,
     Checkpoint,
     CommitCondition,
     ExternalCommitter,
     Failure,
-    Message,
     Signal,
     SignalKey,
     Stream,
@@ -126,7 +126,7 @@ class StoreCommitter(ExternalCommitter):
     def on_idle(self) -> None:
         self.inbox.update_idle_state()
 
-    async def begin(self, message: Message) -> Arguments | None:
+    async def begin(self, message: ActorMessage) -> Arguments | None:
         stored, inbox = _stored_message_of(message), self.inbox
         if inbox.family is not None:
             inbox.family.mark_busy(inbox)
@@ -163,7 +163,7 @@ class StoreCommitter(ExternalCommitter):
             self.hold_back(error)
         return stored.known_failure is None and not self.turn_loop.is_cancelled()
 
-    async def run(self, message: Message, handler_call: Awaitable[T]) -> T:
+    async def run(self, message: ActorMessage, handler_call: Awaitable[T]) -> T:
         self.running = stored = _stored_message_of(message)
         try:
             stored.begin_run()
@@ -188,7 +188,7 @@ class StoreCommitter(ExternalCommitter):
                 self._catch_up_timer = None
                 self._interrupt_now()
 
-    async def commit(self, message: Message, result: object) -> bool:
+    async def commit(self, message: ActorMessage, result: object) -> bool:
         if self.turn_loop.is_cancelled():
             return False
         stored, handler, reply = _stored_message_of(message), message.handler, None
@@ -255,7 +255,7 @@ class StoreCommitter(ExternalCommitter):
 
     # A turn that fails.
 
-    def abort(self, message: Message, outcome: Failure, error: BaseException) -> None:
+    def abort(self, message: ActorMessage, outcome: Failure, error: BaseException) -> None:
         self._aborted, self._is_outcome_decided = self._aborted or (outcome, error), True
 
     async def finish_abort(self) -> None:
@@ -329,7 +329,7 @@ class StoreCommitter(ExternalCommitter):
         self, stored: StoredMessage, reply: ReplyRecord | None, letter: list[Change]
     ) -> bool:
         """Retry a rejected outcome with fewer records, and return whether the letter was stored."""
-        stored.journal.on_commit.clear()
+        stored.journal.at_turn_end.clear()
         with suppress(Rejected):
             await self._write_outcome(stored, reply, letter, save_scratchpad=False)
             return True
@@ -488,6 +488,6 @@ class StoreCommitter(ExternalCommitter):
         self.inbox.storage.writer.write([Record(self.inbox.path, kinds.LEDGER, key, dumps(value))])
 
 
-def _stored_message_of(message: Message) -> StoredMessage:
+def _stored_message_of(message: ActorMessage) -> StoredMessage:
     assert isinstance(message.reply, StoredMessage)
     return message.reply

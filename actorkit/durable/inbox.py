@@ -33,8 +33,8 @@ from ..codec import (
 )
 from ..core import (
     DEFAULT_OPTIONS,
+    ActorMessage,
     Inbox,
-    Message,
     PendingAsk,
     SendOptions,
     Signal,
@@ -232,10 +232,10 @@ class DurableInbox(Inbox):
         unfinished = parent.stored_messages if isinstance(parent, DurableInbox) else ()
         return not any(each.turn == turn and not each.is_interrupted for each in unfinished)
 
-    def offer(self, message: Message) -> bool:
+    def offer(self, message: ActorMessage) -> bool:
         return False
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: ActorMessage) -> None:
         self.check_thread()
         options, title = message.options, f"{self.path}.{message.handler.name}"
         if options is not DEFAULT_OPTIONS:
@@ -249,7 +249,7 @@ class DurableInbox(Inbox):
             else:
                 await self._send_with_id(message, options.message_id, arguments)
 
-    async def _send_with_id(self, message: Message, id: str, arguments: Json) -> None:
+    async def _send_with_id(self, message: ActorMessage, id: str, arguments: Json) -> None:
         replies: list[ReplyRecord] = []
         self._reply_lookups.append(lookup := (id, replies))
         try:
@@ -274,14 +274,14 @@ class DurableInbox(Inbox):
         else:
             await self._join(stored, message)
 
-    def _check_not_asked_before(self, message: Message) -> None:
+    def _check_not_asked_before(self, message: ActorMessage) -> None:
         if (step := step_of(message.options)) is not None and step.recorded:
             raise OutcomeUnknown(
                 f"{self.path}.{message.handler.name} was asked by an earlier run of this turn,"
                 " and its reply is no longer kept"
             )
 
-    async def _enqueue_or_wait(self, message: Message) -> None:
+    async def _enqueue_or_wait(self, message: ActorMessage) -> None:
         """Queue the message. No other task runs between the queueing and the return."""
         if message.serial >= self.runtime.yield_at:
             await self.runtime.end_burst()
@@ -292,7 +292,7 @@ class DurableInbox(Inbox):
         elif not self.enqueue(message):
             await self.wait_for_room(message)
 
-    async def _accept(self, message: Message, arguments: Json) -> None:
+    async def _accept(self, message: ActorMessage, arguments: Json) -> None:
         asker, step = message.reply, step_of(message.options)
         record = record_of_message(message, arguments, self.runtime)
         stored = self.open_stored_message(message, self.storage.new_key(), record)
@@ -345,7 +345,7 @@ class DurableInbox(Inbox):
         write.then(refuse_if_failed)
         await write.wait()
 
-    async def _join(self, stored: StoredMessage, message: Message) -> None:
+    async def _join(self, stored: StoredMessage, message: ActorMessage) -> None:
         self._check_same_handler(message, stored.record.handler)
         asker, step = message.reply, step_of(message.options)
         if stored.is_withdrawn():
@@ -365,7 +365,7 @@ class DurableInbox(Inbox):
         else:
             await stored.last_write.wait()
 
-    def _answer_from_record(self, message: Message, reply: ReplyRecord) -> None:
+    def _answer_from_record(self, message: ActorMessage, reply: ReplyRecord) -> None:
         self._check_same_handler(message, reply.handler)
         asker, handler, codec = message.reply, message.handler, self.storage.codec
         if asker is None:
@@ -380,12 +380,12 @@ class DurableInbox(Inbox):
             title = f"{self.path}: the stored reply of {handler.name}"
             asker.succeed(codec.decode(reply.value, result_type(handler.function), title))
 
-    def _decode_chunks(self, message: Message, chunks: list[Json]) -> list[object]:
+    def _decode_chunks(self, message: ActorMessage, chunks: list[Json]) -> list[object]:
         title = f"{self.path}: a stored chunk of {message.handler.name}"
         value_type = chunk_type(message.handler.function)
         return [self.storage.codec.decode(chunk, value_type, title) for chunk in chunks]
 
-    def _check_same_handler(self, message: Message, name: str) -> None:
+    def _check_same_handler(self, message: ActorMessage, name: str) -> None:
         if message.handler not in handlers_named(self.handlers, name):
             raise ValueError(
                 f"{self.path}: the message_id {message.options.message_id!r} was already used for"
@@ -393,7 +393,7 @@ class DurableInbox(Inbox):
             )
 
     def open_stored_message(
-        self, message: Message, key: str, record: MessageRecord
+        self, message: ActorMessage, key: str, record: MessageRecord
     ) -> StoredMessage:
         stored = message.reply = StoredMessage(self, message, key, record)
         self.stored_messages[stored] = None
@@ -418,7 +418,7 @@ class DurableInbox(Inbox):
     def knows_id(self, id: str | None) -> bool:
         return id in self._by_id
 
-    def queue_again(self, message: Message, *, first: bool) -> None:
+    def queue_again(self, message: ActorMessage, *, first: bool) -> None:
         """Queue a message that was accepted before, even if the mailbox is full."""
         if message.options.delay and not first:
             self.delays.restore(message)
@@ -426,7 +426,7 @@ class DurableInbox(Inbox):
             self.mailbox.restore(message, math.inf if first else message.options.priority)
             self.wake_one()
 
-    def enqueue(self, message: Message) -> bool:
+    def enqueue(self, message: ActorMessage) -> bool:
         if not message.options.delay:
             return super().enqueue(message)
         self.mailbox.restore(message, message.options.priority)  # The delay has ended.
@@ -471,7 +471,7 @@ class DurableInbox(Inbox):
         with self.kept_awake():
             await write.wait()
 
-    def asker_left(self, message: Message, error: BaseException | None) -> None:
+    def asker_left(self, message: ActorMessage, error: BaseException | None) -> None:
         """Only a deadlock withdraws an ask, because the same cycle would form again if it ran."""
         stored = message.reply
         if not isinstance(stored, StoredMessage):
@@ -506,7 +506,7 @@ class DurableInbox(Inbox):
             await write.wait()
         return True
 
-    def undeliverable(self, message: Message, error: BaseException) -> None:
+    def undeliverable(self, message: ActorMessage, error: BaseException) -> None:
         """Fail the askers of a stopped actor. The message stays in the store for the next start."""
         stored = message.reply
         assert isinstance(stored, StoredMessage)

@@ -9,7 +9,7 @@ import attrs
 
 from ..base import DataError
 from ..codec import Json, decode_arguments
-from ..core import Inbox, Message, Origin, Runtime, SendOptions, handlers_named
+from ..core import ActorMessage, Inbox, Origin, Runtime, SendOptions, handlers_named
 from ..store import ABSENT, JsonRecord
 from .storage import storage_for
 
@@ -70,7 +70,7 @@ def check_options(title: str, options: SendOptions) -> None:
         raise ValueError(f"{title}: a message_id has at most {_MAX_ID_LENGTH:,} characters")
 
 
-def record_of_message(message: Message, arguments: Json, runtime: Runtime) -> MessageRecord:
+def record_of_message(message: ActorMessage, arguments: Json, runtime: Runtime) -> MessageRecord:
     options, origin, now = message.options, message.origin, runtime.now()
     return MessageRecord(
         message.handler.stable_name,
@@ -88,7 +88,7 @@ def record_of_message(message: Message, arguments: Json, runtime: Runtime) -> Me
 
 def message_from(
     inbox: Inbox, record: MessageRecord, handler_kinds: Collection[str] = ("handler", "stream")
-) -> Message:
+) -> ActorMessage:
     """Rebuild a message. Raise `DataError` if the actor's current code cannot handle it."""
     name, runtime = record.handler, inbox.runtime
     title = f"{inbox.path}: the stored message {name}"
@@ -104,7 +104,7 @@ def message_from(
             f"{title} has no handler in {inbox.actor_class.__name__}. What is stored is kept:"
             " bring the handler back until its messages are done"
         )
-    message = Message()
+    message = ActorMessage()
     message.serial = runtime.sent = runtime.sent + 1
     [message.handler] = handlers
     codec, function = storage_for(runtime, title).codec, message.handler.function

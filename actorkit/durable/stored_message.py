@@ -9,7 +9,7 @@ import attrs
 
 from ..base import DataError, StoreError
 from ..codec import MAX_JSON_BYTES, Json, dumps, too_large
-from ..core import Failure, Message, PendingAsk, Stream
+from ..core import ActorMessage, Failure, PendingAsk, Stream
 from ..journal import DURABLE_ASK_PREFIX, RESEND_PREFIX, RESEND_REPLY_SECONDS, Journal
 from ..store import ABSENT, Change, Record, Write, kinds
 from ..values import isolate
@@ -55,7 +55,7 @@ class StoredMessage:
     )
 
     def __init__(
-        self, inbox: DurableInbox, message: Message, key: str, record: MessageRecord
+        self, inbox: DurableInbox, message: ActorMessage, key: str, record: MessageRecord
     ) -> None:
         self.inbox, self.message, self.key = inbox, message, key
         self.record, self.id = record, record.id
@@ -121,7 +121,7 @@ class StoredMessage:
             raise DataError(f"{self.inbox.path}: a stream with a message_id {too_large()}")
         self.chunks.append(chunk)
 
-    def with_remaining_delay(self) -> Message:
+    def with_remaining_delay(self) -> ActorMessage:
         delay = max((self.record.due or 0) - self.inbox.runtime.now(), 0)
         self.message.options = attrs.evolve(self.message.options, delay=delay)
         return self.message

@@ -14,8 +14,8 @@ from ..base import ActorStopped, Deadlock, stored_as
 from ..codec import Json
 from ..core import (
     LOCAL_ROUTE,
+    ActorMessage,
     Inbox,
-    Message,
     Method,
     Ref,
     current_runtime,
@@ -163,13 +163,13 @@ class Topic(Generic[E]):
         }
 
 
-def _make_message(ref: Ref[object], method: Method, event: object) -> tuple[Inbox, Message]:
+def _make_message(ref: Ref[object], method: Method, event: object) -> tuple[Inbox, ActorMessage]:
     inbox = ref._find()
     return inbox, inbox.make_message("handler", method, (event,), {}, ref._options)
 
 
 @stored_as("_send_when_there_is_room")
-async def _send_when_room(inbox: Inbox, message: Message) -> Deadlock | None:
+async def _send_when_room(inbox: Inbox, message: ActorMessage) -> Deadlock | None:
     """Return the error, since raising it would cancel the sends to other slow subscribers."""
     try:
         await inbox.send(message)

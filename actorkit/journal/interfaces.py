@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ..base import DataError, StoreError
-from ..core import Message, TurnLoop
+from ..core import ActorMessage, TurnLoop
 from ..store import Change, Write
 
 
@@ -17,7 +17,7 @@ class JournaledMessage(Protocol):
     """The stored message whose turn the journal records."""
 
     key: str
-    message: Message
+    message: ActorMessage
 
     @property
     def turn(self) -> str:

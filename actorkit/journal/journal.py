@@ -36,7 +36,7 @@ class Journal:
         self.owner, self.control, self.codec, self.store_id = owner, control, codec, store_id
         self.turn_loop, self.path = control.turn_loop, control.turn_loop.path
         self.steps: dict[str, Step] = {}
-        self.on_commit: list[Change] = []
+        self.at_turn_end: list[Change] = []
         """Changes to make in the transaction that ends the turn."""
         self.has_format_1_steps = False
         self._unwritten: dict[str, Step] = {}
@@ -305,7 +305,7 @@ class Journal:
         ]
         if self.owner.is_stored and self.steps:
             changes.append(kinds.delete_below(self.path, kinds.STEP, self.owner.turn))
-        return [*changes, *self.on_commit]
+        return [*changes, *self.at_turn_end]
 
     def _on_written(
         self, steps: dict[str, Step], begun: Step | None, error: StoreError | None

@@ -63,7 +63,7 @@ class JournalRoute(Route):
         try:
             return await self._journal.run(step, send, result_type(method), handler.raises)
         finally:
-            self._delete_reply_on_commit(ref, step)
+            self._delete_reply_at_turn_end(ref, step)
 
     async def signal(self, ref: Ref[object], key: SignalKey, signal: Signal[T], value: T) -> None:
         step = await self._journal.match_call(f"signal {ref.path}.{signal.name}", key[1], value)
@@ -91,7 +91,7 @@ class JournalRoute(Route):
                 if not step.finished:
                     await chunks.finish(left_early=True)
         finally:
-            self._delete_reply_on_commit(ref, step)
+            self._delete_reply_at_turn_end(ref, step)
 
     async def _match(
         self, verb: str, ref: Ref[object], method: Method, arguments: Arguments
@@ -178,10 +178,10 @@ class JournalRoute(Route):
     def _message_id_for(self, step: Step) -> str:
         return f"{DURABLE_ASK_PREFIX}{self._journal.owner.turn}/{step.id}"
 
-    def _delete_reply_on_commit(self, ref: Ref[object], step: Step) -> None:
+    def _delete_reply_at_turn_end(self, ref: Ref[object], step: Step) -> None:
         if step.finished and step.sent:
             key = kinds.reply_key(self._message_id_for(step))
-            self._journal.on_commit.append(kinds.delete_one(ref.path, kinds.REPLY, key))
+            self._journal.at_turn_end.append(kinds.delete_one(ref.path, kinds.REPLY, key))
 
 
 def works_for_parent(inbox: Inbox | None, parent: Inbox) -> bool:

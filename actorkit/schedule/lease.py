@@ -20,8 +20,8 @@ from ..actors import System
 from ..base import StoreError, stored_as
 from ..core import (
     ActorCell,
+    ActorMessage,
     Alarm,
-    Message,
     Runtime,
     TurnLoop,
     current_turn,
@@ -153,7 +153,7 @@ class _HeldLease(StoredCommitCondition):
     ) -> None:
         self.name, self.fence = name, fence
         self.block: anyio.CancelScope | None = None
-        self.message: Message | None = None
+        self.message: ActorMessage | None = None
         self._table, self._runtime, self._ttl = table, table.runtime, ttl
         self._data = data
         self._until = -math.inf
@@ -169,11 +169,11 @@ class _HeldLease(StoredCommitCondition):
         if self._is_lost:
             raise LeaseLost(f"the lease {self.name} (#{self.fence}) ran out or was taken over")
 
-    def is_kept_for(self, message: Message | None) -> bool:
+    def is_kept_for(self, message: ActorMessage | None) -> bool:
         """Whether this message's turn has left the block but keeps the lease until it commits."""
         return self.block is None and message is not None and self.message is message
 
-    def covers(self, message: Message | None) -> bool:
+    def covers(self, message: ActorMessage | None) -> bool:
         return self.message is None or self.message is message
 
     def condition(self) -> Expect:

@@ -63,7 +63,8 @@ class Kind(str):
         REGISTRY.append(kind)
         return kind
 
-    def seconds_kept(self, retention: Retention = Retention()) -> float:
+    def seconds_kept(self, retention: Retention | None = None) -> float:
+        """`retention` is required if `kept` names one of its fields."""
         assert self.kept is not None
         return getattr(retention, self.kept) if isinstance(self.kept, str) else self.kept
 

@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint
 from supervisors.utils import Watchable, check_choice
 
 from ..actors import System
-from ..core import Event, EventKind, Message, Ref
+from ..core import ActorMessage, Event, EventKind, Ref
 from ..values import isolate
 
 T = TypeVar("T")
@@ -117,6 +117,6 @@ class Probe:
             "message to {}.{}".format(*wanted),
         )
 
-    def _record(self, path: str, message: Message, outcome: str) -> None:
+    def _record(self, path: str, message: ActorMessage, outcome: str) -> None:
         args, kwargs = isolate((message.args, message.kwargs))
         self._messages.add(Handled(path, message.handler.name, args, kwargs, outcome))

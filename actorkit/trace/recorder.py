@@ -17,12 +17,12 @@ from supervisors.lowlevel import Node
 
 from ..codec import Json, TypeHint, chunk_type, encode_arguments, encode_error, result_type
 from ..core import (
+    ActorMessage,
     Chunks,
     DeadLetter,
     Effect,
     Event,
     Interceptor,
-    Message,
     OpenStream,
     Runtime,
     TurnLoop,
@@ -91,7 +91,7 @@ class Recorder(Interceptor):
     def hide(self, secrets: Sequence[str]) -> None:
         self.masks.hide(secrets)
 
-    def turn_began(self, turn_loop: TurnLoop, message: Message) -> None:
+    def turn_began(self, turn_loop: TurnLoop, message: ActorMessage) -> None:
         history = history_of(turn_loop)
         if history is not None and history.open_turn is not None:
             # The previous turn never ended: a store or data error has postponed its message.
@@ -115,7 +115,7 @@ class Recorder(Interceptor):
         history.begin(turn_loop, span, self._batches, self._largest)
 
     def turn_ended(
-        self, turn_loop: TurnLoop, message: Message, outcome: str, value: object
+        self, turn_loop: TurnLoop, message: ActorMessage, outcome: str, value: object
     ) -> None:
         history = history_of(turn_loop)
         if outcome != "returned":
@@ -221,13 +221,15 @@ class Recorder(Interceptor):
         text = None if error is None else self._mask_and_shorten("error", error_text(error))
         self.flusher.snapshots.node_changed(what, node, text)
 
-    def dead_letter_added(self, letter: DeadLetter, message: Message, is_stored: bool) -> None:
+    def dead_letter_added(
+        self, letter: DeadLetter, message: ActorMessage, has_own_id: bool
+    ) -> None:
         span = self._turn_span(letter.path, letter.path, message)
         effect = Effect("tell", "", message.handler.function, letter.args, letter.kwargs, to="")
         given = preview(arguments_of(effect))
         if message.consumer is None and message.serial not in self._failed:
             self._fail(OpenSpan(span, self._clock(), given), "undelivered", letter.error)
-        if not is_stored:
+        if not has_own_id:
             fields = {
                 "id": letter.id,
                 "time": letter.time,
@@ -239,7 +241,7 @@ class Recorder(Interceptor):
             }
             self._batches.put(kinds.TRACE_LETTER, self._storage.new_key(), fields)
 
-    def _turn_span(self, path: str, address: str, message: Message) -> SpanFields:
+    def _turn_span(self, path: str, address: str, message: ActorMessage) -> SpanFields:
         runtime, origin = self._runtime, message.origin
         id = run = f"{runtime.id}-{message.serial}"
         span = {

@@ -20,10 +20,10 @@ from supervisors.lowlevel import current_incarnation
 from ..base import DataError
 from ..codec import Json, decode_error
 from ..core import (
+    ActorMessage,
     Chunks,
     Effect,
     Interceptor,
-    Message,
     OpenStream,
     Runtime,
     TurnLoop,
@@ -106,7 +106,7 @@ class ReplayedTurn:
         )
         self.scratchpad: object = ABSENT
         self.turn_loop: TurnLoop | None = None
-        self.message: Message | None = None
+        self.message: ActorMessage | None = None
         self.outcome: str | None = None
         self.value: Any = None
         self.is_stopped = False
@@ -154,7 +154,7 @@ class ReplayInterceptor(Interceptor):
         self._current = ReplayedTurn(turn, self._calls[turn["id"]])
         return self._current
 
-    def turn_began(self, turn_loop: TurnLoop, message: Message) -> None:
+    def turn_began(self, turn_loop: TurnLoop, message: ActorMessage) -> None:
         replayed = self._current
         is_asked_for = replayed.scratchpad is not ABSENT and message.reply is not None
         if (
@@ -169,7 +169,7 @@ class ReplayInterceptor(Interceptor):
         turn_loop.checkpoints.amend(replayed.scratchpad)
 
     def turn_ended(
-        self, turn_loop: TurnLoop, message: Message, outcome: str, value: object
+        self, turn_loop: TurnLoop, message: ActorMessage, outcome: str, value: object
     ) -> None:
         replayed, turn = self._current, self._current.turn
         if message is not replayed.message:

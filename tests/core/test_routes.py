@@ -1,9 +1,10 @@
 """A new kind of destination needs a `Route`, and no change to the core."""
 
+import anyio
 import pytest
 
 from actorkit import Actor, MemoryStore, handler, open_system
-from actorkit.core.routes import Route, router_of
+from actorkit.core import Route, router_of
 
 pytestmark = pytest.mark.anyio
 
@@ -35,3 +36,43 @@ async def test_a_route_takes_the_paths_that_it_claims_and_no_others(durable):
         assert await echo.ask(Echo.say, "hello") == "hello"
         assert await system.lookup(Echo, "loud/1").ask(Echo.say, "hello") == "HELLO"
         assert await echo.ask(Echo.pass_on, "loud/1", "hello") == "HELLO"
+
+
+class Alias(Route):
+    def claims(self, path):
+        return path.startswith("alias/")
+
+    async def ask(self, ref, method, arguments):
+        target = self.redirect(ref, ref.path.removeprefix("alias/"))
+        return await target.ask(method, *arguments[0], **arguments[1])
+
+
+async def test_a_redirected_ask_is_handled_once_although_its_durable_sender_runs_again():
+    store, calls, began = MemoryStore(), [], anyio.Event()
+
+    class Target(Actor):
+        @handler
+        async def work(self) -> int:
+            calls.append("work")
+            return len(calls)
+
+    class Sender(Actor):
+        @handler
+        async def run(self) -> int:
+            result = await self.system.lookup(Target, "alias/target").ask(Target.work)
+            if not began.is_set():
+                began.set()
+                await anyio.sleep_forever()
+            return result
+
+    async def start(system):
+        router_of(system._runtime).add(Alias())
+        await system.spawn(Target, name="target", durable=True)
+        return (await system.spawn(Sender, name="sender", durable=True)).options(message_id="1")
+
+    async with open_system(store=store, drain=0) as system:
+        await (await start(system)).tell(Sender.run)
+        await began.wait()
+    async with open_system(store=store) as system:
+        assert await (await start(system)).ask(Sender.run) == 1
+    assert calls == ["work"]

@@ -21,7 +21,7 @@ def recorder(turn_loop: TurnLoop | None) -> Callable[[Message], None]:
     def record(message: Message) -> None:
         text = storage.codec.text_of(message, Message, f"{path}: a message")
         expires = storage.runtime.now() + kinds.HISTORY.seconds_kept(storage.retention)
-        journal.on_commit.append(
+        journal.at_turn_end.append(
             Record(path, kinds.HISTORY, storage.new_key(), text, None, expires)
         )
 
