@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -65,8 +65,11 @@ class Incarnation(Watchable):
     async def _run(self) -> None:
         current_incarnation.set(self)
         try:
-            with self._scope or nullcontext():
+            if self._scope is None:
                 await self.node.run(self)
+            else:
+                with self._scope:
+                    await self.node.run(self)
         except BaseException as error:
             self.fail(as_crash(error, self.node.path))
         self.ended, self._task = True, None
