@@ -6,45 +6,38 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
-from typing import Protocol
+from typing import NewType, Protocol
 
 import anyio
-import attrs
 
 from ..base import Loop
 
-
-@attrs.define(eq=False)
-class Alarm:
-    """A scheduled call. Pass it to `Timers.cancel` to prevent the call."""
-
-    callback: Callable[[], None] | None
-    """None once it has been called or cancelled."""
+Alarm = NewType("Alarm", int)
+"""The number of a scheduled call. Pass it to `Timers.cancel` to prevent the call."""
 
 
 class Timers:
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Alarm]] = []
-        self._order = itertools.count()
-        self._cancelled = 0
+        self._heap: list[tuple[float, Alarm]] = []
+        self._callbacks: dict[Alarm, Callable[[], None]] = {}
+        """A cancelled alarm leaves this dict at once, and the heap later."""
+        self._numbers = itertools.count(1)
         self._closed = False
         self._sleep = anyio.CancelScope()
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Alarm:
-        heapq.heappush(self._heap, (when, next(self._order), alarm := Alarm(callback)))
+        alarm = Alarm(next(self._numbers))
+        self._callbacks[alarm] = callback
+        heapq.heappush(self._heap, (when, alarm))
         if when < self._sleep.deadline:
             self._sleep.cancel()
         return alarm
 
     def cancel(self, alarm: Alarm) -> None:
-        if alarm.callback is None:
-            return
-        alarm.callback = None
-        self._cancelled += 1
-        if self._cancelled * 2 > len(self._heap):
-            self._heap = [entry for entry in self._heap if entry[2].callback is not None]
+        self._callbacks.pop(alarm, None)
+        if len(self._heap) > 2 * len(self._callbacks):
+            self._heap = [entry for entry in self._heap if entry[1] in self._callbacks]
             heapq.heapify(self._heap)
-            self._cancelled = 0
 
     def close(self) -> None:
         self._closed = True
@@ -59,11 +52,8 @@ class Timers:
 
     def _call_due(self, now: float) -> None:
         while self._heap and self._heap[0][0] <= now:
-            _, _, alarm = heapq.heappop(self._heap)
-            callback, alarm.callback = alarm.callback, None
-            if callback is None:
-                self._cancelled -= 1
-            else:
+            _, alarm = heapq.heappop(self._heap)
+            if (callback := self._callbacks.pop(alarm, None)) is not None:
                 callback()
 
 
