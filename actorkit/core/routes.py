@@ -51,7 +51,10 @@ class Route:
 
     @staticmethod
     def redirect(ref: Ref[object], path: str) -> Ref[Any]:
-        """Return a ref with the sender's options, for passing a message on to another path."""
+        """Return a ref with the sender's options, for passing a message on to another path.
+
+        A durable turn that runs again must get the same path. If the choice can vary, use `noted`.
+        """
         return type(ref)(ref._runtime, path, ref._options)
 
     async def tell(self, ref: Ref[object], method: Method, arguments: Arguments) -> None:
