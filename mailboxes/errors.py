@@ -1,3 +1,6 @@
+"""The errors that a mailbox raises."""
+
+
 class MailboxClosed(Exception):
     """Raised by a put into a closed mailbox, or by a get from a closed and empty mailbox."""
 

@@ -56,7 +56,7 @@ class StreamRequest(MessageRequest):
 
 
 @attrs.define(eq=False)
-class OrderRequest(Envelope):
+class CommandRequest(Envelope):
     """Asks an actor's node to interrupt, stop, join, erase or purge the actor."""
 
     verb = "order"
@@ -79,7 +79,7 @@ class ForgetRequest(Envelope):
     call: str = ABSENT
 
 
-Request = MessageRequest | OrderRequest | ForgetRequest
+Request = MessageRequest | CommandRequest | ForgetRequest
 
 
 # Envelopes about calls that are in progress.
@@ -166,7 +166,7 @@ _CLASSES: dict[str, type[Envelope]] = {
         AskRequest,
         TellRequest,
         StreamRequest,
-        OrderRequest,
+        CommandRequest,
         ForgetRequest,
         CallAnswer,
         CallsInProgress,

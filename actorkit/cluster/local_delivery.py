@@ -64,7 +64,7 @@ class LocalDelivery:
     async def run_command(
         self, unit: str | None, path: str, verb: str, argument: str | None
     ) -> bool | None:
-        """Carry out an `OrderRequest`. Only an interrupt has a result."""
+        """Carry out an `CommandRequest`. Only an interrupt has a result."""
         if unit is None or not isinstance(argument, str | None):
             raise DataError(f"{path} takes no such order")
         if verb == "interrupt":

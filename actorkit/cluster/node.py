@@ -31,11 +31,11 @@ from .envelopes import (
     CallAnswer,
     CallCancellation,
     CallsInProgress,
+    CommandRequest,
     DeadlockProbe,
     Envelope,
     ForgetRequest,
     MessageRequest,
-    OrderRequest,
     OutboxNotice,
     PlacementNotice,
     Request,
@@ -229,7 +229,7 @@ class LocalNode:
         match envelope:
             case CallAnswer():
                 self._calls.on_answer(envelope)
-            case MessageRequest() | OrderRequest() | ForgetRequest():
+            case MessageRequest() | CommandRequest() | ForgetRequest():
                 self._on_request(envelope)
             case OutboxNotice(path=path):
                 self._outbox.deliver_soon(self.placement.unit_of(path) or "", path)

@@ -22,9 +22,9 @@ from .envelopes import (
     CallAnswer,
     CallCancellation,
     CallsInProgress,
+    CommandRequest,
     ForgetRequest,
     MessageRequest,
-    OrderRequest,
     Request,
     StreamRequest,
     TellRequest,
@@ -154,7 +154,7 @@ class RequestServer:
         served.wait_node, request = current_wait_node(), served.request
         with scope:
             try:
-                if isinstance(request, OrderRequest):
+                if isinstance(request, CommandRequest):
                     order = request.path, request.order, request.argument
                     served.finish(value=await self._local.run_command(unit, *order))
                 elif isinstance(request, ForgetRequest):

@@ -35,8 +35,8 @@ from .channel import EnvelopeChannel
 from .envelopes import (
     AskRequest,
     CallAnswer,
+    CommandRequest,
     ForgetRequest,
-    OrderRequest,
     Request,
     StreamRequest,
     TellRequest,
@@ -172,7 +172,7 @@ class ClusterRoute(Route):
         if self._local.holds(unit):
             with suppress(Moved):
                 return await self._local.run_command(unit, path, verb, argument)
-        request = OrderRequest(path, verb, argument)
+        request = CommandRequest(path, verb, argument)
         return await self._call(unit, request, f"waits to {verb} {path}")
 
     async def forget(self, node: str, subject: Subject) -> None:

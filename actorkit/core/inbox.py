@@ -245,14 +245,14 @@ class Inbox(Watchable):
         self.signals.check_room(key)
         self.signals.keep(key, isolate(value))
 
-    async def entered(self) -> None:
+    async def wait_until_started(self) -> None:
         """Wait until the lifespan has been entered, if the actor has only just been activated."""
 
     async def wait_for_descendant(self, path: str) -> None:
         """Wait if a turn that runs again is about to spawn the actor at `path` again."""
 
     async def query(self, message: ActorMessage) -> object:
-        await self.entered()
+        await self.wait_until_started()
         idle = (each for each in self.turn_loops if each.message is None)
         return next(idle, self.turn_loops[0]).answer_query(message)
 

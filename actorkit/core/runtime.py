@@ -70,7 +70,7 @@ class Runtime(Tree):
         self.inboxes: dict[str, Inbox] = {}
         self.arrivals = Watchable()
         """Notified when a path becomes reachable."""
-        self.expected: dict[PausingWait, Callable[[], bool]] = {}
+        self.waits_for_arrival: dict[PausingWait, Callable[[], bool]] = {}
         """Turns that wait for a path. Each is woken by the first arrival that passes its test."""
         self.direct_refs = simulator is None
         """Whether a ref may cache its inbox, and so skip the router and the simulator."""
@@ -189,7 +189,7 @@ class Runtime(Tree):
     def arrived(self) -> None:
         """Call this when a path has become reachable."""
         self.arrivals.notify()
-        for wait, has_arrived in self.expected.items():
+        for wait, has_arrived in self.waits_for_arrival.items():
             if has_arrived():
                 wait.wake()
 

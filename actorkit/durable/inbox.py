@@ -154,7 +154,7 @@ class DurableInbox(Inbox):
         if self.family is not None:
             self.family.mark_idle(self)
 
-    async def entered(self) -> None:
+    async def wait_until_started(self) -> None:
         if not is_called_from(self.path):
             with self.kept_awake():
                 while not (self.node.has_started or self.closed):
@@ -163,7 +163,7 @@ class DurableInbox(Inbox):
             raise self.runtime.absent(self.path)
 
     async def wait_for_descendant(self, path: str) -> None:
-        await self.entered()
+        await self.wait_until_started()
         name = path.removeprefix(f"{self.path}/").partition("/")[0]
         child, inboxes = f"{self.path}/{name}", self.runtime.inboxes
         with self.kept_awake(), anyio.move_on_after(self.node.shutdown):
@@ -175,7 +175,7 @@ class DurableInbox(Inbox):
             await inboxes[child].wait_for_descendant(path)
 
     async def interrupt(self, message_id: str | None) -> bool:
-        await self.entered()
+        await self.wait_until_started()
         stored = self._next_to_run() if message_id is None else self._by_id.get(message_id)
         if stored is None or (stored.is_ending and stored.message.consumer is None):
             return False

@@ -179,5 +179,5 @@ class DivergenceCheck:
 def _differs_in_ids(step: Step, other: Step) -> bool:
     if not (step.digest_without_ids and other.digest_without_ids) or step.digest == other.digest:
         return False
-    shares_an_id = not set(step.ids).isdisjoint(other.ids)
+    shares_an_id = not set(step.ids or ()).isdisjoint(other.ids or ())
     return shares_an_id or step.digest_without_ids == other.digest_without_ids

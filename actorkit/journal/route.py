@@ -164,12 +164,12 @@ class JournalRoute(Route):
         if not is_stored_work or is_about_to_stop(turn_loop.node) or router.can_reach(path):
             return
         wait = PausingWait(f"waits for {path} to be spawned", turn_loop.wait_node)
-        runtime.expected[wait] = lambda: router.is_known(path)
+        runtime.waits_for_arrival[wait] = lambda: router.is_known(path)
         try:
             with anyio.move_on_after(runtime.root.policy.startup):
                 await wait.paused()
         finally:
-            del runtime.expected[wait]
+            del runtime.waits_for_arrival[wait]
 
     def _shares_store(self, inbox: Inbox) -> bool:
         journal = self._journal

@@ -34,7 +34,7 @@ class Step(JsonRecord):
     task: str | None = None
     """The label of the unnamed task that made the call, or None if no such task made it."""
     task_traits: Traits = attrs.field(factory=dict, metadata=stored_under("task traits"))
-    ids: list[str] = attrs.Factory(list)
+    ids: list[str] | None = None
     """The results of `system.new_id()` that the arguments contain."""
     digest_without_ids: str | None = attrs.field(default=None, metadata=stored_under("without ids"))
 

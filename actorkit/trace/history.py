@@ -51,6 +51,7 @@ class ActorHistory:
     open_turn: OpenSpan | None = None
     """The span of the turn in progress."""
     budget: Json = None
+    """What an agent last reported about its budget, for the dashboard."""
     bytes_since_state: int = 0
     _previous_turn: SpanPointer | None = None
     _state_size: int = 0
@@ -59,7 +60,7 @@ class ActorHistory:
     _last_requests: dict[str, tuple[ModelRequest, SpanPointer]] | None = None
 
     def begin(
-        self, turn_loop: TurnLoop, span: SpanFields, batches: SpanBatcher, largest: int
+        self, turn_loop: TurnLoop, span: SpanFields, batches: SpanBatcher, max_bytes: int
     ) -> None:
         self._turns_since_state += 1
         self.bytes_since_state += _BYTES_PER_TURN
@@ -71,7 +72,7 @@ class ActorHistory:
             or self._turns_since_state > _MAX_TURNS
             or age > _MAX_SECONDS
         ):
-            self.store_state(turn_loop, turn_loop.actor.scratchpad, span, batches, largest)
+            self.store_state(turn_loop, turn_loop.actor.scratchpad, span, batches, max_bytes)
         else:
             span["after"] = self._previous_turn
 
@@ -85,12 +86,12 @@ class ActorHistory:
         scratchpad: object,
         span: SpanFields,
         batches: SpanBatcher,
-        largest: int,
+        max_bytes: int,
     ) -> None:
         def write() -> Json:
             return CODEC.encode(scratchpad, scratchpad_type_of(turn_loop.actor), "the scratchpad")
 
-        state = encode_exactly(scratchpad, write, largest)
+        state = encode_exactly(scratchpad, write, max_bytes)
         self._state_size = batches.store_value(span, "state", state)
         # Another attempt would be just as expensive and would also fail, so postpone it.
         if isinstance(state, LostValue):
@@ -113,7 +114,7 @@ class ActorHistory:
         if has_committed or "state" in span:
             self._previous_turn = None
 
-    def request(self, request: ModelRequest, span: SpanFields, largest: int) -> Json | LostValue:
+    def request(self, request: ModelRequest, span: SpanFields, max_bytes: int) -> Json | LostValue:
         """Encode only what the request adds to the last request with the same instructions."""
         last_requests = self._last_requests = self._last_requests or {}
         earlier, base = last_requests.pop(request.instructions, (None, None))
@@ -124,7 +125,7 @@ class ActorHistory:
             if earlier is None or getattr(earlier, name) != getattr(request, name)
         }
         data = encode_for_display(
-            parts | {"messages": list(map(_message_fields, request.messages[kept:]))}, largest
+            parts | {"messages": list(map(_message_fields, request.messages[kept:]))}, max_bytes
         )
         if isinstance(data, LostValue):
             return data
@@ -136,10 +137,10 @@ class ActorHistory:
         return data
 
 
-def whole_request(request: ModelRequest, largest: int) -> Json | LostValue:
+def whole_request(request: ModelRequest, max_bytes: int) -> Json | LostValue:
     parts = {name: getattr(request, name) for name in _REQUEST_FIELDS}
     return encode_for_display(
-        parts | {"messages": list(map(_message_fields, request.messages))}, largest
+        parts | {"messages": list(map(_message_fields, request.messages))}, max_bytes
     )
 
 

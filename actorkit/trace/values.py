@@ -45,20 +45,20 @@ def is_lost(value: Json) -> bool:
     return isinstance(value, dict) and SUMMARY in value
 
 
-def encode_exactly(value: object, write: Callable[[], Json], largest: int) -> Json | LostValue:
+def encode_exactly(value: object, write: Callable[[], Json], max_bytes: int) -> Json | LostValue:
     try:
-        if is_larger(value, largest):
-            return LostValue(preview(value), f"it is larger than Tracing(largest={largest:_})")
+        if is_larger(value, max_bytes):
+            return LostValue(preview(value), f"it is larger than Tracing(largest={max_bytes:_})")
         return write()
     except Exception as error:
         return LostValue(preview(value), str(error))
 
 
-def encode_for_display(value: object, largest: int) -> Json | LostValue:
+def encode_for_display(value: object, max_bytes: int) -> Json | LostValue:
     return (
         None
         if value is None
-        else encode_exactly(value, lambda: _to_plain_json(value, None, -1), largest)
+        else encode_exactly(value, lambda: _to_plain_json(value, None, -1), max_bytes)
     )
 
 

@@ -74,7 +74,7 @@ def test_the_demo_while_it_runs_and_after(tmp_path):
         page.click("text=Show")
         expect(page.locator("tbody tr")).not_to_have_count(50)
         page.locator("tr", has_text="orders/bob.place").locator("a").click()
-        shows(page, "return PRICES[item]", "First cause: ", "Mend the code")
+        shows(page, "return PRICES[item]", "First cause: ", "Fix the code")
         page.locator(".bars .point").nth(2).click(force=True)
         shows(page, "shelf 7")
 

@@ -31,7 +31,7 @@ _REMEDIES = {
         "Add Retry(on='service') and a Breaker.",
         "Give it a fallback, or list alternatives in Adaptive(...).",
     ),
-    "logic": ("Mend the code: the traceback shows where, and a replay repeats it as a test.",),
+    "logic": ("Fix the code: the traceback shows where, and a replay repeats it as a test.",),
     "deadlock": ("Release the semaphore before asking, or use tell for one link of the cycle.",),
     "killed": ("Its program died here. A durable turn goes on when the program starts again.",),
     "stopped": ("Spawn the actor first, or give its supervisor a larger restart budget.",),
