@@ -69,6 +69,8 @@ def describe_function(function):
 
 def describe_results(name, annotation, module):
     """A class that users are given but cannot import is recorded under where they get it."""
+    # From Python 3.14, the text of a ForwardRef also names the class that it is written in.
+    annotation = getattr(annotation, "__forward_arg__", annotation)
     found = {}
     for word in re.findall(r"\w+", str(annotation)):
         cls = getattr(sys.modules[module], word, None)
