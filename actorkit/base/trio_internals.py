@@ -1,6 +1,7 @@
-"""Every private name of trio that actorkit uses. All but the first two are for the simulator.
+"""Every private name of trio that actorkit uses. Importing this module does not import trio.
 
-Importing this module does not import trio. tests/core/test_internals.py checks each name.
+Every program on trio uses `RUN_LOOP_MODULE` and `is_real_clock`. The rest is for the simulator.
+The canary test is in tests/core/test_internals.py.
 """
 
 from __future__ import annotations

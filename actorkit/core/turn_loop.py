@@ -244,12 +244,10 @@ class TurnLoop:
 
     def _abort_turn(self, escaped: BaseException | None) -> None:
         """End the turn in progress, if there is one. `escaped` is the error that it raised."""
-        message, interrupted, handler_traceback = (
-            self.message,
-            self._interrupted,
-            self._handler_traceback,
-        )
-        self._interrupted, self._handler_traceback, self.deadline.at = False, None, math.inf
+        message = self.message
+        interrupted, self._interrupted = self._interrupted, False
+        handler_traceback, self._handler_traceback = self._handler_traceback, None
+        self.deadline.at = math.inf
         if message is None:
             if escaped is not None:
                 self.end(escaped)
