@@ -67,12 +67,12 @@ class Talker(Actor[Log[str]]):
         return len(self.scratchpad)
 
 
-async def actorkit(path: Path, agents: int, steps: int, history: bool, ids: bool = False) -> float:
+async def actorkit(path: Path, agents: int, steps: int, history: bool) -> float:
     cls = Talker if history else Agent
 
     async def drive(ref) -> None:
-        for step in range(steps):
-            await (ref.options(message_id=f"{step}") if ids else ref).ask(cls.step)
+        for _ in range(steps):
+            await ref.ask(cls.step)
 
     async def spawn_all(system):
         return [await system.spawn(cls, name=f"{n}", durable=True) for n in range(agents)]

@@ -21,9 +21,12 @@ import durable
 import durable_peers
 import followers
 import memories
+import realistic
 import recorded_steps
+import savina
 import scaling
 import simulator
+import stalls
 import streaming
 import traces
 import workloads
@@ -44,6 +47,7 @@ CONTESTANTS: dict[str, tuple[type[Contestant], str]] = {
     "autogen-core": (Autogen, "asyncio"),
 }
 OURS = "actorkit, asyncio"
+REALISTIC = "actorkit, realistic"
 
 
 def run(
@@ -108,6 +112,67 @@ def ratio(key: str, large: Measure, small: Measure, rounds: int) -> float:
     return results["large"][key] / results["small"][key]
 
 
+def compare_cpu(title: str, ours: Measure, other: Measure, count: int, most: float = inf) -> None:
+    """Print the CPU time of each of `count` operations, and the ratio of the two."""
+    first, second = (it["cpu"] for it in medians({"ours": ours, "other": other}, 9).values())
+    text = f"{title} ({first / count * 1e6:,.1f} µs against {second / count * 1e6:,.1f})"
+    if most == inf:
+        print(f"  {text}: {first / second:.2f}")
+    else:
+        verdict(text, first / second, most=most)
+
+
+def realistic_programs() -> None:
+    def sized(workload: Callable[..., Awaitable[Figures]], *args: object) -> Measure:
+        return partial(run, workload, count, *args)
+
+    count = 20_000
+    compare_cpu("an ask", sized(realistic.asks), sized(realistic.asks_twin), count, 2.5)
+    compare_cpu("traced", sized(realistic.asks, True), sized(realistic.asks_twin), count, 6)
+    compare_cpu("a hop in a ring", sized(realistic.ring), sized(realistic.ring_twin), count, 1.8)
+    compare_cpu("a pipeline", sized(realistic.pipeline), sized(realistic.pipeline_twin), count, 1.8)
+    count = 5_000
+    traced, untraced = sized(realistic.tool_calls, True), sized(realistic.tool_calls)
+    compare_cpu("three tool calls, traced against untraced", traced, untraced, count, 3)
+    long, short = (partial(run, realistic.conversation, runs) for runs in (300, 30))
+    compare_cpu("a conversation of 300 runs against 30", long, short, 1, 11)
+
+
+def savina_and_skynet() -> None:
+    programs = [
+        (savina.ping_pong, savina.ping_pong_twin, 40_000, 40_000),
+        (savina.fork_join, savina.fork_join_twin, 1000, 1000 * savina.FORK_WORKERS),
+        (savina.big, savina.big_twin, 200, 2 * 200 * savina.BIG_ACTORS),
+        (savina.banking, savina.banking_twin, 20_000, 20_000),
+        (savina.skynet, savina.skynet_twin, 10_000, 11_111),
+    ]
+    for ours, twin, size, count in programs:
+        compare_cpu(ours.__name__, partial(run, ours, size), partial(run, twin, size), count)
+
+
+def event_loop_stalls() -> None:
+    cases = {
+        "a traced table of 100,000": (stalls.traced_table, 100_000),
+        "spawning with that table": (stalls.durable_table, 100_000),
+        "spawning with 100,000 timers": (stalls.timers, 100_000),
+        "spawning with 10,000 messages": (stalls.backlog, 10_000),
+        "spawning with a conversation of 300 runs": (stalls.conversation, 300),
+    }
+    results = medians({name: partial(run, *case) for name, case in cases.items()}, rounds=3)
+    for name, figures in results.items():
+        text = f"ms of the longest stall, {name} ({figures['seconds']:.2f} s in all)"
+        verdict(text, figures["stall"] * 1e3, most=50)
+    for refusal, count in (stalls.refuse_floats, 4_000_000), (stalls.refuse_dicts, 1_700_000):
+        seconds = statistics.median(run(refusal, count)["seconds"] for _ in range(3))
+        verdict(f"seconds to {refusal.__name__.replace('_', f' {count:,} ')}", seconds, most=1)
+
+
+def million() -> None:
+    figures = run(scaling.start_and_stop, 1_000_000)
+    print(f"  {figures['start']:.1f} s to start, {figures['stop']:.1f} s to stop")
+    print(f"  {figures['bytes'] / 1e9:.2f} GB of resident memory")
+
+
 def scale() -> None:
     actors = [partial(run, workloads.spawn, Actorkit(), count) for count in (100_000, 10_000)]
     times = ratio("seconds_with_stop", *actors, rounds=3)
@@ -155,7 +220,7 @@ def durable_contest(count: int, steps: int, history: bool, rounds: int) -> dict[
         "DBOS": entry(durable_peers.dbos),
         "floor": entry(durable.floor),
         "actorkit, trio": entry(durable.actorkit, "trio"),
-        "actorkit, with ids": entry(partial(durable.actorkit, ids=True)),
+        REALISTIC: entry(realistic.durable_asks),
     }
     results = medians(measures, rounds)
     for name, figures in results.items():
@@ -164,8 +229,8 @@ def durable_contest(count: int, steps: int, history: bool, rounds: int) -> dict[
     return results
 
 
-def against_the_faster_peer(results: dict[str, Figures]) -> float:
-    return results[OURS]["rate"] / max(results["LangGraph"]["rate"], results["DBOS"]["rate"])
+def against_the_faster_peer(results: dict[str, Figures], name: str = OURS) -> float:
+    return results[name]["rate"] / max(results["LangGraph"]["rate"], results["DBOS"]["rate"])
 
 
 def commit() -> None:
@@ -173,6 +238,7 @@ def commit() -> None:
     verdict("1 agent against the faster peer", against_the_faster_peer(alone), least=2)
     together = durable_contest(count=100, steps=30, history=False, rounds=9)
     verdict("100 agents against the faster peer", against_the_faster_peer(together), least=15)
+    verdict("the same, realistic", against_the_faster_peer(together, REALISTIC), least=10)
 
 
 def history() -> None:
@@ -283,7 +349,9 @@ def cluster() -> None:
 
 
 def main() -> None:
-    parts = {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
+    parts = {"realistic": realistic_programs, "savina": savina_and_skynet}
+    parts |= {"stalls": event_loop_stalls, "million": million}
+    parts |= {"tell": tell, "ask": ask, "spawn": spawn, "scaling": scale, "simulator": simulate}
     parts |= {"durable": commit, "history": history, "family": family}
     parts |= {
         "context": context,

@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 import attrs
+import psutil
 from anyio.lowlevel import checkpoint
 
 from actorkit import Actor, Done, Log, Pipeline, Table, handler, open_system
@@ -129,3 +130,19 @@ async def turns_beside_held(held: int) -> Figures:
         seconds = time.perf_counter() - began
         await ref.tell(Gatekeeper.open)
     return {"seconds": seconds}
+
+
+async def start_and_stop(count: int) -> Figures:
+    """The seconds to start and to stop idle actors, and the memory that the process gains."""
+    gc.collect()
+    memory_before, began = _resident_bytes(), time.perf_counter()
+    async with open_system() as system:
+        for _ in range(count):
+            last = await system.spawn(Counter)
+        check(await last.ask(Counter.add, 1), 1)
+        started, memory = time.perf_counter(), _resident_bytes() - memory_before
+    return {"start": started - began, "stop": time.perf_counter() - started, "bytes": memory}
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss

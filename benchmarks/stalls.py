@@ -1,0 +1,197 @@
+"""The longest time for which large state keeps the event loop from running another task.
+
+A bystander sleeps for a millisecond again and again, and notes its longest wait. Pauses of the
+garbage collector count too. Only the preparation of each workload is outside the measurement.
+"""
+
+import gc
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from time import perf_counter
+
+import anyio
+import attrs
+
+from actorkit import Actor, DataError, Ref, System, Table, handler, open_system, query
+from actorkit.agents import Agent
+from realistic import Order, chat_agent, converse, finish_trace, new_order, new_system
+from workloads import Figures, check
+
+DAY = 86_400
+
+
+@asynccontextmanager
+async def bystander() -> AsyncIterator[Figures]:
+    figures = {"stall": 0.0}
+
+    async def watch() -> None:
+        while "seconds" not in figures:
+            before = perf_counter()
+            await anyio.sleep(0.001)
+            figures["stall"] = max(figures["stall"], perf_counter() - before)
+
+    gc.collect()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(watch)
+        await anyio.sleep(0.01)
+        began = perf_counter()
+        yield figures
+        figures["seconds"] = perf_counter() - began
+
+
+@attrs.define
+class Stock:
+    orders: Table[int, Order] = attrs.Factory(Table)
+    handled: int = 0
+
+
+class Warehouse(Actor[Stock]):
+    @handler
+    async def fill(self, start: int, stop: int) -> None:
+        self.scratchpad.orders.update((key, new_order(key)) for key in range(start, stop))
+
+    @handler
+    async def touch(self, key: int) -> int:
+        self.scratchpad.orders[key].number += 1
+        return len(self.scratchpad.orders)
+
+    @handler
+    async def handle(self, order: Order) -> int:
+        self.scratchpad.handled += 1
+        return self.scratchpad.handled
+
+    @handler
+    async def accept(self, value: list[float] | list[dict[str, int]]) -> None:
+        pass
+
+    @query
+    def handled(self) -> int:
+        return self.scratchpad.handled
+
+
+class ClosedWarehouse(Warehouse):
+    @handler
+    async def handle(self, order: Order) -> int:
+        await anyio.sleep_forever()
+
+
+async def fill(warehouse: Ref[Warehouse], size: int) -> None:
+    for start in range(0, size, 1000):
+        await warehouse.ask(Warehouse.fill, start, min(start + 1000, size))
+
+
+async def traced_table(size: int, turns: int = 5_000) -> Figures:
+    async with new_system(with_store=True) as system:
+        warehouse = await system.spawn(Warehouse)
+        await fill(warehouse, size)
+        await finish_trace(system, with_store=True)
+        async with bystander() as figures:
+            for turn in range(turns):
+                check(await warehouse.ask(Warehouse.touch, turn * 7919 % size), size)
+            await finish_trace(system, with_store=True)
+    return figures
+
+
+Step = Callable[[System], Awaitable[None]]
+
+
+async def after_restart(prepare: Step, resume: Step) -> Figures:
+    """Measure a second opening of the store, from before it opens until it has closed."""
+    with tempfile.TemporaryDirectory() as folder:
+        async with open_system(store=Path(folder, "store.db"), drain=0) as system:
+            await prepare(system)
+        del system
+        async with bystander() as figures:
+            async with open_system(store=Path(folder, "store.db")) as system:
+                await resume(system)
+    return figures
+
+
+async def spawn_warehouse(system: System, cls: type = Warehouse, **options) -> Ref[Warehouse]:
+    return await system.spawn(cls, name="warehouse", durable=True, **options)
+
+
+async def durable_table(size: int) -> Figures:
+    async def prepare(system: System) -> None:
+        await fill(await spawn_warehouse(system), size)
+
+    async def resume(system: System) -> None:
+        warehouse = await spawn_warehouse(system)
+        check(await warehouse.ask(Warehouse.touch, size - 1), size)
+
+    return await after_restart(prepare, resume)
+
+
+async def send_concurrently(count: int, send: Callable[[int], Awaitable[None]]) -> None:
+    numbers = iter(range(count))
+
+    async def sender() -> None:
+        for number in numbers:
+            await send(number)
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(100):
+            tasks.start_soon(sender)
+
+
+async def timers(count: int) -> Figures:
+    async def prepare(system: System) -> None:
+        warehouse = await spawn_warehouse(system)
+
+        async def set_timer(number: int) -> None:
+            timer = warehouse.options(timer=f"order-{number}", delay=DAY + number)
+            await timer.tell(Warehouse.handle, new_order(number))
+
+        await send_concurrently(count, set_timer)
+
+    async def resume(system: System) -> None:
+        warehouse = await spawn_warehouse(system)
+        check(await warehouse.ask(Warehouse.handle, new_order(0)), 1)
+
+    return await after_restart(prepare, resume)
+
+
+async def backlog(count: int) -> Figures:
+    async def prepare(system: System) -> None:
+        closed = await spawn_warehouse(system, ClosedWarehouse, capacity=count)
+        await send_concurrently(count, lambda n: closed.tell(Warehouse.handle, new_order(n)))
+
+    async def resume(system: System) -> None:
+        warehouse = await spawn_warehouse(system, capacity=count)
+        check(await warehouse.ask(Warehouse.handle, new_order(0)), count + 1)
+
+    return await after_restart(prepare, resume)
+
+
+async def conversation(runs: int) -> Figures:
+    async def spawn(system: System) -> Ref[Agent]:
+        return await system.spawn(chat_agent, name="chat", durable=True)
+
+    async def prepare(system: System) -> None:
+        await converse(await spawn(system), runs)
+
+    async def resume(system: System) -> None:
+        await converse(await spawn(system), 1)
+
+    return await after_restart(prepare, resume)
+
+
+async def refusal(value: list[float] | list[dict[str, int]]) -> Figures:
+    async with new_system(with_store=True) as system:
+        warehouse = await spawn_warehouse(system)
+        began = perf_counter()
+        try:
+            await warehouse.ask(Warehouse.accept, value)
+        except DataError:
+            return {"seconds": perf_counter() - began}
+    raise AssertionError("the value was not refused")
+
+
+async def refuse_floats(count: int) -> Figures:
+    return await refusal([number / 7 for number in range(count)])
+
+
+async def refuse_dicts(count: int) -> Figures:
+    return await refusal([{"number": number} for number in range(count)])
