@@ -51,7 +51,14 @@ class _AwakeMember:
 
 class FamilySupervisor(SupervisorNode):
     def __init__(
-        self, storage: Storage, path: str, factory: Factory, awake: int, idle: float, capacity: int
+        self,
+        storage: Storage,
+        path: str,
+        factory: Factory,
+        awake: int,
+        idle: float,
+        capacity: int,
+        shards: int = 64,
     ) -> None:
         self._storage, self._runtime = storage, storage.runtime
         root = self._runtime.root.policy
@@ -59,6 +66,8 @@ class FamilySupervisor(SupervisorNode):
         super().__init__(self._runtime, path, policy)
         self.context = self._runtime.root.context.copy()
         self._factory, self._capacity = factory, capacity
+        self.shards = shards
+        """Into how many parts a cluster splits the family."""
         self._max_awake, self._idle_seconds = awake, idle
         self._members: dict[str, _AwakeMember] = {}
         self._passivating = 0
