@@ -17,7 +17,7 @@ message that nobody waits for goes to `dead_letters`.
 The other modules build on these parts:
 
 - `family` and `passivation` keep only the busy members of a family in memory, and `member_keys`
-  lists all the members.
+  lists all the members. `shard_count` stores how many shards a family has.
 - `timers` stores named timers and watches, and `forwarding` passes a message on after its commit.
 - `signals` stores signals, and `external_requests` delivers what other processes leave in the
   store.
@@ -48,6 +48,7 @@ from .plugin import (
 )
 from .purger import Purger as Purger, signatures_in as signatures_in
 from .records import Records as Records
+from .shard_count import DEFAULT_SHARDS as DEFAULT_SHARDS
 from .signals import StoredSignal as StoredSignal, signal_key as signal_key
 from .storage import (
     PAGE_SIZE as PAGE_SIZE,

@@ -13,6 +13,7 @@ from .dead_letters import DeadLetterStore
 from .external_requests import ExternalRequests
 from .family import Families, FamilySupervisor
 from .inbox import DurableInbox
+from .shard_count import agree_on_shards
 from .storage import Storage
 
 
@@ -67,7 +68,10 @@ async def start_family(
     awake: int,
     idle: float,
     capacity: int,
+    shards: int | None = None,
 ) -> None:
-    await start_or_adopt(parent, FamilySupervisor(storage, path, factory, awake, idle, capacity))
+    count = await agree_on_shards(storage, path, shards)
+    family = FamilySupervisor(storage, path, factory, awake, idle, capacity, count)
+    await start_or_adopt(parent, family)
     if storage.cluster is not None:
         await storage.cluster.settle()

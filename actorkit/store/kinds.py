@@ -100,6 +100,7 @@ RETIRED_MESSAGE = _of_a_path(
 RESULT = _of_a_path("result", "one finished item of a pipeline", "pipelines")
 STAGE = _of_a_path("stage", "what one stage of a pipeline has done, or an added item", "pipelines")
 ALARM = _of_a_path("alarm", "in `due`, when a member of this family next has work")
+SHARDS = _of_a_path("shards", "the number of shards of this family")
 LETTER = Kind("letter", SYSTEM, "a dead letter", "dead_letters")
 LETTER_STEPS = Kind("letter steps", SYSTEM, "the calls of a dead letter's turn", "dead_letters")
 OPENING = Kind("system", SYSTEM, "who has the store open, or had it last", None, Erasure.NEVER)

@@ -152,6 +152,9 @@ ALTER TABLE notes ADD repeats jsonb, ADD text_digest text, ADD title_digest text
 UPDATE notes SET terms = NULL;
 CREATE INDEX ON notes (text_digest, owner);
 """,
+    # Format 4 has the same tables. An older node would ignore a family's `shards` record and run
+    # members that other nodes are running, so the higher number keeps that node out.
+    "SELECT 1",
 ]
 
 APPLY_CHANGES = "SELECT apply_changes($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"

@@ -183,7 +183,7 @@ async def test_long_names_of_format_1_are_still_found(postgres, url, tmp_path):
         assert await ref.ask(Clerk.add, 1) == 6
         memory = Memory(embedder=Topics()).view(system, actor=path)
         assert texts(await memory.search("kitten")) == ["my cat"]
-    assert format_of(postgres, url) == ["actorkit format 3"]
+    assert format_of(postgres, url) == ["actorkit format 4"]
     assert postgres.sql(url, "SELECT count(*) FROM actorkit.notes") == ["2"]
 
 

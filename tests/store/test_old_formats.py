@@ -21,6 +21,7 @@ NOT_IN_FORMAT_1 = {
     kinds.NOTE_FILE,
     kinds.IMAGE_VECTOR,
     kinds.TRACE_INDEX,
+    kinds.SHARDS,
     kinds.LARGE,  # It passes only between running nodes.
 }
 
