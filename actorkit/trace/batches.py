@@ -25,7 +25,8 @@ SPANS_IN_A_RECORD = 250
 
 _SPANS_BETWEEN_YIELDS = 8
 _MAX_SPANS = 500
-_MAX_BYTES = 4_000_000
+_MAX_BYTES = 500_000
+"""This and `_MAX_SPANS` limit how long one write keeps the event loop busy."""
 _MAX_UNWRITTEN_BYTES = 64_000_000
 _RUNS_REMEMBERED = 2000
 _PURGED_RUNS_REMEMBERED = 10_000
@@ -66,9 +67,10 @@ class SpanBatcher:
         if self._purged and self.is_dropped(span):
             return
         self._spans.append(span)
-        if len(self._spans) % _SPANS_BETWEEN_YIELDS == 0:
+        count = len(self._spans)
+        if count % _SPANS_BETWEEN_YIELDS == 0:
             self._storage.writer.release_gil_if_slow()
-        if len(self._spans) >= _MAX_SPANS or self._bytes > _MAX_BYTES:
+        if count >= _MAX_SPANS or self._bytes > _MAX_BYTES:
             self.write()
 
     def put_unfinished(self, kind: kinds.Kind, key: str, span: SpanFields) -> None:
@@ -104,16 +106,15 @@ class SpanBatcher:
             span[field] = {SUMMARY: text, "lost": self._masks.text("", value.reason)}
             return 0
         try:
-            text = dumps(data := self._masks.json(field, value))
+            data, text = self._masks.json_and_text(field, value)
         except (ValueError, RecursionError) as error:
             return self.store_value(span, field, LostValue(None, str(error)))
         if len(text) <= LONGEST_INLINE and summary is None:
             span[field] = data
             return len(text)
-        run = keys.key_of_run(span["run"])
-        key = f"{run}/{span['id']}/{field}"
+        key = keys.key_of_value(span["run"], span["id"], field)
         if field in VALUE_FIELDS:
-            self._index.add_long_value(keys.group_of_key(run), text)
+            self._index.add_long_value(keys.group_of_key(keys.key_of_run(span["run"])), text)
         displayed = data if summary is None else self._masks.json(field, summary)
         span[field] = {SUMMARY: brief(displayed), "key": key}
         return self.put_text(kinds.TRACE_VALUE, key, text)
@@ -134,36 +135,50 @@ class SpanBatcher:
             self._storage.writer.write(changes).then(partial(self._on_written, size, len(spans)))
 
     def _group_into_records(self, spans: list[SpanFields]) -> None:
-        groups: defaultdict[tuple[kinds.Kind, str], list[SpanFields]] = defaultdict(list)
+        events: list[SpanFields] = []
+        roots: list[SpanFields] = []
+        others: defaultdict[str, list[SpanFields]] = defaultdict(list)
         for span in spans:
-            if (run := span.get("run")) is None:
-                groups[kinds.TRACE_EVENTS, ""].append(span)
+            if "run" not in span:
+                events.append(span)
                 continue
             if "parent" in span:
-                groups[kinds.TRACE_SPANS, keys.key_of_run(run)].append(span)
+                others[span["run"]].append(span)
             else:
-                groups[kinds.TRACE_ROOTS, keys.bucket_of(run)].append(span)
+                roots.append(span)
             if "error" in span and fails_its_run(span):
-                self.put(kinds.TRACE_FAILED, keys.key_of_run(run), run)
-        places = []
-        for (kind, key), group in groups.items():
-            for start in range(0, len(group), SPANS_IN_A_RECORD):
-                places.append(place := (kind, f"{key}/{self._storage.new_key()}"))
-                self.put(*place, group[start : start + SPANS_IN_A_RECORD])
-            if kind == kinds.TRACE_SPANS:
-                self._update_totals(key, group)
-                self._index.add_spans(keys.group_of_key(key), group)
-            elif kind == kinds.TRACE_ROOTS:
-                self._index.add_spans(keys.group_of_bucket(key), group)
+                self.put(kinds.TRACE_FAILED, keys.key_of_run(span["run"]), span["run"])
+        places = self._put_spans(kinds.TRACE_EVENTS, "", events)
+        root_of = {root["run"]: root for root in roots} if others else {}
+        for run, own in others.items():
+            key = keys.key_of_run(run)
+            places += self._put_spans(kinds.TRACE_SPANS, key, own)
+            self._index.add_spans(keys.group_of_key(key), own)
+            if run in root_of:  # Most runs end within one batch, and need no record of totals.
+                root_of[run]["totals"] = _totals_of(own)
+            else:
+                self._update_totals(key, _totals_of(own))
+        buckets: defaultdict[str, list[SpanFields]] = defaultdict(list)
+        for root in roots:
+            buckets[keys.bucket_of(root["run"])].append(root)
+        for bucket, own in buckets.items():
+            places += self._put_spans(kinds.TRACE_ROOTS, bucket, own)
+            self._index.add_spans(keys.group_of_bucket(bucket), own)
         time = keys.key_of_time(self._storage.runtime.now())
         self.put(kinds.TRACE_BATCH, f"{time}/{self._storage.new_key()}", places)
 
-    def _update_totals(self, run: str, spans: list[SpanFields]) -> None:
-        """Add the spans to their run's counts of spans, errors and tokens."""
-        key, sums = self._totals.pop(run, (f"{run}/{self._storage.new_key()}", [0, 0, 0]))
-        sums[0] += len(spans)
-        sums[1] += sum("failure" in span for span in spans)
-        sums[2] += sum(sum(span["tokens"][:2]) for span in spans if "tokens" in span)
+    def _put_spans(self, kind: kinds.Kind, prefix: str, spans: list[SpanFields]) -> list[list[str]]:
+        """Return the kind and the key of each record."""
+        places = []
+        for start in range(0, len(spans), SPANS_IN_A_RECORD):
+            key = f"{prefix}/{self._storage.new_key()}"
+            self.put_text(kind, key, dumps(spans[start : start + SPANS_IN_A_RECORD]))
+            places.append([str(kind), key])
+        return places
+
+    def _update_totals(self, run: str, added: list[int]) -> None:
+        key, sums = self._totals.pop(run, None) or (f"{run}/{self._storage.new_key()}", [0, 0, 0])
+        sums = [old + new for old, new in zip(sums, added, strict=True)]
         self.put(kinds.TRACE_TOTALS, key, sums)
         self._totals[run] = key, sums
         if len(self._totals) > _RUNS_REMEMBERED:
@@ -179,3 +194,13 @@ class SpanBatcher:
             logger.warning("the trace has lost spans: %s", reason)
         self.lost += count
         self._index.forget_terms()
+
+
+def _totals_of(spans: list[SpanFields]) -> list[int]:
+    """Return the numbers of spans, of errors and of tokens."""
+    errors = tokens = 0
+    for span in spans:
+        errors += "failure" in span
+        if "tokens" in span:
+            tokens += sum(span["tokens"][:2])
+    return [len(spans), errors, tokens]

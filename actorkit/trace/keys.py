@@ -26,6 +26,10 @@ def bucket_of(run: str) -> str:
     return key_of_run(run)[:-DIGITS_OF_A_BUCKET]
 
 
+def key_of_value(run: str, span: str, field: str) -> str:
+    return f"{key_of_run(run)}/{span}/{field}"
+
+
 def group_of_key(key: str) -> str:
     return key[:-_DIGITS_OF_A_GROUP]
 

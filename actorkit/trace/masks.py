@@ -12,7 +12,7 @@ from functools import partial
 from supervisors.utils import MASK
 
 from ..base import Loop
-from ..codec import TAG, TAGGED_VALUE, Json
+from ..codec import TAG, TAGGED_VALUE, Json, dumps
 from ..core import logger
 from ..masking import (
     MAX_JSON_NESTING,
@@ -28,6 +28,7 @@ from ..tracing import Redact
 
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}={0,2}")
+_BASE64_STRING = re.compile(r'"[A-Za-z0-9+/]{11,}+"')
 _MIN_KEY_LENGTH = 8
 """A shorter key is not masked, because it could be an ordinary word."""
 _SHORTEST_IN_ENVIRONMENT = 12
@@ -96,6 +97,33 @@ class Masks:
             key: self.json(field if is_secret or key == TAGGED_VALUE else key, it)
             for key, it in parts
         }
+
+    def json_and_text(self, field: str, data: Json) -> tuple[Json, str]:
+        """Like `json`, but also return the result as JSON text. The data may be returned uncopied.
+
+        Most values have no secret. One look at their text shows that, and saves walking them.
+        """
+        if self._redact is None and not is_secret_name(field):
+            text = dumps(data)
+            if not self._may_have_secret(text):
+                return data, text
+        data = self.json(field, data)
+        return data, dumps(data)
+
+    def _may_have_secret(self, json_text: str) -> bool:
+        """If this is False, `json` would change nothing. Keep it in step with `text` and `json`."""
+        if '"' not in json_text:
+            return False
+        # An escape can hide a secret. The rules for "@" and "=" depend on where a text ends.
+        if "\\" in json_text or "@" in json_text or "=" in json_text:
+            return True
+        if may_have_secret_fields(json_text) or mask_by_form(json_text) != json_text:
+            return True
+        if self._seen and any(map(json_text.__contains__, self._seen)):
+            return True
+        if not (self._secrets or self._loop.scrubbers):
+            return False
+        return self._scrubbed(json_text) != json_text or bool(_BASE64_STRING.search(json_text))
 
     def _must_scan(self, text: str) -> bool:
         return self._redact is not None or may_have_secret_fields(text)

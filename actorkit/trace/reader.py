@@ -310,7 +310,9 @@ class TraceRecords:
 
     async def _run_of(self, roots: list[SpanFields]) -> Run:
         last, key = roots[-1], keys.key_of_run(roots[0]["run"])
-        totals = map(kinds.parse, await self.read(kinds.TRACE_TOTALS, *keys.range_below(key)))
+        stored = await self.read(kinds.TRACE_TOTALS, *keys.range_below(key))
+        # A root has the totals of the spans that were written in the same batch.
+        totals = [*map(kinds.parse, stored), *(it["totals"] for it in roots if "totals" in it)]
         own = [
             len(roots),
             sum("failure" in each for each in roots),

@@ -22,6 +22,7 @@ from ..codec import (
     chunk_type,
     encode_arguments,
     encode_error,
+    is_larger,
     result_type,
     without_blob_data,
 )
@@ -45,7 +46,7 @@ from ..journal import will_run_again
 from ..store import kinds
 from ..tools import classify
 from ..tracing import Tracing
-from ..values import is_record
+from ..values import is_record, isolate
 from ..waitgraph import current_wait_node
 from .errors import error_text, traceback_of
 from .flusher import TraceFlusher
@@ -63,6 +64,7 @@ from .values import (
     encode_exactly,
     encode_for_display,
     preview,
+    reason_for_size,
 )
 
 T = TypeVar("T")
@@ -118,17 +120,7 @@ class Recorder(Interceptor):
             self._finish(history.open_turn, "suspended")
         if history is None or history.actor is not turn_loop.actor:
             history = turn_loop.interceptor_state = ActorHistory(turn_loop.actor)
-        call = message.args, message.kwargs
-        if not any(call):
-            arguments = None
-        elif isinstance(message.reply, StoredMessage):
-            # A durable actor has already encoded the arguments.
-            encoded = without_blob_data(message.reply.record.arguments)
-            arguments = encode_exactly(encoded, lambda: encoded, self._largest)
-        else:
-            write = partial(encode_arguments, CODEC, "an argument", message.handler.function, call)
-            given = arguments_of(Effect("ask", "", message.handler.function, *call, to=""))
-            arguments = encode_exactly(given, write, self._largest)
+        arguments = self._encoded_arguments(message) if message.args or message.kwargs else None
         span = self._turn_span(turn_loop.path, turn_loop.inbox.path, message)
         history.open_turn = opened = OpenSpan(span, self._clock(), arguments)
         self._open[opened] = None
@@ -152,7 +144,7 @@ class Recorder(Interceptor):
             return self._fail(opened, outcome, value)
         history.open_turn, span = None, opened.span
         if opened.notes:
-            self._batches.store_value(span, "notes", opened.notes)
+            self._batches.store_value(span, "notes", isolate(opened.notes))
         if outcome == "returned":
             if value is not None:
                 history.bytes_since_state += self._batches.store_value(
@@ -182,7 +174,8 @@ class Recorder(Interceptor):
             raise
         finally:
             _current_call.reset(token)
-        self._keep_output(call, value, effect)
+        if value is not None:
+            self._keep_output(call, value, effect)
         self._finish(call, "returned")
         return value
 
@@ -207,7 +200,7 @@ class Recorder(Interceptor):
                     self._call_failed(call, recording.error)
 
     def note(self, name: str, value: T) -> T:
-        turn, call = self._current_turn_and_call()
+        turn, call = self._turn_and_call(current_turn_loop())
         if turn is not None and call is None:
             turn.notes = turn.notes or {}
             if len(values := turn.notes.setdefault(name, [])) < _MAX_NOTES:
@@ -215,7 +208,7 @@ class Recorder(Interceptor):
         return value
 
     def annotate(self, facts: dict[str, Json]) -> None:
-        turn, call = self._current_turn_and_call()
+        turn, call = self._turn_and_call(current_turn_loop())
         if (opened := turn if "budget" in facts else call) is None:
             return
         if "tokens" in facts and "tokens" in opened.span:
@@ -225,7 +218,7 @@ class Recorder(Interceptor):
             history.budget = facts["budget"]
 
     def retrying(self, error: Exception, seconds: float) -> None:
-        if (call := self._current_turn_and_call()[1]) is not None:
+        if (call := self._turn_and_call(current_turn_loop())[1]) is not None:
             span = self._child_span(call, "attempt", call.span["name"])
             span["start"] -= seconds
             self._fail(OpenSpan(span, self._clock() - seconds, None), "raised", error)
@@ -256,8 +249,7 @@ class Recorder(Interceptor):
         self, letter: DeadLetter, message: ActorMessage, has_own_id: bool
     ) -> None:
         span = self._turn_span(letter.path, letter.path, message)
-        effect = Effect("tell", "", message.handler.function, letter.args, letter.kwargs, to="")
-        given = preview(arguments_of(effect))
+        given = _preview_of_arguments(message)
         if message.consumer is None and message.serial not in self._failed:
             self._fail(OpenSpan(span, self._clock(), given), "undelivered", letter.error)
         if not has_own_id:
@@ -272,6 +264,20 @@ class Recorder(Interceptor):
             }
             self._batches.put(kinds.TRACE_LETTER, self._storage.new_key(), fields)
 
+    def _encoded_arguments(self, message: ActorMessage) -> Json | LostValue:
+        if isinstance(message.reply, StoredMessage):
+            # A durable actor has already encoded the arguments.
+            encoded = without_blob_data(message.reply.record.arguments)
+            return encode_exactly(encoded, lambda: encoded, self._largest)
+        args, kwargs = call = message.args, message.kwargs
+        try:
+            if not is_larger(call if kwargs else args, self._largest):
+                return encode_arguments(CODEC, "an argument", message.handler.function, call)
+            reason = reason_for_size(self._largest)
+        except Exception as error:
+            reason = str(error)
+        return LostValue(_preview_of_arguments(message), reason)
+
     def _turn_span(self, path: str, address: str, message: ActorMessage) -> SpanFields:
         runtime, origin = self._runtime, message.origin
         id = run = f"{runtime.id}-{message.serial}"
@@ -281,7 +287,7 @@ class Recorder(Interceptor):
             "kind": "turn",
             "path": path,
             "name": message.handler.stable_name,
-            "start": round(runtime.now(), 6),
+            "start": _rounded(runtime.now()),
         }
         session = message.options.session
         if origin is not None:
@@ -300,22 +306,23 @@ class Recorder(Interceptor):
             span["to"] = address
         return span
 
-    def _current_turn_and_call(self) -> tuple[OpenSpan | None, OpenSpan | None]:
+    def _turn_and_call(self, turn_loop: TurnLoop | None) -> tuple[OpenSpan | None, OpenSpan | None]:
         """Return the spans of the caller's turn and call.
 
         A child actor inherits the context of the call that started it. So the call in the context
         counts only if it is still open and belongs to the caller's turn.
         """
-        turn_loop, call = current_turn_loop(), _current_call.get()
+        call = _current_call.get()
         is_ours = turn_loop is not None and turn_loop.runtime is self._runtime
         turn = history.open_turn if is_ours and (history := history_of(turn_loop)) else None
-        is_within = call in self._open and call is not None and turn in (None, call.turn)
+        is_within = call is not None and call in self._open and turn in (None, call.turn)
         return turn, call if is_within else None
 
     def _begin_call(self, effect: Effect) -> OpenSpan:
-        turn, outer = self._current_turn_and_call()
+        turn_loop = current_turn_loop()
+        turn, outer = self._turn_and_call(turn_loop)
         span = self._child_span(outer or turn, effect.kind, effect.name)
-        call, turn_loop = OpenSpan(span, self._clock(), None), current_turn_loop()
+        call = OpenSpan(span, self._clock(), None)
         call.turn, call.parent = turn or (outer and outer.turn), outer
         if effect.to is not None:
             span["to"] = effect.to
@@ -333,7 +340,7 @@ class Recorder(Interceptor):
                 call.input = history.request(request, span, self._largest)
         elif turn is None:
             call.input = LostValue(preview(arguments_of(effect)), _NOT_IN_A_TURN)
-        else:
+        elif effect.args or effect.kwargs:
             call.input = encode_for_display(arguments_of(effect), self._largest)
         if effect.kind == "wait" and turn_loop is not None:
             span |= _wait_fields(effect, turn_loop, self.masks)
@@ -343,21 +350,24 @@ class Recorder(Interceptor):
         return call
 
     def _child_span(self, parent: OpenSpan | None, kind: str, name: str) -> SpanFields:
-        id, now = self._new_id(), round(self._runtime.now(), 6)
+        id, now = self._new_id(), _rounded(self._runtime.now())
         span = {"id": id, "run": id, "kind": kind, "name": name, "start": now}
         if parent is None:
             return span | {"path": current_wait_node().name}
-        span |= {name: it for name in ("run", "path", "session") if (it := parent.span.get(name))}
-        turn = parent.span["id"] if parent.span["kind"] == "turn" else parent.span.get("turn")
-        return span | {"parent": parent.span["id"]} | ({"turn": turn} if turn else {})
+        above = parent.span
+        span["run"], span["path"] = above["run"], above["path"]
+        if session := above.get("session"):
+            span["session"] = session
+        span["parent"] = above["id"]
+        if turn := above["id"] if above["kind"] == "turn" else above.get("turn"):
+            span["turn"] = turn
+        return span
 
     def _new_id(self) -> str:
         self._runtime.sent += 1
         return f"{self._runtime.id}-{self._runtime.sent}"
 
     def _keep_output(self, call: OpenSpan, value: object, effect: Effect) -> None:
-        if value is None:
-            return
         if effect.kind == "model":
             call.span |= _finish_of(value)
         if call.turn is None:
@@ -401,7 +411,7 @@ class Recorder(Interceptor):
         span, batches = opened.span, self._batches
         if opened.input:
             opened.store_input(batches)
-        span["outcome"], span["duration"] = outcome, round(self._clock() - opened.began, 6)
+        span["outcome"], span["duration"] = outcome, _rounded(self._clock() - opened.began)
         if opened.is_written:
             opened.delete(batches)
         if span["kind"] == "wait":
@@ -428,6 +438,16 @@ def result_type_of(effect: Effect) -> TypeHint:
 def timing_fields(options: SendOptions) -> SpanFields:
     fields = {"delay": options.delay, "timer": options.timer, "every": options.every}
     return {name: value for name, value in fields.items() if value}
+
+
+def _rounded(seconds: float) -> float:
+    """Round to microseconds. `round(seconds, 6)` is several times slower."""
+    return round(seconds * 1e6) / 1e6
+
+
+def _preview_of_arguments(message: ActorMessage) -> Json:
+    effect = Effect("tell", "", message.handler.function, message.args, message.kwargs, to="")
+    return preview(arguments_of(effect))
 
 
 def _added_usage(earlier: SpanFields, later: SpanFields) -> SpanFields:

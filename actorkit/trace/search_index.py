@@ -20,11 +20,19 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..codec import Json
+from ..codec import Json, dumps
 from ..durable import Storage
 from ..store import Record
 from . import keys
-from .search_text import PATH_FIELDS, folded, folded_record, joined, searchable_values, words_in
+from .search_text import (
+    PATH_FIELDS,
+    distinct_texts,
+    folded,
+    folded_record,
+    inputs_and_outputs,
+    joined,
+    words_in,
+)
 from .spans import SpanFields, fails_its_run
 
 TIMES, NAMES, WORDS = "times", "names", "words"
@@ -59,11 +67,13 @@ class _Terms:
     words: set[bytes] = attrs.Factory(set)
 
     def add(self, spans: list[SpanFields], long_values: list[str]) -> None:
-        self.actors.update(span[name] for name in PATH_FIELDS for span in spans if name in span)
-        self.sessions.update(span["session"] for span in spans if "session" in span)
-        self.errors.update(words_in(folded([span["error"] for span in spans if "error" in span])))
-        for text in (folded(searchable_values(spans)), *map(folded_record, long_values)):
-            self.words.update(words_in(text))
+        texts = distinct_texts(spans)
+        self.actors.update(*(texts[name] for name in PATH_FIELDS))
+        self.sessions.update(texts["session"])
+        self.errors.update(words_in(folded(list(texts["error"]))))
+        values = dumps([*map(list, texts.values()), inputs_and_outputs(spans)])
+        for text in (values, *long_values):
+            self.words.update(words_in(folded_record(text)))
 
 
 @attrs.define

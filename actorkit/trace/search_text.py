@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 
 from ..codec import Json
 from .spans import SpanFields
-from .values import SUMMARY, is_lost, untagged
+from .values import SUMMARY, untagged
 
 PATH_FIELDS = ("path", "to")
 VALUE_FIELDS = ("input", "output")
-_TEXT_FIELDS = ("name", "error", "text", "reason", "session", *PATH_FIELDS, *VALUE_FIELDS)
+_TEXT_FIELDS = ("name", "error", "text", "reason", "session", *PATH_FIELDS)
 
 # Only ASCII punctuation and white space separate words. JSON escapes no other character once
 # `_as_text` has written it, so each word of a text is a part of a word of that text's JSON.
@@ -23,10 +23,19 @@ _JSON_SYNTAX = re.compile(r'[\x00-\x1f"\\]|[,:] ?|[][{}]|^ ')
 _as_text = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
-def searchable_values(spans: Iterable[SpanFields]) -> list[Json]:
-    """Return the values in which a text is searched. A long value has only its summary here."""
-    values = [span[name] for span in spans for name in _TEXT_FIELDS if name in span]
-    return [it[SUMMARY] if type(it) is dict and is_lost(it) else it for it in values]
+def distinct_texts(spans: list[SpanFields]) -> dict[str, set[str]]:
+    """Return the values of each searchable field that holds text. Most spans repeat them."""
+    present = set[str]().union(*spans)
+    return {
+        name: {span[name] for span in spans if name in span} if name in present else set()
+        for name in _TEXT_FIELDS
+    }
+
+
+def inputs_and_outputs(spans: list[SpanFields]) -> list[Json]:
+    """A long value has only its summary here."""
+    values = [span[name] for name in VALUE_FIELDS for span in spans if name in span]
+    return [it[SUMMARY] if type(it) is dict and SUMMARY in it else it for it in values]
 
 
 def folded(value: Json) -> str:
@@ -65,7 +74,7 @@ class Phrase:
         return all(piece in text for piece in self._pieces)
 
     def is_in_span(self, span: SpanFields) -> bool:
-        values = searchable_values([span])
+        values = [span[name] for name in _TEXT_FIELDS if name in span] + inputs_and_outputs([span])
         text = folded(values)
         return all(piece in text for piece in self._pieces) and any(map(self.is_in, values))
 

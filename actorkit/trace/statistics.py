@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from decimal import Decimal
 from functools import lru_cache
@@ -42,6 +42,11 @@ class CallStatistics:
             self.tokens = [old + new for old, new in zip(self.tokens, tokens, strict=True)]
             self.cost = None if cost is None or self.cost is None else self.cost + Decimal(cost)
 
+    def add_durations(self, durations: list[float]) -> None:
+        for duration, count in Counter(durations).items():
+            index = int(_BINS_PER_LOG_UNIT * math.log(max(duration / _SHORTEST, 1)))
+            self.bins[index] = self.bins.get(index, 0) + count
+
     def percentile(self, share: float) -> float | None:
         left = math.ceil(share * sum(self.bins.values()))
         for index in sorted(self.bins):
@@ -60,24 +65,29 @@ class Statistics:
     """The number of failures, by kind of failure, type of error, and actor or tool."""
 
     def count(self, spans: Iterable[SpanFields], families: Collection[str]) -> None:
+        alike: defaultdict[tuple[str, str, str], list[SpanFields]] = defaultdict(list)
         for span in spans:
-            kind, path = span["kind"], span["path"]
-            if kind not in _COUNTED or "recorded" in span or span["outcome"] == "suspended":
-                continue
+            kind = span["kind"]
+            if kind in _COUNTED and "recorded" not in span and span["outcome"] != "suspended":
+                alike[kind, span["path"], span["name"]].append(span)
+        for (kind, path, name), own in alike.items():
             actor = group_of(path, path.partition("/")[0] in families)
-            place = actor if kind == "turn" else span["name"]
-            if "failure" in span:
-                _increment(
-                    self.failures, (span["failure"], span["error"].partition(":")[0][:100], place)
-                )
-            if kind == "attempt":
-                continue
-            entry = self._entry("actor" if kind == "turn" else kind, place)
-            index = int(_BINS_PER_LOG_UNIT * math.log(max(span["duration"] / _SHORTEST, 1)))
-            entry.bins[index] = entry.bins.get(index, 0) + 1
-            entry.errors += "failure" in span
-            if kind in CALLS:
-                _increment(self.flows, (actor, place))
+            self._count_alike(kind, actor, actor if kind == "turn" else name, own)
+
+    def _count_alike(self, kind: str, actor: str, place: str, spans: list[SpanFields]) -> None:
+        """Count the spans of one kind and name that one actor made."""
+        failed = [span for span in spans if "failure" in span]
+        for span in failed:
+            error = span["error"].partition(":")[0][:100]
+            _increment(self.failures, (span["failure"], error, place))
+        if kind == "attempt":
+            return
+        entry = self._entry("actor" if kind == "turn" else kind, place)
+        entry.add_durations([span["duration"] for span in spans])
+        entry.errors += len(failed)
+        if kind in CALLS:
+            _increment(self.flows, (actor, place), len(spans))
+        for span in spans:
             if "tokens" in span:
                 entry.add_usage(span["tokens"], span.get("cost"))
                 self._entry("actor", actor).add_usage(span["tokens"], span.get("cost"))

@@ -6,13 +6,16 @@ encoded only for display and comparison.
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from enum import Enum
+from functools import lru_cache
 from itertools import islice
 from pathlib import PurePath
+from types import FunctionType, MethodType
 from typing import Any
 from zlib import crc32
 
@@ -54,21 +57,23 @@ def is_lost(value: Json) -> bool:
     return isinstance(value, dict) and SUMMARY in value
 
 
+def reason_for_size(max_bytes: int) -> str:
+    return f"it is larger than Tracing(largest={max_bytes:_})"
+
+
 def encode_exactly(value: object, write: Callable[[], Json], max_bytes: int) -> Json | LostValue:
     try:
         if is_larger(value, max_bytes):
-            return LostValue(preview(value), f"it is larger than Tracing(largest={max_bytes:_})")
+            return LostValue(preview(value), reason_for_size(max_bytes))
         return write()
     except Exception as error:
         return LostValue(preview(value), str(error))
 
 
 def encode_for_display(value: object, max_bytes: int) -> Json | LostValue:
-    return (
-        None
-        if value is None
-        else encode_exactly(value, lambda: _to_plain_json(value, None, -1), max_bytes)
-    )
+    if value is None or (type(value) is int and max_bytes and value.bit_length() <= _MAX_INT_BITS):
+        return value
+    return encode_exactly(value, lambda: _to_plain_json(value, None, -1), max_bytes)
 
 
 def preview(value: object) -> Json:
@@ -83,12 +88,38 @@ def arguments_of(effect: Effect) -> dict[str, object]:
     function, args, kwargs = effect.function, effect.args, effect.kwargs
     if function is None:
         return kwargs
+    skipped = 0 if effect.to is None else 1  # A send has no argument for the handler's `self`.
+    plain = function
+    if type(function) is MethodType:
+        plain, skipped = function.__func__, skipped + 1
+    # Only plain functions are cached, because another callable could keep its actor alive.
+    if type(plain) is FunctionType:
+        names = _parameters_of_call(plain, skipped, len(args), *kwargs)
+        if names is not None:
+            given = dict(zip(names, args, strict=False))
+            for name in names[len(args) :]:
+                given[name] = kwargs[name]
+            return given
     try:
         if effect.to is None:
             return dict(arguments_by_name(function, (args, kwargs)))
         return dict(islice(arguments_by_name(function, ((None, *args), kwargs)).items(), 1, None))
     except (TypeError, ValueError):
         return {"args": args, **kwargs}
+
+
+@lru_cache(maxsize=4096)
+def _parameters_of_call(
+    function: Callable[..., object], skipped: int, positional: int, /, *keywords: str
+) -> list[str] | None:
+    """Return the parameter of each argument, or None if the arguments do not map one to one."""
+    try:
+        signature = inspect.signature(function)
+        bound = signature.bind(*[None] * (skipped + positional), **dict.fromkeys(keywords))
+    except (TypeError, ValueError):
+        return None
+    is_variadic = any(value is not None for value in bound.arguments.values())
+    return None if is_variadic else list(bound.arguments)[skipped:]
 
 
 def _to_plain_json(value: Any, limit: int | None, levels: int) -> Json:
