@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
-from .context import ContextPolicy
+from .context import Context, ContextPolicy
 from .conversation import Conversation
 from .messages import Message
 from .middleware import Middleware
@@ -25,6 +25,7 @@ class BaseAgent(Participant[Conversation]):
     middleware: Sequence[Middleware] = ()
 
     _actorkit_output: Any = str
+    _actorkit_last_context: Context | None = None
 
     def allowed_tools(self) -> Collection[str] | None:
         """Override this method to restrict the tools that the model may call in the next step.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import is_
 from typing import NamedTuple
 
 import attrs
@@ -81,6 +82,10 @@ class Leftovers(NamedTuple):
     """The ids of the notes that have been dropped."""
 
 
+def _ignore(message: Message) -> None:
+    pass
+
+
 class Context:
     """The working copy of a conversation during one turn. `save` writes the changes back.
 
@@ -90,18 +95,27 @@ class Context:
     def __init__(
         self,
         conversation: Conversation,
-        on_message: Callable[[Message], None] = lambda message: None,
+        on_message: Callable[[Message], None] = _ignore,
         state: SessionState | None = None,
     ) -> None:
-        self._conversation, self._on_message = conversation, on_message
         state = state or conversation.current_state()
+        self._begin_turn(conversation, on_message, state)
         self.messages: dict[int, Message] = {}
         """The messages that this turn has held, including those that no view lists any more."""
         self.blobs: dict[str, Blob] = {}
         """The content of their attachments, by digest."""
         self._ids_with_attachments: list[int] = []
-        for id, message in conversation.messages_of(state):
+        for id, message in conversation.messages_by_id(sorted(state.ids())):
             self.hold(id, message)
+        self._unsaved_ids.clear()
+        self._saved_as: tuple[object, ...] = ()
+        self.restore(state.view)
+
+    def _begin_turn(
+        self, conversation: Conversation, on_message: Callable[[Message], None], state: SessionState
+    ) -> None:
+        self._conversation, self._on_message = conversation, on_message
+        self._unsaved_ids: list[int] = []
         self.transcript = state.transcript
         self.time: float | None = None
         """The time that new messages get."""
@@ -110,7 +124,17 @@ class Context:
         self.marks, self.steps = state.marks, state.view.steps
         # Both are in tokens. The preamble is everything in a request except the conversation.
         self.window = self.preamble = 0
-        self.restore(state.view)
+
+    def resume(self, conversation: Conversation, on_message: Callable[[Message], None]) -> bool:
+        """Begin another turn, or return False if the conversation has changed since `save`.
+
+        A new `Context` reads and measures every message, so each run would cost more than the last.
+        """
+        is_unchanged = bool(self._saved_as) and all(map(is_, self._saved_as, _parts(conversation)))
+        if is_unchanged:
+            self._saved_as = ()
+            self._begin_turn(conversation, on_message, conversation.current_state())
+        return is_unchanged
 
     def restore(self, view: View) -> None:
         self.notes = view.notes
@@ -120,24 +144,39 @@ class Context:
         return View(tuple(self.ids), self._masked_below, self.notes, self.steps)
 
     def save(self) -> Leftovers:
+        """End the turn. Afterwards this object holds the same as a new `Context` would."""
         conversation, view = self._conversation, self.view()
         conversation.view, conversation.marks = view, self.marks
         conversation.transcript = self.transcript
         if conversation.last_used is not None:  # A run may have waited for days.
             conversation.last_used = max(conversation.last_used, self.time or 0)
-        wanted = {id for each in (view, *self.marks) for id in each.ids}
+        # Most messages are in the view, so the marks seldom need to be searched.
+        unwanted = self.messages.keys() - view.ids
+        for mark in self.marks if unwanted else ():
+            unwanted.difference_update(mark.ids)
         retired, note_ids = [], []
-        for id, message in self.messages.items():
-            if id not in wanted:
-                conversation.messages.pop(id, None)
-                if message.status == "note":
-                    note_ids.append(id)
-                elif has_id(self.transcript, id):
-                    retired.append(message)
-            elif id not in conversation.messages:
-                conversation.messages[id] = replace_blobs(message, Blob.reference)
+        for id in sorted(unwanted):
+            conversation.messages.pop(id, None)
+            if (message := self.messages[id]).status == "note":
+                note_ids.append(id)
+            elif has_id(self.transcript, id):
+                retired.append(message)
+        for id in self._unsaved_ids:
+            if id not in unwanted and id not in conversation.messages:
+                conversation.messages[id] = replace_blobs(self.messages[id], Blob.reference)
         blobs = self._save_files((view, *self.marks)) if self.blobs else []
+        self._keep_only_what_is_saved(unwanted)
         return Leftovers(retired, blobs, note_ids)
+
+    def _keep_only_what_is_saved(self, unwanted: set[int]) -> None:
+        reloaded = set(self._ids_with_attachments) - unwanted
+        if unwanted or reloaded:  # A reader of the transcript may still be using the old dicts.
+            self.messages = {id: it for id, it in self.messages.items() if id not in unwanted}
+            self.blobs, self._ids_with_attachments, self.prompt_id = {}, [], None
+            for id, message in self._conversation.messages_by_id(sorted(reloaded)):
+                self.hold(id, message)
+            self._update_shown(newly_masked=range(0))
+        self._on_message, self._saved_as = _ignore, _parts(self._conversation)
 
     def _save_files(self, views: Sequence[View]) -> list[Blob]:
         files = self._conversation.files
@@ -153,6 +192,7 @@ class Context:
         self.ids.append(id := self.register(message))
         self.shown.append(message := self.messages[id])
         self._shown_tokens += message_tokens(message)
+        self._unmasked_rounds += self._rounds_among([id])
         return id
 
     def register(self, message: Message) -> int:
@@ -173,6 +213,7 @@ class Context:
 
     def hold(self, id: int, message: Message) -> None:
         self.messages[id] = message
+        self._unsaved_ids.append(id)
         if message.attachments:
             self._ids_with_attachments.append(id)
             self.blobs |= {it._data.digest: it._data for it in message.attachments if it._data.data}
@@ -234,18 +275,20 @@ class Context:
     def mask_in_batches(self, policy: ContextPolicy) -> bool:
         if policy.mask_after is None or len(self.ids) < policy.mask_after + policy.mask_batch:
             return False
-        is_due = len(self._unmasked_rounds()) >= policy.mask_after + policy.mask_batch
+        is_due = len(self._unmasked_rounds) >= policy.mask_after + policy.mask_batch
         return is_due and self.mask(keep=policy.mask_after)
 
     def mask(self, keep: int) -> bool:
         """Mask the results of all but the last `keep` rounds. Return whether that saved tokens."""
-        rounds, before = [*self._unmasked_rounds(), self.next_id()], self._shown_tokens
-        self._set_shown(self.ids, rounds[max(len(rounds) - 1 - keep, 0)])
+        rounds, before = [*self._unmasked_rounds, self.next_id()], self._shown_tokens
+        newly_masked = range(self._masked_below, rounds[max(len(rounds) - 1 - keep, 0)])
+        self._masked_below = newly_masked.stop
+        self._update_shown(newly_masked)
         return self._shown_tokens < before
 
     def mask_to(self, tokens: float) -> bool:
         """Mask the oldest results until the request fits in `tokens`. Return whether it fits."""
-        for keep in reversed(range(len(self._unmasked_rounds()))):
+        for keep in reversed(range(len(self._unmasked_rounds))):
             if self.tokens() > tokens:
                 self.mask(keep)
         return self.tokens() <= tokens
@@ -253,7 +296,7 @@ class Context:
     def mask_large_attachments(self) -> bool:
         """Mask old rounds while the attachments are too large for one request to a provider."""
         has_masked = False
-        for keep in reversed(range(1, len(self._unmasked_rounds()))) if self.blobs else ():
+        for keep in reversed(range(1, len(self._unmasked_rounds))) if self.blobs else ():
             if sum(each.size for it in self.shown for each in it.attachments) <= MAX_BYTES:
                 break
             has_masked |= self.mask(keep)
@@ -262,26 +305,41 @@ class Context:
     def replace_start(self, cut: int, replacement: Sequence[int]) -> None:
         self.show([*replacement, *self.ids[cut:]])
 
-    def _unmasked_rounds(self) -> list[int]:
+    def _rounds_among(self, ids: Iterable[int]) -> list[int]:
+        """Return the ids of those replies that begin a round which is not masked yet."""
         # A reply without calls has no results to mask, so it only counts after an attachment.
         with_attachments = (id for id in self._ids_with_attachments if id >= self._masked_below)
         first_attachment = min(with_attachments, default=math.inf)
         return [
             id
-            for id, message in zip(self.ids, self.shown, strict=True)
-            if id >= self._masked_below
-            and (message.calls or (id > first_attachment and message.role == "assistant"))
+            for id, message in ((id, self.messages[id]) for id in ids if id >= self._masked_below)
+            if (message.calls or (id > first_attachment and message.role == "assistant"))
         ]
 
     def _set_shown(self, ids: Iterable[int], masked_below: int) -> None:
         self.ids, self._masked_below = list(ids), masked_below
-        self.shown = [
-            _masked(self.messages[id])
-            if id < masked_below and id != self.prompt_id
-            else self.messages[id]
-            for id in self.ids
-        ]
+        self.shown = [*map(self._as_shown, self.ids)]
         self._shown_tokens = sum(map(message_tokens, self.shown))
+        self._unmasked_rounds: list[int] = self._rounds_among(self.ids)
+
+    def _update_shown(self, newly_masked: range) -> None:
+        """Update the newly masked messages, and those whose attachments may have been masked."""
+        with_attachments = set(self._ids_with_attachments)
+        for index, id in enumerate(self.ids):
+            if id in newly_masked or id in with_attachments:
+                old, self.shown[index] = self.shown[index], self._as_shown(id)
+                self._shown_tokens += message_tokens(self.shown[index]) - message_tokens(old)
+        self._unmasked_rounds = self._rounds_among(self._unmasked_rounds)
+
+    def _as_shown(self, id: int) -> Message:
+        is_masked = id < self._masked_below and id != self.prompt_id
+        return _masked(self.messages[id]) if is_masked else self.messages[id]
+
+
+def _parts(conversation: Conversation) -> tuple[object, ...]:
+    """Return immutable objects, of which one is replaced whenever the conversation changes."""
+    tables = conversation.messages, conversation.files
+    return conversation.view, conversation.marks, *(it._draft.checkpoint().base for it in tables)
 
 
 def _is_a_prompt(message: Message) -> bool:

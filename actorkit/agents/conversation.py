@@ -69,7 +69,7 @@ class SessionState(Immutable):
     """The keys of the session's entries in `Conversation.files`."""
 
     def ids(self) -> set[int]:
-        return {id for view in (self.view, *self.marks) for id in view.ids}
+        return set(self.view.ids).union(*(mark.ids for mark in self.marks))
 
     def has_expired(self, oldest_use: float) -> bool:
         return self.last_used is not None and self.last_used < oldest_use
@@ -110,9 +110,9 @@ class Conversation:
             state = self.other_sessions.get(session or "") or SessionState()
         return SessionState() if state.has_expired(oldest_use) else state
 
-    def messages_of(self, state: SessionState) -> Iterator[tuple[int, Message]]:
-        """Yield a session's messages, with the content that `files` has for their attachments."""
-        for id in sorted(state.ids()):
+    def messages_by_id(self, ids: Iterable[int]) -> Iterator[tuple[int, Message]]:
+        """Yield these messages, with the content that `files` has for their attachments."""
+        for id in ids:
             message = self.messages[id]
             message = message if message.id else labelled(message, str(id), None)
             if message.attachments:

@@ -56,6 +56,8 @@ def normalise_calls(
     calls: tuple[ToolCall, ...], earlier: Iterable[Message], serial: int, *, repair: bool
 ) -> tuple[ToolCall, ...]:
     """Give each call a unique id, and make the call acceptable to every provider."""
+    if not calls:
+        return ()
     taken, normalised = {message.call_id for message in earlier}, []
     for number, call in enumerate(calls):
         is_usable = call.id not in taken and USABLE_CALL_ID.fullmatch(call.id)

@@ -14,7 +14,7 @@ from supervisors.utils import check_seconds
 
 from ...tools import report_progress
 from ..errors import ContextOverflow
-from ..messages import Reply, Request, Thinking, ToolCall
+from ..messages import Message, Reply, Request, Thinking, ToolCall
 from .model import Model, ModelOptions
 
 ScriptedReply = str | ToolCall | Sequence[str | ToolCall] | Reply | Exception
@@ -50,10 +50,13 @@ class ScriptedModel(Model):
         self.requests: deque[Request] = deque(maxlen=_MAX_REQUESTS_KEPT)
         self._script = script if callable(script) else iter(script)
         self._seconds = seconds
+        self._checked: tuple[Message, ...] = ()
 
     async def complete(self, request: Request) -> Reply:
         self.requests.append(request)
-        _check_pairing(request)
+        is_longer = request.messages[: len(self._checked)] == self._checked
+        _check_pairing(request.messages[len(self._checked) if is_longer else 0 :])
+        self._checked = request.messages
         if (tokens := request.tokens) > self.window:
             raise ContextOverflow(f"{tokens} tokens do not fit a window of {self.window}")
         await anyio.sleep(self._seconds)
@@ -83,9 +86,9 @@ def _as_reply(entry: ScriptedReply) -> Reply:
     return Reply(text, tuple(part for part in parts if isinstance(part, ToolCall)))
 
 
-def _check_pairing(request: Request) -> None:
+def _check_pairing(messages: Sequence[Message]) -> None:
     waiting: list[str] = []
-    for message in request.messages:
+    for message in messages:
         if message.role == "tool":
             if message.call_id not in waiting:
                 raise AssertionError(f"the result of {message.call_id!r} follows no such call")
