@@ -31,6 +31,7 @@ HEARTBEAT_SECONDS = 5
 _BATCH_EVERY = 0.25
 _MIN_OPEN_SPAN_AGE = 0.05
 """A younger unfinished span is not written, because it will probably end before anyone reads it."""
+_OPEN_SPANS_AT_ONCE = 200
 _SNAPSHOT_EVERY = 1.0
 _TIME_SHARE_FOR_SNAPSHOTS = 0.02
 _BATCHES_FOR_A_SINK = 100
@@ -86,8 +87,27 @@ class TraceFlusher:
         for feed in self._feeds:
             feed.close(grace)
 
-    def write_all(self, min_age: float = 0) -> None:
-        self._write_spans(min_age)
+    async def flush(self) -> None:
+        """Write everything that has been recorded so far, without blocking the event loop."""
+        await self._write_open_spans(0)
+        self.write_all()
+
+    async def _write_open_spans(self, min_age: float) -> None:
+        """Write the unfinished spans, which may be very many, and let other tasks run meanwhile."""
+        for count, each in enumerate(self._unwritten(min_age), 1):
+            if each in self.open and not each.is_written:
+                each.write(self.batches)
+            if count % _OPEN_SPANS_AT_ONCE == 0:
+                self.batches.write()
+                await self._runtime.loop.checkpoint()
+
+    def write_all(self) -> None:
+        self._write_spans()
+        self._write_summaries()
+
+    def _write_summaries(self) -> None:
+        """Write the finished spans, the statistics and the snapshot."""
+        self.batches.write()
         self._write_statistics()
         snapshot = self.snapshots.snapshot(self.open) | {"lost": self.batches.lost}
         now, digest = self._runtime.now(), hash(dumps(snapshot))
@@ -102,7 +122,7 @@ class TraceFlusher:
     def _forget(self, subject: Subject) -> None:
         """Forget the subject, and write everything pending so that the purge finds it stored."""
         self.batches.drop_runs(subject.runs)
-        self._write_spans(0)
+        self._write_spans()
         self.snapshots.forget(subject)
         self._statistics_changed |= self._statistics.forget(subject)
         self.write_all()
@@ -119,19 +139,22 @@ class TraceFlusher:
                 await anyio.sleep(_BATCH_EVERY)
                 if (stack := watchdog.beat()) is not None:
                     self._runtime.events.emit("blocked", "", detail=stack)
+                await self._write_open_spans(_MIN_OPEN_SPAN_AGE)
                 if (began := anyio.current_time()) < next_snapshot_at:
-                    self._write_spans(_MIN_OPEN_SPAN_AGE)
+                    self.batches.write()
                     continue
-                self.write_all(_MIN_OPEN_SPAN_AGE)
+                self._write_summaries()
                 took = anyio.current_time() - began
                 pause = max(_SNAPSHOT_EVERY - _BATCH_EVERY / 2, took / _TIME_SHARE_FOR_SNAPSHOTS)
                 next_snapshot_at = began + min(pause, HEARTBEAT_SECONDS)
 
-    def _write_spans(self, min_age: float) -> None:
+    def _unwritten(self, min_age: float) -> list[OpenSpan]:
         latest = self._runtime.loop.time() - min_age
-        for each in self.open:
-            if not each.is_written and each.began <= latest:
-                each.write(self.batches)
+        return [each for each in self.open if not each.is_written and each.began <= latest]
+
+    def _write_spans(self) -> None:
+        for each in self._unwritten(0):
+            each.write(self.batches)
         self.batches.write()
 
     def _on_batch(self, spans: list[SpanFields]) -> None:

@@ -59,7 +59,7 @@ async def open_trace(source: Source) -> AsyncIterator[Trace]:
         if source._runtime.closed:
             raise ValueError("this system has closed: pass its store instead")
         if isinstance(interceptor := source._runtime.interceptor, Recorder):
-            interceptor.flusher.write_all()
+            await interceptor.flusher.flush()
         await storage.writer.settled()
         yield Trace(await TraceRecords(storage.session).load())
     else:
