@@ -1,7 +1,7 @@
 """The records that nodes send to each other.
 
 On the wire, an envelope is a JSON object with its `verb`, its fields, and the name of its sender
-under `from`. Nodes of different versions run side by side, so these keys must never change.
+under `from`. Versions with the same stored format run side by side, so a key must never change.
 """
 
 from __future__ import annotations
@@ -36,6 +36,8 @@ class MessageRequest(Envelope):
     # The reader of a stream sends the request again for each chunk, with the next number.
     chunk_number: int | None = attrs.field(default=None, metadata=stored_under("n"))
     call: str = ABSENT
+    # False if the outbox holds no earlier tell from the sender, so the receiver need not read it.
+    after_tells: bool = True
 
 
 class AskRequest(MessageRequest):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 from anyio.abc import TaskStatus
+from anyio.lowlevel import checkpoint
 
 from supervisors.lowlevel import SupervisorNode
 from supervisors.utils import Watchable
@@ -14,47 +17,63 @@ from ..core import ActorCell, start_child, stop_node
 from ..durable import DurableInbox, Erasures, FamilySupervisor
 from .calls import RemoteWait
 from .placement import POLL_SECONDS, TICK, Group, Placement
-from .units import SHARDS, GroupKind, shard_of
+from .units import GroupKind, shard_name, shard_of
 
 # The grace is limited, because the turn may be waiting for a member of the shard that it delays.
 _MAX_GRACE_SECONDS = 30
+_SHARDS_PER_STEP = 64  # Starting the tasks of thousands of shards at once would stall the node.
 
 
 class FamilyShards(Group):
     def __init__(self, family: FamilySupervisor, placement: Placement, erasures: Erasures) -> None:
         self._family, self._placement, self._erasures = family, placement, erasures
         self.kind = "family"
-        self.units = [f"{family.path}//{number:02}" for number in range(SHARDS)]
-        family.is_on_this_node = lambda name: shard_of(family.path, name) in placement.held
+        self.units = {shard_name(family.path, number) for number in range(family.shards)}
+        self._shard_of = shard_of_member = partial(shard_of, family.path, family.shards)
+        family.is_on_this_node = lambda name: shard_of_member(name) in placement.held
 
     def on_gained(self) -> None:
         self._family.recheck_alarms()
 
-    def has_long_turn(self, unit: str) -> bool:
+    def units_with_long_turns(self) -> set[str]:
         a_tick_ago = anyio.current_time() - TICK
-        return any(
-            _is_working(cell) and cell.turn_loop.began < a_tick_ago for cell in self._cells_of(unit)
-        )
+        return {
+            self._shard_of(name)
+            for name, cell in self._family.cells()
+            if _is_working(cell) and cell.turn_loop.began < a_tick_ago
+        }
 
-    async def vacate(self, unit: str) -> None:
+    async def vacate(self, units: list[str], release: Callable[[str], Awaitable[None]]) -> None:
+        async def vacate_shard(unit: str) -> None:
+            await self._stop_members(cells_by_shard[unit])
+            await self._wait_for_erasures(unit)
+            await release(unit)
+
+        cells_by_shard = defaultdict[str, list[ActorCell]](list)
+        for name, cell in self._family.cells():
+            cells_by_shard[self._shard_of(name)].append(cell)
         async with anyio.create_task_group() as tasks:
-            for cell in self._cells_of(unit):
+            for number, unit in enumerate(units, 1):
+                tasks.start_soon(vacate_shard, unit)
+                if number % _SHARDS_PER_STEP == 0:
+                    await checkpoint()
+
+    async def _stop_members(self, cells: list[ActorCell]) -> None:
+        async with anyio.create_task_group() as tasks:
+            for cell in cells:
                 tasks.start_soon(_stop_between_turns, cell, self._placement)
-        # Erasures must finish first, or the next owner would activate a half-erased member.
+
+    async def _wait_for_erasures(self, unit: str) -> None:
+        """Erasures must finish first, or the next owner would activate a half-erased member."""
         while self._placement.can_delay_handover() and any(
-            _is_in_shard(path, unit) for path in self._erasures.paths
+            self._is_in_shard(path, unit) for path in self._erasures.paths
         ):
             with anyio.move_on_after(TICK):
                 await self._erasures.changed()
 
-    def _cells_of(self, unit: str) -> list[ActorCell]:
-        family = self._family
-        return [cell for name, cell in family.cells() if shard_of(family.path, name) == unit]
-
-
-def _is_in_shard(path: str, unit: str) -> bool:
-    family, *names = path.split("/")
-    return bool(names) and shard_of(family, names[0]) == unit
+    def _is_in_shard(self, path: str, unit: str) -> bool:
+        family, *names = path.split("/")
+        return family == self._family.path and bool(names) and self._shard_of(names[0]) == unit
 
 
 def _is_working(cell: ActorCell) -> bool:
@@ -87,7 +106,7 @@ class SingletonGroup(Watchable, Group):
 
     def __init__(self, path: str, kind: GroupKind, placement: Placement) -> None:
         super().__init__()
-        self.kind, self.units, self._path, self._placement = kind, [path], path, placement
+        self.kind, self.units, self._path, self._placement = kind, {path}, path, placement
         self._is_retired = self._is_ready = False
         self._task_status: TaskStatus[None] | None = None
         self._marks: tuple[str | None, ...] = ()  # The first and the latest retirement mark.
@@ -111,11 +130,12 @@ class SingletonGroup(Watchable, Group):
         if task_status is not None:
             task_status.started()
 
-    async def vacate(self, unit: str) -> None:
+    async def vacate(self, units: list[str], release: Callable[[str], Awaitable[None]]) -> None:
         while self._scope is not None:
             self._scope.cancel()
             await self.changed()
         self.notify()
+        await release(self._path)
 
     def on_retirement_mark(self, mark: str | None) -> None:
         # A mark that was there from the start belongs to an earlier actor with the same path.
@@ -123,7 +143,7 @@ class SingletonGroup(Watchable, Group):
         if mark not in (None, self._marks[0]):
             self._is_retired = True
             self.units.clear()
-            self._placement.give_up(self._path)
+            self._placement.give_up([self._path])
             self.notify()
 
     async def run(

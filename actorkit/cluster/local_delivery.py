@@ -13,6 +13,7 @@ from mailboxes import MailboxFull
 from ..base import ActorCrashed, ActorStopped, DataError, Exit, StoreError, stored_as
 from ..core import LOCAL_ROUTE, Inbox, Ref, Runtime, join_node, stop_node
 from ..durable import Eraser, Purger, Subject
+from .envelopes import MessageRequest
 from .outbox import Outbox, activate_inbox
 from .placement import TICK, Placement
 from .units import group_of, top_actor_of
@@ -34,6 +35,12 @@ class LocalDelivery:
 
     def holds(self, unit: str) -> bool:
         return self._placement.owner_of(unit) == self._placement.membership.name
+
+    def may_overtake_tells(self, request: MessageRequest) -> bool:
+        """Whether the sender or this node knows of a tell that may still be in the outbox."""
+        return not request.query and (
+            request.after_tells or self._outbox.is_delivering(request.path)
+        )
 
     async def with_inbox(
         self,

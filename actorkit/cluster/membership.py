@@ -18,12 +18,22 @@ import attrs
 
 from ..codec import dumps
 from ..core import logger
-from ..durable import Storage
+from ..durable import DEFAULT_SHARDS, Storage
 from ..store import Change, Conflict, Expect, JsonRecord, Record, kinds, stored_under
 from .units import GroupKind
 
 # A node relies on its lease for only this part of the lease's length.
 _SAFE_FRACTION = 0.9
+
+
+@attrs.frozen
+class NodeStatus:
+    """What a node announces in its heartbeat. It announces each change at once."""
+
+    offers: dict[str, GroupKind]
+    shards: dict[str, int]
+    leaving: bool
+    moves: int
 
 
 @attrs.define(eq=False)
@@ -37,6 +47,12 @@ class NodeHeartbeat(JsonRecord):
     generation: int
     offers: dict[str, GroupKind]  # The groups and pools that the node can run, by path.
     leaving: bool
+    shards: dict[str, int] = attrs.Factory(dict)  # The number of shards of each offered family.
+    moves: int = 0  # Grows whenever the node has taken or given up units.
+
+    def shards_of(self, family: str) -> int:
+        """A store may still hold the last heartbeat of a version that announced no number."""
+        return self.shards.get(family, DEFAULT_SHARDS)
 
 
 def heartbeats_in(records: list[Record]) -> dict[str, NodeHeartbeat]:
@@ -77,17 +93,17 @@ class Membership:
         with anyio.CancelScope(shield=True):
             await self._storage.session.commit([self._storage.writer.fence, *changes])
 
-    async def join(self, offers: dict[str, GroupKind], is_leaving: bool) -> None:
+    async def join(self, status: NodeStatus) -> None:
         epoch, began = await self._storage.next_generation(), self._runtime.loop.time()
         own = Record(kinds.CLUSTER, kinds.NODE, self.name, str(epoch))
-        await self._storage.session.commit([own, self._heartbeat(epoch, offers, is_leaving)])
+        await self._storage.session.commit([own, self._heartbeat(epoch, status)])
         self._storage.writer.fence = Expect(*own[:4])
         self.epoch, self._safe_until = epoch, began + _SAFE_FRACTION * self.lease
 
-    async def renew(self, offers: dict[str, GroupKind], is_leaving: bool) -> None:
+    async def renew(self, status: NodeStatus) -> None:
         """Raises `Conflict` if the lease is lost."""
         began = self._runtime.loop.time()
-        await self.commit([self._heartbeat(self.epoch, offers, is_leaving)])
+        await self.commit([self._heartbeat(self.epoch, status)])
         self._safe_until = began + _SAFE_FRACTION * self.lease
 
     async def observe(self, records: list[Record]) -> bool:
@@ -122,7 +138,7 @@ class Membership:
     def _age_of(self, name: str, now: float) -> float:
         return now - self._seen[name][1]
 
-    def _heartbeat(self, epoch: int, offers: dict[str, GroupKind], is_leaving: bool) -> Record:
+    def _heartbeat(self, epoch: int, status: NodeStatus) -> Record:
         self._count += 1
         heartbeat = NodeHeartbeat(
             epoch=epoch,
@@ -132,8 +148,10 @@ class Membership:
             host=socket.gethostname(),
             pid=os.getpid(),
             generation=self._storage.generation,
-            offers=offers,
-            leaving=is_leaving,
+            offers=status.offers,
+            leaving=status.leaving,
+            shards=status.shards,
+            moves=status.moves,
         )
         return Record(kinds.CLUSTER, kinds.BEAT, self.name, dumps(heartbeat.to_json()))
 

@@ -17,7 +17,7 @@ from typing import Any
 import anyio
 import nats.errors
 from anyio.lowlevel import current_token
-from nats.aio.client import Client, Server
+from nats.aio.client import DEFAULT_PENDING_SIZE, Client, Server
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
@@ -55,7 +55,8 @@ async def open_connection(cluster: Cluster) -> AsyncIterator[NatsConnection]:
 class NatsConnection:
     """Call the plain methods from the system's event loop, and the async methods on asyncio.
 
-    The plain methods only queue an operation, and one asyncio task runs the operations in order.
+    The plain methods never wait. They queue an operation, and one asyncio task runs the operations
+    in order. On asyncio, a message skips that queue if it can be published without waiting.
     """
 
     def __init__(self, cluster: Cluster) -> None:
@@ -66,8 +67,9 @@ class NatsConnection:
         self._context = copy_context()
         self._operations: deque[Callable[[], Awaitable[None]]] = deque()
         self._subscriptions: dict[str, tuple[Subscription, Receiver, str]] = {}
+        self._buffer_size: int = cluster._options.get("pending_size", DEFAULT_PENDING_SIZE)
         self._last_error = "no answer"
-        self._has_connected = self._is_closing = False
+        self._has_connected = self._is_closing = self._is_worker_idle = False
 
     @property
     def is_connected(self) -> bool:
@@ -78,8 +80,31 @@ class NatsConnection:
         return self._client.max_payload
 
     def send(self, subject: str, data: bytes) -> None:
-        if len(self._operations) < _MAX_QUEUED and self._client.is_connected:
+        if not self._client.is_connected:
+            return
+        if self._can_publish_at_once(data):
+            self._publish_at_once(subject, data)
+        elif len(self._operations) < _MAX_QUEUED:
             self._enqueue(partial(self._client.publish, subject, data))
+
+    def _can_publish_at_once(self, data: bytes) -> bool:
+        if self._system_token is not self._loop or self._operations or not self._is_worker_idle:
+            return False
+        # nats-py waits for a flush only if its buffer is full. Half leaves room for the headers.
+        return self._client.pending_data_size + len(data) < self._buffer_size // 2
+
+    def _publish_at_once(self, subject: str, data: bytes) -> None:
+        """Run the coroutine here, which saves a round of the event loop for each message.
+
+        It adds the message to a buffer and ends. On a broken connection it may wait instead, and
+        it is then abandoned, as if NATS had lost the message.
+        """
+        publishing = self._client.publish(subject, data)
+        try:
+            publishing.send(None)
+        except (StopIteration, nats.errors.Error, OSError):
+            return
+        publishing.close()
 
     def subscribe(self, subject: str, receiver: Receiver, queue: str = "") -> None:
         self._enqueue(partial(self._subscribe, subject, receiver, queue))
@@ -167,7 +192,9 @@ class NatsConnection:
     async def _run_operations(self) -> None:
         while self._operations or not self._is_closing:
             if not self._operations:
+                self._is_worker_idle = True
                 await self._wakeup.wait()
+                self._is_worker_idle = False
                 self._wakeup.clear()
                 continue
             with suppress(nats.errors.Error, OSError):

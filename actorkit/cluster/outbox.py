@@ -10,7 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
@@ -40,12 +40,20 @@ _MAX_COUNTED_PATHS = 10_000
 _PAUSE_AFTER_FAILED_START = 5
 
 
+class _Waiting(NamedTuple):
+    """The units that have records in the outbox, and the unit and path of each queue found."""
+
+    units: set[str]
+    paths: list[tuple[str, str]]
+
+
 class _PathDelivery:
     """Lets only one task at a time deliver the records of a path."""
 
     def __init__(self) -> None:
         self.lock = anyio.Lock(fast_acquire=True)
         self.is_scheduled = False
+        self.background_tasks = 0
 
 
 class Outbox:
@@ -55,12 +63,20 @@ class Outbox:
         self._deliveries: WeakValueDictionary[str, _PathDelivery] = WeakValueDictionary()
         self._sent_since_count = Counter[str]()
         self._microsecond = 0
-        self.maybe_pending: dict[str, object] = {}
-        """The units whose outbox may hold an earlier tell from a sender on this node.
-
-        A local delivery must not overtake that tell. A value only shows `scan` that it has changed.
-        """
+        self._last_put: dict[str, str] = {}
+        """For each unit that may not have received all our tells yet, the key of the last tell."""
+        self._gains = self._gains_scanned = 0
         placement.on_gain = self._on_units_gained
+
+    def may_hold_tells(self, unit: str | None) -> bool:
+        """Whether a sender on this node may have a tell to the unit, which no ask may overtake."""
+        return unit is not None and (unit in self._last_put or self._gains != self._gains_scanned)
+
+    def is_delivering(self, path: str) -> bool:
+        """Whether this node has learnt of records for the path, and is still delivering them."""
+        return (
+            delivery := self._deliveries.get(path)
+        ) is not None and delivery.background_tasks > 0
 
     def is_busy(self) -> bool:
         return any(each.is_scheduled or each.lock.locked() for each in self._deliveries.values())
@@ -82,7 +98,7 @@ class Outbox:
         else:
             with anyio.CancelScope(shield=True):  # Sending needs no lease.
                 await self._storage.session.commit(changes)
-        self.maybe_pending[unit] = key
+        self._last_put[unit] = key
         if (owner := self._placement.owner_of(unit)) is not None:
             self._channel.to_node(owner, OutboxNotice(path))
 
@@ -90,6 +106,7 @@ class Outbox:
         delivery = self._deliveries.setdefault(path, _PathDelivery())
         if not delivery.is_scheduled and unit in self._placement.held:
             delivery.is_scheduled = True
+            delivery.background_tasks += 1
             self._runtime.start_soon(partial(self._deliver_in_background, unit, path, delivery))
 
     async def deliver(self, unit: str, path: str) -> None:
@@ -118,26 +135,39 @@ class Outbox:
 
     async def scan(self) -> None:
         """Find the records whose notification was lost, or that the previous owner left."""
-        session, units = self._storage.session, list(self._placement.held)
-        before = dict(self.maybe_pending)
-        found = await session.read(kinds.POST, units, limit=_PAGE_SIZE) if units else []
-        if not found:
-            self.maybe_pending = {
-                unit: it for unit, it in self.maybe_pending.items() if before.get(unit) != it
-            }
-        if len(found) == _PAGE_SIZE:  # One long queue must not hide the others.
-            found = []
-            for unit in units:
-                first = ""
-                while page := await session.read(kinds.POST, [unit], first, limit=_PAGE_SIZE):
-                    found += page
-                    first = _key_range(_path_of(page[-1]))[1]
-        for unit, path in dict.fromkeys((it.kind, _path_of(it)) for it in found):
+        last_put, gains = dict(self._last_put), self._gains
+        waiting = await self._find_waiting(in_all_units=gains != self._gains_scanned)
+        for unit, path in waiting.paths:
             self.deliver_soon(unit, path)
+        for unit, key in last_put.items():
+            if unit not in waiting.units and self._last_put.get(unit) == key:
+                del self._last_put[unit]
+        if gains != self._gains_scanned:
+            self._last_put = dict.fromkeys(waiting.units, "") | self._last_put
+            self._gains_scanned = gains
+
+    async def _find_waiting(self, *, in_all_units: bool) -> _Waiting:
+        """Look at least in the units that this node holds or has sent to."""
+        session = self._storage.session
+        if not await session.soonest(kinds.POST, 1):
+            return _Waiting(set(), [])
+        if not in_all_units:
+            units = list(self._placement.held.keys() | self._last_put.keys())
+            found = await session.read(kinds.POST, units, limit=_PAGE_SIZE) if units else []
+            if len(found) < _PAGE_SIZE:
+                return _Waiting({it.kind for it in found}, _paths_in(found))
+        # Skip through each unit's queues, because one long queue must not hide the others.
+        waiting = _Waiting(set(await session.kinds(kinds.POST)), [])
+        for unit in sorted(waiting.units & self._placement.held.keys()):
+            first = ""
+            while page := await session.read(kinds.POST, [unit], first, limit=_PAGE_SIZE):
+                waiting.paths.extend(_paths_in(page))
+                first = _key_range(_path_of(page[-1]))[1]
+        return waiting
 
     def _on_units_gained(self) -> None:
-        # The actors that have moved here may have sent tells while they were on another node.
-        self.maybe_pending = dict.fromkeys(self._placement.held, object())
+        # The actors that have moved here may have sent tells to any unit from their previous node.
+        self._gains += 1
 
     async def _read(self, unit: str, path: str, limit: int) -> list[Record]:
         return await self._storage.session.read(kinds.POST, [unit], *_key_range(path), limit=limit)
@@ -165,6 +195,7 @@ class Outbox:
                 with anyio.move_on_after(_PAUSE_AFTER_FAILED_START):
                     await self._runtime.ending.changed()
         delivery.is_scheduled = False
+        delivery.background_tasks -= 1
 
     async def _deliver_record(self, inbox: Inbox | None, path: str, record: Record) -> None:
         deletion, fields = kinds.delete_one(*record[:3]), None
@@ -223,6 +254,10 @@ def _message_or_placeholder(fields: Json) -> Json:
 
 def _key_range(path: str) -> tuple[str, str]:
     return f"{path}\x01", f"{path}\x01{LAST_KEY}"
+
+
+def _paths_in(records: list[Record]) -> list[tuple[str, str]]:
+    return list(dict.fromkeys((it.kind, _path_of(it)) for it in records))
 
 
 def _path_of(record: Record) -> str:

@@ -172,8 +172,9 @@ class RequestServer:
                     await self._serve_watch(served, unit)
                 else:
                     work = partial(self._deliver, served, request)
+                    outbox_first = self._local.may_overtake_tells(request)
                     await self._local.with_inbox(
-                        unit, request.path, work, outbox_first=not request.query
+                        unit, request.path, work, outbox_first=outbox_first
                     )
             except Moved:
                 served.finish(moved=True)

@@ -134,7 +134,7 @@ class ClusterRoute(Route):
             with suppress(Moved):
                 return await self._with_local_inbox(unit, path, ask_locally, is_query)
         fields = encode_message(self._storage, path, handler, arguments, options)
-        request = AskRequest(path, fields, is_query)
+        request = AskRequest(path, fields, is_query, after_tells=self._outbox.may_hold_tells(unit))
         return await self._call(unit, request, f"asks {path}.{handler.name}", handler)
 
     async def tell_stored(
@@ -165,7 +165,8 @@ class ClusterRoute(Route):
             with suppress(Moved):
                 return await self._with_local_inbox(unit, path, ask_here)
         description = f"asks {path}.{fields['handler']}"
-        return await self._call(unit, AskRequest(path, fields), description, handler)
+        request = AskRequest(path, fields, after_tells=self._outbox.may_hold_tells(unit))
+        return await self._call(unit, request, description, handler)
 
     async def watch(self, ref: Ref[object], listener: ExitListener) -> Unsubscribe:
         self._unit_of_actor(ref.path)
@@ -185,7 +186,7 @@ class ClusterRoute(Route):
                 stack,
                 self._calls,
                 unit,
-                StreamRequest(path, fields),
+                StreamRequest(path, fields, after_tells=self._outbox.may_hold_tells(unit)),
                 f"reads the stream {path}.{handler.name}",
                 partial(self._decode_answer, path, handler),
             )
@@ -243,7 +244,7 @@ class ClusterRoute(Route):
         is_query: bool = False,
     ) -> T:
         return await self._local.with_inbox(
-            unit, path, work, outbox_first=not is_query and unit in self._outbox.maybe_pending
+            unit, path, work, outbox_first=not is_query and self._outbox.may_hold_tells(unit)
         )
 
     async def _prepare_options(

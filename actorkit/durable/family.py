@@ -58,7 +58,7 @@ class FamilySupervisor(SupervisorNode):
         awake: int,
         idle: float,
         capacity: int,
-        shards: int = 64,
+        shards: int,
     ) -> None:
         self._storage, self._runtime = storage, storage.runtime
         root = self._runtime.root.policy
