@@ -1,10 +1,11 @@
-"""A cluster on loopback: a pool's ask, durable turns on several nodes, and a takeover.
+"""A cluster on loopback: a pool's ask, durable turns with local and remote askers, and a takeover.
 
 As a program, it is one of the other processes.
 """
 
 import asyncio
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -19,13 +20,15 @@ from time import perf_counter
 import anyio
 import nats
 
-from actorkit import Actor, Pool, gather, handler, open_system
-from actorkit.cluster import Cluster
+from actorkit import Actor, Pool, Ref, gather, handler, open_system
+from actorkit.cluster import Cluster, nodes, owner_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from daemons import Nats, Postgres
 
 LEASE, MEMBERS, SECONDS = 2, 96, 5
+# How many nodes run when every asker is on its member's node, when none is, and when a third are.
+NODES = {"local": 1, "remote": 2, "mixed": 3}
 
 
 class Echo(Actor):
@@ -57,27 +60,36 @@ async def serve_a_pool(url: str, servers: str) -> None:
         await anyio.sleep_forever()
 
 
-async def take_turns(url: str, servers: str, index: str, count: str) -> None:
-    """Each node asks its part of the members, wherever they are."""
+async def take_turns(url: str, servers: str, askers: str, index: str, count: str) -> None:
+    """One of `count` nodes. Between them they ask every member, each from one task."""
 
-    async def client(key: int) -> int:
-        turns = 0
-        while time.time() < start + SECONDS:
-            await members[str(key)].ask(Writer.step)
-            turns += time.time() > start
-        return turns
+    async def is_asked_from_here(key: int) -> bool:
+        if askers == "mixed":
+            return key % int(count) == int(index)
+        owner = await owner_of(members[str(key)])
+        assert owner is not None, "the shards are still moving"
+        is_local = any(it.is_self and it.name == owner for it in nodes(system))
+        return is_local == (askers == "local")
 
+    async def keep_asking(member: Ref[Writer]) -> None:
+        nonlocal turns
+        while True:
+            pid = await member.ask(Writer.step)
+            assert askers == "mixed" or (pid == os.getpid()) == (askers == "local")
+            turns += 1
+
+    async def report_counters() -> None:
+        while True:
+            await anyio.to_thread.run_sync(input)
+            print(json.dumps([turns, time.process_time()]), flush=True)
+
+    turns = 0
     async with node(url, servers) as system:
         members = await system.family(Writer, name="members")
         print("started", flush=True)
-        start = float(await anyio.to_thread.run_sync(input))
-        began = time.process_time(), perf_counter()
-        turns = await gather(
-            *(partial(client, key) for key in range(int(index), MEMBERS, int(count)))
-        )
-        busy = (time.process_time() - began[0]) / (perf_counter() - began[1])
-        print(json.dumps([sum(turns) / SECONDS, busy]), flush=True)
-        await anyio.sleep_forever()
+        await anyio.to_thread.run_sync(input)
+        asked = [members[str(key)] for key in range(MEMBERS) if await is_asked_from_here(key)]
+        await gather(report_counters, *(partial(keep_asking, it) for it in asked))
 
 
 @contextmanager
@@ -121,27 +133,44 @@ def busy_seconds() -> float:
     return (user + nice + system + irq + soft) / os.sysconf("SC_CLK_TCK")
 
 
-def turns_on(count: int, url: str, servers: str) -> dict[str, float]:
+def turns_with(askers: str, url: str, servers: str) -> dict[str, float]:
+    def prompt() -> None:
+        for child in children:
+            print(file=child.stdin, flush=True)
+
+    def counters() -> tuple[float, ...]:
+        prompt()
+        reports = [json.loads(child.stdout.readline()) for child in children]
+        return *map(sum, zip(*reports, strict=True)), busy_seconds(), perf_counter()
+
     with ExitStack() as stack:
         children = [
-            stack.enter_context(process("take_turns", url, servers, it, count))
-            for it in range(count)
+            stack.enter_context(process("take_turns", url, servers, askers, it, NODES[askers]))
+            for it in range(NODES[askers])
         ]
-        time.sleep(1)
-        start, began = time.time() + 1, (busy_seconds(), perf_counter())
-        for child in children:
-            print(start, file=child.stdin, flush=True)
-        rate, busy = map(
-            sum, zip(*(json.loads(it.stdout.readline()) for it in children), strict=True)
-        )
-        machine = (busy_seconds() - began[0]) / (perf_counter() - began[1])
-    return {"rate": rate, "nodes": busy / rate, "servers": (machine - busy) / rate}
+        time.sleep(LEASE)  # The shards come to rest.
+        prompt()
+        time.sleep(1)  # The members wake.
+        before = counters()
+        time.sleep(SECONDS)
+        turns, in_nodes, in_all, seconds = map(operator.sub, counters(), before)
+    return {
+        "rate": turns / seconds,
+        "nodes": in_nodes / turns,
+        "servers": (in_all - in_nodes) / turns,
+    }
 
 
-def measure() -> tuple[dict[str, float], dict[int, dict[str, float]]]:
+def measure() -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    """Return the figures of the pool and the takeover, and those of each kind of asker.
+
+    The first has the asks a second of `ours` and of `bare` nats-py, and the seconds of a
+    `takeover`. The second has, for each key of `NODES`, the `rate` of turns a second, and the CPU
+    seconds of a turn in all the `nodes` together and in the `servers`.
+    """
     with Postgres() as postgres, Nats() as server:
         asks = asyncio.run(ask_and_take_over(postgres.new_database(), server.url))
-        return asks, {it: turns_on(it, postgres.new_database(), server.url) for it in (1, 2, 3)}
+        return asks, {it: turns_with(it, postgres.new_database(), server.url) for it in NODES}
 
 
 if __name__ == "__main__":
