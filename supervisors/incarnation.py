@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from .utils import Watchable, as_crash, as_one_error
 
@@ -38,7 +39,6 @@ class Incarnation(Watchable):
         "ended",
         "error",
         "work_ended_at",
-        "_deadline",
         "_overdue",
         "_task",
         "_scope",
@@ -53,7 +53,6 @@ class Incarnation(Watchable):
         self.error: BaseException | None = None
         self.work_ended_at = math.inf
         """When the child stopped working, which can be long before its clean-up ends."""
-        self._deadline = math.inf
         self._scope: anyio.CancelScope | None = None
 
     def begin(self) -> None:
@@ -73,6 +72,7 @@ class Incarnation(Watchable):
         except BaseException as error:
             self.fail(as_crash(error, self.node.path))
         self.ended, self._task = True, None
+        self.node.tree.shutdown_timer.clear(self)
         self.notify()
         self.node.incarnation_ended(self)
 
@@ -91,11 +91,11 @@ class Incarnation(Watchable):
             self.error = as_one_error([self.error, error], f"{self.node.path} failed twice")
 
     def request_stop(self) -> None:
-        """Ask the child to stop. The caller must then call `enforce_shutdown`."""
+        """Ask the child to stop. Its clean-up is cancelled if that takes too long."""
         if self.stopping or self.ended:
             return
         self.stopping = True
-        self._start_clean_up_clock()
+        self.begin_clean_up()
         (self.on_stop or self._cancel)()
 
     def cut_short(self) -> None:
@@ -104,44 +104,32 @@ class Incarnation(Watchable):
         self._cancel()
 
     def begin_clean_up(self) -> None:
-        """Start the `shutdown` time limit for a child that is ending by itself."""
-        if self.work_ended_at == math.inf:
-            self._start_clean_up_clock()
-            self.node.tree.start_soon(self.enforce_shutdown)
+        """Start the `shutdown` time limit, unless the child has stopped working earlier."""
+        if self.work_ended_at == math.inf and not self.ended:
+            self.work_ended_at = now = self.node.tree.time()
+            self.node.tree.shutdown_timer.set(self, now + self.node.shutdown)
 
     def set_time_limit(self, seconds: float) -> None:
         """Restart the time limit of the clean-up."""
-        self._deadline = anyio.current_time() + seconds
-        self.notify()
+        self.node.tree.shutdown_timer.set(self, self.node.tree.time() + seconds)
 
     def mark_stuck(self) -> None:
         """Let the other children continue to stop, although this one has not ended."""
         self.stuck = True
+        self.node.tree.shutdown_timer.clear(self)
         self.notify()
 
-    async def enforce_shutdown(self) -> None:
-        """Wait until the task has ended or is stuck. Cancel its clean-up if that takes too long."""
+    async def wait_ended_or_stuck(self) -> None:
+        if not (self.ended or self.stuck):
+            await checkpoint()  # Most children end in one step, and a yield is the cheapest wait.
         while not (self.ended or self.stuck):
-            deadline = self._deadline
-            with anyio.CancelScope(deadline=deadline) as timer:
-                await self.changed()
-            if timer.cancelled_caught and deadline == self._deadline and not self.ended:
-                self._escalate()
+            await self.changed()
 
     async def wait_ended(self) -> None:
         while not self.ended:
             await self.changed()
 
-    def _cancel(self) -> None:
-        if self._scope is not None:
-            self._scope.cancel()
-
-    def _start_clean_up_clock(self) -> None:
-        if self.work_ended_at == math.inf:
-            self.work_ended_at = anyio.current_time()
-            self._deadline = self.work_ended_at + self.node.shutdown
-
-    def _escalate(self) -> None:
+    def on_overdue(self) -> None:
         node = self.node
         if not self._overdue:
             self._overdue = True
@@ -155,6 +143,10 @@ class Incarnation(Watchable):
                 "%s still runs: it ignores cancellation, and Python cannot kill a task", node.path
             )
             self.mark_stuck()
+
+    def _cancel(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
 
 
 @contextmanager

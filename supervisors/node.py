@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 TaskFunction = Callable[..., Awaitable[object]]
 
+CHILDREN_PER_STEP = 100
+"""How many children a supervisor starts or stops before it lets other tasks run."""
+
 
 class Node(Watchable):
     """A child of a supervisor. The node stays the same while its incarnations come and go.
@@ -107,8 +110,10 @@ class Node(Watchable):
             if self.has_started:
                 self.tree.report("crash", self, error)
             return error
-        if incarnation.ready:
-            return None
+        return None if incarnation.ready else await self.wait_until_ready(incarnation)
+
+    async def wait_until_ready(self, incarnation: Incarnation) -> BaseException | None:
+        """Return the error if the start fails."""
         with anyio.move_on_after(self.startup):
             while not (incarnation.ready or incarnation.ended):
                 await incarnation.changed()
@@ -117,7 +122,7 @@ class Node(Watchable):
         if not (incarnation.ended or incarnation.stopping):
             incarnation.fail(TimeoutError(f"{self.path} was not ready within {self.startup:g} s"))
             incarnation.request_stop()
-        await incarnation.enforce_shutdown()
+        await incarnation.wait_ended_or_stuck()
         if incarnation.error is not None:
             return incarnation.error
         if incarnation.stopping:
@@ -158,9 +163,8 @@ class Node(Watchable):
             self.restarter.cancel()
         if self.incarnation is None:
             self.finish_termination()
-        elif not self.incarnation.stopping:
+        else:
             self.incarnation.request_stop()
-            self.tree.start_soon(self.incarnation.enforce_shutdown)
 
     def finish_termination(self) -> None:
         if self.terminated:

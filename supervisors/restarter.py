@@ -6,10 +6,11 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from .errors import GaveUp
 from .incarnation import Incarnation
-from .node import Node
+from .node import CHILDREN_PER_STEP, Node
 from .policy import backoff_seconds
 from .restart_history import RestartHistory
 
@@ -42,6 +43,7 @@ class Restarter:
             self._uncounted_failure = (child, incarnation.error)
             self._members = [child]
             self._scope = anyio.CancelScope()
+            self._supervisor.running_restarters[self] = None
             self._supervisor.tree.start_soon(self._run)
         elif child in self._restarted and self._uncounted_failure is None:
             # A crash during a group restart counts only if that child was already restarted.
@@ -67,6 +69,7 @@ class Restarter:
         self._history.came_up(anyio.current_time())
         self._scope = self._uncounted_failure = None
         self._restarted.clear()
+        del self._supervisor.running_restarters[self]
 
     async def _restart_once(self) -> None:
         pause = self._count_failure()
@@ -74,7 +77,9 @@ class Restarter:
         await anyio.sleep(pause)
         await self._stop_affected()
         self._has_new_exit = False
-        for child in self._affected():
+        for count, child in enumerate(self._affected(), 1):
+            if count % CHILDREN_PER_STEP == 0:
+                await checkpoint()
             if self._has_new_exit or self._cancelled:
                 return
             if child.terminating:
@@ -134,5 +139,4 @@ class Restarter:
                     if child.restart == "temporary":
                         child.mark_terminating()
                     incarnation.request_stop()
-                    await incarnation.enforce_shutdown()
                     await incarnation.wait_ended()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import anyio
@@ -12,7 +13,7 @@ from anyio.lowlevel import checkpoint
 
 from .errors import GaveUp, NotRunning
 from .incarnation import Incarnation, current_incarnation
-from .node import Node
+from .node import CHILDREN_PER_STEP, Node
 from .policy import Policy, Restart
 from .restarter import Restarter
 
@@ -41,38 +42,52 @@ class SupervisorNode(Node):
         self.supervising = False
         self._on_give_up = on_give_up
         """Receives the error when a supervisor that has no parent gives up."""
-        self._start_lock = anyio.Lock(fast_acquire=True)
+        self.running_restarters: dict[Restarter, None] = {}
         self._group_restarter: Restarter | None = None
-        self._running_scope = anyio.CancelScope()
+        self._restart_scope: anyio.CancelScope | None = None
+        """Surrounds the restart of the children, after a restart of this supervisor."""
         self._tasks_below = 0
+
+    @cached_property
+    def _start_lock(self) -> anyio.Lock:
+        return anyio.Lock(fast_acquire=True)
 
     async def add(self, child: Node) -> None:
         """Start a new child. If this fails or is cancelled, nothing is kept."""
-        while not (self._is_up() or self.is_starting_the_caller()):
-            if self.terminating or self.parent is None:
-                raise NotRunning(f"cannot start {child.path}: its parent has stopped")
-            await self.changed()
-        if child.name in self.children:
-            raise ValueError(
-                f"{child.path} already exists: stop it first, or choose another name,"
-                " or pass no name to have one generated"
-            )
-        child.parent = self
-        self.children[child.name] = child
-        self._count_tasks(child.is_task)
+        if not self.begin_add(child):
+            await self.finish_add(child)
+
+    def begin_add(self, child: Node) -> bool:
+        """The part of `add` that needs no wait. If it returns False, await `finish_add` at once."""
+        if self._must_queue(child) or child.terminating or not self._is_up():
+            return False
+        self._keep(child)
         try:
-            if child.starts_in_order or self.policy.strategy != "one_for_one":
-                async with self.one_at_a_time():
-                    error = await self._start_first_incarnation(child)
+            return child.launch().ready
+        except BaseException:
+            child.begin_stop()
+            raise
+
+    async def finish_add(self, child: Node) -> None:
+        if child.incarnation is None:
+            while not (self._is_up() or self.is_starting_the_caller()):
+                if self.terminating or self.parent is None:
+                    raise NotRunning(f"cannot start {child.path}: its parent has stopped")
+                await self.changed()
+            self._keep(child)
+        try:
+            if child.incarnation is not None:
+                error = await child.wait_until_ready(child.incarnation)
             else:
-                error = await self._start_first_incarnation(child)
+                async with self.one_at_a_time() if self._must_queue(child) else nullcontext():
+                    error = await self._start_first_incarnation(child)
             if error is not None:
                 await _raise_failed_start(error)
         except BaseException:
             child.begin_stop()
             if child.incarnation is not None:
                 with anyio.CancelScope(shield=True):
-                    await child.incarnation.enforce_shutdown()
+                    await child.incarnation.wait_ended_or_stuck()
             raise
 
     async def join(self) -> None:
@@ -106,22 +121,23 @@ class SupervisorNode(Node):
     def prepare(self, incarnation: Incarnation) -> None:
         self.supervising = True
         self._group_restarter = None
-        self._running_scope = anyio.CancelScope()
         incarnation.on_stop = self._stop_supervising
-        for child in self.children.values():
-            child.restarter = None
-        if not self.children:
+        if self.children:
+            self._restart_scope = anyio.CancelScope()
+        else:
+            self._restart_scope = None
             incarnation.started()
             self.notify()
 
     async def run(self, incarnation: Incarnation) -> None:
         try:
-            with self._running_scope:
-                if not incarnation.ready:
+            if self._restart_scope is not None:
+                with self._restart_scope:
                     await self._restart_children()
                     incarnation.started()
                     self.notify()
-                await anyio.sleep_forever()
+            while self.supervising:
+                await incarnation.changed()
         finally:
             self._stop_supervising()
             with anyio.CancelScope(shield=True):
@@ -156,6 +172,19 @@ class SupervisorNode(Node):
     def on_terminated(self) -> None:
         for child in reversed(list(self.children.values())):
             child.finish_termination()
+
+    def _must_queue(self, child: Node) -> bool:
+        return child.starts_in_order or self.policy.strategy != "one_for_one"
+
+    def _keep(self, child: Node) -> None:
+        if child.name in self.children:
+            raise ValueError(
+                f"{child.path} already exists: stop it first, or choose another name,"
+                " or pass no name to have one generated"
+            )
+        child.parent = self
+        self.children[child.name] = child
+        self._count_tasks(child.is_task)
 
     def _is_up(self) -> bool:
         return self.supervising and self.incarnation is not None and self.incarnation.ready
@@ -194,7 +223,9 @@ class SupervisorNode(Node):
 
     async def _restart_children(self) -> None:
         async with self._start_lock:
-            for child in list(self.children.values()):
+            for count, child in enumerate(list(self.children.values()), 1):
+                if count % CHILDREN_PER_STEP == 0:
+                    await checkpoint()
                 if not self.supervising:
                     await anyio.sleep_forever()  # The scope has been cancelled, so this raises.
                 error = None if child.terminating else await child.start_incarnation()
@@ -205,28 +236,34 @@ class SupervisorNode(Node):
         if not self.supervising:
             return
         self.supervising = False
-        self._running_scope.cancel()
-        for restarter in (self._group_restarter, *(c.restarter for c in self.children.values())):
-            if restarter is not None:
-                restarter.cancel()
+        if self.incarnation is not None:
+            self.incarnation.notify()
+        if self._restart_scope is not None:
+            self._restart_scope.cancel()
+        for restarter in self.running_restarters:
+            restarter.cancel()
 
     async def _stop_children(self, own_incarnation: Incarnation) -> None:
-        incarnations = []
-        for child in reversed(list(self.children.values())):
+        remaining = list(self.children.values())
+        unfinished: list[Incarnation] = []
+        while remaining:
+            child = remaining.pop()  # A stopped child is freed now, not with all the others.
+            child.restarter = None
             if self.terminating or child.restart == "temporary" or not child.has_started:
                 child.mark_terminating()
             if (incarnation := child.incarnation) is not None:
-                incarnations.append(incarnation)
                 incarnation.request_stop()
                 if not self.policy.together:
-                    await incarnation.enforce_shutdown()
+                    await incarnation.wait_ended_or_stuck()
+                if not incarnation.ended:
+                    unfinished.append(incarnation)
             elif child.terminating:
                 child.finish_termination()
-        if self.policy.together:
-            async with anyio.create_task_group() as stops:
-                for incarnation in incarnations:
-                    stops.start_soon(incarnation.enforce_shutdown)
-        for incarnation in incarnations:
+            if remaining and len(remaining) % CHILDREN_PER_STEP == 0:
+                await checkpoint()
+        for incarnation in unfinished:
+            await incarnation.wait_ended_or_stuck()
+        for incarnation in unfinished:
             if not incarnation.ended:
                 own_incarnation.mark_stuck()
                 await incarnation.wait_ended()

@@ -19,6 +19,7 @@ from .ctrl_c import first_ctrl_c_goes_to_the_main_task
 from .incarnation import current_incarnation
 from .node import Node
 from .policy import Policy
+from .shutdown_timer import ShutdownTimer
 from .supervisor_node import SupervisorNode
 from .utils import as_crash, as_one_error, is_cancellation_by_scope, unwrap_single_error
 
@@ -35,7 +36,10 @@ class Tree:
         self.root = SupervisorNode(self, "", policy, on_give_up=self.end_with)
         self._errors: list[BaseException] = []
         self._block = anyio.CancelScope()
-        self._native_loop = current_token().native_token
+        native = current_token().native_token
+        self._asyncio_loop = native if isinstance(native, asyncio.AbstractEventLoop) else None
+        self.time = anyio.current_time if self._asyncio_loop is None else self._asyncio_loop.time
+        self.shutdown_timer = ShutdownTimer(self.start_soon)
         self._tasks: TaskGroup
 
     def report(self, what: TreeEvent, node: Node, error: BaseException | None = None) -> None:
@@ -48,6 +52,9 @@ class Tree:
     def new_name(self, stem: str) -> str:
         return f"{stem}~{next(self.serials)}"
 
+    async def before_closing(self) -> None:
+        """Awaited when the last child has ended, before `on_closed`."""
+
     def on_closed(self) -> None:
         """Called when the last child has ended."""
 
@@ -58,9 +65,9 @@ class Tree:
         task is therefore safe, and anyio's bookkeeping would make an actor a third slower to start.
         """
         name = node.path or "root"
-        if isinstance(self._native_loop, asyncio.AbstractEventLoop):
+        if self._asyncio_loop is not None:
             return asyncio.Task(
-                coroutine, loop=self._native_loop, name=name, context=node.context.copy()
+                coroutine, loop=self._asyncio_loop, name=name, context=node.context.copy()
             )
         return self._tasks.create_task(coroutine, name=name, context=node.context)
 
@@ -123,7 +130,9 @@ class Tree:
                     self.root.begin_stop()
                     try:
                         await self.root.wait_terminated()
+                        await self.before_closing()
                     finally:
+                        self.shutdown_timer.close()
                         self.on_closed()
 
     async def _run_own_task(self, function: Callable[[], Awaitable[None]]) -> None:

@@ -110,8 +110,10 @@ class Actor(Parent, Generic[S]):
     @property
     def ref(self) -> Ref[Self]:
         """A ref to this actor. For a worker of a pool, it leads to the pool."""
-        turn_loop = cell_of(self).turn_loop
-        return Ref(turn_loop.runtime, turn_loop.inbox.path)
+        cell = cell_of(self)
+        if cell.ref is None:
+            cell.ref = Ref(cell.turn_loop.runtime, cell.turn_loop.inbox.path)
+        return cell.ref
 
     @property
     def name(self) -> str:

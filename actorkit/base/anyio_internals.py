@@ -6,7 +6,7 @@ pyproject.toml allows only the versions of anyio that tests/core/test_internals.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,14 +26,34 @@ def as_worker_thread(
         yield
 
 
-# The rest is for the simulator on asyncio.
-
-
 def asyncio_backend() -> Any:
     """The module of the classes that stand behind `anyio.Lock` and the like on asyncio."""
     from anyio._backends import _asyncio
 
     return _asyncio
+
+
+def asyncio_cancellation_check() -> Callable[[Any], bool]:
+    """Return a function that tells whether an asyncio task's next wait will be cancelled.
+
+    It does the work of `anyio.TaskInfo.has_pending_cancellation`, for any task and much faster.
+    """
+    state_of = asyncio_backend()._task_states.get
+
+    def is_cancelled(task: Any) -> bool:
+        if task._must_cancel or ((awaited := task._fut_waiter) is not None and awaited.cancelled()):
+            return True
+        scope = None if (state := state_of(task)) is None else state.cancel_scope
+        while scope is not None:
+            if scope._cancel_called:
+                return True
+            scope = None if scope._shield else scope._parent_scope
+        return False
+
+    return is_cancelled
+
+
+# The rest is for the simulator on asyncio.
 
 
 def innermost_cancel_scope(task: asyncio.Task[object] | None) -> anyio.CancelScope | None:

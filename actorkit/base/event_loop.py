@@ -23,8 +23,8 @@ from weakref import WeakSet
 import anyio
 from anyio.lowlevel import EventLoopToken, current_token
 
-from .anyio_internals import as_worker_thread
-from .trio_internals import is_real_clock
+from .anyio_internals import as_worker_thread, asyncio_cancellation_check
+from .trio_internals import is_cancelled, is_real_clock
 
 if TYPE_CHECKING:
     import trio
@@ -58,12 +58,15 @@ class Loop:
     current_task: Callable[[], NativeTask | None]
     create_future: Callable[[], Future]
     checkpoint: Callable[[], Awaitable[None]]
+    is_cancelled: Callable[[NativeTask], bool]
+    """Whether the task's present or next wait will raise a cancellation."""
     is_real: bool
     """False if the loop runs in virtual time."""
 
     def __init__(self, token: EventLoopToken) -> None:
         self.token = token
         self.thread = threading.current_thread()
+        self.thread_id = threading.get_ident()
         self.signal_waits = 0
         self.simulator: Simulator | None = None
         self.scrubbers: WeakSet[SecretMasker] = WeakSet()
@@ -115,6 +118,7 @@ class _AsyncioLoop(Loop):
         self.current_task = partial(asyncio.current_task, self._native)
         self.checkpoint = partial(asyncio.sleep, 0)
         self.create_future = self._native.create_future
+        self.is_cancelled = asyncio_cancellation_check()
 
     def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
         task = self._native.create_task(work(), name=name)
@@ -147,6 +151,7 @@ class _TrioLoop(Loop):
         self.is_real = is_real_clock(trio.lowlevel.current_clock())
         self.current_task = trio.lowlevel.current_task
         self.checkpoint = trio.lowlevel.checkpoint
+        self.is_cancelled = is_cancelled
         self.create_future = lambda: _TrioFuture(trio.lowlevel)
 
     def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:

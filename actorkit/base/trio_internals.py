@@ -1,6 +1,6 @@
 """Every private name of trio that actorkit uses. Importing this module does not import trio.
 
-Every program on trio uses `RUN_LOOP_MODULE` and `is_real_clock`. The rest is for the simulator.
+Every program on trio uses the names above `Runner`. The rest is for the simulator.
 The canary test is in tests/core/test_internals.py.
 """
 
@@ -19,6 +19,11 @@ RUN_LOOP_MODULE = "trio._core._run"
 
 def is_real_clock(clock: Clock) -> bool:
     return type(clock).__name__ == "SystemClock"
+
+
+def is_cancelled(task: Any) -> bool:
+    status = task._cancel_status  # It is None once the task has ended.
+    return status is not None and status.effectively_cancelled
 
 
 class Runner:

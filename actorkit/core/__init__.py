@@ -41,6 +41,7 @@ from .current import (
     system_random as system_random,
     system_time as system_time,
 )
+from .delays import Delays as Delays
 from .events import (
     CYCLE_SEPARATOR as CYCLE_SEPARATOR,
     DeadLetter as DeadLetter,
@@ -77,6 +78,7 @@ from .message import (
     ActorMessage as ActorMessage,
     Origin as Origin,
     SendOptions as SendOptions,
+    Snapshot as Snapshot,
     current_origin as current_origin,
     current_priority as current_priority,
     current_query as current_query,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import anyio
 
@@ -24,13 +24,16 @@ from .supervised_node import SupervisedNode, stopping_wait_nodes
 from .turn_context import TurnContexts, program_values_in
 from .turn_loop import TurnLoop
 
+if TYPE_CHECKING:
+    from .ref import Ref
+
 Factory = Callable[[], ActorInstance]
 
 
 class ActorCell(SupervisedNode):
     """Creates the instance, and runs its lifespan around the `TurnLoop`."""
 
-    __slots__ = ("wait_node", "turn_loop", "children", "_factory")
+    __slots__ = ("wait_node", "turn_loop", "children", "ref", "_factory")
 
     # Actors start concurrently. A lifespan may ask an actor whose turn spawns a sibling, and a
     # queue of starts would block both.
@@ -51,6 +54,8 @@ class ActorCell(SupervisedNode):
         self.wait_node = self.turn_loop.wait_node
         self.children: SupervisorNode | None = None
         """The supervisor of what this incarnation has spawned, if it has spawned anything."""
+        self.ref: Ref[Any] | None = None
+        """The result of `Actor.ref`, which is kept because a ref is faster after its first use."""
         self._factory = factory
 
     def supervisor_of_children(self) -> SupervisorNode:
@@ -104,6 +109,10 @@ class ActorCell(SupervisedNode):
                 incarnation.fail(turn_loop.crash)
             if self.children is not None:
                 await self._wait_for_children_to_end(incarnation, self.children)
+            if turn_loop.inbox in turn_loop.runtime.emptying:
+                incarnation.set_time_limit(math.inf)
+                with anyio.CancelScope(shield=True):
+                    await turn_loop.inbox.wait_until_emptied()
             self.wait_node.unbind()
 
     def stop_after_this_turn(self) -> None:
@@ -129,7 +138,7 @@ class ActorCell(SupervisedNode):
         inbox = self.turn_loop.inbox
         inbox.turn_loops.append(self.turn_loop)
         if values := program_values_in(self.context):
-            inbox.variables = [*(dict(inbox.variables) | values).items()]
+            inbox.variables = [*{**dict(inbox.variables), **values}.items()]
         if self._owns_inbox():
             inbox.node = self
         inbox.register()
@@ -148,11 +157,12 @@ class ActorCell(SupervisedNode):
         return manager
 
     async def _serve(self, incarnation: Incarnation) -> None:
+        turn_loop = self.turn_loop
         try:
             if not incarnation.stopping:
-                await self.turn_loop.contexts.drive(self.turn_loop.serve())
+                await turn_loop.contexts.drive(turn_loop.serve(), turn_loop.deadline)
         finally:
-            if self.turn_loop.actor._actorkit_class_info.has_lifespan or self.children is not None:
+            if turn_loop.actor._actorkit_class_info.has_lifespan or self.children is not None:
                 incarnation.begin_clean_up()
             if self.children is not None:
                 await self._stop_children(incarnation, self.children)
@@ -171,7 +181,7 @@ class ActorCell(SupervisedNode):
                 breakable=False,
             )
             with anyio.CancelScope(shield=True), wait:
-                await children.incarnation.enforce_shutdown()
+                await children.incarnation.wait_ended_or_stuck()
         incarnation.set_time_limit(self.shutdown)
 
     async def _wait_for_children_to_end(

@@ -20,7 +20,7 @@ from .actor_cell import ActorCell
 from .current import current_effect_log
 from .message import current_turn
 from .runtime import Runtime, current_runtime
-from .supervised_node import SupervisedNode, start_node
+from .supervised_node import SupervisedNode, finish_start
 
 N = TypeVar("N", bound=Node)
 
@@ -82,7 +82,8 @@ async def start_child(parent: SupervisorNode, node: Node) -> None:
     if current_turn.get() is not None:
         node.context.run(current_turn.set, None)  # A child is not part of the turn that starts it.
     try:
-        await start_node(parent, node)
+        if not parent.begin_add(node):
+            await finish_start(parent, node)
     except NotRunning as error:
         raise ActorStopped(str(error), node.path) from None
 

@@ -143,6 +143,9 @@ class ExternalCommitter(Committer, ABC):
     async def run(self, message: ActorMessage, handler_call: Awaitable[T]) -> T:
         """Await the handler, and return its result."""
 
+    def check_result(self, message: ActorMessage, result: object) -> None:
+        """Raise an error to refuse a result before the loop copies it for the asker."""
+
     @abstractmethod
     async def commit(self, message: ActorMessage, result: object) -> bool:
         """Make the result and the scratchpad final. Return False if the turn must be aborted."""

@@ -60,6 +60,11 @@ class HeldMessages:
         self._count -= 1
         return True
 
+    def take_all(self) -> list[ActorMessage]:
+        messages = list(self)
+        self.by_handler, self._count = {}, 0
+        return messages
+
     def remove_queue(self, path: str) -> None:
         if (queue := self.queues.pop(path, None)) is not None:
             self.unchecked.discard(queue)

@@ -46,9 +46,7 @@ def current_interceptor() -> Interceptor | None:
 def is_recorded() -> bool:
     """Whether the caller is in a turn whose sends must pass an interceptor or an effect log."""
     turn_loop = current_turn_loop()
-    return turn_loop is not None and not (
-        turn_loop.runtime.interceptor is None and turn_loop.committer.effect_log is None
-    )
+    return turn_loop is not None and turn_loop.is_recorded()
 
 
 def intercept(effect: Effect, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:

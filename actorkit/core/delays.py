@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .inbox import Inbox
 
 _MOST_DELAYED = 100_000
+_CANCELS_PER_STEP = 1000
 
 
 class Delays:
@@ -45,12 +46,20 @@ class Delays:
 
     def release_all(self) -> list[ActorMessage]:
         messages = [*self._overdue, *self._not_due]
-        for message in messages:
-            self.release(message)
+        if self._not_due:
+            self._inbox.runtime.start_soon(partial(self._cancel, list(self._not_due.values())))
+        self._not_due, self._overdue = {}, {}
         return messages
 
+    async def _cancel(self, alarms: list[Alarm]) -> None:
+        for count, alarm in enumerate(alarms, 1):
+            self._timers.cancel(alarm)
+            if count % _CANCELS_PER_STEP == 0:
+                await self._inbox.runtime.loop.checkpoint()
+
     def _on_due(self, message: ActorMessage) -> None:
-        del self._not_due[message]
+        if self._not_due.pop(message, None) is None:
+            return  # `release_all` has taken it, and has yet to cancel this alarm.
         try:
             may_go_ahead = message.options.timer is not None or not self._overdue
             if may_go_ahead and self._inbox.enqueue(message):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import chain, islice
 from threading import get_ident
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar, cast
@@ -48,6 +50,8 @@ T = TypeVar("T")
 E = TypeVar("E", bound=Extension)
 
 _MAX_TIMERS_DESCRIBED = 20
+# A closed inbox lets other tasks run after failing this many messages. Each may be logged.
+_FAILURES_PER_STEP = 50
 _NO_KEYWORDS: dict[str, object] = {}
 NO_ARGUMENTS: Arguments = ((), _NO_KEYWORDS)
 
@@ -153,12 +157,12 @@ class Inbox(Watchable):
             raise self.misuse(method)
         if kwargs or len(args) not in handler.arities:
             handler.check_call(self.path, args, kwargs)
-            args, kwargs = isolate((args, kwargs))
+            args, kwargs = self.copy_arguments(handler, args, kwargs)
         else:
             kwargs = _NO_KEYWORDS  # Queued empty dicts would keep the garbage collector busy.
             for arg in args:
                 if type(arg) not in ATOMS:
-                    args = isolate(args)
+                    args, kwargs = self.copy_arguments(handler, args, kwargs)
                     break
         runtime, turn, message = self.runtime, current_turn.get(), ActorMessage()
         message.serial = runtime.sent = runtime.sent + 1
@@ -177,6 +181,14 @@ class Inbox(Watchable):
         if runtime.propagator is not None:
             message.propagated = runtime.propagator.capture()
         return message
+
+    def copy_arguments(
+        self, handler: Handler, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Arguments:
+        """Several arguments are copied together, so that the copies share what they shared."""
+        if kwargs:
+            return isolate((args, kwargs))
+        return (isolate(args[0]),) if len(args) == 1 else isolate(args), _NO_KEYWORDS
 
     def offer(self, message: ActorMessage) -> bool:
         """The fast path: queue the message without an await. If this returns False, use `send`."""
@@ -315,6 +327,8 @@ class Inbox(Watchable):
 
     def wait_nodes(self) -> Collection[WaitNode]:
         """The wait nodes that a queued message is waiting for."""
+        if len(self.turn_loops) == 1:
+            return self.turn_loops[0].node.blocking_wait_nodes()
         return [node for loop in self.turn_loops for node in loop.node.blocking_wait_nodes()]
 
     def ending_turn_began(self) -> float:
@@ -339,7 +353,7 @@ class Inbox(Watchable):
         return next((each for each in self.handlers.values() if each.name == name), None)
 
     def check_thread(self) -> None:
-        if get_ident() != self.runtime.loop.thread.ident:
+        if get_ident() != self.runtime.loop.thread_id:
             raise RuntimeError(
                 f"{self.path} lives in another thread's event loop: reach it through"
                 " anyio.from_thread"
@@ -421,26 +435,58 @@ class Inbox(Watchable):
 
     def has_pending_work(self, last_serial: int) -> bool:
         """Whether it has a message of a run that began at or before the serial `last_serial`."""
-        running = (turn_loop.message for turn_loop in self.turn_loops)
+        for turn_loop in self.turn_loops:
+            if turn_loop.message is not None and turn_loop.message.first_serial <= last_serial:
+                return True
+        if self.closed or not (self.held or len(self.mailbox)):
+            return False
         held = self.held if self.held and self.may_release_held() else ()
-        messages = chain(filter(None, running), self.mailbox.queued(), held)
-        return any(message.first_serial <= last_serial for message in messages)
+        return any(each.first_serial <= last_serial for each in chain(self.mailbox.queued(), held))
 
     def close(self) -> None:
+        """Refuse new messages, and fail the waiting messages. A long backlog fails in slices."""
         if self.closed:
             return
         self.closed = True
         self.mailbox.close()
-        for extension in filter(None, (self._timers, *(self._extensions or {}).values())):
+        if self._timers is not None:
+            self._timers.close()
+        for extension in list(self._extensions.values()) if self._extensions else ():
             extension.close()
-        waiting = [*(self.held or ())]
-        for message in waiting:
-            self.remove_queued(message)
+        waiting = [] if self.held is None else self.held.take_all()
         waiting += [self.mailbox.get_nowait() for _ in range(len(self.mailbox))]
-        for message in waiting + (self.delays.release_all() if self._delays else []):
-            text = f"{self.path} stopped before it handled {message.handler.name}"
-            self.undeliverable(message, ActorStopped(text, self.path))
+        self.fail_waiting(waiting + (self._delays.release_all() if self._delays else []))
         self.notify()
+
+    def fail_waiting(self, messages: list[ActorMessage]) -> None:
+        """Fail the messages of a closed inbox."""
+        # A durable actor may start again as soon as it has stopped, so it cannot leave any for later.
+        if len(messages) <= _FAILURES_PER_STEP or self.durable:
+            for message in messages:
+                self._fail_unhandled(message)
+        else:
+            self.runtime.emptying[self] = None
+            self.runtime.start_soon(partial(self._fail_in_slices, deque(messages)))
+
+    async def wait_until_emptied(self) -> None:
+        while self in self.runtime.emptying:
+            await self.changed()
+
+    async def _fail_in_slices(self, messages: deque[ActorMessage]) -> None:
+        try:
+            while messages:
+                self._fail_unhandled(messages.popleft())
+                if len(messages) % _FAILURES_PER_STEP == 0:
+                    await self.runtime.loop.checkpoint()
+        finally:
+            for message in messages:  # Some are left only if this task was cancelled.
+                self._fail_unhandled(message)
+            del self.runtime.emptying[self]
+            self.notify()
+
+    def _fail_unhandled(self, message: ActorMessage) -> None:
+        text = f"{self.path} stopped before it handled {message.handler.name}"
+        self.undeliverable(message, ActorStopped(text, self.path))
 
     def register(self) -> None:
         self.runtime.inboxes[self.path] = self

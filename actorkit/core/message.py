@@ -154,10 +154,11 @@ class ActorMessage:
     def lineage(self, path: str, system_id: str) -> Origin:
         """The origin of whatever the actor at `path` sends while it handles this message."""
         turn, origin = f"{system_id}-{self.serial}", self.origin
+        # Each send in a turn comes here, and a named tuple's own constructor is slow.
         if origin is None:
-            return Origin(path, turn, turn, self.options.session, self.serial)
+            return tuple.__new__(Origin, (path, turn, turn, self.options.session, self.serial))
         session = self.options.session or origin.session
-        return Origin(path, turn, origin.run, session, origin.first_serial)
+        return tuple.__new__(Origin, (path, turn, origin.run, session, origin.first_serial))
 
     def as_origin(self) -> Origin | None:
         """None after the turn, because a task that the turn left behind is not part of it."""

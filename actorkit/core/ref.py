@@ -184,12 +184,12 @@ class Ref(Address, Generic[A_co]):
             await checkpoint_if_cancelled()
         message = inbox.make_message("handler", method, args, kwargs, self._options)
         message.reply = asking = PendingAsk(wait_node, inbox, message)
-        if not inbox.offer(message):
+        if not (is_queued := inbox.offer(message)):
             await inbox.send(message)
             if asking.is_over():
                 await checkpoint()  # A repeated id may be answered without any wait.
         try:
-            return await asking.park()
+            return await asking.park(has_checked=is_queued)
         except BaseException:
             asking.wake()
             inbox.asker_left(asking.message, asking.error)

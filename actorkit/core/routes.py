@@ -16,7 +16,7 @@ from ..base import ActorStopped, Exit
 from ..codec import Arguments
 from ..waitgraph import WaitNode
 from .actor_cell import ActorCell
-from .current import current_interceptor, is_recorded
+from .current import current_interceptor
 from .exits import ExitListener, Unsubscribe
 from .handlers import Method
 from .inbox import Inbox
@@ -196,8 +196,8 @@ def route_from_caller(ref: Ref[object]) -> Route:
 
     A message from a turn passes the interceptor first, and then `Router.route_of_turn`.
     """
-    if (turn_loop := current_turn_loop()) is None or not is_recorded():
-        return ref._route
+    if (turn_loop := current_turn_loop()) is None or not turn_loop.is_recorded():
+        return LOCAL_ROUTE if ref._runtime.direct_refs else ref._route
     route = router_of(turn_loop.runtime).route_of_turn() or ref._route
     interceptor = current_interceptor()
     return route if interceptor is None else _InterceptedRoute(interceptor, route)

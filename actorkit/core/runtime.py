@@ -70,6 +70,8 @@ class Runtime(Tree):
         self.report_deadlock = self.events.deadlock
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
+        self.emptying: dict[Inbox, None] = {}
+        """The closed inboxes that are still failing their messages."""
         self.arrivals = Watchable()
         """Notified when a path becomes reachable."""
         self.waits_for_arrival: dict[str, dict[PausingWait, Callable[[], bool]]] = {}
@@ -148,6 +150,11 @@ class Runtime(Tree):
         self.drained = True
         if self.loop.simulator is not None:
             self.loop.simulator.system_drained(self, last)
+
+    async def before_closing(self) -> None:
+        """The sinks and the plug-ins must get every dead letter."""
+        while self.emptying:
+            await next(iter(self.emptying)).wait_until_emptied()
 
     def on_closed(self) -> None:
         self.closed = True

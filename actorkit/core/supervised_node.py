@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from anyio.lowlevel import checkpoint
 
 from supervisors.lowlevel import Node, SupervisorNode
 
-from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node
+from ..waitgraph import ExternalWait, WaitNode, current_wait_node, waits_for_subtree
 
 
 class SupervisedNode(Node):
@@ -35,7 +35,7 @@ def _wait_nodes_in(node: Node, wanted: Callable[[Node], bool]) -> list[WaitNode]
     if isinstance(node, SupervisedNode):
         return [node.wait_node]
     children = node.children.values() if isinstance(node, SupervisorNode) else ()
-    return [wait_node for child in children for wait_node in _wait_nodes_in(child, wanted)]
+    return [each for child in filter(wanted, children) for each in _wait_nodes_in(child, wanted)]
 
 
 def _is_stopping(node: Node) -> bool:
@@ -67,20 +67,17 @@ def _wait_nodes_blocking_start(node: Node, parent: SupervisorNode) -> list[WaitN
 
 @contextmanager
 def _awaiting(node: Node, verb: str, blockers: Callable[[], list[WaitNode]]) -> Iterator[None]:
-    waits: WaitList = {}
-    text = f"{verb} {node.path or 'the system'}"
-    with ExitStack() as stack:
-        for wait_node in _wait_nodes_in(node, _is_not_terminated):
-            wait_node.blocked_wait_lists.append(waits)
-            stack.callback(wait_node.stop_serving, waits)
-        with ExternalWait(current_wait_node(), waits, text, blockers, needs_all=True):
+    waiter, text = current_wait_node(), f"{verb} {node.path or 'the system'}"
+    with waits_for_subtree(waiter.loop, node.path) as waits:
+        with ExternalWait(waiter, waits, text, blockers, needs_all=True):
             yield
 
 
-async def start_node(parent: SupervisorNode, node: Node) -> None:
+async def finish_start(parent: SupervisorNode, node: Node) -> None:
+    """Await this if `parent.begin_add` has returned False."""
     # If nobody can wait for the caller, the caller is in no cycle.
     if not current_wait_node().blocked_wait_lists:
-        await parent.add(node)
+        await parent.finish_add(node)
         return
     may_queue = not parent.is_starting_the_caller()
 
@@ -90,7 +87,7 @@ async def start_node(parent: SupervisorNode, node: Node) -> None:
         return _wait_nodes_in(node, _is_starting)
 
     with _awaiting(node, "starts", blockers):
-        await parent.add(node)
+        await parent.finish_add(node)
 
 
 async def stop_node(node: Node) -> None:

@@ -14,18 +14,20 @@ The names of our own variables begin with the name of the package, and they pass
 from __future__ import annotations
 
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from supervisors.utils import run_each_step_with
-
 from .message import ActorMessage, Snapshot, current_turn
+from .timers import Deadline
 
 _INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")
 _SWITCH = object()
 
-_Values = dict[ContextVar[Any], object]
+_Values = Mapping[ContextVar[Any], object]
+_NO_VALUES: _Values = {}
+_known_infrastructure: set[ContextVar[Any]] = set()
+"""The variables with one of those names that have been seen. Each is a global of its module."""
 UNSET = object()
 """In a snapshot, the value of a variable that has none."""
 
@@ -34,26 +36,29 @@ class TurnContexts:
     """The contexts of one incarnation's turns. Make it in the actor's task, before the lifespan."""
 
     __slots__ = (
+        "current",
         "clean_size",
         "_inherited",
         "_path",
         "_at_start",
         "_fixed",
         "_base",
-        "_current",
         "_applied",
         "_expected",
         "_size",
     )
 
+    current: Context
+    """The context in which the turn loop runs. `drive` and `switch` set it."""
+
     def __init__(self, path: str) -> None:
         self._path, self._at_start = path, program_values_in(copy_context())
-        self._fixed: _Values = {}
+        self._fixed = _NO_VALUES
         """What lifespans have set."""
         self._base: Context | None = None
         if (above := _of_this_actor.get()) is not None and path.startswith(f"{above._path}/"):
             self._fixed = above._set_by_lifespans(self._at_start)
-        self._inherited = [each for each in self._at_start if each not in self._fixed]
+        self._inherited: tuple[ContextVar[Any], ...] = ()
         self.clean_size = -1
         """The size of a context that needs no replacing, or -1 if its size cannot show that."""
         self._applied: Snapshot | None = None
@@ -64,30 +69,51 @@ class TurnContexts:
         """How many variables the current context had when it was made."""
         _of_this_actor.set(self)
 
-    def drive(self, turn_loop: Coroutine[object, None, None]) -> Awaitable[None]:
-        """Await this, in place of the turn loop, once the lifespan has been entered."""
+    @types.coroutine
+    def drive(
+        self, coroutine: Coroutine[object, Any, None], deadline: Deadline
+    ) -> Generator[object, object, None]:
+        """Await this, in place of the turn loop, once the lifespan has been entered.
+
+        It also arms the deadline whenever a turn suspends. A turn that never does needs no alarm.
+        """
+        self._make_base()
+        resume: Callable[[Any], object] = coroutine.send
+        value: object = None
+        while True:
+            try:
+                request = self.current.run(resume, value)
+                while request is _SWITCH:
+                    request = self.current.run(coroutine.send, None)
+            except StopIteration:
+                return
+            finally:
+                value = None  # Keeping an exception here would create a reference cycle.
+            if deadline.at < deadline.alarm_at:
+                deadline.arm()
+            try:
+                value = yield request
+                resume = coroutine.send
+            except BaseException as thrown:
+                resume, value = coroutine.throw, thrown
+
+    def _make_base(self) -> None:
+        """Make the context from which each turn's context is copied."""
         current_turn.set(None)
         own = copy_context()
         self._fixed = self._set_by_lifespans(program_values_in(own))
-        self._inherited = [each for each in self._inherited if each not in self._fixed]
+        if self._at_start:
+            self._inherited = tuple(each for each in self._at_start if each not in self._fixed)
         if self._inherited:
             kept = {key: value for key, value in own.items() if key not in self._inherited}
             (own := Context()).run(_set_all, kept)
-        if not (self._inherited or self._fixed):
+        elif not self._fixed:
             self.clean_size = len(own)
-        self._base, self._current, self._at_start = own, own.copy(), {}
-
-        def run_step(resume: Callable[[object], object], value: object) -> object:
-            request = self._current.run(resume, value)
-            while request is _SWITCH:
-                request = self._current.run(turn_loop.send, None)
-            return request
-
-        return run_each_step_with(run_step, turn_loop)
+        self._base, self.current, self._at_start = own, own.copy(), _NO_VALUES
 
     def must_switch(self, message: ActorMessage) -> bool:
         """False if the last turn had the same values, and has changed none of them."""
-        if len(copy_context()) != self._size:
+        if len(self.current) != self._size:
             return True
         if self._inherited and getattr(message, "variables", None) is not self._applied:
             return True
@@ -102,7 +128,7 @@ class TurnContexts:
     ) -> Generator[object, None, None]:
         """Change context without suspending. A message with no sender gets the system's values."""
         assert self._base is not None
-        self._current = current = self._base.copy()
+        self.current = current = self._base.copy()
         if self._inherited:
             self._applied = getattr(message, "variables", None)
             source = of_the_system if self._applied is None else dict(self._applied)
@@ -114,19 +140,21 @@ class TurnContexts:
         yield _SWITCH
 
     def _set_by_lifespans(self, now: _Values) -> _Values:
-        if self._base is not None:
+        if self._base is not None or not now:
             return self._fixed
         before = self._at_start
-        return self._fixed | {
-            key: value for key, value in now.items() if before.get(key, UNSET) is not value
-        }
+        changed = {key: value for key, value in now.items() if before.get(key, UNSET) is not value}
+        return {**self._fixed, **changed}
 
 
 _of_this_actor: ContextVar[TurnContexts | None] = ContextVar("actorkit.turn_contexts", default=None)
 
 
 def program_values_in(context: Context) -> _Values:
-    return {key: it for key, it in context.items() if not key.name.startswith(_INFRASTRUCTURE)}
+    if _known_infrastructure.issuperset(context):
+        return _NO_VALUES
+    _known_infrastructure.update(key for key in context if key.name.startswith(_INFRASTRUCTURE))
+    return {key: it for key, it in context.items() if key not in _known_infrastructure}
 
 
 def take_snapshot(variables: Iterable[ContextVar[object]]) -> Snapshot:

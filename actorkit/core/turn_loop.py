@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import copy_context
 from functools import partial
 from types import TracebackType
 from typing import Protocol
@@ -15,7 +13,7 @@ import anyio
 from mailboxes import MailboxClosed, MailboxEmpty
 from supervisors.utils import as_crash, is_cancellation_by_scope, leaf_errors
 
-from ..base import ActorCrashed, ActorStopped, Interrupted
+from ..base import ActorCrashed, ActorStopped, Future, Interrupted
 from ..codec import Json
 from ..values import ATOMS, isolate
 from ..waitgraph import ExternalWait, WaitNode, current_wait_node, describe_waits_of
@@ -36,6 +34,8 @@ from .turn_context import TurnContexts
 _CLEAN_UP_SECONDS = 1.0
 # An actor that has not awaited for this long lets other tasks run, however few turns it has taken.
 _TIME_SLICE = 0.002
+# After a yield that brought no message, an actor goes to sleep at once this many times.
+_SLEEPS_AFTER_A_MISS = 32
 
 
 class TurnObserver(Protocol):
@@ -95,6 +95,7 @@ class TurnLoop:
         "began",
         "deadline",
         "_scope",
+        "_idle_waiter",
         "_interrupted",
         "_handler_traceback",
     )
@@ -131,6 +132,7 @@ class TurnLoop:
         """When the latest turn began, on the event loop's clock."""
         self.deadline = self.wait_node.deadline = Deadline(runtime.timers, runtime.loop, self)
         self._scope: anyio.CancelScope | None = None
+        self._idle_waiter: Future | None = None
         self._interrupted = False
         self._handler_traceback: TracebackType | None = None
         """Where the handler was when an error or a cancellation ended it."""
@@ -162,7 +164,7 @@ class TurnLoop:
                 if not self.ending:
                     await self.runtime.loop.checkpoint()
         finally:
-            self._scope = None
+            self._scope = self._idle_waiter = None
             self.deadline.disarm()
             current_turn.set(None)
             self.inbox.consumer_left(self.path)
@@ -180,7 +182,8 @@ class TurnLoop:
         mailbox, checkpoints, loop = inbox.queue_for(self), self.checkpoints, runtime.loop
         clock, burst, interceptor = loop.time, runtime.burst, runtime.interceptor
         before_commit, listeners = runtime.before_commit, runtime.events.listeners
-        clean_size, propagator = self.contexts.clean_size, runtime.propagator
+        contexts, propagator = self.contexts, runtime.propagator
+        sleeps_left = 1
         while not self.ending:
             queued = len(mailbox)
             if not queued:
@@ -190,13 +193,13 @@ class TurnLoop:
                 args, kwargs = NO_ARGUMENTS
                 if external is not None:
                     external.on_idle()
-                inbox.idle_waiters.append(waiter := loop.create_future())
+                self._idle_waiter = waiter = loop.create_future()
+                inbox.idle_waiters.append(waiter)
                 await waiter
                 continue
             runtime.yield_at = runtime.sent + burst  # Senders may send another burst of messages.
             now = clock()
             slice_end = now + _TIME_SLICE
-            was_just_active = now - self.began < _TIME_SLICE and burst > 1
             for _ in range(queued if queued < burst else burst):
                 # 4. Begin the turn.
                 try:
@@ -210,8 +213,8 @@ class TurnLoop:
                 message.consumer = self
                 self.began = now
                 # The size shows cheaply that the context has no variable of an earlier request.
-                if len(copy_context()) != clean_size and self.contexts.must_switch(message):
-                    await self.contexts.switch(message, runtime.root.context)
+                if len(contexts.current) != contexts.clean_size and contexts.must_switch(message):
+                    await contexts.switch(message, runtime.root.context)
                 current_turn.set(message)
                 if propagator is not None:
                     propagator.enter(getattr(message, "propagated", None))
@@ -221,9 +224,7 @@ class TurnLoop:
                     return
                 else:
                     (args, kwargs), now = arguments, clock()
-                deadline.at = due = now + handler.timeout
-                if due < deadline.alarm_at:
-                    deadline.arm()
+                deadline.at = now + handler.timeout  # `TurnContexts.drive` arms it if necessary.
                 if interceptor is not None:
                     interceptor.turn_began(self, message)
 
@@ -248,6 +249,8 @@ class TurnLoop:
                 if reply is not None:
                     self._interrupted = self._interrupted or reply.abandoned()
                     if type(result) not in ATOMS:
+                        if external is not None:
+                            external.check_result(message, result)
                         result = isolate(result)
                 if before_commit:
                     for check in before_commit:
@@ -278,10 +281,16 @@ class TurnLoop:
                 if now > slice_end or self.ending:
                     break
             deadline.at = math.inf
-            # Let other tasks run. If the actor was just active, another message is likely to arrive
-            # meanwhile, which saves going to sleep. An external commit has already yielded.
-            if (was_just_active or len(mailbox)) and external is None:
+            if external is not None:
+                continue  # Its commit has already yielded.
+            if len(mailbox):
                 await loop.checkpoint()
+            elif sleeps_left or burst == 1:
+                sleeps_left -= 1
+            else:
+                # In a dialogue the next message comes during one yield, which costs less than sleep.
+                await loop.checkpoint()
+                sleeps_left = 0 if len(mailbox) else _SLEEPS_AFTER_A_MISS
 
     async def _pass_on(self, message: ActorMessage, forward: PendingForward) -> None:
         """Step 7 for a turn that forwards its message. The reply comes from the other actor."""
@@ -344,7 +353,10 @@ class TurnLoop:
         if self.message is not None:
             on_overdue = partial(self._fail_asker_early, self.message, self._scope)
             self.runtime.timers.call_at(self.runtime.loop.time() + _CLEAN_UP_SECONDS, on_overdue)
-        self.cancel_turn()
+        if self._idle_waiter is None or self._idle_waiter.done():
+            self.cancel_turn()
+        else:
+            self._idle_waiter.set_result(None)  # Waking a task costs a fraction of cancelling it.
 
     def interrupt(self) -> None:
         """End the turn in progress with `Interrupted`. The actor goes on to its next message."""
@@ -363,6 +375,9 @@ class TurnLoop:
     def is_cancelled(self) -> bool:
         """This is not the same as `ending`: an actor that stops itself finishes its turn."""
         return self._scope is not None and self._scope.cancel_called
+
+    def is_recorded(self) -> bool:
+        return self.runtime.interceptor is not None or self.committer.effect_log is not None
 
     def on_timeout(self) -> None:
         if self.message is not None and not (self.ending and self.is_cancelled()):
@@ -462,7 +477,7 @@ class TurnLoop:
             self.observer.actor_ended()
         self.actor = self.interceptor_state = self.observer = None  # type: ignore[assignment]
         self.checkpoints = Checkpoints(self.path, None)
-        with suppress(AttributeError):  # It may never have run.
+        if hasattr(self, "contexts"):  # It may never have run.
             del self.contexts
 
 

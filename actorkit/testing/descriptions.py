@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from ..base import NativeTask
 from ..base.asyncio_internals import error_of
-from ..waitgraph import describe_activity, line_of_wait, wait_node_of
-from .frames import lines_awaited_by, locate
+from ..waitgraph import describe_activity, line_of_wait, lines_awaited_by, wait_node_of
+from .frames import locate
 from .locks import LockTracker
 from .scheduler import Scheduler
 

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import functools
-import gc
 import linecache
 import site
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import PurePath
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from types import FrameType
 from typing import NamedTuple
 
-from supervisors.utils import run_each_step_with
-
-from ..waitgraph import LIBRARY_PREFIXES
-
-Line = tuple[FrameType, int]
+from ..waitgraph import LIBRARY_PREFIXES, Line
 
 _FRAMEWORKS = (*LIBRARY_PREFIXES, "_pytest.")
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-_WRAPPERS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 
 
 class Location(NamedTuple):
@@ -45,26 +39,6 @@ def locate(lines: Iterable[Line]) -> Location:
         place += f" (in {_place(*shown[-1])})"
     source = linecache.getline(frame.f_code.co_filename, number).strip()
     return Location(source, place, own[0][0].f_code.co_name)
-
-
-def lines_awaited_by(awaitable: object) -> Iterator[Line]:
-    """Yield the lines at which a coroutine is suspended, outermost first."""
-    while True:
-        if type(awaitable).__name__ in _WRAPPERS:  # These have no attribute for what they wrap.
-            awaitable = next(iter(gc.get_referents(awaitable)), None)
-        if isinstance(awaitable, CoroutineType):
-            frame, awaitable = awaitable.cr_frame, awaitable.cr_await
-        elif isinstance(awaitable, AsyncGeneratorType):
-            frame, awaitable = awaitable.ag_frame, awaitable.ag_await
-        elif isinstance(awaitable, GeneratorType):
-            frame, awaitable = awaitable.gi_frame, awaitable.gi_yieldfrom
-        else:
-            return
-        if frame is None:
-            return
-        if frame.f_code is run_each_step_with.__code__:
-            awaitable = frame.f_locals["coroutine"]
-        yield frame, frame.f_lineno
 
 
 def _place(frame: FrameType, number: int) -> str:

@@ -6,6 +6,12 @@ from .describe_waits import (
     describe_waits_of as describe_waits_of,
     line_of_wait as line_of_wait,
 )
+from .frames import (
+    EVENT_LOOP_MODULES as EVENT_LOOP_MODULES,
+    LIBRARY_PREFIXES as LIBRARY_PREFIXES,
+    Line as Line,
+    lines_awaited_by as lines_awaited_by,
+)
 from .nodes import (
     WaitList as WaitList,
     WaitNode as WaitNode,
@@ -13,11 +19,10 @@ from .nodes import (
     default_reporter as default_reporter,
     unsupervised_waits as unsupervised_waits,
     wait_node_of as wait_node_of,
+    waits_for_subtree as waits_for_subtree,
 )
 from .pausing import end_pause as end_pause, refresh_pause as refresh_pause
 from .waits import (
-    EVENT_LOOP_MODULES as EVENT_LOOP_MODULES,
-    LIBRARY_PREFIXES as LIBRARY_PREFIXES,
     ExternalWait as ExternalWait,
     Parked as Parked,
     Wait as Wait,

@@ -21,8 +21,8 @@ def check_for_deadlock(start: WaitNode) -> None:
     """While `start` is deadlocked, raise `Deadlock` in one waiter on its cycle."""
     if (wait := start.wait) is not None and not wait.needs_all:
         for blocker in wait.blockers():
-            if blocker.wait is None:
-                return  # The usual case needs no search: a blocker is running.
+            if blocker.wait is None or blocker.wait.is_over():
+                return  # The usual case needs no search: a blocker is running, or is about to.
     while edges := deadlocked_subgraph(start):
         cycle = _cycle_from(start, edges)
         waits = (node.wait for node in cycle if node.wait and node.wait.breakable)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
+from .frames import innermost_user_line
 from .nodes import WaitNode
 
 _MAX_ROWS = 20
@@ -50,8 +51,9 @@ def describe_activity(node: WaitNode) -> str:
 def line_of_wait(node: WaitNode | None) -> str:
     """Return the line of the user's code that waits. A branch without one uses its parent's."""
     while node is not None and node.wait is not None:
-        if (frame := node.wait.frame) is not None:
-            return f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        if node.task is not None and (line := innermost_user_line(node.task)) is not None:
+            frame, number = line
+            return f"{PurePath(frame.f_code.co_filename).name}:{number}"
         node = node.parent
     return ""
 

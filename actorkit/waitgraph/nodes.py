@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
@@ -47,7 +48,6 @@ class WaitNode:
         "actor_waits",
         "reporter",
         "task",
-        "task_info",
         "wait",
         "blocked_wait_lists",
         "holds",
@@ -67,10 +67,9 @@ class WaitNode:
         self.actor_waits = actor_waits
         """The waits of all the tasks that share this node's name. They are only displayed."""
         self.task: NativeTask | None = None
-        self.task_info: anyio.TaskInfo | None = None
         self.wait: Wait | None = None
         self.blocked_wait_lists: list[WaitList] = []
-        """The graph's edges in reverse: these lists hold every wait that this node may block."""
+        """The graph's edges in reverse. See `possible_waiters`."""
         self.holds: list[Holding] = []
         self.parent: WaitNode | None = None
         """The node that started this node as a branch, and waits for it."""
@@ -82,23 +81,30 @@ class WaitNode:
 
     def bind(self) -> None:
         """Make this the node of the calling task."""
-        self.task, self.task_info = self.loop.current_task(), None
+        self.task = self.loop.current_task()
         _current_wait_node.set(self)
 
     def is_cancelled(self) -> bool:
-        """Whether the next wait will raise. Until the first wait, only the task itself may ask."""
-        if self.task_info is None:
-            self.task_info = anyio.get_current_task()
-        return self.task_info.has_pending_cancellation()
+        """Whether the task's present or next wait will raise a cancellation."""
+        return self.task is not None and self.loop.is_cancelled(self.task)
 
     def unbind(self) -> None:
-        self.task = self.task_info = None
+        self.task = None
 
     def branch(self) -> WaitNode:
         """Make a node for a new task that does part of this task's work."""
         wait_node = WaitNode(self.name, self.loop, self.actor_waits, self.reporter)
         wait_node.parent = self
         return wait_node
+
+    def possible_waiters(self) -> Iterator[WaitNode]:
+        """Yield every node that this node may be blocking, and possibly others."""
+        lists = list(self.blocked_wait_lists)
+        if by_path := _subtree_waits.get(self.loop):
+            names = self.name.split("/")
+            paths = ("/".join(names[:depth]) for depth in range(len(names) + 1))
+            lists += (by_path[path] for path in paths if path in by_path)
+        return (wait.wait_node for waits in lists for wait in waits)
 
     def stop_serving(self, waits: WaitList) -> None:
         """Remove the list from `blocked_wait_lists`. It is found by identity, not by equality."""
@@ -114,11 +120,28 @@ default_reporter: ContextVar[DeadlockReporter | None] = ContextVar(
 )
 """The reporter for a deadlock in which no node has a reporter of its own."""
 _unsupervised_waits: WeakKeyDictionary[Loop, WaitList] = WeakKeyDictionary()
+_subtree_waits: WeakKeyDictionary[Loop, dict[str, WaitList]] = WeakKeyDictionary()
 
 
 def unsupervised_waits(loop: Loop) -> WaitList:
     """Return the waits of the tasks that no supervisor has started."""
     return _unsupervised_waits.setdefault(loop, {})
+
+
+@contextmanager
+def waits_for_subtree(loop: Loop, path: str) -> Iterator[WaitList]:
+    """Give the list for a wait that any node at or below the path may block.
+
+    The nodes find the list by their names, so the cost does not depend on how many there are.
+    Begin the wait before the first await in the block.
+    """
+    by_path = _subtree_waits.setdefault(loop, {})
+    waits = by_path.setdefault(path, {})
+    try:
+        yield waits
+    finally:
+        if not waits:
+            by_path.pop(path, None)
 
 
 def current_wait_node() -> WaitNode:

@@ -1,7 +1,5 @@
 """Finds the tasks that wait only for signals, and pauses the timeouts of their turns."""
 
-from collections.abc import Iterator
-
 from .nodes import WaitNode
 
 
@@ -12,7 +10,7 @@ def refresh_pause(start: WaitNode) -> None:
         node = candidates.pop()
         if not node.paused and _waits_only_for_signals(node):
             _set_paused(node, True)
-            candidates.extend(_waiters_of(node))
+            candidates.extend(node.possible_waiters())
 
 
 def end_pause(start: WaitNode) -> None:
@@ -20,7 +18,7 @@ def end_pause(start: WaitNode) -> None:
     _set_paused(start, False)
     resumed = [start]
     for node in resumed:
-        for waiter in _waiters_of(node):
+        for waiter in node.possible_waiters():
             if waiter.paused:
                 _set_paused(waiter, False)
                 resumed.append(waiter)
@@ -46,10 +44,6 @@ def _waits_only_for_signals(start: WaitNode) -> bool:
         else:
             return False
     return found_signal
-
-
-def _waiters_of(node: WaitNode) -> Iterator[WaitNode]:
-    return (wait.wait_node for waits in node.blocked_wait_lists for wait in waits)
 
 
 def _set_paused(node: WaitNode, paused: bool) -> None:

@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from ..base import Deadlock, trio_internals
+from ..base import Deadlock
 from .deadlock import check_for_deadlock
 from .nodes import WaitList, WaitNode
 from .pausing import end_pause, refresh_pause
-
-LIBRARY_PREFIXES = ("actorkit.", "supervisors.", "anyio.", "asyncio.", "trio.", "contextlib")
-# A frame of one of these modules is the bottom of a task's stack. The frames below it belong to
-# the event loop, and to the user's code that started the loop.
-EVENT_LOOP_MODULES = frozenset(
-    {"asyncio.events", "asyncio.runners", trio_internals.RUN_LOOP_MODULE, "uvloop"}
-)
 
 
 class Wait:
     """A task's wait for any one of its `blockers`, or for all of them if `needs_all` is set."""
 
-    __slots__ = ("wait_node", "frame", "_listed_in")
+    __slots__ = ("wait_node", "_listed_in")
 
     needs_all = False
     breakable = True
@@ -37,7 +29,6 @@ class Wait:
 
     def __init__(self, wait_node: WaitNode, listed_in: WaitList) -> None:
         self.wait_node = wait_node
-        self.frame: FrameType | None = None
         self._listed_in = listed_in
 
     def blockers(self) -> Collection[WaitNode]:
@@ -58,9 +49,6 @@ class Wait:
         wait_node = self.wait_node
         wait_node.wait = self
         wait_node.actor_waits[self] = self._listed_in[self] = None
-        if wait_node.task_info is None:
-            wait_node.task_info = anyio.get_current_task()
-        self.frame = _user_frame()
         if wait_node.blocked_wait_lists:  # Otherwise no task can wait for this one: no cycle.
             check_for_deadlock(wait_node)
         if wait_node.loop.signal_waits:
@@ -68,23 +56,10 @@ class Wait:
 
     def end(self) -> None:
         wait_node = self.wait_node
-        wait_node.wait = self.frame = None
+        wait_node.wait = None
         del wait_node.actor_waits[self], self._listed_in[self]
         if wait_node.paused:
             end_pause(wait_node)
-
-
-def _user_frame() -> FrameType | None:
-    """Return the innermost frame of the user's code in this task."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        module: str = frame.f_globals.get("__name__", "")
-        if module in EVENT_LOOP_MODULES:
-            return None
-        if not module.startswith(LIBRARY_PREFIXES):
-            return frame
-        frame = frame.f_back
-    return None
 
 
 class Parked(Wait):
@@ -115,9 +90,10 @@ class Parked(Wait):
     def break_with(self, error: Deadlock) -> None:
         self.fail(error)
 
-    async def park(self) -> Any:
+    async def park(self, has_checked: bool = False) -> Any:
+        """`has_checked` says that the task has just found that it is not cancelled."""
         # On asyncio, anyio never cancels a task that is always woken before anyio gets to run.
-        if self.wait_node.is_cancelled():
+        if not has_checked and self.wait_node.is_cancelled():
             await checkpoint_if_cancelled()
         self.begin()
         try:
