@@ -115,9 +115,12 @@ class NamedTimers:
         name, path = message.options.timer, self._inbox.path
         assert name is not None
         is_new = name not in self.ticks and message.handler.function is not cancel_timer
-        if is_new and len(self.ticks) >= _MAX_TIMERS:
+        if is_new and self._count() >= _MAX_TIMERS:
             raise MailboxFull(f"{path} already has {_MAX_TIMERS:,} timers and watches")
         return name
+
+    def _count(self) -> int:
+        return len(self.ticks)
 
     def _replacement(self, old: ActorMessage, new: ActorMessage) -> Replacement:
         watched = new.options.until_exit

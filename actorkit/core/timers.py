@@ -15,6 +15,8 @@ from ..base import Loop
 Alarm = NewType("Alarm", int)
 """The number of a scheduled call. Pass it to `Timers.cancel` to prevent the call."""
 
+_CALLS_IN_A_SLICE = 100
+
 
 class Timers:
     def __init__(self) -> None:
@@ -51,7 +53,10 @@ class Timers:
             self._call_due(anyio.current_time())
 
     def _call_due(self, now: float) -> None:
-        while self._heap and self._heap[0][0] <= now:
+        """If too many calls are due, `run` makes the others after other tasks have run."""
+        for _ in range(_CALLS_IN_A_SLICE):
+            if not self._heap or self._heap[0][0] > now:
+                break
             _, alarm = heapq.heappop(self._heap)
             if (callback := self._callbacks.pop(alarm, None)) is not None:
                 callback()

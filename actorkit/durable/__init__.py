@@ -7,8 +7,8 @@ holds that connection. A durable actor replaces three parts of a plain actor:
   the message's writes and askers. `message_records` defines the stored form.
 - `StoreCommitter` (`committer`) ends each turn with one transaction. The transaction deletes the
   message and its journal, and stores the reply and the scratchpad (`stored_scratchpad`).
-- `DurableActorCell` (`cell`) reads the actor's records at its first start, and queues the
-  unfinished messages again.
+- `DurableActorCell` (`cell`) reads the actor's records at its first start, and `recovery` queues
+  the unfinished messages again.
 
 A turn that was cut off runs again from its first line, and `actorkit.journal` keeps it from
 repeating its calls. `crash_loop` gives up on a message that keeps killing the process. A failed
@@ -18,7 +18,8 @@ The other modules build on these parts:
 
 - `family` and `passivation` keep only the busy members of a family in memory, and `member_keys`
   lists all the members. `shard_count` stores how many shards a family has.
-- `timers` stores named timers and watches, and `forwarding` passes a message on after its commit.
+- `timers` stores named timers and watches, and `delays` keeps the messages that are not due yet.
+- `forwarding` passes a message on after its commit.
 - `signals` stores signals, and `external_requests` delivers what other processes leave in the
   store.
 - `eraser` deletes the records of a path, and `purger` deletes the records of a person.

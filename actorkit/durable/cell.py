@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-import heapq
+import math
 from collections.abc import Sequence
 from contextlib import suppress
+
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from supervisors.lowlevel import Incarnation, Restart
 
 from ..base import DataError, StoreError
-from ..codec import Json
-from ..core import ActorCell, ActorClassInfo, Checkpoints, Factory, Watches, scratchpad_type_of
-from ..store import Record, kinds
+from ..core import ActorCell, ActorClassInfo, Checkpoints, Factory, scratchpad_type_of
+from ..store import (
+    Record,
+    RecordsByKind,
+    Sliced,
+    SliceMeter,
+    kinds,
+    read_all,
+    run_in_slices,
+    take_each,
+)
 from .committer import StoreCommitter
 from .external_requests import ExternalRequests
-from .forwarding import StoredForwarding
 from .inbox import DurableInbox
-from .message_records import MessageRecord, message_from
 from .paths import member_key
+from .recovery import MessageRecovery
 from .signals import StoredSignal, signal_key
-from .stored_message import StoredMessage
 from .stored_scratchpad import StoredScratchpad
+
+_FINISHED = object()
 
 
 class DurableActorCell(ActorCell):
@@ -86,30 +96,51 @@ class DurableActorCell(ActorCell):
                 await committer.save_checkpoint()
 
     async def _load(self) -> None:
-        """Load the actor. Nothing changes, in memory or in the store, until all records decode."""
-        inbox, storage = self.inbox, self.inbox.storage
-        await storage.writer.settled()
-        records = await storage.session.read(self.path, kinds.OF_AN_ACTOR)
-        self._load_scratchpad(records)
-        signals = [
-            (signal_key(storage.codec, self.path, data), StoredSignal(key, data["value"]))
-            for key, data in _parsed(records, kinds.SIGNAL)
-        ]
-        stored = {key: MessageRecord.from_json(it) for key, it in _parsed(records, kinds.MESSAGE)}
-        messages = [(message_from(inbox, record), key, record) for key, record in stored.items()]
-        steps = _parsed(records, kinds.STEP)
-        self.turn_loop.ledger = dict(_parsed(records, kinds.LEDGER)) or None
-        if self.terminating:
+        """Load the actor. Its inbox does not open, and nothing is written, until all is decoded."""
+        inbox, recovery = self.inbox, MessageRecovery(self.inbox)
+        await inbox.storage.writer.settled()
+        records = await read_all(inbox.storage.session, self.path, kinds.OF_AN_ACTOR)
+        self._load_scratchpad([*records[kinds.CHECKPOINT], *records[kinds.ENTRY]])
+        is_loaded = False
+        try:
+            is_loaded = await self._run_unless_stopped(self._load_work(records, recovery))
+        finally:
+            if not is_loaded:
+                inbox.forget_loaded_messages()
+        if not is_loaded:
             return
-
-        for signal in signals:
-            inbox.signals.keep(*signal)
-        self._queue_recovered([inbox.open_stored_message(*message) for message in messages], steps)
         self._open_inbox()
+        if inbox.next_delay_end() < math.inf:
+            inbox.delays.set_alarm()
         if inbox.family is not None:
             inbox.family.member_opened(inbox)
+        await run_in_slices(recovery.resume_tasks(), cancel_shielded_checkpoint)
         # Deliver waiting signals now, before a resumed turn finds that its wait has timed out.
         await inbox.runtime.service(ExternalRequests).deliver_to(inbox)
+
+    async def _run_unless_stopped(self, work: Sliced[None]) -> bool:
+        """Run the work in slices, and return False if the actor is stopped before its end."""
+        slices = iter(work)
+        while not self.terminating:
+            if next(slices, _FINISHED) is _FINISHED:
+                return True
+            await checkpoint()
+        return False
+
+    def _load_work(self, records: RecordsByKind, recovery: MessageRecovery) -> Sliced[None]:
+        inbox, meter, ledger = self.inbox, SliceMeter(), {}
+        for record in take_each(records[kinds.SIGNAL]):
+            data = kinds.parse(record)
+            key = signal_key(inbox.storage.codec, self.path, data)
+            inbox.signals.keep(key, StoredSignal(record.key, data["value"]))
+            if meter.is_full_after(len(record.data)):
+                yield
+        for record in take_each(records[kinds.LEDGER]):
+            ledger[record.key] = kinds.parse(record)
+            if meter.is_full_after(len(record.data)):
+                yield
+        self.turn_loop.ledger = ledger or None
+        yield from recovery.queue_messages(records[kinds.MESSAGE], records[kinds.STEP])
 
     def _load_scratchpad(self, records: Sequence[Record]) -> None:
         actor, committer = self.turn_loop.actor, self.inbox.committer
@@ -122,49 +153,3 @@ class DurableActorCell(ActorCell):
         if loaded is None or loaded.differs_from_store:
             stored.amend_checkpoint(actor.scratchpad)  # This raises now if no turn could commit it.
             committer.has_unsaved_checkpoint = True
-
-    def _queue_recovered(
-        self, messages: list[StoredMessage], steps: list[tuple[str, Json]]
-    ) -> None:
-        by_turn = {each.turn: each for each in messages}
-        for key, data in steps:
-            turn, _, id = key.partition("/")
-            if turn in by_turn:
-                by_turn[turn].journal.restore(id, data, written=True)
-        delayed = sorted(
-            (each for each in messages if each.record.due is not None), key=_arrival_time
-        )
-        others = (each for each in messages if each.record.due is None)
-        for stored in heapq.merge(others, delayed, key=_arrival_time):
-            stored.first_write = stored.last_write
-            self._resume(stored)
-        # A message with a condition may be held, and then a later message is the first to run.
-        heads = set()
-        for message in self.inbox.mailbox.queued():
-            heads.add(message)
-            if message.handler.when is None:
-                break
-        for stored in messages:
-            is_from_earlier_system = not self.inbox.storage.is_from_this_system(stored.key)
-            stored.is_suspect = is_from_earlier_system and (
-                stored.message in heads or bool(stored.record.deaths)
-            )
-
-    def _resume(self, stored: StoredMessage) -> None:
-        inbox, record = self.inbox, stored.record
-        if record.forward is not None:
-            StoredForwarding(stored).start()
-        elif record.timer is None:
-            inbox.queue_again(stored.message, first=stored.has_begun())
-        else:
-            inbox.timers.add(stored.message, first=stored.has_begun())
-            if record.until_exit is not None:
-                inbox.extension(Watches).resume(record.until_exit)
-
-
-def _parsed(records: Sequence[Record], kind: str) -> list[tuple[str, Json]]:
-    return [(record.key, kinds.parse(record)) for record in records if record.kind == kind]
-
-
-def _arrival_time(stored: StoredMessage) -> float:
-    return stored.record.due or stored.record.time

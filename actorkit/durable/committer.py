@@ -20,7 +20,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import anyio
-from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
 
 from supervisors import Backoff
 from supervisors.lowlevel import backoff_seconds
@@ -44,7 +44,7 @@ from ..core import (
     unknown_checkpoint,
 )
 from ..journal import Journal, Step
-from ..store import Change, Conflict, Expect, Record, Rejected, kinds
+from ..store import Change, Conflict, Expect, Record, Rejected, kinds, run_in_slices
 from ..values import ATOMS, isolate
 from . import crash_loop, signals
 from .dead_letters import dead_letter_for
@@ -135,6 +135,10 @@ class StoreCommitter(ExternalCommitter):
         is_fresh = not (stored.is_stored or stored.known_failure or stored.is_refused)
         if (self.has_unsaved_checkpoint or not is_fresh) and not await self._prepare(stored):
             return None
+        if stored.has_journal():
+            await run_in_slices(stored.journal.begin_run(), checkpoint)
+            if self.turn_loop.is_cancelled():
+                return None
         arguments = message.args, message.kwargs
         if message.kwargs or not ATOMS.issuperset(map(type, message.args)):
             # The handler may change its arguments, and a later run needs the originals.
@@ -230,7 +234,7 @@ class StoreCommitter(ExternalCommitter):
             ]
             changes += [each.condition() for each in conditions]
         if save_scratchpad:
-            checkpoint = turn_loop.checkpoints.prepare(name, turn_loop.actor.scratchpad)
+            saved = turn_loop.checkpoints.prepare(name, turn_loop.actor.scratchpad)
             revision = self.stored_scratchpad.next_checkpoint(turn_loop.actor.scratchpad, name)
             changes += revision.changes
             for _, signal in turn_loop.taken_signals:
@@ -249,7 +253,7 @@ class StoreCommitter(ExternalCommitter):
             raise
         if save_scratchpad:
             revision.apply()
-            turn_loop.checkpoints.keep(checkpoint)
+            turn_loop.checkpoints.keep(saved)
             turn_loop.taken_signals, self.has_unsaved_checkpoint = (), False
         self._held_back_in_a_row = 0
         if not isinstance(reply, ForwardRecord):
@@ -310,7 +314,10 @@ class StoreCommitter(ExternalCommitter):
         # A turn that has diverged is half done, and only its dead letter keeps its records.
         has_diverged = any(isinstance(each, ReplayDiverged) for each in leaf_errors(error))
         needs_letter = (has_crashed or outcome == "raised") and (stored.told or has_diverged)
-        letter_id, letter = dead_letter_for(stored, error) if needs_letter else ("", [])
+        letter_id, letter = "", list[Change]()
+        if needs_letter:
+            work = dead_letter_for(stored, error)
+            letter_id, letter = await run_in_slices(work, cancel_shielded_checkpoint)
         try:
             try:
                 await self._write_outcome(stored, reply, [*letter], save_scratchpad=save_scratchpad)

@@ -9,7 +9,7 @@ import attrs
 from ..base import DataError
 from ..codec import Json, decode_error, dumps, encode_error
 from ..core import DEAD_LETTERS_KEPT, ActorMessage, DeadLetter, Ref, Runtime
-from ..store import ABSENT, Change, Conflict, Expect, Record, kinds
+from ..store import ABSENT, Change, Conflict, Expect, Record, Sliced, SliceMeter, kinds
 from .inbox import DurableInbox
 from .message_records import MessageRecord, message_from
 from .storage import Storage, storage_for, update_records
@@ -26,7 +26,9 @@ def letter_record(
     return Record(kinds.SYSTEM, kinds.LETTER, id, data, None, expires)
 
 
-def dead_letter_for(stored: StoredMessage, error: BaseException) -> tuple[str, list[Change]]:
+def dead_letter_for(
+    stored: StoredMessage, error: BaseException
+) -> Sliced[tuple[str, list[Change]]]:
     """Return the id of a new dead letter, and the records of the letter and of its steps."""
     storage, recorded = stored.inbox.storage, stored.journal.steps
     message_record = attrs.evolve(
@@ -47,13 +49,16 @@ def dead_letter_for(stored: StoredMessage, error: BaseException) -> tuple[str, l
     # stored. The failed turn gave its signals back, so a retry also repeats each `wait_for` that is
     # not inside a finished call.
     done = {id for id, step in recorded.items() if step.value is not ABSENT}
-    steps = {
-        id: attrs.evolve(step, error=ABSENT).to_json()
-        for id, step in recorded.items()
-        if (step.error is ABSENT or step.took_effect)
-        and (step.since is None or done & {*step.lane})
-    }
-    step_records = [letter._replace(kind=kinds.LETTER_STEPS, data=dumps(steps))] if steps else []
+    meter, members = SliceMeter(), []
+    for step in [*recorded.values()]:
+        if (step.error is ABSENT or step.took_effect) and (
+            step.since is None or done & {*step.lane}
+        ):
+            members.append(f"{dumps(step.id)}:{dumps(attrs.evolve(step, error=ABSENT).to_json())}")
+            if meter.is_full_after(len(members[-1])):
+                yield
+    steps = "{" + ",".join(members) + "}"
+    step_records = [letter._replace(kind=kinds.LETTER_STEPS, data=steps)] if members else []
     return letter.key, [letter, *step_records]
 
 

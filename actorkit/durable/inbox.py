@@ -57,11 +57,12 @@ from ..journal import (
     works_for_parent,
 )
 from ..store import ABSENT, Change, Record, Write, kinds, signal_fields
+from .delays import StoredDelays
 from .message_records import MessageRecord, ReplyRecord, check_options, record_of_message
 from .paths import is_called_from
 from .signals import StoredSignal, signal_key
 from .storage import Storage
-from .stored_message import StoredMessage
+from .stored_message import StoredMessage, stored_message_of
 from .timers import StoredTimers
 
 if TYPE_CHECKING:
@@ -91,6 +92,13 @@ class Passivator(Protocol):
     def alarm_for_child(self, path: str) -> list[Change]: ...
 
 
+class _ReplyLookup:
+    """An id that senders are checking, and its reply if a turn stores one during their check."""
+
+    senders = 0
+    reply: ReplyRecord | None = None
+
+
 class DurableInbox(Inbox):
     __slots__ = (
         "storage",
@@ -107,6 +115,7 @@ class DurableInbox(Inbox):
 
     durable = True
     committer: StoreCommitter
+    _delays: StoredDelays | None
     _timers: StoredTimers | None
 
     def __init__(
@@ -129,6 +138,7 @@ class DurableInbox(Inbox):
         self.family_above = family_above
         """The family, if the actor is a descendant of one of its members."""
         self.stored_messages: dict[StoredMessage, None] = {}
+        """The unfinished messages, except for the dormant messages in `delays`."""
         self.active_senders = 0
         """How many tasks are inside `kept_awake`."""
         self.is_suspended = False
@@ -136,8 +146,7 @@ class DurableInbox(Inbox):
         self._by_id: dict[str, StoredMessage] = {}
         self._unstored_asks: list[StoredMessage] = []
         """The asks with an id that have arrived since the last turn began."""
-        self._reply_lookups: list[tuple[str | None, list[ReplyRecord]]] = []
-        """Each id that is being looked up in the store, and its reply if that arrives meanwhile."""
+        self._reply_lookups: dict[str, _ReplyLookup] = {}
 
     @property
     def turn_loop(self) -> TurnLoop:
@@ -147,6 +156,17 @@ class DurableInbox(Inbox):
     def timers(self) -> StoredTimers:
         self._timers = self._timers or StoredTimers(self)
         return self._timers
+
+    @property
+    def delays(self) -> StoredDelays:
+        self._delays = self._delays or StoredDelays(self)
+        return self._delays
+
+    def has_dormant_messages(self) -> bool:
+        return self._delays is not None and self._delays.has_dormant()
+
+    def next_delay_end(self) -> float:
+        return math.inf if self._delays is None else self._delays.next_due_time()
 
     def will_resume(self) -> bool:
         names, inboxes = self.path.split("/"), self.runtime.inboxes
@@ -194,7 +214,7 @@ class DurableInbox(Inbox):
 
     async def interrupt(self, message_id: str | None) -> bool:
         await self.wait_until_started()
-        stored = self.next_to_run() if message_id is None else self._by_id.get(message_id)
+        stored = self.next_to_run() if message_id is None else self._unfinished(message_id)
         if stored is None or stored.record.forward is not None:
             return False
         if stored.is_ending and stored.message.consumer is None:
@@ -284,22 +304,27 @@ class DurableInbox(Inbox):
         return encode_arguments(self.storage.codec, title, message.handler.function, call)
 
     async def _send_with_id(self, message: ActorMessage, id: str, arguments: Json) -> None:
-        replies: list[ReplyRecord] = []
-        self._reply_lookups.append(lookup := (id, replies))
+        lookup = self._reply_lookups.get(id) or self._reply_lookups.setdefault(id, _ReplyLookup())
+        lookup.senders += 1
+        reply_before = lookup.reply
         try:
-            if id not in self._by_id:
-                record = await self.storage.get(self.path, kinds.REPLY, kinds.reply_key(id))
-                replies += [ReplyRecord.from_json(kinds.parse(record))] if record else []
-            if not (replies or id in self._by_id):
+            record = None
+            if not self.knows_id(id):
+                record = await self.storage.replies.get(self.path, kinds.reply_key(id))
+            if record is None and lookup.reply is reply_before and not self.knows_id(id):
                 self._check_not_asked_before(message)
                 await self._enqueue_or_wait(message)
-                if not (replies or id in self._by_id):
+                if lookup.reply is reply_before and not self.knows_id(id):
                     return await self.accept(message, arguments)
                 self.remove_queued(message)  # The same id arrived during the wait.
         finally:
-            self._reply_lookups[:] = [other for other in self._reply_lookups if other is not lookup]
-        if (stored := self._by_id.get(id)) is None:
-            self._answer_from_record(message, replies[-1])
+            lookup.senders -= 1
+            if not lookup.senders:
+                del self._reply_lookups[id]
+        if (stored := self._unfinished(id)) is None:
+            reply = lookup.reply if record is None else ReplyRecord.from_json(kinds.parse(record))
+            assert reply is not None
+            self._answer_from_record(message, reply)
         elif stored.is_withdrawn() and stored.is_ending:
             while self._by_id.get(id) is stored and stored.is_ending:
                 await stored.last_write.ended()
@@ -355,6 +380,8 @@ class DurableInbox(Inbox):
                     self.store_waiting_asks()
             return
         await self.wait_until_stored(stored, stored.last_write)
+        if message.options.delay:
+            self.delays.make_dormant(stored)
 
     def _is_busy(self) -> bool:
         turn_loop, incarnation = self.turn_loop, self.turn_loop.node.incarnation
@@ -443,9 +470,8 @@ class DurableInbox(Inbox):
         self.stored_messages.pop(stored, None)
         if stored.id is not None and self._by_id.get(stored.id) is stored:
             del self._by_id[stored.id]
-            for id, replies in self._reply_lookups:
-                if id == stored.id and reply is not None:
-                    replies.append(reply)
+            if reply is not None and stored.id in self._reply_lookups:
+                self._reply_lookups[stored.id].reply = reply
 
     def close_with_error(
         self, stored: StoredMessage, error: BaseException, reply: ReplyRecord | None = None
@@ -454,7 +480,18 @@ class DurableInbox(Inbox):
         stored.fail(error)
 
     def knows_id(self, id: str | None) -> bool:
-        return id in self._by_id
+        return id is not None and self._unfinished(id) is not None
+
+    def _unfinished(self, id: str) -> StoredMessage | None:
+        if self._delays is not None:
+            self._delays.revive_id(id)
+        return self._by_id.get(id)
+
+    def forget_loaded_messages(self) -> None:
+        """A load that has failed must not look as if it had found all the stored work."""
+        self.stored_messages, self._by_id = {}, {}
+        self.delays.release_all()
+        self.delays.forget_due_time()
 
     def enqueue(self, message: ActorMessage) -> bool:
         if not message.options.delay:
@@ -469,7 +506,7 @@ class DurableInbox(Inbox):
             return [] if family is None or without else family.alarm_for_child(self.path)
         others = (other for other in self.stored_messages if other is not without)
         busy = without is None or any(other.is_stored and not other.is_ending for other in others)
-        return [self.family.alarm_while_awake(self, busy)]
+        return [self.family.alarm_while_awake(self, busy or self.has_dormant_messages())]
 
     async def signal(
         self, key: SignalKey, signal: Signal[T], value: T, options: SendOptions
@@ -484,7 +521,7 @@ class DurableInbox(Inbox):
         self.signals.check_room(key)
         stored = StoredSignal(self.storage.new_key(), fields["value"])
         changes = [Record(self.path, kinds.SIGNAL, stored.key, dumps(fields)), *other_changes]
-        if any(each.is_stored for each in self.stored_messages):
+        if self.has_dormant_messages() or any(each.is_stored for each in self.stored_messages):
             changes += self.alarm_changes()
         write = self.write_for_sender(changes, step)
 
@@ -539,6 +576,11 @@ class DurableInbox(Inbox):
         with self.kept_awake():
             await write.wait()
         return True
+
+    def _take_backlog(self) -> Iterator[ActorMessage]:
+        """A message that is stored and has no asker needs nothing, and there may be very many."""
+        backlog = map(stored_message_of, super()._take_backlog())
+        return (each.message for each in backlog if each.askers or not each.is_stored)
 
     def undeliverable(self, message: ActorMessage, error: BaseException) -> None:
         """Fail the askers of a stopped actor. The message stays in the store for the next start."""

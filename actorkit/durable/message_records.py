@@ -107,6 +107,18 @@ def record_of_message(message: ActorMessage, arguments: Json, runtime: Runtime) 
     )
 
 
+def options_of(record: MessageRecord, delay: float) -> SendOptions:
+    return SendOptions(
+        record.priority,
+        record.id,
+        delay,
+        record.session,
+        record.timer,
+        record.every,
+        record.until_exit,
+    )
+
+
 def message_from(
     inbox: Inbox, record: MessageRecord, handler_kinds: Collection[str] = ("handler", "stream")
 ) -> ActorMessage:
@@ -137,16 +149,7 @@ def message_from(
     [message.handler] = handlers
     codec, function = storage_for(runtime, title).codec, message.handler.function
     message.args, message.kwargs = decode_arguments(codec, title, function, record.arguments)
-    delay = max((record.due or 0) - runtime.now(), 0)
-    message.options = SendOptions(
-        record.priority,
-        record.id,
-        delay,
-        record.session,
-        record.timer,
-        record.every,
-        record.until_exit,
-    )
+    message.options = options_of(record, delay=max((record.due or 0) - runtime.now(), 0))
     run = record.run or f"{runtime.id}-{message.serial}"
     sender, turn, run, session = record.origin or (None, None, run, record.session)
     message.origin = Origin(sender, turn, run, session, first_serial=0)

@@ -25,7 +25,7 @@ def next_due_time(inbox: DurableInbox) -> float:
     # Only another message can release a held message, and that message wakes the member.
     waiting = (it for it in inbox.stored_messages if it.message not in (inbox.held or ()))
     times = (each.record.due or 0 for each in waiting if each.is_stored)
-    return min(times, default=math.inf)
+    return min(min(times, default=math.inf), inbox.next_delay_end())
 
 
 def may_sleep_until(cell: DurableActorCell) -> float | None:
@@ -48,11 +48,10 @@ def has_work_below(node: Node) -> bool:
     for child in children_of(node):
         if isinstance(child, ActorCell):
             inbox = child.turn_loop.inbox
-            if (
-                child.turn_loop.message
-                or len(inbox.mailbox)
-                or inbox.held
-                or getattr(inbox, "stored_messages", None)
+            if child.turn_loop.message or len(inbox.mailbox) or inbox.held:
+                return True
+            if isinstance(inbox, DurableInbox) and (
+                inbox.stored_messages or inbox.has_dormant_messages()
             ):
                 return True
         if has_work_below(child):

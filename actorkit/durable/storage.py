@@ -23,6 +23,7 @@ from ..store import (
     Conflict,
     Delete,
     Expect,
+    Lookups,
     Record,
     Retention,
     StoreSession,
@@ -72,6 +73,7 @@ class Storage:
         self.runtime, self.session, self.retention = runtime, session, retention
         self.codec = codec_for(runtime)
         self.writer = Writer(runtime.loop, session)
+        self.replies = Lookups(runtime.loop, session, kinds.REPLY)
         self.after_cancelled_writes = self.writer.empty_write
         """Ends after each `Records.write` whose caller was cancelled. Reads wait for it."""
         self.cluster: Transport | None = None
@@ -120,6 +122,7 @@ class Storage:
 
     def start(self) -> None:
         self.runtime.start_soon(self.writer.run)
+        self.runtime.start_soon(self.replies.run)
 
     def close(self, grace: float) -> None:
         if self.cluster is not None:
@@ -127,6 +130,7 @@ class Storage:
         if not self._is_shared:
             self.writer.write([self._opening_record(self.generation, closed=True)])
         self.writer.close()
+        self.replies.close()
 
     def new_key(self) -> str:
         """Return a key that sorts after all earlier keys, including the keys of earlier systems."""

@@ -96,6 +96,9 @@ class StoredMessage:
             self._journal = Journal(self, self.inbox.committer, storage.codec, storage.id)
         return self._journal
 
+    def has_journal(self) -> bool:
+        return self._journal is not None
+
     def has_steps(self) -> bool:
         return self._journal is not None and bool(self._journal.steps)
 
@@ -103,9 +106,15 @@ class StoredMessage:
         """A turn that has begun must run next, so that it starts from the same scratchpad."""
         return self.record.cut or (self.has_steps() and self.record.turn is None)
 
+    def is_only_waiting(self) -> bool:
+        """Whether the message's record, which is in the store, has all of its state."""
+        is_written = self.is_stored and self.last_write.done and self.last_write.error is None
+        is_untouched = self._journal is None and self.known_failure is None and not self.has_run
+        return (
+            is_written and is_untouched and not (self.askers or self.is_suspect or self.is_ending)
+        )
+
     def begin_run(self) -> None:
-        if self._journal is not None:
-            self._journal.begin_run()
         if self.has_run or self.has_steps():
             self.record.cut = True
         self.has_run, self.chunks, self._chunk_bytes, self.pending_forward = True, [], 0, None

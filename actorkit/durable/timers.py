@@ -6,7 +6,8 @@ exactly one tick for each timer, whenever the process dies.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import anyio
@@ -29,6 +30,8 @@ from .stored_message import StoredMessage, stored_message_of
 if TYPE_CHECKING:
     from .inbox import DurableInbox
 
+_MOST_DESCRIBED = 50
+
 
 class StoredTimers(NamedTimers):
     _inbox: DurableInbox
@@ -42,6 +45,8 @@ class StoredTimers(NamedTimers):
         arguments = inbox.encode_arguments(message)
         with inbox.kept_awake():
             async with self._lock:
+                assert message.options.timer is not None
+                inbox.delays.revive_timer(message.options.timer)
                 name = self._check_room(message)
                 # A tick whose turn is just ending is about to be replaced by the next tick.
                 while (old := self._stored_tick(name)) is not None and not old.last_write.done:
@@ -49,6 +54,12 @@ class StoredTimers(NamedTimers):
                 if inbox.closed:
                     raise inbox.runtime.absent(inbox.path)
                 await self._replace(name, old, message, arguments)
+
+    def describe(self) -> Iterator[str]:
+        delays = self._inbox.delays
+        for name in [*islice(delays.dormant_timers, max(_MOST_DESCRIBED - len(self.ticks), 0))]:
+            delays.revive_timer(name)
+        return super().describe()
 
     def release(self, message: ActorMessage, exit: Exit) -> None:
         stored = stored_message_of(message)
@@ -87,12 +98,17 @@ class StoredTimers(NamedTimers):
             following.first_write = following.last_write
             self._inbox.register_stored_message(following)
             self.add(following.with_remaining_delay())
+            self._inbox.delays.make_dormant(following)
+
+    def _count(self) -> int:
+        return len(self.ticks) + len(self._inbox.delays.dormant_timers)
 
     def _due_time(self, tick: ActorMessage) -> float:
         record = stored_message_of(tick).record
         return record.due or record.time
 
     def _stored_tick(self, name: str) -> StoredMessage | None:
+        self._inbox.delays.revive_timer(name)
         return None if (tick := self.ticks.get(name)) is None else stored_message_of(tick)
 
     def _forget(self, stored: StoredMessage) -> None:
@@ -106,6 +122,8 @@ class StoredTimers(NamedTimers):
         inbox, changes = self._inbox, list(changes_of(message.options))
         action = None if old is None else self._action_for(old, message, arguments)
         if old is None or action == "keep":
+            if old is not None:
+                inbox.delays.make_dormant(old)
             return await self._store(message, arguments, changes, is_ignored=old is not None)
         every = old.record.every
         self._forget(old)

@@ -106,11 +106,10 @@ class DivergenceCheck:
                 raise self._error(step, reason.format(" Both calls were made."))
 
     def _leftovers_of(self, name: str) -> list[_TaskStep]:
-        if name not in self._leftovers:
-            self._leftovers[name] = [
-                self._with_task(it) for it in self._earlier_steps if it.name == name
-            ]
         is_unclaimed = self._journal.matcher.is_unclaimed
+        if name not in self._leftovers:
+            named = (it for it in self._earlier_steps if it.name == name)
+            self._leftovers[name] = [*map(self._with_task, filter(is_unclaimed, named))]
         self._leftovers[name] = [it for it in self._leftovers[name] if is_unclaimed(it.step)]
         return self._leftovers[name]
 

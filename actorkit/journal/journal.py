@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,7 +14,7 @@ from anyio.lowlevel import checkpoint
 from ..base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
 from ..codec import Codec, Json, TypeHint, decode_error, dumps, encode_error, fingerprint
 from ..core import TurnLoop, annotate, current_turn_loop
-from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
+from ..store import ABSENT, Change, Conflict, Delete, Record, Sliced, SliceMeter, Write, kinds
 from .divergence import DivergenceCheck
 from .inspection import traits_of_caller
 from .interfaces import JournaledMessage, TurnControl
@@ -42,7 +43,7 @@ class Journal:
         self.has_format_1_steps = False
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
-        self.begin_run()
+        self._reset_run()
 
     @property
     def running(self) -> bool:
@@ -57,8 +58,19 @@ class Journal:
         if not written:
             self._unwritten[id] = step
 
-    def begin_run(self) -> None:
-        self.matcher = Matcher(self.path, self.steps.values())
+    def begin_run(self) -> Sliced[None]:
+        """Make the steps of the earlier runs available to a new run."""
+        self._reset_run()
+        meter, ids = SliceMeter(), [*self.steps]
+        heapq.heapify(ids)  # Unlike a sort, a heap puts the ids in order a few at a time.
+        while ids:
+            if (step := self.steps.get(heapq.heappop(ids))) is not None:
+                self.matcher.add(step)
+            if meter.is_full_after():
+                yield
+
+    def _reset_run(self) -> None:
+        self.matcher = Matcher(self.path)
         self.divergence = DivergenceCheck(self)
         self._wait_deadline: float | None = None
         # The new run adds its records again.

@@ -116,7 +116,7 @@ class _RecordClaim(NamedTuple):
 class Matcher(Watchable):
     """The unclaimed records of one run of a turn. It notifies its watchers of each claim."""
 
-    def __init__(self, path: str, steps: Iterable[Step]) -> None:
+    def __init__(self, path: str) -> None:
         super().__init__()
         self._path = path
         self._unclaimed: dict[str, dict[_StrongTraits, _RecordGroup]] = {}
@@ -135,14 +135,16 @@ class Matcher(Watchable):
         self._first_callers: dict[tuple[str, Lane, TraitSet, TraitSet], str | None] = {}
         self.open_lanes: set[Lane] = set()
         """The lanes of the branches that have not ended."""
-        for step in sorted(steps, key=lambda each: each.id):
-            key = _strong_traits(step)
-            group = self._unclaimed.setdefault(step.digest, {}).setdefault(key, _RecordGroup())
-            group.add((step.lane, step.task), step)
-            self._given_data[key] = (
-                dict(given_data(step.tool_traits)),
-                dict(given_data(step.task_traits)),
-            )
+
+    def add(self, step: Step) -> None:
+        """Add the record of an earlier run. Records must be added in the order of their ids."""
+        key = _strong_traits(step)
+        group = self._unclaimed.setdefault(step.digest, {}).setdefault(key, _RecordGroup())
+        group.add((step.lane, step.task), step)
+        self._given_data[key] = (
+            dict(given_data(step.tool_traits)),
+            dict(given_data(step.task_traits)),
+        )
 
     @property
     def has_records(self) -> bool:

@@ -27,13 +27,20 @@ from .json_records import (
 )
 from .kinds import delete_one as delete_one, reading as reading
 from .locations import store_at as store_at
+from .lookups import Lookups as Lookups
 from .memory import MemorySession as MemorySession, MemoryStore as MemoryStore
-from .pages import Pages as Pages
+from .pages import (
+    Pages as Pages,
+    RecordsByKind as RecordsByKind,
+    read_all as read_all,
+    take_each as take_each,
+)
 from .postgres import PostgresStore as PostgresStore, address_of as address_of
 from .postgres_names import index_form as index_form
 from .postgres_schema import VECTORS as VECTORS
 from .requests import retry_request as retry_request, signal_fields as signal_fields
 from .retention import DAY as DAY, Retention as Retention
+from .slices import Sliced as Sliced, SliceMeter as SliceMeter, run_in_slices as run_in_slices
 from .sqlite import SQLiteStore as SQLiteStore
 from .sqlite_index import IndexConnection as IndexConnection, apply_changes as apply_changes
 from .sqlite_to_postgres import migrate as migrate

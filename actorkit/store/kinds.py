@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from json.encoder import encode_basestring_ascii
 
 from ..base import StoreError
 from ..codec import Json
@@ -185,7 +186,7 @@ def delete_below(owner: str, kind: str, prefix: str) -> Delete:
 
 
 def reply_key(message_id: str) -> str:
-    return json.dumps(message_id)  # An id may hold characters that a database refuses.
+    return encode_basestring_ascii(message_id)  # An id may hold characters that a database refuses.
 
 
 def session_owner(id: str) -> str:

@@ -82,13 +82,20 @@ class MemorySession:
         backwards: bool = False,
     ) -> list[Record]:
         await checkpoint()
-        found = [
-            self._records[record_id]
-            for kind in sorted(kinds)
-            for record_id in self._range(owner, kind, first, last)
-        ]
+        found: list[Record] = []
+        for kind in sorted(kinds, reverse=backwards):
+            keys = self._keys.get((owner, kind), [])
+            places = range(bisect_left(keys, first), bisect_right(keys, last))
+            wanted = (places[::-1] if backwards else places)[:limit]
+            found += [self._records[owner, kind, keys[place]] for place in wanted]
         await checkpoint()
-        return (found[::-1] if backwards else found)[:limit]
+        return found[:limit]
+
+    async def read_each(self, kind: str, places: Sequence[tuple[str, str]]) -> list[Record]:
+        await checkpoint()
+        found = [it for owner, key in places if (it := self._records.get((owner, kind, key)))]
+        await checkpoint()
+        return found
 
     async def commit(self, changes: Sequence[Change]) -> None:
         await checkpoint()

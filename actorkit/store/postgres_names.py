@@ -40,5 +40,7 @@ def index_range(first: str, last: str) -> tuple[str, str]:
 
 def name_columns(owner: str, kind: str, key: str) -> tuple[str | None, ...]:
     """The values of `owner`, `kind`, `key`, `long_owner`, `long_kind` and `long_key`."""
+    if len(owner) + len(kind) + len(key) <= PREFIX_LENGTH:
+        return owner, kind, key, None, None, None
     names = owner, kind, key
     return *map(index_form, names), *map(long_form, names)

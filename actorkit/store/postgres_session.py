@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from uuid import uuid4
 
 import anyio
+from anyio.lowlevel import cancel_shielded_checkpoint
 
 from . import postgres_schema as schema
 from .bridge import open_bridge
@@ -37,8 +38,17 @@ Purpose = Literal["own", "share", "visit"]  # See the methods of `Store` with th
 _POLL_SECONDS = 0.2
 # The server drops the connection of a client that sends a gigabyte, which looks like an outage.
 _MAX_COMMIT_BYTES = 1_000_000_000
+# Converting more changes at once would stall the event loop.
+_CHANGES_IN_A_CALL = 1000
 
 _RECORD = "coalesce(long_kind, kind), coalesce(long_key, key), data, due, expires"
+# The LIMIT makes the server look up each place in the index, whatever its statistics say.
+_READ_EACH = f"""
+SELECT found.* FROM unnest($2::text[], $3::text[]) AS place (wanted_owner, wanted_key), LATERAL (
+    SELECT coalesce(long_owner, owner), {_RECORD} FROM records
+    WHERE owner = wanted_owner AND kind = $1 AND key = wanted_key LIMIT 1
+) AS found
+"""
 # Each step jumps to the next owner in the index, without reading the records in between.
 _OWNERS = """
 WITH RECURSIVE found AS (
@@ -118,17 +128,28 @@ class PostgresSession:
             return await select(f"1 {direction}, 2 {direction}")
         return sorted(records, key=lambda record: record[1:3], reverse=backwards)
 
+    async def read_each(self, kind: str, places: Sequence[tuple[str, str]]) -> list[Record]:
+        owners, keys = ([*map(index_form, names)] for names in zip(*places, strict=True))
+        rows = await self.link.fetch(_READ_EACH, index_form(kind), owners, keys)
+        return [Record(*row) for row in rows]
+
     async def commit(self, changes: Sequence[Change]) -> None:
         if not changes:
             return
-        columns = schema.columns_of(changes)
-        if (size := _size_of(columns)) > _MAX_COMMIT_BYTES:
+        parts, size = [], 0
+        for start in range(0, len(changes), _CHANGES_IN_A_CALL):
+            if start:
+                await cancel_shielded_checkpoint()
+            parts.append(schema.columns_of(changes[start : start + _CHANGES_IN_A_CALL]))
+            size += _size_of(parts[-1])
+        if size > _MAX_COMMIT_BYTES:
             raise Rejected(f"{self.link.title}: a write of {size:,} bytes is too big")
         name, serials = lane = (
             self._lanes.pop() if self._lanes else (uuid4().hex, itertools.count(1))
         )
         try:
-            await self.link.fetch(schema.APPLY_CHANGES, name, next(serials), *columns)
+            calls = [(name, next(serials), *columns) for columns in parts]
+            await self.link.run(partial(_apply_changes, calls))
         finally:
             self._lanes.append(lane)
 
@@ -185,6 +206,18 @@ class PostgresSession:
         self.link.limit_outage_wait(seconds)
 
 
+async def _apply_changes(calls: Sequence[Sequence[object]], connection: Connection) -> None:
+    """Each call has its own serial number, so the server ignores all of a repeated commit."""
+    if len(calls) == 1:
+        await connection.fetch(schema.APPLY_CHANGES, *calls[0])
+        return
+    async with connection.transaction():
+        for arguments in calls:
+            await connection.fetch(schema.APPLY_CHANGES, *arguments)
+
+
 def _size_of(columns: Sequence[Sequence[schema.Field]]) -> int:
-    texts = (field for column in columns for field in column if isinstance(field, str))
-    return sum(len(it) if it.isascii() else len(it.encode(errors="replace")) for it in texts)
+    texts = [it for column in columns for it in filter(None, column) if isinstance(it, str)]
+    if all(map(str.isascii, texts)):
+        return sum(map(len, texts))
+    return sum(len(text.encode(errors="replace")) for text in texts)

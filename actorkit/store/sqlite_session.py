@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -131,6 +132,16 @@ class SQLiteSession:
             f"SELECT * FROM records WHERE owner = ? AND kind IN ({','.join('?' * len(kinds))})"
             f" AND key BETWEEN ? AND ? ORDER BY {order} LIMIT ?",
             *(owner, *kinds, first, last, -1 if limit is None else limit),
+        )
+        return [Record(*row) for row in rows]
+
+    async def read_each(self, kind: str, places: Sequence[tuple[str, str]]) -> list[Record]:
+        # CROSS JOIN makes SQLite look up each place in the index, whatever its statistics say.
+        rows = await self.select(
+            f"SELECT records.* FROM (VALUES {','.join(['(?,?)'] * len(places))})"
+            " CROSS JOIN records WHERE owner = column1 AND kind = ? AND key = column2",
+            *chain.from_iterable(places),
+            kind,
         )
         return [Record(*row) for row in rows]
 

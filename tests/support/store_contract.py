@@ -233,3 +233,23 @@ async def test_invalid_text_is_rejected_and_the_store_goes_on(store, bad):
             await session.commit([note("lost"), bad])
         await session.commit([note("kept")])
         assert await keys(session) == ["kept"]
+
+
+async def test_records_of_many_owners_are_looked_up_at_once(store):
+    long = long_text(300)
+    records = [note("x"), note("y", "2"), note("x", "3", owner="b"), note(long, "4", owner=long)]
+    async with store._own() as session:
+        await session.commit([*records, note("z", kind="other")])
+        places = [("a", "x"), ("b", "x"), ("b", "y"), ("a", "z"), (long, long), (long, long + "!")]
+        found = await session.read_each("note", places)
+        assert sorted(found) == sorted([records[0], *records[2:]])
+
+
+async def test_a_commit_of_thousands_of_changes_is_made_whole_or_not_at_all(store):
+    records = [note(f"{number:04}", kind="entry") for number in range(2500)]
+    async with store._own() as session:
+        with pytest.raises(Conflict):
+            await session.commit([*records, Expect("a", "entry", "0000", None)])
+        assert await session.read("a", ["entry"]) == []
+        await session.commit(records)
+        assert await session.read("a", ["entry"]) == records
