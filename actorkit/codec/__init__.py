@@ -5,9 +5,9 @@ from .arguments import (
     decode_arguments as decode_arguments,
     encode_arguments as encode_arguments,
 )
-from .codec import Codec as Codec, cannot_store_error as cannot_store_error, dumps as dumps
+from .codec import Codec as Codec, cannot_store_error as cannot_store_error
 from .containers import Pair as Pair
-from .context import ENTRIES_KEY as ENTRIES_KEY, Entries as Entries
+from .context import ENTRIES_KEY as ENTRIES_KEY, Entries as Entries, Unparsed as Unparsed
 from .digests import (
     Fingerprint as Fingerprint,
     arguments_by_name as arguments_by_name,
@@ -19,19 +19,21 @@ from .digests import (
     name_and_bound_digests as name_and_bound_digests,
 )
 from .exceptions import decode_error as decode_error, encode_error as encode_error
+from .json_text import dumps as dumps, fast_dumps as fast_dumps, loads as loads
+from .mismatch import TypeMismatch as TypeMismatch
 from .records import fields_of as fields_of
 from .scalars import TEXT_FORMATS as TEXT_FORMATS, without_blob_data as without_blob_data
 from .traversal import (
     MAX_JSON_BYTES as MAX_JSON_BYTES,
     difference as difference,
     is_larger as is_larger,
+    is_larger_in_slices as is_larger_in_slices,
     too_large as too_large,
 )
 from .type_codec import (
     TAG as TAG,
     TAGGED_VALUE as TAGGED_VALUE,
     Json as Json,
-    TypeMismatch as TypeMismatch,
     pack_pairs as pack_pairs,
     tag_of as tag_of,
 )

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import json
+from functools import partial
+from types import NoneType
 from typing import Any
 
 from ..base import DataError
-from .context import CodecContext, EntryStore, Host, codec_context
+from .context import CodecContext, EntryStore, Host, Oversized, codec_context
 from .dispatch import codec_of
+from .json_text import dumps, fast_dumps, has_surrogates, loads
+from .mismatch import TypeMismatch
 from .scalars import refuse_secrets
-from .traversal import MAX_JSON_BYTES, check_size, difference, too_large
-from .type_codec import Json, TypeMismatch
+from .sizes import check_size
+from .sliced_writer import SlicedWriter
+from .slices import Slices, in_slices
+from .traversal import MAX_JSON_BYTES, difference, too_large
+from .type_codec import Json
 from .type_hints import TypeHint
-
-# The output is ASCII, because a str may hold lone surrogates, which UTF-8 cannot encode.
-dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class Codec:
@@ -35,6 +38,8 @@ class Codec:
             cls is bool or (cls is int and -(2**63) < value < 2**63)
         ):
             return value
+        if value is None and hint is NoneType:
+            return None
         try:
             return self.write(value, hint, None)[0]
         except TypeMismatch as mismatch:
@@ -45,6 +50,23 @@ class Codec:
             return self.write(value, hint, None)[1]
         except TypeMismatch as mismatch:
             raise cannot_store_error(title, mismatch) from mismatch.__cause__
+
+    def encode_in_slices(self, value: object, hint: TypeHint, title: str) -> Slices[Json]:
+        """Do the same as `encode`, but yield after each slice of a `Log` or `Table`.
+
+        The value must not change meanwhile, so pass a `snapshot`.
+        """
+        try:
+            return (yield from SlicedWriter(self.write).write(value, hint))
+        except TypeMismatch as mismatch:
+            raise cannot_store_error(title, mismatch) from mismatch.__cause__
+
+    def check_size(self, value: object, title: str) -> None:
+        """Refuse an oversized value, before time is spent on copying it."""
+        try:
+            check_size(value)
+        except TypeMismatch as mismatch:
+            raise cannot_store_error(title, mismatch) from None
 
     def decode(
         self,
@@ -65,10 +87,20 @@ class Codec:
         try:
             return codec_of(hint).read(data), context.used_a_default_factory
         except TypeMismatch as mismatch:
-            text = f"{title}{mismatch.place} {mismatch}. What is stored is kept{advice}"
-            raise DataError(text) from mismatch.__cause__
+            raise _cannot_read_error(title, mismatch, advice) from mismatch.__cause__
         finally:
             codec_context.reset(token)
+
+    def read_in_slices(
+        self, data: Json, hint: object, title: str, advice: str, tags_optional: bool
+    ) -> Slices[tuple[Any, bool]]:
+        """Do the same as `read`, but yield after each slice of a large `Log` or `Table`."""
+        context = CodecContext(self._host, tags_optional=tags_optional, built={})
+        try:
+            value = yield from in_slices(context, partial(codec_of(hint).read, data))
+        except TypeMismatch as mismatch:
+            raise _cannot_read_error(title, mismatch, advice) from mismatch.__cause__
+        return value, context.used_a_default_factory
 
     def masked(self, text: str) -> str:
         return "***" if self._host.has_secret(dumps(text)) else text
@@ -77,33 +109,37 @@ class Codec:
         self, value: object, hint: object, entry_store: EntryStore | None
     ) -> tuple[Json, str]:
         """Return the value as JSON data and as JSON text, or raise `TypeMismatch`."""
-        context = CodecContext(self._host, entry_store, self._omits_blob_data)
+        context = CodecContext(self._host, entry_store, self._omits_blob_data, value)
         token = codec_context.set(context)
         try:
-            check_size(value, skip_versioned=entry_store is not None)
             codec = codec_of(hint)
             data = codec.write(value)
-            text = self._checked(_dump_or_refuse(data))
+            if context.allowance < 0:  # The last strings have used it up.
+                context.measure()
+            text = self._checked_text(data)
             # Parsing JSON joins two adjacent surrogates into one character, which changes the str.
-            if context.needs_round_trip_check or "\\ud" in text:
-                read_back = codec.read(json.loads(text))
+            if context.needs_round_trip_check or ("\\ud" in text and has_surrogates(data)):
+                read_back = codec.read(loads(text))
                 if (place := difference(value, read_back)) is not None:
                     raise TypeMismatch("would come back changed", place)
             return data, text
+        except Oversized as oversized:
+            raise oversized.mismatch from None
         except RecursionError:
             raise TypeMismatch("is nested too deeply") from None
         finally:
             codec_context.reset(token)
 
+    # SHIM-START
     def flat_text(self, value: object, hint: object) -> str | None:
-        """Return the same text as `write`, at a third of the cost, or None if `write` is needed.
+        return None
 
-        This works for the most common kind of scratchpad: a record of bools, ints and strings.
-        """
-        text = codec_of(hint).flat_text(value)
-        return None if text is None else self._checked(text)
-
-    def _checked(self, text: str) -> str:
+    # SHIM-END
+    def _checked_text(self, data: Json) -> str:
+        try:
+            text = fast_dumps(data)
+        except ValueError:
+            raise TypeMismatch("holds an int with more digits than Python will print") from None
         if len(text) > MAX_JSON_BYTES:
             raise too_large()
         refuse_secrets(text, self._host)
@@ -114,8 +150,5 @@ def cannot_store_error(title: str, mismatch: TypeMismatch) -> DataError:
     return DataError(f"{title}{mismatch.place} {mismatch}, so it cannot be stored")
 
 
-def _dump_or_refuse(data: Json) -> str:
-    try:
-        return dumps(data)
-    except ValueError:
-        raise TypeMismatch("holds an int with more digits than Python will print") from None
+def _cannot_read_error(title: str, mismatch: TypeMismatch, advice: str) -> DataError:
+    return DataError(f"{title}{mismatch.place} {mismatch}. What is stored is kept{advice}")

@@ -1,4 +1,4 @@
-"""The codecs of sequences, mappings, `Log` and `Table`."""
+"""The codecs of sequences and mappings."""
 
 from __future__ import annotations
 
@@ -7,21 +7,20 @@ import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
+from operator import length_hint
 from pathlib import Path
-from types import GenericAlias, NoneType
-from typing import Any, Literal, get_args, get_origin
+from types import NoneType
+from typing import Any, Literal, get_args
 
 from ..base import explicit_name
 from ..values import Address, Log, Table
-from .context import ENTRIES_KEY, Entries, codec_context
+from .context import CONTAINER_COST, CodecContext, codec_context
+from .mismatch import TypeMismatch, convert_at, convert_each
 from .scalars import TEXT_FORMATS
 from .type_codec import (
     TAG,
     Json,
     TypeCodec,
-    TypeMismatch,
-    convert_at,
-    convert_each,
     name_of_type,
     pack_pairs,
 )
@@ -45,17 +44,11 @@ BUILT_IN = (
 )
 BUILT_IN_TAGS = frozenset(explicit_name(each) or name_of_type(each) for each in BUILT_IN)
 
-_CodecOf = Callable[[Any], TypeCodec]
+CodecOf = Callable[[Any], TypeCodec]
 # The name of the method of `TypeCodec` that converts each item.
 _Direction = Literal["write", "read"]
 
-# For each declared item type, the types of the items that are already valid JSON.
-_NEED_NO_CONVERSION: dict[TypeHint, set[type]] = {
-    int: {int},
-    str: {str},
-    float: {int, float},
-    Any: {NoneType, bool, int, str, float},
-}
+_ONLY_STR, _ONLY_FLOAT = frozenset({str}), frozenset({float})
 
 
 class Pair(tuple[object, object]):
@@ -64,80 +57,136 @@ class Pair(tuple[object, object]):
     __slots__ = ()
 
 
-def _type_arguments(hint: TypeHint, count: int) -> tuple[TypeHint, ...]:
+def type_arguments(hint: TypeHint, count: int) -> tuple[TypeHint, ...]:
     return (*get_args(hint), *[Any] * count)[:count]
+
+
+def _are_json(items: Collection[Any], codec: TypeCodec, context: CodecContext) -> bool:
+    """Whether the codec would leave every item unchanged. This makes no call for each item."""
+    types = set(map(type, items))
+    if not types <= codec.unchanged_types:
+        return (
+            types == _ONLY_FLOAT and codec.hint in (float, Any) and all(map(math.isfinite, items))
+        )
+    if str in types:
+        context.allowance -= sum(map(len if len(types) == 1 else length_hint, items))
+    return True
 
 
 class ContainerCodec(TypeCodec):
     """A codec of values that have parts. `codec_of` is passed in to avoid an import cycle."""
 
-    def __init__(self, hint: TypeHint, codec_of: _CodecOf) -> None:
+    def __init__(self, hint: TypeHint, codec_of: CodecOf) -> None:
         super().__init__(hint)
         self._codec_of = codec_of
 
 
 class SequenceCodec(ContainerCodec):
-    def __init__(self, hint: TypeHint, codec_of: _CodecOf) -> None:
+    def __init__(self, hint: TypeHint, codec_of: CodecOf) -> None:
         super().__init__(hint, codec_of)
         args = get_args(hint)
         # A tuple of fixed length declares a type for each position.
         self._position_hints = (
             args if self.cls in (tuple, Pair) and args and args[-1] is not ... else None
         )
-        (self._item_hint,) = _type_arguments(hint, 1)
+        (self._item_hint,) = type_arguments(hint, 1)
 
     def can_read(self, other_tag: str) -> bool:
         return other_tag in ("list", "tuple", "set", "frozenset", "deque", "Log")
 
-    def tagged(self, data: Json) -> Json:
-        return data if self.cls is Pair else super().tagged(data)
+    @cached_property
+    def _item_codec(self) -> TypeCodec:
+        return self._codec_of(self._item_hint)
+
+    @cached_property
+    def _position_codecs(self) -> list[TypeCodec]:
+        return list(map(self._codec_of, self._position_hints or ()))
+
+    def write(self, value: Any) -> Json:
+        if type(value) is not self.cls:
+            raise self.wrong_value(value)
+        items = self.to_json(value)
+        return items if self.cls is list or self.cls is Pair else self.tagged(items)
 
     def to_json(self, value: Collection[object]) -> Json:
-        if getattr(value, "maxlen", None) is not None:
+        if type(value) is deque and value.maxlen is not None:
             raise TypeMismatch(
                 "is a deque with a maxlen, which would be lost: use a Log and trim it"
             )
-        items = self._convert("write", value)
-        if self.cls in (set, frozenset):  # Equal sets must give the same text in every process.
-            items.sort(key=json.dumps)
+        context = codec_context.get()
+        context.spend(CONTAINER_COST + len(value))
+        if self._position_hints is not None:
+            items = self._convert_by_position("write", value)
+        elif _are_json(value, self._item_codec, context):
+            items = list(value)
+        else:
+            items = convert_each(self._item_codec.write, value)
+        if self.cls is set or self.cls is frozenset:
+            context.spend(0)  # Sorting writes the text, so long strings must be measured first.
+            items.sort(key=json.dumps)  # Equal sets must give the same text in every process.
         return items
+
+    def read(self, data: Json) -> object:
+        is_as_written = type(data) is list and (self.cls is list or self.cls is Pair)
+        return self.from_json(data) if is_as_written else super().read(data)
 
     def from_json(self, data: Json) -> Collection[object]:
         if not isinstance(data, list):
             raise self.wrong_data(data)
         try:
-            value: Collection[object] = self.cls(self._convert("read", data))
+            value: Collection[object] = self.cls(self._read_items(data))
         except TypeError:
             raise self.wrong_data(data) from None
         if len(value) < len(data):
             raise self.mismatch("but has repeated items")
         return value
 
-    def _convert(self, direction: _Direction, items: Collection[object]) -> list[object]:
-        if self._position_hints is None:
-            if self._need_no_conversion(items):
-                return list(items)
-            return convert_each(getattr(self._codec_of(self._item_hint), direction), items)
-        if len(items) != len(self._position_hints):
-            raise self.mismatch(f"but has {len(items)} items")
-        hints = iter(self._position_hints)
-        return convert_each(
-            lambda item: getattr(self._codec_of(next(hints)), direction)(item), items
-        )
+    def _read_items(self, items: list[Json]) -> list[object]:
+        if self._position_hints is not None:
+            return self._convert_by_position("read", items)
+        if self._item_codec.unchanged_types.issuperset(map(type, items)):
+            return items
+        return convert_each(self._item_codec.read, items)
 
-    def _need_no_conversion(self, items: Collection[Any]) -> bool:
-        types = set(map(type, items))
-        if not types <= _NEED_NO_CONVERSION.get(self._codec_of(self._item_hint).hint, set()):
-            return False
-        return float not in types or (types == {float} and all(map(math.isfinite, items)))
+    def _convert_by_position(
+        self, direction: _Direction, items: Collection[object]
+    ) -> list[object]:
+        if len(items) != len(self._position_codecs):
+            raise self.mismatch(f"but has {len(items)} items")
+        converted: list[object] = []
+        try:
+            for codec, item in zip(self._position_codecs, items, strict=True):
+                converted.append(getattr(codec, direction)(item))
+        except TypeMismatch as mismatch:
+            mismatch.place = f"[{len(converted)}]{mismatch.place}"
+            raise
+        return converted
 
 
 class MappingCodec(ContainerCodec):
     def can_read(self, other_tag: str) -> bool:
         return other_tag in ("dict", "OrderedDict", "Counter", "Table")
 
-    def to_json(self, value: Mapping[object, object]) -> Json:
-        return pack_pairs(self._convert("write", value.items()))
+    def to_json(self, value: Mapping[Any, object]) -> Json:
+        context = codec_context.get()
+        context.spend(CONTAINER_COST + len(value))
+        key_codec, value_codec = self._codecs
+        if not (
+            str in key_codec.unchanged_types
+            and _ONLY_STR.issuperset(map(type, value))
+            and "$" not in (keys := "".join(value))
+        ):
+            return pack_pairs(self._convert("write", value.items()))
+        context.allowance -= len(keys)
+        data = dict(value)
+        if not _are_json(value.values(), value_codec, context):
+            try:
+                for key, item in value.items():
+                    data[key] = value_codec.write(item)
+            except TypeMismatch as mismatch:
+                mismatch.place = f"[{key!r:.60}]{mismatch.place}"
+                raise
+        return data
 
     def from_json(self, data: Json) -> object:
         if isinstance(data, dict) and TAG not in data:
@@ -148,7 +197,7 @@ class MappingCodec(ContainerCodec):
 
     @cached_property
     def _codecs(self) -> list[TypeCodec]:
-        return [self._codec_of(hint) for hint in _type_arguments(self.hint, 2)]
+        return [self._codec_of(hint) for hint in type_arguments(self.hint, 2)]
 
     def _convert(self, direction: _Direction, pairs: Iterable[Any]) -> list[Any]:
         convert_key = getattr(self._codecs[0], direction)
@@ -165,7 +214,7 @@ class MappingCodec(ContainerCodec):
 
 
 class TypedDictCodec(MappingCodec):
-    def __init__(self, hint: TypeHint, codec_of: _CodecOf) -> None:
+    def __init__(self, hint: TypeHint, codec_of: CodecOf) -> None:
         super().__init__(hint, codec_of)
         self._name, self.tag = self.tag, "dict"
 
@@ -179,6 +228,10 @@ class TypedDictCodec(MappingCodec):
 
     def can_write(self, value: object) -> bool:
         return type(value) is dict
+
+    def to_json(self, value: Mapping[Any, object]) -> Json:
+        codec_context.get().spend(CONTAINER_COST)
+        return pack_pairs(self._convert("write", value.items()))
 
     def _convert(
         self, direction: _Direction, pairs: Iterable[tuple[str, object]]
@@ -197,46 +250,3 @@ class TypedDictCodec(MappingCodec):
             ]
             for key, value in given.items()
         ]
-
-
-class VersionedCodec(ContainerCodec):
-    """The codec of `Log` and `Table`.
-
-    In a scratchpad, the `EntryStore` stores each entry separately. Anywhere else, a `Log` is
-    written as a list and a `Table` as a dict.
-    """
-
-    def __init__(self, hint: TypeHint, codec_of: _CodecOf) -> None:
-        super().__init__(hint, codec_of)
-        self._base_class: Any = Log if issubclass(self.cls, Log) else Table
-        self.tag = self._base_class.__name__
-        for base in getattr(self.cls, "__orig_bases__", ()):  # As in `class Chat(Log[str])`.
-            hint = base if get_origin(base) is self._base_class and not get_args(hint) else hint
-        if self._base_class is Log:
-            (self._entry_hint,) = _type_arguments(hint, 1)
-            self._plain_codec = codec_of(GenericAlias(list, (self._entry_hint,)))
-        else:
-            self._entry_hint = GenericAlias(Pair, _type_arguments(hint, 2))
-            self._plain_codec = codec_of(GenericAlias(dict, _type_arguments(hint, 2)))
-
-    def can_read(self, other_tag: str) -> bool:
-        return self._plain_codec.can_read(other_tag)
-
-    def write(self, value: Any) -> Json:
-        if self.can_write(value) and (entry_store := codec_context.get().entry_store) is not None:
-            return entry_store.store_entries(value, self._entry_hint)
-        return super().write(value)
-
-    def to_json(self, value: Log[object] | Table[object, object]) -> Json:
-        return self._plain_codec.to_json(self._plain_codec.cls(value._plain_items()))
-
-    def from_json(self, data: Json) -> object:
-        entry_store = codec_context.get().entry_store
-        if entry_store is not None and isinstance(data, dict) and ENTRIES_KEY in data:
-            return entry_store.original(data)
-        items, value = self._plain_codec.from_json(data), object.__new__(self.cls)
-        if isinstance(data, Entries):
-            data.version = value._restore(items, data.positions)
-        else:
-            self._base_class.__init__(value, items)
-        return value

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..values import Address, Log, Table, Version, Versioned
+from .mismatch import TypeMismatch
+from .sizes import check_size
+from .traversal import MAX_DEPTH
 from .type_hints import TypeHint
 
 ENTRIES_KEY = "$entries"
+
+CONTAINER_COST = 1000
+"""What a container takes of `CodecContext.allowance`. An item or a character takes 1."""
+_ALLOWANCE = MAX_DEPTH * CONTAINER_COST
 
 
 class Host(Protocol):
@@ -43,16 +51,54 @@ class Entries(list[Any]):
     """The version that was built from the entries. None if they were read as a list or a dict."""
 
 
+class Unparsed(str):
+    """An item of `Entries` that is still JSON text. It is parsed when it is decoded."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True)
 class CodecContext:
     host: Host
     entry_store: EntryStore | None = None
     omits_blob_data: bool = False
+    value: object = None
+    """The whole value that is being encoded."""
+    allowance: int = _ALLOWANCE
+    """How much more may be encoded before the whole value must be measured.
+
+    Most values are too small to use it up, so they are walked only once.
+    """
     tags_optional: bool = False
     """The JSON comes from an `upgrade` or another process, and may have no type tags."""
     needs_round_trip_check: bool = False
     used_a_default_factory: bool = False
     """A field was missing, and its default factory may give another value the next time."""
+    built: dict[object, object] | None = None
+    """The collections that were built in slices, or None if the value is decoded in one piece."""
+    entries_read: int = 0
+    """The entries of `Log`s and `Table`s that were decoded in the current slice."""
+
+    def spend(self, cost: int) -> None:
+        self.allowance -= cost
+        if self.allowance < 0:
+            self.measure()
+
+    def measure(self) -> None:
+        """Refuse the whole value if it is too large or too deep. Only the first call measures."""
+        self.allowance = sys.maxsize
+        value, self.value = self.value, None
+        try:
+            check_size(value, skip_versioned=self.entry_store is not None)
+        except TypeMismatch as mismatch:
+            raise Oversized(mismatch) from None
+
+
+class Oversized(Exception):
+    """Carries a mismatch of the whole value past the codecs, which would add a place to it."""
+
+    def __init__(self, mismatch: TypeMismatch) -> None:
+        self.mismatch = mismatch
 
 
 codec_context: ContextVar[CodecContext] = ContextVar("actorkit.codec_context")

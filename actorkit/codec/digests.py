@@ -8,6 +8,8 @@ from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache, partial
 from hashlib import blake2b
+from json.encoder import encode_basestring_ascii
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -16,11 +18,12 @@ import attrs
 from ..base import DataError, explicit_name, stored_class_name
 from ..values import Address, Log, Table, field_names, is_model, is_record, label_fields
 from .arguments import Arguments
-from .codec import dumps
+from .json_text import dumps
+from .mismatch import TypeMismatch
 from .records import EMPTY_FACTORIES, fields_of
 from .scalars import TEXT_FORMATS
-from .traversal import check_size
-from .type_codec import Json, TypeMismatch
+from .traversal import MAX_JSON_BYTES, minimum_size, too_large
+from .type_codec import Json
 from .type_hints import plain_function
 
 
@@ -41,7 +44,8 @@ def fingerprint(title: str, *parts: object) -> Fingerprint:
     """
     writer = _CanonicalWriter()
     try:
-        check_size(parts, skip_versioned=False)
+        if minimum_size(parts, MAX_JSON_BYTES, _has_identity) > MAX_JSON_BYTES:
+            raise too_large()
         return Fingerprint(_hash(writer.write(parts)), writer.defaults)
     except TypeMismatch as mismatch:
         raise DataError(f"{title} {mismatch}, so a later run could not recognise it") from None
@@ -98,6 +102,10 @@ def digest_of_callable(function: Any) -> str | None:
     return digest(code.co_names, [digest(part) for part in parts])
 
 
+def _has_identity(cls: type) -> bool:
+    return hasattr(cls, "_actorkit_identity")
+
+
 def _hash(canonical: Json) -> str:
     return blake2b(dumps(canonical).encode(), digest_size=12).hexdigest()
 
@@ -127,17 +135,20 @@ class _CanonicalWriter:
             return ["set", *sorted(map(self.write, value), key=dumps)]
         if isinstance(value, dict | Table):
             pairs = value.items() if isinstance(value, dict) else value._plain_items()
-            entries = [(dumps(self.write(key)), self.write(item)) for key, item in pairs]
-            return ["dict", *sorted(entries, key=lambda entry: entry[0])]
+            entries = [(self._text_of(key), self.write(item)) for key, item in pairs]
+            return ["dict", *sorted(entries, key=itemgetter(0))]
         if cls.__module__.startswith("pydantic") and not is_model(cls):  # A URL or a secret.
             return [cls.__name__, str(getattr(value, "get_secret_value", lambda: value)())]
-        if hasattr(cls, "_actorkit_identity"):
+        if _has_identity(cls):
             return [stored_class_name(cls), value._actorkit_identity()]
         if is_record(cls):
             return [stored_class_name(cls), self.write(self._non_default_fields(value))]
         if isinstance(value, type):
             return ["class", function_name(value)]
         raise TypeMismatch(f"has a part of type {cls.__name__}, which has no form in JSON")
+
+    def _text_of(self, key: object) -> str:
+        return encode_basestring_ascii(key) if type(key) is str else dumps(self.write(key))
 
     def _non_default_fields(self, record: object) -> dict[str, object]:
         cls: type = type(record)
@@ -151,6 +162,7 @@ class _CanonicalWriter:
         return fields | (getattr(record, "__pydantic_extra__", None) or {})
 
 
+@lru_cache(maxsize=4096)
 def _defaults_of(cls: Any) -> dict[str, object]:
     if is_model(cls):
         fields = cls.__pydantic_fields__.items()

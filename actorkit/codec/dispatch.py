@@ -36,21 +36,21 @@ from .containers import (
     Pair,
     SequenceCodec,
     TypedDictCodec,
-    VersionedCodec,
 )
-from .context import require_round_trip_check
+from .context import codec_context, require_round_trip_check
+from .mismatch import TypeMismatch
 from .records import RecordCodec
 from .scalars import TEXT_FORMATS, BlobCodec, FloatCodec, NativeCodec, RefCodec, TextCodec
 from .type_codec import (
     REGISTERED_CODECS,
     Json,
     TypeCodec,
-    TypeMismatch,
     may_lack_tag,
     name_of_type,
     tag_of,
 )
 from .type_hints import TypeHint, Undefined, substitute
+from .versioned import VersionedCodec
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -151,11 +151,24 @@ class _UnionCodec(TypeCodec):
         tags = {codec.tag for codec in self.members}
         return {tag: [codec for codec in self.members if codec.tag == tag] for tag in tags}
 
+    @cached_property
+    def unchanged_types(self) -> frozenset[type]:
+        return frozenset().union(*(codec.unchanged_types for codec in self.members))
+
+    @cached_property
+    def _ambiguous_tags(self) -> set[str]:
+        """The tags of data that one member might write and another member might read."""
+        return {
+            tag
+            for tag, codecs in self._by_tag.items()
+            if len(codecs) > 1 and not all(codec.cls in (bool, int, str) for codec in codecs)
+        }
+
     def write(self, value: object) -> Json:
         mismatches = []
         for codec in self.members:
             if codec.can_write(value):
-                if len(self._by_tag[codec.tag]) > 1:
+                if codec.tag in self._ambiguous_tags:
                     require_round_trip_check()
                 try:
                     return codec.write(value)
@@ -201,9 +214,9 @@ class _UndeclaredCodec(_UnionCodec):
 
     def write(self, value: Any) -> Json:
         cls = type(value)
-        if cls in (str, int, bool, NoneType) or (cls is float and math.isfinite(value)):
+        if cls in (int, bool, NoneType) or (cls is float and math.isfinite(value)):
             return value
-        return codec_of(cls).write(value) if cls in (list, dict) else super().write(value)
+        return codec_of(cls).write(value) if cls in (str, list, dict) else super().write(value)
 
     def read(self, data: Json) -> object:
         return super().read(data) if isinstance(data, list | dict) else data
@@ -243,8 +256,14 @@ class _EnumCodec(TypeCodec):
         return other_tag in ("str", "int") or other_tag not in BUILT_IN_TAGS
 
     def to_json(self, value: Enum) -> Json:
-        require_round_trip_check()
+        is_plain = type(value.value) in (int, str) and self._members.get(value.value) is value
+        if not is_plain:
+            require_round_trip_check()
         return codec_of(Any).write(value.value)
+
+    @cached_property
+    def _members(self) -> dict[object, Enum]:
+        return {each.value: each for each in self.cls if type(each.value) in (int, str)}
 
     def from_json(self, data: Json) -> object:
         value = codec_of(Any).read(data)
@@ -269,6 +288,7 @@ class _PydanticCodec(TypeCodec):
 
     def to_json(self, value: BaseModel) -> Json:
         require_round_trip_check()
+        codec_context.get().measure()  # pydantic would expand shared parts without a limit.
         return codec_of(Any).write(self._dump(value))
 
     def from_json(self, data: Json) -> BaseModel:

@@ -1,21 +1,26 @@
-"""The codec of attrs classes, dataclasses and named tuples. It uses cattrs to access the fields."""
+"""The codec of attrs classes, dataclasses and named tuples.
+
+A function that writes the fields is generated for each declared type. cattrs generates the function
+that passes decoded fields to the constructor.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 from collections.abc import Callable
-from functools import cache, cached_property, partial
-from json.encoder import encode_basestring_ascii
+from functools import cache, cached_property
+from keyword import iskeyword
 from typing import TYPE_CHECKING, Annotated, Any
 
 import attrs
 
-from ..values import Log, Table, slots_of
+from ..values import Immutable, Log, Table
 from .containers import BUILT_IN_TAGS, ContainerCodec
-from .context import codec_context, require_round_trip_check
-from .traversal import MAX_JSON_BYTES, extra_attributes
-from .type_codec import TAG, Json, TypeCodec, TypeMismatch, convert_at, name_of_type
+from .context import CONTAINER_COST, codec_context
+from .mismatch import TypeMismatch, convert_at
+from .traversal import extra_attributes
+from .type_codec import TAG, TAGGED_VALUE, Json, TypeCodec, name_of_type
 from .type_hints import TypeHint, field_hints
 
 if TYPE_CHECKING:
@@ -24,12 +29,38 @@ if TYPE_CHECKING:
 # These default factories give an equal value every time.
 EMPTY_FACTORIES = (list, dict, set, tuple, Log, Table)
 
-_CATTRS_OPTIONS: dict[str, Any] = {
-    "_cattrs_include_init_false": True,
-    "_cattrs_use_linecache": False,
-}
 _CONSTRUCTION_METHODS = ("__new__", "__init__", "__setattr__", "__getattribute__")
 _INIT_HOOKS = ("__post_init__", "__attrs_pre_init__", "__attrs_post_init__")
+
+_WRITER_START = """
+def write_record(value):
+    if type(value) is not cls:
+        raise wrong_value(value)
+    context = codec_context.get()
+    context.spend(CONTAINER_COST)
+    if {might_change}:
+        context.needs_round_trip_check = True
+    try:
+        place = ""
+"""
+_WRITER_FIELD = """
+        field_{index} = {get}
+        if type(field_{index}) not in unchanged_{index}:
+            place = {place!r}
+            field_{index} = codec_{index}.write(field_{index})
+"""
+_WRITER_TEXT = """\
+        elif type(field_{index}) is str:
+            context.allowance -= len(field_{index})
+"""
+_WRITER_END = """
+    except TypeMismatch as mismatch:
+        mismatch.place = place + mismatch.place
+        raise
+    except AttributeError as error:
+        raise TypeMismatch(f"has no value for its field {{error.name}}") from None
+    return {{{items}}}
+"""
 
 
 class RecordCodec(ContainerCodec):
@@ -37,55 +68,50 @@ class RecordCodec(ContainerCodec):
         # The class may have been renamed, or may have replaced a dict. `from_json` checks it.
         return other_tag == "dict" or other_tag not in BUILT_IN_TAGS
 
-    def tagged(self, data: Json) -> Json:
-        return {TAG: self.tag, **data}
+    def write(self, value: object) -> Json:
+        # The generated function hides this method from now on. It is made at the first use,
+        # because a class may refer to itself.
+        write = vars(self)["write"] = self._generate_writer()
+        return write(value)
 
-    def flat_text(self, value: object) -> str | None:
-        if type(value) is not self.cls or (types := self._flat_types) is None:
-            return None
-        text = f'{{"{TAG}":"{self.tag}"'
-        for name, field_type in types.items():
-            field: Any = getattr(value, name, self)
-            if type(field) is not field_type:
-                return None
-            if field_type is not str and -(2**63) < field < 2**63:
-                text += f',"{name}":{str(field).lower()}'
-            elif (
-                field_type is str
-                and len(field) <= MAX_JSON_BYTES
-                and not _may_hold_surrogates(field)
-            ):
-                text += f',"{name}":{encode_basestring_ascii(field)}'
-            else:
-                return None
-        return None if len(getattr(value, "__dict__", ())) > len(types) else text + "}"
+    def _generate_writer(self) -> Callable[[object], Json]:
+        names: dict[str, Any] = {
+            "cls": self.cls,
+            "wrong_value": self.wrong_value,
+            "fields": frozenset(field.name for field in self._fields),
+            "extra_attributes": extra_attributes,
+            "codec_context": codec_context,
+            "CONTAINER_COST": CONTAINER_COST,
+            "TypeMismatch": TypeMismatch,
+        }
+        might_change = str(not self._is_plain)
+        if self.cls.__dictoffset__:
+            might_change += " or not fields.issuperset(vars(value)) and extra_attributes(value)"
+        source, items = _WRITER_START.format(might_change=might_change), [f"{TAG!r}: {self.tag!r}"]
+        for index, field in enumerate(self._fields):
+            name, codec = field.name, self._codec_of(field.type)
+            names |= {f"codec_{index}": codec, f"unchanged_{index}": codec.unchanged_types}
+            is_a_word = name.isidentifier() and not iskeyword(name)
+            get = f"value.{name}" if is_a_word else f"getattr(value, {name!r})"
+            source += _WRITER_FIELD.format(index=index, get=get, place=f".{name}")
+            if str in codec.unchanged_types:
+                source += _WRITER_TEXT.format(index=index)
+            items.append(f"{name!r}: field_{index}")
+        source += _WRITER_END.format(items=", ".join(items))
+        exec(compile(source, f"<actorkit: write {self.tag}>", "exec"), names)
+        writer: Callable[[object], Json] = names["write_record"]
+        return writer
 
-    @cached_property
-    def _flat_types(self) -> dict[str, Any] | None:
-        """The type of each field, or None if `flat_text` cannot be used for this class."""
-        types = {field.name: field.type for field in self._fields}
-        is_flat = self._is_plain and all(
-            field_type in (bool, int, str) for field_type in types.values()
-        )
-        is_flat = is_flat and all(
-            name.isascii() and name.isidentifier() for name in (self.tag, *types)
-        )
-        # `flat_text` detects extra attributes by the size of `__dict__`. That does not work if
-        # some of the fields are in slots.
-        return types if is_flat and not (self.cls.__dictoffset__ and slots_of(self.cls)) else None
-
-    def to_json(self, value: object) -> Json:
-        if not self._is_plain or extra_attributes(value):
-            require_round_trip_check()
-        try:
-            return self._unstructure(value)
-        except AttributeError as error:
-            raise TypeMismatch(f"has no value for its field {error.name}") from None
+    def read(self, data: Json) -> object:
+        if type(data) is dict and data.get(TAG) == self.tag and TAGGED_VALUE not in data:
+            return self.from_json(data)
+        return super().read(data)
 
     def from_json(self, data: Json) -> object:
         if not isinstance(data, dict):
             raise self.wrong_data(data)
-        data = {name: field for name, field in data.items() if name != TAG}
+        data = data.copy()
+        data.pop(TAG, None)
         if len(data) < len(self._fields) and not self._fields_with_varying_defaults <= data.keys():
             codec_context.get().used_a_default_factory = True
         try:
@@ -115,6 +141,8 @@ class RecordCodec(ContainerCodec):
     def _is_plain(self) -> bool:
         """Whether construction is free of user code, which might change or refuse a field."""
         cls, fields = self.cls, self._fields
+        if issubclass(cls, Immutable) and cls.__module__.startswith("actorkit."):
+            return True  # Its converters leave a value alone that they have converted before.
         return (
             all(_is_generated(getattr(cls, name)) for name in _CONSTRUCTION_METHODS)
             and not any(hasattr(cls, name) for name in _INIT_HOOKS)
@@ -133,37 +161,28 @@ class RecordCodec(ContainerCodec):
         ]
 
     @cached_property
-    def _unstructure(self) -> Callable[[object], Json]:
-        from cattrs.gen import make_dict_unstructure_fn_from_attrs
-
-        return make_dict_unstructure_fn_from_attrs(*self._cattrs_arguments(), **_CATTRS_OPTIONS)
-
-    @cached_property
     def _structure(self) -> Callable[[Json, type], object]:
         from cattrs.gen import make_dict_structure_fn_from_attrs
 
-        return make_dict_structure_fn_from_attrs(
-            *self._cattrs_arguments(), _cattrs_forbid_extra_keys=True, **_CATTRS_OPTIONS
-        )
-
-    def _cattrs_arguments(
-        self,
-    ) -> tuple[list[attrs.Attribute[object]], type, BaseConverter, dict[str, TypeHint]]:
         variables: dict[str, TypeHint] = {
             each.__name__: Any for each in getattr(self.cls, "__parameters__", ())
         }
-        return [*map(self._with_hooks, self._fields)], self.cls, _converter(), variables
+        return make_dict_structure_fn_from_attrs(
+            [*map(self._with_hook, self._fields)],
+            self.cls,
+            _converter(),
+            variables,
+            _cattrs_forbid_extra_keys=True,
+            _cattrs_include_init_false=True,
+            _cattrs_use_linecache=False,
+        )
 
-    def _with_hooks(self, field: attrs.Attribute[object]) -> attrs.Attribute[object]:
+    def _with_hook(self, field: attrs.Attribute[object]) -> attrs.Attribute[object]:
         """Convert the field with our codec. cattrs would read "false" as True, and 3.9 as 3."""
         from cattrs.gen import override
 
-        place, codec = f".{field.name}", self._codec_of(field.type)
-        hooks = override(
-            struct_hook=partial(_read_field, place, codec),
-            unstruct_hook=partial(convert_at, place, codec.write),
-        )
-        return field.evolve(type=Annotated[Any, hooks])
+        hook = _field_reader(f".{field.name}", self._codec_of(field.type))
+        return field.evolve(type=Annotated[Any, override(struct_hook=hook)])
 
 
 @cache
@@ -173,18 +192,19 @@ def _converter() -> BaseConverter:
     return BaseConverter(detailed_validation=False)
 
 
-def _may_hold_surrogates(text: str) -> bool:
-    return not text.isascii() and max(text) >= "\ud800"
-
-
 def _is_generated(method: object) -> bool:
     if not inspect.isfunction(method):
         return True
     return method.__code__.co_filename.startswith("<") or method.__module__ == "attr._make"
 
 
-def _read_field(place: str, codec: TypeCodec, data: Json, hint: TypeHint) -> object:
-    return convert_at(place, codec.read, data)
+def _field_reader(place: str, codec: TypeCodec) -> Callable[[Json, TypeHint], object]:
+    unchanged_types = codec.unchanged_types
+
+    def read_field(data: Json, hint: TypeHint) -> object:
+        return data if type(data) in unchanged_types else convert_at(place, codec.read, data)
+
+    return read_field
 
 
 def fields_of(cls: Any) -> tuple[attrs.Attribute[object], ...]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -15,16 +16,24 @@ from zoneinfo import ZoneInfo
 
 from ..values import Address, Blob
 from .context import Host, codec_context, require_round_trip_check
-from .type_codec import TAG, TAGGED_VALUE, Json, TypeCodec, TypeMismatch
+from .mismatch import TypeMismatch
+from .traversal import difference
+from .type_codec import TAG, TAGGED_VALUE, Json, TypeCodec
 from .type_hints import TypeHint
 
 
 class NativeCodec(TypeCodec):
     """The codec of None, bool, int and str, which JSON holds unchanged."""
 
+    @cached_property
+    def unchanged_types(self) -> frozenset[type]:
+        return frozenset({self.cls})
+
     def write(self, value: object) -> Json:
         if type(value) is not self.cls:
             raise self.wrong_value(value)
+        if type(value) is str:
+            codec_context.get().allowance -= len(value)
         return value
 
     def read(self, data: Json) -> object:
@@ -39,8 +48,16 @@ class FloatCodec(TypeCodec):
     def can_write(self, value: object) -> bool:
         return type(value) in (float, int)
 
+    def write(self, value: object) -> Json:
+        if (type(value) is float and math.isfinite(value)) or type(value) is int:
+            return value
+        return super().write(value)
+
+    def read(self, data: Json) -> object:
+        return data if type(data) is float else super().read(data)
+
     def to_json(self, value: float) -> Json:
-        return value if type(value) is int or math.isfinite(value) else str(value)
+        return str(value)
 
     def can_read(self, other_tag: str) -> bool:
         return other_tag == "int"
@@ -68,10 +85,18 @@ class TextCodec(TypeCodec):
         return is_path or type(value) is self.cls
 
     def to_json(self, value: object) -> Json:
-        require_round_trip_check()
-        if isinstance(value, bytes | bytearray):  # Base64 would hide a secret from the usual check.
-            refuse_secrets(value.decode("latin-1"), codec_context.get().host)
-        return self._to_text(value)
+        context = codec_context.get()
+        if isinstance(value, bytes | bytearray):
+            context.spend(len(value))
+            # Base64 would hide a secret from the usual check.
+            refuse_secrets(value.decode("latin-1"), context.host)
+            return self._to_text(value)
+        context.spend(len(text := self._to_text(value)))
+        with suppress(TypeMismatch):
+            if difference(value, self.from_json(text)) is None:
+                return text
+        require_round_trip_check()  # The check reports where the value would change.
+        return text
 
     def from_json(self, data: Json) -> object:
         if type(data) is not str:

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from decimal import Decimal
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 from ..base import Exit
-from ..values import Log, Table, Versioned, field_names, is_record
-from .type_codec import TypeMismatch
+from ..values import Log, Table, field_names, is_record
+from .mismatch import TypeMismatch
 
 MAX_JSON_BYTES = 64 * 2**20
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
 
+_PARTS_IN_A_SLICE = 5000
+
+_CONTAINERS = (dict, set, frozenset, deque, Log, Table)
 _SMALL_TYPES = frozenset({type(None), bool, int, float})
 _COMPARED_BY_EQUALITY = frozenset({type(None), bool, int, str, bytes})
 
 
 def _record_fields(value: object) -> list[str] | None:
     cls: type = type(value)
-    return _fields_of_class(cls)
+    return fields_of_class(cls)
 
 
 @lru_cache(maxsize=4096)
-def _fields_of_class(cls: type) -> list[str] | None:
+def fields_of_class(cls: type) -> list[str] | None:
     return field_names(cls) if is_record(cls) else None
 
 
@@ -33,55 +37,91 @@ def too_large() -> TypeMismatch:
     return TypeMismatch(f"is over the limit of {MAX_JSON_BYTES // 2**20} MB as JSON")
 
 
-def check_size(value: object, *, skip_versioned: bool) -> None:
-    """Refuse a value that is clearly too large, before time is spent on encoding it."""
-    if _minimum_size((value,), 0, {}, skip_versioned, MAX_JSON_BYTES) > MAX_JSON_BYTES:
-        raise too_large()
+def too_deep() -> TypeMismatch:
+    return TypeMismatch(f"is nested more than {MAX_DEPTH} deep, or contains itself")
 
 
 def is_larger(value: object, limit: int) -> bool:
-    return _minimum_size((value,), 0, {}, False, limit) > limit
+    return minimum_size(value, limit) > limit
+
+
+def is_larger_in_slices(value: object, limit: int) -> Generator[None, None, bool]:
+    """Do the same as `is_larger`, but yield after each few thousand parts."""
+    size = count = 0
+    unfinished: list[Iterator[object]] = [iter([value])]
+    while unfinished and size <= limit:
+        for part in unfinished[-1]:
+            size, count = size + 1, count + 1
+            if count % _PARTS_IN_A_SLICE == 0:
+                yield
+            if isinstance(part, (str, bytes, bytearray)):
+                size += len(part)
+            elif type(part) not in _SMALL_TYPES:
+                if len(unfinished) > MAX_DEPTH:
+                    raise too_deep()
+                unfinished.append(iter(_parts(part)))
+                break
+            if size > limit:
+                break
+        else:
+            unfinished.pop()
+    return size > limit
+
+
+def minimum_size(
+    value: object, limit: int, is_skipped: Callable[[type], bool] | None = None
+) -> int:
+    """Return a rough lower bound of the size as JSON. The count stops once it is over `limit`.
+
+    The instances of a class for which `is_skipped` is true count as empty.
+    """
+    return _minimum_size((value,), 0, {}, is_skipped, limit)
 
 
 def _minimum_size(
-    parts: Collection[Any], depth: int, sizes: dict[int, int], skip_versioned: bool, limit: int
+    parts: Collection[Any],
+    depth: int,
+    sizes: dict[int, int],
+    is_skipped: Callable[[type], bool] | None,
+    limit: int,
 ) -> int:
-    """Return a lower bound of the size as JSON. The count stops once it is over `limit`.
-
-    `sizes` holds the size of each container by its id, so a shared container is walked only once.
-    """
+    """`sizes` holds the size of each container by its id, so a shared one is walked only once."""
     size = len(parts)
     if size > limit or (size > 8 and _SMALL_TYPES.issuperset(map(type, parts))):
         return 2 * size
     for part in parts:
-        cls = type(part)
+        cls: type = type(part)
         if cls is str or cls is bytes or cls is bytearray:
             size += len(part)
-        elif cls in _SMALL_TYPES or (skip_versioned and isinstance(part, Versioned)):
+        elif cls in _SMALL_TYPES or (is_skipped is not None and is_skipped(cls)):
             continue
         elif id(part) in sizes:
             size += sizes[id(part)]
-        elif depth >= _MAX_DEPTH:
-            raise TypeMismatch(f"is nested more than {_MAX_DEPTH} deep, or contains itself")
+        elif depth >= MAX_DEPTH:
+            raise too_deep()
+        elif issubclass(cls, _CONTAINERS) and len(part) > limit:
+            return size + 2 * len(part)
         else:
-            sizes[id(part)] = _minimum_size(_parts(part), depth + 1, sizes, skip_versioned, limit)
+            inner = part if cls is list or cls is tuple else list(_parts(part))
+            sizes[id(part)] = _minimum_size(inner, depth + 1, sizes, is_skipped, limit)
             size += sizes[id(part)]
         if size > limit:
             break
     return size
 
 
-def _parts(value: object) -> Collection[object]:
-    if (names := _record_fields(value)) is not None:
+def _parts(value: object) -> Iterable[object]:
+    cls: type = type(value)
+    if (names := fields_of_class(cls)) is not None:
         return [getattr(value, name, None) for name in names]
-    if isinstance(value, list | tuple | set | frozenset | deque):
-        return value
     if isinstance(value, dict):
-        return [*value, *value.values()]
+        return chain(value, value.values())
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return value
     if isinstance(value, Log):
         return value._plain_items()
     if isinstance(value, Table):
-        return [part for pair in value._plain_items() for part in pair]
+        return chain.from_iterable(value._plain_items())
     return ()
 
 
@@ -101,7 +141,7 @@ def difference(one: object, other: object, *, exactly: bool = False) -> str | No
     if isinstance(one, Exit) and isinstance(other, Exit) and not exactly:  # Errors are never equal.
         return None if (one.path, one.reason) == (other.path, other.reason) else ""
     if exactly and isinstance(one, Log | Table) and isinstance(other, Log | Table):
-        return None if one._draft.base is other._draft.base else ""
+        return None if one._base is other._base else ""
     if (names := _record_fields(one)) is not None:
         for name in names:
             left, right = getattr(one, name, None), getattr(other, name, None)
@@ -116,7 +156,7 @@ def difference(one: object, other: object, *, exactly: bool = False) -> str | No
                 return f".{name} (which is not a field)"
         return None
     if isinstance(one, list | tuple | deque | dict | Log | Table):
-        parts, other_parts = _parts(one), _parts(other)
+        parts, other_parts = list(_parts(one)), list(_parts(other))
         if len(parts) != len(other_parts):
             return ""
         for pair in zip(parts, other_parts, strict=True):

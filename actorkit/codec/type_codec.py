@@ -7,50 +7,17 @@ type after its declaration has changed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, get_origin
+from functools import cached_property
+from typing import Any, get_origin
 
 from ..base import explicit_name
 from .context import ENTRIES_KEY, Entries, codec_context
+from .mismatch import TypeMismatch
 from .type_hints import TypeHint
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 TAG, TAGGED_VALUE = "$type", "$value"
 
 Json = Any
-
-
-class TypeMismatch(Exception):
-    """A value, or stored data, does not fit its declared type.
-
-    `place` is the path from the whole value to the part that does not fit, such as `.items[3]`.
-    Each enclosing codec adds its own step to the front of the path.
-    """
-
-    def __init__(self, text: str, place: str = "") -> None:
-        super().__init__(text)
-        self.place = place
-
-
-def convert_at(place: str, convert: Callable[[T], R], value: T) -> R:
-    try:
-        return convert(value)
-    except TypeMismatch as mismatch:
-        mismatch.place = place + mismatch.place
-        raise
-
-
-def convert_each(convert: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    converted: list[R] = []
-    try:
-        for item in items:
-            converted.append(convert(item))
-    except TypeMismatch as mismatch:
-        mismatch.place = f"[{len(converted)}]{mismatch.place}"
-        raise
-    return converted
 
 
 def name_of_type(hint: TypeHint) -> str:
@@ -80,6 +47,11 @@ class TypeCodec:
         self.cls: Any = get_origin(hint) or hint
         self.tag = explicit_name(self.cls) or name_of_type(self.cls)
 
+    @cached_property
+    def unchanged_types(self) -> frozenset[type]:
+        """The types that `write` and `read` return unchanged, so a container skips the call."""
+        return frozenset()
+
     def can_write(self, value: object) -> bool:
         return type(value) is self.cls
 
@@ -92,10 +64,6 @@ class TypeCodec:
             raise self.wrong_value(value)
         data = self.to_json(value)
         return data if type(data) is type(value) else self.tagged(data)
-
-    def flat_text(self, value: object) -> str | None:
-        """Return the JSON text by a fast path, or None if there is no fast path for the value."""
-        return None
 
     def tagged(self, data: Json) -> Json:
         return {TAG: self.tag, TAGGED_VALUE: data}

@@ -10,18 +10,22 @@ from .address import Address as Address
 from .blob import Blob as Blob
 from .copying import (
     ATOMS as ATOMS,
-    Copier as Copier,
+    Copies as Copies,
+    CopyFunction as CopyFunction,
+    DeepCopier as DeepCopier,
     Immutable as Immutable,
     Versioned as Versioned,
-    field_names as field_names,
     is_copied as is_copied,
-    is_model as is_model,
-    is_record as is_record,
     isolate as isolate,
-    slots_of as slots_of,
     snapshot as snapshot,
 )
-from .flat_records import Flat as Flat, flattener as flattener, unflatten as unflatten
 from .log import Log as Log
+from .old_copier import Copier as Copier  # type: ignore[attr-defined,unused-ignore]
+from .records import (
+    field_names as field_names,
+    is_model as is_model,
+    is_record as is_record,
+    slots_of as slots_of,
+)
 from .table import Table as Table
-from .versions import Changes as Changes, Entry as Entry, Version as Version
+from .versions import ABSENT as ABSENT, Changes as Changes, Entry as Entry, Version as Version

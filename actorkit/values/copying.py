@@ -2,41 +2,44 @@
 
 `isolate` copies a value for another actor, so that the two actors share no mutable data.
 `snapshot` copies a value for a checkpoint, so that later turns cannot change the checkpoint.
+
+Each class has its own copy function, which is chosen or generated when the class is first seen.
 """
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections import deque
 from collections.abc import Callable, MutableSequence
-from functools import lru_cache
+from keyword import iskeyword
 from types import MemberDescriptorType
 from typing import Any, Self, TypeVar
 
-import attrs
+from .records import is_frozen, is_record, slots_of
 
 K = TypeVar("K")
 T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-# The locks, events and streams of these libraries are attrs classes or dataclasses. They must not
-# be copied, because a copy would not be connected to the original.
-_LIBRARIES_OF_HANDLES = ("anyio", "asyncio", "trio")
+Copies = dict[int, Any]
+"""The copy of each part of one value, by the id of the part. It keeps cycles and shared parts."""
+CopyFunction = Callable[[Any, Copies], Any]
+
+_MAX_CLASSES = 4096
 
 
 class Versioned:
-    """A container that copies itself."""
+    """A container that copies itself, at the cost of only the entries that were touched."""
 
     __slots__ = ()
 
-    def _checkpoint(self) -> Self:
-        """Return a copy that shares unchanged entries with the original, and so is cheap."""
+    def _checkpoint(self, copies: Copies) -> Self:
+        """Freeze the touched entries, and return a container that shares all the entries."""
         raise NotImplementedError
 
-    def _clone(self, copier: Copier) -> Self:
-        """Return a copy that shares nothing with the original."""
+    def _clone(self, copies: Copies) -> Self:
+        """Return a container with copies of the touched entries. Only frozen ones are shared."""
         raise NotImplementedError
 
 
@@ -46,164 +49,176 @@ class Immutable:
     __slots__ = ()
 
 
-class Copier:
-    """Copies one value. The copy keeps the cycles and the shared parts of the original."""
-
-    __slots__ = ("copies", "for_checkpoint")
+class DeepCopier:
+    """The copy functions of all classes. A subclass may override `function_for`."""
 
     def __init__(self, for_checkpoint: bool) -> None:
-        self.copies: dict[int, Any] = {}
-        self.for_checkpoint = for_checkpoint
+        self._for_checkpoint = for_checkpoint
+        self._functions: dict[type, CopyFunction] = {}
 
-    def __call__(self, value: T) -> T:
-        cls: type = type(value)
-        if cls in ATOMS or (copy_function := _copy_function_for(cls)) is None:
-            return value
-        duplicate: T | None = self.copies.get(id(value))
-        return copy_function(self, value) if duplicate is None else duplicate
-
-    def copy_root(self, value: T) -> T:
+    def copy(self, value: T, copies: Copies | None = None) -> T:
+        """Copy a whole value, or raise `ValueError` if it is nested too deeply."""
         try:
-            return self(value)
+            function = self._functions.get(type(value)) or self._add_function(type(value))
+            return function(value, {} if copies is None else copies)  # type: ignore[no-any-return]
         except RecursionError:
             raise ValueError(f"this {type(value).__name__} is nested too deeply to copy") from None
 
+    def copy_part(self, value: Any, copies: Copies) -> Any:
+        return (self._functions.get(type(value)) or self._add_function(type(value)))(value, copies)
 
-def isolate(value: T) -> T:
-    return value if type(value) in ATOMS else Copier(False).copy_root(value)
+    def function_for(self, cls: type) -> CopyFunction:
+        if issubclass(cls, Immutable):
+            return _share
+        if issubclass(cls, Versioned):
+            return cls._checkpoint if self._for_checkpoint else cls._clone
+        if issubclass(cls, list | deque):
+            return self._copy_sequence
+        if issubclass(cls, dict):
+            return self._copy_dict
+        if issubclass(cls, set | bytearray):
+            return _copy_shallow
+        if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+            return self._copy_tuple
+        return self._generate_record_function(cls) if is_record(cls) else _share
+
+    def _add_function(self, cls: type) -> CopyFunction:
+        if len(self._functions) >= _MAX_CLASSES:
+            self._functions.clear()
+        function = self._functions[cls] = self.function_for(cls)
+        return function
+
+    def _copy_sequence(self, value: MutableSequence[T], copies: Copies) -> MutableSequence[T]:
+        if (key := id(value)) in copies:
+            return copies[key]  # type: ignore[no-any-return]
+        duplicate = copies[key] = value.copy() if type(value) is list else copy.copy(value)
+        for item in value:
+            if type(item) not in ATOMS:
+                duplicate.clear()
+                for item in value:
+                    duplicate.append(item if type(item) in ATOMS else self.copy_part(item, copies))
+                break
+        return duplicate
+
+    def _copy_dict(self, value: dict[K, T], copies: Copies) -> dict[K, T]:
+        if (key := id(value)) in copies:
+            return copies[key]  # type: ignore[no-any-return]
+        duplicate = copies[key] = value.copy() if type(value) is dict else copy.copy(value)
+        for name, item in value.items():
+            if type(item) not in ATOMS and (copied := self.copy_part(item, copies)) is not item:
+                duplicate[name] = copied
+        return duplicate
+
+    def _copy_tuple(self, value: tuple[T, ...], copies: Copies) -> tuple[T, ...]:
+        if (key := id(value)) in copies:
+            return copies[key]  # type: ignore[no-any-return]
+        items, has_changed = [], False
+        for item in value:
+            if type(item) not in ATOMS and (copied := self.copy_part(item, copies)) is not item:
+                item, has_changed = copied, True
+            items.append(item)
+        if has_changed:
+            value = tuple(items) if type(value) is tuple else tuple.__new__(type(value), items)
+        copies[key] = value
+        return value
+
+    def _generate_record_function(self, cls: type) -> CopyFunction:
+        """Write a function with a few lines for each slot, which is much faster than a loop.
+
+        It skips `__init__` and `__setattr__`, because converters and validators have already run.
+        """
+        source = _RECORD_START
+        for name in dict.fromkeys(slots_of(cls)):
+            get, put = (
+                f"get_attribute(value, {name!r})",
+                f"set_attribute(duplicate, {name!r}, field)",
+            )
+            if _is_ordinary_slot(cls, name):
+                get = f"value.{name}"
+                put = f"duplicate.{name} = field" if cls.__setattr__ is object.__setattr__ else put
+            source += _RECORD_SLOT.format(get=get, put=put)
+        if cls.__dictoffset__:
+            source += _RECORD_DICT
+        source += _FROZEN_RECORD_END if is_frozen(cls) else _RECORD_END
+        names: dict[str, Any] = {
+            "cls": cls,
+            "ATOMS": ATOMS,
+            "function_of": self._functions.get,
+            "copy_part": self.copy_part,
+            "new": object.__new__,
+            "get_attribute": object.__getattribute__,
+            "set_attribute": object.__setattr__,
+        }
+        exec(compile(source, f"<actorkit: copy {cls.__name__}>", "exec"), names)
+        function: CopyFunction = names["copy_record"]
+        return function
 
 
-def snapshot(value: T) -> T:
-    return value if type(value) in ATOMS else Copier(True).copy_root(value)
+_RECORD_START = """
+def copy_record(value, copies):
+    if (key := id(value)) in copies:
+        return copies[key]
+    duplicate = copies[key] = new(cls)
+    has_changed = False
+"""
+_RECORD_SLOT = """
+    try:
+        field = {get}
+    except AttributeError:  # The slot has no value yet.
+        pass
+    else:
+        if type(field) not in ATOMS:
+            copied = function_of(type(field), copy_part)(field, copies)
+            if copied is not field:
+                field, has_changed = copied, True
+        {put}
+"""
+_RECORD_DICT = """
+    fields = duplicate.__dict__
+    for name, field in value.__dict__.items():
+        if type(field) not in ATOMS:
+            copied = function_of(type(field), copy_part)(field, copies)
+            if copied is not field:
+                field, has_changed = copied, True
+        fields[name] = field
+"""
+_RECORD_END = """
+    return duplicate
+"""
+_FROZEN_RECORD_END = """
+    if not has_changed:
+        duplicate = copies[key] = value
+    return duplicate
+"""
+
+
+def _is_ordinary_slot(cls: Any, name: str) -> bool:
+    """Whether `value.name` only reads the slot. attrs computes a `cached_property` on a miss."""
+    return (
+        name.isidentifier()
+        and not iskeyword(name)
+        and isinstance(getattr(cls, name, None), MemberDescriptorType)
+        and not hasattr(cls, "__getattr__")
+        and cls.__getattribute__ is object.__getattribute__
+    )
+
+
+def _share(value: T, copies: Copies) -> T:
+    return value
+
+
+def _copy_shallow(value: T, copies: Copies) -> T:
+    if (key := id(value)) not in copies:
+        copies[key] = copy.copy(value)
+    return copies[key]  # type: ignore[no-any-return]
+
+
+_ISOLATOR = DeepCopier(for_checkpoint=False)
+
+isolate = _ISOLATOR.copy
+isolate_part = _ISOLATOR.copy_part
+snapshot = DeepCopier(for_checkpoint=True).copy
 
 
 def is_copied(cls: type) -> bool:
-    return _copy_function_for(cls) is not None
-
-
-@lru_cache(maxsize=4096)
-def _copy_function_for(cls: type) -> Callable[[Copier, Any], Any] | None:
-    if issubclass(cls, Immutable):
-        return None
-    if issubclass(cls, Versioned):
-        return _copy_versioned
-    if issubclass(cls, list | deque):
-        return _copy_sequence
-    if issubclass(cls, dict):
-        return _copy_dict
-    if issubclass(cls, set | bytearray):
-        return _copy_shallow
-    if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
-        return _copy_tuple
-    return _record_copier(cls) if is_record(cls) else None
-
-
-def is_record(cls: type) -> bool:
-    is_handle = (
-        hasattr(cls, "__enter__")
-        or hasattr(cls, "__aenter__")
-        or issubclass(cls, BaseException)
-        or cls.__module__.partition(".")[0] in _LIBRARIES_OF_HANDLES
-    )
-    return (attrs.has(cls) or dataclasses.is_dataclass(cls) or is_model(cls)) and not is_handle
-
-
-def is_model(cls: type) -> bool:
-    """Whether the class is a pydantic model. This does not import pydantic."""
-    return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_validate_json")
-
-
-def _is_frozen(cls: Any) -> bool:
-    if is_model(cls):
-        return False  # Even a frozen model holds a mutable set of the fields that were given.
-    if attrs.has(cls):
-        return bool(cls.__setattr__ is _Frozen.__setattr__)
-    return bool(cls.__dataclass_params__.frozen)
-
-
-@attrs.frozen
-class _Frozen:
-    """attrs gives every frozen class this same `__setattr__`."""
-
-
-def _copy_versioned(copier: Copier, value: Versioned) -> Versioned:
-    duplicate = value._checkpoint() if copier.for_checkpoint else value._clone(copier)
-    copier.copies[id(value)] = duplicate
-    return duplicate
-
-
-def _copy_shallow(copier: Copier, value: T) -> T:
-    duplicate = copier.copies[id(value)] = copy.copy(value)
-    return duplicate
-
-
-def _copy_sequence(copier: Copier, value: MutableSequence[T]) -> MutableSequence[T]:
-    duplicate = _copy_shallow(copier, value)
-    if not ATOMS.issuperset(map(type, value)):
-        duplicate.clear()
-        duplicate.extend([copier(item) for item in value])
-    return duplicate
-
-
-def _copy_dict(copier: Copier, value: dict[K, T]) -> dict[K, T]:
-    duplicate = _copy_shallow(copier, value)
-    for key, item in value.items():
-        if type(item) not in ATOMS and (copied := copier(item)) is not item:
-            duplicate[key] = copied
-    return duplicate
-
-
-def _copy_tuple(copier: Copier, value: tuple[T, ...]) -> tuple[T, ...]:
-    if ATOMS.issuperset(map(type, value)):
-        return value
-    items = [copier(item) for item in value]
-    if all(new is old for new, old in zip(items, value, strict=True)):
-        return value
-    return tuple.__new__(type(value), items)
-
-
-@lru_cache(maxsize=4096)
-def slots_of(cls: type) -> list[str]:
-    return [
-        name
-        for base in cls.__mro__
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
-    ]
-
-
-def _record_copier(cls: type) -> Callable[[Copier, object], object]:
-    slots, frozen = slots_of(cls), _is_frozen(cls)
-
-    def copy_record(copier: Copier, value: object) -> object:
-        # Skip `__init__` and `__setattr__`, because converters and validators have already run.
-        duplicate: object = object.__new__(cls)
-        copier.copies[id(value)] = duplicate
-        fields = {}
-        for name in slots:
-            try:  # `getattr` would compute a `cached_property` of an attrs class.
-                fields[name] = object.__getattribute__(value, name)
-            except AttributeError:
-                pass
-        fields.update(getattr(value, "__dict__", ()))
-        changed = not frozen
-        for name, field in fields.items():
-            copied = copier(field)
-            changed = changed or copied is not field
-            object.__setattr__(duplicate, name, copied)
-        if not changed:
-            duplicate = copier.copies[id(value)] = value
-        return duplicate
-
-    return copy_record
-
-
-def field_names(cls: type) -> list[str]:
-    """Return the fields of an attrs class, dataclass or pydantic model. Other classes have none."""
-    if is_model(cls):
-        return list(cls.__pydantic_fields__)  # type: ignore[attr-defined]
-    if attrs.has(cls):
-        return list(attrs.fields_dict(cls))
-    return (
-        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    )
+    return (_ISOLATOR._functions.get(cls) or _ISOLATOR._add_function(cls)) is not _share

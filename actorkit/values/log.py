@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Self, TypeVar, overload
 
 from supervisors.utils import check_count
 
-from .copying import Copier, Versioned
-from .versions import Draft, Version
+from .draft import Draft
+from .versions import Version
 
 T = TypeVar("T")
 
 
-class Log(Versioned, Sequence[T]):
+class Log(Draft[int, T], Sequence[T]):
     """A sequence for scratchpads, whose checkpoint costs only the entries that the turn touched.
 
     It grows at the end and is trimmed from the front. Its entries may be changed in place.
@@ -22,16 +23,17 @@ class Log(Versioned, Sequence[T]):
         items: The initial entries.
     """
 
-    __slots__ = ("_draft", "_start", "_stop")
+    __slots__ = ()
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._draft: Draft[int, T] = Draft()
-        self._start = self._stop = 0
+        self._start_from(Version())
         self.extend(items)
 
     def append(self, item: T) -> None:
-        self._draft.touched[self._stop] = (self._stop, item)
-        self._stop += 1
+        position = self._next_position
+        self._touched[position] = (position, item)
+        self._next_position = position + 1
+        self._size += 1
 
     def extend(self, items: Iterable[T]) -> None:
         for item in list(items):
@@ -44,13 +46,8 @@ class Log(Versioned, Sequence[T]):
             ValueError: `keep` is not a whole number of at least 0.
         """
         check_count("Log.trim: keep", keep, least=0)
-        start = max(self._start, self._stop - keep)
-        for position in range(self._start, start):
-            self._draft.delete(position)
-        self._start = start
-
-    def __len__(self) -> int:
-        return self._stop - self._start
+        for position in range(self._start, self._next_position - keep):
+            self._delete(position)
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -58,45 +55,42 @@ class Log(Versioned, Sequence[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
         try:
-            positions = range(self._start, self._stop)[index]
+            positions = range(self._start, self._next_position)[index]
         except IndexError:
             raise IndexError(f"no entry {index} in a Log of {len(self)}") from None
         if isinstance(positions, range):
-            return [self._draft.read(position) for position in positions]
-        return self._draft.read(positions)
+            return [self._read(position) for position in positions]
+        return self._read(positions)
 
     def __iter__(self) -> Iterator[T]:
-        return map(self._draft.read, range(self._start, self._stop))
+        return map(self._read, range(self._start, self._next_position))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Log | list):
             return NotImplemented
-        return self._plain_items() == (other._plain_items() if isinstance(other, Log) else other)
+        items = list(other._plain_items()) if isinstance(other, Log) else other
+        return list(self._plain_items()) == items
 
     def __repr__(self) -> str:
-        return f"Log({self._plain_items()!r})"
+        return f"Log({list(self._plain_items())!r})"
 
     def __reduce__(self) -> tuple[type[Self], tuple[list[T]]]:
         return type(self), (list(self),)
 
-    def _plain_items(self) -> list[T]:
-        entries = map(self._draft.peek, range(self._start, self._stop))
-        return [entry[1] for entry in entries if entry]
+    @property
+    def _start(self) -> int:
+        """The position of the first entry."""
+        return self._next_position - self._size
 
-    def _restore(self, items: list[T], positions: list[int]) -> Version:
-        self._start = positions[0] if positions else 0
-        self._stop = self._start + len(items)
-        entries = zip(positions, items, strict=True)
-        self._draft = Draft(Version({entry[0]: entry for entry in entries}))
-        return self._draft.base
+    def _plain_items(self) -> Iterator[T]:
+        if not self._touched:
+            return self._base.values()
+        if not self._base.next_position:  # Nothing has been frozen yet.
+            return map(itemgetter(1), filter(None, self._touched.values()))
+        entries = map(self._peek, range(self._start, self._next_position))
+        return (entry[1] for entry in entries if entry)
 
-    def _checkpoint(self) -> Self:
-        duplicate = object.__new__(type(self))
-        duplicate._draft = self._draft.checkpoint()
-        duplicate._start, duplicate._stop = self._start, self._stop
-        return duplicate
-
-    def _clone(self, copier: Copier) -> Self:
-        duplicate = object.__new__(type(self))
-        Log.__init__(duplicate, map(copier, self._plain_items()))
-        return duplicate
+    def _load(self, position: int, item: T) -> None:
+        if not self._size:
+            self._next_position = position
+        Log.append(self, item)

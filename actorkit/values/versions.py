@@ -1,125 +1,167 @@
-"""The storage behind `Log` and `Table`: a dict that keeps its past versions as differences."""
+"""The storage behind `Log` and `Table`: immutable versions that share their unchanged pages.
+
+Each entry has a *position*, which is its number in the order of insertion. A version keeps its
+entries in *pages* of 64 positions, and its pages in *sections* of 64 pages. A new version copies
+only the pages and sections that change. So a checkpoint or a rollback never visits all the entries,
+and an old version can be read in slices while newer versions are made.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Hashable, Iterator
+from itertools import chain
+from typing import Any, Self
 
-from .copying import ATOMS, snapshot
+from .hash_trie import HashTrie, look_up, updated
 
-K = TypeVar("K")
-V = TypeVar("V")
+ABSENT: Any = object()
+"""Stands for the item at a position that has none."""
 
-# A position in the order of insertion, and the value.
+# A position and a value.
 Entry = tuple[int, Any]
-# None means that the key is absent.
+# The new entry of each key, or None if the key is deleted. New positions are in ascending order.
 Changes = dict[Any, Entry | None]
 
-_MAX_STEPS_WITHOUT_REROOTING = 3
+_Page = dict[int, Any]
+_Section = dict[int, _Page]
+
+_PAGE_BITS = 6
+_SECTION_BITS = 6
+_EMPTY: dict[int, Any] = {}
 
 
 class Version:
-    """One immutable state of the dict. Versions that derive from each other form a family.
+    """One state of a `Log`. An entry's key is its position, and its *item* is its value.
 
-    Only one version of a family, the root, holds the whole dict. Every other version holds its
-    differences from a neighbour, and becomes the root when all its entries are needed (Baker's
-    rerooting). Old versions point to newer versions, so an unused old version is freed.
+    Attributes:
+        family: An object that is the same for all versions that derive from each other.
+        next_position: A position that is greater than the position of every entry.
     """
 
-    __slots__ = ("family", "_data", "_neighbour")
+    __slots__ = ("family", "next_position", "_sections")
 
-    def __init__(self, entries: dict[Any, Entry], family: object = None) -> None:
-        self.family = family or object()
-        self._data: dict[Any, Any] = entries
-        self._neighbour: Version | None = None
+    def __init__(self) -> None:
+        self.family = object()
+        self.next_position = 0
+        self._sections: dict[int, _Section] = _EMPTY
 
-    def entries(self) -> dict[Any, Entry]:
-        if self._neighbour is not None:
-            self._reroot()
-        return self._data
+    def get(self, key: Any) -> Entry | None:
+        page = self._page(key >> _PAGE_BITS)
+        return (key, page[key]) if key in page else None
 
-    def get(self, key: Hashable) -> Entry | None:
-        # Avoid rerooting near the root, so that a query does not have to copy the whole dict.
-        version, steps = self, 0
-        while version._neighbour is not None and key not in version._data:
-            version, steps = version._neighbour, steps + 1
-            if steps > _MAX_STEPS_WITHOUT_REROOTING:
-                return self.entries().get(key)
-        return version._data.get(key)
+    def items(self) -> Iterator[tuple[int, Any]]:
+        """Iterate over each position and its item, in order."""
+        return chain.from_iterable(map(dict.items, self._pages()))
 
-    def undo_to(self, older: Version) -> Changes:
-        """Return the entries of `older` for the keys at which the two versions may differ."""
-        self.entries()  # This makes `self` the root.
-        changes: Changes = {}
-        while older._neighbour is not None:
-            changes, older = older._data | changes, older._neighbour
-        return changes
+    def values(self) -> Iterator[Any]:
+        """Iterate over the items alone, in order."""
+        return chain.from_iterable(map(dict.values, self._pages()))
 
-    def derive(self, changes: Changes) -> Version:
-        newer = Version(self.entries(), self.family)
-        self._data, self._neighbour = _apply(newer._data, changes), newer
+    def reversed_items(self) -> Iterator[tuple[int, Any]]:
+        for section in reversed(self._sections.values()):
+            for page in reversed(section.values()):
+                yield from reversed(page.items())
+
+    def changes_since(self, older: Version | None) -> Iterator[tuple[int, Any, Any]]:
+        """Yield the position, the old item and the new item wherever they are not one object.
+
+        A missing item is `ABSENT`. Pages that the two versions share cost nothing.
+        """
+        old_sections = _EMPTY if older is None else older._sections
+        for _, old_section, section in _differences(old_sections, self._sections, _EMPTY):
+            for _, old_page, page in _differences(old_section, section, _EMPTY):
+                yield from _differences(old_page, page, ABSENT)
+
+    def derive(self, changes: Changes) -> Self:
+        return self._with_items(
+            {key: entry[1] if entry else ABSENT for key, entry in changes.items()}
+        )
+
+    def _with_items(self, items: dict[int, Any]) -> Self:
+        pages: dict[int, _Page] = {}
+        next_position = self.next_position
+        for position, item in items.items():
+            if (number := position >> _PAGE_BITS) not in pages:
+                pages[number] = self._page(number).copy()
+            if item is ABSENT:
+                del pages[number][position]
+            else:
+                pages[number][position] = item
+                if position >= next_position:
+                    next_position = position + 1
+        sections = self._sections.copy()
+        for number, page in pages.items():
+            section_number = number >> _SECTION_BITS
+            section = sections[section_number] = {**sections.get(section_number, {}), number: page}
+            if not page:
+                del section[number]
+            if not section:
+                del sections[section_number]
+        newer = object.__new__(type(self))
+        newer.family, newer.next_position, newer._sections = self.family, next_position, sections
         return newer
 
-    def _reroot(self) -> None:
-        path = [self]
-        while (neighbour := path[-1]._neighbour) is not None:
-            path.append(neighbour)
-        root = path.pop()
-        entries = dict(root._data)  # A turn may be iterating over the old root's dict.
-        for version in reversed(path):
-            root._data, root._neighbour = _apply(entries, version._data), version
-            root = version
-        # Restored entries were added at the end, so sort them back into their positions.
-        self._data = dict(sorted(entries.items(), key=lambda item: item[1][0]))
-        self._neighbour = None
+    def _page(self, number: int) -> _Page:
+        page: _Page = self._sections.get(number >> _SECTION_BITS, _EMPTY).get(number, _EMPTY)
+        return page
+
+    def _pages(self) -> Iterator[_Page]:
+        return chain.from_iterable(map(dict.values, self._sections.values()))
+
+    # SHIM-START
+    def entries(self) -> dict[Any, Entry]:
+        return dict.fromkeys(self._key(*each) for each in self.items())  # type: ignore[return-value]
+
+    def undo_to(self, older: Version) -> Changes:
+        changes = list(self.changes_since(older))
+        keys = [self._key(at, old) for at, old, _ in changes if old is not ABSENT]
+        keys += [self._key(at, new) for at, _, new in changes if new is not ABSENT]
+        return {key: older.get(key) for key in keys}
+
+    def _key(self, position: int, item: Any) -> Any:
+        return item[0] if isinstance(self, KeyedVersion) else position
+
+    # SHIM-END
 
 
-def _apply(entries: dict[Any, Entry], changes: Changes) -> Changes:
-    """Apply the changes, and return the changes that would undo them."""
-    undo: Changes = {}
-    for key, entry in changes.items():
-        old = undo[key] = entries.get(key)
-        if old is not None and (entry is None or entry[0] != old[0]):
-            del entries[key]
-        if entry is not None:
-            entries[key] = entry
-    return undo
+class KeyedVersion(Version):
+    """One state of a `Table`. An entry's item is the pair of its key and its value."""
+
+    __slots__ = ("_positions",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._positions: HashTrie = {}
+
+    def get(self, key: Hashable) -> Entry | None:
+        if (position := look_up(self._positions, key)) is None:
+            return None
+        return position, self._page(position >> _PAGE_BITS)[position][1]
+
+    def derive(self, changes: Changes) -> Self:
+        items: dict[int, Any] = {}
+        moves: dict[Hashable, int | None] = {}
+        for key, entry in changes.items():
+            old = look_up(self._positions, key)
+            if entry is not None and entry[0] == old:
+                # As in a dict, the first of two equal keys stays, such as 1 before 1.0.
+                items[old] = (self._page(old >> _PAGE_BITS)[old][0], entry[1])
+                continue
+            moves[key] = entry[0] if entry else None
+            if old is not None:
+                items[old] = ABSENT
+            if entry is not None:
+                items[entry[0]] = (key, entry[1])
+        newer = self._with_items(items)
+        newer._positions = updated(self._positions, moves) if moves else self._positions
+        return newer
 
 
-class Draft(Generic[K, V]):
-    """A base version, with the entries that have been written or may have been changed since."""
-
-    __slots__ = ("base", "touched")
-
-    def __init__(self, base: Version | None = None) -> None:
-        self.base = base or Version({})
-        self.touched: dict[K, tuple[int, V] | None] = {}
-
-    def peek(self, key: Any) -> tuple[int, V] | None:
-        return self.touched[key] if key in self.touched else self.base.get(key)
-
-    def read(self, key: K) -> V:
-        """Return a value that the caller may change in place without changing the base version."""
-        if (entry := self.peek(key)) is None:
-            raise KeyError(key)
-        position, value = entry
-        if type(value) in ATOMS or key in self.touched:
-            return value
-        duplicate = snapshot(value)
-        if duplicate is not value:
-            self.touched[key] = (position, duplicate)
-        return duplicate
-
-    def delete(self, key: K) -> None:
-        if key in self.base.entries():
-            self.touched[key] = None
-        else:
-            del self.touched[key]
-
-    def checkpoint(self) -> Draft[K, V]:
-        if self.touched:
-            changes: Changes = {
-                key: entry and (entry[0], snapshot(entry[1])) for key, entry in self.touched.items()
-            }
-            self.base, self.touched = self.base.derive(changes), {}
-        return Draft(self.base)
+def _differences(
+    old: dict[int, Any], new: dict[int, Any], missing: object
+) -> Iterator[tuple[int, Any, Any]]:
+    for number in old.keys() - new.keys():
+        yield number, old[number], missing
+    for number, part in new.items():
+        if (old_part := old.get(number, missing)) is not part:
+            yield number, old_part, part

@@ -1,0 +1,44 @@
+"""Decodes large `Log`s and `Table`s in slices, so that the event loop can run between them.
+
+A record's constructor must see its collections complete, but only the decoder knows their types.
+So the decoder raises `Postponed` when it reaches a large collection. `in_slices` then builds that
+collection, a slice at a time, and starts the decoder again, which now finds it ready.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from .context import CodecContext, codec_context
+from .mismatch import TypeMismatch
+
+T = TypeVar("T")
+
+Slices = Generator[None, None, T]
+"""A computation that yields wherever it may be paused, and returns its result."""
+
+SLICE_SIZE = 256
+
+
+class Postponed(BaseException):
+    """The collection with this key must be built first. No `except Exception` may catch this."""
+
+    def __init__(self, key: object, build: Slices[object]) -> None:
+        self.key, self.build = key, build
+
+
+def in_slices(context: CodecContext, read: Callable[[], T]) -> Slices[T]:
+    while True:
+        token = codec_context.set(context)
+        try:
+            return read()
+        except Postponed as postponed:
+            key, build = postponed.key, postponed.build
+        finally:
+            codec_context.reset(token)
+        assert context.built is not None
+        try:
+            context.built[key] = yield from build
+        except TypeMismatch as mismatch:  # The decoder adds the place, or tries another type.
+            context.built[key] = mismatch
