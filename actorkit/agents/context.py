@@ -338,8 +338,8 @@ class Context:
 
 def _parts(conversation: Conversation) -> tuple[object, ...]:
     """Return immutable objects, of which one is replaced whenever the conversation changes."""
-    tables = conversation.messages, conversation.files
-    return conversation.view, conversation.marks, *(it._draft.checkpoint().base for it in tables)
+    messages, files = conversation.messages._freeze(), conversation.files._freeze()
+    return conversation.view, conversation.marks, messages, files
 
 
 def _is_a_prompt(message: Message) -> bool:

@@ -57,6 +57,8 @@ class Participant(Actor[S]):
     budget: Budget = Budget()
 
     # Private names have a prefix, so that they cannot clash with the names in a user's subclass.
+    _actorkit_run_handlers: ClassVar[tuple[str, ...]] = ("run", "run_stream")
+    """The handlers whose turns OpenTelemetry shows as an agent's run."""
     _actorkit_parent_agent: Participant[Any] | None = None
     _actorkit_subscribers: Subscribers | None = None
     # If true, this actor's tasks end when the parent's turn that sent them ends.
