@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from functools import partial
 
 from ..base import DataError, StoreError
-from ..codec import Json
+from ..codec import Json, loads
 from ..core import DeadLetter, logger, summary
 from ..durable import Storage, letter_record
 from ..store import Change, Record, kinds
@@ -43,7 +42,7 @@ class EnvelopeChannel:
 
     def to_node(self, name: str, envelope: Envelope) -> None:
         if name == self.name:
-            self._dispatch(envelope_from(json.loads(envelope.to_text(name))))
+            self._dispatch(envelope_from(loads(envelope.to_text(name))))
         else:
             self._send(f"{self._prefix}.node.{name}", envelope)
 
@@ -91,7 +90,7 @@ class EnvelopeChannel:
         try:
             if len(payload) > _MAX_BYTES:
                 raise DataError(f"it has {len(payload):,} bytes, and the most is {_MAX_BYTES:,}")
-            data = json.loads(payload)
+            data = loads(payload)
             if not (isinstance(data["from"], str) and _NODE_NAME.fullmatch(data["from"])):
                 raise DataError("its sender is no node")
             if data["verb"] == LargePointer.verb:
@@ -105,7 +104,7 @@ class EnvelopeChannel:
         try:
             if (record := await self._storage.get(kinds.CLUSTER, kinds.LARGE, pointer.key)) is None:
                 raise DataError("its content is no longer kept")
-            self._dispatch(envelope_from(json.loads(record.data)))
+            self._dispatch(envelope_from(loads(record.data)))
         except StoreError:
             pass  # The sender recovers as it does when NATS loses an envelope.
         except Exception as error:

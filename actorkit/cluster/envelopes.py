@@ -11,7 +11,7 @@ from typing import ClassVar
 import attrs
 
 from ..base import DataError
-from ..codec import Json, dumps
+from ..codec import Json, fast_dumps
 from ..store import ABSENT, NOT_STORED, JsonRecord, stored_under
 
 
@@ -21,7 +21,7 @@ class Envelope(JsonRecord):
     sender: str = attrs.field(default="", kw_only=True, metadata=NOT_STORED)  # Set on arrival.
 
     def to_text(self, sender: str) -> str:
-        return dumps({"verb": self.verb, **self.to_json(), "from": sender})
+        return fast_dumps({"verb": self.verb, **self.to_json(), "from": sender})
 
 
 # Requests. `call` is the id of the call, which `RemoteCalls.open_call` fills in.

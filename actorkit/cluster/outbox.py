@@ -6,7 +6,6 @@ path in order, and deletes them. It also scans for records, because a notificati
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +17,7 @@ import anyio
 from mailboxes import MailboxFull
 
 from ..base import ActorStopped, DataError, StoreError
-from ..codec import Json, dumps
+from ..codec import Json, fast_dumps, loads
 from ..core import DEFAULT_OPTIONS, Inbox, Ref, Runtime, Signal, logger
 from ..durable import DurableInbox, Storage, signal_key
 from ..journal import Step, stored_with
@@ -89,7 +88,7 @@ class Outbox:
         await self._wait_for_room(unit, path)
         self._microsecond = max(self._microsecond + 1, int(self._runtime.now() * 1e6))
         key = f"{path}\x01{self._microsecond:014x}{self._channel.name}"
-        changes = [*others, Record(kinds.POST, unit, key, dumps(fields), due=0)]
+        changes = [*others, Record(kinds.POST, unit, key, fast_dumps(fields), due=0)]
         if step is not None and step.journal.running:
             step.value = None
             await step.journal.write(changes, begun=step).wait()
@@ -200,7 +199,7 @@ class Outbox:
     async def _deliver_record(self, inbox: Inbox | None, path: str, record: Record) -> None:
         deletion, fields = kinds.delete_one(*record[:3]), None
         try:
-            fields = json.loads(record.data)
+            fields = loads(record.data)
             if inbox is None:
                 raise DataError(f"{path} has stopped, or was never started")
             await self._put_in_inbox(inbox, fields, deletion)
