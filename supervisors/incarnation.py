@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import anyio
-from anyio.lowlevel import checkpoint
 
 from .utils import Watchable, as_crash, as_one_error
 
@@ -33,6 +32,7 @@ class Incarnation(Watchable):
     __slots__ = (
         "node",
         "on_stop",
+        "is_deferred",
         "ready",
         "stopping",
         "stuck",
@@ -49,6 +49,11 @@ class Incarnation(Watchable):
         self.node = node
         self.on_stop: Callable[[], None] | None = None
         """Is called to ask the child to stop. If it is None, the child is cancelled instead."""
+        self.is_deferred = False
+        """True while the child has no task, because it has had no work.
+
+        `prepare` may set it for a child that is ready and has an `on_stop`. `begin` ends it.
+        """
         self.ready = self.stopping = self.stuck = self.ended = self._overdue = False
         self.error: BaseException | None = None
         self.work_ended_at = math.inf
@@ -56,6 +61,8 @@ class Incarnation(Watchable):
         self._scope: anyio.CancelScope | None = None
 
     def begin(self) -> None:
+        """Start the task."""
+        self.is_deferred = False
         # A node that has set `on_stop` in `prepare` is never cancelled, so it needs no scope.
         if self.on_stop is None:
             self._scope = anyio.CancelScope()
@@ -71,7 +78,10 @@ class Incarnation(Watchable):
                     await self.node.run(self)
         except BaseException as error:
             self.fail(as_crash(error, self.node.path))
-        self.ended, self._task = True, None
+        self._end()
+
+    def _end(self) -> None:
+        self.ended, self.is_deferred, self._task = True, False, None
         self.node.tree.shutdown_timer.clear(self)
         self.notify()
         self.node.incarnation_ended(self)
@@ -95,8 +105,11 @@ class Incarnation(Watchable):
         if self.stopping or self.ended:
             return
         self.stopping = True
-        self.begin_clean_up()
-        (self.on_stop or self._cancel)()
+        if self.is_deferred:
+            self._end()
+        else:
+            self.begin_clean_up()
+            (self.on_stop or self._cancel)()
 
     def cut_short(self) -> None:
         """Stop the child, and cancel its clean-up too."""
@@ -121,7 +134,8 @@ class Incarnation(Watchable):
 
     async def wait_ended_or_stuck(self) -> None:
         if not (self.ended or self.stuck):
-            await checkpoint()  # Most children end in one step, and a yield is the cheapest wait.
+            # Most children end in one step, and a yield is the cheapest way to wait for that.
+            await self.node.tree.checkpoint()
         while not (self.ended or self.stuck):
             await self.changed()
 

@@ -99,7 +99,8 @@ class Node(Watchable):
         incarnation = Incarnation(self)
         self.prepare(incarnation)
         self.incarnation = incarnation
-        incarnation.begin()
+        if not incarnation.is_deferred:
+            incarnation.begin()
         return incarnation
 
     async def start_incarnation(self) -> BaseException | None:

@@ -134,7 +134,9 @@ class Restarter:
     async def _stop_affected(self) -> None:
         # More children may exit meanwhile. Under rest_for_one, that can add to the affected ones.
         while running := [child for child in self._affected() if child.incarnation is not None]:
-            for child in reversed(running):
+            for count, child in enumerate(reversed(running), 1):
+                if count % CHILDREN_PER_STEP == 0:
+                    await checkpoint()
                 if (incarnation := child.incarnation) is not None and not self._cancelled:
                     if child.restart == "temporary":
                         child.mark_terminating()

@@ -253,7 +253,7 @@ class SupervisorNode(Node):
                 child.mark_terminating()
             if (incarnation := child.incarnation) is not None:
                 incarnation.request_stop()
-                if not self.policy.together:
+                if not (incarnation.ended or self.policy.together):
                     await incarnation.wait_ended_or_stuck()
                 if not incarnation.ended:
                     unfinished.append(incarnation)

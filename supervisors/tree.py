@@ -36,9 +36,13 @@ class Tree:
         self.root = SupervisorNode(self, "", policy, on_give_up=self.end_with)
         self._errors: list[BaseException] = []
         self._block = anyio.CancelScope()
-        native = current_token().native_token
+        token = current_token()
+        native = token.native_token
         self._asyncio_loop = native if isinstance(native, asyncio.AbstractEventLoop) else None
-        self.time = anyio.current_time if self._asyncio_loop is None else self._asyncio_loop.time
+        # These are anyio's functions, without the search for the backend at each call.
+        self.time = token.backend_class.current_time
+        self.checkpoint = token.backend_class.checkpoint
+        self.create_cancel_scope = token.backend_class.create_cancel_scope
         self.shutdown_timer = ShutdownTimer(self.start_soon)
         self._tasks: TaskGroup
 

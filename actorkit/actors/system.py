@@ -87,6 +87,7 @@ class System(Parent):
         awake: int = 1000,
         idle: float = 60,
         capacity: int = 1024,
+        shards: int | None = None,
     ) -> Family[A]:
         """Start a family: one durable actor for each key, in memory only while it has work.
 
@@ -98,12 +99,17 @@ class System(Parent):
             awake: How many members to keep in memory. Idle members leave early to keep this limit.
             idle: After how many seconds without work a member leaves memory.
             capacity: How many messages each member's mailbox holds.
+            shards: Into how many parts a cluster splits the family, from 1 to 4,096. A part runs
+                on one node. The number is stored with the family, and cannot be changed. By
+                default it is the stored number, or 64 for a new family.
 
         Returns:
             The `Family`, which gives a ref for each key.
 
         Raises:
-            ValueError: An option is invalid, the name is in use, or the system has no store.
+            ValueError: An option is invalid, the name is in use, the system has no store, or
+                `shards` differs from the stored number.
+            StoreError: The number of shards cannot be read or stored.
         """
         storage, parent = storage_for(self._runtime, "a family"), self._supervisor_node()
         check_name(name)
@@ -111,7 +117,7 @@ class System(Parent):
         check_count(f"{path}: awake", awake)
         check_count(f"{path}: capacity", capacity)
         check_seconds(f"{path}: idle", idle, zero=True)
-        await start_family(storage, parent, path, factory, awake, idle, capacity)
+        await start_family(storage, parent, path, factory, awake, idle, capacity, shards)
         return Family(self._runtime, path)
 
     def records(self, path: str) -> Records:

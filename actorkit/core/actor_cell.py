@@ -61,6 +61,8 @@ class ActorCell(SupervisedNode):
     def supervisor_of_children(self) -> SupervisorNode:
         if self.incarnation is None or self.incarnation.work_ended_at < math.inf:
             raise ActorStopped(f"{self.path} is stopping, and can start no child", self.path)
+        if self.incarnation.is_deferred:
+            self.incarnation.begin()  # It is the actor's task that stops the children.
         if self.children is None:
             assert self.parent is not None
             policy, end = self.parent.policy.for_subtree(), self.turn_loop.end
@@ -69,12 +71,15 @@ class ActorCell(SupervisedNode):
         return self.children
 
     def prepare(self, incarnation: Incarnation) -> None:
-        class_info = self._make_actor()
-        if not self.has_started:
+        class_info, is_first_start = self._make_actor(), not self.has_started
+        if is_first_start:
             self.turn_loop.checkpoints = Checkpoints(self.path, self.turn_loop.actor.scratchpad)
             self._open_inbox()
         if not class_info.has_lifespan:
             self._become_ready(incarnation)
+            if is_first_start and self.turn_loop.inbox.is_empty():
+                incarnation.is_deferred = True
+                self.turn_loop.inbox.idle_waiters.append(_FirstWakeUp(incarnation))
 
     def _make_actor(self) -> ActorClassInfo:
         turn_loop, actor = self.turn_loop, self._factory()
@@ -95,7 +100,7 @@ class ActorCell(SupervisedNode):
         turn_loop = self.turn_loop
         current_runtime.set(turn_loop.runtime)
         self.wait_node.bind()
-        turn_loop.contexts = TurnContexts(self.path)
+        turn_loop.contexts = TurnContexts(self.path, self.tree.root.context)
         try:
             if incarnation.ready:
                 await self._serve(incarnation)
@@ -138,7 +143,7 @@ class ActorCell(SupervisedNode):
         inbox = self.turn_loop.inbox
         inbox.turn_loops.append(self.turn_loop)
         if values := program_values_in(self.context):
-            inbox.variables = [*{**dict(inbox.variables), **values}.items()]
+            inbox.variables = tuple({**dict(inbox.variables), **values}.items())
         if self._owns_inbox():
             inbox.node = self
         inbox.register()
@@ -158,11 +163,13 @@ class ActorCell(SupervisedNode):
 
     async def _serve(self, incarnation: Incarnation) -> None:
         turn_loop = self.turn_loop
+        has_lifespan = turn_loop.actor._actorkit_class_info.has_lifespan
         try:
             if not incarnation.stopping:
+                turn_loop.contexts.begin_turns(has_lifespan)
                 await turn_loop.contexts.drive(turn_loop.serve(), turn_loop.deadline)
         finally:
-            if turn_loop.actor._actorkit_class_info.has_lifespan or self.children is not None:
+            if has_lifespan or self.children is not None:
                 incarnation.begin_clean_up()
             if self.children is not None:
                 await self._stop_children(incarnation, self.children)
@@ -195,6 +202,21 @@ class ActorCell(SupervisedNode):
             with anyio.CancelScope(shield=True):
                 await children.wait_terminated()
         self.children = None
+
+
+class _FirstWakeUp:
+    """Stands in for the idle turn loop of an actor that gets its task with its first message."""
+
+    __slots__ = ("_incarnation",)
+
+    def __init__(self, incarnation: Incarnation) -> None:
+        self._incarnation = incarnation
+
+    def done(self) -> bool:
+        return not self._incarnation.is_deferred
+
+    def set_result(self, result: None, /) -> None:
+        self._incarnation.begin()
 
 
 def cell_of(actor: ActorInstance) -> ActorCell:

@@ -68,7 +68,7 @@ def _default(path: str, actor: str, kind: Any) -> object:
         return None
     if isinstance(kind, ForwardRef):
         raise TypeError(f"{path}: define the scratchpad's class before {actor}, without quotes")
-    make: Callable[[], object] = get_origin(kind) or kind
+    make: Callable[[], object] = kind if isinstance(kind, type) else get_origin(kind) or kind
     try:
         return make()
     except TypeError as error:

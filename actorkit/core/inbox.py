@@ -14,7 +14,7 @@ from mailboxes import Mailbox, MailboxClosed, MailboxFull, Overflow
 from supervisors.lowlevel import Node
 from supervisors.utils import Watchable
 
-from ..base import ActorStopped, Future, Interrupted
+from ..base import ActorStopped, Interrupted
 from ..codec import Arguments
 from ..values import ATOMS, isolate
 from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node, recheck_wait
@@ -44,6 +44,14 @@ class Extension(Protocol):
 
     def close(self) -> None:
         """Called when the inbox closes."""
+
+
+class IdleWaiter(Protocol):
+    """The part of a future through which a message wakes a turn loop."""
+
+    def done(self) -> bool: ...
+
+    def set_result(self, result: None, /) -> None: ...
 
 
 T = TypeVar("T")
@@ -97,7 +105,7 @@ class Inbox(Watchable):
         self.handlers: dict[Method, Handler] = {}
         self.turn_loops: list[TurnLoop] = []
         """One for an actor, and one for each worker of a pool."""
-        self.idle_waiters: list[Future] = []
+        self.idle_waiters: list[IdleWaiter] = []
         self.waits: WaitList = {}
         self.closed = False
         self.variables: Snapshot = ()
@@ -143,6 +151,9 @@ class Inbox(Watchable):
         """False if the actor has never been sent a signal."""
         return self._signals is not None
 
+    def is_empty(self) -> bool:
+        return not (len(self.mailbox) or self.held)
+
     def make_message(
         self,
         kind: HandlerKind,
@@ -170,7 +181,10 @@ class Inbox(Watchable):
         message.args = args
         message.kwargs = kwargs
         message.options = options
-        message.origin = None if turn is None else turn.as_origin()
+        if turn is None or (sender := turn.consumer) is None:
+            message.origin = None
+        else:
+            message.origin = turn.lineage(sender.path, sender.system_id)
         message.reply = message.consumer = None
         if self.variables:  # Messages share one snapshot for as long as no value changes.
             for variable, value in self.variables:
@@ -321,7 +335,7 @@ class Inbox(Watchable):
     def consumer_left(self, path: str) -> None:
         if self.held is not None:
             self.held.remove_queue(path)
-        self.idle_waiters[:] = [each for each in self.idle_waiters if not each.done()]
+        self.idle_waiters = [each for each in self.idle_waiters if not each.done()]
         if len(self.mailbox):
             self.wake_one()  # In a pool, the worker that left may have been woken for a message.
 
@@ -438,7 +452,7 @@ class Inbox(Watchable):
         for turn_loop in self.turn_loops:
             if turn_loop.message is not None and turn_loop.message.first_serial <= last_serial:
                 return True
-        if self.closed or not (self.held or len(self.mailbox)):
+        if self.is_empty():
             return False
         held = self.held if self.held and self.may_release_held() else ()
         return any(each.first_serial <= last_serial for each in chain(self.mailbox.queued(), held))
@@ -453,20 +467,22 @@ class Inbox(Watchable):
             self._timers.close()
         for extension in list(self._extensions.values()) if self._extensions else ():
             extension.close()
-        waiting = [] if self.held is None else self.held.take_all()
-        waiting += [self.mailbox.get_nowait() for _ in range(len(self.mailbox))]
-        self.fail_waiting(waiting + (self._delays.release_all() if self._delays else []))
+        if self._delays or not self.is_empty():
+            waiting = [] if self.held is None else self.held.take_all()
+            waiting += [self.mailbox.get_nowait() for _ in range(len(self.mailbox))]
+            self.fail_waiting(waiting + (self._delays.release_all() if self._delays else []))
         self.notify()
 
     def fail_waiting(self, messages: list[ActorMessage]) -> None:
         """Fail the messages of a closed inbox."""
-        # A durable actor may start again as soon as it has stopped, so it cannot leave any for later.
+        # A durable actor may start again as soon as it has stopped, so it leaves none for later.
         if len(messages) <= _FAILURES_PER_STEP or self.durable:
             for message in messages:
                 self._fail_unhandled(message)
         else:
             self.runtime.emptying[self] = None
             self.runtime.start_soon(partial(self._fail_in_slices, deque(messages)))
+            self.wake_one()  # The actor's task waits for the last of them before it ends.
 
     async def wait_until_emptied(self) -> None:
         while self in self.runtime.emptying:

@@ -170,7 +170,7 @@ class Runtime(Tree):
             self.loop.scrub(error)
             if what == "crash" and self.loop.simulator is not None:
                 self.loop.simulator.child_crashed(node, error)
-        super().report(what, node, error)
+            super().report(what, node, error)
         # The hidden supervisor of an actor's children has no parent, and gets no events.
         if node.parent is not None:
             if self.interceptor is not None:

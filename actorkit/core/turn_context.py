@@ -16,6 +16,7 @@ from __future__ import annotations
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from contextvars import Context, ContextVar, copy_context
+from itertools import filterfalse
 from typing import Any
 
 from .message import ActorMessage, Snapshot, current_turn
@@ -26,6 +27,7 @@ _SWITCH = object()
 
 _Values = Mapping[ContextVar[Any], object]
 _NO_VALUES: _Values = {}
+_NOT_A_SNAPSHOT: Snapshot = []
 _known_infrastructure: set[ContextVar[Any]] = set()
 """The variables with one of those names that have been seen. Each is a global of its module."""
 UNSET = object()
@@ -40,6 +42,7 @@ class TurnContexts:
         "clean_size",
         "_inherited",
         "_path",
+        "_of_the_system",
         "_at_start",
         "_fixed",
         "_base",
@@ -49,9 +52,10 @@ class TurnContexts:
     )
 
     current: Context
-    """The context in which the turn loop runs. `drive` and `switch` set it."""
+    """The context in which the turn loop runs. `begin_turns` and `switch` set it."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, of_the_system: Context) -> None:
+        self._of_the_system = of_the_system
         self._path, self._at_start = path, program_values_in(copy_context())
         self._fixed = _NO_VALUES
         """What lifespans have set."""
@@ -61,8 +65,8 @@ class TurnContexts:
         self._inherited: tuple[ContextVar[Any], ...] = ()
         self.clean_size = -1
         """The size of a context that needs no replacing, or -1 if its size cannot show that."""
-        self._applied: Snapshot | None = None
-        """The sender's values from which the current context was made."""
+        self._applied: Snapshot | None = _NOT_A_SNAPSHOT
+        """The latest sender's values, which the current context has."""
         self._expected: Snapshot = ()
         """The values that the current context had when it was made."""
         self._size = -1
@@ -73,11 +77,10 @@ class TurnContexts:
     def drive(
         self, coroutine: Coroutine[object, Any, None], deadline: Deadline
     ) -> Generator[object, object, None]:
-        """Await this, in place of the turn loop, once the lifespan has been entered.
+        """Await this, in place of the turn loop, after `begin_turns`.
 
         It also arms the deadline whenever a turn suspends. A turn that never does needs no alarm.
         """
-        self._make_base()
         resume: Callable[[Any], object] = coroutine.send
         value: object = None
         while True:
@@ -97,51 +100,66 @@ class TurnContexts:
             except BaseException as thrown:
                 resume, value = coroutine.throw, thrown
 
-    def _make_base(self) -> None:
-        """Make the context from which each turn's context is copied."""
+    def begin_turns(self, has_run_lifespan: bool) -> None:
+        """Keep the present context, from which the context of each turn is copied."""
         current_turn.set(None)
-        own = copy_context()
-        self._fixed = self._set_by_lifespans(program_values_in(own))
-        if self._at_start:
-            self._inherited = tuple(each for each in self._at_start if each not in self._fixed)
-        if self._inherited:
-            kept = {key: value for key, value in own.items() if key not in self._inherited}
-            (own := Context()).run(_set_all, kept)
-        elif not self._fixed:
-            self.clean_size = len(own)
-        self._base, self.current, self._at_start = own, own.copy(), _NO_VALUES
+        self._base = base = copy_context()
+        self.current = base.copy()
+        values = self._at_start
+        if has_run_lifespan:
+            self._fixed = self._with_changes(values := program_values_in(base))
+        if values or self._at_start:
+            self._inherited = tuple([each for each in self._at_start if each not in self._fixed])
+            self._expected, self._size = tuple(values.items()), len(base)
+        else:
+            self.clean_size = len(base)
+        self._at_start = _NO_VALUES
 
     def must_switch(self, message: ActorMessage) -> bool:
-        """False if the last turn had the same values, and has changed none of them."""
+        """False if the context has the values for this message, and no turn has changed them."""
         if len(self.current) != self._size:
             return True
-        if self._inherited and getattr(message, "variables", None) is not self._applied:
-            return True
-        for variable, value in self._expected:  # noqa: SIM110 (`any` would slow down every tell)
+        for variable, value in self._expected:
             if variable.get(UNSET) is not value:
                 return True
+        if (
+            self._inherited
+            and (snapshot := getattr(message, "variables", None)) is not self._applied
+        ):
+            source = self._values_of_sender(snapshot)
+            for variable in self._inherited:
+                if variable.get(UNSET) is not source.get(variable, UNSET):
+                    return True
+            self._applied = snapshot
         return False
 
     @types.coroutine
-    def switch(
-        self, message: ActorMessage, of_the_system: Context
-    ) -> Generator[object, None, None]:
-        """Change context without suspending. A message with no sender gets the system's values."""
+    def switch(self, message: ActorMessage) -> Generator[object, None, None]:
+        """Change to a new context for the message, without suspending."""
         assert self._base is not None
         self.current = current = self._base.copy()
         if self._inherited:
             self._applied = getattr(message, "variables", None)
-            source = of_the_system if self._applied is None else dict(self._applied)
+            source = self._values_of_sender(self._applied)
             values = {each: source.get(each, UNSET) for each in self._inherited}
-            current.run(_set_all, {key: it for key, it in values.items() if it is not UNSET})
+            if any(value is UNSET for value in values.values()):
+                # A variable cannot be removed from a context.
+                values, self.current = {**current, **values}, (current := Context())
+            current.run(_set_all, values)
         if self.clean_size < 0:
             self._expected = current.run(take_snapshot, [*self._inherited, *self._fixed])
             self._size = len(current)
         yield _SWITCH
 
+    def _values_of_sender(self, snapshot: Snapshot | None) -> _Values:
+        """A message with no sender gets the system's values."""
+        return self._of_the_system if snapshot is None else dict(snapshot)
+
     def _set_by_lifespans(self, now: _Values) -> _Values:
-        if self._base is not None or not now:
-            return self._fixed
+        """`now` has the values in the actor's task, whose lifespan may still be starting."""
+        return self._with_changes(now) if self._base is None else self._fixed
+
+    def _with_changes(self, now: _Values) -> _Values:
         before = self._at_start
         changed = {key: value for key, value in now.items() if before.get(key, UNSET) is not value}
         return {**self._fixed, **changed}
@@ -151,10 +169,13 @@ _of_this_actor: ContextVar[TurnContexts | None] = ContextVar("actorkit.turn_cont
 
 
 def program_values_in(context: Context) -> _Values:
-    if _known_infrastructure.issuperset(context):
-        return _NO_VALUES
-    _known_infrastructure.update(key for key in context if key.name.startswith(_INFRASTRUCTURE))
-    return {key: it for key, it in context.items() if key not in _known_infrastructure}
+    values = {}
+    for variable in filterfalse(_known_infrastructure.__contains__, context):
+        if variable.name.startswith(_INFRASTRUCTURE):
+            _known_infrastructure.add(variable)
+        else:
+            values[variable] = context[variable]
+    return values
 
 
 def take_snapshot(variables: Iterable[ContextVar[object]]) -> Snapshot:
@@ -163,4 +184,5 @@ def take_snapshot(variables: Iterable[ContextVar[object]]) -> Snapshot:
 
 def _set_all(values: _Values) -> None:
     for variable, value in values.items():
-        variable.set(value)
+        if value is not UNSET:
+            variable.set(value)

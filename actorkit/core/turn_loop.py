@@ -36,6 +36,7 @@ _CLEAN_UP_SECONDS = 1.0
 _TIME_SLICE = 0.002
 # After a yield that brought no message, an actor goes to sleep at once this many times.
 _SLEEPS_AFTER_A_MISS = 32
+_NO_CHECKPOINTS = Checkpoints("", None)
 
 
 class TurnObserver(Protocol):
@@ -147,7 +148,7 @@ class TurnLoop:
         try:
             while not self.ending:
                 try:
-                    with anyio.CancelScope() as self._scope:
+                    with self.runtime.create_cancel_scope() as self._scope:
                         if external is not None:
                             await external.finish_abort()
                             await external.wait_until_ready()
@@ -183,9 +184,9 @@ class TurnLoop:
         clock, burst, interceptor = loop.time, runtime.burst, runtime.interceptor
         before_commit, listeners = runtime.before_commit, runtime.events.listeners
         contexts, propagator = self.contexts, runtime.propagator
-        sleeps_left = 1
+        count_queued = mailbox.__len__  # A direct call takes a third of the time of `len`.
+        queued, sleeps_left = count_queued(), 1
         while not self.ending:
-            queued = len(mailbox)
             if not queued:
                 # An idle actor must not keep its last message alive.
                 current_turn.set(None)
@@ -196,6 +197,7 @@ class TurnLoop:
                 self._idle_waiter = waiter = loop.create_future()
                 inbox.idle_waiters.append(waiter)
                 await waiter
+                queued = count_queued()
                 continue
             runtime.yield_at = runtime.sent + burst  # Senders may send another burst of messages.
             now = clock()
@@ -214,7 +216,7 @@ class TurnLoop:
                 self.began = now
                 # The size shows cheaply that the context has no variable of an earlier request.
                 if len(contexts.current) != contexts.clean_size and contexts.must_switch(message):
-                    await contexts.switch(message, runtime.root.context)
+                    await contexts.switch(message)
                 current_turn.set(message)
                 if propagator is not None:
                     propagator.enter(getattr(message, "propagated", None))
@@ -281,16 +283,17 @@ class TurnLoop:
                 if now > slice_end or self.ending:
                     break
             deadline.at = math.inf
+            queued = count_queued()
             if external is not None:
                 continue  # Its commit has already yielded.
-            if len(mailbox):
+            if queued or not (sleeps_left or burst == 1):
+                # Let other tasks run. In a dialogue, the next message comes meanwhile, which
+                # saves going to sleep.
                 await loop.checkpoint()
-            elif sleeps_left or burst == 1:
+                queued = count_queued()
+                sleeps_left = 0 if queued else _SLEEPS_AFTER_A_MISS
+            elif sleeps_left:
                 sleeps_left -= 1
-            else:
-                # In a dialogue the next message comes during one yield, which costs less than sleep.
-                await loop.checkpoint()
-                sleeps_left = 0 if len(mailbox) else _SLEEPS_AFTER_A_MISS
 
     async def _pass_on(self, message: ActorMessage, forward: PendingForward) -> None:
         """Step 7 for a turn that forwards its message. The reply comes from the other actor."""
@@ -353,7 +356,9 @@ class TurnLoop:
         if self.message is not None:
             on_overdue = partial(self._fail_asker_early, self.message, self._scope)
             self.runtime.timers.call_at(self.runtime.loop.time() + _CLEAN_UP_SECONDS, on_overdue)
-        if self._idle_waiter is None or self._idle_waiter.done():
+        if (incarnation := self.node.incarnation) is not None and incarnation.is_deferred:
+            incarnation.begin()
+        elif self._idle_waiter is None or self._idle_waiter.done():
             self.cancel_turn()
         else:
             self._idle_waiter.set_result(None)  # Waking a task costs a fraction of cancelling it.
@@ -476,7 +481,8 @@ class TurnLoop:
         if self.observer is not None:
             self.observer.actor_ended()
         self.actor = self.interceptor_state = self.observer = None  # type: ignore[assignment]
-        self.checkpoints = Checkpoints(self.path, None)
+        # An external commit may still complete, and needs checkpoints of its own.
+        self.checkpoints = Checkpoints(self.path, None) if self.inbox.durable else _NO_CHECKPOINTS
         if hasattr(self, "contexts"):  # It may never have run.
             del self.contexts
 
