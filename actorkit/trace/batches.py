@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..base import StoreError
-from ..codec import Json, dumps
+from ..codec import Json, dumps, fast_dumps
 from ..core import logger
 from ..durable import Storage
 from ..store import Change, Record, delete_one, kinds
@@ -71,6 +71,10 @@ class SpanBatcher:
         if count % _SPANS_BETWEEN_YIELDS == 0:
             self._storage.writer.release_gil_if_slow()
         if count >= _MAX_SPANS or self._bytes > _MAX_BYTES:
+            self.write()
+
+    def write_if_full(self) -> None:
+        if self._bytes > _MAX_BYTES:
             self.write()
 
     def put_unfinished(self, kind: kinds.Kind, key: str, span: SpanFields) -> None:
@@ -172,12 +176,12 @@ class SpanBatcher:
         places = []
         for start in range(0, len(spans), SPANS_IN_A_RECORD):
             key = f"{prefix}/{self._storage.new_key()}"
-            self.put_text(kind, key, dumps(spans[start : start + SPANS_IN_A_RECORD]))
+            self.put_text(kind, key, fast_dumps(spans[start : start + SPANS_IN_A_RECORD]))
             places.append([str(kind), key])
         return places
 
     def _update_totals(self, run: str, added: list[int]) -> None:
-        key, sums = self._totals.pop(run, None) or (f"{run}/{self._storage.new_key()}", [0, 0, 0])
+        key, sums = self._totals.pop(run, (f"{run}/{self._storage.new_key()}", [0, 0, 0]))
         sums = [old + new for old, new in zip(sums, added, strict=True)]
         self.put(kinds.TRACE_TOTALS, key, sums)
         self._totals[run] = key, sums

@@ -22,6 +22,7 @@ from .masks import Masks
 from .open_span import OpenSpan
 from .snapshots import SnapshotBuilder
 from .spans import Span, SpanFields, span_from
+from .states import StateWriter
 from .statistics import Statistics
 from .watchdog import Watchdog
 
@@ -44,9 +45,11 @@ class TraceFlusher:
         storage: Storage,
         masks: Masks,
         sinks: Sequence[Callable[[list[Span]], Awaitable[object]]],
+        largest: int,
     ) -> None:
         self._storage, self._runtime = storage, storage.runtime
         self.batches = SpanBatcher(storage, masks, self._on_batch)
+        self.states = StateWriter(storage.runtime, self.batches, masks, largest)
         self.open: dict[OpenSpan, None] = {}
         self.snapshots = SnapshotBuilder(storage.runtime, masks)
         self._feeds = [SinkFeed(sink, _BATCHES_FOR_A_SINK) for sink in sinks]
@@ -83,12 +86,14 @@ class TraceFlusher:
 
     def close(self, grace: float) -> None:
         self._scope.cancel()
+        self.states.finish_now()
         self.write_all()
         for feed in self._feeds:
             feed.close(grace)
 
     async def flush(self) -> None:
         """Write everything that has been recorded so far, without blocking the event loop."""
+        await self.states.changed()
         await self._write_open_spans(0)
         self.write_all()
 

@@ -16,12 +16,12 @@ import attrs
 
 from ..base import explicit_name
 from ..codec import Json
-from ..core import ActorInstance, TurnLoop, rollback, scratchpad_type_of
+from ..core import ActorInstance, ActorMessage, TurnLoop, rollback, scratchpad_type_of
 from ..values import field_names
-from .batches import SpanBatcher
 from .open_span import OpenSpan
 from .spans import SpanFields
-from .values import CODEC, LostValue, encode_exactly, encode_for_display
+from .states import StateWriter, StoredState
+from .values import LostValue, encode_for_display
 
 T = TypeVar("T")
 
@@ -54,27 +54,26 @@ class ActorHistory:
     """What an agent last reported about its budget, for the dashboard."""
     bytes_since_state: int = 0
     _previous_turn: SpanPointer | None = None
-    _state_size: int = 0
+    _state: StoredState | None = None
     _turns_since_state: int = 0
     _state_time: float = 0.0
     _last_requests: dict[str, tuple[ModelRequest, SpanPointer]] | None = None
 
-    def begin(
-        self, turn_loop: TurnLoop, span: SpanFields, batches: SpanBatcher, max_bytes: int
-    ) -> None:
+    def begin(self, span: SpanFields) -> bool:
+        """Return True if the turn must store the scratchpad. Otherwise link it to the last turn."""
         self._turns_since_state += 1
         self.bytes_since_state += _BYTES_PER_TURN
-        age = span["start"] - self._state_time
-        is_due = age > _MIN_SECONDS and self.bytes_since_state >= self._state_size
-        if (
-            self._previous_turn is None
-            or is_due
-            or self._turns_since_state > _MAX_TURNS
-            or age > _MAX_SECONDS
-        ):
-            self.store_state(turn_loop, turn_loop.actor.scratchpad, span, batches, max_bytes)
-        else:
-            span["after"] = self._previous_turn
+        state, age = self._state, span["start"] - self._state_time
+        if state is None or self._previous_turn is None or age > _MAX_SECONDS:
+            return True
+        if age > _MIN_SECONDS or self._turns_since_state > _MAX_TURNS:
+            # After a failure, another attempt would cost as much and fail too, so postpone it.
+            size = _BYTES_PER_TURN * _MAX_TURNS if state.size is None else state.size
+            is_due = self.bytes_since_state >= size or self._turns_since_state > _MAX_TURNS
+            if is_due and not state.is_pending:
+                return True
+        span["after"] = self._previous_turn
+        return False
 
     def restart(self) -> None:
         """Make the next turn store its scratchpad, because earlier turns may have been purged."""
@@ -83,19 +82,13 @@ class ActorHistory:
     def store_state(
         self,
         turn_loop: TurnLoop,
+        message: ActorMessage,
         scratchpad: object,
         span: SpanFields,
-        batches: SpanBatcher,
-        max_bytes: int,
+        states: StateWriter,
     ) -> None:
-        def write() -> Json:
-            return CODEC.encode(scratchpad, scratchpad_type_of(turn_loop.actor), "the scratchpad")
-
-        state = encode_exactly(scratchpad, write, max_bytes)
-        self._state_size = batches.store_value(span, "state", state)
-        # Another attempt would be just as expensive and would also fail, so postpone it.
-        if isinstance(state, LostValue):
-            self._state_size = _BYTES_PER_TURN * _MAX_TURNS
+        hint = scratchpad_type_of(turn_loop.actor)
+        self._state = states.store(span, message.first_serial, scratchpad, hint)
         if (version := turn_loop.actor._actorkit_class_info.version) > 1:
             span["version"] = version
         if getattr(turn_loop.inbox, "family", None) is not None:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 
 from supervisors.utils import MASK
 
 from ..base import Loop
-from ..codec import TAG, TAGGED_VALUE, Json, dumps, is_larger
+from ..codec import TAG, TAGGED_VALUE, Json, fast_dumps
 from ..core import logger
 from ..masking import (
     MAX_JSON_NESTING,
@@ -38,8 +37,6 @@ _MAX_SECRETS = 1000
 _MAX_SEEN = 64
 _LENGTHS_OF_SEEN = range(6, 4096)
 _SHORTEST_SEEN_WORD = 12
-_LARGEST_PIECE = 10_000
-_ITEMS_IN_A_PIECE = 100
 
 
 class Masks:
@@ -84,7 +81,7 @@ class Masks:
         if type(data) is str:
             return self.text(field, data)
         if type(data) is list:
-            if _is_pair_of_texts(data) and is_secret_name(data[0]):
+            if is_pair_of_texts(data) and is_secret_name(data[0]):
                 return [self.text(field, data[0]), MASK]  # A name and its value, as in headers.
             return [self.json(field, item) for item in data]
         if type(data) is not dict:
@@ -107,47 +104,11 @@ class Masks:
         Most values have no secret. One look at their text shows that, and saves walking them.
         """
         if self._redact is None and not is_secret_name(field):
-            text = dumps(data)
+            text = fast_dumps(data)
             if not self._may_have_secret(text):
                 return data, text
         data = self.json(field, data)
-        return data, dumps(data)
-
-    def text_in_pieces(self, field: str, data: Json) -> Iterator[str]:
-        """Yield the text that `json_and_text` returns, in pieces that each take little work."""
-        is_container = type(data) is dict or (type(data) is list and not _is_pair_of_texts(data))
-        if not (is_container and is_larger(data, _LARGEST_PIECE)):
-            yield self.json_and_text(field, data)[1]
-            return
-        opening, closing = "[]" if type(data) is list else "{}"
-        for piece in self._items_in_pieces(field, data):
-            yield opening
-            yield from piece
-            opening = ","
-        yield closing
-
-    def _items_in_pieces(self, field: str, data: Json) -> Iterator[Iterable[str]]:
-        """Yield the text of each item of a list or a dict, or of several small items together."""
-        is_list = type(data) is list
-        is_tagged = not is_list and TAG in data
-        items = iter(data if is_list else data.items())
-        while group := list(islice(items, _ITEMS_IN_A_PIECE)):
-            part = group if is_list else dict(group)
-            # A part is masked as a whole only if that gives the same result as within `data`.
-            if not (is_tagged or _is_pair_of_texts(group) or is_larger(part, _LARGEST_PIECE)):
-                yield [self.json_and_text(field, part)[1][1:-1]]
-            elif is_list:
-                yield from (self.text_in_pieces(field, item) for item in group)
-            else:
-                yield from (self._entry_in_pieces(field, *pair, is_tagged) for pair in group)
-
-    def _entry_in_pieces(self, field: str, key: str, item: Json, is_tagged: bool) -> Iterator[str]:
-        yield f"{dumps(key if is_tagged else self.text('', key))}:"
-        if key == TAG:
-            yield dumps(item)
-        else:
-            keeps_field = is_secret_name(field) or (is_tagged and key == TAGGED_VALUE)
-            yield from self.text_in_pieces(field if keeps_field else key, item)
+        return data, fast_dumps(data)
 
     def _may_have_secret(self, json_text: str) -> bool:
         """If this is False, `json` would change nothing. Keep it in step with `text` and `json`."""
@@ -198,5 +159,5 @@ class Masks:
         return result
 
 
-def _is_pair_of_texts(items: list[Json]) -> bool:
+def is_pair_of_texts(items: list[Json]) -> bool:
     return len(items) == 2 and type(items[0]) is type(items[1]) is str

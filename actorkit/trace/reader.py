@@ -399,7 +399,10 @@ async def load_full_values(
         value: Json = span.get(field)
         if is_lost(value) and "key" in value:
             found = await records.read(kinds.TRACE_VALUE, value["key"], value["key"])
-            gone = {SUMMARY: value[SUMMARY], "lost": "it has passed its retention"}
+            gone = {
+                SUMMARY: value[SUMMARY],
+                "lost": "it has passed its retention, or was not written",
+            }
             span[field] = kinds.parse(found[0]) if found else gone
 
 

@@ -20,9 +20,11 @@ from ..codec import (
     Json,
     TypeHint,
     chunk_type,
+    dumps,
     encode_arguments,
     encode_error,
     is_larger,
+    loads,
     result_type,
     without_blob_data,
 )
@@ -46,7 +48,7 @@ from ..journal import will_run_again
 from ..store import kinds
 from ..tools import classify
 from ..tracing import Tracing
-from ..values import is_record, isolate
+from ..values import is_record
 from ..waitgraph import current_wait_node
 from .errors import error_text, traceback_of
 from .flusher import TraceFlusher
@@ -97,8 +99,9 @@ class Recorder(Interceptor):
         self._storage, self._clock = storage, storage.runtime.loop.time
         self.masks = Masks(storage.runtime.loop, tracing.redact)
         self._live, sinks = for_a_running_system(tracing.sinks)
-        self.flusher = TraceFlusher(storage, self.masks, sinks)
+        self.flusher = TraceFlusher(storage, self.masks, sinks, tracing.largest)
         self._batches, self._open = self.flusher.batches, self.flusher.open
+        self._states = self.flusher.states
         self._failed: deque[int] = deque(maxlen=_FAILURES_REMEMBERED)
         """The serials of messages with a failed turn. Their dead letters need no extra span."""
 
@@ -125,10 +128,10 @@ class Recorder(Interceptor):
         history.open_turn = opened = OpenSpan(span, self._clock(), arguments)
         self._open[opened] = None
         if self._live is not None:
-            is_agent = hasattr(turn_loop.actor, "_actorkit_parent_agent")
-            is_run = message.handler.name in ("run", "run_stream")
-            self._live.begin_turn(span, is_agent_run=is_agent and is_run)
-        history.begin(turn_loop, span, self._batches, self._largest)
+            run_handlers = getattr(turn_loop.actor, "_actorkit_run_handlers", ())
+            self._live.begin_turn(span, is_agent_run=message.handler.name in run_handlers)
+        if history.begin(span):
+            history.store_state(turn_loop, message, turn_loop.actor.scratchpad, span, self._states)
 
     def turn_ended(
         self, turn_loop: TurnLoop, message: ActorMessage, outcome: str, value: object
@@ -144,7 +147,8 @@ class Recorder(Interceptor):
             return self._fail(opened, outcome, value)
         history.open_turn, span = None, opened.span
         if opened.notes:
-            self._batches.store_value(span, "notes", isolate(opened.notes))
+            notes = encode_exactly(None, lambda: loads(dumps(opened.notes)), self._largest)
+            self._batches.store_value(span, "notes", notes)
         if outcome == "returned":
             if value is not None:
                 history.bytes_since_state += self._batches.store_value(
@@ -156,7 +160,7 @@ class Recorder(Interceptor):
         else:
             if outcome == "crashed" and span.pop("after", None):
                 before = turn_loop.checkpoints.latest()
-                history.store_state(turn_loop, before, span, self._batches, self._largest)
+                history.store_state(turn_loop, message, before, span, self._states)
             self._fail(opened, outcome, value)
         history.end(span, outcome in message.handler.commits_if)
 

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from ..codec import Json, dumps
+from ..codec import Json, fast_dumps
 from ..durable import Storage
 from ..store import Record
 from . import keys
@@ -71,7 +71,7 @@ class _Terms:
         self.actors.update(*(texts[name] for name in PATH_FIELDS))
         self.sessions.update(texts["session"])
         self.errors.update(words_in(folded(list(texts["error"]))))
-        values = dumps([*map(list, texts.values()), inputs_and_outputs(spans)])
+        values = fast_dumps([*map(list, texts.values()), inputs_and_outputs(spans)])
         for text in (values, *long_values):
             self.words.update(words_in(folded_record(text)))
 

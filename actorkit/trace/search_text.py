@@ -19,6 +19,8 @@ _TEXT_FIELDS = ("name", "error", "text", "reason", "session", *PATH_FIELDS)
 _SEPARATORS = bytes(it if it > 127 or chr(it).isalnum() else ord(" ") for it in range(256))
 # These are spelled differently in stored JSON and in the text that people see.
 _JSON_SYNTAX = re.compile(r'[\x00-\x1f"\\]|[,:] ?|[][{}]|^ ')
+# So is a number with an exponent: 1e-05 may be stored as 0.00001.
+_EXPONENT = re.compile(r"(?<![\w.])[\d.]*e[-+]\d{0,3}(?!\w)")
 
 _as_text = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
@@ -61,8 +63,9 @@ class Phrase:
 
     def __init__(self, text: str) -> None:
         self._text = text.casefold()
-        self._words = joined(words_in(self._text)).split(" ")
-        self._pieces = _JSON_SYNTAX.split(self._text)
+        stored = _EXPONENT.sub("\n", self._text)
+        self._words = joined(words_in(stored)).split(" ")
+        self._pieces = _JSON_SYNTAX.split(stored)
 
     def may_be_among(self, words: str) -> bool:
         """Whether a text that consists of these words could contain the phrase."""

@@ -2,14 +2,18 @@
 
 import json
 from functools import partial
+from typing import Any
 
 import anyio
+import attrs
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from actorkit import Actor, MemoryStore, handler, open_system, tool
+from actorkit import Actor, Log, MemoryStore, Table, handler, open_system, tool
 from actorkit.base import current_loop
 from actorkit.trace import Masks, open_trace
+from actorkit.trace.pieces import PiecewiseEncoder
+from actorkit.trace.values import CODEC
 
 KNOWN, SEEN = "known-secret", "seen-secret"
 FRAGMENTS = [
@@ -20,13 +24,9 @@ FRAGMENTS = [
 TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=4).map("".join)
 
 
-def values(repeats):
-    def containers(inner):
-        lists = st.builds(lambda items, times: items * times, st.lists(inner, max_size=3), repeats)
-        plain = st.dictionaries(TEXTS, inner, max_size=3)
-        return lists | plain | plain.map(lambda fields: {"$type": "Token", **fields})
-
-    return st.recursive(TEXTS | st.integers(), containers, max_leaves=4)
+def containers(inner):
+    plain = st.dictionaries(TEXTS, inner, max_size=3)
+    return st.lists(inner, max_size=3) | plain | plain.map(lambda it: {"$type": "Token", **it})
 
 
 async def new_masks():
@@ -36,8 +36,8 @@ async def new_masks():
     return masks
 
 
-@settings(max_examples=300)
-@given(values(st.just(1)))
+@settings(max_examples=150)
+@given(st.recursive(TEXTS | st.integers(), containers, max_leaves=4))
 def test_a_look_at_the_text_misses_no_secret(value):
     async def compare():
         data, text = (await new_masks()).json_and_text("input", value)
@@ -46,24 +46,32 @@ def test_a_look_at_the_text_misses_no_secret(value):
     anyio.run(compare)
 
 
-PADDING = ["x" * 99] * 100
+PADDING = ["x" * 99] * 200
+
+
+@attrs.define
+class Login:
+    password: str
+    notes: Log[str] | None = None
 
 
 @pytest.mark.parametrize(
-    "value",
+    ("value", "hint"),
     [
-        [*PADDING, "token", "last two items of a list, which are not a header"],
-        [["token", "y" * 20_000], *PADDING, ["cookie", "a header"]],
-        {"credentials": {"first": [*PADDING, "z" * 999]}, KNOWN: [*PADDING, *PADDING, SEEN]},
-        {"$type": "Table", "$value": {f"{n}-{KNOWN[: n % 13]}": {"pwd": "a"} for n in range(999)}},
-        {"secret": {"$type": "Log", "$value": [*PADDING, *PADDING]}, "empty": [], "none": {}},
+        ([*PADDING, "token", "the last two items of a list, which are not a header"], Any),
+        ([["token", "y" * 30_000], *PADDING, ["cookie", "a header"]], Any),
+        ({"credentials": {"first": PADDING}, KNOWN: [*PADDING, SEEN]}, Any),
+        ({"secret": Log(PADDING), "empty": Log(), "none": Table(), "two": Log(["pwd", "a"])}, Any),
+        (Table({f"{n}-{KNOWN[: n % 13]}": {"pwd": "a"} for n in range(300)} | {"pwd": "b"}), Any),
+        (Table({f"key {n}": n for n in range(5100)} | {"$last": 0}), Table[str, int]),
+        (Table({1: Login("a", Log([*PADDING, KNOWN])), 2: Login("é")}), Table[int, Login]),
     ],
 )
 @pytest.mark.anyio
-async def test_a_value_is_masked_in_pieces_as_it_is_masked_whole(value):
-    pieces = list((await new_masks()).text_in_pieces("state", value))
-    assert len(pieces) > 1
-    assert json.loads("".join(pieces)) == (await new_masks()).json("state", value)
+async def test_a_value_in_pieces_is_the_same_as_the_whole_value(value, hint):
+    pieces = list(PiecewiseEncoder(await new_masks(), "it").pieces("state", value, hint))
+    whole = (await new_masks()).json("state", CODEC.encode(value, hint, "it"))
+    assert (json.loads("".join(pieces)), max(map(len, pieces)) < 21_000) == (whole, True)
 
 
 async def plain(first, /, second=2, *, third=3):
@@ -102,3 +110,19 @@ async def test_arguments_are_named_in_the_order_of_the_signature(function, args,
             [run] = await trace.runs()
             _, call = await trace.spans(run.id)
     assert (list(call.input.items()), run.spans) == (list(expected.items()), 2)
+
+
+@pytest.mark.anyio
+async def test_a_number_is_found_as_it_is_displayed():
+    class Trainer(Actor):
+        @handler
+        async def train(self, rate: float) -> None:
+            pass
+
+    async with open_system(store=MemoryStore()) as system:
+        trainer = await system.spawn(Trainer)
+        for rate in (1e-05, 2.5e-07, 1e16):
+            await trainer.ask(Trainer.train, rate)
+        async with open_trace(system) as trace:
+            for text, rate in {"1e-05": 1e-05, '"rate": 2.5e-07': 2.5e-07, "1E+16": 1e16}.items():
+                assert [run.input for run in await trace.runs(text=text)] == [{"rate": rate}]

@@ -1,0 +1,139 @@
+"""A large scratchpad is recorded exactly and masked, without blocking the event loop."""
+
+import sys
+from contextlib import asynccontextmanager
+
+import anyio
+import attrs
+import pytest
+from anyio.lowlevel import checkpoint
+
+from actorkit import Actor, Log, MemoryStore, Table, handler, open_system
+from actorkit.store import kinds
+from actorkit.trace import Tracing, open_trace, replay
+from cast import outcome
+
+pytestmark = pytest.mark.anyio
+
+SIZE = 6000
+
+
+@attrs.define
+class Item:
+    count: int
+    labels: list[str]
+
+
+@attrs.define
+class Stock:
+    password: str = "hunter-22"
+    items: Table[int, Item] = attrs.Factory(Table)
+    log: Log[str] = attrs.Factory(Log)
+
+
+class Warehouse(Actor[Stock]):
+    def __init__(self):
+        items = Table((key, Item(key, [f"label-{key}"])) for key in range(SIZE))
+        log = Log([*map(str, range(SIZE)), "redis://ann:ocarina@db"])
+        self.scratchpad = Stock(items=items, log=log)
+
+    @handler
+    async def add(self, key: int) -> int:
+        self.scratchpad.items[key].count += 1
+        return self.scratchpad.items[key].count
+
+    @handler
+    async def quote(self) -> str:
+        return f"it is {self.scratchpad.password}"
+
+    @handler
+    async def crash(self, key: int) -> None:
+        raise RuntimeError(self.scratchpad.items.pop(key).count)
+
+    @handler
+    async def sleep(self) -> None:
+        await anyio.sleep_forever()
+
+
+class EmptyWarehouse(Warehouse):
+    def __init__(self):
+        pass
+
+
+@asynccontextmanager
+async def calls_between_steps():
+    """Count the function calls between each two steps of a bystander task."""
+    counts = [0]
+
+    def count(frame, event, argument):
+        counts[-1] += event in ("call", "c_call")
+
+    async def bystander():
+        while True:
+            counts.append(0)
+            await checkpoint()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(bystander)
+        sys.setprofile(count)
+        try:
+            yield counts
+        finally:
+            sys.setprofile(None)
+            tasks.cancel_scope.cancel()
+
+
+async def replay_newest(source):
+    async with open_trace(source) as trace:
+        [run] = await trace.runs(1, actor="warehouse")
+        return await replay(await trace.recording(run.id), {"warehouse": EmptyWarehouse})
+
+
+async def stored_trace(store):
+    async with store._read() as reader:
+        return str(await reader.read(kinds.TRACE, [kinds.TRACE_VALUE, kinds.TRACE_ROOTS]))
+
+
+@pytest.mark.parametrize("drain", [0, 30])
+async def test_a_replay_gets_the_state_from_before_the_later_turns(drain):
+    async with open_system(store=(store := MemoryStore()), drain=drain) as system:
+        warehouse = await system.spawn(Warehouse, name="warehouse")
+        assert await warehouse.ask(Warehouse.quote) == "it is hunter-22"
+        for _ in range(3):
+            await warehouse.ask(Warehouse.add, SIZE - 1)
+    replayed = await replay_newest(store)
+    assert (replayed.difference, replayed.result()) == (None, SIZE + 2)
+    stored = await stored_trace(store)
+    assert "redis://***@db" in stored
+    assert [secret for secret in ("hunter-22", "ocarina") if secret in stored] == []
+
+
+async def test_a_crash_keeps_the_state_from_before_its_turn():
+    async with open_system(store=MemoryStore()) as system:
+        warehouse = await system.spawn(Warehouse, name="warehouse")
+        await warehouse.ask(Warehouse.add, 7)
+        await outcome(warehouse.ask(Warehouse.crash, 7))
+        with pytest.raises(RuntimeError, match=r"^8$"):
+            (await replay_newest(system)).result()
+
+
+@pytest.mark.parametrize("largest", [100_000, 1_000_000])
+async def test_the_state_is_stored_in_slices(largest):
+    async with open_system(store=MemoryStore(), trace=Tracing(largest=largest)) as system:
+        warehouse = await system.spawn(Warehouse, name="warehouse")
+        async with calls_between_steps() as counts:
+            await warehouse.ask(Warehouse.add, 0)
+            async with open_trace(system):
+                pass
+        difference = (await replay_newest(system)).difference
+    assert max(counts) < 60_000
+    assert difference is None if largest > 100_000 else "largest=100_000" in difference.text
+
+
+async def test_a_purge_also_removes_a_state_that_was_still_being_stored():
+    async with open_system(store=(store := MemoryStore())) as system:
+        warehouse = await system.spawn(Warehouse, name="warehouse")
+        await warehouse.ask(Warehouse.add, 0)
+        await warehouse.stop()
+        await system.purge("warehouse")
+    assert "label-" not in await stored_trace(store)
