@@ -71,8 +71,8 @@ class _DeadlineOwner(Protocol):
 class Deadline:
     """The timeout of an actor's turns.
 
-    A turn only sets the number `at`. One alarm serves many turns: if it fires before the current
-    turn is due, it is scheduled again.
+    A turn only sets the number `at`, and the alarm is armed when the turn first suspends. One alarm
+    serves many turns: if it fires before the current turn is due, it is scheduled again.
     """
 
     __slots__ = ("at", "alarm_at", "_alarm", "_remaining", "_timers", "_loop", "_owner")

@@ -6,7 +6,8 @@ holds that connection. A durable actor replaces three parts of a plain actor:
 - `DurableInbox` (`inbox`) accepts messages. It gives each message a `StoredMessage`, which tracks
   the message's writes and askers. `message_records` defines the stored form.
 - `StoreCommitter` (`committer`) ends each turn with one transaction. The transaction deletes the
-  message and its journal, and stores the reply and the scratchpad (`stored_scratchpad`).
+  message and its journal, and stores the reply and the scratchpad (`stored_scratchpad` and
+  `entries`).
 - `DurableActorCell` (`cell`) reads the actor's records at its first start, and `recovery` queues
   the unfinished messages again.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
@@ -13,7 +12,6 @@ from supervisors.lowlevel import Incarnation, Restart
 from ..base import DataError, StoreError
 from ..core import ActorCell, ActorClassInfo, Checkpoints, Factory, scratchpad_type_of
 from ..store import (
-    Record,
     RecordsByKind,
     Sliced,
     SliceMeter,
@@ -100,7 +98,6 @@ class DurableActorCell(ActorCell):
         inbox, recovery = self.inbox, MessageRecovery(self.inbox)
         await inbox.storage.writer.settled()
         records = await read_all(inbox.storage.session, self.path, kinds.OF_AN_ACTOR)
-        self._load_scratchpad([*records[kinds.CHECKPOINT], *records[kinds.ENTRY]])
         is_loaded = False
         try:
             is_loaded = await self._run_unless_stopped(self._load_work(records, recovery))
@@ -128,6 +125,7 @@ class DurableActorCell(ActorCell):
         return False
 
     def _load_work(self, records: RecordsByKind, recovery: MessageRecovery) -> Sliced[None]:
+        yield from self._load_scratchpad(records)
         inbox, meter, ledger = self.inbox, SliceMeter(), {}
         for record in take_each(records[kinds.SIGNAL]):
             data = kinds.parse(record)
@@ -142,14 +140,15 @@ class DurableActorCell(ActorCell):
         self.turn_loop.ledger = ledger or None
         yield from recovery.queue_messages(records[kinds.MESSAGE], records[kinds.STEP])
 
-    def _load_scratchpad(self, records: Sequence[Record]) -> None:
+    def _load_scratchpad(self, records: RecordsByKind) -> Sliced[None]:
         actor, committer = self.turn_loop.actor, self.inbox.committer
         scratchpad_type, version = scratchpad_type_of(actor), actor._actorkit_class_info.version
         stored = StoredScratchpad(self.inbox.storage.codec, self.path, scratchpad_type, version)
         committer.stored_scratchpad = stored
-        if (loaded := stored.load(records, actor.upgrade)) is not None:
+        if (loaded := (yield from stored.load(records, actor.upgrade))) is not None:
             actor.scratchpad = loaded.scratchpad
         self.turn_loop.checkpoints = Checkpoints(self.path, actor.scratchpad, stored.id)
         if loaded is None or loaded.differs_from_store:
-            stored.amend_checkpoint(actor.scratchpad)  # This raises now if no turn could commit it.
+            # This raises now if no turn could commit the scratchpad.
+            yield from stored.amend_checkpoint(actor.scratchpad)
             committer.has_unsaved_checkpoint = True

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -41,10 +41,9 @@ from ..core import (
     TransientChunk,
     TurnLoop,
     is_about_to_stop,
-    unknown_checkpoint,
 )
 from ..journal import Journal, Step
-from ..store import Change, Conflict, Expect, Record, Rejected, kinds, run_in_slices
+from ..store import Change, Conflict, Expect, Record, Rejected, kinds, read_all, run_in_slices
 from ..values import ATOMS, isolate
 from . import crash_loop, signals
 from .dead_letters import dead_letter_for
@@ -193,6 +192,11 @@ class StoreCommitter(ExternalCommitter):
                 self._catch_up_timer = None
                 self._interrupt_now()
 
+    def check_result(self, message: ActorMessage, result: object) -> None:
+        if stored_message_of(message).id is not None and self.turn_loop.forward is None:
+            title = f"{self.inbox.path}: the reply of {message.handler.name}"
+            self.inbox.storage.codec.check_size(result, title)
+
     async def commit(self, message: ActorMessage, result: object) -> bool:
         if self.turn_loop.is_cancelled():
             return False
@@ -234,13 +238,16 @@ class StoreCommitter(ExternalCommitter):
             ]
             changes += [each.condition() for each in conditions]
         if save_scratchpad:
+            # Encoding comes first, because it refuses an oversized value without copying it.
+            encoding = self.stored_scratchpad.next_checkpoint(turn_loop.actor.scratchpad, name)
             saved = turn_loop.checkpoints.prepare(name, turn_loop.actor.scratchpad)
-            revision = self.stored_scratchpad.next_checkpoint(turn_loop.actor.scratchpad, name)
+        self._is_outcome_decided, turn_loop.deadline.at = True, math.inf
+        if save_scratchpad:
+            revision = await run_in_slices(encoding, cancel_shielded_checkpoint)
             changes += revision.changes
             for _, signal in turn_loop.taken_signals:
                 assert isinstance(signal, StoredSignal)
                 changes.append(kinds.delete_one(turn_loop.path, kinds.SIGNAL, signal.key))
-        self._is_outcome_decided, turn_loop.deadline.at = True, math.inf
         try:
             if isinstance(reply, ForwardRecord):
                 await stored.write_forward(reply, changes).wait()
@@ -475,23 +482,27 @@ class StoreCommitter(ExternalCommitter):
         return stored.reader()
 
     async def list_checkpoints(self) -> list[Checkpoint]:
-        readers = await self._checkpoint_readers()
-        return [read() for read in readers.values()] or await super().list_checkpoints()
+        return await self._read_checkpoints(None) or await super().list_checkpoints()
 
     async def scratchpad_at(self, checkpoint_id: int) -> object:
-        readers = await self._checkpoint_readers()
-        if checkpoint_id not in readers:
-            raise unknown_checkpoint(self.inbox.path, checkpoint_id, [*readers])
-        return readers[checkpoint_id]().scratchpad
+        [found] = await self._read_checkpoints(checkpoint_id)
+        return found.scratchpad
 
-    async def _checkpoint_readers(self) -> dict[int, Callable[[], Checkpoint]]:
-        inbox, upgrade = self.inbox, self.turn_loop.actor.upgrade
-        with inbox.kept_awake():
-            records = await inbox.storage.session.read(inbox.path, [kinds.CHECKPOINT, kinds.ENTRY])
-        return self.stored_scratchpad.read_all(records, upgrade)
+    async def _read_checkpoints(self, only_id: int | None) -> list[Checkpoint]:
+        inbox, stored, upgrade = self.inbox, self.stored_scratchpad, self.turn_loop.actor.upgrade
+        with inbox.kept_awake(), stored.keeping_garbage():
+            await inbox.storage.writer.settled()
+            kinds_read = [kinds.CHECKPOINT, kinds.ENTRY]
+            records = await read_all(inbox.storage.session, inbox.path, kinds_read)
+            if inbox.closed and only_id is None:  # A new start may have deleted entries meanwhile.
+                raise inbox.runtime.absent(inbox.path)
+            return await run_in_slices(
+                stored.read_checkpoints(records, upgrade, only_id), checkpoint
+            )
 
     async def save_checkpoint(self) -> None:
-        revision = self.stored_scratchpad.amend_checkpoint(self.turn_loop.checkpoints.latest())
+        encoding = self.stored_scratchpad.amend_checkpoint(self.turn_loop.checkpoints.latest())
+        revision = await run_in_slices(encoding, checkpoint)
         if revision.changes:
             await self.inbox.storage.writer.write(revision.changes).wait()
         revision.apply()

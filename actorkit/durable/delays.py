@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import json
 import math
 from functools import partial
 from typing import TYPE_CHECKING
@@ -20,10 +19,8 @@ from anyio.lowlevel import checkpoint
 
 from mailboxes import MailboxFull
 
-from ..codec import dumps
-from ..core import ActorMessage, Alarm, Handler, Origin
-from ..core.delays import Delays
-from ..core.message import Snapshot
+from ..codec import fast_dumps, loads
+from ..core import ActorMessage, Alarm, Delays, Handler, Origin, Snapshot
 from ..store import Sliced, run_in_slices
 from .message_records import MessageRecord, options_of
 from .stored_message import StoredMessage
@@ -154,7 +151,7 @@ class StoredDelays(Delays):
             self._handlers.append(message.handler)
         self._dormant[number] = (
             stored.key,
-            text or dumps(record.to_json()),
+            text or fast_dumps(record.to_json()),
             self._handlers.index(message.handler),
             message.args,
             message.kwargs or None,
@@ -187,7 +184,7 @@ class StoredDelays(Delays):
         key, text, handler, args, kwargs, serial, origin, variables, propagated = self._dormant.pop(
             number
         )
-        record = MessageRecord.from_json(json.loads(text))
+        record = MessageRecord.from_json(loads(text))
         message.handler, message.args, message.kwargs = self._handlers[handler], args, kwargs or {}
         message.serial, message.origin = serial, None if origin is None else Origin(*origin)
         # A delay marks the message as delayed, even if the wall clock has jumped.

@@ -23,17 +23,21 @@ from supervisors.lowlevel import current_incarnation
 
 from ..base import ActorStopped, Deadlock, OutcomeUnknown, StoreError
 from ..codec import (
+    Arguments,
     Json,
+    TypeMismatch,
     chunk_type,
     decode_error,
     dumps,
     encode_arguments,
     encode_error,
+    is_larger,
     result_type,
 )
 from ..core import (
     DEFAULT_OPTIONS,
     ActorMessage,
+    Handler,
     Inbox,
     PendingAsk,
     SendOptions,
@@ -72,6 +76,7 @@ T = TypeVar("T")
 
 MESSAGE_IS_KEPT = "the message is kept for its next start"
 _ALWAYS_AWAKE = nullcontext()
+_COPIED_UNCHECKED = 1_000_000  # Characters of JSON.
 
 
 class Passivator(Protocol):
@@ -281,6 +286,19 @@ class DurableInbox(Inbox):
 
     def message_was_held(self) -> None:
         self.store_waiting_asks()
+
+    def copy_arguments(
+        self, handler: Handler, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Arguments:
+        """Refuse an oversized argument first, because copying it could take seconds."""
+        try:
+            is_large = is_larger((args, kwargs) if kwargs else args, _COPIED_UNCHECKED)
+        except TypeMismatch:
+            is_large = False  # It is nested too deeply, which the copy reports.
+        if is_large and handler.kind != "query":
+            title = f"{self.path}.{handler.name}"
+            encode_arguments(self.storage.codec, title, handler.function, (args, kwargs))
+        return super().copy_arguments(handler, args, kwargs)
 
     def offer(self, message: ActorMessage) -> bool:
         return False
@@ -577,10 +595,10 @@ class DurableInbox(Inbox):
             await write.wait()
         return True
 
-    def _take_backlog(self) -> Iterator[ActorMessage]:
+    def fail_waiting(self, messages: list[ActorMessage]) -> None:
         """A message that is stored and has no asker needs nothing, and there may be very many."""
-        backlog = map(stored_message_of, super()._take_backlog())
-        return (each.message for each in backlog if each.askers or not each.is_stored)
+        backlog = map(stored_message_of, messages)
+        super().fail_waiting([it.message for it in backlog if it.askers or not it.is_stored])
 
     def undeliverable(self, message: ActorMessage, error: BaseException) -> None:
         """Fail the askers of a stopped actor. The message stays in the store for the next start."""

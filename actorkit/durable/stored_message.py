@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import attrs
 
 from ..base import DataError, StoreError
-from ..codec import MAX_JSON_BYTES, Json, dumps, too_large
+from ..codec import MAX_JSON_BYTES, Json, fast_dumps, too_large
 from ..core import ActorMessage, Failure, PendingAsk, Stream
 from ..journal import DURABLE_ASK_PREFIX, RESEND_PREFIX, RESEND_REPLY_SECONDS, Journal
 from ..store import ABSENT, Change, Record, Write, kinds
@@ -128,7 +128,7 @@ class StoredMessage:
         return any(it.name == f"start {path}" and done.isdisjoint(it.lane) for it in steps.values())
 
     def add_chunk(self, chunk: Json) -> None:
-        self._chunk_bytes += len(dumps(chunk)) + 1
+        self._chunk_bytes += len(fast_dumps(chunk)) + 1
         if self._chunk_bytes > MAX_JSON_BYTES:
             raise DataError(f"{self.inbox.path}: a stream with a message_id {too_large()}")
         self.chunks.append(chunk)
@@ -218,7 +218,7 @@ class StoredMessage:
         return self.first_write is not None
 
     def as_record(self) -> Record:
-        return Record(self.inbox.path, kinds.MESSAGE, self.key, dumps(self.record.to_json()))
+        return Record(self.inbox.path, kinds.MESSAGE, self.key, fast_dumps(self.record.to_json()))
 
     def changes_to_store(self) -> list[Change]:
         return [self.as_record(), *self.inbox.alarm_changes()]
@@ -263,7 +263,7 @@ class StoredMessage:
             retention_kind = kinds.LETTER if self.is_asked_by_durable_turn() else kinds.REPLY
             seconds = retention_kind.seconds_kept(inbox.storage.retention)
             seconds = RESEND_REPLY_SECONDS if self.id.startswith(RESEND_PREFIX) else seconds
-            key, text = kinds.reply_key(self.id), dumps(reply.to_json())
+            key, text = kinds.reply_key(self.id), fast_dumps(reply.to_json())
             expires = inbox.runtime.now() + seconds
             changes.append(Record(inbox.path, kinds.REPLY, key, text, None, expires))
         return self._end_turn(changes)
@@ -271,7 +271,7 @@ class StoredMessage:
     def write_forward(self, forward: ForwardRecord, other_changes: Sequence[Change]) -> Write:
         """End the turn but keep the message, because its outcome comes from another actor."""
         record = attrs.evolve(self.record, forward=forward.to_json(), timer=None, every=None)
-        changes = [*other_changes, self.as_record()._replace(data=dumps(record.to_json()))]
+        changes = [*other_changes, self.as_record()._replace(data=fast_dumps(record.to_json()))]
 
         def on_written(error: StoreError | None) -> None:
             self.is_ending = False

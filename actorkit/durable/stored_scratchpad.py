@@ -1,188 +1,30 @@
 """Saves and loads a scratchpad: its last three checkpoints, and the entries that they share.
 
-A checkpoint is one record of JSON. A `Log` or `Table` appears in that JSON only as a marker, and
-each of its entries is a separate record with the key `collection/position/revision`. So a turn
-writes only the entries that it has changed.
-
-Each save is a numbered *revision*. A changed entry gets a new record, and a removed entry gets a
-tombstone. The old record is *garbage*, and is deleted once no kept checkpoint needs it.
+A checkpoint is one record of JSON. The entries of its `Log`s and `Table`s are separate records,
+which `entries` describes. There may be very many of them, so they are handled in slices.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from json import JSONDecodeError
 from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
-import attrs
-
 from ..base import DataError, StoreError
-from ..codec import (
-    ENTRIES_KEY,
-    Codec,
-    Entries,
-    Json,
-    Pair,
-    TypeHint,
-    TypeMismatch,
-    cannot_store_error,
-    difference,
-    dumps,
-    pack_pairs,
-    tag_of,
-)
-from ..core import KEPT, Checkpoint
-from ..store import Change, Delete, Record, kinds
-from ..values import Changes, Entry, Log, Table, Version
+from ..codec import Codec, Json, TypeHint, TypeMismatch, cannot_store_error, fast_dumps, tag_of
+from ..core import KEPT, Checkpoint, unknown_checkpoint
+from ..store import Record, RecordsByKind, Sliced, kinds, run_at_once, take_each
+from .entries import EntryInliner, Garbage, RecordEncoder, Revision, StoredCollection, StoredEntries
 
-_TOMBSTONE = '{"$gone":true}'
-
-# The first revision that no longer needs some records, and the change that deletes them.
-Garbage = tuple[int, Delete]
-# The records of each collection by position, each with its revision, oldest first.
-EntryRecords = dict[str, dict[int, list[tuple[int, Record]]]]
 Upgrade = Callable[[Json, int], Json]
-_Collection = Log[object] | Table[object, object]
-
-
-@attrs.define(eq=False)
-class StoredCollection:
-    """A stored `Log` or `Table`. `inner` has the collections inside each of its entries."""
-
-    id: str
-    version: Version | None = None
-    inner: dict[int, list[StoredCollection]] = attrs.Factory(dict)
-
-    def with_nested(self) -> Iterator[StoredCollection]:
-        yield self
-        for collections in self.inner.values():
-            for stored in collections:
-                yield from stored.with_nested()
 
 
 class LoadedScratchpad(NamedTuple):
     scratchpad: object
     differs_from_store: bool
     """True if an upgrade or a default has changed the scratchpad."""
-
-
-class Revision:
-    """The changes of one save. Call `apply` to update memory once the store has all of them."""
-
-    __slots__ = ("codec", "path", "number", "changes", "garbage", "updates", "collections_made")
-
-    def __init__(self, codec: Codec, path: str, number: int) -> None:
-        self.codec, self.path, self.number = codec, path, number
-        self.changes: list[Change] = []
-        self.garbage: list[Garbage] = []
-        self.updates: list[Callable[[], object]] = []
-        self.collections_made = 0
-
-    def apply(self) -> None:
-        for update in self.updates:
-            update()
-
-    def drop(self, collections: Sequence[StoredCollection]) -> None:
-        for stored in collections:
-            self.garbage += [
-                (self.number, kinds.delete_below(self.path, kinds.ENTRY, each.id))
-                for each in stored.with_nested()
-            ]
-
-
-class _EntryWriter:
-    """Finds the collections in one record, and writes the entries that have changed."""
-
-    def __init__(self, revision: Revision, before: Sequence[StoredCollection]) -> None:
-        self.collections: list[StoredCollection] = []
-        self.unclaimed = list(before)
-        self._revision = revision
-        self._originals: dict[str, _Collection] = {}
-
-    def store_entries(self, collection: _Collection, entry_type: TypeHint) -> Json:
-        version: Version = collection._draft.checkpoint().base
-        stored, is_table = self._stored_collection_for(version), isinstance(collection, Table)
-        if stored.version is not version:
-            before: Changes = (
-                version.undo_to(stored.version)
-                if stored.version
-                else dict.fromkeys(version.entries())
-            )
-            for key, old in before.items():
-                try:
-                    self._update_entry(stored, key, old, version.get(key), entry_type, is_table)
-                except TypeMismatch as mismatch:
-                    index = (
-                        key - collection._start if isinstance(collection, Log) else f"{key!r:.60}"
-                    )
-                    inner = mismatch.place.removeprefix("[1]") if is_table else mismatch.place
-                    mismatch.place = f"[{index}]{inner}"
-                    raise
-            self._revision.updates.append(partial(setattr, stored, "version", version))
-        self.collections.append(stored)
-        self._originals[stored.id] = collection
-        return {
-            ENTRIES_KEY: stored.id,
-            "of": "Table" if is_table else "Log",
-            "size": len(collection),
-        }
-
-    def original(self, marker: Json) -> _Collection:
-        return self._originals[marker[ENTRIES_KEY]]
-
-    def _stored_collection_for(self, version: Version) -> StoredCollection:
-        for index, stored in enumerate(self.unclaimed):
-            if stored.version is not None and stored.version.family is version.family:
-                return self.unclaimed.pop(index)
-        self._revision.collections_made += 1
-        return StoredCollection(f"{self._revision.number}.{self._revision.collections_made}")
-
-    def _update_entry(
-        self,
-        stored: StoredCollection,
-        key: Hashable,
-        old: Entry | None,
-        new: Entry | None,
-        value_type: TypeHint,
-        is_table: bool,
-    ) -> None:
-        revision = self._revision
-        if old is not None and (new is None or new[0] != old[0]):
-            self._write_entry(stored, old[0], _TOMBSTONE, replaces=True)
-            revision.drop(stored.inner.get(old[0], ()))
-            revision.updates.append(partial(stored.inner.pop, old[0], None))
-            old = None
-        # A mutable entry counts as touched even if it was only read, so compare the values.
-        if new is None or (old is not None and difference(old[1], new[1], exactly=True) is None):
-            return
-        position, value = new
-        nested = _EntryWriter(revision, stored.inner.get(position, ()))
-        _, text = revision.codec.write(
-            Pair((key, value)) if is_table else value, value_type, nested
-        )
-        self._write_entry(stored, position, text, replaces=old is not None)
-        revision.drop(nested.unclaimed)
-        if nested.collections or position in stored.inner:
-            revision.updates.append(partial(stored.inner.__setitem__, position, nested.collections))
-
-    def _write_entry(
-        self, stored: StoredCollection, position: int, text: str, replaces: bool
-    ) -> None:
-        revision = self._revision
-        record = Record(
-            revision.path, kinds.ENTRY, f"{stored.id}/{position:010}/{revision.number:012}", text
-        )
-        revision.changes.append(record)
-        if replaces:
-            revision.garbage.append(_superseded_by(record))
-
-
-def _superseded_by(record: Record) -> Garbage:
-    prefix, _, revision = record.key.rpartition("/")
-    # A tombstone is deleted together with the records that it hides.
-    last = int(revision) if record.data == _TOMBSTONE else int(revision) - 1
-    return int(revision), Delete(record.owner, kinds.ENTRY, f"{prefix}/", f"{prefix}/{last:012}")
 
 
 class StoredScratchpad:
@@ -197,21 +39,34 @@ class StoredScratchpad:
         self._json_hash: int | None = None
         self._collections: Sequence[StoredCollection] = ()
         self._garbage: list[Garbage] = []
+        self._readers = 0
 
-    def next_checkpoint(self, scratchpad: object, handler: str) -> Revision:
+    def next_checkpoint(self, scratchpad: object, handler: str) -> Sliced[Revision]:
+        """Take the scratchpad as it is now, and return the work that encodes its entries."""
         return self._save(scratchpad, self.id + 1, handler)
 
-    def amend_checkpoint(self, scratchpad: object) -> Revision:
+    def amend_checkpoint(self, scratchpad: object) -> Sliced[Revision]:
         """Save the latest checkpoint again. The revision is empty if the store is up to date."""
         return self._save(scratchpad, self.id, self._handler)
 
-    def _save(self, scratchpad: object, id: int, handler: str | None) -> Revision:
+    def _save(self, scratchpad: object, id: int, handler: str | None) -> Sliced[Revision]:
         number = next(reversed(self._revisions.values()), 0) + 1
         revision = Revision(self._codec, self._path, number)
         try:
-            text, collections = self._write(scratchpad, revision)
+            encoder = RecordEncoder(revision, scratchpad, self._type, self._collections)
         except TypeMismatch as mismatch:
             raise cannot_store_error(self._title, mismatch) from mismatch.__cause__
+        return self._finish_save(revision, encoder, id, handler)
+
+    def _finish_save(
+        self, revision: Revision, encoder: RecordEncoder, id: int, handler: str | None
+    ) -> Sliced[Revision]:
+        try:
+            if encoder.has_entries_to_write():
+                yield from encoder.write_entries()
+        except TypeMismatch as mismatch:
+            raise cannot_store_error(self._title, mismatch) from mismatch.__cause__
+        text, number = encoder.text, revision.number
         if id == self.id and hash(text) == self._json_hash and not revision.changes:
             return revision
         checkpoint = (
@@ -221,67 +76,75 @@ class StoredScratchpad:
         revision.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), checkpoint))
         revisions = self._revisions | {id: number}
         revisions.pop(id - KEPT, None)
-        if garbage := self._garbage + revision.garbage:
+        if (garbage := self._garbage + revision.garbage) and not self._readers:
             oldest = min(revisions.values())
             revision.changes += [delete for since, delete in garbage if since <= oldest]
             garbage = [each for each in garbage if each[0] > oldest]
+        collections, json_hash = encoder.collections, hash(text)
 
         def update_state() -> None:
             self.id, self._handler, self._revisions = id, handler, revisions
-            self._collections, self._garbage, self._json_hash = collections, garbage, hash(text)
+            self._collections, self._garbage, self._json_hash = collections, garbage, json_hash
 
         revision.updates.append(update_state)
         return revision
 
-    def _write(
-        self, scratchpad: object, revision: Revision
-    ) -> tuple[str, Sequence[StoredCollection]]:
-        if not self._collections and (text := self._codec.flat_text(scratchpad, self._type)):
-            return text, ()
-        entry_store = _EntryWriter(revision, self._collections)
-        _, text = self._codec.write(scratchpad, self._type, entry_store)
-        revision.drop(entry_store.unclaimed)
-        return text, entry_store.collections
+    @contextmanager
+    def keeping_garbage(self) -> Iterator[None]:
+        """Inside this block, new saves delete no entry, so a reader may take several pages."""
+        self._readers += 1
+        try:
+            yield
+        finally:
+            self._readers -= 1
 
-    def load(self, records: Sequence[Record], upgrade: Upgrade) -> LoadedScratchpad | None:
+    def load(self, records: RecordsByKind, upgrade: Upgrade) -> Sliced[LoadedScratchpad | None]:
         """Decode the latest checkpoint, if there is one. Later saves continue from it."""
-        checkpoints, entries_by_id = _checkpoints_and_entries(records)
-        if not checkpoints:
+        if not (checkpoints := _parse_checkpoints(records[kinds.CHECKPOINT])):
             return None
-        checkpoint = checkpoints[-1]
-        loaded, self._collections = self._read(checkpoint, entries_by_id, upgrade)
+        entries, checkpoint = StoredEntries(self._path), checkpoints[-1]
+        yield from entries.add(take_each(records[kinds.ENTRY]))
+        loaded, self._collections = yield from self._read(checkpoint, entries, upgrade)
         self.id, self._handler = checkpoint["id"], checkpoint["handler"] or None
         self._revisions = {each["id"]: each["revision"] for each in checkpoints}
         if checkpoint["version"] < self._version:
             # The upgrade gets its own checkpoint, so that the old data stays for two more turns.
             self.id, self._handler = self.id + 1, "upgrade"
         else:
-            self._json_hash = hash(dumps(checkpoint["scratchpad"]))
-        used = {each.id for stored in self._collections for each in stored.with_nested()}
-        for id, positions in entries_by_id.items():
-            if id not in used:
-                delete = kinds.delete_below(self._path, kinds.ENTRY, id)
-                self._garbage.append((checkpoint["revision"], delete))
-                continue
-            for revisions in positions.values():
-                self._garbage += [_superseded_by(record) for _, record in revisions[1:]]
+            self._json_hash = hash(fast_dumps(checkpoint["scratchpad"]))
+        self._garbage = yield from entries.take_garbage(self._collections, checkpoint["revision"])
         return loaded
 
-    def read_all(
-        self, records: Sequence[Record], upgrade: Upgrade
-    ) -> dict[int, Callable[[], Checkpoint]]:
-        """Return a reader for each checkpoint, as an old checkpoint may no longer fit its class."""
-        checkpoints, entries_by_id = _checkpoints_and_entries(records)
-
-        def read(checkpoint: Json) -> Checkpoint:
-            loaded, _ = self._read(checkpoint, entries_by_id, upgrade)
-            return Checkpoint(checkpoint["id"], checkpoint["handler"] or None, loaded.scratchpad)
-
-        return {checkpoint["id"]: partial(read, checkpoint) for checkpoint in checkpoints}
+    def read_checkpoints(
+        self, records: RecordsByKind, upgrade: Upgrade, only_id: int | None
+    ) -> Sliced[list[Checkpoint]]:
+        """Decode all the checkpoints, or only one, as an old one may no longer fit its class."""
+        checkpoints, entries, found = (
+            _parse_checkpoints(records[kinds.CHECKPOINT]),
+            StoredEntries(self._path),
+            [],
+        )
+        if only_id is not None and only_id not in (ids := [each["id"] for each in checkpoints]):
+            raise unknown_checkpoint(self._path, only_id, ids)
+        yield from entries.add(take_each(records[kinds.ENTRY]))
+        for each in checkpoints:
+            if only_id in (None, each["id"]):
+                loaded, _ = yield from self._read(each, entries, upgrade)
+                found.append(Checkpoint(each["id"], each["handler"] or None, loaded.scratchpad))
+        return found
 
     def _read(
-        self, checkpoint: Json, entries_by_id: EntryRecords, upgrade: Upgrade
-    ) -> tuple[LoadedScratchpad, list[StoredCollection]]:
+        self, checkpoint: Json, entries: StoredEntries, upgrade: Upgrade
+    ) -> Sliced[tuple[LoadedScratchpad, list[StoredCollection]]]:
+        # Only a `Log` or `Table` can be decoded lazily, but a deploy may have changed the type.
+        if checkpoint["version"] == self._version:
+            with suppress(DataError):
+                return (yield from self._decode(checkpoint, entries, upgrade, lazy=True))
+        return (yield from self._decode(checkpoint, entries, upgrade, lazy=False))
+
+    def _decode(
+        self, checkpoint: Json, entries: StoredEntries, upgrade: Upgrade, *, lazy: bool
+    ) -> Sliced[tuple[LoadedScratchpad, list[StoredCollection]]]:
         version, is_old = checkpoint["version"], checkpoint["version"] < self._version
         stored_as = f"It was stored as {tag_of(checkpoint['scratchpad'])}, version {version}"
         if version > self._version:
@@ -289,18 +152,23 @@ class StoredScratchpad:
                 f"{self._title} is from newer code. {stored_as}, and this class has version"
                 f" {self._version}. What is stored is kept"
             )
-        inliner = _EntryInliner(self._path, entries_by_id, checkpoint["revision"], plain=is_old)
+        inliner = EntryInliner(entries, checkpoint["revision"], plain=is_old, lazy=lazy)
         collections: list[StoredCollection] = []
-        data = inliner.inline(checkpoint["scratchpad"], collections)
+        data = yield from inliner.inline(checkpoint["scratchpad"], collections)
         advice = "raise the actor's version, and convert it in `upgrade`"
         if is_old:
             data, advice = self._upgraded(data, version, upgrade), "`upgrade` must return what fits"
-        advice = f". {stored_as}: {advice}"
-        scratchpad, has_defaults = self._codec.read(data, self._type, self._title, advice, is_old)
+        try:
+            scratchpad, has_defaults = yield from self._codec.read_in_slices(
+                data, self._type, self._title, f". {stored_as}: {advice}", is_old
+            )
+        except JSONDecodeError:
+            text = f"the store is corrupt: an entry of {self._path} is not JSON"
+            raise StoreError(text) from None
         # With defaults, every entry is written again, so that its default values are stored.
         if not has_defaults:
-            for stored, entries in inliner.inlined:
-                stored.version = entries.version
+            for stored, inlined in inliner.inlined:
+                stored.version = inlined.version
         return LoadedScratchpad(scratchpad, is_old or has_defaults), collections
 
     def _upgraded(self, data: Json, version: int, upgrade: Upgrade) -> Json:
@@ -316,59 +184,14 @@ def checkpoints_as_json(path: str, records: Sequence[Record]) -> list[Json]:
 
     Each `Log` and `Table` is an `Entries`, so that the reader can tell a table from a list.
     """
-    checkpoints, entries_by_id = _checkpoints_and_entries(records)
+    entries = StoredEntries(path)
+    run_at_once(entries.add(each for each in records if each.kind == kinds.ENTRY))
+    checkpoints = _parse_checkpoints(each for each in records if each.kind == kinds.CHECKPOINT)
     for checkpoint in checkpoints:
-        inliner = _EntryInliner(path, entries_by_id, checkpoint.pop("revision"), plain=False)
-        checkpoint["scratchpad"] = inliner.inline(checkpoint["scratchpad"], [])
+        inliner = EntryInliner(entries, checkpoint.pop("revision"), plain=False, lazy=False)
+        checkpoint["scratchpad"] = run_at_once(inliner.inline(checkpoint["scratchpad"], []))
     return checkpoints
 
 
-def _checkpoints_and_entries(records: Sequence[Record]) -> tuple[list[Json], EntryRecords]:
-    checkpoints = [kinds.parse(record) for record in records if record.kind == kinds.CHECKPOINT]
-    entries_by_id: EntryRecords = {}
-    for record in records:
-        if record.kind == kinds.ENTRY:
-            id, position, revision = record.key.split("/")
-            entries_by_id.setdefault(id, {}).setdefault(int(position), []).append(
-                (int(revision), record)
-            )
-    return sorted(checkpoints, key=lambda checkpoint: checkpoint["id"]), entries_by_id
-
-
-class _EntryInliner:
-    """Replaces the marker of each collection with the entries that it had in one revision."""
-
-    def __init__(self, path: str, entries_by_id: EntryRecords, revision: int, plain: bool) -> None:
-        self._path, self._entries_by_id, self._revision = path, entries_by_id, revision
-        self._plain = plain
-        """True for `upgrade`, which gets plain lists and dicts, and may rearrange them."""
-        self.inlined: list[tuple[StoredCollection, Entries]] = []
-
-    def inline(self, data: Json, collections: list[StoredCollection]) -> Json:
-        if isinstance(data, list):
-            return [self.inline(item, collections) for item in data]
-        if not isinstance(data, dict):
-            return data
-        if ENTRIES_KEY not in data:
-            return {key: self.inline(item, collections) for key, item in data.items()}
-        collections.append(stored := StoredCollection(data[ENTRIES_KEY]))
-        entries = Entries()
-        entries.positions, entries.of_table = [], data["of"] == "Table"
-        for position, record in self._records_of(stored):
-            entry = kinds.parse(record)
-            if ENTRIES_KEY in record.data:
-                entry = self.inline(entry, stored.inner.setdefault(position, []))
-            entries.append(entry)
-            entries.positions.append(position)
-        if len(entries) != data["size"]:
-            raise StoreError(f"the store is corrupt: a {data['of']} of {self._path} lacks entries")
-        if self._plain:
-            return pack_pairs(list(entries)) if entries.of_table else list(entries)
-        self.inlined.append((stored, entries))
-        return entries
-
-    def _records_of(self, stored: StoredCollection) -> Iterator[tuple[int, Record]]:
-        for position, revisions in self._entries_by_id.get(stored.id, {}).items():
-            earlier = [record for revision, record in revisions if revision <= self._revision]
-            if earlier and earlier[-1].data != _TOMBSTONE:
-                yield position, earlier[-1]
+def _parse_checkpoints(records: Iterable[Record]) -> list[Json]:
+    return sorted(map(kinds.parse, records), key=lambda checkpoint: checkpoint["id"])

@@ -12,7 +12,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from ..base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
-from ..codec import Codec, Json, TypeHint, decode_error, dumps, encode_error, fingerprint
+from ..codec import Codec, Json, TypeHint, decode_error, encode_error, fast_dumps, fingerprint
 from ..core import TurnLoop, annotate, current_turn_loop
 from ..store import ABSENT, Change, Conflict, Delete, Record, Sliced, SliceMeter, Write, kinds
 from .divergence import DivergenceCheck
@@ -184,7 +184,7 @@ class Journal:
         steps, self._unwritten = self._unwritten, {}
         path, turn = self.path, self.owner.turn
         records = [
-            Record(path, kinds.STEP, f"{turn}/{id}", dumps(step.to_json()))
+            Record(path, kinds.STEP, f"{turn}/{id}", fast_dumps(step.to_json()))
             for id, step in steps.items()
         ]
         write = self.owner.write([*records, *other_changes])

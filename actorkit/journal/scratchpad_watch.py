@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 from supervisors.utils import run_each_step_with
 
 from ..codec import Arguments, difference
 from ..core import ActorInstance
-from ..values import ATOMS, Copier, Immutable, Log, Table
+from ..values import ATOMS, Copies, CopyFunction, DeepCopier, Immutable, Log, Table
 from .inspection import has_type
 
 T = TypeVar("T")
@@ -37,8 +37,9 @@ class ScratchpadWatch:
         if not ids or id(self._actor) in ids:
             return bool(ids)
         with suppress(ValueError):  # If the scratchpad is nested too deeply, the commit reports it.
-            (copier := _BoundedCopier(False)).copy_root(self._actor.scratchpad)
-            return not ids.isdisjoint(copier.copies)
+            copies: Copies = {}
+            _COPIER.copy(self._actor.scratchpad, copies)
+            return not ids.isdisjoint(copies)
         return False
 
     async def watch_coroutine(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -64,36 +65,53 @@ class ScratchpadWatch:
     def _snapshot(self) -> object:
         if not self.has_changed:
             with suppress(ValueError):
-                return _BoundedCopier(False).copy_root(self._actor.scratchpad)
+                return _COPIER.copy(self._actor.scratchpad)
         return None
 
 
-class _BoundedCopier(Copier):
+class _BoundedCopier(DeepCopier):
     """Copies only the size and the newest items of a large container, to limit the cost."""
 
-    __slots__ = ()
+    def function_for(self, cls: type) -> CopyFunction:
+        if issubclass(cls, Log | Table):
+            return self._copy_touched_entries
+        copy_all = super().function_for(cls)
+        if not issubclass(cls, dict | list | deque | set):
+            return copy_all
+        return lambda value, copies: (
+            copy_all(value, copies)
+            if len(value) <= _MAX_ITEMS
+            else self._copy_newest(value, copies)
+        )
 
-    def __call__(self, value: T) -> T:
-        state: object
-        if isinstance(value, Log | Table):
-            draft = value._draft
-            touched = {key: self(draft.touched[key]) for key in _newest(draft.touched)}
-            changed = {
-                key: entry
-                for key, entry in touched.items()
-                if difference(draft.base.get(key), draft.touched[key]) is not None
-            }
-            state = [id(draft.base), len(value), changed]
-        elif isinstance(value, dict) and len(value) > _MAX_ITEMS:
-            state = [len(value), {key: self(value[key]) for key in _newest(value)}]
-        elif isinstance(value, list | deque) and len(value) > _MAX_ITEMS:
-            state = [len(value), [self(item) for item in _newest(value)]]
-        elif isinstance(value, set) and len(value) > _MAX_ITEMS:
-            state = [len(value)]
-        else:
-            return super().__call__(value)
-        self.copies[id(value)] = state
-        return cast(T, state)
+    def _copy_touched_entries(
+        self, value: Log[object] | Table[Any, object], copies: Copies
+    ) -> object:
+        touched = {key: value._touched[key] for key in _newest(value._touched)}
+        copied = {key: self.copy_part(entry, copies) for key, entry in touched.items()}
+        changed = {
+            key: entry
+            for key, entry in copied.items()
+            if difference(value._base.get(key), touched[key]) is not None
+        }
+        state = copies[id(value)] = [id(value._base), len(value), changed]
+        return state
+
+    def _copy_newest(
+        self,
+        value: dict[object, object] | list[object] | deque[object] | set[object],
+        copies: Copies,
+    ) -> object:
+        newest: object = None
+        if isinstance(value, dict):
+            newest = {key: self.copy_part(value[key], copies) for key in _newest(value)}
+        elif not isinstance(value, set):
+            newest = [self.copy_part(item, copies) for item in _newest(value)]
+        state = copies[id(value)] = [len(value), newest]
+        return state
+
+
+_COPIER = _BoundedCopier(for_checkpoint=False)
 
 
 def _newest(items: Reversible[T]) -> Iterator[T]:

@@ -40,7 +40,12 @@ from .postgres_names import index_form as index_form
 from .postgres_schema import VECTORS as VECTORS
 from .requests import retry_request as retry_request, signal_fields as signal_fields
 from .retention import DAY as DAY, Retention as Retention
-from .slices import Sliced as Sliced, SliceMeter as SliceMeter, run_in_slices as run_in_slices
+from .slices import (
+    Sliced as Sliced,
+    SliceMeter as SliceMeter,
+    run_at_once as run_at_once,
+    run_in_slices as run_in_slices,
+)
 from .sqlite import SQLiteStore as SQLiteStore
 from .sqlite_index import IndexConnection as IndexConnection, apply_changes as apply_changes
 from .sqlite_to_postgres import migrate as migrate

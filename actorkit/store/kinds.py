@@ -13,7 +13,7 @@ from enum import Enum
 from json.encoder import encode_basestring_ascii
 
 from ..base import StoreError
-from ..codec import Json
+from ..codec import Json, loads
 from .interface import Change, Delete, DeleteAll, Record
 from .retention import DAY, Retention
 
@@ -195,7 +195,7 @@ def session_owner(id: str) -> str:
 
 def parse(record: Record) -> Json:
     try:
-        return json.loads(record.data)
+        return loads(record.data)
     except (ValueError, TypeError):
         title = f"the {record.kind} {record.key} of {record.owner or 'the system'}"
         raise StoreError(f"the store is corrupt: {title} is not JSON") from None

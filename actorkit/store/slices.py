@@ -19,7 +19,7 @@ _CHARACTERS_FOR_AN_ITEM = 500
 
 
 class SliceMeter:
-    """Counts work instead of timing it, so that a simulation pauses at the same places each time."""
+    """Counts work instead of timing it, so that a simulation always pauses at the same places."""
 
     __slots__ = ("_done",)
 
@@ -40,6 +40,16 @@ async def run_in_slices(work: Sliced[T], pause: Callable[[], Awaitable[None]]) -
         while True:
             next(work)
             await pause()
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def run_at_once(work: Sliced[T]) -> T:
+    """Return the result of the work without any pause, for a caller that cannot await."""
+    try:
+        while True:
+            next(work)
     except StopIteration as end:
         result: T = end.value
         return result
