@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Generic, Literal, Self, TypeVar, get_args
+from typing import Any, Generic, Literal, Self, TypeVar, get_args
 
 from anyio.lowlevel import checkpoint
 
@@ -13,6 +13,8 @@ from .wait_queue import NO_WAITERS, WaitQueue
 T = TypeVar("T")
 Overflow = Literal["wait", "reject", "drop_oldest", "drop_newest"]
 _POLICIES = get_args(Overflow)
+_NO_LANE: deque[Any] = deque()
+"""The front lane of every mailbox that has never had an item. It stays empty."""
 
 
 class Mailbox(Generic[T]):
@@ -63,10 +65,10 @@ class Mailbox(Generic[T]):
         self._plain_room = capacity
         # Each priority in use has a deque of items, called its lane. Only `_front`, the lane of
         # the highest priority, may be empty. It is kept so that a program that uses a single
-        # priority never creates or sorts a lane.
-        self._front: deque[T] = deque()
-        self._lanes: dict[float, deque[T]] = {0: self._front}
-        self._priorities: list[float] = [0]
+        # priority creates a lane only for its first item.
+        self._front: deque[T] = _NO_LANE
+        self._lanes: dict[float, deque[T]] = {}
+        self._priorities: list[float] = []
         self._putters = self._getters = NO_WAITERS
 
     @property
@@ -235,7 +237,7 @@ class Mailbox(Generic[T]):
             insort(self._priorities, priority)
         self._lanes[priority].append(item)
         self._size += 1
-        if not self._front:
+        if not self._front and self._front is not _NO_LANE:
             self._drop_lane(next(p for p in reversed(self._priorities) if not self._lanes[p]))
         self._front = self._lanes[self._priorities[-1]]
         self._getters.wake_first()

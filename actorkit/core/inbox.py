@@ -75,6 +75,7 @@ class Inbox(Watchable):
         "actor_class",
         "handlers",
         "turn_loops",
+        "is_shared",
         "idle_waiters",
         "waits",
         "closed",
@@ -105,6 +106,8 @@ class Inbox(Watchable):
         self.handlers: dict[Method, Handler] = {}
         self.turn_loops: list[TurnLoop] = []
         """One for an actor, and one for each worker of a pool."""
+        self.is_shared = False
+        """Whether it belongs to a pool."""
         self.idle_waiters: list[IdleWaiter] = []
         self.waits: WaitList = {}
         self.closed = False

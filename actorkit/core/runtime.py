@@ -139,7 +139,9 @@ class Runtime(Tree):
         last = self.sent
 
         def busy() -> list[Drainable]:
-            candidates: list[Drainable] = [*self.inboxes.values(), *self.drainables]
+            # This must see all inboxes in one step, so it skips a sleeping actor without a call.
+            awake = [it for it in self.inboxes.values() if not it.idle_waiters or it.is_shared]
+            candidates: list[Drainable] = [*awake, *self.drainables]
             return [each for each in candidates if each.has_pending_work(last)]
 
         with anyio.move_on_after(seconds):

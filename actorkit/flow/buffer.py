@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from ..waitgraph import Parked, WaitList, WaitNode, current_wait_node, recheck_wait
@@ -24,6 +25,8 @@ class BufferSide:
         self.complete = False
         """Whether all nodes are known. Until then any task might join, so no wait is stuck."""
         self.waits: WaitList = {}
+        self.sleepers: deque[_BufferWait] = deque()
+        """The waits that have not been woken, oldest first."""
 
     def add(self, wait_node: WaitNode) -> None:
         self.wait_nodes[wait_node] = None
@@ -33,31 +36,28 @@ class BufferSide:
         del self.wait_nodes[wait_node]
         wait_node.stop_serving(self.waits)
         # All waiters wait for the same nodes, so one deadlock check covers every waiter.
-        if (wait := self._first_waiter()) is not None:
+        if (wait := next((each for each in self.waits if not each.is_over()), None)) is not None:
             recheck_wait(wait.wait_node)
 
     async def wait(self, *, has_deadline: bool = False) -> None:
-        wait = _BufferWait(current_wait_node(), self, has_deadline)
+        self.sleepers.append(wait := _BufferWait(current_wait_node(), self, has_deadline))
         try:
             await wait.park()
         except BaseException:
+            with suppress(ValueError):
+                self.sleepers.remove(wait)
             self.wake_one()  # If this task was woken and then cancelled, pass the wake-up on.
             raise
 
-    def wake_one(self) -> bool:
-        if (wait := self._first_waiter()) is not None:
-            wait.wake()
-        return wait is not None
+    def wake_one(self) -> None:
+        while self.sleepers:
+            if not (future := self.sleepers.popleft().future).done():
+                future.set_result(None)
+                return
 
     def wake_all(self) -> None:
-        while self.wake_one():
-            pass
-
-    def _first_waiter(self) -> Parked | None:
-        for wait in self.waits:
-            if isinstance(wait, Parked) and not wait.is_over():
-                return wait
-        return None
+        while self.sleepers:
+            self.wake_one()
 
 
 class _BufferWait(Parked):
@@ -67,7 +67,7 @@ class _BufferWait(Parked):
     breakable = False
 
     def __init__(self, wait_node: WaitNode, side: BufferSide, has_deadline: bool) -> None:
-        super().__init__(wait_node, side.waits)
+        Parked.__init__(self, wait_node, side.waits)
         self._side, self._has_deadline = side, has_deadline
 
     def blockers(self) -> Collection[WaitNode]:
@@ -78,6 +78,8 @@ class _BufferWait(Parked):
 
 
 class Buffer(Generic[T]):
+    """Its `producers` are the side that consumers wait for, and the other way round."""
+
     def __init__(self, capacity: float, when_empty: str, when_full: str) -> None:
         self.producers, self.consumers = BufferSide(when_empty), BufferSide(when_full)
         self.items: deque[T] = deque()
@@ -88,7 +90,8 @@ class Buffer(Generic[T]):
         while len(self.items) >= self._capacity:
             await self.consumers.wait()
         self.items.append(item)
-        self.producers.wake_one()
+        if self.producers.sleepers:
+            self.producers.wake_one()
 
     async def get(self) -> T:
         while not self.items:
@@ -98,7 +101,8 @@ class Buffer(Generic[T]):
         return self.take()
 
     def take(self) -> T:
-        self.consumers.wake_one()
+        if self.consumers.sleepers:
+            self.consumers.wake_one()
         return self.items.popleft()
 
     def close(self) -> None:

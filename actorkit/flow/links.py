@@ -33,32 +33,44 @@ class StageLink(Buffer[Packet]):
         if self._keyed_stage is not None:
             _set_key(self._keyed_stage, item)
         if self.window is None:
-            return await super().put(item)
-        self._early[item.number] = item
-        while self._next_number in self._early:
-            self.items.append(self._early.pop(self._next_number))
+            while len(self.items) >= self._capacity:
+                await self.consumers.wait()
+        elif item.number != self._next_number:
+            self._early[item.number] = item
+            return
+        following: Packet | None = item
+        while following is not None:
+            self.items.append(following)
+            if self.producers.sleepers:
+                self.producers.wake_one()
             self._next_number += 1
-            self.producers.wake_one()
+            following = self._early.pop(self._next_number, None) if self._early else None
 
     async def get(self) -> Packet:
         """Return the oldest packet whose key is not busy."""
-        if (stage := self._keyed_stage) is None:
-            return await super().get()
         while True:
-            for packet in self.items:
-                if packet.key is _NO_KEY or self._busy[packet.key] < stage.per_key:
-                    self._busy[packet.key] += 1
-                    self.items.remove(packet)
-                    self.items.appendleft(packet)
-                    return self.take()
+            if self.items and (self._keyed_stage is None or self._choose(self._keyed_stage)):
+                return self.take()
             if self.is_closed:
                 raise BufferClosed
             await self.producers.wait()
 
+    def _choose(self, stage: Stage) -> bool:
+        """Move the oldest packet whose key is not busy to the front, if there is such a packet."""
+        for packet in self.items:
+            if packet.key is _NO_KEY or self._busy[packet.key] < stage.per_key:
+                self._busy[packet.key] += 1
+                self.items.remove(packet)
+                self.items.appendleft(packet)
+                return True
+        return False
+
     def take(self) -> Packet:
         if self.window is not None:
             self.window.take()
-        return super().take()
+        elif self.consumers.sleepers:
+            self.consumers.wake_one()
+        return self.items.popleft()
 
     def finish(self, key: Hashable) -> None:
         self.unfinished -= 1

@@ -29,7 +29,7 @@ from ..durable import storage_for
 from ..waitgraph import WaitNode, current_wait_node
 from .buffer import Buffer, BufferClosed, BufferSide
 from .links import Outlet, StageLink
-from .results import Done, Failed, Progress, Result
+from .results import Done, Failed, Progress
 from .stage import InputState, Packet, Stage, as_failure
 from .stored_results import StoredResults
 from .stored_stages import StoredStage
@@ -271,7 +271,7 @@ class _PipelineRun(SupervisorNode):
 
     def finish(self, link: StageLink, key: Any = None) -> None:
         link.finish(key)
-        if not link.unfinished:
+        if not (link.unfinished or self.feeding):
             self._wake_those_who_wait_for_the_end()
 
     def _wake_those_who_wait_for_the_end(self) -> None:
@@ -281,8 +281,9 @@ class _PipelineRun(SupervisorNode):
                 self._links[first].producers.wake_all()
 
     def is_drained_before(self, link: StageLink) -> bool:
-        earlier = self._links[: self._links.index(link)]
-        return not self.feeding and not any(each.unfinished for each in earlier)
+        if self.feeding:
+            return False
+        return not any(each.unfinished for each in self._links[: self._links.index(link)])
 
     def release(self, inputs: Iterable[InputState], has_failed: bool = False) -> None:
         for each in inputs:
@@ -291,7 +292,8 @@ class _PipelineRun(SupervisorNode):
             if not each.packets:
                 self._failed += each.has_failed
                 self._done += not each.has_failed
-        self._readers.wake_one()
+        if self._readers.sleepers:
+            self._readers.wake_one()
 
     def progress(self) -> Progress:
         total = None if self._input_size is None else self._input_size + self._added_count
@@ -350,30 +352,25 @@ class Results(Generic[Item, Value, Source]):
     async def __anext__(self) -> Done[Source, Value] | Failed[Item | Source]:
         if self._reading and self._ordered:
             raise RuntimeError(f"{self._run.path} is ordered, so only one task can read at a time")
-        self._reading = True
-        try:
-            return await self._next()
-        finally:
-            self._reading = False
-
-    async def _next(self) -> Result:
         run, output = self._run, self._run.output
         run.set_reader(wait_node := current_wait_node())
         self._count += 1
-        if self._count % 16 == 1:  # A yield for every result would force the stages into lockstep.
-            await wait_node.loop.checkpoint()
-        while True:
-            if output.items:
+        self._reading = True
+        try:
+            if self._count % 16 == 1:  # A yield for each result would put the stages in lockstep.
+                await wait_node.loop.checkpoint()
+            while output.items or not run.is_drained_before(output):
+                if not output.items:
+                    run.check_not_stopped()
+                    await output.producers.wait()
+                    continue
                 packet = output.take()
                 run.release(packet.inputs, isinstance(packet.result, Failed))
                 run.finish(output)
                 if packet.result is not None:
                     return packet.result
-            elif run.is_drained_before(output):
-                break
-            else:
-                run.check_not_stopped()
-                await output.producers.wait()
+        finally:
+            self._reading = False
         run.end()
         error, run.input_error = run.input_error, None
         if error is not None:

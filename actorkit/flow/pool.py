@@ -107,7 +107,7 @@ class _PoolSupervisor(SupervisorNode):
     def __init__(self, inbox: Inbox, policy: Policy) -> None:
         super().__init__(inbox.runtime, inbox.path, policy)
         self._inbox = inbox
-        inbox.node = self
+        inbox.node, inbox.is_shared = self, True
 
     def on_terminating(self) -> None:
         super().on_terminating()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -29,10 +28,6 @@ class Stage:
     def renumbers(self) -> bool:
         """Whether the stage may emit more or fewer packets than it takes."""
         return self.kind in ("flat_map", "batch")
-
-    async def call(self, value: object) -> object:
-        result = self.function(value)
-        return await result if inspect.isawaitable(result) else result
 
     def failure(self, item: object, error: BaseException) -> Failed[object]:
         return Failed(item, self.name, as_failure(error, f"the stage {self.name}"))

@@ -66,11 +66,12 @@ class OneToOne(StageWorker):
 
     async def _process(self, packet: Packet) -> None:
         stage, stored = self._stage, self._stored
-        if (done := packet.done) is not None:
-            try:
-                result = await self._result_of(done, packet)
-            except StoreError as error:
-                result = Failed(done.item, stage.name, error)
+        if isinstance(done := packet.result, Done):
+            if stored is None or packet.lineage is None:
+                result = await self._apply(done)
+            else:
+                packet.lineage = packet.lineage.below(stored.id)
+                result = await self._apply_once(done, stored, packet.lineage)
             if stage.kind == "filter" and isinstance(result, Done):
                 packet.result = done if result.value else None
             else:
@@ -79,17 +80,20 @@ class OneToOne(StageWorker):
             await stored.save_if_final(packet)
         await self.target.put(packet)
 
-    async def _result_of(self, done: Done[Any, Any], packet: Packet) -> Result:
-        if self._stored is None or packet.lineage is None:
-            return await self._apply(done)
-        lineage = packet.lineage = packet.lineage.below(self._stored.id)
-        if (result := await self._stored.result_at(lineage, done.item)) is None:
-            await self._stored.save_result(lineage, result := await self._apply(done))
+    async def _apply_once(
+        self, done: Done[Any, Any], stored: StoredStage, lineage: Lineage
+    ) -> Result:
+        try:
+            if (result := await stored.result_at(lineage, done.item)) is None:
+                await stored.save_result(lineage, result := await self._apply(done))
+        except StoreError as error:
+            return Failed(done.item, self._stage.name, error)
         return result
 
     async def _apply(self, done: Done[Any, Any]) -> Result:
         try:
-            value = await self._stage.call(done.value)
+            if inspect.isawaitable(value := self._stage.function(done.value)):
+                value = await value
             return Done(done.item, bool(value) if self._stage.kind == "filter" else value)
         except BaseException as error:
             return await self._failure(done, error)
@@ -138,7 +142,9 @@ class FlatMap(StageWorker):
                 if fan_out.is_complete:
                     return
             try:
-                values: Any = await self._stage.call(done.value)
+                values: Any = self._stage.function(done.value)
+                if inspect.isawaitable(values):
+                    values = await values
                 if (
                     fan_out is not None
                     and isinstance(values, Sized)

@@ -14,7 +14,7 @@ import pytest
 import trio
 from anyio.lowlevel import current_token
 
-from actorkit.base import anyio_internals, asyncio_internals, trio_internals
+from actorkit.base import anyio_internals, asyncio_internals, current_loop, trio_internals
 from actorkit.base.anyio_internals import as_worker_thread
 
 
@@ -58,6 +58,20 @@ async def test_anyio_takes_a_thread_of_ours_for_one_of_its_workers(anyio_backend
     await done.wait()
     await anyio.to_thread.run_sync(thread.join)
     assert threads == [threading.current_thread()]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("is_cancelled", [False, True])
+@pytest.mark.parametrize("shield", [False, True])
+async def test_our_check_for_a_pending_cancellation_agrees_with_anyios(is_cancelled, shield):
+    loop = current_loop()
+    outer, inner = anyio.CancelScope(), anyio.CancelScope()
+    middle = anyio.CancelScope(shield=shield)
+    with outer, middle, inner:
+        if is_cancelled:
+            outer.cancel()
+        theirs = anyio.get_current_task().has_pending_cancellation()
+        assert loop.is_cancelled(loop.current_task()) == theirs == (is_cancelled and not shield)
 
 
 def test_the_canary_for_trios_private_names():
