@@ -13,7 +13,6 @@ from .json_text import dumps, fast_dumps, has_surrogates, loads
 from .mismatch import TypeMismatch
 from .scalars import refuse_secrets
 from .sizes import check_size
-from .sliced_writer import SlicedWriter
 from .slices import Slices, in_slices
 from .traversal import MAX_JSON_BYTES, difference, too_large
 from .type_codec import Json
@@ -51,16 +50,6 @@ class Codec:
         except TypeMismatch as mismatch:
             raise cannot_store_error(title, mismatch) from mismatch.__cause__
 
-    def encode_in_slices(self, value: object, hint: TypeHint, title: str) -> Slices[Json]:
-        """Do the same as `encode`, but yield after each slice of a `Log` or `Table`.
-
-        The value must not change meanwhile, so pass a `snapshot`.
-        """
-        try:
-            return (yield from SlicedWriter(self.write).write(value, hint))
-        except TypeMismatch as mismatch:
-            raise cannot_store_error(title, mismatch) from mismatch.__cause__
-
     def check_size(self, value: object, title: str) -> None:
         """Refuse an oversized value, before time is spent on copying it."""
         try:
@@ -83,9 +72,12 @@ class Codec:
         self, data: Json, hint: object, title: str, advice: str, tags_optional: bool
     ) -> tuple[Any, bool]:
         """Return the value, and whether a default factory filled in a missing field."""
-        token = codec_context.set(context := CodecContext(self._host, tags_optional=tags_optional))
+        if type(data) in (codec := codec_of(hint)).unchanged_types:
+            return data, False
+        token = codec_context.set(context := CodecContext(self._host))
+        context.tags_optional = tags_optional
         try:
-            return codec_of(hint).read(data), context.used_a_default_factory
+            return codec.read(data), context.used_a_default_factory
         except TypeMismatch as mismatch:
             raise _cannot_read_error(title, mismatch, advice) from mismatch.__cause__
         finally:
@@ -95,7 +87,8 @@ class Codec:
         self, data: Json, hint: object, title: str, advice: str, tags_optional: bool
     ) -> Slices[tuple[Any, bool]]:
         """Do the same as `read`, but yield after each slice of a large `Log` or `Table`."""
-        context = CodecContext(self._host, tags_optional=tags_optional, built={})
+        context = CodecContext(self._host)
+        context.tags_optional, context.built = tags_optional, {}
         try:
             value = yield from in_slices(context, partial(codec_of(hint).read, data))
         except TypeMismatch as mismatch:
@@ -109,10 +102,14 @@ class Codec:
         self, value: object, hint: object, entry_store: EntryStore | None
     ) -> tuple[Json, str]:
         """Return the value as JSON data and as JSON text, or raise `TypeMismatch`."""
+        codec = codec_of(hint)
+        if type(value) in codec.unchanged_types and (
+            type(value) is not str or _is_short_ascii(value)
+        ):
+            return value, self._checked_text(value)
         context = CodecContext(self._host, entry_store, self._omits_blob_data, value)
         token = codec_context.set(context)
         try:
-            codec = codec_of(hint)
             data = codec.write(value)
             if context.allowance < 0:  # The last strings have used it up.
                 context.measure()
@@ -130,11 +127,6 @@ class Codec:
         finally:
             codec_context.reset(token)
 
-    # SHIM-START
-    def flat_text(self, value: object, hint: object) -> str | None:
-        return None
-
-    # SHIM-END
     def _checked_text(self, data: Json) -> str:
         try:
             text = fast_dumps(data)
@@ -144,6 +136,10 @@ class Codec:
             raise too_large()
         refuse_secrets(text, self._host)
         return text
+
+
+def _is_short_ascii(text: str) -> bool:
+    return len(text) < MAX_JSON_BYTES and text.isascii()
 
 
 def cannot_store_error(title: str, mismatch: TypeMismatch) -> DataError:

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 
 from ..base import explicit_name
 from ..values import Address, Log, Table
-from .context import CONTAINER_COST, CodecContext, codec_context
+from .context import CONTAINER_COST, CodecContext, Entries, codec_context
 from .mismatch import TypeMismatch, convert_at, convert_each
 from .scalars import TEXT_FORMATS
 from .type_codec import (
@@ -133,6 +133,8 @@ class SequenceCodec(ContainerCodec):
     def from_json(self, data: Json) -> Collection[object]:
         if not isinstance(data, list):
             raise self.wrong_data(data)
+        if isinstance(data, Entries):
+            data.parse_all()
         try:
             value: Collection[object] = self.cls(self._read_items(data))
         except TypeError:
@@ -191,6 +193,8 @@ class MappingCodec(ContainerCodec):
     def from_json(self, data: Json) -> object:
         if isinstance(data, dict) and TAG not in data:
             return self.cls(dict(self._convert("read", data.items())))
+        if isinstance(data, Entries):
+            data.parse_all()
         if isinstance(data, list) and all(type(pair) is list and len(pair) == 2 for pair in data):
             return self.cls(dict(self._convert("read", data)))
         raise self.wrong_data(data)

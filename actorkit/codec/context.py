@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..values import Address, Log, Table, Version, Versioned
+from .json_text import loads
 from .mismatch import TypeMismatch
 from .sizes import check_size
 from .traversal import MAX_DEPTH
@@ -50,6 +50,9 @@ class Entries(list[Any]):
     version: Version | None = None
     """The version that was built from the entries. None if they were read as a list or a dict."""
 
+    def parse_all(self) -> None:
+        self[:] = map(parsed, self)
+
 
 class Unparsed(str):
     """An item of `Entries` that is still JSON text. It is parsed when it is decoded."""
@@ -57,18 +60,11 @@ class Unparsed(str):
     __slots__ = ()
 
 
-@dataclass(slots=True)
-class CodecContext:
-    host: Host
-    entry_store: EntryStore | None = None
-    omits_blob_data: bool = False
-    value: object = None
-    """The whole value that is being encoded."""
-    allowance: int = _ALLOWANCE
-    """How much more may be encoded before the whole value must be measured.
+def parsed(item: Any) -> Any:
+    return loads(str(item)) if type(item) is Unparsed else item
 
-    Most values are too small to use it up, so they are walked only once.
-    """
+
+class CodecContext:
     tags_optional: bool = False
     """The JSON comes from an `upgrade` or another process, and may have no type tags."""
     needs_round_trip_check: bool = False
@@ -78,6 +74,22 @@ class CodecContext:
     """The collections that were built in slices, or None if the value is decoded in one piece."""
     entries_read: int = 0
     """The entries of `Log`s and `Table`s that were decoded in the current slice."""
+
+    def __init__(
+        self,
+        host: Host,
+        entry_store: EntryStore | None = None,
+        omits_blob_data: bool = False,
+        value: object = None,
+    ) -> None:
+        self.host, self.entry_store, self.omits_blob_data = host, entry_store, omits_blob_data
+        self.value = value
+        """The whole value that is being encoded."""
+        self.allowance = _ALLOWANCE
+        """How much more may be encoded before the whole value must be measured.
+
+        Most values are too small to use it up, so they are walked only once.
+        """
 
     def spend(self, cost: int) -> None:
         self.allowance -= cost

@@ -22,6 +22,7 @@ from .mismatch import TypeMismatch
 from .traversal import MAX_DEPTH, MAX_JSON_BYTES, fields_of_class, minimum_size, too_deep, too_large
 
 _SMALL = 2000
+_FEW_ENTRIES = 8
 _BATCH_SIZE = 4096
 _SAMPLE_SIZE = 128
 _LONG_TEXT = 2**20
@@ -34,14 +35,15 @@ _FIELD = len(',"":')
 
 def check_size(value: object, *, skip_versioned: bool = False) -> None:
     """Raise `TypeMismatch` if the value is nested too deeply, or is surely too large as JSON."""
-    if _is_too_large([value], skip_versioned):
+    is_small = minimum_size(value, _SMALL, _is_versioned if skip_versioned else None) <= _SMALL
+    if not is_small and _is_too_large([value], skip_versioned):
         raise too_large()
 
 
 def check_size_of_entries(values: list[object]) -> None:
     """Do `check_size` for each of the values, which is needed only if their sum is too large."""
     try:
-        if _is_too_large(values, skip_versioned=True):
+        if len(values) <= _FEW_ENTRIES or _is_too_large(values, skip_versioned=True):
             for value in values:
                 check_size(value, skip_versioned=True)
     except TypeMismatch as mismatch:
@@ -50,9 +52,6 @@ def check_size_of_entries(values: list[object]) -> None:
 
 
 def _is_too_large(values: list[object], skip_versioned: bool) -> bool:
-    is_skipped = _is_versioned if skip_versioned else None
-    if minimum_size(values[0] if len(values) == 1 else values, _SMALL, is_skipped) <= _SMALL:
-        return False
     measurer = _Measurer(skip_versioned, has_tags=True)
     return measurer.size_of(values, 0, MAX_JSON_BYTES) > MAX_JSON_BYTES
 
@@ -66,6 +65,8 @@ class _Measurer:
 
     def __init__(self, skip_versioned: bool, has_tags: bool) -> None:
         self._skip_versioned, self._has_tags = skip_versioned, has_tags
+        self._shared: dict[int, tuple[int, object]] = {}
+        """The size of each shared part by its id, with the part, so that the id is not reused."""
 
     def size_of(self, parts: Iterable[object], depth: int, room: int) -> int:
         size, parts = 0, iter(parts)
@@ -86,11 +87,30 @@ class _Measurer:
             return 0
         if depth >= MAX_DEPTH:
             raise too_deep()
-        # Measuring a shared part only once keeps "billion laughs" structures cheap.
-        return sum(
-            count * self._size_of_distinct(cls, distinct, depth + 1, room)
-            for count, distinct in _by_number_of_repeats(group)
-        )
+        sample = group[:_SAMPLE_SIZE]
+        if len(set(map(id, sample))) == len(sample):
+            return self._size_of_distinct(cls, group, depth + 1, room)
+        return self._size_with_repeats(cls, group, depth + 1, room)
+
+    def _size_with_repeats(self, cls: type, group: list[Any], depth: int, room: int) -> int:
+        """Measure a shared part only once, so that a "billion laughs" structure is cheap."""
+        parts, counts = dict(zip(map(id, group), group, strict=True)), Counter(map(id, group))
+        size = 0
+        if len(parts) <= _SAMPLE_SIZE:
+            for key, part in parts.items():
+                if key not in self._shared and size <= room:
+                    self._shared[key] = (
+                        self._size_of_distinct(cls, [part], depth, room - size),
+                        part,
+                    )
+                size += counts[key] * self._shared.get(key, (0,))[0]
+            return size
+        by_count = defaultdict(list)
+        for key, part in parts.items():
+            by_count[counts[key]].append(part)
+        for count, distinct in by_count.items():
+            size += count * self._size_of_distinct(cls, distinct, depth, (room - size) // count)
+        return size
 
     def _size_of_distinct(self, cls: type, group: list[Any], depth: int, room: int) -> int:
         if (names := fields_of_class(cls)) is not None:
@@ -128,7 +148,8 @@ class _Measurer:
         except AttributeError:  # The encoder will report the field that has no value.
             columns = [[getattr(each, name, 0) for each in group] for name in names]
         # pydantic writes the parts of a model itself, without type tags.
-        measurer = _Measurer(self._skip_versioned, has_tags=False) if is_model(cls) else self
+        is_untagged = self._has_tags and is_model(cls)
+        measurer = _Measurer(self._skip_versioned, has_tags=False) if is_untagged else self
         return size + measurer._size_of_columns(columns, depth, room - size)
 
     def _size_of_columns(self, columns: list[list[object]], depth: int, room: int) -> int:
@@ -157,17 +178,6 @@ def _by_type(batch: list[object]) -> Iterator[tuple[type, list[Any]]]:
     for part in batch:
         groups[type(part)].append(part)
     yield from groups.items()
-
-
-def _by_number_of_repeats(group: list[Any]) -> Iterable[tuple[int, list[Any]]]:
-    sample = group[:_SAMPLE_SIZE]
-    if len(set(map(id, sample))) == len(sample):
-        return [(1, group)]
-    parts = dict(zip(map(id, group), group, strict=True))
-    by_count = defaultdict(list)
-    for key, count in Counter(map(id, group)).items():
-        by_count[count].append(parts[key])
-    return by_count.items()
 
 
 def _columns_of(dicts: Sequence[dict[object, object]], count: int) -> list[list[object]] | None:

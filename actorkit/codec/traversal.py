@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from decimal import Decimal
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, islice, repeat
 from typing import Any
 
 from ..base import Exit
@@ -18,7 +18,6 @@ MAX_DEPTH = 100
 
 _PARTS_IN_A_SLICE = 5000
 
-_CONTAINERS = (dict, set, frozenset, deque, Log, Table)
 _SMALL_TYPES = frozenset({type(None), bool, int, float})
 _COMPARED_BY_EQUALITY = frozenset({type(None), bool, int, str, bytes})
 
@@ -95,16 +94,16 @@ def _minimum_size(
             size += len(part)
         elif cls in _SMALL_TYPES or (is_skipped is not None and is_skipped(cls)):
             continue
-        elif id(part) in sizes:
-            size += sizes[id(part)]
+        elif (key := id(part)) in sizes:
+            size += sizes[key]
         elif depth >= MAX_DEPTH:
             raise too_deep()
-        elif issubclass(cls, _CONTAINERS) and len(part) > limit:
-            return size + 2 * len(part)
         else:
-            inner = part if cls is list or cls is tuple else list(_parts(part))
-            sizes[id(part)] = _minimum_size(inner, depth + 1, sizes, is_skipped, limit)
-            size += sizes[id(part)]
+            inner = part if cls is list or cls is tuple else _parts_function(cls)(part)
+            if type(inner) is not list and type(inner) is not tuple:
+                inner = list(islice(inner, limit + 1))
+            sizes[key] = _minimum_size(inner, depth + 1, sizes, is_skipped, limit)
+            size += sizes[key]
         if size > limit:
             break
     return size
@@ -112,17 +111,22 @@ def _minimum_size(
 
 def _parts(value: object) -> Iterable[object]:
     cls: type = type(value)
+    return _parts_function(cls)(value)
+
+
+@lru_cache(maxsize=4096)
+def _parts_function(cls: type) -> Callable[[Any], Iterable[object]]:
     if (names := fields_of_class(cls)) is not None:
-        return [getattr(value, name, None) for name in names]
-    if isinstance(value, dict):
-        return chain(value, value.values())
-    if isinstance(value, (list, tuple, set, frozenset, deque)):
-        return value
-    if isinstance(value, Log):
-        return value._plain_items()
-    if isinstance(value, Table):
-        return chain.from_iterable(value._plain_items())
-    return ()
+        return lambda record: list(map(getattr, repeat(record), names, repeat(None)))
+    if issubclass(cls, dict):
+        return lambda mapping: chain(mapping, mapping.values())
+    if issubclass(cls, list | tuple | set | frozenset | deque):
+        return iter
+    if issubclass(cls, Log):
+        return Log._plain_items
+    if issubclass(cls, Table):
+        return lambda table: chain.from_iterable(table._plain_items())
+    return lambda other: ()
 
 
 def difference(one: object, other: object, *, exactly: bool = False) -> str | None:

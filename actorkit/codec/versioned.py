@@ -9,8 +9,7 @@ from typing import Any, get_args, get_origin
 
 from ..values import ATOMS, Log, Table
 from .containers import CodecOf, ContainerCodec, Pair, type_arguments
-from .context import CONTAINER_COST, ENTRIES_KEY, CodecContext, Entries, Unparsed, codec_context
-from .json_text import loads
+from .context import CONTAINER_COST, ENTRIES_KEY, CodecContext, Entries, codec_context, parsed
 from .mismatch import TypeMismatch, convert_at
 from .sizes import check_size_of_entries
 from .slices import SLICE_SIZE, Postponed, Slices, in_slices
@@ -77,7 +76,7 @@ class VersionedCodec(ContainerCodec):
             if len(data) > SLICE_SIZE:
                 raise Postponed((id(data), self), self._build_in_slices(data, context))
             if isinstance(data, Entries):  # Each attempt must see the same parts, by their ids.
-                data[:] = map(_parsed, data)
+                data.parse_all()
         collection, read_before = self._new(), context.entries_read
         for index, position, item in _numbered(data):
             collection._load(position, self._read_item(index, item, data))
@@ -127,12 +126,8 @@ def _numbered(data: Json) -> Iterator[tuple[int, int, Json]]:
     """Return the index, the position and the JSON of each item."""
     indexes = range(len(data))
     positions = data.positions if isinstance(data, Entries) else indexes
-    items = data.items() if isinstance(data, dict) else map(_parsed, data)
+    items = data.items() if isinstance(data, dict) else map(parsed, data)
     return zip(indexes, positions, items, strict=True)
-
-
-def _parsed(item: Json) -> Json:
-    return loads(str(item)) if type(item) is Unparsed else item
 
 
 def _finish(collection: _Collection, data: Json) -> _Collection:

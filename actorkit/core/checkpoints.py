@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from operator import length_hint
 from typing import Any
 
 import attrs
 
 from ..base import stored_as
-from ..values import Copies, Versioned, field_names, isolate, snapshot
+from ..values import (
+    Copies,
+    Versioned,
+    field_names,
+    isolate,
+    snapshot,
+    snapshot_function,
+    too_deep_to_copy,
+)
 from .events import logger
 
 # Copying this many items takes about a millisecond. Counting them, unlike timing them, gives the
@@ -17,7 +24,7 @@ from .events import logger
 _SLOW_WEIGHT = 20_000
 _CONTAINER_WEIGHT = 20
 # Weighing a small scratchpad costs half as much as copying it, so most checkpoints are not weighed.
-_WEIGH_EVERY = 16
+_FIRST_WEIGHED, _WEIGH_EVERY = 3, 64
 
 KEPT = 3
 
@@ -44,40 +51,46 @@ _Saved = tuple[str | None, object]
 class Checkpoints:
     """An actor's last three committed scratchpads. Callers only ever get copies of them."""
 
-    __slots__ = ("_path", "_saved", "_latest_id", "_next_weighing")
+    __slots__ = ("_path", "_cls", "_copy", "_oldest", "_previous", "_latest", "_id", "_weigh_at")
 
     def __init__(self, path: str, scratchpad: object, first_id: int = 0) -> None:
         self._path = path
-        self._saved: list[_Saved] = []
-        self._latest_id = first_id - 1
-        self._next_weighing: float = self._latest_id
-        self.commit(None, scratchpad)
+        self._cls: type = type(scratchpad)
+        self._copy = snapshot_function(self._cls)
+        self._oldest: _Saved | None = None
+        self._previous: _Saved | None = None
+        self._id = first_id
+        """The id of the latest checkpoint."""
+        self._weigh_at = first_id + _FIRST_WEIGHED
+        self._latest: _Saved = None, snapshot(scratchpad)
 
     def commit(self, handler: str | None, scratchpad: object) -> None:
-        is_weighed = self._latest_id >= self._next_weighing
-        copy = self._copy_and_weigh(scratchpad) if is_weighed else snapshot(scratchpad)
-        saved = self._saved
-        saved.append((handler, copy))
-        if len(saved) > KEPT:  # A deque would take 500 bytes more for each actor.
-            del saved[0]
-        self._latest_id += 1
+        """Do `prepare` and `keep`. Every turn runs this, so it does not call them."""
+        if type(scratchpad) is not self._cls or self._id == self._weigh_at:
+            copy = self._copy_and_weigh(scratchpad)
+        else:
+            try:
+                copy = self._copy(scratchpad)
+            except RecursionError:
+                raise too_deep_to_copy(scratchpad) from None
+        self._oldest, self._previous, self._latest = self._previous, self._latest, (handler, copy)
+        self._id += 1
 
     def prepare(self, handler: str | None, scratchpad: object) -> _Saved:
         """The first half of `commit`, for an external committer. `keep` is the second half."""
-        is_weighed = self._latest_id >= self._next_weighing
+        is_weighed = self._id == self._weigh_at
         return handler, self._copy_and_weigh(scratchpad) if is_weighed else snapshot(scratchpad)
 
     def keep(self, saved: _Saved) -> None:
-        self._saved.append(saved)
-        del self._saved[:-KEPT]
-        self._latest_id += 1
+        self._oldest, self._previous, self._latest = self._previous, self._latest, saved
+        self._id += 1
 
     def amend(self, scratchpad: object) -> None:
         """Make a change from outside any turn part of the latest checkpoint."""
-        self._saved[-1] = self.prepare(self._saved[-1][0], scratchpad)
+        self._latest = self._latest[0], snapshot(scratchpad)
 
     def latest(self) -> object:
-        return snapshot(self._saved[-1][1])
+        return snapshot(self._latest[1])
 
     def restore(self, checkpoint_id: int) -> object:
         kept = self._by_id()
@@ -92,21 +105,26 @@ class Checkpoints:
         ]
 
     def _by_id(self) -> dict[int, _Saved]:
-        return dict(enumerate(self._saved, self._latest_id + 1 - len(self._saved)))
+        kept = enumerate((self._oldest, self._previous, self._latest), self._id + 1 - KEPT)
+        return {id: saved for id, saved in kept if saved is not None}
 
     def _copy_and_weigh(self, scratchpad: object) -> object:
+        cls: type = type(scratchpad)  # A handler may have assigned a scratchpad of another class.
+        self._cls, self._copy = cls, snapshot_function(cls)
         copies: Copies = {}
         copy = snapshot(scratchpad, copies)
-        if _weight(copies) > _SLOW_WEIGHT:
-            self._next_weighing = math.inf
-            logger.warning(
-                "%s: checkpoints are slow, because every turn copies all of %s. Make it a Log or"
-                " a Table, which cost only what a turn touches",
-                self._path,
-                _heaviest_field(copy),
-            )
-        elif len(self._saved) == KEPT:
-            self._next_weighing = self._latest_id + _WEIGH_EVERY
+        if self._id != self._weigh_at:
+            return copy
+        if _weight(copies) <= _SLOW_WEIGHT:
+            self._weigh_at += _WEIGH_EVERY
+            return copy
+        self._weigh_at = -1  # Warn only once.
+        logger.warning(
+            "%s: checkpoints are slow, because every turn copies all of %s. Make it a Log or"
+            " a Table, which cost only what a turn touches",
+            self._path,
+            _heaviest_field(copy),
+        )
         return copy
 
 

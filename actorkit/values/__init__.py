@@ -10,6 +10,7 @@ from .address import Address as Address
 from .blob import Blob as Blob
 from .copying import (
     ATOMS as ATOMS,
+    SHARED_TYPES as SHARED_TYPES,
     Copies as Copies,
     CopyFunction as CopyFunction,
     DeepCopier as DeepCopier,
@@ -18,9 +19,10 @@ from .copying import (
     is_copied as is_copied,
     isolate as isolate,
     snapshot as snapshot,
+    snapshot_function as snapshot_function,
+    too_deep_to_copy as too_deep_to_copy,
 )
 from .log import Log as Log
-from .old_copier import Copier as Copier  # type: ignore[attr-defined,unused-ignore]
 from .records import (
     field_names as field_names,
     is_model as is_model,
@@ -28,4 +30,4 @@ from .records import (
     slots_of as slots_of,
 )
 from .table import Table as Table
-from .versions import ABSENT as ABSENT, Changes as Changes, Entry as Entry, Version as Version
+from .versions import ABSENT as ABSENT, Version as Version

@@ -11,16 +11,18 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable, MutableSequence
-from keyword import iskeyword
-from types import MemberDescriptorType
+from functools import lru_cache
 from typing import Any, Self, TypeVar
 
-from .records import is_frozen, is_record, slots_of
+from .record_copiers import generate_copy_function
+from .records import is_record
 
 K = TypeVar("K")
 T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+SHARED_TYPES = set(ATOMS)
+"""The classes that are known to need no copy, such as `Ref`. It grows as classes are seen."""
 
 Copies = dict[int, Any]
 """The copy of each part of one value, by the id of the part. It keeps cycles and shared parts."""
@@ -62,7 +64,7 @@ class DeepCopier:
             function = self._functions.get(type(value)) or self._add_function(type(value))
             return function(value, {} if copies is None else copies)  # type: ignore[no-any-return]
         except RecursionError:
-            raise ValueError(f"this {type(value).__name__} is nested too deeply to copy") from None
+            raise too_deep_to_copy(value) from None
 
     def copy_part(self, value: Any, copies: Copies) -> Any:
         return (self._functions.get(type(value)) or self._add_function(type(value)))(value, copies)
@@ -80,12 +82,15 @@ class DeepCopier:
             return _copy_shallow
         if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
             return self._copy_tuple
-        return self._generate_record_function(cls) if is_record(cls) else _share
+        return self.generate_record_function(cls) if is_record(cls) else _share
 
     def _add_function(self, cls: type) -> CopyFunction:
         if len(self._functions) >= _MAX_CLASSES:
             self._functions.clear()
+            SHARED_TYPES.intersection_update(ATOMS)
         function = self._functions[cls] = self.function_for(cls)
+        if function is _share:
+            SHARED_TYPES.add(cls)
         return function
 
     def _copy_sequence(self, value: MutableSequence[T], copies: Copies) -> MutableSequence[T]:
@@ -93,10 +98,10 @@ class DeepCopier:
             return copies[key]  # type: ignore[no-any-return]
         duplicate = copies[key] = value.copy() if type(value) is list else copy.copy(value)
         for item in value:
-            if type(item) not in ATOMS:
+            if type(item) not in SHARED_TYPES:
                 duplicate.clear()
                 for item in value:
-                    duplicate.append(item if type(item) in ATOMS else self.copy_part(item, copies))
+                    duplicate.append(self.copy_part(item, copies))
                 break
         return duplicate
 
@@ -104,9 +109,12 @@ class DeepCopier:
         if (key := id(value)) in copies:
             return copies[key]  # type: ignore[no-any-return]
         duplicate = copies[key] = value.copy() if type(value) is dict else copy.copy(value)
-        for name, item in value.items():
-            if type(item) not in ATOMS and (copied := self.copy_part(item, copies)) is not item:
-                duplicate[name] = copied
+        for item in value.values():
+            if type(item) not in SHARED_TYPES:
+                for name, item in value.items():
+                    if (copied := self.copy_part(item, copies)) is not item:
+                        duplicate[name] = copied
+                break
         return duplicate
 
     def _copy_tuple(self, value: tuple[T, ...], copies: Copies) -> tuple[T, ...]:
@@ -114,7 +122,10 @@ class DeepCopier:
             return copies[key]  # type: ignore[no-any-return]
         items, has_changed = [], False
         for item in value:
-            if type(item) not in ATOMS and (copied := self.copy_part(item, copies)) is not item:
+            if (
+                type(item) not in SHARED_TYPES
+                and (copied := self.copy_part(item, copies)) is not item
+            ):
                 item, has_changed = copied, True
             items.append(item)
         if has_changed:
@@ -122,88 +133,16 @@ class DeepCopier:
         copies[key] = value
         return value
 
-    def _generate_record_function(self, cls: type) -> CopyFunction:
-        """Write a function with a few lines for each slot, which is much faster than a loop.
-
-        It skips `__init__` and `__setattr__`, because converters and validators have already run.
-        """
-        source = _RECORD_START
-        for name in dict.fromkeys(slots_of(cls)):
-            get, put = (
-                f"get_attribute(value, {name!r})",
-                f"set_attribute(duplicate, {name!r}, field)",
-            )
-            if _is_ordinary_slot(cls, name):
-                get = f"value.{name}"
-                put = f"duplicate.{name} = field" if cls.__setattr__ is object.__setattr__ else put
-            source += _RECORD_SLOT.format(get=get, put=put)
-        if cls.__dictoffset__:
-            source += _RECORD_DICT
-        source += _FROZEN_RECORD_END if is_frozen(cls) else _RECORD_END
-        names: dict[str, Any] = {
-            "cls": cls,
-            "ATOMS": ATOMS,
+    def generate_record_function(self, cls: type) -> Callable[..., Any]:
+        names = {
+            "SHARED_TYPES": SHARED_TYPES,
             "function_of": self._functions.get,
             "copy_part": self.copy_part,
-            "new": object.__new__,
-            "get_attribute": object.__getattribute__,
-            "set_attribute": object.__setattr__,
         }
-        exec(compile(source, f"<actorkit: copy {cls.__name__}>", "exec"), names)
-        function: CopyFunction = names["copy_record"]
-        return function
+        return generate_copy_function(cls, names)
 
 
-_RECORD_START = """
-def copy_record(value, copies):
-    if (key := id(value)) in copies:
-        return copies[key]
-    duplicate = copies[key] = new(cls)
-    has_changed = False
-"""
-_RECORD_SLOT = """
-    try:
-        field = {get}
-    except AttributeError:  # The slot has no value yet.
-        pass
-    else:
-        if type(field) not in ATOMS:
-            copied = function_of(type(field), copy_part)(field, copies)
-            if copied is not field:
-                field, has_changed = copied, True
-        {put}
-"""
-_RECORD_DICT = """
-    fields = duplicate.__dict__
-    for name, field in value.__dict__.items():
-        if type(field) not in ATOMS:
-            copied = function_of(type(field), copy_part)(field, copies)
-            if copied is not field:
-                field, has_changed = copied, True
-        fields[name] = field
-"""
-_RECORD_END = """
-    return duplicate
-"""
-_FROZEN_RECORD_END = """
-    if not has_changed:
-        duplicate = copies[key] = value
-    return duplicate
-"""
-
-
-def _is_ordinary_slot(cls: Any, name: str) -> bool:
-    """Whether `value.name` only reads the slot. attrs computes a `cached_property` on a miss."""
-    return (
-        name.isidentifier()
-        and not iskeyword(name)
-        and isinstance(getattr(cls, name, None), MemberDescriptorType)
-        and not hasattr(cls, "__getattr__")
-        and cls.__getattribute__ is object.__getattribute__
-    )
-
-
-def _share(value: T, copies: Copies) -> T:
+def _share(value: T, copies: Copies | None = None) -> T:
     return value
 
 
@@ -213,12 +152,28 @@ def _copy_shallow(value: T, copies: Copies) -> T:
     return copies[key]  # type: ignore[no-any-return]
 
 
-_ISOLATOR = DeepCopier(for_checkpoint=False)
+_ISOLATOR, _SNAPSHOTTER = DeepCopier(for_checkpoint=False), DeepCopier(for_checkpoint=True)
 
 isolate = _ISOLATOR.copy
 isolate_part = _ISOLATOR.copy_part
-snapshot = DeepCopier(for_checkpoint=True).copy
+snapshot = _SNAPSHOTTER.copy
 
 
 def is_copied(cls: type) -> bool:
     return (_ISOLATOR._functions.get(cls) or _ISOLATOR._add_function(cls)) is not _share
+
+
+@lru_cache(maxsize=_MAX_CLASSES)
+def snapshot_function(cls: type) -> Callable[[Any], Any]:
+    """Return a faster `snapshot` for instances of exactly `cls`. It may raise `RecursionError`."""
+    if not is_copied(cls):
+        return _share
+    if is_record(cls) and not issubclass(
+        cls, Versioned | list | deque | dict | set | bytearray | tuple
+    ):
+        return _SNAPSHOTTER.generate_record_function(cls)
+    return snapshot
+
+
+def too_deep_to_copy(value: object) -> ValueError:
+    return ValueError(f"this {type(value).__name__} is nested too deeply to copy")

@@ -89,16 +89,3 @@ class Draft(Versioned, Generic[K, V]):
             for key, entry in self._touched.items():
                 duplicate._touched[key] = entry and (entry[0], isolate_part(entry[1], copies))
         return duplicate
-
-    # SHIM-START
-    @property
-    def _draft(self) -> Any:
-        from types import SimpleNamespace
-
-        return SimpleNamespace(
-            base=self._base,
-            touched=self._touched,
-            checkpoint=lambda: SimpleNamespace(base=self._freeze()),
-        )
-
-    # SHIM-END

@@ -27,6 +27,7 @@ _Section = dict[int, _Page]
 
 _PAGE_BITS = 6
 _SECTION_BITS = 6
+_FEW_ITEMS = 64
 _EMPTY: dict[int, Any] = {}
 
 
@@ -38,12 +39,14 @@ class Version:
         next_position: A position that is greater than the position of every entry.
     """
 
-    __slots__ = ("family", "next_position", "_sections")
+    __slots__ = ("family", "next_position", "_sections", "_last_step")
 
     def __init__(self) -> None:
         self.family = object()
         self.next_position = 0
         self._sections: dict[int, _Section] = _EMPTY
+        self._last_step: tuple[dict[int, _Section], dict[int, Any]] | None = None
+        """The sections of the previous version and the items that changed, if those were few."""
 
     def get(self, key: Any) -> Entry | None:
         page = self._page(key >> _PAGE_BITS)
@@ -67,6 +70,12 @@ class Version:
 
         A missing item is `ABSENT`. Pages that the two versions share cost nothing.
         """
+        if older is not None and self._last_step and self._last_step[0] is older._sections:
+            for position, item in self._last_step[1].items():
+                old = older._page(position >> _PAGE_BITS).get(position, ABSENT)
+                if old is not item:
+                    yield position, old, item
+            return
         old_sections = _EMPTY if older is None else older._sections
         for _, old_section, section in _differences(old_sections, self._sections, _EMPTY):
             for _, old_page, page in _differences(old_section, section, _EMPTY):
@@ -99,6 +108,7 @@ class Version:
                 del sections[section_number]
         newer = object.__new__(type(self))
         newer.family, newer.next_position, newer._sections = self.family, next_position, sections
+        newer._last_step = (self._sections, items) if len(items) <= _FEW_ITEMS else None
         return newer
 
     def _page(self, number: int) -> _Page:
@@ -107,21 +117,6 @@ class Version:
 
     def _pages(self) -> Iterator[_Page]:
         return chain.from_iterable(map(dict.values, self._sections.values()))
-
-    # SHIM-START
-    def entries(self) -> dict[Any, Entry]:
-        return dict.fromkeys(self._key(*each) for each in self.items())  # type: ignore[return-value]
-
-    def undo_to(self, older: Version) -> Changes:
-        changes = list(self.changes_since(older))
-        keys = [self._key(at, old) for at, old, _ in changes if old is not ABSENT]
-        keys += [self._key(at, new) for at, _, new in changes if new is not ABSENT]
-        return {key: older.get(key) for key in keys}
-
-    def _key(self, position: int, item: Any) -> Any:
-        return item[0] if isinstance(self, KeyedVersion) else position
-
-    # SHIM-END
 
 
 class KeyedVersion(Version):
