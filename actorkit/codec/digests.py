@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import lru_cache, partial
 from hashlib import blake2b
@@ -118,31 +118,39 @@ class _CanonicalWriter:
 
     def write(self, value: Any) -> Json:
         cls: type = type(value)
-        if value is None or cls in (bool, str):
+        if cls is str or cls is bool or value is None:
             return value
-        if cls in (int, float):
+        if cls is int or cls is float:
             return [cls.__name__, hex(value) if cls is int else value.hex()]
+        return _writer_for(cls)(self, value)
+
+    def write_sequence(self, value: Any) -> Json:
+        items = value if isinstance(value, (list, tuple, deque)) else value._plain_items()
+        return ["tuple" if isinstance(value, tuple) else "list", *map(self.write, items)]
+
+    def write_set(self, value: Iterable[object]) -> Json:
+        return ["set", *sorted(map(self.write, value), key=dumps)]
+
+    def write_mapping(self, value: dict[object, object] | Table[object, object]) -> Json:
+        pairs = value.items() if isinstance(value, dict) else value._plain_items()
+        entries = [(self._text_of(key), self.write(item)) for key, item in pairs]
+        return ["dict", *sorted(entries, key=itemgetter(0))]
+
+    def write_record(self, value: object) -> Json:
+        return [stored_class_name(type(value)), self.write_mapping(self._non_default_fields(value))]
+
+    def write_other(self, value: Any) -> Json:
+        cls: type = type(value)
         if isinstance(value, Enum):
             return [cls.__name__, self.write(value.value)]
         if cls in TEXT_FORMATS:
             return [cls.__name__, TEXT_FORMATS[cls][0](value)]
         if isinstance(value, PurePath | Address):
             return ["Ref", value.path] if isinstance(value, Address) else ["Path", str(value)]
-        if isinstance(value, list | tuple | deque | Log):
-            items = value._plain_items() if isinstance(value, Log) else value
-            return ["tuple" if isinstance(value, tuple) else "list", *map(self.write, items)]
-        if isinstance(value, set | frozenset):
-            return ["set", *sorted(map(self.write, value), key=dumps)]
-        if isinstance(value, dict | Table):
-            pairs = value.items() if isinstance(value, dict) else value._plain_items()
-            entries = [(self._text_of(key), self.write(item)) for key, item in pairs]
-            return ["dict", *sorted(entries, key=itemgetter(0))]
-        if cls.__module__.startswith("pydantic") and not is_model(cls):  # A URL or a secret.
+        if _is_pydantic_scalar(cls):
             return [cls.__name__, str(getattr(value, "get_secret_value", lambda: value)())]
         if _has_identity(cls):
             return [stored_class_name(cls), value._actorkit_identity()]
-        if is_record(cls):
-            return [stored_class_name(cls), self.write(self._non_default_fields(value))]
         if isinstance(value, type):
             return ["class", function_name(value)]
         raise TypeMismatch(f"has a part of type {cls.__name__}, which has no form in JSON")
@@ -150,16 +158,40 @@ class _CanonicalWriter:
     def _text_of(self, key: object) -> str:
         return encode_basestring_ascii(key) if type(key) is str else dumps(self.write(key))
 
-    def _non_default_fields(self, record: object) -> dict[str, object]:
+    def _non_default_fields(self, record: object) -> dict[object, object]:
         cls: type = type(record)
-        labels = label_fields(cls)
-        fields = {it: getattr(record, it, None) for it in field_names(cls) if it not in labels}
+        fields: dict[Any, object] = {it: getattr(record, it, None) for it in _digested_fields(cls)}
         for name, default in _defaults_of(cls).items():
             if name in fields and type(fields[name]) is type(default) and fields[name] == default:
                 self.defaults[f"{stored_class_name(cls)}.{name}"] = _hash(
                     self.write(fields.pop(name))
                 )
         return fields | (getattr(record, "__pydantic_extra__", None) or {})
+
+
+@lru_cache(maxsize=4096)
+def _writer_for(cls: type) -> Callable[[_CanonicalWriter, Any], Json]:
+    if issubclass(cls, Enum | PurePath | Address):
+        return _CanonicalWriter.write_other
+    if issubclass(cls, list | tuple | deque | Log):
+        return _CanonicalWriter.write_sequence
+    if issubclass(cls, set | frozenset):
+        return _CanonicalWriter.write_set
+    if issubclass(cls, dict | Table):
+        return _CanonicalWriter.write_mapping
+    if is_record(cls) and not (_is_pydantic_scalar(cls) or _has_identity(cls)):
+        return _CanonicalWriter.write_record
+    return _CanonicalWriter.write_other
+
+
+def _is_pydantic_scalar(cls: type) -> bool:
+    """Whether the class is one of pydantic's own, such as a URL or a secret."""
+    return cls.__module__.startswith("pydantic") and not is_model(cls)
+
+
+@lru_cache(maxsize=4096)
+def _digested_fields(cls: type) -> list[str]:
+    return [name for name in field_names(cls) if name not in label_fields(cls)]
 
 
 @lru_cache(maxsize=4096)

@@ -55,8 +55,8 @@ class Checkpoints:
 
     def __init__(self, path: str, scratchpad: object, first_id: int = 0) -> None:
         self._path = path
-        self._cls: type = type(scratchpad)
-        self._copy = snapshot_function(self._cls)
+        cls: type = type(scratchpad)
+        self._cls, self._copy = cls, snapshot_function(cls)
         self._oldest: _Saved | None = None
         self._previous: _Saved | None = None
         self._id = first_id
@@ -69,8 +69,9 @@ class Checkpoints:
         if type(scratchpad) is not self._cls or self._id == self._weigh_at:
             copy = self._copy_and_weigh(scratchpad)
         else:
+            copy_function = self._copy
             try:
-                copy = self._copy(scratchpad)
+                copy = copy_function(scratchpad)
             except RecursionError:
                 raise too_deep_to_copy(scratchpad) from None
         self._oldest, self._previous, self._latest = self._previous, self._latest, (handler, copy)

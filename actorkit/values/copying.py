@@ -29,6 +29,7 @@ Copies = dict[int, Any]
 CopyFunction = Callable[[Any, Copies], Any]
 
 _MAX_CLASSES = 4096
+_SHORT_TUPLE = 8
 
 
 class Versioned:
@@ -93,33 +94,34 @@ class DeepCopier:
             SHARED_TYPES.add(cls)
         return function
 
-    def _copy_sequence(self, value: MutableSequence[T], copies: Copies) -> MutableSequence[T]:
+    def _copy_sequence(self, value: MutableSequence[T], copies: Copies) -> object:
         if (key := id(value)) in copies:
-            return copies[key]  # type: ignore[no-any-return]
+            return copies[key]
         duplicate = copies[key] = value.copy() if type(value) is list else copy.copy(value)
-        for item in value:
-            if type(item) not in SHARED_TYPES:
-                duplicate.clear()
-                for item in value:
-                    duplicate.append(self.copy_part(item, copies))
-                break
+        if not SHARED_TYPES.issuperset(map(type, value)):
+            duplicate.clear()
+            for item in value:
+                duplicate.append(self.copy_part(item, copies))
         return duplicate
 
-    def _copy_dict(self, value: dict[K, T], copies: Copies) -> dict[K, T]:
+    def _copy_dict(self, value: dict[K, T], copies: Copies) -> object:
         if (key := id(value)) in copies:
-            return copies[key]  # type: ignore[no-any-return]
+            return copies[key]
         duplicate = copies[key] = value.copy() if type(value) is dict else copy.copy(value)
-        for item in value.values():
-            if type(item) not in SHARED_TYPES:
-                for name, item in value.items():
-                    if (copied := self.copy_part(item, copies)) is not item:
-                        duplicate[name] = copied
-                break
+        if not SHARED_TYPES.issuperset(map(type, value.values())):
+            for name, item in value.items():
+                if type(item) in SHARED_TYPES:
+                    continue
+                if (copied := self.copy_part(item, copies)) is not item:
+                    duplicate[name] = copied
         return duplicate
 
-    def _copy_tuple(self, value: tuple[T, ...], copies: Copies) -> tuple[T, ...]:
+    def _copy_tuple(self, value: tuple[T, ...], copies: Copies) -> object:
         if (key := id(value)) in copies:
-            return copies[key]  # type: ignore[no-any-return]
+            return copies[key]
+        if len(value) > _SHORT_TUPLE and SHARED_TYPES.issuperset(map(type, value)):
+            copies[key] = value
+            return value
         items, has_changed = [], False
         for item in value:
             if (
@@ -146,10 +148,10 @@ def _share(value: T, copies: Copies | None = None) -> T:
     return value
 
 
-def _copy_shallow(value: T, copies: Copies) -> T:
+def _copy_shallow(value: object, copies: Copies) -> object:
     if (key := id(value)) not in copies:
         copies[key] = copy.copy(value)
-    return copies[key]  # type: ignore[no-any-return]
+    return copies[key]
 
 
 _ISOLATOR, _SNAPSHOTTER = DeepCopier(for_checkpoint=False), DeepCopier(for_checkpoint=True)

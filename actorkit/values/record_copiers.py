@@ -56,7 +56,7 @@ _END = """
 """
 
 
-def generate_copy_function(cls: type, copier_names: Mapping[str, object]) -> Callable[..., Any]:
+def generate_copy_function(cls: Any, copier_names: Mapping[str, object]) -> Callable[..., Any]:
     """`copier_names` gives the code its `SHARED_TYPES`, `function_of` and `copy_part`."""
     source, copy_field = _START, indent(_COPY_FIELD, " " * 8)
     for name in dict.fromkeys(slots_of(cls)):
