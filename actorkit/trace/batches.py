@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..base import StoreError
-from ..codec import Json, dumps, fast_dumps
+from ..codec import Json, fast_dumps
 from ..core import logger
 from ..durable import Storage
 from ..store import Change, Record, delete_one, kinds
@@ -82,7 +82,7 @@ class SpanBatcher:
         self._index.add_spans(keys.group_of_key(keys.key_of_run(span["run"])), [span])
 
     def put(self, kind: kinds.Kind, key: str, data: Json, keep_for: float | None = None) -> int:
-        return self.put_text(kind, key, dumps(data), keep_for)
+        return self.put_text(kind, key, fast_dumps(data), keep_for)
 
     def put_text(self, kind: kinds.Kind, key: str, text: str, keep_for: float | None = None) -> int:
         until = self._storage.runtime.now() + (
@@ -176,7 +176,7 @@ class SpanBatcher:
         places = []
         for start in range(0, len(spans), SPANS_IN_A_RECORD):
             key = f"{prefix}/{self._storage.new_key()}"
-            self.put_text(kind, key, fast_dumps(spans[start : start + SPANS_IN_A_RECORD]))
+            self.put(kind, key, spans[start : start + SPANS_IN_A_RECORD])
             places.append([str(kind), key])
         return places
 

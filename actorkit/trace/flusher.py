@@ -12,7 +12,7 @@ from contextlib import suppress
 import anyio
 
 from ..base import StoreError
-from ..codec import dumps
+from ..codec import fast_dumps
 from ..core import SinkFeed
 from ..durable import Purger, Storage, Subject, cluster_of
 from ..store import DAY, Pages, kinds
@@ -115,7 +115,7 @@ class TraceFlusher:
         self.batches.write()
         self._write_statistics()
         snapshot = self.snapshots.snapshot(self.open) | {"lost": self.batches.lost}
-        now, digest = self._runtime.now(), hash(dumps(snapshot))
+        now, digest = self._runtime.now(), hash(fast_dumps(snapshot))
         if digest != self._snapshot_hash or now >= self._snapshot_time + HEARTBEAT_SECONDS:
             self._snapshot_hash, self._snapshot_time = digest, now
             keep_for = None if self._node_suffix else _SNAPSHOT_RETENTION

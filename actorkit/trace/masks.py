@@ -103,6 +103,8 @@ class Masks:
 
         Most values have no secret. One look at their text shows that, and saves walking them.
         """
+        if type(data) is int:
+            return data, str(data)
         if self._redact is None and not is_secret_name(field):
             text = fast_dumps(data)
             if not self._may_have_secret(text):
@@ -112,8 +114,6 @@ class Masks:
 
     def _may_have_secret(self, json_text: str) -> bool:
         """If this is False, `json` would change nothing. Keep it in step with `text` and `json`."""
-        if '"' not in json_text:
-            return False
         # An escape can hide a secret. The rules for "@" and "=" depend on where a text ends.
         if "\\" in json_text or "@" in json_text or "=" in json_text:
             return True

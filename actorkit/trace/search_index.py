@@ -64,16 +64,17 @@ class _Terms:
     actors: set[str] = attrs.Factory(set)
     sessions: set[str] = attrs.Factory(set)
     errors: set[bytes] = attrs.Factory(set)
-    words: set[bytes] = attrs.Factory(set)
+    words: dict[bytes, None] = attrs.Factory(dict)
+    """A dict has the same order in every process, so the words need no sorting."""
 
     def add(self, spans: list[SpanFields], long_values: list[str]) -> None:
         texts = distinct_texts(spans)
         self.actors.update(*(texts[name] for name in PATH_FIELDS))
         self.sessions.update(texts["session"])
         self.errors.update(words_in(folded(list(texts["error"]))))
-        values = fast_dumps([*map(list, texts.values()), inputs_and_outputs(spans)])
+        values = fast_dumps([*map(sorted, texts.values()), inputs_and_outputs(spans)])
         for text in (values, *long_values):
-            self.words.update(words_in(folded_record(text)))
+            self.words |= dict.fromkeys(words_in(folded_record(text)))
 
 
 @attrs.define
@@ -124,7 +125,7 @@ class IndexWriter:
                 terms = _Terms(storage.new_key(), now)
             group.add(spans := self._spans.pop(name, []))
             terms.add(spans, self._long_values.pop(name, []))
-            words = joined(sorted(terms.words))
+            words = joined(terms.words)
             group.terms = terms if len(words) < _FULL_PART_BYTES else None
             # A run that another system began may have spans from a version without this index.
             is_own = keys.system_of(name) == storage.runtime.id

@@ -10,7 +10,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from decimal import Decimal
+from decimal import Context, Decimal
 from functools import lru_cache
 
 import attrs
@@ -26,6 +26,8 @@ _MAX_NAMES = 500
 _COUNTED = ("turn", *CALLS, "attempt")
 _OTHERS = "(others)"
 _OUTSIDE = "(outside)"
+# Without a context of its own, this would set a context variable that each message must carry.
+_NO_COST = Decimal(0, Context())
 _GENERATED = re.compile(r"(~\d+|-[0-9a-f]{12})(?=/|$)")
 
 
@@ -34,7 +36,7 @@ class CallStatistics:
     bins: dict[int, int] = attrs.Factory(dict)
     errors: int = 0
     tokens: list[int] = attrs.Factory(lambda: [0, 0, 0])
-    cost: Decimal | None = Decimal(0)
+    cost: Decimal | None = _NO_COST
     """None if any of the tokens had an unknown price."""
 
     def add_usage(self, tokens: list[int], cost: str | None) -> None:
