@@ -25,6 +25,8 @@ class Table(Draft[K, V], MutableMapping[K, V]):
 
     __slots__ = ()
 
+    _base: KeyedVersion
+
     def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
         self._start_from(KeyedVersion())
         self.update(items)
@@ -71,7 +73,7 @@ class Table(Draft[K, V], MutableMapping[K, V]):
         """
         touched, first_new = self._touched, self._base.next_position
         new = (key for key, entry in reversed(touched.items()) if entry and entry[0] >= first_new)
-        old = (key for _, (key, _) in self._base.reversed_items() if key in self)
+        old = (key for key in self._base.reversed_keys() if key in self)
         for key in chain(new, old):
             return key, self.pop(key)
         raise KeyError("the Table is empty")

@@ -60,20 +60,14 @@ class Version:
         """Iterate over the items alone, in order."""
         return chain.from_iterable(map(dict.values, self._pages()))
 
-    def reversed_items(self) -> Iterator[tuple[int, Any]]:
-        for section in reversed(self._sections.values()):
-            for page in reversed(section.values()):
-                yield from reversed(page.items())
-
     def changes_since(self, older: Version | None) -> Iterator[tuple[int, Any, Any]]:
-        """Yield the position, the old item and the new item wherever they are not one object.
+        """Yield the position, the old item and the new item wherever they may differ.
 
         A missing item is `ABSENT`. Pages that the two versions share cost nothing.
         """
         if older is not None and self._last_step and self._last_step[0] is older._sections:
             for position, item in self._last_step[1].items():
-                old = older._page(position >> _PAGE_BITS).get(position, ABSENT)
-                if old is not item:
+                if (old := older._at(position)) is not item:
                     yield position, old, item
             return
         old_sections = _EMPTY if older is None else older._sections
@@ -111,6 +105,9 @@ class Version:
         newer._last_step = (self._sections, items) if len(items) <= _FEW_ITEMS else None
         return newer
 
+    def _at(self, position: int) -> Any:
+        return self._page(position >> _PAGE_BITS).get(position, ABSENT)
+
     def _page(self, number: int) -> _Page:
         page: _Page = self._sections.get(number >> _SECTION_BITS, _EMPTY).get(number, _EMPTY)
         return page
@@ -120,34 +117,65 @@ class Version:
 
 
 class KeyedVersion(Version):
-    """One state of a `Table`. An entry's item is the pair of its key and its value."""
+    """One state of a `Table`. An entry's item is the pair of its key and its value.
 
-    __slots__ = ("_positions",)
+    The keys have pages of their own, because the garbage collector would visit each stored pair.
+    """
+
+    __slots__ = ("_keys", "_positions")
 
     def __init__(self) -> None:
         super().__init__()
+        self._keys = Version()
         self._positions: HashTrie = {}
 
     def get(self, key: Hashable) -> Entry | None:
         if (position := look_up(self._positions, key)) is None:
             return None
-        return position, self._page(position >> _PAGE_BITS)[position][1]
+        return position, self._page(position >> _PAGE_BITS)[position]
+
+    def items(self) -> Iterator[tuple[int, Any]]:
+        return zip(chain.from_iterable(self._pages()), self.values(), strict=True)
+
+    def values(self) -> Iterator[Any]:
+        return zip(self._keys.values(), super().values(), strict=True)
+
+    def reversed_keys(self) -> Iterator[Any]:
+        for section in reversed(self._keys._sections.values()):
+            for page in reversed(section.values()):
+                yield from reversed(page.values())
+
+    def changes_since(self, older: Version | None) -> Iterator[tuple[int, Any, Any]]:
+        old_keys = older._keys if isinstance(older, KeyedVersion) else Version()
+        for position, old, new in super().changes_since(older):
+            yield (
+                position,
+                old if old is ABSENT else (old_keys._at(position), old),
+                new if new is ABSENT else (self._keys._at(position), new),
+            )
+        if older is None or old_keys is self._keys:
+            return
+        # After a rollback, another key may have taken a position, and have the very same value.
+        for position, old_key, key in self._keys.changes_since(old_keys):
+            if (value := self._at(position)) is older._at(position):
+                yield position, (old_key, value), (key, value)
 
     def derive(self, changes: Changes) -> Self:
-        items: dict[int, Any] = {}
+        values: dict[int, Any] = {}
+        keys: dict[int, Any] = {}
         moves: dict[Hashable, int | None] = {}
         for key, entry in changes.items():
-            old = look_up(self._positions, key)
-            if entry is not None and entry[0] == old:
-                # As in a dict, the first of two equal keys stays, such as 1 before 1.0.
-                items[old] = (self._page(old >> _PAGE_BITS)[old][0], entry[1])
-                continue
-            moves[key] = entry[0] if entry else None
-            if old is not None:
-                items[old] = ABSENT
-            if entry is not None:
-                items[entry[0]] = (key, entry[1])
-        newer = self._with_items(items)
+            old, new = look_up(self._positions, key), entry[0] if entry else None
+            if new != old:
+                moves[key] = new
+                if old is not None:
+                    keys[old] = values[old] = ABSENT
+                if new is not None:
+                    keys[new] = key
+            if entry:
+                values[entry[0]] = entry[1]
+        newer = self._with_items(values)
+        newer._keys = self._keys._with_items(keys) if moves else self._keys
         newer._positions = updated(self._positions, moves) if moves else self._positions
         return newer
 
