@@ -144,7 +144,8 @@ class Masks:
         return text
 
     def _scrubbed(self, text: str) -> str:
-        for scrubber in (self._scrubber, *self._loop.scrubbers):
+        text = self._scrubber.mask(text)
+        for scrubber in self._loop.scrubbers or ():  # Iterating even an empty `WeakSet` is slow.
             text = scrubber.mask(text)
         return text
 

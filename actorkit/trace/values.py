@@ -10,13 +10,14 @@ import inspect
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
+from operator import attrgetter, methodcaller
 from pathlib import PurePath
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Literal
 from zlib import crc32
 
 import attrs
@@ -45,6 +46,8 @@ _PREVIEW_ITEMS = 20
 _PREVIEW_LEVELS = 3
 # A preview keeps more text than is shown, so that no secret is cut in two before it is masked.
 _PREVIEW_TEXT = LONGEST_INLINE + 10_000
+
+_Form = Literal["text", "wrapper", "list", "set", "pairs", "opaque"]
 
 
 @attrs.frozen
@@ -131,36 +134,56 @@ def _to_plain_json(value: Any, limit: int | None, levels: int) -> Json:
         return value
     if kind is float:
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, bytes | bytearray):
-        # The checksum is too short to reveal the bytes.
-        return f"<{len(value):,} bytes, {crc32(value) & 0xFFFF:04x}>"
-    if isinstance(value, Blob):
-        return repr(value)
-    if isinstance(value, Enum):
-        return _to_plain_json(value.value, limit, levels)
-    if isinstance(value, PurePath | Ref):
-        return value.path if isinstance(value, Ref) else str(value)
-    if kind in TEXT_FORMATS:
-        return TEXT_FORMATS[kind][0](value)
+    form, convert = _form_of(kind)
+    if form == "text":
+        return convert(value)
+    if form == "wrapper":
+        return _to_plain_json(convert(value), limit, levels)
     if not levels:
         return "…"
-    if isinstance(value, list | tuple | deque | Log | set | frozenset):
-        items = value._plain_items() if isinstance(value, Log) else value
-        parts = [_to_plain_json(item, limit, levels - 1) for item in islice(items, limit)]
-        return sorted(parts, key=repr) if isinstance(value, set | frozenset) else parts
-    pairs: Iterable[tuple[object, object]]
-    if isinstance(value, dict | Table):
-        pairs = value.items() if isinstance(value, dict) else value._plain_items()
-    elif is_record(kind):
-        added, labels = defaults_of_added_fields(kind), label_fields(kind)
-        fields = ((it, getattr(value, it, None)) for it in field_names(kind) if it not in labels)
-        pairs = ((name, item) for name, item in fields if name not in added or item != added[name])
-    else:
+    if form == "opaque":
         return f"<{kind.__name__}>"
-    return {
-        _escaped_key(key): _to_plain_json(item, limit, levels - 1)
-        for key, item in islice(pairs, limit)
-    }
+    parts = islice(convert(value), limit)
+    if form == "pairs":
+        return {_escaped_key(key): _to_plain_json(item, limit, levels - 1) for key, item in parts}
+    items = [_to_plain_json(item, limit, levels - 1) for item in parts]
+    return sorted(items, key=repr) if form == "set" else items
+
+
+@lru_cache(maxsize=4096)
+def _form_of(kind: type) -> tuple[_Form, Callable[[Any], Any]]:
+    """Return how a class is shown, and the function that gives a value's text or its parts."""
+    if issubclass(kind, bytes | bytearray):
+        # The checksum is too short to reveal the bytes.
+        return "text", lambda value: f"<{len(value):,} bytes, {crc32(value) & 0xFFFF:04x}>"
+    if issubclass(kind, Blob):
+        return "text", repr
+    if issubclass(kind, Enum):
+        return "wrapper", attrgetter("value")
+    if issubclass(kind, PurePath | Ref):
+        return "text", attrgetter("path") if issubclass(kind, Ref) else str
+    if kind in TEXT_FORMATS:
+        return "text", TEXT_FORMATS[kind][0]
+    if issubclass(kind, Log | Table):
+        return "list" if issubclass(kind, Log) else "pairs", methodcaller("_plain_items")
+    if issubclass(kind, list | tuple | deque | set | frozenset):
+        return "set" if issubclass(kind, set | frozenset) else "list", iter
+    if issubclass(kind, dict):
+        return "pairs", methodcaller("items")
+    return ("pairs", _field_reader(kind)) if is_record(kind) else ("opaque", type)
+
+
+def _field_reader(kind: type) -> Callable[[object], Iterator[tuple[str, object]]]:
+    added, labels = defaults_of_added_fields(kind), label_fields(kind)
+    names = [name for name in field_names(kind) if name not in labels]
+
+    def shown_fields(record: object) -> Iterator[tuple[str, object]]:
+        for name in names:
+            item = getattr(record, name, None)
+            if name not in added or item != added[name]:
+                yield name, item
+
+    return shown_fields
 
 
 def _escaped_key(key: object) -> str:

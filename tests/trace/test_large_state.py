@@ -8,7 +8,7 @@ import attrs
 import pytest
 from anyio.lowlevel import checkpoint
 
-from actorkit import Actor, Log, MemoryStore, Table, handler, open_system
+from actorkit import Actor, Log, MemoryStore, Table, handler, open_system, tool
 from actorkit.store import kinds
 from actorkit.trace import Tracing, open_trace, replay
 from cast import outcome
@@ -49,10 +49,6 @@ class Warehouse(Actor[Stock]):
     @handler
     async def crash(self, key: int) -> None:
         raise RuntimeError(self.scratchpad.items.pop(key).count)
-
-    @handler
-    async def sleep(self) -> None:
-        await anyio.sleep_forever()
 
 
 class EmptyWarehouse(Warehouse):
@@ -137,3 +133,14 @@ async def test_a_purge_also_removes_a_state_that_was_still_being_stored():
         await warehouse.stop()
         await system.purge("warehouse")
     assert "label-" not in await stored_trace(store)
+
+
+async def test_many_unfinished_calls_are_written_in_slices():
+    async with open_system(store=MemoryStore()) as system, anyio.create_task_group() as calls:
+        for _ in range(1500):
+            calls.start_soon(tool(anyio.sleep_forever))
+        await anyio.sleep(1)
+        async with calls_between_steps() as counts, open_trace(system) as trace:
+            assert [run.outcome for run in await trace.runs(1)] == ["running"]
+        calls.cancel_scope.cancel()
+    assert max(counts) < sum(counts) / 2
