@@ -16,9 +16,9 @@ from ..store import (
     Sliced,
     SliceMeter,
     kinds,
+    let_others_run,
     read_all,
     run_in_slices,
-    take_each,
 )
 from .committer import StoreCommitter
 from .external_requests import ExternalRequests
@@ -117,23 +117,22 @@ class DurableActorCell(ActorCell):
 
     async def _run_unless_stopped(self, work: Sliced[None]) -> bool:
         """Run the work in slices, and return False if the actor is stopped before its end."""
-        slices = iter(work)
         while not self.terminating:
-            if next(slices, _FINISHED) is _FINISHED:
+            if next(work, _FINISHED) is _FINISHED:
                 return True
-            await checkpoint()
+            await let_others_run(checkpoint)
         return False
 
     def _load_work(self, records: RecordsByKind, recovery: MessageRecovery) -> Sliced[None]:
         yield from self._load_scratchpad(records)
         inbox, meter, ledger = self.inbox, SliceMeter(), {}
-        for record in take_each(records[kinds.SIGNAL]):
+        for record in records[kinds.SIGNAL]:
             data = kinds.parse(record)
             key = signal_key(inbox.storage.codec, self.path, data)
             inbox.signals.keep(key, StoredSignal(record.key, data["value"]))
             if meter.is_full_after(len(record.data)):
                 yield
-        for record in take_each(records[kinds.LEDGER]):
+        for record in records[kinds.LEDGER]:
             ledger[record.key] = kinds.parse(record)
             if meter.is_full_after(len(record.data)):
                 yield

@@ -19,7 +19,8 @@ from anyio.lowlevel import checkpoint
 
 from mailboxes import MailboxFull
 
-from ..codec import fast_dumps, loads
+from ..base import DataError
+from ..codec import decode_arguments, fast_dumps, loads
 from ..core import ActorMessage, Alarm, Delays, Handler, Origin, Snapshot
 from ..store import Sliced, run_in_slices
 from .message_records import MessageRecord, options_of
@@ -33,20 +34,11 @@ _MOST_KEPT_WHOLE = 100
 _FREED_AT_A_TIME = 2000
 _LEAST_DELAY = 1e-9
 
-# The key and the JSON of the record; the index of the handler; and the message's `args`, `kwargs`,
-# `serial`, `origin`, `variables` and `propagated`. The garbage collector stops visiting a tuple
-# that holds only atoms and other such tuples, but it always visits a `NamedTuple`.
-_Dormant = tuple[
-    str,
-    str,
-    int,
-    tuple[object, ...],
-    dict[str, object] | None,
-    int,
-    tuple[str | None, str | None, str, str | None, int] | None,
-    Snapshot | None,
-    object,
-]
+# The key and the JSON of the record; the index of the handler; and the message's `serial`,
+# `origin`, `variables` and `propagated`. The garbage collector stops visiting a tuple that holds
+# only atoms and other such tuples, but it always visits a `NamedTuple`.
+_Origin = tuple[str | None, str | None, str, str | None, int]
+_Dormant = tuple[str, str, int, int, _Origin | None, Snapshot | None, object]
 
 
 class StoredDelays(Delays):
@@ -153,8 +145,6 @@ class StoredDelays(Delays):
             stored.key,
             text or fast_dumps(record.to_json()),
             self._handlers.index(message.handler),
-            message.args,
-            message.kwargs or None,
             message.serial,
             None if message.origin is None else (*message.origin,),
             getattr(message, "variables", None),
@@ -181,11 +171,14 @@ class StoredDelays(Delays):
 
     def _revive(self, number: int) -> ActorMessage:
         inbox, message = self._inbox, ActorMessage()
-        key, text, handler, args, kwargs, serial, origin, variables, propagated = self._dormant.pop(
-            number
-        )
-        record = MessageRecord.from_json(loads(text))
-        message.handler, message.args, message.kwargs = self._handlers[handler], args, kwargs or {}
+        key, text, index, serial, origin, variables, propagated = self._dormant.pop(number)
+        record, handler = MessageRecord.from_json(loads(text)), self._handlers[index]
+        title, codec = f"{inbox.path}: the stored message {record.handler}", inbox.storage.codec
+        try:
+            arguments = decode_arguments(codec, title, handler.function, record.arguments)
+        except DataError as error:  # A validator may now refuse what it accepted, such as a date.
+            handler, arguments = handler.raising(error, is_declared=True), ((), {})
+        message.handler, (message.args, message.kwargs) = handler, arguments
         message.serial, message.origin = serial, None if origin is None else Origin(*origin)
         # A delay marks the message as delayed, even if the wall clock has jumped.
         delay = max((record.due or 0) - record.time, _LEAST_DELAY)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from ..core import Watches
-from ..store import Record, Sliced, SliceMeter, kinds, take_each
+from ..store import Record, RecordQueue, Sliced, SliceMeter, kinds, take_each
 from .forwarding import StoredForwarding
 from .inbox import DurableInbox
 from .message_records import MessageRecord, message_from
@@ -22,19 +22,19 @@ class MessageRecovery:
 
     def __init__(self, inbox: DurableInbox) -> None:
         self._inbox, self._meter = inbox, SliceMeter()
-        self._steps: dict[str, deque[Record]] = {}
+        self._steps: dict[str, RecordQueue] = {}
         """The records of the journal of each turn."""
         self._undelayed: deque[StoredMessage] = deque()
         self._overdue: list[tuple[float, str, StoredMessage]] = []
         """A heap of the messages whose delay has ended, each after its due time and its key."""
         self._with_tasks: deque[StoredMessage] = deque()
 
-    def queue_messages(self, messages: deque[Record], steps: deque[Record]) -> Sliced[None]:
-        for step in take_each(steps):
-            self._steps.setdefault(step.key.partition("/")[0], deque()).append(step)
+    def queue_messages(self, messages: RecordQueue, steps: RecordQueue) -> Sliced[None]:
+        for step in steps:
+            self._steps.setdefault(step.key.partition("/")[0], RecordQueue()).add(step)
             if self._meter.is_full_after():
                 yield
-        for record in take_each(messages):
+        for record in messages:
             yield from self._read_message(record)
         for stored in heapq.merge(take_each(self._undelayed), self._by_due_time(), key=_arrival):
             self._queue(stored)
@@ -67,7 +67,7 @@ class MessageRecovery:
             stored.key
         )
         if stored.turn in self._steps:
-            for step in take_each(self._steps.pop(stored.turn)):
+            for step in self._steps.pop(stored.turn):
                 stored.journal.restore(step.key.partition("/")[2], kinds.parse(step), written=True)
                 if self._meter.is_full_after(len(step.data)):
                     yield

@@ -7,7 +7,7 @@ which `entries` describes. There may be very many of them, so they are handled i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from json import JSONDecodeError
 from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..base import DataError, StoreError
 from ..codec import Codec, Json, TypeHint, TypeMismatch, cannot_store_error, fast_dumps, tag_of
 from ..core import KEPT, Checkpoint, unknown_checkpoint
-from ..store import Record, RecordsByKind, Sliced, kinds, run_at_once, take_each
+from ..store import Record, RecordsByKind, Sliced, kinds, run_at_once
 from .entries import EntryInliner, Garbage, RecordEncoder, Revision, StoredCollection, StoredEntries
 
 Upgrade = Callable[[Json, int], Json]
@@ -103,7 +103,7 @@ class StoredScratchpad:
         if not (checkpoints := _parse_checkpoints(records[kinds.CHECKPOINT])):
             return None
         entries, checkpoint = StoredEntries(self._path), checkpoints[-1]
-        yield from entries.add(take_each(records[kinds.ENTRY]))
+        yield from entries.add(records[kinds.ENTRY])
         loaded, self._collections = yield from self._read(checkpoint, entries, upgrade)
         self.id, self._handler = checkpoint["id"], checkpoint["handler"] or None
         self._revisions = {each["id"]: each["revision"] for each in checkpoints}
@@ -126,7 +126,7 @@ class StoredScratchpad:
         )
         if only_id is not None and only_id not in (ids := [each["id"] for each in checkpoints]):
             raise unknown_checkpoint(self._path, only_id, ids)
-        yield from entries.add(take_each(records[kinds.ENTRY]))
+        yield from entries.add(records[kinds.ENTRY])
         for each in checkpoints:
             if only_id in (None, each["id"]):
                 loaded, _ = yield from self._read(each, entries, upgrade)
@@ -136,15 +136,6 @@ class StoredScratchpad:
     def _read(
         self, checkpoint: Json, entries: StoredEntries, upgrade: Upgrade
     ) -> Sliced[tuple[LoadedScratchpad, list[StoredCollection]]]:
-        # Only a `Log` or `Table` can be decoded lazily, but a deploy may have changed the type.
-        if checkpoint["version"] == self._version:
-            with suppress(DataError):
-                return (yield from self._decode(checkpoint, entries, upgrade, lazy=True))
-        return (yield from self._decode(checkpoint, entries, upgrade, lazy=False))
-
-    def _decode(
-        self, checkpoint: Json, entries: StoredEntries, upgrade: Upgrade, *, lazy: bool
-    ) -> Sliced[tuple[LoadedScratchpad, list[StoredCollection]]]:
         version, is_old = checkpoint["version"], checkpoint["version"] < self._version
         stored_as = f"It was stored as {tag_of(checkpoint['scratchpad'])}, version {version}"
         if version > self._version:
@@ -152,7 +143,7 @@ class StoredScratchpad:
                 f"{self._title} is from newer code. {stored_as}, and this class has version"
                 f" {self._version}. What is stored is kept"
             )
-        inliner = EntryInliner(entries, checkpoint["revision"], plain=is_old, lazy=lazy)
+        inliner = EntryInliner(entries, checkpoint["revision"], plain=is_old, lazy=not is_old)
         collections: list[StoredCollection] = []
         data = yield from inliner.inline(checkpoint["scratchpad"], collections)
         advice = "raise the actor's version, and convert it in `upgrade`"

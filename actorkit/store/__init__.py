@@ -31,6 +31,7 @@ from .lookups import Lookups as Lookups
 from .memory import MemorySession as MemorySession, MemoryStore as MemoryStore
 from .pages import (
     Pages as Pages,
+    RecordQueue as RecordQueue,
     RecordsByKind as RecordsByKind,
     read_all as read_all,
     take_each as take_each,
@@ -43,6 +44,7 @@ from .retention import DAY as DAY, Retention as Retention
 from .slices import (
     Sliced as Sliced,
     SliceMeter as SliceMeter,
+    let_others_run as let_others_run,
     run_at_once as run_at_once,
     run_in_slices as run_in_slices,
 )

@@ -12,8 +12,6 @@ T = TypeVar("T")
 
 _PAGE_SIZE = 1000
 
-RecordsByKind = dict[str, deque[Record]]
-
 
 class Pages(Generic[T]):
     """Iterates over an owner's records of one kind, a page at a time.
@@ -45,22 +43,40 @@ class Pages(Generic[T]):
         return self._convert(page)
 
 
+class RecordQueue:
+    """Iterating over it takes the records out, so that they are not all freed in one piece."""
+
+    def __init__(self) -> None:
+        # The garbage collector stops visiting plain tuples of atoms, but never a `NamedTuple`.
+        self._rows: deque[tuple[str, str, str, str, float | None, float | None]] = deque()
+
+    def add(self, record: Record) -> None:
+        self._rows.append(record[:])
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(Record._make, take_each(self._rows))
+
+
+RecordsByKind = dict[str, RecordQueue]
+
+
 async def read_all(reader: Reader, owner: str, kinds: Sequence[str]) -> RecordsByKind:
     """Return the owner's records of these kinds, in the order of their keys.
 
     Records that fit on one page take one read. More pages may come from different commits.
     """
-    found: RecordsByKind = {kind: deque() for kind in kinds}
+    found: RecordsByKind = {kind: RecordQueue() for kind in kinds}
     unread = sorted(kinds)
     while unread:
         page = await reader.read(owner, unread, limit=_PAGE_SIZE)
         for record in page:
-            found[record.kind].append(record)
+            found[record.kind].add(record)
         if len(page) < _PAGE_SIZE:
             break
         kind = page[-1].kind
         while page := await reader.read(owner, [kind], f"{page[-1].key}\x01", limit=_PAGE_SIZE):
-            found[kind] += page
+            for record in page:
+                found[kind].add(record)
         unread = [other for other in unread if other > kind]
     return found
 

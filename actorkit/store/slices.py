@@ -39,10 +39,19 @@ async def run_in_slices(work: Sliced[T], pause: Callable[[], Awaitable[None]]) -
     try:
         while True:
             next(work)
-            await pause()
+            await let_others_run(pause)
     except StopIteration as end:
         result: T = end.value
         return result
+
+
+async def let_others_run(pause: Callable[[], Awaitable[None]]) -> None:
+    """A task whose timer or socket is ready needs up to three rounds of the event loop to resume.
+
+    With a single `pause`, that task would wait for three slices.
+    """
+    for _ in range(3):
+        await pause()
 
 
 def run_at_once(work: Sliced[T]) -> T:

@@ -200,6 +200,18 @@ async def test_each_of_many_delayed_messages_has_the_context_of_its_sender():
         assert await ref.ask(Clerk.seen) == [f"user {number}" for number in range(120)]
 
 
+async def test_a_delayed_message_that_no_longer_decodes_becomes_a_dead_letter(monkeypatch):
+    def refuse(item):
+        raise ValueError("it has expired")
+
+    async with open_system(store=MemoryStore()) as system:
+        await set_timers(shop := await spawn(system), 101)
+        monkeypatch.setattr(Item, "__attrs_post_init__", refuse)
+        await anyio.sleep(1000)
+        assert len(await shop.ask(Shop.taken)) == 100
+        assert [type(letter.error) for letter in system.dead_letters] == [DataError]
+
+
 async def test_a_sleeping_member_wakes_for_each_of_many_timers():
     turns = []
 
@@ -216,7 +228,7 @@ async def test_a_sleeping_member_wakes_for_each_of_many_timers():
     assert sorted(turns) == [*range(130)]
 
 
-@pytest.mark.parametrize("steps", [8, 14, 20])
+@pytest.mark.parametrize("steps", [8, 16, 22])
 async def test_a_member_that_is_stopped_while_it_loads_keeps_its_earliest_timer(steps):
     store = MemoryStore()
     async with open_system(store=store) as system:
