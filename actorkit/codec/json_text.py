@@ -6,12 +6,28 @@ The text is always ASCII, because a str may hold lone surrogates, which UTF-8 ca
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
-import msgspec
 
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder().decode
+class _Msgspec:
+    """Imports msgspec at its first use, because only a program with a store needs it."""
+
+    @cached_property
+    def encode(self) -> Callable[[object], bytes]:
+        import msgspec
+
+        return msgspec.json.Encoder().encode
+
+    @cached_property
+    def decode(self) -> Callable[[str | bytes], Any]:
+        import msgspec
+
+        return msgspec.json.Decoder().decode
+
+
+_MSGSPEC = _Msgspec()
 _DELETE = 0x7F  # The only ASCII character that `json` escapes and msgspec does not.
 
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -24,7 +40,7 @@ def fast_dumps(data: object) -> str:
     Strings are escaped as by `dumps`, but a float may be spelled differently: 1e16 for 1e+16.
     """
     try:
-        text = _encode(data)
+        text = _MSGSPEC.encode(data)
     except (ValueError, TypeError):  # A surrogate, or a subclass of str.
         return dumps(data)
     return text.decode() if text.isascii() and _DELETE not in text else dumps(data)
@@ -33,14 +49,14 @@ def fast_dumps(data: object) -> str:
 def loads(text: str | bytes) -> Any:
     """Return the same data as `json.loads`, and raise the same errors."""
     try:
-        return _decode(text)
+        return _MSGSPEC.decode(text)
     except (ValueError, TypeError):  # msgspec refuses lone surrogates, NaN and infinities.
         return json.loads(text)
 
 
 def has_surrogates(data: object) -> bool:
     try:
-        _encode(data)
+        _MSGSPEC.encode(data)
     except UnicodeEncodeError:
         return True
     return False

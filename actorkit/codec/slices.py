@@ -18,7 +18,7 @@ T = TypeVar("T")
 Slices = Generator[None, None, T]
 """A computation that yields wherever it may be paused, and returns its result."""
 
-SLICE_SIZE = 256
+SLICE_SIZE = 64
 
 
 class Postponed(BaseException):

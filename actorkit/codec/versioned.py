@@ -16,6 +16,8 @@ from .slices import SLICE_SIZE, Postponed, Slices, in_slices
 from .type_codec import TAG, Json, TypeCodec
 from .type_hints import TypeHint
 
+_CHARACTERS_OF_AN_ENTRY = 1000
+
 _Collection = Log[Any] | Table[Any, Any]
 
 
@@ -73,7 +75,7 @@ class VersionedCodec(ContainerCodec):
                 raise TypeMismatch(str(built), built.place) from built.__cause__
             if built is not None:
                 return built
-            if len(data) > SLICE_SIZE:
+            if len(data) > SLICE_SIZE or _weight(data, slice(None)) > SLICE_SIZE:
                 raise Postponed((id(data), self), self._build_in_slices(data, context))
             if isinstance(data, Entries):  # Each attempt must see the same parts, by their ids.
                 data.parse_all()
@@ -93,7 +95,7 @@ class VersionedCodec(ContainerCodec):
                 context.built = {}
                 read_item = partial(self._read_item, index, item, data)
                 collection._load(position, (yield from in_slices(context, read_item)))
-                context.entries_read += 1
+                context.entries_read += 1 + _weight(data, slice(index, index + 1))
                 if context.entries_read >= SLICE_SIZE:
                     collection._freeze(copy=False)
                     context.entries_read = 0
@@ -128,6 +130,12 @@ def _numbered(data: Json) -> Iterator[tuple[int, int, Json]]:
     positions = data.positions if isinstance(data, Entries) else indexes
     items = data.items() if isinstance(data, dict) else map(parsed, data)
     return zip(indexes, positions, items, strict=True)
+
+
+def _weight(data: Json, part: slice) -> int:
+    """Return how many small entries take as long to decode as the unparsed text in this part."""
+    items = data[part] if isinstance(data, Entries) else ()
+    return sum(len(item) for item in items if type(item) is Unparsed) // _CHARACTERS_OF_AN_ENTRY
 
 
 def _finish(collection: _Collection, data: Json) -> _Collection:

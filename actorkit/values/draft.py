@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import Any, Self
 
 from .copying import ATOMS, Copies, Versioned, isolate_part, snapshot
-from .versions import Version
-
-K = TypeVar("K")
-V = TypeVar("V")
+from .versions import Changes, Entry, Version
 
 
-class Draft(Versioned, Generic[K, V]):
+class Draft(Versioned):
     """A base version, with the entries that have been written or may have been changed since.
 
     The values in the base version are never handed out, so any number of drafts may share it.
@@ -21,7 +18,7 @@ class Draft(Versioned, Generic[K, V]):
     __slots__ = ("_base", "_touched", "_size", "_next_position")
 
     _base: Version
-    _touched: dict[K, tuple[int, V] | None]
+    _touched: Changes
     """The position and the value of each touched key, or None if the key was deleted."""
     _size: int
     _next_position: int
@@ -41,10 +38,10 @@ class Draft(Versioned, Generic[K, V]):
         """Add a stored item at the end, where it keeps its stored position."""
         raise NotImplementedError
 
-    def _peek(self, key: Any) -> tuple[int, V] | None:
+    def _peek(self, key: Hashable) -> Entry | None:
         return self._touched[key] if key in self._touched else self._base.get(key)
 
-    def _read(self, key: K) -> V:
+    def _read(self, key: Hashable) -> Any:
         """Return a value that the caller may change in place without changing the base version."""
         if (entry := self._peek(key)) is None:
             raise KeyError(key)
@@ -56,7 +53,7 @@ class Draft(Versioned, Generic[K, V]):
             self._touched[key] = (position, duplicate)
         return duplicate
 
-    def _delete(self, key: K) -> None:
+    def _delete(self, key: Hashable) -> None:
         if self._base.get(key) is None:
             del self._touched[key]
         else:

@@ -14,7 +14,7 @@ from .versions import Version
 T = TypeVar("T")
 
 
-class Log(Draft[int, T], Sequence[T]):
+class Log(Draft, Sequence[T]):
     """A sequence for scratchpads, whose checkpoint costs only the entries that the turn touched.
 
     It grows at the end and is trimmed from the front. Its entries may be changed in place.
@@ -60,7 +60,8 @@ class Log(Draft[int, T], Sequence[T]):
             raise IndexError(f"no entry {index} in a Log of {len(self)}") from None
         if isinstance(positions, range):
             return [self._read(position) for position in positions]
-        return self._read(positions)
+        item: T = self._read(positions)
+        return item
 
     def __iter__(self) -> Iterator[T]:
         return map(self._read, range(self._start, self._next_position))

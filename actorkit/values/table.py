@@ -14,7 +14,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Table(Draft[K, V], MutableMapping[K, V]):
+class Table(Draft, MutableMapping[K, V]):
     """A mapping for scratchpads, whose checkpoint costs only the entries that the turn touched.
 
     It keeps the order of insertion, and its values may be changed in place.
@@ -35,7 +35,8 @@ class Table(Draft[K, V], MutableMapping[K, V]):
         return self._peek(key) is not None
 
     def __getitem__(self, key: K) -> V:
-        return self._read(key)
+        value: V = self._read(key)
+        return value
 
     def __setitem__(self, key: K, value: V) -> None:
         touched = self._touched
