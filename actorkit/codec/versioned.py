@@ -9,7 +9,15 @@ from typing import Any, get_args, get_origin
 
 from ..values import ATOMS, Log, Table
 from .containers import CodecOf, ContainerCodec, Pair, type_arguments
-from .context import CONTAINER_COST, ENTRIES_KEY, CodecContext, Entries, codec_context, parsed
+from .context import (
+    CONTAINER_COST,
+    ENTRIES_KEY,
+    CodecContext,
+    Entries,
+    Unparsed,
+    codec_context,
+    parsed,
+)
 from .mismatch import TypeMismatch, convert_at
 from .sizes import check_size_of_entries
 from .slices import SLICE_SIZE, Postponed, Slices, in_slices
