@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from .utils import is_cancellation_by_scope
+
 if TYPE_CHECKING:
     from .incarnation import Incarnation
 
@@ -51,6 +53,10 @@ class ShutdownTimer:
         try:
             with self._sleep:
                 await anyio.sleep_forever()
+        except anyio.get_cancelled_exc_class() as error:
+            # When asyncio cancels all tasks at once, the children's time limits must still hold.
+            if is_cancellation_by_scope(error):
+                raise
         finally:
             self._sleep = None
         now = anyio.current_time()

@@ -16,7 +16,7 @@ from supervisors.utils import Watchable
 
 from ..base import ActorStopped, Interrupted
 from ..codec import Arguments
-from ..values import ATOMS, isolate
+from ..values import SHARED_TYPES, isolate
 from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node, recheck_wait
 from .conditions import ConditionalQueue, HeldMessages
 from .deduplication import Deduplicator
@@ -175,7 +175,7 @@ class Inbox(Watchable):
         else:
             kwargs = _NO_KEYWORDS  # Queued empty dicts would keep the garbage collector busy.
             for arg in args:
-                if type(arg) not in ATOMS:
+                if type(arg) not in SHARED_TYPES:
                     args, kwargs = self.copy_arguments(handler, args, kwargs)
                     break
         runtime, turn, message = self.runtime, current_turn.get(), ActorMessage()

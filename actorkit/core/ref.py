@@ -338,7 +338,9 @@ class Ref(Address, Generic[A_co]):
 
     def _find(self) -> Inbox:
         self._inbox = None
-        inbox = self._runtime.find(self._path)
+        return self._use(self._runtime.find(self._path))
+
+    def _use(self, inbox: Inbox) -> Inbox:
         inbox.check_thread()
         if self._runtime.direct_refs:
             self._inbox = inbox
@@ -349,8 +351,9 @@ class Ref(Address, Generic[A_co]):
     async def _reach(self, patience: float | None = None) -> Inbox:
         """Return the inbox, and activate its actor if needed. Use it before the next await."""
         inbox = self._runtime.inboxes.get(self._path)
-        if inbox is None or inbox.closed:
-            await self._router.activator.activate(self._path, patience)
+        if inbox is not None and not inbox.closed:
+            return self._use(inbox)
+        await self._router.activator.activate(self._path, patience)
         try:
             return self._find()
         except ActorStopped:

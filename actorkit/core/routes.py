@@ -145,7 +145,7 @@ class Router:
     def add(self, route: Route) -> None:
         """The first route that claims a path takes its messages."""
         self.routes += (route,)
-        self._runtime.direct_refs = False
+        self._runtime.direct_refs, self._runtime.has_routes = False, True
 
     def route_to(self, path: str) -> Route:
         """The route to the path, whoever is sending."""
@@ -197,7 +197,7 @@ def route_from_caller(ref: Ref[object]) -> Route:
     A message from a turn passes the interceptor first, and then `Router.route_of_turn`.
     """
     if (turn_loop := current_turn_loop()) is None or not turn_loop.is_recorded():
-        return LOCAL_ROUTE if ref._runtime.direct_refs else ref._route
+        return ref._route if ref._runtime.has_routes else LOCAL_ROUTE
     route = router_of(turn_loop.runtime).route_of_turn() or ref._route
     interceptor = current_interceptor()
     return route if interceptor is None else _InterceptedRoute(interceptor, route)

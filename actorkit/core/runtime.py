@@ -79,6 +79,8 @@ class Runtime(Tree):
         self.exits = ExitListeners()
         self.direct_refs = simulator is None
         """Whether a ref may cache its inbox, and so skip the router and the simulator."""
+        self.has_routes = False
+        """Whether any route has been added to the router."""
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.leftover_threads: dict[WaitNode, None] = {}
         """The threads of cancelled tool calls that are still running."""

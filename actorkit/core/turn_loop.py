@@ -15,7 +15,7 @@ from supervisors.utils import as_crash, is_cancellation_by_scope, leaf_errors
 
 from ..base import ActorCrashed, ActorStopped, Future, Interrupted
 from ..codec import Json
-from ..values import ATOMS, isolate
+from ..values import SHARED_TYPES, isolate
 from ..waitgraph import ExternalWait, WaitNode, current_wait_node, describe_waits_of
 from .checkpoints import Checkpoints
 from .class_info import ActorInstance
@@ -250,7 +250,7 @@ class TurnLoop:
                     )
                 if reply is not None:
                     self._interrupted = self._interrupted or reply.abandoned()
-                    if type(result) not in ATOMS:
+                    if type(result) not in SHARED_TYPES:
                         if external is not None:
                             external.check_result(message, result)
                         result = isolate(result)
