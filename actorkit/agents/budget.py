@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from decimal import Decimal
+from decimal import Context, Decimal
 from typing import ClassVar, NamedTuple
 
 import attrs
@@ -21,7 +21,8 @@ _STEP_INCREMENT = 10
 _STEPS_PER_PLAN_ITEM = 3
 _PROGRESS_WINDOW = 5
 _MAX_RESERVE = 0.9
-_SMALLEST_SHARE = Decimal("1e-9")
+# Without its own context, `Decimal` sets a context variable, which every message would then carry.
+_SMALLEST_SHARE = Decimal("1e-9", Context())
 
 
 @stored_as("Budget")

@@ -7,16 +7,13 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 import attrs
+import msgspec
 
-from ...base import needs_extra
 from ..budget import Budget, BudgetMeter
 from ..models.model import Model
 from ..tooling.rendering import rendered
 from ..usage import Usage
 from .one_shot import ask_once
-
-with needs_extra("agents", "actorkit.agents"):
-    import msgspec
 
 Rubric = Sequence[str] | Mapping[str, float]
 

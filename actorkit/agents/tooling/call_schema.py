@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
+import msgspec
 
-from ...base import DataError, Deadlock, needs_extra
+from ...base import DataError, Deadlock
 from ...codec import TypeHint, chunk_type, hints_of
 from ...core import declaration_of
 from ...values import is_model
@@ -20,9 +21,6 @@ from .annotations import aliased_type, entries_of
 from .rendering import json_values
 from .schemas import schema_of_output
 from .signatures import signature_of
-
-with needs_extra("agents", "actorkit.agents"):
-    import msgspec
 
 _START_OF_WORD = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 

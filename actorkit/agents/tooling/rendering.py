@@ -6,11 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from itertools import islice
 from typing import Any
 
-from ...base import needs_extra
-from ...values import ATOMS, field_names, is_model
+import msgspec
 
-with needs_extra("agents", "actorkit.agents"):
-    import msgspec
+from ...values import ATOMS, field_names, is_model
 
 _MAX_ITERATED = 10_000
 # The `str` of a table or an array leaves out most of a large value, and these methods give the

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any, Literal, is_typeddict
 
+import msgspec
+
 from ...base import needs_extra
 from ...codec import TypeHint, Undefined
 from ...values import ATOMS, field_names, is_model
@@ -22,9 +24,6 @@ from ..messages import shortened
 from .annotations import uses_pydantic
 from .repair import repaired_names, repaired_value
 from .unknown_keys import check_unknown_keys
-
-with needs_extra("agents", "actorkit.agents"):
-    import msgspec
 
 Schema = dict[str, Any]
 Converter = Callable[[object], object]
