@@ -116,8 +116,7 @@ class LocalNode:
 
     def close(self) -> None:
         self._background.cancel()
-        for served in list(self._server.served.values()):
-            served.cancel()
+        self._server.close()
         for call in self._calls.open.values():
             if call.wait is not None:
                 call.wait.fail(self._runtime.absent(call.request.path))

@@ -32,6 +32,7 @@ from .envelopes import (
 )
 from .local_delivery import LocalDelivery, Moved
 from .messages import decode_message
+from .reusable_tasks import ReusableTasks
 
 _MAX_SERVED = 20_000
 
@@ -105,6 +106,12 @@ class RequestServer:
         self.storage, self._runtime = storage, storage.runtime
         self._local, self.channel = local, channel
         self.served: dict[str, ServedCall] = {}
+        self._ask_tasks = ReusableTasks(self._runtime)
+
+    def close(self) -> None:
+        for served in list(self.served.values()):
+            served.cancel()
+        self._ask_tasks.close()
 
     def on_request(self, request: Request, unit: str | None) -> None:
         """A repeated request asks for a stream's next chunk, or for an answer that was lost."""
@@ -125,7 +132,10 @@ class RequestServer:
             unit is None and isinstance(request, AskRequest) and self._try_queue(served, request)
         ):
             served.scope = anyio.CancelScope()
-            self._runtime.start_soon(partial(self._serve, served, served.scope, unit))
+            # A query runs the user's code in the serving task, so it gets a fresh context.
+            only_waits = isinstance(request, AskRequest) and not request.query
+            tasks = self._ask_tasks if only_waits else self._runtime
+            tasks.start_soon(partial(self._serve, served, served.scope, unit))
 
     def on_cancellation(self, cancellation: CallCancellation) -> None:
         if (served := self.served.get(cancellation.call)) is not None:
