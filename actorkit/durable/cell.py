@@ -98,6 +98,8 @@ class DurableActorCell(ActorCell):
         inbox, recovery = self.inbox, MessageRecovery(self.inbox)
         await inbox.storage.writer.settled()
         records = await read_all(inbox.storage.session, self.path, kinds.OF_AN_ACTOR)
+        # Even an actor that is being stopped may run its lifespan, which needs the scratchpad.
+        await run_in_slices(self._load_scratchpad(records), checkpoint)
         is_loaded = False
         try:
             is_loaded = await self._run_unless_stopped(self._load_work(records, recovery))
@@ -124,7 +126,6 @@ class DurableActorCell(ActorCell):
         return False
 
     def _load_work(self, records: RecordsByKind, recovery: MessageRecovery) -> Sliced[None]:
-        yield from self._load_scratchpad(records)
         inbox, meter, ledger = self.inbox, SliceMeter(), {}
         for record in records[kinds.SIGNAL]:
             data = kinds.parse(record)

@@ -228,23 +228,24 @@ async def test_a_sleeping_member_wakes_for_each_of_many_timers():
     assert sorted(turns) == [*range(130)]
 
 
-@pytest.mark.parametrize("steps", [8, 16, 22])
-async def test_a_member_that_is_stopped_while_it_loads_keeps_its_earliest_timer(steps):
+@pytest.mark.parametrize("decoded", [1, 200, 350])
+async def test_a_member_that_is_stopped_while_it_loads_keeps_its_earliest_timer(decoded):
     store = MemoryStore()
     async with open_system(store=store) as system:
         member = (await system.family(Shop, name="shops"))["a"]
-        await set_timers(member, 400, delay=lambda number: 100 if number == 399 else 10**6)
+        await set_timers(member, 399, delay=lambda number: 10**6)
+        await member.options(timer="earliest", delay=100).tell(Shop.take, Item(-1))
     async with open_system(store=store, drain=0) as system, anyio.create_task_group() as tasks:
-        member = (await system.family(Shop, name="shops"))["a"]
+        member, Item.made = (await system.family(Shop, name="shops"))["a"], 0
         tasks.start_soon(member.ask, Shop.taken)
-        for _ in range(steps):
+        while Item.made < decoded:
             await checkpoint()
         tasks.cancel_scope.cancel()
     async with open_system(store=store) as system:
-        await system.family(Shop, name="shops")
-        Item.made = 0
+        member, Item.made = (await system.family(Shop, name="shops"))["a"], 0
         await anyio.sleep(200)
-        assert Item.made >= 400
+        assert Item.made >= 400  # The member has woken by itself.
+        assert await member.ask(Shop.taken) == [-1]
 
 
 async def test_a_stop_fails_the_askers_behind_a_backlog():
