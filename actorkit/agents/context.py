@@ -92,6 +92,14 @@ class Context:
     Without a `state`, it is the conversation of the current session. Only that one can be saved.
     """
 
+    ids: list[int]
+    """The ids of the messages that the model sees."""
+    shown: list[Message]
+    """The same messages as the model sees them, so the older ones are masked."""
+    _shown_tokens: int
+    _masked_below: int
+    _unmasked_rounds: list[int]
+
     def __init__(
         self,
         conversation: Conversation,
@@ -320,7 +328,7 @@ class Context:
         self.ids, self._masked_below = list(ids), masked_below
         self.shown = [*map(self._as_shown, self.ids)]
         self._shown_tokens = sum(map(message_tokens, self.shown))
-        self._unmasked_rounds: list[int] = self._rounds_among(self.ids)
+        self._unmasked_rounds = self._rounds_among(self.ids)
 
     def _update_shown(self, newly_masked: range) -> None:
         """Update the newly masked messages, and those whose attachments may have been masked."""
