@@ -24,6 +24,8 @@ NEVER_STORED = {
     "BufferClosed",
     "InvalidSetting",
     "TypeMismatch",
+    "Oversized",
+    "Postponed",
     "NotRecorded",
     "Terminated",
     "Undecided",
