@@ -341,11 +341,12 @@ def cluster() -> None:
     text = f"a pool's asks ({asks['ours']:,.0f} /s) against bare requests ({asks['bare']:,.0f} /s)"
     verdict(text, asks["ours"] / asks["bare"], least=0.5)
     verdict("seconds of a takeover beyond the lease", asks["takeover"] - clustered.LEASE, most=2)
-    for count, it in turns.items():
+    for askers, it in turns.items():
         costs = (
             f"{it['nodes'] * 1e6:5,.0f} µs in the nodes, {it['servers'] * 1e6:5,.0f} in the servers"
         )
-        print(f"  {count} nodes {it['rate']:8,.0f} turns /s, each {costs}")
+        print(f"  {askers:6} askers {it['rate']:8,.0f} turns /s, each {costs}")
+    verdict("µs of a remote turn in the nodes", turns["remote"]["nodes"] * 1e6, most=700)
 
 
 def main() -> None:
