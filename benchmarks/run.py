@@ -5,12 +5,16 @@ Every figure is a median, and those that are compared are taken in turns within 
 
 import argparse
 import gc
+import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from math import inf
+from pathlib import Path
 
 import anyio
 
@@ -57,6 +61,16 @@ def run(
     if loop == "uvloop":
         return anyio.run(function, *args, backend_options={"use_uvloop": True})
     return anyio.run(function, *args, backend=loop)
+
+
+def run_in_new_process(function: Callable[..., Awaitable[Figures]], size: int) -> Figures:
+    """The peers' modules would add to this process's memory, and to each garbage collection."""
+    program = (
+        f"import anyio, json; from {function.__module__} import {function.__name__} as workload;"
+        f" print(json.dumps(anyio.run(workload, {size})))"
+    )
+    folder = Path(__file__).parent
+    return json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=folder))
 
 
 def medians(measures: dict[str, Measure], rounds: int) -> dict[str, Figures]:
@@ -158,9 +172,10 @@ def event_loop_stalls() -> None:
         "spawning with 10,000 messages": (stalls.backlog, 10_000),
         "spawning with a conversation of 300 runs": (stalls.conversation, 300),
     }
-    results = medians({name: partial(run, *case) for name, case in cases.items()}, rounds=3)
-    for name, figures in results.items():
-        text = f"ms of the longest stall, {name} ({figures['seconds']:.2f} s in all)"
+    measures = {name: partial(run_in_new_process, *case) for name, case in cases.items()}
+    for name, figures in medians(measures, rounds=3).items():
+        details = f"{figures['seconds']:.2f} s in all; {figures['own'] * 1e3:.0f} ms without the GC"
+        text = f"ms of the longest stall, {name} ({details})"
         verdict(text, figures["stall"] * 1e3, most=50)
     for refusal, count in (stalls.refuse_floats, 4_000_000), (stalls.refuse_dicts, 1_700_000):
         seconds = statistics.median(run(refusal, count)["seconds"] for _ in range(3))
@@ -168,7 +183,7 @@ def event_loop_stalls() -> None:
 
 
 def million() -> None:
-    figures = run(scaling.start_and_stop, 1_000_000)
+    figures = run_in_new_process(scaling.start_and_stop, 1_000_000)
     print(f"  {figures['start']:.1f} s to start, {figures['stop']:.1f} s to stop")
     print(f"  {figures['bytes'] / 1e9:.2f} GB of resident memory")
 

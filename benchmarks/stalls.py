@@ -24,21 +24,31 @@ DAY = 86_400
 
 @asynccontextmanager
 async def bystander() -> AsyncIterator[Figures]:
-    figures = {"stall": 0.0}
+    """`stall` is the longest wait, and `own` is the longest if garbage collection is left out."""
+    figures, collecting = {"stall": 0.0, "own": 0.0}, 0.0
+
+    def time_collection(phase: str, details: object) -> None:
+        nonlocal collecting
+        collecting += perf_counter() if phase == "stop" else -perf_counter()
 
     async def watch() -> None:
+        nonlocal collecting
         while "seconds" not in figures:
-            before = perf_counter()
+            before, collecting = perf_counter(), 0.0
             await anyio.sleep(0.001)
-            figures["stall"] = max(figures["stall"], perf_counter() - before)
+            waited = perf_counter() - before
+            figures["stall"] = max(figures["stall"], waited)
+            figures["own"] = max(figures["own"], waited - collecting)
 
     gc.collect()
+    gc.callbacks.append(time_collection)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(watch)
         await anyio.sleep(0.01)
         began = perf_counter()
         yield figures
         figures["seconds"] = perf_counter() - began
+    gc.callbacks.remove(time_collection)
 
 
 @attrs.define
