@@ -15,7 +15,6 @@ from ..core import logger
 from .interface import Busy, Change, Conflict, Expect, StoreSession
 
 _SLOW_COMMIT = 0.02
-_FEWEST_TO_HALVE = 64
 _PURGE_EVERY = 60
 _PURGE_BATCH = 1000
 
@@ -80,7 +79,6 @@ class Writer:
         self.closed = self._failing = False
         self._purge_at = 0.0
         self._busy_since = math.inf
-        self._last_commit = 0.0, math.inf  # When it began and when it ended.
         self.fence: Expect
         """Begins each commit. Even if the store's lock fails, only the newest system can write."""
         self.on_fenced: Callable[[], None] = lambda: None
@@ -123,27 +121,12 @@ class Writer:
                 await self._wakeup
                 continue
             self._busy_since = self._loop.time()
-            await self._commit(self._take_batch())
-            self._last_commit = self._busy_since, self._loop.time()
+            batch, self._waiting = self._waiting, []
+            await self._commit(batch)
             # No timer is needed: a store that is not written does not grow.
             if self._loop.now() >= self._purge_at and not self.closed:
                 await self._purge()
             self._busy_since = math.inf
-
-    def _take_batch(self) -> list[Write]:
-        """Take all the waiting writes, or half of them if the store and the loop work by turns.
-
-        Actors that shared one commit all reach the next commit together. The event loop then idles
-        while the store works, and the store idles while the loop works. Two halves keep both busy,
-        because the actors of one half take their turns while the other half is committed. That
-        costs an additional flush, so it is done only if the store has been idle for long enough.
-        """
-        count, (began, ended) = len(self._waiting), self._last_commit
-        is_store_underused = self._busy_since - ended > ended - began
-        if count >= _FEWEST_TO_HALVE and is_store_underused and self._loop.is_real:
-            count //= 2
-        batch, self._waiting = self._waiting[:count], self._waiting[count:]
-        return batch
 
     async def _commit(self, batch: list[Write]) -> None:
         """If the batch fails, try each half, so that one bad write does not fail the others."""
