@@ -90,6 +90,13 @@ class SupervisorNode(Node):
                     await child.incarnation.wait_ended_or_stuck()
             raise
 
+    def check_name_is_free(self, name: str) -> None:
+        if name in self.children:
+            raise ValueError(
+                f"{self.children[name].path} already exists: stop it first, or choose another name,"
+                " or pass no name to have one generated"
+            )
+
     async def join(self) -> None:
         await checkpoint()
         while self._tasks_below:
@@ -177,11 +184,7 @@ class SupervisorNode(Node):
         return child.starts_in_order or self.policy.strategy != "one_for_one"
 
     def _keep(self, child: Node) -> None:
-        if child.name in self.children:
-            raise ValueError(
-                f"{child.path} already exists: stop it first, or choose another name,"
-                " or pass no name to have one generated"
-            )
+        self.check_name_is_free(child.name)
         child.parent = self
         self.children[child.name] = child
         self._count_tasks(child.is_task)

@@ -27,7 +27,10 @@ TreeEvent = Literal["start", "stop", "crash", "restart", "give_up"]
 
 
 class Tree:
-    """Runs the tasks of all nodes. A subclass may override `report`, `new_name` and `on_closed`."""
+    """Runs the tasks of all nodes.
+
+    A subclass may override `report`, `new_name`, `before_closing` and `on_closed`.
+    """
 
     def __init__(self, policy: Policy, logger: logging.Logger, random: Random) -> None:
         self.logger = logger

@@ -9,7 +9,15 @@ from supervisors.lowlevel import SupervisorNode, child_path
 from supervisors.utils import check_count, check_name, check_seconds
 
 from ..base import ActorStopped
-from ..core import DEAD_LETTERS_KEPT, DeadLetter, Ref, Runtime, join_node, noted
+from ..core import (
+    DEAD_LETTERS_KEPT,
+    DeadLetter,
+    Ref,
+    Runtime,
+    current_effect_log,
+    join_node,
+    noted,
+)
 from ..durable import (
     DeadLetterStore,
     Eraser,
@@ -117,6 +125,8 @@ class System(Parent):
         check_count(f"{path}: awake", awake)
         check_count(f"{path}: capacity", capacity)
         check_seconds(f"{path}: idle", idle, zero=True)
+        if current_effect_log() is None:  # A turn that runs again adopts its earlier family.
+            parent.check_name_is_free(name)  # A refused call must not store a number of shards.
         await start_family(storage, parent, path, factory, awake, idle, capacity, shards)
         return Family(self._runtime, path)
 

@@ -17,7 +17,6 @@ from .children import (
     SupervisedTask as SupervisedTask,
     children_of as children_of,
     is_about_to_stop as is_about_to_stop,
-    runtime_of as runtime_of,
     start_child as start_child,
     start_or_adopt as start_or_adopt,
 )
@@ -34,6 +33,7 @@ from .committer import (
 )
 from .current import (
     annotate as annotate,
+    current_effect_log as current_effect_log,
     current_interceptor as current_interceptor,
     intercept as intercept,
     is_recorded as is_recorded,
@@ -120,6 +120,7 @@ from .stream import Chunks as Chunks, Stream as Stream, TransientChunk as Transi
 from .supervised_node import (
     SupervisedNode as SupervisedNode,
     join_node as join_node,
+    runtime_of as runtime_of,
     stop_node as stop_node,
 )
 from .system_codec import codec_for as codec_for

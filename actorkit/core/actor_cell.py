@@ -21,7 +21,7 @@ from .inbox import Inbox
 from .named_timers import cancel_timer
 from .runtime import current_runtime
 from .supervised_node import SupervisedNode, stopping_wait_nodes
-from .turn_context import TurnContexts, program_values_in
+from .turn_context import TurnContexts, freeze_lifespan_values, program_values_in
 from .turn_loop import TurnLoop
 
 if TYPE_CHECKING:
@@ -144,6 +144,7 @@ class ActorCell(SupervisedNode):
         inbox.turn_loops.append(self.turn_loop)
         if values := program_values_in(self.context):
             inbox.variables = tuple({**dict(inbox.variables), **values}.items())
+            freeze_lifespan_values(self.context)
         if self._owns_inbox():
             inbox.node = self
         inbox.register()

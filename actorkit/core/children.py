@@ -19,8 +19,8 @@ from ..waitgraph import WaitNode
 from .actor_cell import ActorCell
 from .current import current_effect_log
 from .message import current_turn
-from .runtime import Runtime, current_runtime
-from .supervised_node import SupervisedNode, finish_start
+from .runtime import current_runtime
+from .supervised_node import SupervisedNode, finish_start, runtime_of
 
 N = TypeVar("N", bound=Node)
 
@@ -56,11 +56,6 @@ def children_of(node: Node) -> list[Node]:
     """The children of a supervisor, or the children that an actor has spawned."""
     supervisor = node.children if isinstance(node, ActorCell) else node
     return list(supervisor.children.values()) if isinstance(supervisor, SupervisorNode) else []
-
-
-def runtime_of(node: Node) -> Runtime:
-    assert isinstance(node.tree, Runtime)
-    return node.tree
 
 
 async def start_or_adopt(parent: SupervisorNode, node: N) -> N:

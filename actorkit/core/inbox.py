@@ -344,6 +344,8 @@ class Inbox(Watchable):
 
     def wait_nodes(self) -> Collection[WaitNode]:
         """The wait nodes that a queued message is waiting for."""
+        if self.closed:
+            return ()  # The message is about to fail, whatever the actor does.
         if len(self.turn_loops) == 1:
             return self.turn_loops[0].node.blocking_wait_nodes()
         return [node for loop in self.turn_loops for node in loop.node.blocking_wait_nodes()]

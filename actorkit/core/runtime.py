@@ -157,8 +157,13 @@ class Runtime(Tree):
 
     async def before_closing(self) -> None:
         """The sinks and the plug-ins must get every dead letter."""
-        while self.emptying:
-            await next(iter(self.emptying)).wait_until_emptied()
+        await self.wait_until_emptied("")
+
+    async def wait_until_emptied(self, top: str) -> None:
+        """Wait until the closed inboxes at or below a path have failed all their messages."""
+        for inbox in list(self.emptying):
+            if not top or f"{inbox.path}/".startswith(f"{top}/"):
+                await inbox.wait_until_emptied()
 
     def on_closed(self) -> None:
         self.closed = True

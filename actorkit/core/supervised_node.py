@@ -10,6 +10,7 @@ from anyio.lowlevel import checkpoint
 from supervisors.lowlevel import Node, SupervisorNode
 
 from ..waitgraph import ExternalWait, WaitNode, current_wait_node, waits_for_subtree
+from .runtime import Runtime
 
 
 class SupervisedNode(Node):
@@ -26,6 +27,11 @@ class SupervisedNode(Node):
                 return wait_nodes
             node = node.parent
         return [self.wait_node]
+
+
+def runtime_of(node: Node) -> Runtime:
+    assert isinstance(node.tree, Runtime)
+    return node.tree
 
 
 def _wait_nodes_in(node: Node, wanted: Callable[[Node], bool]) -> list[WaitNode]:
@@ -94,7 +100,7 @@ async def stop_node(node: Node) -> None:
     node.begin_stop()
     with _awaiting(node, "stops", lambda: stopping_wait_nodes(node)):
         await checkpoint()
-        await node.wait_terminated()
+        await _wait_until_stopped(node)
 
 
 async def join_node(node: Node) -> None:
@@ -108,5 +114,12 @@ async def join_node(node: Node) -> None:
         await (
             node.join()
             if isinstance(node, SupervisorNode) and not node.terminating
-            else node.wait_terminated()
+            else _wait_until_stopped(node)
         )
+
+
+async def _wait_until_stopped(node: Node) -> None:
+    await node.wait_terminated()
+    # An actor that had crashed has no task that could wait for its backlog to fail.
+    if (runtime := runtime_of(node)).emptying:
+        await runtime.wait_until_emptied(node.path)

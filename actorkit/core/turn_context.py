@@ -13,6 +13,7 @@ The names of our own variables begin with the name of the package, and they pass
 
 from __future__ import annotations
 
+import copy
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from contextvars import Context, ContextVar, copy_context
@@ -166,6 +167,16 @@ class TurnContexts:
 
 
 _of_this_actor: ContextVar[TurnContexts | None] = ContextVar("actorkit.turn_contexts", default=None)
+
+
+def freeze_lifespan_values(context: Context) -> None:
+    """Call this with a new child's context, because the child's task may start much later.
+
+    The child must not take a variable that its parent's lifespan sets after the spawn for one that
+    was set before it. The child's turns would all see the value that the parent's spawner had.
+    """
+    if (above := context.get(_of_this_actor)) is not None and above._base is None:
+        context.run(_of_this_actor.set, copy.copy(above))
 
 
 def program_values_in(context: Context) -> _Values:

@@ -7,7 +7,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 
 from ..base import NativeTask, trio_internals
@@ -30,7 +30,7 @@ _WRAPPERS = (
 
 
 def innermost_user_line(task: NativeTask) -> Line | None:
-    """Return the innermost line of the user's code in the calling task or a suspended task."""
+    """Return the user's line that called actorkit, in the calling task or a suspended task."""
     coroutine = task.get_coro() if isinstance(task, asyncio.Task) else task.coro
     lines: Iterator[Line]
     if getattr(coroutine, "cr_running", False):
@@ -38,6 +38,8 @@ def innermost_user_line(task: NativeTask) -> Line | None:
         lines = takewhile(lambda line: _module_of(line[0]) not in EVENT_LOOP_MODULES, stack)
     else:
         lines = reversed(list(lines_awaited_by(coroutine)))
+    # The wait itself may be inside another package, such as a mailbox or a database driver.
+    lines = dropwhile(lambda line: not _module_of(line[0]).startswith("actorkit."), lines)
     return next((it for it in lines if not _module_of(it[0]).startswith(LIBRARY_PREFIXES)), None)
 
 

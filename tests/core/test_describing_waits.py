@@ -57,6 +57,21 @@ async def test_the_line_of_a_wait_is_the_innermost_line_of_the_users_code(work):
     assert f"test_describing_waits.py:{lines[0]}" in wait
 
 
+async def test_the_line_of_a_wait_for_room_is_not_in_the_mailboxes_package():
+    async with open_system(drain=0) as system:
+        sender, target = await system.spawn(Waiter), await system.spawn(Waiter, capacity=1)
+
+        async def fill():
+            while True:
+                await target.tell(Waiter.wait)
+
+        await sender.tell(Waiter.run, fill)
+        await anyio.sleep(1)
+        (wait,) = system.tree().children[0].waits
+    assert "waits for room" in wait
+    assert wait.endswith(f"test_describing_waits.py:{fill.__code__.co_firstlineno + 2}")
+
+
 async def test_a_join_pauses_the_timeout_only_while_the_subtree_waits_for_a_signal():
     async with open_system() as system:
         inner = await (team := await system.supervisor("team")).supervisor("inner")

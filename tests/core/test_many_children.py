@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from functools import partial
 from itertools import pairwise
 
@@ -11,7 +12,7 @@ import pytest
 from anyio.lowlevel import checkpoint
 
 from actorkit import Actor, ActorCrashed, ActorStopped, Pool, handler, open_system
-from supervisors import RestartBudget
+from supervisors import Backoff, RestartBudget
 
 pytestmark = pytest.mark.anyio
 
@@ -84,6 +85,55 @@ async def test_a_backlog_fails_in_slices_before_stop_returns(dead_letter_counter
             await ref.stop()
             assert len(system.dead_letters) == MANY
     dead_letter_counter.check(MANY)
+
+
+@pytest.mark.parametrize("stop_the_team", [False, True])
+async def test_stop_waits_for_the_backlog_of_an_actor_that_waits_for_its_restart(stop_the_team):
+    async with open_system() as system:
+        team = await system.supervisor("team", backoff=Backoff(100, maximum=100))
+        ref = await team.spawn(Worker)
+        for _ in range(2):
+            with pytest.raises(ActorCrashed):
+                await ref.ask(Worker.crash)
+        await anyio.sleep(1)
+        for _ in range(MANY):
+            await ref.tell(Worker.hang)
+        await (team if stop_the_team else ref).stop()
+        assert len(system.dead_letters) == MANY
+
+
+async def test_join_waits_for_the_backlog_of_an_actor_that_has_crashed():
+    async with open_system() as system:
+        ref = await system.spawn(Worker, restart="temporary")
+        for _ in range(MANY):
+            await ref.options(delay=1000).tell(Worker.hang)
+        await ref.options(delay=1).tell(Worker.crash)
+        await ref.join()
+        assert len(system.dead_letters) == MANY + 1
+
+
+async def test_an_ask_in_a_failing_backlog_is_not_part_of_a_deadlock():
+    replies = []
+
+    class Asker(Worker):
+        @handler(raises=ActorStopped)
+        async def ask_leaver(self):
+            await leaver.ask(Worker.task_id)
+
+    class Leaver(Worker):
+        @asynccontextmanager
+        async def lifespan(self):
+            yield
+            replies.append(await asker.ask(Worker.task_id))
+
+    async with open_system() as system:
+        asker, leaver = await system.spawn(Asker), await system.spawn(Leaver)
+        for _ in range(MANY):
+            await leaver.tell(Worker.hang)
+        await asker.tell(Asker.ask_leaver)
+        await anyio.sleep(1)
+        await leaver.stop()
+    assert len(replies) == 1
 
 
 async def test_sinks_get_the_whole_backlog_of_an_actor_that_crashes_as_the_system_closes():
@@ -159,6 +209,29 @@ async def test_an_actor_that_never_had_a_message_stops_its_children():
         await parent.stop()
         with pytest.raises(ActorStopped):
             await child.ask(Worker.task_id)
+
+
+async def test_a_child_whose_task_starts_late_does_not_keep_the_values_of_its_parents_spawner():
+    request = ContextVar("request")
+
+    class Child(Actor):
+        @handler
+        async def read(self):
+            return request.get()
+
+    class Parent(Actor):
+        @asynccontextmanager
+        async def lifespan(self):
+            children.append(await self.spawn(Child))
+            request.set("of the lifespan")
+            yield
+
+    children = []
+    async with open_system() as system:
+        request.set("of the spawner")
+        await system.spawn(Parent)
+        request.set("of the sender")
+        assert await children[0].ask(Child.read) == "of the sender"
 
 
 async def test_each_of_several_slow_clean_ups_gets_its_own_time_limit():

@@ -53,3 +53,12 @@ async def test_the_number_is_erased_with_the_family_but_not_with_a_member():
             await system.family(Counter, name="users", shards=16)
         await system.erase("users")
     assert await add_one(store, shards=16) == 1
+
+
+async def test_a_family_whose_name_is_in_use_stores_no_number():
+    store = MemoryStore()
+    async with open_system(store=store) as system:
+        await system.spawn(Counter, name="users")
+        with pytest.raises(ValueError, match="users already exists"):
+            await system.family(Counter, name="users", shards=8)
+    assert await add_one(store, shards=16) == 1
