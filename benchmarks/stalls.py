@@ -25,11 +25,14 @@ DAY = 86_400
 @asynccontextmanager
 async def bystander() -> AsyncIterator[Figures]:
     """`stall` is the longest wait, and `own` is the longest if garbage collection is left out."""
-    figures, collecting = {"stall": 0.0, "own": 0.0}, 0.0
+    figures, collecting, collection_began = {"stall": 0.0, "own": 0.0}, 0.0, 0.0
 
     def time_collection(phase: str, details: object) -> None:
-        nonlocal collecting
-        collecting += perf_counter() if phase == "stop" else -perf_counter()
+        nonlocal collecting, collection_began
+        if phase == "start":
+            collection_began = perf_counter()
+        else:
+            collecting += perf_counter() - collection_began
 
     async def watch() -> None:
         nonlocal collecting
@@ -204,4 +207,4 @@ async def refuse_floats(count: int) -> Figures:
 
 
 async def refuse_dicts(count: int) -> Figures:
-    return await refusal([{"number": number} for number in range(count)])
+    return await refusal([{"number": n, "quantity": n, "price": n} for n in range(count)])
