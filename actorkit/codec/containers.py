@@ -17,6 +17,7 @@ from ..values import Address, Log, Table
 from .context import CONTAINER_COST, CodecContext, Entries, codec_context
 from .mismatch import TypeMismatch, convert_at, convert_each
 from .scalars import TEXT_FORMATS
+from .slices import Postponed
 from .type_codec import (
     TAG,
     Json,
@@ -148,7 +149,12 @@ class SequenceCodec(ContainerCodec):
             return self._convert_by_position("read", items)
         if self._item_codec.unchanged_types.issuperset(map(type, items)):
             return items
-        return convert_each(self._item_codec.read, items)
+        remaining = iter(items)
+        try:
+            return convert_each(self._item_codec.read, remaining)
+        except Postponed as postponed:
+            postponed.include(self._item_codec.read, remaining)
+            raise
 
     def _convert_by_position(
         self, direction: _Direction, items: Collection[object]
@@ -206,13 +212,16 @@ class MappingCodec(ContainerCodec):
     def _convert(self, direction: _Direction, pairs: Iterable[Any]) -> list[Any]:
         convert_key = getattr(self._codecs[0], direction)
         convert_value = getattr(self._codecs[1], direction)
-        converted = []
-        for key, value in pairs:
+        converted, remaining = [], iter(pairs)
+        for key, value in remaining:
             converted_key = convert_at(" (a key)", convert_key, key)
             try:
                 converted.append([converted_key, convert_value(value)])
             except TypeMismatch as mismatch:
                 mismatch.place = f"[{key!r:.60}]{mismatch.place}"
+                raise
+            except Postponed as postponed:
+                postponed.include(convert_value, (later for _, later in remaining))
                 raise
         return converted
 

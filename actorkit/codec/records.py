@@ -69,12 +69,14 @@ class RecordCodec(ContainerCodec):
         return other_tag == "dict" or other_tag not in BUILT_IN_TAGS
 
     def write(self, value: object) -> Json:
-        # The generated function hides this method from now on. It is made at the first use,
-        # because a class may refer to itself.
-        write = vars(self)["write"] = self._generate_writer()
+        # The generated function hides this method from now on, which saves a call. A container
+        # that has already looked the method up still calls it for each of its items.
+        write = vars(self)["write"] = self._writer
         return write(value)
 
-    def _generate_writer(self) -> Callable[[object], Json]:
+    @cached_property
+    def _writer(self) -> Callable[[object], Json]:
+        # This is generated on first use, because a class may refer to itself.
         names: dict[str, Any] = {
             "cls": self.cls,
             "wrong_value": self.wrong_value,

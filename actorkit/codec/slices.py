@@ -7,7 +7,7 @@ collection, a slice at a time, and starts the decoder again, which now finds it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 from .context import CodecContext, codec_context
@@ -22,10 +22,20 @@ SLICE_SIZE = 64
 
 
 class Postponed(BaseException):
-    """The collection with this key must be built first. No `except Exception` may catch this."""
+    """Some collections must be built first. No `except Exception` may catch this."""
 
     def __init__(self, key: object, build: Slices[object]) -> None:
-        self.key, self.build = key, build
+        self.builds = {key: build}
+
+    def include(self, read: Callable[[T], object], later_items: Iterable[T]) -> None:
+        """Add the collections in the rest of a list or dict, so that each needs no new start."""
+        for item in later_items:
+            try:
+                read(item)
+            except Postponed as other:
+                self.builds |= other.builds
+            except TypeMismatch:  # The next start reports it, with its place.
+                return
 
 
 def in_slices(context: CodecContext, read: Callable[[], T]) -> Slices[T]:
@@ -34,11 +44,12 @@ def in_slices(context: CodecContext, read: Callable[[], T]) -> Slices[T]:
         try:
             return read()
         except Postponed as postponed:
-            key, build = postponed.key, postponed.build
+            builds = postponed.builds
         finally:
             codec_context.reset(token)
         assert context.built is not None
-        try:
-            context.built[key] = yield from build
-        except TypeMismatch as mismatch:  # The decoder adds the place, or tries another type.
-            context.built[key] = mismatch
+        for key, build in builds.items():
+            try:
+                context.built[key] = yield from build
+            except TypeMismatch as mismatch:  # The decoder adds the place, or tries another type.
+                context.built[key] = mismatch
