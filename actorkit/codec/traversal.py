@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from decimal import Decimal
@@ -101,7 +102,7 @@ def _minimum_size(
         else:
             inner = part if cls is list or cls is tuple else _parts_function(cls)(part)
             if type(inner) is not list and type(inner) is not tuple:
-                inner = list(islice(inner, limit + 1))
+                inner = list(islice(inner, limit + 1 if limit < sys.maxsize else None))
             sizes[key] = _minimum_size(inner, depth + 1, sizes, is_skipped, limit)
             size += sizes[key]
         if size > limit:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol, TypeVar
 
 import attrs
@@ -138,10 +139,16 @@ def whole_request(request: ModelRequest, max_bytes: int) -> Json | LostValue:
 
 
 def _message_fields(message: object) -> dict[str, object]:
+    cls: type = type(message)
+    names = _recorded_fields(cls)
+    return {name: value for name in names if (value := getattr(message, name)) or name == "text"}
+
+
+@lru_cache(maxsize=64)
+def _recorded_fields(message_class: type) -> list[str]:
     # The first two fields are long, and the span of the reply already has them.
     left_out = ("reasoning", "thinking", "id", "time")
-    names = (name for name in field_names(type(message)) if name not in left_out)
-    return {name: value for name in names if (value := getattr(message, name)) or name == "text"}
+    return [name for name in field_names(message_class) if name not in left_out]
 
 
 def common_prefix_length(old: Sequence[T], new: Sequence[T]) -> int:

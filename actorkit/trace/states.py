@@ -25,7 +25,16 @@ from .batches import SpanBatcher
 from .masks import Masks
 from .pieces import PiecewiseEncoder
 from .spans import SpanFields
-from .values import CODEC, SUMMARY, LostValue, brief, encode_exactly, preview, reason_for_size
+from .values import (
+    CODEC,
+    SUMMARY,
+    LostValue,
+    brief,
+    encode_exactly,
+    preview,
+    reason_for_size,
+    secret_fields,
+)
 
 _TITLE = "the scratchpad"
 _LARGEST_STORED_AT_ONCE = 10_000
@@ -73,7 +82,10 @@ class StateWriter:
             return StoredState(None if isinstance(data, LostValue) else size)
         while len(self._jobs) >= _MAX_PENDING:
             self._do_a_slice()
-        # Masking the preview now lets the masks learn its secrets before the turn can repeat them.
+        # The masks must learn the secrets now, because the turn may repeat them.
+        with suppress(Exception):  # The job will report a value that cannot be read.
+            for field, secret in secret_fields(scratchpad):
+                self._masks.text(field, secret)
         summary = brief(self._masks.json("state", preview(scratchpad)))
         span["state"] = {SUMMARY: summary, "key": _key_of(span)}
         state = StoredState(None, is_pending=True)

@@ -24,6 +24,7 @@ import attrs
 
 from ..codec import TAG, TAGGED_VALUE, TEXT_FORMATS, Json, arguments_by_name, is_larger
 from ..core import Effect, Ref, codec_for
+from ..masking import is_secret_name
 from ..values import (
     Blob,
     Log,
@@ -46,6 +47,7 @@ _PREVIEW_ITEMS = 20
 _PREVIEW_LEVELS = 3
 # A preview keeps more text than is shown, so that no secret is cut in two before it is masked.
 _PREVIEW_TEXT = LONGEST_INLINE + 10_000
+_PARTS_SEARCHED_FOR_SECRETS = 2000
 
 _Form = Literal["text", "wrapper", "list", "set", "pairs", "opaque"]
 
@@ -84,6 +86,31 @@ def preview(value: object) -> Json:
         return _to_plain_json(value, _PREVIEW_ITEMS, _PREVIEW_LEVELS)
     except Exception:
         return f"<{type(value).__name__}>"
+
+
+def secret_fields(value: object) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each secret field among a few thousand parts of the value.
+
+    The containers take turns to give a part, so a large one does not hide a small, deep one.
+    """
+    unfinished: deque[tuple[str, Iterator[tuple[object, Any]]]] = deque([("", iter([(0, value)]))])
+    for _ in range(_PARTS_SEARCHED_FOR_SECRETS):
+        if not unfinished:
+            return
+        outer_field, parts = container = unfinished.popleft()
+        if (part := next(parts, None)) is None:
+            continue
+        unfinished.append(container)
+        key, item = part
+        field = key if type(key) is str and not is_secret_name(outer_field) else outer_field
+        kind: type = type(item)
+        form, convert = _form_of(kind)
+        if form == "pairs":
+            unfinished.append((field, iter(convert(item))))
+        elif form in ("list", "set"):
+            unfinished.append((field, enumerate(convert(item))))
+        elif kind is str and is_secret_name(field):
+            yield field, item
 
 
 def arguments_of(effect: Effect) -> dict[str, object]:

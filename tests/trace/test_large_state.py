@@ -104,6 +104,33 @@ async def test_a_replay_gets_the_state_from_before_the_later_turns(drain):
     assert [secret for secret in ("hunter-22", "ocarina") if secret in stored] == []
 
 
+async def test_secrets_deep_in_a_large_state_are_masked_in_the_first_turn():
+    class Vault(Actor[dict]):
+        def __init__(self):
+            self.scratchpad = {
+                "log": Log(map(str, range(SIZE))),
+                "users": Table({n: {"password": f"{n}-ocarina-{n}"} for n in range(30)}),
+                "config": {"db": {"main": {"credentials": {"ann": ["hunter-22"]}}}},
+            }
+
+        @handler
+        async def quote(self) -> str:
+            return "hunter-22 and 29-ocarina-29"
+
+    async with open_system(store=MemoryStore()) as system:
+        await (await system.spawn(Vault)).ask(Vault.quote)
+        async with open_trace(system) as trace:
+            [run] = await trace.runs()
+            assert [span.output for span in await trace.spans(run.id)] == ["*** and ***"]
+
+
+async def test_the_largest_size_may_be_any_number():
+    async with open_system(store=MemoryStore(), trace=Tracing(largest=sys.maxsize)) as system:
+        warehouse = await system.spawn(EmptyWarehouse, name="warehouse")
+        await warehouse.ask(Warehouse.quote)
+        assert (await replay_newest(system)).difference is None
+
+
 async def test_a_crash_keeps_the_state_from_before_its_turn():
     async with open_system(store=MemoryStore()) as system:
         warehouse = await system.spawn(Warehouse, name="warehouse")
