@@ -318,10 +318,11 @@ class Context:
         # A reply without calls has no results to mask, so it only counts after an attachment.
         with_attachments = (id for id in self._ids_with_attachments if id >= self._masked_below)
         first_attachment = min(with_attachments, default=math.inf)
+        unmasked = ((id, self.messages[id]) for id in ids if id >= self._masked_below)
         return [
             id
-            for id, message in ((id, self.messages[id]) for id in ids if id >= self._masked_below)
-            if (message.calls or (id > first_attachment and message.role == "assistant"))
+            for id, message in unmasked
+            if message.calls or (id > first_attachment and message.role == "assistant")
         ]
 
     def _set_shown(self, ids: Iterable[int], masked_below: int) -> None:
