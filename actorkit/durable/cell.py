@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
+import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from supervisors.lowlevel import Incarnation, Restart
@@ -32,7 +33,7 @@ _FINISHED = object()
 
 
 class DurableActorCell(ActorCell):
-    __slots__ = ("inbox",)
+    __slots__ = ("inbox", "_start_limit")
 
     committer_class = StoreCommitter
 
@@ -46,6 +47,7 @@ class DurableActorCell(ActorCell):
     ) -> None:
         super().__init__(inbox, inbox.path, factory, restart, shutdown, startup)
         self.inbox = inbox
+        self._start_limit: anyio.CancelScope | None = None
 
     def prepare(self, incarnation: Incarnation) -> None:
         if self.has_started:
@@ -59,6 +61,19 @@ class DurableActorCell(ActorCell):
             with kinds.reading(self.path):
                 await self._load()
         await super().run(incarnation)
+
+    async def wait_until_ready(self, incarnation: Incarnation) -> BaseException | None:
+        """As in `Node`, except that `_pause_load` can move the deadline."""
+        with anyio.move_on_after(self.startup) as self._start_limit:
+            while not (incarnation.ready or incarnation.ended or incarnation.stopping):
+                await incarnation.changed()
+        self._start_limit = None
+        if incarnation.ready or incarnation.ended or incarnation.stopping:
+            return await super().wait_until_ready(incarnation)
+        incarnation.fail(TimeoutError(f"{self.path} was not ready within {self.startup:g} s"))
+        incarnation.request_stop()
+        await incarnation.wait_ended_or_stuck()
+        return incarnation.error
 
     def on_terminated(self) -> None:
         super().on_terminated()
@@ -95,12 +110,12 @@ class DurableActorCell(ActorCell):
 
     async def _load(self) -> None:
         """Load the actor. Its inbox does not open, and nothing is written, until all is decoded."""
-        inbox, recovery = self.inbox, MessageRecovery(self.inbox)
+        inbox = self.inbox
         await inbox.storage.writer.settled()
         records = await read_all(inbox.storage.session, self.path, kinds.OF_AN_ACTOR)
-        # Even an actor that is being stopped may run its lifespan, which needs the scratchpad.
-        await run_in_slices(self._load_scratchpad(records), checkpoint)
-        is_loaded = False
+        # Even an actor that is being stopped may run its lifespan, which needs its state.
+        await run_in_slices(self._load_state(records), self._pause_load)
+        recovery, is_loaded = MessageRecovery(inbox), False
         try:
             is_loaded = await self._run_unless_stopped(self._load_work(records, recovery))
         finally:
@@ -117,27 +132,37 @@ class DurableActorCell(ActorCell):
         # Deliver waiting signals now, before a resumed turn finds that its wait has timed out.
         await inbox.runtime.service(ExternalRequests).deliver_to(inbox)
 
+    async def _pause_load(self) -> None:
+        """Restart the `startup` limit, or a large actor could never start in a busy system."""
+        if self._start_limit is not None:
+            self._start_limit.deadline = anyio.current_time() + self.startup
+        await checkpoint()
+
     async def _run_unless_stopped(self, work: Sliced[None]) -> bool:
         """Run the work in slices, and return False if the actor is stopped before its end."""
         while not self.terminating:
             if next(work, _FINISHED) is _FINISHED:
                 return True
-            await let_others_run(checkpoint)
+            await let_others_run(self._pause_load)
         return False
 
+    def _load_state(self, records: RecordsByKind) -> Sliced[None]:
+        yield from self._load_scratchpad(records)
+        meter, ledger = SliceMeter(), {}
+        for record in records[kinds.LEDGER]:
+            ledger[record.key] = kinds.parse(record)
+            if meter.is_full_after(len(record.data)):
+                yield
+        self.turn_loop.ledger = ledger or None
+
     def _load_work(self, records: RecordsByKind, recovery: MessageRecovery) -> Sliced[None]:
-        inbox, meter, ledger = self.inbox, SliceMeter(), {}
+        inbox, meter = self.inbox, SliceMeter()
         for record in records[kinds.SIGNAL]:
             data = kinds.parse(record)
             key = signal_key(inbox.storage.codec, self.path, data)
             inbox.signals.keep(key, StoredSignal(record.key, data["value"]))
             if meter.is_full_after(len(record.data)):
                 yield
-        for record in records[kinds.LEDGER]:
-            ledger[record.key] = kinds.parse(record)
-            if meter.is_full_after(len(record.data)):
-                yield
-        self.turn_loop.ledger = ledger or None
         yield from recovery.queue_messages(records[kinds.MESSAGE], records[kinds.STEP])
 
     def _load_scratchpad(self, records: RecordsByKind) -> Sliced[None]:

@@ -24,7 +24,7 @@ from ..codec import decode_arguments, fast_dumps, loads
 from ..core import ActorMessage, Alarm, Delays, Handler, Origin, Snapshot
 from ..store import Sliced, run_in_slices
 from .message_records import MessageRecord, options_of
-from .stored_message import StoredMessage
+from .stored_message import StoredMessage, stored_message_of
 
 if TYPE_CHECKING:
     from .inbox import DurableInbox
@@ -62,8 +62,9 @@ class StoredDelays(Delays):
         self._numbers = itertools.count()
         self._alarm: Alarm | None = None
         self._due_at_close = math.inf
+        self._clock_offset = inbox.runtime.loop.time() - inbox.runtime.now()
 
-    def count(self) -> int:
+    def _count(self) -> int:
         return len(self._whole) + len(self._dormant)
 
     def has_dormant(self) -> bool:
@@ -74,14 +75,20 @@ class StoredDelays(Delays):
         return self._schedule[0][2] if self._schedule else self._due_at_close
 
     def hold(self, message: ActorMessage) -> None:
-        if self.count() >= _MOST_DELAYED:
+        if self._count() >= _MOST_DELAYED:
             raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
         self.restore(message)
 
     def restore(self, message: ActorMessage) -> None:
         runtime, delay, number = self._inbox.runtime, message.options.delay, next(self._numbers)
         self._whole[number], self._number_of[message] = message, number
-        heapq.heappush(self._schedule, (runtime.loop.time() + delay, number, runtime.now() + delay))
+        if self._inbox.turn_loops:
+            entry = runtime.loop.time() + delay, number, runtime.now() + delay
+        else:
+            # The actor is being loaded. Reading the clocks for each message would reorder them.
+            due = stored_message_of(message).record.due or 0
+            entry = due + self._clock_offset, number, due
+        heapq.heappush(self._schedule, entry)
         if self._schedule[0][1] == number:
             self.set_alarm()
 
@@ -89,7 +96,7 @@ class StoredDelays(Delays):
         if (number := self._number_of.pop(message, None)) is None:
             return False
         del self._whole[number]
-        if len(self._schedule) > 2 * self.count():
+        if len(self._schedule) > 2 * self._count():
             self._schedule = [each for each in self._schedule if self._is_waiting(each[1])]
             heapq.heapify(self._schedule)
             self.set_alarm()

@@ -10,7 +10,7 @@ from ..core import Watches
 from ..store import Record, RecordQueue, Sliced, SliceMeter, kinds, take_each
 from .forwarding import StoredForwarding
 from .inbox import DurableInbox
-from .message_records import MessageRecord, message_from
+from .message_records import MessageRecord, message_from, options_of
 from .stored_message import StoredMessage, stored_message_of
 
 
@@ -22,6 +22,7 @@ class MessageRecovery:
 
     def __init__(self, inbox: DurableInbox) -> None:
         self._inbox, self._meter = inbox, SliceMeter()
+        self._began = inbox.runtime.now()
         self._steps: dict[str, RecordQueue] = {}
         """The records of the journal of each turn."""
         self._undelayed: deque[StoredMessage] = deque()
@@ -73,7 +74,10 @@ class MessageRecovery:
                     yield
         if fields.due is None:
             self._undelayed.append(stored)
-        elif stored.message.options.delay and not stored.has_begun():
+        elif fields.due > self._began and not stored.has_begun():
+            if not stored.message.options.delay:
+                # It fell due during the load, and must not overtake a message that was read before.
+                stored.message.options = options_of(fields, fields.due - self._began)
             self._queue(stored)
             inbox.delays.make_dormant(stored, record.data)
         else:

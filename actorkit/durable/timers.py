@@ -30,7 +30,7 @@ from .stored_message import StoredMessage, stored_message_of
 if TYPE_CHECKING:
     from .inbox import DurableInbox
 
-_MOST_DESCRIBED = 50
+_MOST_DESCRIBED = 50  # More than `Inbox.describe` shows, so that it can say that there are more.
 
 
 class StoredTimers(NamedTimers):

@@ -130,7 +130,7 @@ class StoreSession(StoreClient, Protocol):
         """Make all the changes in order, or none. Only one task calls `commit` and `purge`."""
 
     async def read_each(self, kind: str, places: Sequence[tuple[str, str]]) -> list[Record]:
-        """The records of one kind that exist at up to 1,000 different pairs of owner and key."""
+        """The records of one kind that exist at up to 499 different pairs of owner and key."""
 
     async def purge(self, now: float, limit: int) -> int:
         """Remove at most `limit` expired records, and return how many were removed."""

@@ -8,7 +8,8 @@ from ..base import Future, Loop, StoreError
 from .interface import Record, StoreSession
 from .writer import as_store_error
 
-_MOST_IN_A_QUERY = 1000
+# A lookup needs two parameters, and SQLite before 3.32 allows only 999 in a statement.
+_MOST_IN_A_QUERY = 499
 
 
 class _Query:
