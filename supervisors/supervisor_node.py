@@ -90,7 +90,7 @@ class SupervisorNode(Node):
                     await child.incarnation.wait_ended_or_stuck()
             raise
 
-    def check_name_is_free(self, name: str) -> None:
+    def _check_name_is_free(self, name: str) -> None:
         if name in self.children:
             raise ValueError(
                 f"{self.children[name].path} already exists: stop it first, or choose another name,"
@@ -184,7 +184,7 @@ class SupervisorNode(Node):
         return child.starts_in_order or self.policy.strategy != "one_for_one"
 
     def _keep(self, child: Node) -> None:
-        self.check_name_is_free(child.name)
+        self._check_name_is_free(child.name)
         child.parent = self
         self.children[child.name] = child
         self._count_tasks(child.is_task)

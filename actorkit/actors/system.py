@@ -125,8 +125,9 @@ class System(Parent):
         check_count(f"{path}: awake", awake)
         check_count(f"{path}: capacity", capacity)
         check_seconds(f"{path}: idle", idle, zero=True)
-        if current_effect_log() is None:  # A turn that runs again adopts its earlier family.
-            parent.check_name_is_free(name)  # A refused call must not store a number of shards.
+        # A refused call must not store a number of shards. A re-run adopts its earlier family.
+        if name in parent.children and current_effect_log() is None:
+            raise ValueError(f"{path} already exists: use that one, or choose another name")
         await start_family(storage, parent, path, factory, awake, idle, capacity, shards)
         return Family(self._runtime, path)
 

@@ -67,7 +67,12 @@ class Eraser:
         # An actor that is not durable may have its own notes erased while it runs.
         running += (other for other in runtime.inboxes if other != path)
         if found := [other for other in running if is_within(other, path)]:
-            raise still_running(min(found), path)
+            if (first := min(found)) in self._families.by_path:
+                raise ValueError(
+                    f"{first} is running, and a family runs until its system closes: erase {path}"
+                    " in a system that has not started the family"
+                )
+            raise still_running(first, path)
 
     async def _delete_descendants(self, path: str) -> None:
         """A family may be too large for one transaction, so each deletes a few whole actors."""

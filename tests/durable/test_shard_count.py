@@ -62,3 +62,15 @@ async def test_a_family_whose_name_is_in_use_stores_no_number():
         with pytest.raises(ValueError, match="users already exists"):
             await system.family(Counter, name="users", shards=8)
     assert await add_one(store, shards=16) == 1
+
+
+async def test_a_family_can_be_erased_for_another_number_by_following_the_errors_advice():
+    store = MemoryStore()
+    await add_one(store, shards=8)
+    async with open_system(store=store) as system:
+        await system.family(Counter, name="users")
+        with pytest.raises(ValueError, match="in a system that has not started the family"):
+            await system.erase("users")
+    async with open_system(store=store) as system:
+        await system.erase("users")
+    assert await add_one(store, shards=16) == 1
