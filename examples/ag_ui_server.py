@@ -8,7 +8,8 @@
       "messages": [{"id": "m1", "role": "user", "content": "Refund my kettle."}]}'
 
 Kill it at any moment and start it again: conversations and waiting refunds are still there. Its
-tokens are in this file, so it listens on loopback only. docs/ag-ui.md shows the client's side.
+tokens are in this file, so it listens on loopback only. docs/guides/ag-ui.md shows the client's
+side.
 """
 
 import argparse

@@ -2,8 +2,8 @@
 
     python examples/cluster.py postgresql://localhost/agents nats://127.0.0.1:4222
 
-Each second it counts a visit for each of six users, wherever they live. docs/cluster.md says how to
-start the two servers.
+Each second it counts a visit for each of six users, wherever they live. docs/guides/cluster.md says
+how to start the two servers.
 """
 
 import argparse

@@ -4,7 +4,7 @@
     python examples/openai_agents_sdk.py           # The run continues from its records.
 
 The model is scripted, so the example needs no API key. To use a real model, replace the `model`
-argument with a name such as "gpt-5-mini". docs/openai-agents.md explains the rest.
+argument with a name such as "gpt-5-mini". docs/guides/openai-agents.md explains the rest.
 """
 
 import argparse

@@ -9,7 +9,7 @@ This needs a language model that can call tools. Name one with --model, or in AC
 
   openai:NAME                with OPENAI_API_KEY set
   anthropic:NAME             with ANTHROPIC_API_KEY set
-  google:NAME                with GOOGLE_API_KEY set; other providers are in docs/models.md
+  google:NAME                with GOOGLE_API_KEY set; other providers are in docs/guides/models.md
   ollama:qwen3               free, on this machine: install Ollama, then `ollama pull qwen3`,
                              and serve it with OLLAMA_CONTEXT_LENGTH=16384
   http://127.0.0.1:8080/v1   a local server: `llama-server --jinja -c 16384 -m MODEL.gguf`;

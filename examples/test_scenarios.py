@@ -3,7 +3,7 @@
     pytest examples/test_scenarios.py -s
 
 A cache lets the first caller download a page while the others wait for it. If that first caller is
-cancelled, the others wait for ever. docs/testing.md walks through it.
+cancelled, the others wait for ever. docs/guides/testing.md walks through it.
 """
 
 from functools import partial

@@ -1,7 +1,7 @@
 """Every kind of record that a store holds, with its owner, its retention and its erase rule.
 
-This is the only list. Expiry times, `erase`, `purge` and the table in docs/store.md follow from it.
-The names are part of the stored format, so they never change.
+This is the only list. Expiry times, `erase`, `purge` and the table in docs/reference/store.md
+follow from it. The names are part of the stored format, so they never change.
 """
 
 from __future__ import annotations

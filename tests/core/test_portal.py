@@ -1,4 +1,4 @@
-"""The recipes of docs/synchronous-code.md, and `BackgroundSystem`, work on both backends."""
+"""The recipes of docs/guides/synchronous-code.md, and `BackgroundSystem`, work on both backends."""
 
 import re
 import signal
@@ -19,7 +19,7 @@ from anyio.from_thread import start_blocking_portal
 
 from actorkit import Actor, ActorCrashed, BackgroundSystem, handler, open_system
 
-PAGE = Path(__file__).parents[2] / "docs" / "synchronous-code.md"
+PAGE = Path(__file__).parents[2] / "docs" / "guides" / "synchronous-code.md"
 
 
 @pytest.fixture(params=["asyncio", "trio"])

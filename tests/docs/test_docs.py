@@ -11,10 +11,10 @@ import pytest
 from surface import PACKAGES
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 PROGRAMS = [
-    pytest.param(code, output, id=f"{page.stem}-{number}")
+    pytest.param(code, output, id=f"{page.parent.name}/{page.stem}-{number}")
     for page in PAGES
     for number, (code, output) in enumerate(BLOCK.findall(page.read_text("utf-8")), 1)
 ]
@@ -37,7 +37,7 @@ def test_the_code_runs_and_prints_what_the_page_says(code, output, tmp_path):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_the_reference_names_everything_public(package):
     module = importlib.import_module(package)
-    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    reference = (ROOT / "docs" / "reference" / "index.md").read_text("utf-8")
     names = set(module.__all__)
     for name in module.__all__:
         for cls in getattr(getattr(module, name), "__mro__", ()):

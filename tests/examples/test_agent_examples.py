@@ -103,4 +103,4 @@ def test_the_support_service_refunds_once_across_a_kill(tmp_path):
 def test_the_support_service_and_its_manual_give_the_whole_install_line():
     line = 'pip install ".[openai]" fastapi uvicorn websockets'
     assert line in (EXAMPLES / "support_service.py").read_text()
-    assert line in (EXAMPLES.parent / "docs" / "chat.md").read_text()
+    assert line in (EXAMPLES.parent / "docs" / "guides" / "chat.md").read_text()

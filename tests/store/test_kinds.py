@@ -4,7 +4,7 @@ from pathlib import Path
 
 from actorkit.store import kinds
 
-PAGE = Path(__file__).parents[2] / "docs" / "store.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "store.md"
 
 
 def duration(seconds):
@@ -24,7 +24,7 @@ def row(kind):
 def test_the_manual_lists_every_kind_of_record():
     table = "| `kind` | `owner` | Holds | Expires after | Deleted by |\n"
     table += "| --- | --- | --- | --- | --- |\n" + "".join(map(row, kinds.REGISTRY))
-    assert f"\n\n{table}\n" in PAGE.read_text(), f"docs/store.md needs this table:\n\n{table}"
+    assert f"\n\n{table}\n" in PAGE.read_text(), f"{PAGE} needs this table:\n\n{table}"
 
 
 def test_no_kind_is_registered_twice_for_one_owner():
