@@ -8,17 +8,18 @@ NEWEST_PYTHON := 3.15
 # To avoid the large CUDA build, install PyTorch's CPU build of this version into .venv first.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-all test-newest servers lint format soak bench bench-models clean
+.PHONY: demo docs test test-all test-newest servers lint format soak bench bench-models clean
 
-demo: .venv/ready
-	$(BIN)/python examples/code_audit.py $(ARGS)
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/code_audit.py $(ARGS)
 
 # Many tests start a process. With PYTHONDONTWRITEBYTECODE, each would compile the source.
 test: .venv/ready
 	$(BIN)/python -m compileall -q actorkit supervisors mailboxes
-	$(TEST) --ignore=tests/servers
+	$(TEST) --ignore=tests/servers -m "not slow"
 
 test-all: test .venv/has-transformers
+	$(TEST) --ignore=tests/servers -m slow
 	$(SERVERS) $(BIN)/pytest tests/servers
 
 # fastembed has no wheels for the newest Python yet, so the tests of memory are left out.
@@ -33,6 +34,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+docs: .venv/ready
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 format: .venv/ready
 	$(BIN)/ruff check --fix-only .
@@ -56,7 +60,12 @@ bench-models: .venv/ready $(addprefix .servers/,smol-1.7b.gguf smolvlm.gguf smol
 	PATH="$$PATH:$(CURDIR)/.servers/llama/bin" $(BIN)/python benchmarks/real_models.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-bench .venv-newest .servers
+	rm -rf .venv .venv-bench .venv-demo .venv-newest .servers site
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

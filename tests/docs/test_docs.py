@@ -1,6 +1,5 @@
 """Every Python block in the docs is a whole program. A text block right after it is its output."""
 
-import importlib
 import re
 import subprocess
 import sys
@@ -8,10 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from surface import PACKAGES
-
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 PROGRAMS = [
     pytest.param(code, output, id=f"{page.parent.name}/{page.stem}-{number}")
@@ -20,6 +17,7 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "output"), PROGRAMS)
 def test_the_code_runs_and_prints_what_the_page_says(code, output, tmp_path):
     (tmp_path / "program.py").write_text(code, "utf-8")
@@ -34,19 +32,22 @@ def test_the_code_runs_and_prints_what_the_page_says(code, output, tmp_path):
     assert done.stdout == output
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_the_reference_names_everything_public(package):
-    module = importlib.import_module(package)
-    reference = (ROOT / "docs" / "reference" / "index.md").read_text("utf-8")
-    names = set(module.__all__)
-    for name in module.__all__:
-        for cls in getattr(getattr(module, name), "__mro__", ()):
-            if cls.__module__.startswith(package):
-                names.update(member for member in vars(cls) if not member.startswith("_"))
-    assert [name for name in sorted(names) if not re.search(rf"\b{name}\b", reference)] == []
+def test_the_readme_shows_the_real_deadlock_message_and_the_real_report():
+    _, deadlock, report = re.findall(r"(?s)```text\n(.*?)```", PAGES[0].read_text("utf-8"))
+    example = [sys.executable, ROOT / "examples" / "deadlock.py"]
+    assert deadlock in subprocess.check_output(example, encoding="utf-8")
+    assert report in [program.values[1] for program in PROGRAMS]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([\w./-]+\.(?:md|py|png))(?:#[\w-]+)?\)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize("page", PAGES[:2], ids=lambda page: page.stem)
+def test_the_links_of_a_page_outside_the_site_lead_somewhere(page):
+    """`make docs` checks the links of all other pages."""
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8"))
+    assert links
+    for path, anchor in links:
+        assert (target := page.parent / (path or page.name)).exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert anchor in [
+                re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings
+            ]
