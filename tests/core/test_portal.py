@@ -185,7 +185,7 @@ def test_a_signal_cuts_off_the_turn_and_lets_the_lifespan_clean_up(backend, name
 
 def run_with_the_pages_module(folder, backend, code, *args):
     blocks = re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text("utf-8"))
-    [module] = [block for block in blocks if "BackgroundSystem(" in block]
+    [module] = [block for block in blocks if "BackgroundSystem(open_counters)" in block]
     module = module.replace("(open_counters)", f"(open_counters, backend={backend!r})")
     (folder / "actors.py").write_text(module, "utf-8")
     command = [sys.executable, "-c", code, *args]

@@ -41,6 +41,6 @@ def test_the_core_does_not_mention_what_plugs_into_it():
 
 
 def test_the_manual_names_all_of_the_extension_api_of_supervisors():
-    manual = (ROOT / "docs" / "guides" / "supervision.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "reference" / "supervisors.md").read_text("utf-8")
     names = [name for name in vars(lowlevel) if not name.startswith("_")]
     assert [name for name in names if f"`{name}`" not in manual] == []
