@@ -1,4 +1,7 @@
-"""Serves an agent, a team or a family of them to front ends, over the AG-UI protocol."""
+"""Serves an agent, a team or a family of them to front ends, over the AG-UI protocol.
+
+It needs the `ag-ui` extra.
+"""
 
 from ..extras import needs_extra
 

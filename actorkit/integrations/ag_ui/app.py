@@ -43,14 +43,21 @@ _RETRY_LATER = {"Retry-After": "5"}
 class Caller:
     """Who has sent a request. The `authorize` function of `ag_ui_app` returns it.
 
-    Args:
-        key: Identifies the user, in 1 to 1,000 characters. In a family, it is the key of the
-            user's member. A single agent keeps a separate conversation for each key.
-        deps: The `deps` of a run that this request starts.
+    In a family, the caller's conversation is `family[key].options(session=session)`. A single agent
+    keeps its users apart with sessions that are named `key` or `key/session`, in which the key is
+    percent-encoded. A request can see and decide only what belongs to its own conversation.
+
+    Attributes:
+        key: Identifies the user, in 1 to 1,000 characters. Take it from the login, and never from
+            the thread id, which the client chooses.
+        deps: The `deps` of a run that this request starts. A run keeps its deps when a later
+            request answers its approval.
         session: Chooses one of this user's conversations. It is safe to pass the thread id,
-            because the same session under another key is another conversation.
-        can_approve: Whether the user decides the calls that wait for approval. If false, the
-            stream stays open until your own code calls `decide`.
+            because the same session under another key is another conversation. With None, all the
+            user's threads share one conversation.
+        can_approve: Whether the user decides the calls that wait for approval. If false, the user
+            gets no interrupt, a request with `resume` gets the status 403, and the stream stays
+            open until your own code calls `decide`.
 
     Raises:
         TypeError: `key` or `session` is not text, or `can_approve` is not a bool.
@@ -79,18 +86,25 @@ def ag_ui_app(
 ) -> ASGIApp:
     """Return an ASGI app that serves agents over AG-UI 1.0, with server-sent events.
 
-    The app takes only the newest user message and the answers to interrupts from a request. The
-    conversation comes from the agent. A run continues if its client disconnects.
+    The app takes only two things from a request: the last message, if it is a new message from the
+    user, and `resume`. Earlier messages, system and developer messages, `state`, `tools`, `context`
+    and `forwardedProps` never reach the agent. A run continues if its client disconnects. The app
+    runs on asyncio and on trio.
 
     Args:
         agents: An agent or a team, or a family of either. The app must run on the event loop of
             their system.
-        authorize: A plain or async function that takes the Starlette request and the thread id,
-            and returns a `Caller`. To refuse, it raises Starlette's or FastAPI's `HTTPException`
-            with the status 401 or 403. The client chooses the thread id, so it proves nothing.
-        history: How many of the latest messages the client gets, at most 5,000.
-        max_body_bytes: The size limit of a request's body.
-        max_streams: How many responses may be open at once. One key may have 32 of them.
+        authorize: A function that takes the Starlette request and the thread id, and returns a
+            `Caller`. It may be async, and a plain function must not block. To refuse, it raises
+            Starlette's or FastAPI's `HTTPException` with the status 401 or 403. Its other errors go
+            to the logger `actorkit.ag_ui`. The body has already been read, so use the headers, the
+            cookies or the URL. The client chooses the thread id, so that id proves nothing.
+        history: How many of the latest messages a snapshot has, at most 5,000. The model's context
+            is not affected.
+        max_body_bytes: The size limit of a request's body. The client sends its messages back, so a
+            snapshot is cut to about half of this limit, and to about 4 MB at most.
+        max_streams: How many responses may be open at once, and how many request bodies may be
+            arriving. One key may have 32 open responses.
         keep_alive: After how many idle seconds a stream gets a comment, so that proxies keep it.
 
     Returns:
@@ -99,6 +113,73 @@ def ag_ui_app(
     Raises:
         TypeError: `agents` is not a `Ref` or a `Family`, or `authorize` is not callable.
         ValueError: A limit is out of range.
+
+    **Events.** The client gets these events:
+
+    - Text: `TEXT_MESSAGE_START`, `TEXT_MESSAGE_CONTENT` and `TEXT_MESSAGE_END`.
+    - Thinking: `REASONING_START`, the `REASONING_MESSAGE_*` events and `REASONING_END`.
+    - A tool call: `TOOL_CALL_START`, `TOOL_CALL_ARGS` and `TOOL_CALL_END` when the model's reply is
+      complete, and later `TOOL_CALL_RESULT`.
+    - A result: `RUN_FINISHED`, with the output as `result` and the stop reason as
+      `metadata.stopReason`.
+    - A call that needs approval: `RUN_FINISHED` with the outcome `interrupt`.
+    - `ref.interrupt()`: `RUN_FINISHED` with the outcome `cancelled`.
+    - A failure: `RUN_ERROR`, with the code `run_failed`, `unsupported_attachment` or `unavailable`.
+
+    The tool calls of workers and of a team's members, and the thinking of members, are not part of
+    the transcript. The client gets them while they happen, but not after a reload. The exception is
+    a call that is waiting for approval.
+
+    **Snapshots.** A client must apply `MESSAGES_SNAPSHOT`, which replaces its messages. The server
+    sends a snapshot when a prompt enters the conversation and before the run ends. It also sends a
+    snapshot when a model call is retried, when a client reconnects, and when a client has fallen
+    far behind. A snapshot gives the user's message a new id, which begins with `actorkit-`. Prompts
+    that are still waiting are at the end of the snapshot.
+
+    **Interrupts.** The interrupts are in `outcome.interrupts` of `RUN_FINISHED`. Each has the
+    `toolCallId`, and its `metadata` has the `tool` and the `arguments` as JSON text. The answers
+    are the list `resume` at the top level of the next request's body. An answer has the
+    `interruptId`, a `status` and a `payload`. The status "cancelled" denies the call. With the
+    status "resolved", the payload has `approved`, and may have a `reason` and the object
+    `editedArgs`. If the payload has any other field, or the new arguments do not fit the tool, the
+    response is 422 and the call keeps waiting.
+
+    An answer to an interrupt that is not waiting in the caller's conversation is ignored. Calls
+    that are still undecided come back as interrupts. The same request may also carry a new message,
+    which runs next.
+
+    **Repeated requests.** A prompt is identified by its message's id and text. `runId` does not
+    count, because the reference client makes a new `runId` for each attempt. A durable agent
+    remembers a prompt for `Retention(message_ids=...)`, which is a day by default. Any other agent
+    remembers its last 10,000 prompts.
+
+    A request without a prompt of its own follows the conversation until no run is in progress. If
+    the last run had already ended, `RUN_FINISHED` has no `result`. If that run failed, the response
+    ends with `RUN_ERROR`. Such a request waits only one second for a prompt that is queued behind
+    the run of another session.
+
+    **Attachments.** A part with a source of the type `data` becomes an `Attachment`, named by
+    `metadata.filename`. A message that has no text gets the prompt "See the attachment." A snapshot
+    has the content of the newest attachments, up to 2 MB. It shows any other attachment as text,
+    such as `[attachment: receipt.png]`.
+
+    **Errors.** An error response is JSON, with a sentence in `detail`. The statuses 429 and 503
+    come with `Retry-After`.
+
+    - 400: The body is not JSON.
+    - 401, 403: `authorize` has refused the request, or the caller may not approve calls.
+    - 408: The body did not arrive within two minutes.
+    - 413: The body is too large, the message has over 100,000 characters, or its attachments have
+      over 20 MB.
+    - 415: The `Content-Type` is not `application/json`. This check stops a form on another site
+      from using a user's cookies.
+    - 422: A field, an attachment or an answer to an interrupt is invalid.
+    - 429: The key already has 32 open streams, the conversation has 32 waiting prompts, or the
+      mailbox is full and the agent has `overflow="reject"`.
+    - 500: `authorize` has failed or has returned no `Caller`, or the agent's `run` does not take
+      the deps or the attachments.
+    - 503: The server has `max_streams` open, the agent has stopped, or the agent did not accept the
+      request within ten seconds, as with a full mailbox in a family.
     """
     if not isinstance(agents, Ref | Family):
         raise TypeError(

@@ -1,4 +1,7 @@
-"""Keeps LangGraph's checkpoints in a system's store, and resumes a graph in a durable turn."""
+"""Keeps LangGraph's checkpoints in a system's store, and resumes a graph in a durable turn.
+
+It needs the `langgraph` extra.
+"""
 
 from ..extras import needs_extra
 

@@ -61,29 +61,57 @@ async def run_graph(
 ) -> Any:
     """Run a graph as `graph.ainvoke` does, so that a durable turn gives it the input only once.
 
-    When the turn runs again, the graph continues from its latest checkpoint. If the graph had
-    finished, the call returns the recorded output. Outside a durable turn, the graph simply runs.
-    LangGraph's durability is always "sync". The call works only on asyncio.
+    Outside a durable turn, the graph simply runs. LangGraph's durability is always "sync", which
+    stores each step before the next step begins. A turn may call `run_graph` several times. What a
+    resumed turn does depends on when the turn was cut off:
+
+    - If the thread had not taken the input, the call passes the input.
+    - If the graph was running or had just finished, it continues from the latest checkpoint. Only
+      unfinished nodes run, from their first line.
+    - If the call had returned, it returns the recorded output and does not touch the thread.
+
+    After a kill, an answer goes only to the interrupt that it was meant for, and the `update` of a
+    `Command` is applied once.
 
     Args:
         graph: A graph that was compiled with a checkpointer, such as `ActorkitSaver`.
         input: The graph's input, a `Command`, or None to continue the thread.
-        config: LangGraph's config, with a `thread_id`. Nothing else may run on that thread.
+        config: LangGraph's config, with a `thread_id`. Nothing else may run on that thread. To go
+            back in a thread, fork it with `aupdate_state` in a `step` first.
         context: LangGraph's context for this run.
 
     Returns:
-        The graph's output, which has the key `__interrupt__` if a node waits for an answer. In a
-        durable turn, the output has passed through the checkpointer's serializer.
+        The graph's final output, which has the key `__interrupt__` if a node waits for an answer.
+            In a durable turn, the output has passed through the checkpointer's serializer. It is
+            recorded, and it appears in the trace.
 
     Raises:
         ValueError: The checkpointer or the thread id is missing, the config has a `checkpoint_id`,
             a durable turn uses an `InMemorySaver`, the graph has `interrupt_before` or
             `interrupt_after`, or a subgraph has `checkpointer=True`.
-        RuntimeError: The turn runs again, and something else has changed the thread meanwhile.
+        RuntimeError: The system runs on trio. Or the turn runs again, and something else has
+            changed the thread meanwhile.
+        TypeError: In a durable turn, the serializer cannot convert the output.
         DataError: In a durable turn, the output needs pickle.
         Exception: Whatever the graph raises.
 
     A cancelled call waits until its nodes have stopped. The thread keeps the finished nodes' work.
+
+    **Tool calls in nodes.** Each execution of a node has its own records. That includes parallel
+    nodes, each round of a loop, each `Send`, the nodes of subgraphs, and the tasks of the
+    functional API. With a plain `graph.ainvoke`, a later node could take the records of a node that
+    was skipped. Within one node, equal calls get their records in order. If a node makes equal
+    calls at once and their results must not be swapped, put each call in a `named_branch`. In a
+    tool that a `ToolNode` calls, the id of the tool call is a good name.
+
+    **Breakpoints and subgraphs.** A resumed graph would run past `interrupt_before` and
+    `interrupt_after`, so use `interrupt()`. After a kill, LangGraph may skip the input of a
+    subgraph with `checkpointer=True`. A subgraph with `checkpointer=False` fails in LangGraph 1.3
+    when the durability is "sync". So compile subgraphs without that argument.
+
+    Only the subgraphs that `graph.get_subgraphs()` finds are checked. A graph that is called inside
+    a tool is not found, for example. In such a graph, call `interrupt()` at most once in each node,
+    or a kill may give one answer to two questions.
     """
     saver, thread_id = _checked_saver(graph), thread_of(config)
     if get_checkpoint_id(config):

@@ -85,16 +85,21 @@ class _StoredWrites(TypedDict):
 class ActorkitSaver(BaseCheckpointSaver[str]):
     """A LangGraph checkpointer that uses the system's store.
 
-    Pass it to `graph.compile(checkpointer=...)`. Checkpoints stay until you prune or delete their
-    thread, or erase `path`. The methods without the prefix `a` work in any thread except the event
-    loop's, if the saver was made on the system's event loop.
+    Pass it to `graph.compile(checkpointer=...)`, inside or outside an actor. Any text can be a
+    thread id. The threads are kept in the system's records, so `actorkit migrate` copies them, and
+    all nodes of a cluster share them. The saver does not lock a thread.
 
     Args:
         system: A system that has a store.
-        path: Who owns the threads. Savers with different paths share no threads. In a member of a
-            family, pass `self.ref.path`, so that erasing the member also erases its threads.
-        serde: LangGraph's serializer. The default loads only the classes that LangGraph lists as
-            safe. Allow your own with `JsonPlusSerializer(allowed_msgpack_modules=[Order])`.
+        path: Who owns the threads. Savers with different paths share no threads, and
+            `system.erase(path)` deletes all the threads of a path. In a member of a family, pass
+            `self.ref.path`, so that erasing the member also erases its threads.
+        serde: LangGraph's serializer. The default loads only plain data and the classes that
+            LangGraph lists as safe, such as messages, dates and UUIDs. Any other object comes back
+            as plain data, and LangGraph logs a warning. Allow your own classes with
+            `JsonPlusSerializer(allowed_msgpack_modules=[Order])`. If you set
+            `LANGGRAPH_STRICT_MSGPACK=true`, LangGraph allows the classes of the graph's state by
+            itself. The saver never stores pickle.
 
     Raises:
         TypeError: `system` is not a `System`, or `path` is not a path.
@@ -102,6 +107,18 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
 
     Every method raises `StoreError` if the store fails or has closed. A method that is cancelled
     has changed each thread completely or not at all.
+
+    **Sync methods.** The methods without the prefix `a`, which `graph.invoke` uses, work in any
+    thread except the event loop's. The saver must have been made on the system's event loop. With a
+    `BackgroundSystem`, write `background.call(ActorkitSaver, background.value)`. LangGraph's async
+    methods need asyncio, so on trio only its sync methods work.
+
+    **Storage.** Checkpoints stay until you prune or delete their thread, or erase `path`. Each step
+    stores a checkpoint, the writes of its nodes, and the whole value of each channel that has
+    changed. An unchanged channel is not stored again. Reading the latest checkpoint takes the same
+    number of reads however long the history is. A `DeltaChannel` also reads the checkpoints since
+    its last snapshot. LangGraph's `TranscriptChannel`, which is in beta, is not supported: storing
+    one raises `TypeError`.
     """
 
     def __init__(
@@ -125,6 +142,11 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
 
         Returns:
             That checkpoint, or the latest one if there is no id. None if it does not exist.
+
+        Raises:
+            ValueError: The config has no `thread_id`.
+
+        A cancelled call changes nothing.
         """
         place = _place_of(config)
         if not (id := get_checkpoint_id(config)):
@@ -154,6 +176,8 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
 
         Yields:
             Each checkpoint with its values and its pending writes.
+
+        A cancelled call changes nothing.
         """
         given = (config or {}).get("configurable", {})
         only_id = given.get("checkpoint_id")
@@ -206,6 +230,8 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
             ValueError: The checkpoint's id is not a short ASCII name, such as a UUID.
             TypeError: The serializer cannot convert a value.
             DataError: The serializer has used pickle.
+
+        A cancelled call has stored the checkpoint with all its values, or has stored nothing.
         """
         if not _CHECKPOINT_ID.fullmatch(id := checkpoint["id"]):
             raise ValueError(f"a checkpoint's id is text such as a UUID, not {id!r:.100}")
@@ -252,7 +278,10 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
             task_path: Orders the writes of different tasks.
 
         Raises:
-            TypeError, DataError: As for `aput`.
+            TypeError: The serializer cannot convert a value.
+            DataError: The serializer has used pickle.
+
+        A cancelled call has stored all the writes or none of them.
         """
         # A task may be cancelled after its node has written, and before its edges are chosen.
         # LangGraph would take such writes for a finished task, and end the graph there.
@@ -276,12 +305,17 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
 
         Args:
             thread_id: The thread. It need not exist, and no graph may be running on it.
+
+        A cancelled call has deleted the whole thread or nothing.
         """
         groups = _CHECKPOINTS, _VALUES, _WRITES
         await self._records.write({}, delete_prefixes=[it + _folder(thread_id) for it in groups])
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Delete the history of some threads, or the whole threads.
+
+        Each call of a subgraph has its own namespace. So a thread with subgraphs keeps growing
+        slowly until you delete it, even if you prune it.
 
         Args:
             thread_ids: The threads.
@@ -291,6 +325,8 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
         Raises:
             TypeError: `thread_ids` is one id and not a list.
             ValueError: The strategy is unknown.
+
+        A cancelled call may have pruned only some of the threads. The others are unchanged.
         """
         _check_list("thread_ids", thread_ids)
         if strategy not in ("keep_latest", "delete"):
@@ -311,6 +347,8 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
 
         Raises:
             TypeError: `run_ids` is one id and not a list.
+
+        A cancelled call may have finished only some of the threads. The others are unchanged.
         """
         _check_list("run_ids", run_ids)
         if not (runs := set(map(str, run_ids))):
@@ -330,6 +368,8 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
 
         Raises:
             ValueError: The target already has checkpoints.
+
+        A cancelled call has copied the whole thread or nothing.
         """
         source, target = _folder(source_thread_id), _folder(target_thread_id)
         if await self._records.scan(_CHECKPOINTS + target, limit=1):
@@ -349,12 +389,25 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
         Args:
             current: The present version, or None for the first.
             channel: Not used.
+
+        Returns:
+            A version that sorts after `current`.
         """
         count = 0 if current is None else int(str(current).partition(".")[0])
         return f"{count + 1:012}.{uuid6().hex}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        """Call `aget_tuple` from another thread."""
+        """Call `aget_tuple` from a worker thread, and block until it returns or raises.
+
+        Args:
+            config: Has the `thread_id`, and may have a `checkpoint_ns` and a `checkpoint_id`.
+
+        Returns:
+            That checkpoint, or the latest one if there is no id. None if it does not exist.
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
         return self._from_thread(partial(self.aget_tuple, config))
 
     def list(
@@ -365,7 +418,20 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        """Call `alist` from another thread. All the results are read at once."""
+        """Call `alist` from a worker thread, and block until it returns or raises.
+
+        Args:
+            config: Selects a thread, and perhaps a namespace and an id. None selects all threads.
+            filter: Values that a checkpoint's metadata must have.
+            before: Only checkpoints that are older than this one are listed.
+            limit: The most checkpoints to list.
+
+        Returns:
+            An iterator over the checkpoints, which have all been read already.
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
 
         async def collect() -> Sequence[CheckpointTuple]:
             return [
@@ -381,7 +447,20 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        """Call `aput` from another thread."""
+        """Call `aput` from a worker thread, and block until it returns or raises.
+
+        Args:
+            config: Has the thread, the namespace, and the id of the parent checkpoint.
+            checkpoint: The checkpoint.
+            metadata: Its metadata.
+            new_versions: The channels that have changed since the parent.
+
+        Returns:
+            The config that selects the new checkpoint.
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
         return self._from_thread(partial(self.aput, config, checkpoint, metadata, new_versions))
 
     def put_writes(
@@ -391,23 +470,63 @@ class ActorkitSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        """Call `aput_writes` from another thread."""
+        """Call `aput_writes` from a worker thread, and block until it returns or raises.
+
+        Args:
+            config: Selects the checkpoint from which the task started.
+            writes: Pairs of a channel and a value.
+            task_id: The task's id.
+            task_path: Orders the writes of different tasks.
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
         self._from_thread(partial(self.aput_writes, config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
-        """Call `adelete_thread` from another thread."""
+        """Call `adelete_thread` from a worker thread, and block until it returns or raises.
+
+        Args:
+            thread_id: The thread. It need not exist, and no graph may be running on it.
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
         self._from_thread(partial(self.adelete_thread, thread_id))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        """Call `aprune` from another thread."""
+        """Call `aprune` from a worker thread, and block until it returns or raises.
+
+        Args:
+            thread_ids: The threads.
+            strategy: "keep_latest" or "delete".
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
         self._from_thread(partial(self.aprune, thread_ids, strategy=strategy))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        """Call `adelete_for_runs` from another thread."""
+        """Call `adelete_for_runs` from a worker thread, and block until it returns or raises.
+
+        Args:
+            run_ids: Values of `run_id` in the checkpoints' metadata.
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
         self._from_thread(partial(self.adelete_for_runs, run_ids))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        """Call `acopy_thread` from another thread."""
+        """Call `acopy_thread` from a worker thread, and block until it returns or raises.
+
+        Args:
+            source_thread_id: The thread to copy. If it does not exist, nothing happens.
+            target_thread_id: The id of the new thread.
+
+        Raises:
+            RuntimeError: This is the event loop's thread, or the saver was made outside that loop.
+        """
         self._from_thread(partial(self.acopy_thread, source_thread_id, target_thread_id))
 
     def _from_thread(self, function: Callable[[], Coroutine[object, object, T]]) -> T:

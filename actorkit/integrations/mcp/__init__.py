@@ -1,4 +1,7 @@
-"""Serves agents, and chosen handlers of actors, as the tools of an MCP server."""
+"""Serves agents, and chosen handlers of actors, as the tools of an MCP server.
+
+It needs the `mcp` extra.
+"""
 
 from ..extras import needs_extra
 

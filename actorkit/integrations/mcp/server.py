@@ -40,6 +40,26 @@ def mcp_server(*tools: Expose, name: str = "actorkit", **options: Any) -> MCPSer
     Raises:
         TypeError: A tool is not an `Expose`, or the SDK does not know an option.
         ValueError: Two tools have the same name, or the SDK refuses an option.
+
+    **Standard output.** From the start of `run_stdio_async` until the program ends, anything else
+    that is written to stdout goes to stderr. The SDK reads each message on stdin whole, without a
+    size limit.
+
+    **HTTP.** The server refuses a request with these statuses:
+
+    - 400: The request is not valid JSON-RPC.
+    - 401: The server has `auth`, and the request has no valid token.
+    - 403: The request has an `Origin` that is not allowed.
+    - 413: The request is larger than `max_request_body_size`, which is 4 MiB by default.
+    - 421: The request has a `Host` that is not allowed.
+
+    **Limits.**
+
+    - The chunks of one call may have 4 million characters. Beyond that, the turn is interrupted and
+      the call fails.
+    - One call keeps 1,000 unsent progress notifications. Beyond that, the oldest are dropped.
+    - The text of a notification is cut after 10,000 characters.
+    - At most 1,000 calls are paused for an answer. Further approvals are denied.
     """
     by_name: dict[str, Expose] = {}
     for tool in tools:

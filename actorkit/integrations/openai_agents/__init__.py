@@ -1,4 +1,7 @@
-"""Runs an agent of the OpenAI Agents SDK durably, with a recorded step for each call."""
+"""Runs an agent of the OpenAI Agents SDK durably, with a recorded step for each call.
+
+It needs the `openai-agents` extra.
+"""
 
 from ..extras import needs_extra
 

@@ -31,22 +31,20 @@ def durable_agent(
 
     Pass the copy to `Runner.run` or `Runner.run_streamed` in a handler of a durable actor. When the
     turn runs again after a restart, each finished call returns its recorded result. Outside a
-    durable turn the copy works as usual, and the options still apply.
+    durable turn the copy works as usual, and the options still apply. The SDK needs asyncio.
 
-    The agents that it hands off to or uses as tools are copied with the same options. An agent that
-    `durable_agent` has already returned keeps its own options.
-
-    In a durable turn, a run raises `agents.UserError` if it uses something that cannot be recorded,
-    such as a `Session`, `RunConfig(model=...)` or a local shell tool. `OutcomeUnknown`,
-    `ReplayDiverged`, `Deadlock`, `StoreError` and `DataError` end the run, and the model never sees
-    them.
+    The agents that it hands off to or uses as tools are copied with the same options. So
+    `result.last_agent` is a copy: compare its `name`, not its identity. An agent that
+    `durable_agent` has already returned keeps its own options. A tool from `as_tool` has no options
+    of its own, so write `durable_agent(researcher, model_options=...).as_tool(...)`.
 
     Args:
-        agent: The agent. It is not changed.
-        model_options: `guards`, `timeout`, `retry` and the other options of `step`, for each model
-            call.
-        tool_options: The options of `step` for each function tool and MCP tool, by the tool's name.
-            The key "*" gives defaults for all tools.
+        agent: The agent. It is not changed. Its model may be an object, a name or the default. A
+            name goes to the run's `model_provider`, as usual.
+        model_options: The `guards`, `timeout`, `retry`, `writes` and `on_unknown` of each model
+            call, as for `tool`.
+        tool_options: The same options for each function tool and MCP tool, by the tool's name. The
+            key "*" gives defaults for all tools.
 
     Returns:
         The copy, which is an instance of the agent's class.
@@ -54,8 +52,63 @@ def durable_agent(
     Raises:
         TypeError: `agent` is not an `agents.Agent` or is already durable, or an option is unknown.
         ValueError: An option is invalid, or a name in `tool_options` matches no tool. If there are
-            MCP servers, the run reports such a name when the servers have listed their tools.
+            MCP servers, the run raises `agents.UserError` for such a name instead, once all the
+            servers have listed their tools. Names are not checked if a server has a filter
+            function, or if you built a `Handoff` without `handoff()`.
         agents.UserError: A tool from `as_tool` was changed so that its agent cannot be replaced.
+
+    **Refused features.** In a durable turn, these features cannot be recorded. They raise
+    `agents.UserError` before the agent's model is called:
+
+    - `RunConfig(model=...)`. Set the model on the agent.
+    - A `Session`, because its history would differ in the next run of the turn. Keep
+      `result.to_input_list()` in the scratchpad, and pass it as the input. The SDK may already have
+      added the prompt to the `Session` when the run is refused.
+    - `ComputerTool`, `LocalShellTool`, a local `ShellTool`, `ApplyPatchTool` and `CustomTool`. Use
+      a function tool.
+    - `RunConfig(sandbox=...)`. Use a function tool that calls the sandbox.
+    - `RunConfig(input_queue=...)`. Send a message to the actor.
+    - `ModelSettings(timeout=...)` and `ModelSettings(retry=...)`. Use `model_options`.
+
+    `previous_response_id` and `conversation_id` are allowed. With `conversation_id`, the history is
+    on OpenAI's server, so a model call that was cut off and is made again may add its input twice.
+    Realtime and voice agents are not supported.
+
+    **How a call finds its record.** A model call is identified by its input: the prompt and the
+    conversation so far. A tool call is identified by its name, its arguments, its call id and the
+    reply that asked for it. If a changed prompt leads to a call of an `"on_unknown": "fail"` tool
+    that the earlier run had already called, the run raises `ReplayDiverged`. This can take up to
+    the system's `startup` seconds.
+
+    **Several runs in one turn** may be started with `actorkit.gather` or `asyncio.gather`. If their
+    prompts are equal, the agent's name and the `context` tell them apart. The context is compared
+    like an object that a tool is bound to. If the contexts differ only in bools, floats, lists or
+    the amounts in a dict, or if the runs come in a varying order, put each run in a `named_branch`.
+    If the context differs from the record, the call waits for up to the system's `startup` seconds
+    in case the record belongs to another run, and then takes the record.
+
+    **Errors of tools.** Guards and retries see the exception that a tool raised. The SDK turns it
+    into text for the model only after the last attempt. An MCP result that has `isError` is a
+    result and not an exception, so it is not retried. A recorded error is raised again as its
+    class, with the attributes that are data. So a `failure_error_function` should not read an
+    attribute such as an HTTP response.
+
+    `OutcomeUnknown`, `ReplayDiverged`, `Deadlock`, `StoreError` and `DataError` end the run, and
+    the SDK then cancels the run's other tool calls. The model never sees these errors, even if they
+    come from an actorkit tool inside a function tool. There is one exception. If you have replaced
+    a tool's `on_invoke_tool` with a wrapper around the old value, the SDK turns errors into text
+    inside your wrapper. Give such a tool `failure_error_function=None`.
+
+    **Results of tools.** The model gets the same tool output in every run of the turn. Your own
+    code can see a result too, for example in a hook or with
+    `tool_use_behavior="stop_on_first_tool"`. In a durable turn, that result always comes from the
+    record. It is an equal value if the tool returned JSON values, or a value of its declared return
+    type that pydantic can rebuild. For any other object, it is the output that the model gets,
+    which is usually `str(result)`.
+
+    **Traces and replays.** The trace shows a model call with its messages and tokens. It also shows
+    the cost, if the genai-prices package is installed and knows the model. The listing of an MCP
+    server's tools is not recorded, so the servers must also be connected in a replay.
     """
     if not isinstance(agent, Agent):
         raise TypeError(f"durable_agent takes an agents.Agent, not {agent!r:.100}")
