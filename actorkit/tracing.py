@@ -13,12 +13,14 @@ Redact = Callable[[str, str], str]
 
 @attrs.frozen(kw_only=True)
 class Tracing:
-    """How a system keeps its trace.
+    """How a system keeps its trace. Pass it to `open_system` as `trace`, together with a store.
 
     Args:
         redact: A function `redact(field, text)` that returns what to store in place of each text.
+            It is called after secrets have been masked. If it raises, the whole text is masked.
         largest: The size in bytes above which only a summary of a value is stored.
-        sinks: Async functions that are each given lists of finished spans.
+        sinks: Async functions, such as an `OpenTelemetry`, that are each given lists of finished
+            spans. No actor waits for a sink.
 
     Raises:
         ValueError: `largest` is not a whole number of at least 0.

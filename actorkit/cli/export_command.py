@@ -44,6 +44,10 @@ def export(
 
     The formats are spans as JSON Lines (jsonl), spans over OTLP (otlp), trajectories in chat format
     (chat), and the recording of one run (recording).
+
+    The format otlp sends the spans over HTTP, and needs the extra `otel`. The other formats are
+    written to the standard output. A recording needs `--run`. You cannot combine `--run` and
+    `--since`.
     """
     if form == "recording" and run_id is None:
         raise click.UsageError("a recording is of one run: add --run")

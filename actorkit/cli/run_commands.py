@@ -41,7 +41,12 @@ from .terminal import echo_line, heading
     help="A host name by which the dashboard may be reached.",
 )
 def dashboard(file: str, host: str, port: int, token: str | None, names: tuple[str, ...]) -> None:
-    """Serve the dashboard of a store."""
+    """Serve the dashboard of a store.
+
+    The dashboard only reads the store, and needs the extra `dashboard`. Without a token, it answers
+    only on loopback. A token has at least 16 characters. Visitors open `/?token=...` once, or send
+    it as a bearer token. The dashboard speaks plain HTTP, so put TLS in front of it.
+    """
 
     async def serve() -> None:
         with needs_extra("dashboard", "The dashboard"):
@@ -86,7 +91,10 @@ def _print_demo_outcome(outcome: Report) -> None:
 )
 @prints_report(_print_demo_outcome)
 async def demo(store: Path | None, seconds: float) -> Report:
-    """Run a small shop in which things go wrong, and keep its store for you to inspect."""
+    """Run a small shop in which things go wrong, and keep its store for you to inspect.
+
+    At the end, this prints commands to try on that store.
+    """
     from .shop import run_shop
 
     if not math.isfinite(seconds) or (store is not None and os.path.exists(store)):  # noqa: ASYNC240

@@ -48,7 +48,16 @@ async def signal(
 ) -> Report:
     """Send a signal that a durable actor is waiting for.
 
-    VALUE is JSON, or plain text if the actor waits for text.
+    NAME is the name of the signal, as `actorkit tree` lists it. VALUE is JSON, or plain text if the
+    actor waits for text. For an agent's approval, NAME is `tool-approval`, and VALUE is `true` or
+    `false`.
+
+    This leaves a request in the store, which the store's program picks up now or at its next start.
+    The program checks the value against the signal's type, and logs a value that it refuses.
+
+    A signal that nothing waits for is refused, unless you add `--early`. VALUE and the id are then
+    read as JSON if they are valid JSON, and otherwise as text. An id that the trace has masked
+    cannot be checked.
     """
     if not all(path.split("/")):
         raise click.BadParameter("a path is names with a slash between them", param_hint="PATH")
@@ -75,7 +84,12 @@ async def signal(
 @click.argument("letter")
 @prints_report(_print_request_outcome)
 async def retry(file: str, letter: str) -> Report:
-    """Send a durable actor's dead letter again."""
+    """Send a durable actor's dead letter again.
+
+    LETTER is an id that `actorkit dead-letters` lists. This leaves a request in the store, which
+    the store's program picks up now or at its next start. A plain actor's dead letter cannot be
+    sent from here.
+    """
     async with open_records(file) as records:
         try:
             request = await retry_request(records.reader, letter)
@@ -93,7 +107,11 @@ async def retry(file: str, letter: str) -> Report:
     lambda it: echo_line(f"{it['into']} holds {it['path']} as of checkpoint {it['checkpoint']}.")
 )
 async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Report:
-    """Copy a durable actor at one of its checkpoints into a new store."""
+    """Copy a durable actor at one of its checkpoints into a new store.
+
+    INTO is the new store. Spawn the actor there under the same PATH, and it continues from the
+    checkpoint. Its messages, signals and children are not copied, and FILE is not changed.
+    """
     chosen = await fork_actor(file, path, into, checkpoint=checkpoint)
     return {"path": path, "checkpoint": chosen, "into": address_of(into) if "://" in into else into}
 
@@ -107,7 +125,8 @@ async def fork(file: str, path: str, into: str, checkpoint: int | None) -> Repor
 async def migrate(file: str, url: str) -> Report:
     """Copy a whole SQLite store into an empty PostgreSQL store.
 
-    Neither store may be in use.
+    URL is the PostgreSQL store, and can also come from ACTORKIT_STORE. Neither store may be in use.
+    FILE is not changed.
     """
     return {"records": await copy_store(SQLiteStore(file), PostgresStore(url))}
 

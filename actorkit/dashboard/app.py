@@ -80,13 +80,52 @@ _QUESTIONS: dict[str, Callable[[TraceRecords, QueryParams], Awaitable[Report]]] 
 def dashboard(
     source: Source, *, token: str | None = None, allowed_hosts: Collection[str] = ()
 ) -> ASGIApp:
-    """Return an ASGI app that shows a trace. The app only reads.
+    """Return an ASGI app that shows a trace. The app only reads, and needs the extra `dashboard`.
+
+    A system without a store has only the Now page. The pages update every second, and keep your
+    selection, scroll position and typing. They fit a phone, work with the keyboard alone, and load
+    nothing from the network. Numbers appear exactly as they were stored, and control characters
+    appear as escapes.
+
+    **Now.** If the tree has more than 20 rows, the actors that have a turn or a queue are also
+    listed above it, with the longest turn first. A worker that has finished without an error leaves
+    the tree. A budget changes when a model or a worker has answered.
+
+    **Runs.** The search has the conditions of `Trace.runs`, and is part of the address, as in
+    `/#runs?error=timeout&since=2h`. A date or time is in the browser's time zone, whose offset is
+    added to the address. A search stops after half a second, and offers to search older runs. "No
+    run fits" means that every run was checked. Clicking a column's title sorts only the 50 runs on
+    the page. New runs are not added while your pointer, focus or selection is in the list.
+
+    **One run.** The page begins with the explanation of `why`. A run of more than 20,000 spans is
+    explained only on request. The timeline shows each span as a bar, and a chosen row shows its
+    input, output or traceback.
+
+    **Transcripts.** A worker's conversation is nested in the call that started it, and counts in
+    its parent's totals. A turn that was resumed appears once. The messages of earlier runs are
+    folded above the prompt, and the instructions appear again whenever they change. A tool call is
+    `ok`, `error`, `running`, `waiting for approval`, `refused` or `denied`. A refused call never
+    ran, because its tool is unknown or not allowed, its arguments are invalid, or middleware
+    rejected it. A denied call never ran, because approval was denied or did not come in time.
+
+    A transcript is built from the trace, so secrets are masked, and an attachment shows only its
+    name, type and size. Only the first 20,000 spans of a run are read. A page has 100 model calls,
+    and the first 20,000 characters of each text. "The whole request" shows the full texts as the
+    model got them, after any summary or masking.
+
+    **Checkpoints.** A comparison shows at most 1,000 changes, and 2,000 characters of each value.
+    "Show everything" loads the rest.
 
     Args:
         source: A store, its file or URL, or an open system that runs in the app's event loop.
-        token: A secret of at least 16 characters that visitors must give. Without a token, the app
-            serves only loopback addresses.
-        allowed_hosts: The host names by which the app may be reached, in addition to localhost.
+        token: A secret of at least 16 characters. Visitors open `/?token=...` once, or send it as a
+            bearer token. Without a token, the app answers only from and to loopback addresses, and
+            not through a proxy that announces itself.
+        allowed_hosts: The names that the `Host` header may have, in addition to localhost and IP
+            addresses.
+
+    Returns:
+        The app, to serve or to mount, as in `app.mount("/actorkit", dashboard(system))`.
 
     Raises:
         ValueError: The token is too short, or `allowed_hosts` is given without a token.

@@ -22,11 +22,20 @@ _load_lock = threading.Lock()
 class Embedder(ABC):
     """The base class of embedding models. To add a model, subclass it and implement `embed`.
 
+    Only the first 8,000 bytes of a note are embedded.
+
     Args:
         name: Identifies the model. Vectors that were made under another name are never compared.
         floor: The similarity, from -1 to 1, that a note needs in order to be found when it shares
-            no word with the query.
-        guards, timeout, retry: As for `tool`. They apply to each call of `embed`.
+            no word with the query. Raise it for models such as BGE, which score everything higher.
+        guards: Guards for each call of `embed`, as for `tool`.
+        timeout: The seconds that each attempt may take, or None for no limit.
+        retry: Which failures are tried again. By default, they are timeouts, rate limits and
+            failures of the service.
+
+    Raises:
+        TypeError: `name` is not text, or is empty.
+        ValueError: `floor` is out of range.
     """
 
     def __init__(
@@ -54,6 +63,11 @@ class Embedder(ABC):
         Args:
             texts: Up to 32 texts, each of at most 8,000 bytes.
             is_query: Whether the texts are search queries, rather than notes.
+
+        Returns:
+            The vectors, which all have the same length.
+
+        The call is cancelled at the embedder's timeout, or when its caller is cancelled.
         """
 
     async def _vectors(self, texts: Sequence[str], *, is_query: bool = False) -> list[bytes]:
@@ -73,10 +87,17 @@ class ImageEmbedder(Embedder):
 
     To add a model, subclass it. Implement `embed` for queries, and `embed_image` for images.
 
+    In the results of a search, images alternate with the matches of text, and a note that matches
+    in both ways comes first. An image that cannot be read, or that is given by its URL, is found
+    only by its note's text. With every store, a scope's image vectors are read again after each
+    write to that scope.
+
     Args:
         name: As for `Embedder`.
         floor: The similarity, from -1 to 1, that an image needs in order to be found.
-        guards, timeout, retry: As for `tool`. They apply to each call of either method.
+        guards: Guards for each call of either method, as for `tool`.
+        timeout: As for `Embedder`.
+        retry: As for `Embedder`.
     """
 
     def __init__(
@@ -99,6 +120,11 @@ class ImageEmbedder(Embedder):
         Args:
             data: The content of the image's file.
             media_type: The type of the content, such as "image/png".
+
+        Returns:
+            A vector of the same length as the vectors of `embed`.
+
+        The call is cancelled at the embedder's timeout, or when its caller is cancelled.
         """
 
     async def _image_vector(self, data: bytes, media_type: str) -> bytes:
@@ -110,12 +136,14 @@ class LocalEmbedder(Embedder):
     """A model that fastembed runs in this process. It is downloaded when it is first used.
 
     Args:
-        name: One of fastembed's models. The default takes 23 MB, and knows only English.
+        name: One of fastembed's models. The default takes 23 MB, and knows only English. For
+            Chinese, use "BAAI/bge-small-zh-v1.5".
         floor: As for `Embedder`.
         folder: Where downloaded models are kept.
 
     Raises:
         ValueError: fastembed does not know the model.
+        ImportError: The extra `embeddings` is not installed.
     """
 
     def __init__(
@@ -133,6 +161,15 @@ class LocalEmbedder(Embedder):
             _register_default_model()
 
     async def embed(self, texts: list[str], *, is_query: bool) -> Sequence[Sequence[float]]:
+        """Embed texts in a thread. If the call is cancelled, the thread still runs to its end.
+
+        Args:
+            texts: The texts to embed.
+            is_query: Whether the texts are search queries, rather than notes.
+
+        Returns:
+            One vector for each text, in order.
+        """
         return await to_thread.run_sync(self._embed, texts, is_query, abandon_on_cancel=True)
 
     def _embed(self, texts: list[str], is_query: bool) -> list[Any]:
@@ -154,8 +191,15 @@ class OpenAIEmbedder(Embedder):
 
     Args:
         name: The server's name for the model.
-        base_url, api_key: As for `OpenAIModel`.
-        floor, guards, timeout, retry: As for `Embedder`.
+        base_url: The server's address, as for `OpenAIModel`.
+        api_key: A key, or a semaphore that lends keys, as for `OpenAIModel`.
+        floor: As for `Embedder`.
+        guards: As for `Embedder`.
+        timeout: As for `Embedder`.
+        retry: As for `Embedder`.
+
+    Raises:
+        ImportError: The extra `embeddings` or `openai` is not installed.
     """
 
     def __init__(
@@ -179,6 +223,15 @@ class OpenAIEmbedder(Embedder):
         self._service = OpenAIModel(name, base_url=base_url, api_key=api_key)
 
     async def embed(self, texts: list[str], *, is_query: bool) -> Sequence[Sequence[float]]:
+        """Embed texts in one request to the server. A cancellation abandons the request.
+
+        Args:
+            texts: The texts to embed.
+            is_query: Has no effect, because the protocol treats queries and notes alike.
+
+        Returns:
+            One vector for each text, in order.
+        """
         async with self._service._sdk_client() as client:
             # By default the SDK asks for base64, which a few servers do not support.
             reply = await client.embeddings.create(

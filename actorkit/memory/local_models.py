@@ -85,6 +85,9 @@ class _Model:
 class LocalReranker(Reranker):
     """A cross-encoder that runs in this process. It is downloaded when it is first used.
 
+    It needs the extra `transformers`, which installs PyTorch. On Linux without a GPU, install
+    PyTorch's CPU build first, because the default build takes several gigabytes.
+
     Args:
         name: The name on Hugging Face, or the folder, of a cross-encoder with safetensors weights.
             The default takes 91 MB, and knows only English.
@@ -108,7 +111,15 @@ class LocalReranker(Reranker):
         )
 
     async def score(self, query: str, texts: list[str]) -> Sequence[float]:
-        """Return the model's logit for each text. It reads 256 tokens of a query and a text."""
+        """Score texts in a thread. If the call is cancelled, the thread still runs to its end.
+
+        Args:
+            query: The text that is searched for.
+            texts: The texts to score. The model reads 256 tokens of the query and a text together.
+
+        Returns:
+            The model's logit for each text.
+        """
         return await self._model.run(partial(_score, query, texts))
 
 
@@ -155,11 +166,31 @@ class LocalImageEmbedder(ImageEmbedder):
         super().__init__(name, floor=floor, timeout=None, retry=None)
 
     async def embed(self, texts: list[str], *, is_query: bool) -> Sequence[Sequence[float]]:
-        """Return a vector for each text. The default model reads the first 64 tokens of each."""
+        """Embed texts in a thread. If the call is cancelled, the thread still runs to its end.
+
+        Args:
+            texts: The texts to embed. The default model reads the first 64 tokens of each.
+            is_query: Has no effect.
+
+        Returns:
+            One vector for each text, in order.
+        """
         return await self._model.run(partial(_text_vectors, texts))
 
     async def embed_image(self, data: bytes, media_type: str) -> Sequence[float]:
-        """Return the vector of a PNG, JPEG, WebP, GIF, BMP or TIFF image of up to 64 megapixels."""
+        """Embed an image in a thread. If the call is cancelled, the thread still runs to its end.
+
+        Args:
+            data: The content of a PNG, JPEG, WebP, GIF, BMP or TIFF file.
+            media_type: Has no effect, because the format is detected from the content.
+
+        Returns:
+            The image's vector.
+
+        Raises:
+            ValueError: The image has more than 64 megapixels.
+            OSError: The content cannot be read as an image.
+        """
         return await self._model.run(partial(_image_vector, data))
 
 

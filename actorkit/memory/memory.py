@@ -54,18 +54,43 @@ _SUMMARY_INSTRUCTIONS = (
 class Memory:
     """Long-term memory: lessons, notes and examples that can be searched.
 
-    The notes are kept in the store of the system that calls the methods. A caller sees three
-    scopes: the private scope of its actor, the scope of its message's session, and the global
-    scope. A method raises `ScopeError` if the caller does not have the scope that it names, or
-    may not write to that scope.
+    The notes are kept in the store of the system that calls the methods. Without a store, they last
+    until that system closes. `system.erase` deletes an actor's notes.
+
+    A caller sees three scopes: the private scope of its actor, the scope of its message's session,
+    and the global scope. The workers of a pool share one private scope, as do an agent's workers of
+    one name. Code outside the actors sees private notes only through `view`. A method raises
+    `ScopeError` if the caller does not have the scope that it names, or may not write to that
+    scope.
+
+    Each call is traced and replayed like a tool call, and a durable turn that runs again repeats no
+    write. A write is made immediately, and a rollback does not undo it.
+
+    The search index depends on the store:
+
+    - SQLite has an FTS5 index in its file, which is created when memory is first used. The index
+      holds digests of words, and not the words. `system.purge` also removes the remains of those
+      digests from the file. A scope's vectors are read into memory at its first search, and the
+      process keeps the vectors of 1,000 scopes, or 500,000 vectors.
+    - PostgreSQL uses its full-text index, and an exact scan of the vectors with pgvector.
+    - With a `MemoryStore` or no store, an FTS5 index of up to 1,000 scopes is kept in memory.
+      Vectors are kept as for SQLite.
+
+    A note that is deleted leaves the store's index in the same transaction.
 
     Args:
-        embedder: A model for searching by meaning as well as by words.
+        embedder: A model for searching by meaning as well as by words. While it fails, notes are
+            still stored and found by their words.
         image_embedder: A model for finding the images that notes carry by what they show.
-        reranker: A model that puts the best matches of each search in a better order.
+        reranker: A model that puts the best matches of each search in a better order. If it fails,
+            the search logs a warning and keeps its first order.
         summariser: A model that writes a summary for each note of 400 characters or more.
         writer: The path of the only actor that may change the global scope.
         capacity: The largest number of notes in one scope.
+
+    Raises:
+        TypeError: A model is of the wrong kind, or `writer` is not text.
+        ValueError: `capacity` is not a whole number of at least 1.
     """
 
     def __init__(
@@ -105,6 +130,9 @@ class Memory:
             actor: The path of the actor whose private scope the view uses.
             session: The id of the session whose scope the view uses.
 
+        Returns:
+            A `Memory` with the same models and options.
+
         Raises:
             ScopeError: The caller is an actor, and names another actor or another session.
         """
@@ -114,14 +142,25 @@ class Memory:
         return view
 
     async def remember(self, note: str | Note, *, scope: Scope = "private") -> Note:
-        """Store a note in `scope`. Plain text is stored as a lesson.
+        """Store a note.
+
+        Two notes are merged if they differ only in case, punctuation, word endings, articles and
+        emphasis. The `count` of the earlier note then grows. Facts are merged only within one
+        `source`, and notes with different attachments are never merged. Paraphrases stay apart,
+        because embeddings cannot tell them from opposites.
+
+        Args:
+            note: A `Note`, or plain text, which is stored as a lesson.
+            scope: The scope that receives the note.
 
         Returns:
-            The note as it is stored. If an earlier note says the same, the two are merged, and
-            the result has the id of the earlier note.
+            The note as it is stored. After a merge, it has the id of the earlier note.
 
         Raises:
-            ValueError: The scope is full.
+            ScopeError: The caller may not write to the scope.
+            ValueError: The scope is full, or the text is blank or too long.
+
+        If the call is cancelled, the note may or may not have been stored.
         """
         return (await self.remember_all([note], scope=scope))[0]
 
@@ -130,11 +169,18 @@ class Memory:
     ) -> list[Note]:
         """Store up to 10,000 notes in one transaction, each as `remember` does.
 
+        Args:
+            notes: Each is a `Note`, or the text of a lesson.
+            scope: The scope that receives the notes.
+
         Returns:
             The notes as they are stored, in the order of `notes`.
 
         Raises:
+            ScopeError: The caller may not write to the scope.
             ValueError: There are too many notes for one call, or for the scope.
+
+        If the call is cancelled, either all the notes have been stored, or none.
         """
         if isinstance(notes, str | Note):
             raise TypeError("remember_all takes a list: for one note, write remember(note)")
@@ -144,6 +190,11 @@ class Memory:
         self, note: str | Note, *, replaces: str | None = None, scope: Scope = "private"
     ) -> Note:
         """Store a note in place of an earlier note that is wrong.
+
+        Without `replaces`, contradictions are found by words, as in `conflicts`, so the choice can
+        be wrong. A lesson with a different number is replaced only if that number is the only
+        contradiction, and no other lesson fits. A number of four or more digits counts as an id, so
+        a correction about order 1002 never replaces a lesson about order 1001.
 
         Args:
             note: The correct note, or its text. With `replaces`, plain text keeps the old note's
@@ -157,6 +208,9 @@ class Memory:
 
         Raises:
             LookupError: The caller sees no note with the id `replaces`.
+            ScopeError: The caller may not write to the scope.
+
+        If the call is cancelled, the correction has been made either completely or not at all.
         """
         caller = self._caller()
         if replaces is None:
@@ -175,9 +229,16 @@ class Memory:
             **changes: New values for `text`, `kind`, `title`, `summary`, `tags`, `source`, `time`,
                 `expires` or `attachment`. A new text discards the old summary.
 
+        Returns:
+            The note as it is stored.
+
         Raises:
             LookupError: The caller sees no note with this id.
+            ScopeError: The caller may not write to the note's scope.
             TypeError: `changes` names another field.
+            ValueError: A new value is invalid.
+
+        If the call is cancelled, either all the changes have been made, or none.
         """
         if unknown := [name for name in changes if name not in _EDITABLE]:
             raise TypeError(f"update changes {', '.join(_EDITABLE)}; not {unknown[0]}")
@@ -195,22 +256,37 @@ class Memory:
         return await collection.files.loaded(with_content_of(note, stored[0]))
 
     async def forget(self, id: str) -> None:
-        """Delete the note with this id.
+        """Delete a note, with its attachment.
+
+        Args:
+            id: The id of the note.
 
         Raises:
             LookupError: The caller sees no note with this id.
+            ScopeError: The caller may not write to the note's scope.
+
+        If the call is cancelled, the note may or may not have been deleted.
         """
         caller, note = self._caller(), await self._get(id)
         write = partial(self._writable(caller, note.scope).write, removed=[id])
         await run_effect(caller, "memory.forget", {"id": id}, list[Note], write)
 
     async def get(self, id: str) -> Note:
-        """Return the note with this id, with the content of its attachment if it has one.
+        """Return a note, with the content of its attachment if it has one.
 
-        A durable turn records that content, and gets it again even if the note is deleted later.
+        A durable turn records that content, and gets it again even if the note is deleted later. So
+        use `get` in a turn that needs the attachment of a note which it then deletes.
+
+        Args:
+            id: The id of the note.
+
+        Returns:
+            The note.
 
         Raises:
             LookupError: The note does not exist, has expired, or is outside the caller's scopes.
+
+        Cancelling the call changes nothing.
         """
         return await self._get(id, with_content=True)
 
@@ -225,16 +301,39 @@ class Memory:
     ) -> list[Note]:
         """Return the notes that match a query, the best match first.
 
+        English words are stemmed. Chinese, Japanese, Korean, Thai, Lao, Khmer and Burmese are
+        matched by pairs of characters. A Chinese character or a Korean syllable also matches alone,
+        unless it is a common particle or pronoun. These things decide a note's rank:
+
+        - Words, which are scored with BM25. A note that has all the query's words counts as the
+          best match of words, however long or old it is.
+        - Meaning, if the `Memory` has an embedder.
+        - Time. A note ranks higher if its `time` fits a date that the query names.
+        - Neighbours. For a fact (`kind="note"`), the two facts on each side from the same `source`
+          also count. A fact that matches only through a neighbour stays below that neighbour.
+        - Speaker. A fact such as "Ann: I have moved", which begins with one word and a colon,
+          counts as a line of a transcript. If the query names that speaker, the fact's meaning and
+          its other words count a quarter more.
+
         Args:
-            query: Plain text. Only the start and the end of a very long query are used.
+            query: Plain text, in which no character has a special meaning. Of a long query, only
+                the first and the last 128 terms count.
             limit: The largest number of notes to return, up to 1,000.
             scope: The scope to search. By default, all the caller's scopes are searched.
             tags: A note must have all of these tags.
             kinds: A note must be of one of these kinds. By default, any kind matches.
 
         Returns:
-            The notes. Only the first 40 MB of their attachments are read. For the attachments
-            after those, `has_data` is False, and `get` reads the content.
+            The notes. Only the first 40 MB of their attachments are read. For the attachments after
+            those, `has_data` is False, and `get` reads the content. A durable turn does not record
+            the content, so `has_data` is also False if the turn runs again after the note was
+            deleted.
+
+        Raises:
+            ScopeError: The caller does not have the scope.
+            ValueError: The limit, a tag or a kind is invalid.
+
+        Cancelling the call changes nothing.
         """
         if not isinstance(query, str):
             raise TypeError(f"a query is text, not {query!r:.100}")
@@ -263,10 +362,18 @@ class Memory:
         Args:
             limit: The size of the page, up to 1,000.
             after: The id of the last note of the previous page.
-            scope, tags, kinds: Filters, as for `search`.
+            scope: The scope to list. By default, all the caller's scopes are listed.
+            tags: A note must have all of these tags.
+            kinds: A note must be of one of these kinds. By default, any kind matches.
 
         Returns:
             The notes, with as much of their attachments' content as `search` reads.
+
+        Raises:
+            ScopeError: The caller does not have the scope.
+            ValueError: The limit, a tag or a kind is invalid.
+
+        Cancelling the call changes nothing.
         """
         if not isinstance(after, str):
             raise TypeError(f"after takes the id of a note, as in note.id, not {after!r:.100}")
@@ -283,12 +390,20 @@ class Memory:
     async def conflicts(self, *, scope: Scope | None = None) -> list[tuple[Note, Note]]:
         """Find lessons that seem to contradict each other.
 
+        Two lessons conflict if they share most of their subject, and differ in a negation (English
+        or Chinese), a number, or a word or its position.
+
         Args:
             scope: The scope to examine. By default, each of the caller's scopes is examined.
 
         Returns:
             Up to 1,000 pairs for each scope. Both lessons of a pair are from the same scope, and
             the older lesson comes first.
+
+        Raises:
+            ScopeError: The caller does not have the scope.
+
+        Cancelling the call changes nothing.
         """
 
         async def read(collections: list[NoteCollection]) -> list[tuple[Note, Note]]:
@@ -299,11 +414,18 @@ class Memory:
     async def reembed(self) -> int:
         """Embed each text and image that has no vector of the current model, in the whole store.
 
+        Call this after you have changed the model, or after the model has failed. Until then, such
+        notes are found only by their words. A warning says how many notes have another model's
+        vectors.
+
         Returns:
             The number of notes that got a new vector.
 
         Raises:
             ValueError: This `Memory` has no embedder.
+
+        If the call is cancelled, the vectors that have been stored are kept. Call it again to
+        finish.
         """
         if not (embedders := [it for it in (self._embedder, self._image_embedder) if it]):
             raise ValueError("this Memory has no embedder")
@@ -325,7 +447,21 @@ class Memory:
     async def export_lessons(
         self, file: str | os.PathLike[str], *, scope: Scope = "private"
     ) -> int:
-        """Write the lessons of `scope` to a Markdown file, and return how many there are."""
+        """Write the lessons of a scope to a Markdown file, which `import_lessons` can read.
+
+        Args:
+            file: The file to write. An existing file is replaced.
+            scope: The scope whose lessons are written.
+
+        Returns:
+            The number of lessons.
+
+        Raises:
+            ScopeError: The caller does not have the scope.
+            OSError: The file cannot be written.
+
+        A cancellation does not interrupt the writing of the file once that has begun.
+        """
         caller = self._caller()
         collection = self._collection(caller, caller.owner(scope))
         return await run_effect(
@@ -341,9 +477,16 @@ class Memory:
     ) -> int:
         """Store the lessons of a Markdown file. Either all of them are stored, or none.
 
+        The file is UTF-8, of up to 50 MB. Each entry has a `##` heading with its title, optional
+        fields such as `- tags: ops, database`, and its text. Anything before the first `##` is
+        ignored. The fields are `summary`, `tags`, `source`, `time`, `expires` and `id`. Times are
+        in UTC, and an ambiguous date such as `05/08/2027` is refused.
+
+        An entry with a known id overwrites that lesson, so edit a fresh export. A text that a
+        correction has superseded is skipped.
+
         Args:
-            file: A file in the format that `export_lessons` writes. An entry with a known id
-                updates that lesson.
+            file: A file in the format that `export_lessons` writes.
             scope: The scope that receives the lessons.
             prune: Whether to delete the scope's lessons that are not in the file.
 
@@ -352,6 +495,10 @@ class Memory:
 
         Raises:
             ValueError: The file is invalid. The message gives the line of each invalid entry.
+            ScopeError: The caller may not write to the scope.
+            OSError: The file cannot be read.
+
+        A cancelled call also stores either all the lessons, or none.
         """
         caller = self._caller()
         work = partial(lesson_files.import_file, self._writable(caller, scope), file, prune)
@@ -362,6 +509,13 @@ class Memory:
         self, run: str | Result[object], feedback: Feedback, *, scope: Scope | None = None
     ) -> Note | None:
         """Attach feedback to a run in the trace, and store what it teaches as a note.
+
+        The note is a lesson whose title is the task. It replaces a lesson for a similar task that
+        says exactly the opposite. A score of 0.8 or more without a `kind` makes the answer an
+        example instead. Any other score from 0.5 up, with no text and no `kind`, teaches nothing.
+
+        No `view` is needed. An actor may judge any `Result` that it has. By id, it may judge only a
+        run of its session, or else its own run or a child's run.
 
         Args:
             run: An agent's `Result`, or the id of a run in the trace.
@@ -375,6 +529,8 @@ class Memory:
         Raises:
             ScopeError: An actor gave the id of a run that it may not judge.
             ValueError: `run` is an id, and the system has no trace or the run has no turn.
+
+        If the call is cancelled, the feedback may be in the trace although the note is not stored.
         """
         caller = self._caller()
         if scope == "global":

@@ -24,13 +24,17 @@ class Reranker(ABC):
     """The base class of reranking models. To add a model, subclass it and implement `score`.
 
     Args:
-        name: Identifies the model in errors and events.
+        name: Identifies the model in errors and events, as in `MyReranker("rerank-1")`.
         depth: How many of a search's best matches the model reads, up to 1,000. A larger number
             finds more, and takes longer in proportion.
-        guards, timeout, retry: As for `tool`. They apply to each call of `score`.
+        guards: Guards for each call of `score`, as for `tool`.
+        timeout: The seconds that each attempt may take, or None for no limit.
+        retry: Which failures are tried again. By default, they are timeouts, rate limits and
+            failures of the service.
 
     Raises:
-        TypeError, ValueError: The name or the depth is invalid.
+        TypeError: `name` is not text, or is empty.
+        ValueError: `depth` is out of range.
     """
 
     def __init__(
@@ -60,6 +64,8 @@ class Reranker(ABC):
 
         Returns:
             One number for each text, in order. Higher is better, and the scale does not matter.
+
+        The call is cancelled at the reranker's timeout, or when the search is cancelled.
         """
 
 

@@ -90,12 +90,19 @@ class _Snapshot:
 class Session:
     """The state that the actors on one task share: values, turns and a position.
 
-    Each write is stored immediately, and a rollback does not undo it. In a turn, use
-    `Session.current()`: an actor can reach only the session of its message.
+    Each write is stored immediately, and a rollback does not undo it. A durable turn that runs
+    again repeats no write. In a turn, use `Session.current()`: an actor can reach only the session
+    of its message.
+
+    A session expires when it has not been written for `Retention(sessions=...)`, which is 30 days
+    by default. The whole session is then deleted when another session is next written.
 
     Args:
         system: The system whose store holds the session.
         id: The name of the session, of 1 to 200 characters.
+
+    Attributes:
+        id: The name of the session.
 
     Raises:
         ScopeError: The caller is an actor, and its message belongs to another session or to none.
@@ -115,6 +122,10 @@ class Session:
     def current(cls) -> Self:
         """Return the session of the message that is being handled.
 
+        Returns:
+            The session that the sender chose with `ref.options(session=...)`, or that the sender's
+            own turn belonged to.
+
         Raises:
             ScopeError: The message has no session.
         """
@@ -128,6 +139,14 @@ class Session:
             name: The name that was given to `set`.
             default: The result if the session has no such value.
             type: The type of the value. An attrs class or a dataclass cannot be read without it.
+
+        Returns:
+            The value, or `default`.
+
+        Raises:
+            DataError: The stored value does not fit `type`.
+
+        Cancelling the call changes nothing.
         """
         key = key_of("a value", name)
         if found := await self._read("get", {"name": name}, kinds.SESSION_VALUE, key, key):
@@ -135,16 +154,28 @@ class Session:
         return default
 
     async def values(self) -> dict[str, Any]:
-        """Return all the shared values by name, as plain JSON."""
+        """Return all the shared values.
+
+        Returns:
+            The values by name, as plain JSON data.
+
+        Cancelling the call changes nothing.
+        """
         found = await self._read("values", {}, kinds.SESSION_VALUE)
         return {json.loads(key): untagged(json.loads(text)) for key, text in found}
 
     async def set(self, name: str, value: object) -> None:
         """Store a shared value, or remove it if `value` is None. The last write wins.
 
+        Args:
+            name: The name of the value, of 1 to 200 characters.
+            value: Any data that can be stored.
+
         Raises:
             DataError: The value cannot be stored, or is larger than 1 MB.
             ValueError: The session already has 1,000 values.
+
+        If the call is cancelled, the value may or may not have been stored.
         """
         self._encode(name, str, "a value's name")
         kind = type(value) if is_record(type(value)) else Any
@@ -165,6 +196,11 @@ class Session:
         Args:
             role: Who spoke, such as "user" or "assistant".
             text: What was said.
+
+        Raises:
+            DataError: `role` or `text` is not text, or the entry is larger than 1 MB.
+
+        If the call is cancelled, the entry may or may not have been added.
         """
         data = self._encode_turn(SessionTurn(role, text, self._caller().actor, self._records.now()))
 
@@ -178,7 +214,16 @@ class Session:
         await self._write("add_turn", {"role": role, "text": text}, NoneType, update)
 
     async def turns(self, limit: int = 100) -> list[SessionTurn]:
-        """Return the last `limit` entries of the conversation, the oldest first."""
+        """Return the last entries of the session's conversation.
+
+        Args:
+            limit: The largest number of entries to return.
+
+        Returns:
+            The entries, the oldest first.
+
+        Cancelling the call changes nothing.
+        """
         check_count("turns: limit", limit)
         found = await self._read("turns", {"limit": limit}, kinds.SESSION_TURN, newest=limit)
         return [SessionTurn(**json.loads(text)) for _, text in reversed(found)]
@@ -188,6 +233,11 @@ class Session:
 
         Args:
             agent: The agent that works on the task from now on. The default is the caller.
+
+        Returns:
+            The position as it is stored.
+
+        If the call is cancelled, the step may or may not have been counted.
         """
         agent = self._caller().actor if agent is None else agent
 
@@ -198,12 +248,24 @@ class Session:
         return await self._write("advance", {"agent": agent}, Position, update)
 
     async def position(self) -> Position:
-        """Return the position that `advance` stored last."""
+        """Return the position that `advance` stored last.
+
+        Returns:
+            The current agent and the count of steps. After a kill, they say where to continue.
+
+        Cancelling the call changes nothing.
+        """
         found = await self._read("position", {}, kinds.SESSION_HEAD)
         return self._decode_head(found[0][1] if found else None).position
 
     async def snapshot(self) -> str:
-        """Return the whole session, with its notes and their attachments, as JSON for `restore`."""
+        """Return the whole session, to save it or to pass it to `restore`.
+
+        Returns:
+            JSON text. It has the session's notes and their attachments, but not their vectors.
+
+        Cancelling the call changes nothing.
+        """
 
         async def work(_: Commit[str]) -> str:
             records = await self._records.session.read(
@@ -227,8 +289,13 @@ class Session:
     async def restore(self, snapshot: str) -> None:
         """Replace the whole session with a snapshot, which may be of another session or store.
 
+        Args:
+            snapshot: A text that `snapshot` has returned.
+
         Raises:
             ValueError: The text is not a snapshot, or is from a newer version of actorkit.
+
+        If the call is cancelled, the session has been replaced either completely or not at all.
         """
         owner, saved = self._owner, self._decode_snapshot(snapshot)
         values = [
@@ -255,7 +322,13 @@ class Session:
         await self._write("restore", {"snapshot": snapshot}, NoneType, update)
 
     async def erase(self) -> None:
-        """Delete the whole session, including its notes."""
+        """Delete the whole session, including its notes.
+
+        An agent's own conversation for this session is not deleted. Reset that conversation, or
+        purge the agent.
+
+        If the call is cancelled, the session has been deleted either completely or not at all.
+        """
 
         async def work(commit: Commit[None]) -> None:
             async with self._service.lock_of(self._owner):

@@ -59,19 +59,28 @@ async def start_heartbeat(
 ) -> Heartbeat:
     """Run checks at regular intervals, log their findings, and alert an actor of urgent findings.
 
+    A finding is logged, and is a `finding` event, when it appears or changes. A check that raises
+    or times out produces a finding, which is urgent if the check is critical.
+
+    After an alert, a check must pass before it can alert again. An alert is kept, and is repeated
+    at each beat, until its handler has returned. With a store, a heartbeat continues where the last
+    heartbeat of the same name stopped.
+
     Args:
         parent: The system, supervisor or actor that supervises the heartbeat.
         checks: The checks. Every critical check runs on every beat.
         name: The name of the heartbeat under `parent`.
         every: The number of seconds between beats.
-        per_beat: How many of the other checks run on each beat. The checks that have waited
-            longest are chosen.
+        per_beat: How many of the other checks run on each beat. The checks that have waited longest
+            are chosen.
         alert: An actor and one of its handlers. An urgent finding interrupts the actor's turn, and
-            is sent to the handler.
+            is sent to the handler with priority 1,000.
         quiet: Hours during which only critical checks alert. Other alerts wait until the end.
-        jobs: Each beat takes one slot that one of these jobs has given up. The slot is retried
-            once. If that fails or is not safe, the slot becomes an urgent finding.
-        ping: A URL that is fetched after each healthy beat, for an uptime service.
+        jobs: Each beat takes one slot that one of these jobs has given up, and retries it once. The
+            slot becomes an urgent finding if that fails too, if its outcome is unknown, or if a
+            server or a breaker has made the job wait.
+        ping: A URL that is fetched after each healthy beat, for an uptime service. It is never
+            logged.
         stagger: Delays the first beat by up to this many seconds, depending on the path.
         timeout: The time limit, in seconds, for each check and for the ping.
 
@@ -79,7 +88,13 @@ async def start_heartbeat(
         The running heartbeat.
 
     Raises:
-        TypeError, ValueError: An argument is invalid.
+        TypeError: An argument has the wrong type, a check takes arguments, or the handler does not
+            take one `Finding`.
+        ValueError: The name is invalid or in use, a number or `ping` is invalid, or two checks have
+            the same name.
+        ActorStopped: The parent has stopped.
+
+    A start that fails or is cancelled leaves no heartbeat running.
     """
     path, runtime = locate_child(parent, name)
     check_finite_seconds(f"{path}: every", every)
@@ -150,10 +165,16 @@ class Heartbeat:
 
     @property
     def path(self) -> str:
+        """The heartbeat's path in the supervision tree."""
         return self._child.path
 
     def liveness(self) -> Liveness:
-        """Return the health according to the last beat. This does not run any check."""
+        """Return the health according to the last beat. This does not run any check.
+
+        Returns:
+            The state, the time of the last beat, and the current findings. The state is "unknown"
+            until every critical check has run.
+        """
         state = self._loop.state
         findings = tuple(Finding(**fields) for fields in state.findings.values())
         last_beat = None if state.last_beat is None else utc_datetime(state.last_beat)
@@ -163,5 +184,8 @@ class Heartbeat:
         return Liveness("healthy" if state.healthy else "unhealthy", last_beat, findings)
 
     async def stop(self) -> None:
-        """Stop the heartbeat permanently."""
+        """Stop the heartbeat permanently.
+
+        If the call is cancelled, the heartbeat still stops.
+        """
         await self._child.stop()

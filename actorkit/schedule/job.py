@@ -51,34 +51,59 @@ async def start_job(
 ) -> Job:
     """Ask an actor's handler at each time of a schedule, and keep a receipt of each outcome.
 
-    Each time of the schedule is called a slot. With a store, a job continues where the last job
-    of the same name stopped.
+    Each time of the schedule is called a slot. With a store, a job continues where the last job of
+    the same name stopped.
+
+    A job makes one attempt at a time. An attempt runs the `preflight` checks, the handler and
+    `verify`, and gives each the `Firing`. A check that is a plain function runs in a thread. Each
+    retry begins with `verify`, so output that arrived late is not sent twice. A wait that a server
+    or a breaker asks for delays every slot of the job. Each outcome is a `job` event, and failures
+    are logged.
+
+    If a kill cuts off an attempt, a durable actor finishes its turn, and the job collects the
+    outcome. For a plain actor, `verify` decides. Without `verify`, a slot that was cut off or
+    interrupted fails as unknown, and only `Job.retry` sends it again.
+
+    A slot is missed if the next slot is already due, or if it is more than `grace` seconds late.
+    Unless `overlap` is "queue", that includes a slot which waits behind a retry or a suspension. At
+    most 1,000 slots wait. After a long absence, all but the last 1,000 slots share one receipt.
 
     Args:
         parent: The system, supervisor or actor that supervises the job.
-        schedule: A `Cron`, an `Every`, or a list of them.
+        schedule: A `Cron`, an `Every`, or a list of them. Times that coincide are one slot.
         ref: The actor to ask.
-        method: A handler of the actor that takes one argument, the `Firing`.
+        method: A handler of the actor that takes one argument, the `Firing`. Declare its expected
+            errors in `raises`, or each of them restarts the actor.
         name: The name of the job under `parent`.
         verify: A function that returns whether the handler's output exists. A slot is done only
             when it returns true. Pass None to trust the handler.
-        preflight: Functions that run before the handler. A function that returns False skips the
-            slot, and a function that raises fails the attempt.
-        retry: Which failed attempts are repeated. The default is five attempts within a day.
-        missed: Which missed slots still run: only the "latest", "all", or none ("skip").
+        preflight: Functions that run before the handler. A function that raises fails the attempt.
+            A function that returns False skips the slot, or gives the slot up if it has failed
+            before.
+        retry: Which failed attempts are repeated. The default is five attempts within a day, with
+            pauses that grow from a minute. Missing output, an open breaker and an interruption are
+            retried whatever `on` says.
+        missed: Which missed slots still run: only the "latest", "all" in order, or none ("skip").
         overlap: What to do when a slot is due during the first attempt of an earlier slot: "skip"
-            the new slot, "queue" it, or "replace" the running attempt.
+            the new slot, "queue" it, or "replace" the running attempt, whose slot then counts as
+            skipped.
         grace: How many seconds late a slot may start before it counts as missed.
-        stagger: Delays all slots by the same amount, of up to this many seconds. The amount
-            depends on the job's path.
-        jitter: Delays each slot by a different amount, of up to this many seconds.
+        stagger: Delays all slots by the same amount, of up to this many seconds. The amount depends
+            on the job's path, so it also spreads the work of many jobs after a restart.
+        jitter: Delays each slot by a different amount, of up to this many seconds. Keep it below
+            the period, or slots are missed.
         timeout: The time limit, in seconds, for `verify` and for each preflight function.
 
     Returns:
         The running job.
 
     Raises:
-        TypeError, ValueError: An argument is invalid.
+        TypeError: An argument has the wrong type, or the handler or a check does not take one
+            `Firing`.
+        ValueError: The name is invalid or in use, or a duration, `missed` or `overlap` is invalid.
+        ActorStopped: The parent has stopped.
+
+    A start that fails or is cancelled leaves no job running.
     """
     path, runtime = locate_child(parent, name)
     check_seconds(f"{path}: timeout", timeout)
@@ -129,14 +154,26 @@ class Job:
 
     @property
     def path(self) -> str:
+        """The job's path in the supervision tree."""
         return self._child.path
 
     async def receipts(self, limit: int = 100, *, before: datetime | None = None) -> list[Receipt]:
         """Return the receipts of the latest slots, the oldest first.
 
+        Final receipts are kept for `Retention(receipts=...)`, which is 90 days by default. Without
+        a store, they are kept for at most 1,000 periods.
+
         Args:
             limit: The largest number of receipts to return.
             before: If given, only slots before this time are considered.
+
+        Returns:
+            One receipt for each slot.
+
+        Raises:
+            ValueError: `limit` is not a whole number of at least 1.
+
+        Cancelling the call changes nothing.
         """
         check_count(f"{self.path}: limit", limit)
         slots = await self._receipt_log.newest(
@@ -155,6 +192,8 @@ class Job:
         Raises:
             LookupError: The job has no failed or skipped slot at this time.
             ActorStopped: The job has stopped, or runs on another node.
+
+        If the call is cancelled, the attempt may already be scheduled.
         """
         found = await self._receipt_log.find(key_of(slot.timestamp()))
         if found is None or found.status not in ("failed", "skipped"):
@@ -164,7 +203,19 @@ class Job:
         await self._receipt_log.retry(found)
 
     async def export_failures(self, file: str | os.PathLike[str]) -> int:
-        """Write the receipts of failed slots as JSON Lines, oldest first, and return how many."""
+        """Write the receipts of failed slots as JSON Lines, the oldest first.
+
+        Args:
+            file: The file to write. An existing file is replaced.
+
+        Returns:
+            The number of receipts that were written.
+
+        Raises:
+            OSError: The file cannot be written.
+
+        If the call is cancelled, the file may be incomplete.
+        """
         count = 0
         async with await anyio.open_file(file, "w", encoding="utf-8") as lines:
             async for page in self._receipt_log.pages():
@@ -174,5 +225,8 @@ class Job:
         return count
 
     async def stop(self) -> None:
-        """Stop the job permanently. The next job of this name resumes an interrupted attempt."""
+        """Stop the job permanently. The next job of this name resumes an interrupted attempt.
+
+        If the call is cancelled, the job still stops.
+        """
         await self._child.stop()

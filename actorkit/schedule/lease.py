@@ -72,8 +72,12 @@ async def hold_lease(
 ) -> AsyncIterator[Lease]:
     """Wait for a lease, and keep renewing it while the `async with` block runs.
 
-    A turn keeps the lease until the turn has committed. A lease that is held around the `yield` of
-    a lifespan covers every turn of the actor.
+    The lease is taken by compare-and-set, and is renewed three times in each `ttl`. Deadlock
+    detection does not cover the wait.
+
+    A turn keeps the lease until the turn has committed, and cannot commit once it has lost the
+    lease. For a durable turn, the store checks that in the same transaction. A lease that is held
+    around the `yield` of a lifespan covers every turn of the actor.
 
     Args:
         system: The system whose store holds the lease.
@@ -83,10 +87,15 @@ async def hold_lease(
         take_over: Whether to take the lease from its current holder instead of waiting.
 
     Yields:
-        The `Lease`.
+        The `Lease`. In a durable turn, pass a tool the `Lease` and not its `fence`, because the
+        number changes when the turn runs again.
 
     Raises:
         LeaseLost: The lease expired or was taken over. The block is cancelled first.
+        ValueError: The name or `ttl` is invalid.
+
+    If the block is cancelled, the lease is released as usual. A lease that was being taken at the
+    moment of a cancellation is free after at most `ttl` seconds.
     """
     if not isinstance(system, System):
         raise TypeError(f"hold_lease takes the system first, not {system!r}")

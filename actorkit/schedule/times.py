@@ -35,15 +35,17 @@ class Cron:
     """A schedule that follows a cron expression. It needs the extra `cron`.
 
     When daylight saving skips a fixed time, that time fires right after the change. When it repeats
-    a fixed time, only the first occurrence fires. An expression with `*` for its minute or hour
-    follows elapsed time instead.
+    a fixed time, only the first occurrence fires. An expression with `*` for its minute or hour, or
+    with six fields, follows elapsed time instead.
 
     Args:
-        expression: Five fields, six fields with seconds first, or a name such as "@daily".
-        zone: The time zone of the expression, such as "Europe/Berlin".
+        expression: Five fields, six fields with seconds first, or one of "@hourly", "@daily",
+            "@weekly", "@monthly" and "@yearly". Names may be in any letter case.
+        zone: The time zone of the expression, such as "Europe/Berlin", in any letter case.
 
     Raises:
         ValueError: The expression or the zone is invalid.
+        ImportError: The extra `cron` is not installed.
     """
 
     def __init__(self, expression: str, *, zone: str = "UTC") -> None:
@@ -57,7 +59,13 @@ class Cron:
         return f"Cron({self.expression!r}, zone={str(self._zone)!r})"
 
     def after(self, moment: datetime) -> datetime | None:
-        """Return the first scheduled time after `moment`, in UTC, or None if there is none.
+        """Return the first scheduled time after a moment.
+
+        Args:
+            moment: A datetime with a time zone.
+
+        Returns:
+            The time in UTC, or None if the schedule has no later time.
 
         Raises:
             TypeError: `moment` has no time zone.
@@ -92,8 +100,13 @@ class Cron:
 class Every:
     """A schedule with a fixed period. It counts from 1970, so a restart does not move the times.
 
+    For example, `Every(3600)` fires on the hour.
+
     Args:
         seconds: The period, from 0.001 to 10**9.
+
+    Raises:
+        ValueError: The period is out of range.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -106,7 +119,13 @@ class Every:
         return f"Every({self.seconds!r})"
 
     def after(self, moment: datetime) -> datetime | None:
-        """Return the first scheduled time after `moment`, in UTC, or None if there is none.
+        """Return the first scheduled time after a moment.
+
+        Args:
+            moment: A datetime with a time zone.
+
+        Returns:
+            The time in UTC.
 
         Raises:
             TypeError: `moment` has no time zone.

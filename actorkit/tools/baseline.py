@@ -29,7 +29,18 @@ Sample = tuple[float, bool]
 
 @attrs.frozen
 class BaselineStatus:
-    """Statistics of at most the last 1,020 calls. Percentiles cover only successful calls."""
+    """Statistics of at most the last 1,020 calls.
+
+    The percentiles cover only successful calls, and are None if there are no such calls.
+
+    Attributes:
+        calls: The number of calls that the statistics cover.
+        error_rate: The share of those calls that failed, from 0 to 1.
+        p50: The median duration, in seconds.
+        p95: The 95th percentile of the duration.
+        p99: The 99th percentile of the duration.
+        anomaly: `"slow"`, `"errors"`, or None if the recent calls are normal.
+    """
 
     calls: int
     error_rate: float
@@ -42,7 +53,16 @@ class BaselineStatus:
 class Baseline(StatefulGate["_Samples"]):
     """A guard that learns a tool's usual duration and error rate, and reports anomalies.
 
-    Give each tool its own baseline. The start and the end of an anomaly are `anomaly` events.
+    Give each tool its own baseline. It keeps the last 1,020 calls, and does not count cancelled
+    calls. Once it has 70 calls, it compares the last 20 with the others, and emits an `anomaly`
+    event when the verdict changes:
+
+    - `errors`: The recent error rate is 40 percentage points above the usual rate.
+    - `slow`: The recent median is over `slower` times the usual p95, and 50 ms above that p95.
+    - `normal`: Neither is true any more.
+
+    A lasting change becomes the new usual. A named baseline is stored at every twentieth call, so
+    make it once, and not for each call.
 
     Args:
         slower: Recent calls are slow if their median is over this factor times the usual p95.
@@ -50,7 +70,8 @@ class Baseline(StatefulGate["_Samples"]):
         name: With a name, the baseline keeps its samples in the system's store.
 
     Raises:
-        TypeError, ValueError: An option is invalid.
+        TypeError: `trips` is not a `Breaker`.
+        ValueError: `slower` is not above 1, or the name is invalid.
     """
 
     def __init__(
@@ -68,7 +89,13 @@ class Baseline(StatefulGate["_Samples"]):
         return f"<Baseline {self.name}>" if self.name else "<Baseline>"
 
     async def status(self) -> BaselineStatus:
-        """Return the error rate, the percentiles of the duration, and the current anomaly."""
+        """Return the error rate, the percentiles of the duration, and the current anomaly.
+
+        Returns:
+            A record with `calls`, `error_rate`, `p50`, `p95`, `p99` and `anomaly`.
+
+        Cancelling the call changes nothing.
+        """
         samples = await self._state()
         calls = [*samples.usual, *samples.recent]
         times = sorted(seconds for seconds, failed in calls if not failed)

@@ -25,7 +25,9 @@ _NOT_THE_CALLERS_FAULT = tuple(kind for kind in KINDS if kind != "invalid_input"
 class BreakerOpen(Diagnosed):
     """The call was not made, because one of its breakers is open.
 
-    `retry_at` is when the breaker will allow a trial call, in seconds since the epoch.
+    Attributes:
+        retry_at: When the breaker will allow a trial call, in seconds since the epoch. A job waits
+            until then.
     """
 
     def __init__(self, text: str, retry_at: float = 0, retry_after: float = 0) -> None:
@@ -36,6 +38,15 @@ class BreakerOpen(Diagnosed):
 
 @attrs.frozen
 class BreakerStatus:
+    """The state of a breaker, as `Breaker.status` returns it.
+
+    Attributes:
+        state: `"closed"` if calls pass, `"open"` during the cooldown, and `"trial"` after it.
+        failures: The number of failures in a row.
+        reason: Why the breaker opened, or None if it is closed.
+        retry_at: When the cooldown ends, in seconds since the epoch, or None if it is closed.
+    """
+
     state: Literal["closed", "open", "trial"]
     failures: int
     reason: str | None
@@ -45,10 +56,18 @@ class BreakerStatus:
 class Breaker(StatefulGate[Circuit]):
     """A guard that stops calls to a failing service, and later lets one trial call through.
 
-    The breaker closes if the trial succeeds, and opens again if it fails. Two failures open the
-    breaker at once. One is an error that asks for a wait, whatever its kind: the breaker then stays
-    open for that long. The other is a refused permission after a rate limit, which is how a ban
-    begins.
+    The breaker closes if the trial succeeds, and opens again if it fails. A retry that arrives
+    during the trial waits for its outcome. A cancelled call counts as neither a success nor a
+    failure.
+
+    Two failures open the breaker at once. The first is an error that asks for a wait, whatever its
+    kind: the breaker then stays open for that long. The second is a refused permission after a rate
+    limit with no success between them, which is how a ban begins.
+
+    List it in a tool's `guards`, or use it with `async with`. It may be made at module level. A
+    named breaker keeps its state in the store of the first system that uses it, until 30 days after
+    the state last mattered. In that store, all breakers with the same name are one breaker, and
+    must have the same settings.
 
     Args:
         failures: The number of failures in a row that opens the breaker.
@@ -90,6 +109,11 @@ class Breaker(StatefulGate[Circuit]):
         """Return the state, the failures in a row, and why and until when the breaker is open.
 
         In the state `"trial"`, the cooldown is over and the next call decides whether it closes.
+
+        Returns:
+            A record with `state`, `failures`, `reason` and `retry_at`.
+
+        Cancelling the call changes nothing.
         """
         circuit = await self._state()
         if (until := circuit.open_until) is None:
@@ -98,13 +122,22 @@ class Breaker(StatefulGate[Circuit]):
         return BreakerStatus(state, circuit.failures, circuit.reason, circuit.to_epoch(until))
 
     async def trip(self, reason: str) -> None:
-        """Open the breaker for its cooldown. `reason` is shown in errors, events and the log."""
+        """Open the breaker for its cooldown.
+
+        Args:
+            reason: A text that is shown in errors, events and the log.
+
+        If the call is cancelled, the breaker may already be open.
+        """
         circuit = await self._state()
         circuit.open(reason)
         await circuit.save()
 
     async def reset(self) -> None:
-        """Close the breaker, even if the server has asked for a longer wait."""
+        """Close the breaker, even if the server has asked for a longer wait.
+
+        If the call is cancelled, the breaker may already be closed.
+        """
         circuit = await self._state()
         circuit.close()
         await circuit.save()

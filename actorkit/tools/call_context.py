@@ -32,6 +32,9 @@ def idempotency_key() -> str:
 
     The key is the same in every attempt, and when a durable turn runs again.
 
+    Returns:
+        The key, which is different for each call of the tool.
+
     Raises:
         RuntimeError: The caller is not in the body of a tool.
     """
@@ -51,9 +54,16 @@ progress_listener: ContextVar[ProgressListener | None] = ContextVar(
 
 
 async def report_progress(value: object) -> None:
-    """In a tool, pass `value` to the caller's `on_progress` function, if there is one.
+    """In a tool, pass a value to the caller's `on_progress` function, if there is one.
 
-    The value is never stored. In a thread, write `anyio.from_thread.run(report_progress, value)`.
+    In a thread, write `anyio.from_thread.run(report_progress, value)`. A tool that runs in a
+    process cannot report progress.
+
+    Args:
+        value: Any object. It is never stored.
+
+    An error of `on_progress` is raised here. If the call is cancelled, the value may not be
+    reported.
     """
     await checkpoint()
     listener = progress_listener.get()

@@ -87,8 +87,36 @@ class Diagnosed(Exception):
 def classify(error: BaseException) -> Diagnosis:
     """Find an error's kind of failure, and the wait that the server asked for.
 
-    The system's `classifiers` are tried first. The built-in rules then use the error's HTTP status,
-    class and text. If the error itself reveals nothing, its causes are used.
+    To add your own rules, pass `open_system(classifiers=[function])`. Each function is given the
+    error and then each of its causes, and returns a `Diagnosis` or None. The built-in rules come
+    last. They recognise the errors of urllib, httpx and similar clients by HTTP status, class name
+    and text. If the error itself reveals nothing, its `__cause__` is used. The kinds are:
+
+    - `timeout`: `TimeoutError`, a client's timeout, 408 and 504.
+    - `rate_limit`: 429, a 403 with `Retry-After` or a spent quota, and "rate limit" in the text.
+    - `permission`: `PermissionError`, 401, 402, 403, 407, "suspended" or "banned" in the text, and
+      a spent budget such as `insufficient_quota`.
+    - `invalid_input`: `ValueError`, a wrong path, and any other 4xx.
+    - `service`: A connection error, any other `OSError`, any other 5xx, and a stopped actor.
+    - `logic`: Everything else.
+
+    The wait comes from the first of these sources that has one:
+
+    - The error's attribute `retry_after`, in seconds.
+    - The header `retry-after-ms` or `Retry-After`. A date is compared with the response's own
+      `Date`.
+    - The headers `x-ratelimit-reset` and `anthropic-ratelimit-*-reset`, for each quota of which
+      nothing remains.
+    - OpenAI's headers `x-ratelimit-reset-*`. The time until the quota is full is divided by the
+      quota's limit.
+
+    A phrase in the text of the error or its response is used if it names a longer wait. Examples
+    are "try again in 1m30s" and "suspended until 2027-01-05T10:00Z". A time without a zone is UTC,
+    and a date alone means the end of that day. The errors of urllib do not contain the response's
+    body.
+
+    Unreadable or negative waits, past times, and the waits of an `invalid_input` are ignored. No
+    wait is longer than 90 days.
 
     Args:
         error: Any exception. A group is classified by the member that asks for the longest wait, or

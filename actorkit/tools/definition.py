@@ -75,7 +75,13 @@ _UNCHANGED: Any = object()
 
 
 class Tool(Generic[P, R]):
-    """A function with its guards, timeout and retries. Make it with `@tool`, and await a call."""
+    """A function with its guards, timeout and retries. Make it with `@tool`, and await a call.
+
+    A call takes the function's arguments, and returns its result or raises the error of its last
+    attempt. A call can also raise `TimeoutError`, an error of a guard such as `BreakerOpen` or
+    `Deadlock`, and in a durable turn `OutcomeUnknown` or `ReplayDiverged`. `tool` describes where
+    the function runs, and what a cancellation leaves behind.
+    """
 
     __name__: str
     _effect_kind: Literal["tool", "model"] = "tool"
@@ -125,15 +131,27 @@ class Tool(Generic[P, R]):
     ) -> Self:
         """Return a copy of the tool with some options replaced.
 
+        Options that you leave out keep their values. The copy shares the original's guards.
+
         Args:
-            guards, timeout, retry, fallback, writes, on_unknown: As for `tool`.
+            guards: Async context managers that replace all of the tool's guards.
+            timeout: The seconds that an attempt may take, or None for no limit.
+            retry: Which failures are tried again, or None for no retries.
+            fallback: A function that is called instead while one of the tool's breakers is open.
+            writes: Whether `read_only` forbids the tool.
+            on_unknown: As for `tool`.
             on_progress: A plain or async function that is called with each value that the tool
-                gives to `report_progress`.
+                gives to `report_progress`. An async function is awaited, so it can slow the tool
+                down.
             record_name: The name of the tool in the record of a durable turn. It replaces the
                 function's name, its closure and the object that the tool is already bound to.
 
+        Returns:
+            The new tool. The original is unchanged.
+
         Raises:
-            TypeError, ValueError: An option is invalid.
+            TypeError: An option has the wrong type, or `on_progress` is given for a process tool.
+            ValueError: `timeout` or `on_unknown` is invalid.
         """
         clone, name = copy.copy(self), f"the tool {self.__name__}"
         if guards is not _UNCHANGED:
@@ -402,15 +420,33 @@ def tool(
     record_name: str | None = None,
     run_in: Literal["thread", "process"] | None = None,
 ) -> Any:
-    """Make a function a tool, which is called with `await`.
+    """Make a function a tool, which is called with `await`, inside an actor or outside.
+
+    An `async def` runs in the caller's task. A plain `def` runs in a thread, or in a worker
+    process. A plain `functools.wraps` wrapper of an `async def` also runs in a thread, and the
+    coroutine that it returns is then awaited. Tools share anyio's default limits of 40 threads, and
+    one process for each core.
+
+    A process tool must be defined at the top level of a module, and its arguments and result must
+    be picklable. The script needs an `if __name__ == "__main__":` guard.
+
+    Rate limits and breakers are checked again just before the function begins, so a wait for a
+    later guard never lets a call through too early. If the call must then wait for a suspension to
+    end, it releases its guards and starts over. A call that another guard refuses does not count
+    against a rate limit or a breaker.
+
+    If the function calls `sys.exit`, as argparse does for invalid arguments, the call raises
+    `RuntimeError` and the system keeps running. In a durable turn, each call is recorded.
 
     Args:
-        function: An `async def`, which runs in the caller's task, or a plain `def`.
-        guards: Async context managers, such as semaphores. Each attempt enters them in order.
-        timeout: The seconds that an attempt may take, once it has its guards, before it raises
-            `TimeoutError`.
+        function: An `async def` or a plain `def`, which may be a method.
+        guards: Async context managers that can be entered many times, such as semaphores. Each
+            attempt enters them in order, and they see the attempt's error.
+        timeout: The seconds that an attempt may take before it raises `TimeoutError`. The wait for
+            a guard, a thread or a worker process does not count. None means no limit.
         retry: Which failures are tried again. No guard is held during the pause.
-        fallback: A function that is called instead while one of the tool's breakers is open.
+        fallback: A function that is called with the same arguments, instead of raising
+            `BreakerOpen`, while one of the tool's breakers is open.
         writes: Whether `read_only` forbids the tool.
         on_unknown: What a durable turn does when it runs again after this call was cut off.
             `"retry"` calls the tool again, and `"fail"` raises `OutcomeUnknown`.
@@ -422,7 +458,14 @@ def tool(
         A `Tool`, or a decorator that makes one if `function` is not given.
 
     Raises:
-        TypeError, ValueError: The function is a generator, or an option is invalid.
+        TypeError: The function is a generator, `run_in` is given for an `async def`, or an option
+            has the wrong type.
+        ValueError: An option has an invalid value.
+
+    At a timeout or a cancellation, an `async def` is cancelled and a process is killed. A thread
+    cannot be stopped: the caller continues at once, and the thread keeps its guards until it ends.
+    A retry waits for that thread, however long it takes. The thread is shown in `system.tree()`,
+    and does not keep the program from exiting.
     """
 
     def decorate(function: Callable[P, R]) -> Tool[P, R]:

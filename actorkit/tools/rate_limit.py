@@ -27,7 +27,15 @@ Weight = int | Callable[..., int]
 
 @attrs.frozen
 class RateLimitStatus:
-    """The state of a rate limit. All times are seconds since the epoch."""
+    """The state of a rate limit. All times are seconds since the epoch.
+
+    Attributes:
+        available: How many calls of weight 1 could begin now.
+        waiting: How many calls are waiting.
+        held_until: When the wait that the server asked for ends, or None if there is no such wait.
+        last_attempt: When the latest call began, or None if no call has begun.
+        last_success: When a call last succeeded, or None if no call has succeeded.
+    """
 
     available: int
     waiting: int
@@ -41,6 +49,14 @@ class RateLimit(StatefulGate[RateCounter]):
 
     Other calls wait, in the order of their turns' priority and then of their arrival. If an error
     asks for a wait, every caller waits.
+
+    List it in a tool's `guards`, or use it with `async with`. It may be made at module level. A
+    call that is cancelled while it waits uses none of the quota.
+
+    A named limit keeps its state in the store of the first system that uses it. In that store, all
+    rate limits with the same name are one limit, and must have the same settings. Each use is
+    stored before the call begins, and a suspension is stored before the caller gets the error. The
+    state is deleted 30 days after it last mattered.
 
     Args:
         amount: The number of calls, or their total weight, in one window.
@@ -77,6 +93,9 @@ class RateLimit(StatefulGate[RateCounter]):
             weight: A whole number, such as a number of tokens, or a function that computes the
                 number from the tool's arguments.
 
+        Returns:
+            A guard to use in place of this limit.
+
         Raises:
             ValueError: The weight is negative, or more than the limit could ever allow.
         """
@@ -87,7 +106,12 @@ class RateLimit(StatefulGate[RateCounter]):
         return clone
 
     def correct(self, weight: int) -> None:
-        """Replace the weight of the current call with its actual `weight`, when the call ends.
+        """Replace the weight of the current call with its actual weight, when the call ends.
+
+        Call this in the guarded tool, which may run in a thread, or in the `async with` block.
+
+        Args:
+            weight: What the call really weighed, such as the tokens that a model has used.
 
         Raises:
             ValueError: The weight is not a whole number of at least 0.
@@ -98,6 +122,9 @@ class RateLimit(StatefulGate[RateCounter]):
 
     def observe(self, response: object) -> None:
         """Make later calls wait, if a successful response says that the quota is used up.
+
+        Call this in the guarded tool, which may run in a thread, or in the `async with` block. It
+        takes effect when the call ends.
 
         Args:
             response: An HTTP response, or a mapping of its headers.
@@ -111,14 +138,23 @@ class RateLimit(StatefulGate[RateCounter]):
         permit.requested_wait = max(permit.requested_wait, requested_wait or 0)
 
     async def status(self) -> RateLimitStatus:
-        """Return how many calls could begin now, how many wait, and the times of recent events."""
+        """Return how many calls could begin now, how many wait, and the times of recent events.
+
+        Returns:
+            A record with `available`, `waiting`, `held_until`, `last_attempt` and `last_success`.
+
+        Cancelling the call changes nothing.
+        """
         state = await self._state()
         held = state.to_epoch(state.held_until) if state.held_until > state.loop.time() else None
         times = (held, state.last_attempt, state.last_success)
         return RateLimitStatus(state.available(), len(state.queue), *times)
 
     async def reset(self) -> None:
-        """End a wait that the server asked for. The count of recent calls is kept."""
+        """End a wait that the server asked for. The count of recent calls is kept.
+
+        If the call is cancelled, the wait may already have ended.
+        """
         state = await self._state()
         state.held_until = -math.inf
         state.wake_first()

@@ -14,7 +14,10 @@ from .guard import Admission, Gate, Permit
 
 @stored_as("actorkit.tools.read_only.ReadOnly")
 class ReadOnly(BreakerOpen):
-    """A tool with `writes=True` was refused, because a breaker of `read_only` is open."""
+    """A tool with `writes=True` was refused, because a breaker of `read_only` is open.
+
+    Like any `BreakerOpen`, it has the attribute `retry_at`.
+    """
 
 
 write_gates: ContextVar[tuple[Gate, ...]] = ContextVar("actorkit.read_only", default=())
@@ -24,7 +27,8 @@ write_gates: ContextVar[tuple[Gate, ...]] = ContextVar("actorkit.read_only", def
 def read_only(*, while_open: Breaker) -> Iterator[None]:
     """In this block, tools with `writes=True` raise `ReadOnly` while a breaker is open.
 
-    Put the block around the `yield` of a lifespan to cover the actor's turns and its children.
+    Other tools keep working. `run_command` counts as a tool that writes. Put the block around the
+    `yield` of a lifespan to cover the actor's turns and its children.
 
     Args:
         while_open: The breaker to watch.

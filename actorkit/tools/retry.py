@@ -34,18 +34,22 @@ def _failures(given: Failure | Iterable[Failure]) -> tuple[Failure, ...]:
 class Retry:
     """Calls a tool again after certain failures.
 
-    No attempt begins earlier than the server has asked.
+    No attempt begins earlier than the server has asked. If the server's wait would pass a cancel
+    scope's deadline or the turn's timeout, the error is raised at once. `Deadlock` is never
+    retried, and `BreakerOpen` is retried only if `on` names that class.
 
     Args:
-        on: The exception classes to retry, or kinds of failure such as `"timeout"`. There is no
-            default, because only you know which failures are safe to repeat.
+        on: The exception classes to retry, or kinds of failure such as `"timeout"`: see `classify`.
+            There is no default, because only you know which failures are safe to repeat. Note that
+            `TimeoutError` is an `OSError`.
         attempts: The maximum number of attempts, including the first.
         backoff: The pauses between attempts, or None for no pause.
         deadline: Give up if a pause would end more than this many seconds after the first attempt
             began.
 
     Raises:
-        TypeError, ValueError: An option is invalid.
+        TypeError: `on` or `backoff` has the wrong type.
+        ValueError: A kind of failure is unknown, or `attempts` or `deadline` is invalid.
     """
 
     on: tuple[Failure, ...] = attrs.field(converter=_failures)

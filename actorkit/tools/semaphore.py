@@ -36,12 +36,21 @@ lent_by_name: ContextVar[dict[str, object] | None] = ContextVar("actorkit.lent",
 
 @attrs.frozen
 class SemaphoreStatistics:
+    """The state of a semaphore, as `Semaphore.statistics` returns it.
+
+    Attributes:
+        size: The number of slots.
+        holders: The name of the task that holds each occupied slot.
+        waiters: The names of the waiting tasks, in the order in which they will enter.
+    """
+
     size: int
     holders: tuple[str, ...]
     waiters: tuple[str, ...]
 
     @property
     def free(self) -> int:
+        """The number of slots that nobody holds."""
         return self.size - len(self.holders)
 
 
@@ -51,6 +60,9 @@ class Semaphore(Generic[T]):
     Tasks enter in the order of their turns' priority, and then of their arrival. A cancelled wait
     takes no slot. A semaphore may be made at module level: it serves one event loop at a time, and
     starts empty in a new event loop.
+
+    Entering the semaphore raises `Deadlock` if the wait could never end. It raises `RuntimeError`
+    if the semaphore is in use in another thread's event loop.
 
     Args:
         size: The number of slots.
@@ -76,11 +88,25 @@ class Semaphore(Generic[T]):
     ) -> Semaphore[V]:
         """Return a semaphore that lends each holder one of `values`, such as API keys.
 
+        Get the value with `async with keys as key`. In a guarded tool, read `keys.current`, which
+        also works in a thread or a process.
+
+        A lent value is a secret, as is each string in a lent tuple, list, dict or record. Its text
+        is replaced by `***` in any error that leaves the block or that actorkit reports, so it
+        reaches no event and no log. The URL-encoded text is recognised too, but no other encoding.
+
+        With `each`, a caller is lent the value that can be used soonest. The caller waits for that
+        value, unless every value's breaker is open and has `when_open="fail"`. If the guards have
+        names, the state of a text value is stored under a hash of the value.
+
         Args:
-            values: The values to lend. They are treated as secrets, and are masked in errors.
-            each: Rate limits and breakers, of which each value gets its own copies. A holder is
-                lent the value that can be used soonest.
+            values: The values to lend.
+            each: Rate limits and breakers, of which each value gets its own copies. The attribute
+                `each` lists those copies.
             name: As for `Semaphore`.
+
+        Returns:
+            A semaphore with one slot for each value.
 
         Raises:
             TypeError: `values` is a single string, or `each` contains another kind of guard.
@@ -115,7 +141,12 @@ class Semaphore(Generic[T]):
         )
 
     def statistics(self) -> SemaphoreStatistics:
-        """Return the size, and the names of the tasks that hold a slot or wait for a slot."""
+        """Return the size, and the names of the tasks that hold a slot or wait for a slot.
+
+        Returns:
+            A record with `size`, the number of `free` slots, and the names of the `holders` and the
+            `waiters`.
+        """
         state = self._state
         holders = [slot.holder.name for slot in state.slots if slot.holder] if state else []
         waiters = [wait.wait_node.name for wait in state.queue] if state else []

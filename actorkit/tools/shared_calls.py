@@ -38,6 +38,9 @@ def shared(
 ) -> Decorator:
     """Make a tool whose callers with equal, hashable arguments share one call and its result.
 
+    Each caller gets its own copy of the result. Results are kept only in memory. Put `@shared`
+    above `@tool`, so that the tool's guards see only the real calls.
+
     After a failure, the function is not called again until the backoff is over, or until the time
     that the server asked for. Meanwhile callers get the stale result if there is one, or the error.
 
@@ -48,10 +51,15 @@ def shared(
         capacity: The number of different sets of arguments whose results are kept.
 
     Returns:
-        A decorator for a function or a tool.
+        A decorator for a function or a tool. The new tool raises `TypeError` for an argument that
+        is not hashable.
 
     Raises:
-        TypeError, ValueError: An option is invalid.
+        TypeError: `backoff` is not a `Backoff`.
+        ValueError: Another option is invalid.
+
+    A cancelled caller does not affect the other callers. The shared call is cancelled only when its
+    last caller has left.
     """
     check_seconds("shared: lifetime", lifetime, zero=True)
     check_seconds("shared: stale", stale, zero=True)

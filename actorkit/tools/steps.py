@@ -24,7 +24,16 @@ T = TypeVar("T")
 
 
 class StepOptions(TypedDict, total=False):
-    """The options of a `step`. Each means the same as for `tool`."""
+    """The options of a `step`. Each means the same as for `tool`.
+
+    Attributes:
+        guards: Async context managers that each attempt enters in order.
+        timeout: The seconds that an attempt may take, or None for no limit.
+        retry: Which failures are tried again.
+        writes: Whether `read_only` forbids the step.
+        on_unknown: Whether a step that was cut off is repeated (`"retry"`), or raises
+            `OutcomeUnknown` (`"fail"`).
+    """
 
     guards: Iterable[Guard]
     timeout: float | None
@@ -82,7 +91,9 @@ async def step(
         The function's result.
 
     Raises:
-        TypeError, ValueError: An argument is invalid.
+        TypeError: `name` is not text or is empty, `function` is not callable, or an option is
+            unknown.
+        ValueError: An option has an invalid value.
         DataError: In a durable turn, the key is not data, or the result cannot be stored.
         OutcomeUnknown: An earlier run was cut off in this step, and `on_unknown` is "fail".
         ReplayDiverged: The step cannot be safely matched with the records of an earlier run.
@@ -113,7 +124,9 @@ async def durable_sleep(seconds: float, *, caller: object = None) -> None:
         caller: As for `step`.
 
     Raises:
-        TypeError, ValueError: `seconds` is not a number, or is negative.
+        ValueError: `seconds` is not a number, or is negative.
+
+    If the sleep is cancelled, its end time stays recorded for a later run of the same turn.
     """
     check_seconds("durable_sleep: seconds", seconds, zero=True)
 

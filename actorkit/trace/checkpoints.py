@@ -19,13 +19,14 @@ async def fork(
 ) -> int:
     """Copy a durable actor's scratchpad into another store.
 
-    The actor's messages and children are not copied.
+    Spawn the actor in that store under the same path, and it continues from the checkpoint. The
+    actor's messages, signals and children are not copied.
 
     Args:
-        store: The store that holds the actor. It is not changed.
+        store: The store that holds the actor, or its file or URL. It is not changed.
         path: The actor's path, which is the same in both stores.
-        into: The store that receives the copy.
-        checkpoint: The id of the checkpoint to copy. The default is the latest checkpoint.
+        into: The store that receives the copy, or its file or URL.
+        checkpoint: The id of one of the actor's last three checkpoints. The default is the latest.
 
     Returns:
         The id of the checkpoint that was copied.
@@ -33,6 +34,9 @@ async def fork(
     Raises:
         LookupError: `store` has no such actor, or no longer keeps that checkpoint.
         ValueError: `into` already holds an actor with this path.
+        StoreError: A store cannot be opened, for example because a program is using `into`.
+
+    If the call is cancelled, the actor has been copied either completely or not at all.
     """
     async with store_at(store)._read() as reader:
         records = await _records_of(reader, path)

@@ -32,10 +32,18 @@ class OpenTelemetry:
     become children of that turn or tool. The application's global tracer provider, if it has set
     one before the system opens, decides which spans are sampled.
 
+    A message that is sent outside any span begins a new trace. So does each tick of a repeating
+    timer after the first.
+
+    Messages carry the sender's context whenever the application has imported OpenTelemetry's SDK
+    before it opens the system, even without this sink or a store. The application's spans inside a
+    handler are then children of the sender's span, and actorkit adds no spans of its own.
+
     Args:
-        exporter: Receives actorkit's spans. By default they go to the application's tracer
-            provider. If there is none, they are exported over OTLP, as configured by the `OTEL_*`
-            environment variables.
+        exporter: Receives actorkit's spans, with the sampler and the resource of the application's
+            tracer provider if it has one. By default, the spans go to that provider. If there is no
+            provider, they are exported over OTLP, as configured by the `OTEL_*` environment
+            variables.
         content: Whether to include the texts of errors, and summaries of inputs and outputs.
 
     Raises:
@@ -58,8 +66,13 @@ class OpenTelemetry:
         Args:
             spans: Only those that have finished and belong to a run are exported.
 
+        Returns:
+            The number of spans that were exported.
+
         Raises:
             ConnectionError: The exporter could not deliver the spans.
+
+        If the call is cancelled, some or all of the spans may still be exported.
         """
         ended = [it for it in spans if it.run is not None and it.outcome not in UNFINISHED]
         await current_loop().run_in_thread(lambda: self._convert_and_export(ended))

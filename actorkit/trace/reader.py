@@ -50,9 +50,14 @@ async def open_trace(source: Source) -> AsyncIterator[Trace]:
         source: A store, its file or URL, or an open system. Another program may be using the store.
             For a system, pending spans are written first.
 
+    Yields:
+        The `Trace`, which can be used until the block ends.
+
     Raises:
         ValueError: The system has closed, or has no store.
         StoreError: The store cannot be read.
+
+    The trace is only read, so a cancellation changes nothing.
     """
     if isinstance(source, System):
         storage = storage_for(source._runtime, "a trace")
@@ -104,10 +109,15 @@ class Trace:
                 handled counts too.
             session: A span of the run belongs to the session with this id.
 
+        Returns:
+            The runs. For the next page, pass the id of the last run as `before`.
+
         Raises:
             LookupError: `before` is not the id of a run.
             TypeError: A condition has the wrong type.
             ValueError: A time is invalid, `since` is after `until`, or a text is too long.
+
+        Cancelling the call changes nothing.
         """
         check_count("runs: limit", limit)
         query = RunQuery.from_arguments(
@@ -122,11 +132,20 @@ class Trace:
         return await self._records.runs(query, limit, before)
 
     async def spans(self, run: str) -> list[Span]:
-        """Return the spans of the run with this id. Each span comes after the span that caused it.
+        """Return the spans of a run.
+
+        Args:
+            run: The id of the run.
+
+        Returns:
+            The spans, each after the span that caused it. Long inputs and outputs are summarised:
+            `recording` has them in full.
 
         Raises:
             LookupError: There is no such run.
             ValueError: The run has more than 200,000 spans. Export it instead.
+
+        Cancelling the call changes nothing.
         """
         return [
             self._records.to_span(span)
@@ -134,11 +153,19 @@ class Trace:
         ]
 
     async def recording(self, run: str) -> Recording:
-        """Return the run with this id, with its full values and everything that a replay needs.
+        """Return a run with its full values, and everything that a replay needs.
+
+        Args:
+            run: The id of the run.
+
+        Returns:
+            A `Recording`, to save or to pass to `replay`.
 
         Raises:
             LookupError: There is no such run.
             ValueError: The run has more than 200,000 spans.
+
+        Cancelling the call changes nothing.
         """
         return await gather_recording(self._records, run)
 

@@ -18,7 +18,11 @@ _LARGEST_FILE = 500_000_000
 class Recording:
     """A recorded run, with the earlier turns that are needed to rebuild its actors' scratchpads.
 
-    Get one from `Trace.recording` or `Recording.load`. The attribute `run` is the id of the run.
+    Get one from `Trace.recording` or `Recording.load`. Pass it to `replay`, or read `spans` to step
+    through the run without running it.
+
+    Attributes:
+        run: The id of the run.
     """
 
     def __init__(self, run: str, store: str, fields: list[SpanFields]) -> None:
@@ -36,15 +40,29 @@ class Recording:
         ]
 
     def save(self, file: str | os.PathLike[str]) -> None:
-        """Write the recording to `file` as JSON. An existing file is replaced."""
+        """Write the recording as JSON.
+
+        Args:
+            file: The file to write. An existing file is replaced.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         Path(file).write_text(self._as_text(), "utf-8")
 
     @classmethod
     def load(cls, file: str | os.PathLike[str]) -> Recording:
         """Read a file that was written by `save` or by `actorkit export --format recording`.
 
+        Args:
+            file: The file, of up to 500 MB.
+
+        Returns:
+            The recording.
+
         Raises:
             ValueError: The file is too large, is not a recording, or is from a newer actorkit.
+            OSError: The file cannot be read.
         """
         if Path(file).stat().st_size > _LARGEST_FILE:
             raise ValueError(f"{file} is larger than {_LARGEST_FILE:,} bytes")

@@ -41,6 +41,9 @@ from .values import is_lost
 class Difference:
     """The first place where the current code differs from the recording.
 
+    A difference is a call with other arguments, a new or a missing call, calls in another order,
+    another delay, another reply or another error.
+
     Attributes:
         span: The recorded turn or call.
         text: A description of the difference.
@@ -91,7 +94,24 @@ async def replay(
 ) -> Replay:
     """Run the recorded turns of some actors again, and compare them with the recording.
 
-    The results of tools, models, sends and signals come from the recording. No real call is made.
+    The results of tools, models, sends and signals come from the recording, as do the system's time
+    and ids. No real call is made. Each turn runs alone, and starts from the scratchpad that it had.
+    That scratchpad is rebuilt from the last stored scratchpad by replaying the turns since then, so
+    the first difference may be in an earlier turn. Scratchpads themselves are not compared.
+
+    A value that was masked or redacted in the trace stays so in the replay. When two texts are
+    compared, `***` in either text matches any text. Masking changes the length of a result, so an
+    agent may cut a long result at another place. That is not reported as a difference.
+
+    A replay has these limits:
+
+    - Lifespans run, but they cannot call tools.
+    - An argument of a call, or a reply, that is larger than `Tracing(largest=...)` is not compared.
+    - Concurrent branches get their results in the recorded order. A task that the turn starts has
+      no record.
+    - `open_system` raises an error.
+    - `start_mcp_server` starts no server, and offers the tools that the recording shows.
+    - A `Topic` has no subscribers, so a message that it sent to them is reported as a missing call.
 
     Args:
         recording: The run to replay.
@@ -104,7 +124,10 @@ async def replay(
         A `Replay` with the first difference and the result.
 
     Raises:
+        TypeError: `recording` is not a `Recording`, or `actors` is not a mapping.
         ValueError: None of the `actors` took a turn in the run.
+
+    A replay uses no store. If it is cancelled, its actors are stopped.
     """
     if not (isinstance(recording, Recording) and isinstance(actors, Mapping)):
         raise TypeError('write replay(await trace.recording(run), {"orders/*": Order})')

@@ -23,9 +23,36 @@ _FAILURES_OF_A_RUN = ("dead_letter", "deadlock")
 class Span:
     """One turn, call, send, wait for a signal, failed attempt, or other `Event`.
 
-    `parent` is the id of the span that caused this span. `input` and `output` are JSON. A long
-    input or output is replaced by a summary, except in a `Recording`. For a model call, `cost` is
-    in US dollars, or None if the price is unknown.
+    Secrets are masked in every text. A long input or output is replaced by a summary, except in a
+    `Recording`.
+
+    Attributes:
+        id: Identifies the span.
+        store: The id of the store. The other ids are unique only within that store.
+        run: The id of the span's run, or None for an event outside any run.
+        parent: The id of the span that caused this span.
+        kind: "turn", "tool", "model", "attempt", "tell", "ask", "stream", "signal", "wait", or the
+            kind of an event.
+        path: The path of the actor or task.
+        name: The name of the handler, tool, model or signal.
+        to: For a send, the path of the receiver.
+        start: When the span began, in seconds since the epoch.
+        duration: The seconds that the span took, or has taken so far.
+        outcome: How the span ended, such as "returned", "raised" or "cancelled". It is "running"
+            for an unfinished span, or "killed" if the span's program died.
+        input: The arguments or the request, as JSON data.
+        output: The result, as JSON data.
+        error: The type and text of the error, if there was one.
+        failure: The error's kind of failure, such as "timeout".
+        traceback: The error's traceback, without actorkit's own frames.
+        input_tokens: The tokens that a model read.
+        output_tokens: The tokens that a model wrote.
+        cached_tokens: The input tokens that came from the provider's cache.
+        cost: For a model call, the cost in US dollars, or None if the price is unknown.
+        session: The id of the span's session.
+        detail: Further facts, such as an agent's `budget`, a model's `provider`, the `reason` for a
+            wait, and an event's `text`. It contains `recorded` if a durable turn ran again and took
+            the call's result from its record.
     """
 
     id: str
@@ -59,10 +86,22 @@ class Run:
 
     A tool call outside any turn is also a run.
 
-    `outcome` and `duration` come from the run's first span. If that span was cut off and resumed,
-    `duration` counts from its first attempt. `failed` is True if the first span failed, or if the
-    run led to a crash, a dead letter or a deadlock. `errors` also counts the errors that were
-    handled.
+    Attributes:
+        id: Identifies the run within its store.
+        start: When the run began, in seconds since the epoch.
+        duration: The seconds that the run's first span took. If that span was cut off and resumed,
+            the time counts from its first attempt.
+        path: The path of the actor that received the message.
+        name: The name of the handler or tool.
+        input: The message's arguments, as JSON data.
+        outcome: The outcome of the first span, or "running" while any span is in progress.
+        error: The error of the first span, if there was one.
+        failed: Whether the first span failed, or the run led to a crash, a dead letter or a
+            deadlock.
+        spans: The number of spans.
+        errors: The number of errors, including those that were handled.
+        tokens: The input and output tokens of all the run's model calls.
+        session: The id of the message's session.
     """
 
     id: str

@@ -28,20 +28,38 @@ _FRAMEWORK_ERRORS = (DataError, Deadlock, NotRecorded, OutcomeUnknown, ReplayDiv
 class Adaptive(Tool[P, R]):
     """A tool that learns from its recurring failures.
 
-    Each option allows one remedy and sets its limit. A remedy is tried when a failure recurs, and
-    is kept only if it helps.
+    Each option allows one remedy and sets its limit. A remedy is tried when one signature of
+    failure has occurred three times in 20 calls, and at that rate over the last 100 calls. One
+    remedy is tried at a time, and the remedy with the best record goes first.
+
+    The remedy is kept if, over the next 20 calls, that failure's rate halves and there are fewer
+    failures in all. A check must also not refuse many more calls than used to fail. Otherwise, or
+    if the failure returns later, the remedy is undone and is not tried again for a day. Each
+    decision is an `adaptation` event with its reason.
 
     Args:
         tool: A function that is marked with `@tool`.
-        *alternatives: Tools that are tried in order when `tool` fails. One of them may be moved
-            to the front.
+        *alternatives: Tools that are always tried in order when `tool` fails, except after invalid
+            input, or after the timeout of a tool with `writes=True` or `on_unknown="fail"`. As a
+            remedy, one of them may be moved to the front.
         name: The name under which what is learnt is stored. The default is the tool's name.
-        timeout: The tool's timeout may be raised to this many seconds.
-        attempts: A failed call may be retried, up to this many attempts in all.
-        validate: A function that may be called first, with the call's arguments. It raises an
-            error to refuse the call.
-        approval: An async function that may be called first, with the call's arguments. It
-            returns whether to go on. Pass True to use an agent's approvals instead.
+        timeout: After timeouts, the tool's timeout may be raised to this many seconds.
+        attempts: After timeouts, rate limits or failures of the service, a call may be retried up
+            to this many attempts in all. This remedy is not used if the tool's own `Retry` has more
+            attempts.
+        validate: After failures of the kinds "invalid_input" or "logic", this function may be
+            called first, with the call's arguments. It raises an error to refuse the call.
+        approval: After failures of the kinds "invalid_input", "permission" or "logic", this async
+            function may be called first, with the call's arguments. Unless it returns True, the
+            call raises `PermissionError`. Pass True to use an agent's approvals instead.
+
+    Raises:
+        TypeError: A tool is not marked with `@tool`, or `validate` or `approval` has the wrong
+            type.
+        ValueError: Two tools have the same name, `attempts` is below 2, or `name` or `timeout` is
+            invalid.
+
+    Cancelling a call cancels the tool that is running, and does not count as a failure.
     """
 
     def __init__(
@@ -78,7 +96,14 @@ class Adaptive(Tool[P, R]):
         self._wants_approval = self._needs_approval if approval is True else None
 
     def options(self, **options: Any) -> Self:
-        """Return a copy in which the tool and each alternative have these options of `Tool`."""
+        """Return a copy in which the tool and each alternative have other options.
+
+        Args:
+            **options: As for `Tool.options`.
+
+        Returns:
+            The new tool, which shares what this tool has learnt.
+        """
         copied = copy.copy(self)
         copied._tools = {name: each.options(**options) for name, each in self._tools.items()}
         return copied

@@ -41,11 +41,26 @@ _REMEDIES = {
 
 
 class ChainLink(NamedTuple):
+    """One link of an explanation's chain.
+
+    Attributes:
+        span: A turn, call or wait.
+        how: How the span affected the previous link, such as "passed on its error".
+    """
+
     span: Span
     how: str
 
 
 class Symptom(NamedTuple):
+    """A group of a run's errors that have the same signature.
+
+    Attributes:
+        signature: The error, without ids, numbers and quoted values.
+        times: How often the error occurred in the run.
+        follows: Whether the error follows from the root cause. Otherwise it is unrelated.
+    """
+
     signature: str
     times: int
     follows: bool
@@ -88,6 +103,32 @@ class Explanation:
 async def why(source: Source, run: str) -> Explanation | None:
     """Explain why a run failed, where it was killed, or why it has not ended.
 
+    The explanation follows these links, across actors:
+
+    - From an error, to the call or turn whose error it passed on or wrapped.
+    - From a timeout, to what took up the time: a call, its failed attempts, the turn ahead in the
+      mailbox, or the holder of a semaphore.
+    - From `BreakerOpen`, to the call that opened the breaker, in whichever run.
+    - From `ActorStopped`, to the crash of that actor, its parent or a sibling.
+    - From an agent that got stuck, to the tool that kept failing.
+    - From an error about a missing value, to a call that failed or returned nothing just before.
+      This link is a guess.
+
+    A run that handled its errors, as a pipeline handles those of its items, has not failed. Other
+    runs are searched within 10,000 spans on each side. In a run of more than 10,000 spans, only the
+    spans that ended last, the unfinished spans and any earlier crash are read. The explanation then
+    says so, and counts only the errors of those spans.
+
+    A run is "hanging" if a turn is still in progress, if a told message waits behind such a turn,
+    or if a durable turn was suspended when its actor stopped. A run is "killed" if the program died
+    during a turn, and that turn has not run again. In both cases, the chain leads to the innermost
+    call in progress. It continues into another run if that call waits for a busy actor, or for the
+    holder of a semaphore.
+
+    A run that began in the last quarter of a second before a kill is not in the trace. If a program
+    died on another machine, its runs are "hanging", with a remark that the program has gone silent.
+    That lasts until the program starts again, or its node's lease is taken over.
+
     Args:
         source: A system, a store, or the path or URL of a store.
         run: The id of a run in the trace.
@@ -97,6 +138,9 @@ async def why(source: Source, run: str) -> Explanation | None:
 
     Raises:
         LookupError: The trace has no such run.
+        StoreError: The store cannot be read.
+
+    Cancelling the call changes nothing.
     """
     async with open_trace(source) as trace:
         found = await explain(trace._records, run)

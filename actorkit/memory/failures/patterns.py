@@ -20,6 +20,13 @@ _MAX_SPANS = 30_000
 
 
 class RemedyCounts(NamedTuple):
+    """The record of one remedy of `Adaptive`.
+
+    Attributes:
+        tried: How often the remedy was tried.
+        worked: How often it helped.
+    """
+
     tried: int
     worked: int
 
@@ -70,11 +77,20 @@ async def stored_pattern(reader: Reader, signature: str) -> Pattern | None:
 async def failure_patterns(source: Source) -> list[Pattern]:
     """Return the failure patterns of `Adaptive` tools and of the last 100 failed runs.
 
+    Failures are grouped by signature. A signature is the tool or handler, the error's type and its
+    text, without ids, numbers, addresses and quoted values. An HTTP status is kept. The pattern of
+    an `Adaptive` tool is stored until 90 days after it last occurred.
+
     Args:
         source: A system, a store, or the path or URL of a store.
 
     Returns:
         The patterns, the most frequent first.
+
+    Raises:
+        StoreError: The store cannot be read.
+
+    Cancelling the call changes nothing.
     """
     async with open_trace(source) as trace:
         return await read_patterns(trace._records)

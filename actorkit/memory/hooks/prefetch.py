@@ -99,11 +99,19 @@ class Prefetch(RunHook):
     The model can load the others itself, with the tool `find`. What is loaded is described in a
     new message, so the start of the request never changes and the provider's cache stays valid.
 
+    List it in an agent's `memory`. The items are chosen by the prompt and the last messages, and an
+    item that is still in the conversation is not loaded again. The model calls loaded tools through
+    the tool `use_tool`. If loading fails, the run continues with a warning.
+
     Args:
         *items: From 1 to 10,000 skills, documents and tools, all with different names.
         limit: The largest number of items to load at one time.
         tokens: The largest size of the message that describes the loaded items.
         embedder: A model for choosing the items by meaning as well as by words.
+
+    Raises:
+        ValueError: The number of items is out of range, `limit` is below 1, or `tokens` is below
+            50.
     """
 
     def __init__(

@@ -20,14 +20,22 @@ _SHORT_LENGTH = 300
 class Recall(RunHook):
     """Before each run, shows the model the notes that match the prompt best.
 
+    List it in an agent's `memory`. The notes are added as a message at the end of the conversation,
+    without those that are still there, so the provider's cache stays valid. Of an attachment, the
+    model sees only the name. If the search fails, the run continues with a warning.
+
     Args:
         memory: The memory to search.
-        tokens: The largest size of the message that holds the notes.
+        tokens: The largest size of the message that holds the notes. It must be at least 50.
         lessons: The largest number of lessons and facts to show.
         examples: The largest number of examples to show.
         tags: Only notes with all these tags are shown. Notes that the model adds get these tags.
-        remember: A scope. If it is given, the model gets the tool `search_memory`, and the tool
-            `remember`, which writes to this scope.
+        remember: A scope. If it is given, the model gets the tool `search_memory(query)`, and the
+            tool `remember(lesson, corrects_another=False)`, which writes to this scope.
+
+    Raises:
+        TypeError: `memory` is not a `Memory`.
+        ValueError: An option is invalid.
     """
 
     def __init__(

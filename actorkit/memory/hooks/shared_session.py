@@ -31,10 +31,16 @@ class SharedSession(RunHook):
     Before each run, the model is shown the session's turns that it has not seen. The run's prompt
     and answer are added to the session. For a message without a session, nothing happens.
 
+    List it in an agent's `memory`. The turns are added as a message at the end of the conversation,
+    so the provider's cache stays valid. If they cannot be read, the run continues with a warning.
+
     Args:
         tokens: The largest size of the message that holds the earlier turns.
         values: Whether the model gets the tools `read_shared` and `write_shared`, for the
             session's values.
+
+    Raises:
+        ValueError: `tokens` is not a whole number of at least 50.
     """
 
     def __init__(self, *, tokens: int = 1500, values: bool = False) -> None:
