@@ -47,7 +47,7 @@ class Caller:
     keeps its users apart with sessions that are named `key` or `key/session`, in which the key is
     percent-encoded. A request can see and decide only what belongs to its own conversation.
 
-    Attributes:
+    Args:
         key: Identifies the user, in 1 to 1,000 characters. Take it from the login, and never from
             the thread id, which the client chooses.
         deps: The `deps` of a run that this request starts. A run keeps its deps when a later

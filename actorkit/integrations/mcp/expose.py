@@ -25,7 +25,7 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 class Target:
     """The actor, the session and the deps of one call.
 
-    Attributes:
+    Args:
         ref: The actor, which may be a member of a family.
         session: The session of the message. Calls to an agent that have the same `ref` and
             `session` share a conversation. By default, each call has a conversation of its own,
