@@ -25,6 +25,16 @@ class BackgroundSystem(Generic[T]):
     closes it at the end. An error in the block, or the interpreter's exit, closes the system
     without draining.
 
+    The first use of `value`, `call` or `portal` opens the system, once for all threads. If an error
+    such as `GaveUp` ends the system later, each use raises `RuntimeError`, and `close` raises the
+    original error.
+
+    When the system closes without draining, the lifespans still clean up. A durable turn is
+    cancelled, and resumes at the next start. A plain actor's waiting messages are lost.
+
+    Any thread can make a ref with `system.lookup`, `ref.options` or `family[key]`. Everything else
+    must go through `call` or `portal`, including plain methods such as `system.tree`.
+
     Args:
         open: A function that returns an async context manager, such as `open_system`.
         backend: The event loop to run, `"asyncio"` or `"trio"`.
@@ -78,6 +88,9 @@ class BackgroundSystem(Generic[T]):
             RuntimeError: The caller is on the system's own event loop, the system has ended, or
                 this process was forked after the system was opened.
             concurrent.futures.CancelledError: The system was closed before the function ended.
+
+        Cancelling a call of `ref.ask` interrupts its turn. A durable actor finishes the turn
+        anyway.
         """
         self._refuse_own_thread()
         reply = self.portal.start_task_soon(partial(function, *args, **kwargs))
@@ -87,9 +100,13 @@ class BackgroundSystem(Generic[T]):
             reply.cancel()
 
     def close(self) -> None:
-        """Handle the accepted messages, close the system for good, and end its thread.
+        """Handle the accepted messages, close the system permanently, and end its thread.
 
         Ctrl-C cuts the draining short. A second call, or a call in a forked process, does nothing.
+
+        Do not call this from `atexit`. Python has shut down its thread pools by then, so asyncio
+        cannot resolve a host name. A turn that opened a connection would crash, and its message
+        would become a dead letter.
 
         Raises:
             RuntimeError: The caller is on the system's own event loop.

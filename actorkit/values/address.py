@@ -13,4 +13,5 @@ class Address:
 
     @property
     def path(self) -> str:
+        """The names of the actor's ancestors and its own name, joined with slashes."""
         return self._path

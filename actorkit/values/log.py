@@ -19,6 +19,9 @@ class Log(Draft, Sequence[T]):
 
     It grows at the end and is trimmed from the front. Its entries may be changed in place.
 
+    Reading a mutable entry counts as touching it. A commit keeps a copy of each touched entry, so
+    in a later turn get the entry from the log again. A slice of a log is a list.
+
     Args:
         items: The initial entries.
     """
@@ -30,17 +33,30 @@ class Log(Draft, Sequence[T]):
         self.extend(items)
 
     def append(self, item: T) -> None:
+        """Add an entry at the end.
+
+        Args:
+            item: The new entry.
+        """
         position = self._next_position
         self._touched[position] = (position, item)
         self._next_position = position + 1
         self._size += 1
 
     def extend(self, items: Iterable[T]) -> None:
+        """Add several entries at the end.
+
+        Args:
+            items: The new entries, in order.
+        """
         for item in list(items):
             self.append(item)
 
     def trim(self, *, keep: int) -> None:
-        """Drop entries from the front, until at most `keep` are left.
+        """Drop the oldest entries. The first remaining entry then has the index 0.
+
+        Args:
+            keep: How many entries may remain.
 
         Raises:
             ValueError: `keep` is not a whole number of at least 0.

@@ -19,6 +19,10 @@ class Table(Draft, MutableMapping[K, V]):
 
     It keeps the order of insertion, and its values may be changed in place.
 
+    It has the methods of a `MutableMapping`. Reading a mutable value counts as touching it. A
+    commit keeps a copy of each touched value, so in a later turn get the value from the table
+    again.
+
     Args:
         items: The initial entries, as a mapping or as pairs of a key and a value.
     """
@@ -67,7 +71,10 @@ class Table(Draft, MutableMapping[K, V]):
         return type(self), (list(self.items()),)
 
     def popitem(self) -> tuple[K, V]:
-        """Remove and return the newest entry, as a dict does.
+        """Remove the newest entry, as a dict does.
+
+        Returns:
+            The entry's key and value.
 
         Raises:
             KeyError: The table is empty.
@@ -80,6 +87,7 @@ class Table(Draft, MutableMapping[K, V]):
         raise KeyError("the Table is empty")
 
     def clear(self) -> None:
+        """Remove all entries."""
         self._start_from(KeyedVersion())
 
     def _plain_items(self) -> Iterator[tuple[K, V]]:
