@@ -61,12 +61,16 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     unless its class names an output type: `class Triage(Agent[Verdict])` answers with a validated
     `Verdict`. A second type, as in `Agent[str, Customer]`, is the type of `deps`.
 
+    An agent that was not spawned can still `run`, but it has no stream, workers or approvals.
+
     Args:
         model: The model to ask. Text such as "anthropic:claude-sonnet-5-5" is short for a
             `ProviderModel`. A worker or a team member without a model uses its parent's.
         instructions: The system prompt. It may also be a method, or a function without arguments,
             that is called once for each run. It may be async.
-        tools: The functions, `@tool`s, methods and toolsets that the model may call.
+        tools: The functions, `@tool`s, methods and toolsets that the model may call. The toolsets
+            are `Offer`, `Worker`, `Handoff`, `Workspace`, `Notebook` and `MCPServer`. `Offer`
+            describes how any function becomes a tool.
         examples: Example messages, which come before the conversation in every request.
         budget: The default limits of each run.
         context: How the conversation is kept within the model's window.
@@ -76,6 +80,27 @@ class Agent(BaseAgent, Generic[Output, Deps]):
 
     Attributes:
         deps: During a run, what was passed to `run` as `deps`.
+
+    Raises:
+        TypeError: An option is invalid, there is no model, or the type of a tool's parameter has no
+            form in JSON. `spawn` raises this error, or the first run of an agent that was not
+            spawned.
+
+    **Typed output.** The output type may be any type that a tool's parameter can have. The model
+    answers by calling the tool `final_answer`. If the type is one class, its fields are the
+    arguments of that tool. A union, a list or a number goes in the single argument `answer`, so a
+    script writes `ToolCall("final_answer", {"answer": {"reason": "No receipt."}})`. For a union of
+    classes, the model may leave out `answer` if all its arguments are fields of one class.
+
+    An invalid answer that was meant for one class of a union is refused, even if another class has
+    defaults for all its fields. However, `{"answer": {}}` is a valid answer for such a class. Give
+    the class a required field if the model must choose it explicitly.
+
+    **Sessions.** An agent keeps one conversation for each session, which a sender chooses with
+    `ref.options(session=...)`. Messages without a session share a conversation of their own. A
+    conversation is dropped when its session has had no turn for `Retention(sessions=...)`, which is
+    30 days by default. Beyond 1,000 other sessions, the least recently used session is dropped. The
+    agent loads all its sessions when it starts, and takes one turn at a time for all of them.
     """
 
     tools: Tools = ()
@@ -122,6 +147,13 @@ class Agent(BaseAgent, Generic[Output, Deps]):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        """Check the agent's options when it starts. Override this method to open resources.
+
+        Raises:
+            TypeError: An option is invalid, or the agent has no model.
+
+        The method holds nothing, so a cancellation leaves nothing to clean up.
+        """
         checked_setup(self)  # An invalid option then fails `spawn`, instead of the first run.
         yield
 
@@ -136,13 +168,13 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     ) -> Result[Output]:
         """Work on the prompt until the model answers or the budget is spent.
 
-        The run continues the conversation of the message's session. A subclass that overrides this
-        method keeps its options as a handler, unless it gives its own.
+        The run continues the conversation of the message's session.
 
         Args:
             prompt: The user's message.
             budget: The limits of this run. The default is the agent's `budget`.
-            attachments: Images, PDFs and audio for the model, of at most 20 MB together.
+            attachments: Images, PDFs and audio for the model, of at most 20 MB together. There may
+                be at most 100.
             deps: Data for this run's tools, instructions and middleware, such as the user. The
                 model never sees it. A durable agent stores it with the message.
 
@@ -155,6 +187,18 @@ class Agent(BaseAgent, Generic[Output, Deps]):
             UnsupportedAttachment: The model cannot take one of the attachments.
             ValueError: The prompt, the budget or the attachments are invalid, or the budget has a
                 cost and a model's price is unknown.
+
+        If the run is interrupted, the conversation keeps the prompt, the text that was shown and
+        the finished results. Each open call gets a result that says that it was interrupted.
+        Cancelling the caller interrupts the run, unless the agent is durable. If the model fails,
+        the conversation keeps the finished steps. If there are none, it does not keep the prompt
+        either.
+
+        A subclass may override this method with `@handler`, and call `super().run`. The new method
+        keeps the options of this handler: it has no timeout, and the conversation is committed even
+        if the run is interrupted or the model fails. An option that you give to `@handler` wins,
+        and your `raises` are added. `run_stream` calls your method. Give your method the parameters
+        `attachments` and `deps` if callers pass them.
         """
         own_feed(self)  # This creates the feed, so that the transcript shows a failed check too.
         check_task(prompt, budget := self.budget if budget is None else budget, attachments)
@@ -172,7 +216,17 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         attachments: Sequence[Attachment] = (),
         deps: Deps | None = None,
     ) -> AsyncIterator[Delta | Message | Approval | Result[Output]]:
-        """Call `run`, and stream its progress. The arguments and errors are those of `run`.
+        """Call `run`, and stream its progress. The errors of `run` are raised too.
+
+        The agent waits for the reader to take each `Delta`, so a slow reader slows the run and uses
+        up the model's timeout. A durable agent waits for at most ten seconds in total, and then
+        continues without the reader. Deltas are never stored. For several readers, use `follow`.
+
+        Args:
+            prompt: The user's message.
+            budget: The limits of this run. The default is the agent's `budget`.
+            attachments: Images, PDFs and audio for the model, as for `run`.
+            deps: Data for this run, as for `run`.
 
         Yields:
             A `Delta` for each piece of text, each finished `Message`, an `Approval` for each call
@@ -180,6 +234,9 @@ class Agent(BaseAgent, Generic[Output, Deps]):
 
         Raises:
             RuntimeError: The method was called directly, instead of through `ref.stream`.
+
+        If the reader leaves or is cancelled, the run is interrupted as `run` describes. A durable
+        agent finishes the run anyway.
         """
         yield await run_with_subscribers(self, prompt, run_options(budget, attachments), deps)
 
@@ -187,7 +244,12 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     async def rewind(self, reason: str = "the user asked for it.") -> bool:
         """Return the conversation to its last mark. The effects of tool calls are not undone.
 
-        The agent sets a mark before each prompt, and after every fifth step.
+        A mark is a saved state of the conversation, the plan and the notes. The agent sets a mark
+        before each prompt and after every fifth step, and keeps the last three marks. Each further
+        call goes back one more mark. Usage and files are never rolled back.
+
+        The model gets a note that names the undone calls, but not their arguments. So you can use
+        this method to remove harmful text from the context.
 
         Args:
             reason: Why the steps were undone. The model is told this in a note.
@@ -197,6 +259,9 @@ class Agent(BaseAgent, Generic[Output, Deps]):
 
         Raises:
             ValueError: The reason is not text.
+
+        The message waits for a run in progress to end. If the caller is cancelled before the turn
+        begins, the message is withdrawn. A durable agent finishes the turn anyway.
         """
         if not isinstance(reason, str):
             raise BadRequest(f"the reason is text, not {reason!r:.100}")
@@ -213,11 +278,17 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         To edit a prompt or to regenerate its answer, truncate at the prompt and run it again. If
         the message is a tool's result, the reply that made the call is removed too.
 
+        The messages leave the transcript and the model's context, but the stored history keeps
+        them. Texts from `steer` that are still waiting are discarded.
+
         Args:
             message_id: The `id` of a message of the transcript.
 
         Raises:
             ValueError: The conversation has no such message. The error is also a `LookupError`.
+
+        The message waits for a run in progress to end. If the caller is cancelled before the turn
+        begins, the message is withdrawn. A durable agent finishes the turn anyway.
         """
         with _editing(self) as context:
             await editing.truncate(context, feed_of(self).archive, message_id)
@@ -228,11 +299,17 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     async def load(self, messages: Sequence[Message]) -> None:
         """Replace the conversation, for example by one that was exported from another system.
 
+        Middleware does not see the messages until they are in a request. Texts from `steer` that
+        are still waiting are discarded.
+
         Args:
             messages: At most 10,000 messages, oldest first. They get new ids, and keep their times.
 
         Raises:
             ValueError: A message is invalid, or a call is not followed by its result.
+
+        The message waits for a run in progress to end. If the caller is cancelled before the turn
+        begins, the message is withdrawn. A durable agent finishes the turn anyway.
         """
         editing.check_messages(messages)
         await discard_steering(self)
@@ -247,6 +324,10 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         """Begin a new conversation. The usage and the stored history are kept.
 
         If the message has a session, only that session begins anew. Otherwise all sessions do.
+        Texts from `steer` that are still waiting are discarded.
+
+        The message waits for a run in progress to end. If the caller is cancelled before the turn
+        begins, the message is withdrawn. A durable agent finishes the turn anyway.
         """
         await discard_steering(self, all_sessions=current_session() is None)
         _clear(self, all_sessions=current_session() is None)
@@ -257,7 +338,8 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     def conversation(self) -> list[Message]:
         """Return the messages that the model would see, as of the end of the last run.
 
-        Without a session, they are those of the session that was used last.
+        Without a session, they are those of the session that was used last. Old messages may be
+        masked or summarised. For the messages that a person should see, use `transcript`.
         """
         return Context(self.scratchpad, state=_queried_state(self)).shown
 
@@ -270,7 +352,9 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     async def history(self, limit: int = 1000, *, skip: int = 0) -> list[Message]:
         """Return the latest messages of a durable agent, in full and oldest first.
 
-        The newest 40 MB of attachments have their content. For older ones, `has_data` is False.
+        The store keeps each message for `Retention(history=...)`, which is 30 days by default. That
+        includes messages that were summarised, truncated or refused. The newest 40 MB of
+        attachments have their content. For older ones, `has_data` is False.
 
         Args:
             limit: The largest number of messages to return.
@@ -278,6 +362,9 @@ class Agent(BaseAgent, Generic[Output, Deps]):
 
         Raises:
             ValueError: The agent is not durable, or `limit` or `skip` is not a count.
+
+        This method is a turn, so it waits for a run in progress to end. It changes nothing, so a
+        cancellation leaves nothing behind.
         """
         turn_loop = own_turn_loop(self)
         if turn_loop is None or not turn_loop.inbox.durable:

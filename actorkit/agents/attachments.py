@@ -97,16 +97,47 @@ def _estimate_tokens(attachment: Attachment) -> int:
 class Attachment(Immutable):
     """An image, a PDF or audio for a model. Pass it with a prompt, or return it from a tool.
 
+    A tool may return an attachment alone, or inside a list, a dict or a record. Plain `bytes` in a
+    result reach the model as Base64 text instead. A prompt's attachments are sent before its text,
+    as Anthropic and Google recommend. The name of a PDF is sent as a line of text before the file.
+
     Args:
         data: The content, of at most 20 MB.
         media_type: The type of the content, such as "image/png", "application/pdf" or "audio/wav".
         name: A file name, by which notes and traces refer to the attachment.
         url: The address of an attachment that `from_url` has made.
-        tokens: The attachment's size in the model's context. The default is an estimate.
+        tokens: The attachment's size in the model's context. It counts in the size of a request and
+            against a budget. The default is an estimate: 1,000 for an image, 1,500 for each page of
+            a PDF, and one for each kilobyte of audio. A PDF that is compressed or is given by URL
+            counts as one page.
 
     Raises:
         TypeError: `data` is not bytes.
         ValueError: The content is empty or too large, or is not an image, a PDF or audio.
+
+    **Limits.** One message has at most 100 attachments, with at most 20 MB together. A provider may
+    have lower limits. If a prompt exceeds a limit, `run` raises `ValueError`. If a tool's result
+    exceeds a limit, the model gets the text, and a line that says that the attachments were
+    dropped. An attachment in a result is also replaced by a line of text if the model cannot read
+    it.
+
+    **In the context.** Old attachments are masked like old results, by default after 10 to 20
+    replies of the model. A line with the name and the type remains. They are masked sooner if a
+    request would otherwise hold more than 20 MB. The prompt of the run in progress always keeps its
+    attachments.
+
+    **In the store.** A durable agent stores each attachment once, under a digest of its content.
+    When the model can no longer see an attachment, the content leaves the agent's memory. It stays
+    in the store for as long as the history does, and `Agent.history` reads it from there. Erasing
+    the agent deletes it. There are three cases with further copies:
+
+    - The stored message and the recorded tool calls of a turn have their own copies until the turn
+      ends.
+    - A stream with a `message_id` keeps its updates for as long as the id is kept.
+    - An attachment that is sent again after it has left the conversation is stored a second time.
+
+    **In the trace.** The trace holds only the name, type, size, digest and URL. A replay compares
+    digests, so `has_data` is False in a replay.
     """
 
     _data: Blob = attrs.field(converter=_as_blob)
@@ -149,6 +180,14 @@ class Attachment(Immutable):
     @classmethod
     def from_url(cls, url: str, media_type: str | None = None) -> Attachment:
         """Refer to a file that the provider will fetch. actorkit itself never fetches the URL.
+
+        The address is only passed on, so it works only with these APIs. In any other case, download
+        the file yourself and attach its data.
+
+        - OpenAI's Responses API and Anthropic fetch images and PDFs.
+        - Chat Completions fetches images.
+        - Google fetches the files of its own Files API, and on Vertex AI any file.
+        - Bedrock fetches `s3://` addresses.
 
         Args:
             url: The address of the file.

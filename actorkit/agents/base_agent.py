@@ -30,6 +30,9 @@ class BaseAgent(Participant[Conversation]):
     def allowed_tools(self) -> Collection[str] | None:
         """Override this method to restrict the tools that the model may call in the next step.
 
+        The model is told which tools are allowed, and other calls are refused. The list of tools in
+        the request stays the same, so that the provider's cache remains valid.
+
         Returns:
             The names of the allowed tools, or None to allow every tool.
         """

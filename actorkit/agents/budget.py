@@ -30,12 +30,27 @@ _SMALLEST_SHARE = Decimal("1e-9", Context())
 class Budget:
     """The limits of one run, including all the work of its workers and team members.
 
+    When only the reserve is left, or at the last step, the model is told to answer now. Each
+    reply's `max_tokens` is lowered to what can still be paid for. A worker or a member gets a share
+    of what is left, and what it does not spend comes back. The workers of one reply get equal
+    shares.
+
+    The size of a request is estimated before it is sent, so a run can exceed a limit by the error
+    of that estimate. Summaries count, and so do attempts that break off in mid-stream. The calls
+    that a tool or a memory makes to a model of its own do not count.
+
     Args:
         steps: How many replies the model may give. With a pair, the limit starts at the first
-            number, and may grow to the second number while the run makes progress.
+            number, and may grow to the second number while the run makes progress. It grows by
+            three for each step of the plan in a `Notebook`. It also grows by ten when it is reached
+            while most of the last five steps have brought a new result.
         tokens: The limit on input and output tokens together, or None for no limit.
-        seconds: The time limit, or None for no limit. Waiting for an approval does not count.
-        cost: The limit in US dollars, or None for no limit. Every model of the run needs a price.
+        seconds: The time limit, or None for no limit. Waiting for an approval does not count, and
+            neither does the time in which the program was down.
+        cost: The limit in US dollars, or None for no limit. The model, its fallbacks and the
+            summariser all need a price, or `run` raises `ValueError` before it calls any model. A
+            worker without a price refuses its task in the same way, and its parent gets that error
+            as the tool's result.
         reserve: The share of `tokens`, `seconds` and `cost` that is saved for the final answer.
 
     Raises:

@@ -41,19 +41,43 @@ class ContextPolicy:
     """How an agent keeps its requests small.
 
     A round is one reply of the model, together with the results of its tool calls. Masking replaces
-    a long result by its start, and an attachment by a line of text.
+    a long result by its start, and an attachment by a line of text. More of an error is kept than
+    of another result.
+
+    Requests normally grow only at their end, so that the provider's cache can serve everything
+    before it. The agent therefore edits older messages rarely and in batches. No edit separates a
+    call from its result. Sizes are estimated at four bytes a token, and are corrected by the counts
+    that the provider reports.
 
     Args:
         mask_after: Mask the results that are older than this many rounds. None turns this off.
         mask_batch: How many rounds are masked at a time.
         summarise_at: Replace older rounds by a summary when the request fills this share of the
-            model's window. None turns summaries off.
+            model's window. A `ContextOverflow` also causes a summary. None turns summaries off.
         keep_rounds: How many of the latest rounds are left out of a summary and kept as they are.
-        result_tokens: The most tokens of one result that the model sees. None means no limit.
+            Fewer rounds are kept if that many leave no room.
+        result_tokens: The most tokens of one result that the model sees. None means no limit. A
+            larger result is saved in the agent's `Workspace`. Without a workspace it is cut, and
+            its first line says so. The results of one reply share at most 30% of the window.
         recovery: Whether a run goes back to an earlier point when the same failure keeps repeating.
 
     Raises:
         ValueError: An option is out of range.
+
+    **Summaries.** The agent's `summariser` writes the summaries, or else the agent's own model
+    does. Their cost counts against the run's budget. The run's prompt and the notes are kept word
+    for word. If a summary fails, the conversation stays as it is, and a warning is logged.
+
+    **Recovery.** If the same failure has happened in three of the last ten steps without progress,
+    the agent returns to the last mark before the first of those failures. `Agent.rewind` describes
+    marks. A note tells the model what failed, and which calls have had effects. The transcript
+    keeps the undone steps, and does not show the note. After two returns in one run, the model is
+    told to answer, and the run stops as "stuck". Any of these counts as progress:
+
+    - The failing tool has succeeded.
+    - A tool with `writes=True`, or a workspace's tool for writing or editing, has succeeded with
+      new arguments.
+    - Since the previous failure, any call has succeeded with new arguments or a new result.
     """
 
     mask_after: int | None = 10

@@ -8,20 +8,32 @@ from ..tools import Diagnosed, Diagnosis
 class ModelError(Exception):
     """A model gave no usable reply, even after its retries and its fallback.
 
-    The `__cause__` is the model's last error.
+    The text has the provider's reason, and also the fallback's reason if there is a fallback. If
+    the server of an `OpenAIModel` or an `AnthropicModel` has answered with 404, the text also has
+    the path of the request. Check `base_url` and the model's name in that case.
+
+    The `__cause__` is the error of the last model that was asked. It comes from OpenAI's or
+    Anthropic's SDK, or from pydantic-ai for another provider.
     """
 
 
 @stored_as("actorkit.agents.errors.ContextOverflow")
 class ContextOverflow(ModelError, Diagnosed):
-    """The request is too large for the model's context window."""
+    """The request is too large for the model's context window.
+
+    An agent reacts by summarising its older messages, and then tries again.
+    """
 
     _diagnosis = Diagnosis("invalid_input")
 
 
 @stored_as("actorkit.agents.errors.UnsupportedAttachment")
 class UnsupportedAttachment(ModelError, ValueError):
-    """The model cannot take an attachment of this type, or cannot take it by its URL."""
+    """The model cannot take an attachment of this type, or cannot take it by its URL.
+
+    The error is raised before any request is made, and only if no fallback can take the attachment
+    either.
+    """
 
 
 @stored_as("actorkit.agents.errors.NoAnswer")
@@ -70,7 +82,15 @@ class Refusal(ToolError):
     """Raised by a `Middleware` to refuse a prompt, a request, a reply or a tool call.
 
     From `wrap_run` or `wrap_model`, it ends the run with `stop_reason="refused"`. From `wrap_tool`,
-    it becomes the call's error result, and the run goes on.
+    it becomes the call's error result, and the run continues.
+
+    A refused run has the refusal as its `text`. The refusal is also its `output`, unless the agent
+    has an output type, in which case `output` is None.
+
+    If the model has not been asked yet, the prompt does not enter the conversation, and only the
+    `Result` has the refusal. Otherwise the refusal enters the conversation in place of the model's
+    answer. Readers may already have seen that answer as it was streamed, and are told to discard
+    it.
 
     Args:
         text: The text of the run's result, or of the call's result.

@@ -60,12 +60,13 @@ class Message(Immutable):
     """One message of a conversation.
 
     Args:
-        role: Who the message is from. A "tool" message holds the result of one call.
+        role: Who the message is from: "user", "assistant" or "tool". A "tool" message holds the
+            result of one call.
         text: The content.
         calls: In an assistant's message, the tool calls that the model made.
         call_id: In a tool's message, the id of the call.
-        status: Whether the call or reply succeeded, failed or was interrupted. A "note" has the
-            user's role, but actorkit wrote it.
+        status: Whether the call or reply succeeded, failed or was interrupted. The values are "ok",
+            "error", "interrupted" and "note". A "note" has the user's role, but actorkit wrote it.
         reasoning: Data that the provider wants back in later requests. Only its adapter reads this.
         attachments: In a user's or a tool's message, the images, PDFs and audio.
         thinking: In an assistant's message, what the model thought before it answered.
@@ -210,7 +211,8 @@ class Reply:
         calls: The tool calls that the model made.
         usage: What the call consumed.
         finish: Whether the model ended the reply, or a length limit or a content filter did.
-            "invalid_call" means that the provider could not parse the model's tool call.
+            "invalid_call" means that the provider could not parse the model's tool call, as with
+            Groq's `tool_use_failed`. An agent then tells the model so, and the model tries again.
         reasoning: Data that the provider wants back in later requests, as in `Message`.
         thinking: What the model thought before it answered.
     """

@@ -21,10 +21,17 @@ class Middleware:
 
     List instances in the agent's `middleware`. The first is outermost. Each method may change what
     it passes to `call_next`, change what it returns, call `call_next` several times or not at all,
-    or raise `Refusal`. One instance serves all runs, so keep a run's data in local variables.
+    or raise `Refusal`. One instance serves all runs, so keep a run's data in local variables or in
+    the deps.
 
-    A durable run that is resumed calls the methods again, so make any effect a `@tool`. What had
-    already been decided or begun stands, whatever the methods do the second time.
+    A durable run that is resumed calls the methods again, so make any effect a `@tool`. The run
+    keeps the prompt and the replies that it has already acted on, and a tool call that has begun is
+    not refused or changed. So if the methods behave differently the second time, the new behaviour
+    applies from the first new step or call.
+
+    An error other than `Refusal` in `wrap_tool` is logged and becomes the call's result. Such an
+    error in the other two methods crashes the agent. Middleware does not apply to the agent's
+    workers, or to the model calls that write summaries.
     """
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -40,6 +47,11 @@ class Middleware:
     ) -> Result[Any]:
         """Run around a whole run.
 
+        A changed prompt enters the conversation, but a changed `Result` does not. When `call_next`
+        returns, followers already have the answer as a `Message`, so check and redact answers in
+        `wrap_model`. A refusal after that point replaces only the last reply, and `Agent.history`
+        keeps the refused text. This method does not see text from `steer`.
+
         Args:
             agent: The agent.
             prompt: The user's message. It enters the conversation only when `call_next` is called.
@@ -50,6 +62,8 @@ class Middleware:
 
         Raises:
             Refusal: The run ends with `stop_reason="refused"` and the error's text.
+
+        If the run is interrupted, this method is cancelled.
         """
         return await call_next(prompt)
 
@@ -57,6 +71,10 @@ class Middleware:
         self, agent: Any, request: Request, call_next: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
         """Run around each step's call of the model, including its retries and its fallback.
+
+        The method sees each reply before the reply becomes a `Message`, but after its deltas have
+        been streamed. If the method refuses a request, any new text from `steer` in that request is
+        removed from the conversation.
 
         Args:
             agent: The agent.
@@ -69,6 +87,9 @@ class Middleware:
 
         Raises:
             Refusal: The run ends with `stop_reason="refused"` and the error's text.
+
+        If the run is interrupted, this method is cancelled. The text of a reply that is cut off
+        before this method has seen it is dropped.
         """
         return await call_next(request)
 
@@ -77,6 +98,10 @@ class Middleware:
     ) -> object:
         """Run around each valid tool call, including its wait for approval.
 
+        Nobody is asked to approve a call that this method refuses. The method sees the model's
+        arguments after they have been repaired, but not arguments that an approver has edited. It
+        does not see `final_answer`.
+
         Args:
             agent: The agent.
             call: The tool's name, and its arguments as JSON text.
@@ -84,10 +109,14 @@ class Middleware:
                 tool raises. Several calls of it run one after another.
 
         Returns:
-            The result for the model. It may be anything that a tool may return, except None.
+            The result for the model. It may be anything that a tool may return, except None. Other
+            text than the tool's keeps the tool's attachments.
 
         Raises:
-            Refusal: The model gets the error's text as the call's result, and the run goes on.
+            Refusal: The model gets the error's text as the call's result, and the run continues.
+                The tool's attachments are dropped.
+
+        If the run is interrupted, this method is cancelled, and the call's result says so.
         """
         return await call_next(call)
 

@@ -53,6 +53,10 @@ _MAX_READER_WAIT = 10
 
 class Participant(Actor[S]):
     approval: ClassVar[Signal[bool]] = Signal("tool-approval", bool)
+    """A signal that decides a call, as a simpler alternative to `decide`.
+
+    Send it to the actor at `approval.agent`: `ref.signal(Agent.approval, True, id=approval.id)`.
+    """
     model: Model | None = None
     budget: Budget = Budget()
 
@@ -96,7 +100,10 @@ class Participant(Actor[S]):
 
     @query
     def approvals(self) -> list[Approval]:
-        """Return the calls that are waiting for approval, in this actor and in its team."""
+        """Return the calls that are waiting for approval, in this actor and in its team.
+
+        The list covers all sessions.
+        """
         return list(pending_approvals(self._actorkit_cell))
 
     @may_be_hidden
@@ -104,14 +111,21 @@ class Participant(Actor[S]):
     async def transcript(self, limit: int = 100, before: str | None = None) -> Transcript:
         """Return what a chat window shows. It is answered at once, even during a run.
 
-        Choose a session with `ref.options(session=...)`.
+        Choose a session with `ref.options(session=...)`. After a restart, the run in progress is
+        rebuilt from its recorded calls, and this query waits for that for at most two seconds. A
+        reply that was cut off is then written again from its start.
 
         Args:
             limit: The largest number of messages, at most 10,000. The latest are returned.
             before: The `id` of a message. Only earlier messages are returned, for the next page.
 
+        Returns:
+            The messages, and the state of the run in progress.
+
         Raises:
             ValueError: `limit` or `before` is invalid.
+
+        The query changes nothing in the store, so a cancellation leaves nothing behind.
         """
         [transcript] = (await read_transcript(cell_of(self), limit, before)).items
         assert isinstance(transcript, Transcript)
@@ -132,12 +146,14 @@ class Participant(Actor[S]):
     async def request_approval(self, approval: Approval) -> None:
         """Override this method to notify whoever approves calls.
 
-        The method runs as a tool call, so a durable turn that runs again does not repeat it. By
-        default, a worker or a team member passes the request to its parent, and any other agent
-        logs a warning.
+        The method runs as a tool call, so a durable turn that runs again does not repeat it once it
+        has finished. By default, a worker or a team member passes the request to its parent, and
+        any other agent logs a warning.
 
         Args:
             approval: The call that is waiting.
+
+        If the run is interrupted, this method is cancelled, and the call stops waiting.
         """
         if self._actorkit_parent_agent is not None:
             await self._actorkit_parent_agent.request_approval(approval)

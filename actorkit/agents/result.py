@@ -26,7 +26,7 @@ class Result(Generic[T_co]):
     Attributes:
         output: The answer, as text or as the agent's output type.
         text: The output as text.
-        stop_reason: Why the run ended.
+        stop_reason: Why the run ended. The values are listed below.
         usage: The tokens, requests and dollars that the run used.
         steps: How many replies the models gave.
         seconds: The time that counted against the budget.
@@ -35,6 +35,16 @@ class Result(Generic[T_co]):
         run: The id of the run in the trace, or None if there is no trace.
         session: The session of the run, if it has one.
         prompt: The first 2,000 characters of the prompt.
+
+    The values of `stop_reason` are:
+
+    - `answered`: The model gave its answer.
+    - `steps`, `tokens`, `cost` or `time`: That limit of the `Budget` was reached. The output is the
+      final answer, or else the last text that the model wrote.
+    - `stuck`: The same failure came back after two recoveries. See `ContextPolicy`.
+    - `length`: The reply reached the model's `max_tokens`.
+    - `refused`: A content filter stopped the reply, or middleware raised `Refusal`.
+    - `handoff`: The agent passed the conversation to another member of its team.
     """
 
     output: T_co

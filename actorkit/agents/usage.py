@@ -39,6 +39,14 @@ class Usage(Immutable):
 
     Only the first four attributes take part in `==` and `repr`.
 
+    Cached input, cache writes and thinking are each counted at their own price. Prices come from
+    the list in the `genai-prices` package, which is never updated over the network. At an address
+    that the list does not know, a name such as `gpt-4o` gets the price of the model's maker.
+
+    The trace loses the calls of about the last second before a kill. When the run continues, the
+    trace shows those calls as "from the record", without tokens or cost, so that no call is counted
+    twice. A durable agent's `Result.usage` and `Agent.usage` count every such call once.
+
     Attributes:
         input_tokens: The tokens of the requests, including those read from or written to a cache.
         output_tokens: The tokens of the replies, including the model's thinking.
@@ -46,7 +54,8 @@ class Usage(Immutable):
         requests: The number of requests.
         cache_write_tokens: The input tokens that the provider wrote to its cache.
         reasoning_tokens: The output tokens that were thinking, if the provider reports them.
-        cost: The cost in US dollars, or None if the price of any of the requests is unknown.
+        cost: The cost in US dollars, or None if the price of any of the requests is unknown. It is
+            an estimate of your bill, without discounts or taxes.
     """
 
     input_tokens: int = 0

@@ -115,19 +115,32 @@ async def evaluate(
 ) -> Evaluation:
     """Give each case in a file to a new agent or team, and score the answers.
 
+    The file is JSON Lines in UTF-8, of at most 64 MB. The whole file is checked before any case
+    runs, and an error names its line. A case needs `prompt`, and `expected` or `rubric`:
+
+    - `prompt` is given to the agent.
+    - `expected` is text, a number, or a list of them. The score is the share of the items that the
+      answer contains as whole words, in upper or lower case.
+    - `rubric` is graded as by `judge`. If a case also has `expected`, its score is the mean of the
+      two scores.
+    - `name` is optional.
+
     Args:
         parent: The system or actor that supervises the agents.
         factory: An agent class or a team class, or a function that returns an instance.
-        cases: The path of a JSON Lines file. Each case has a `prompt`, and `expected` text or a
-            `rubric` or both. A case may also have a `name`.
+        cases: The path of a JSON Lines file.
         judge_model: The model that grades the cases that have a rubric.
         limit: How many cases run at once.
 
     Returns:
-        The result of each case, and the totals. A case that fails scores 0, and raises nothing.
+        The result of each case, and the totals. A case whose run or judge fails scores 0 and has an
+        `error`.
 
     Raises:
         ValueError: The file is invalid, or a case has a rubric and there is no `judge_model`.
+        OSError: The file cannot be read.
+
+    If the call is cancelled, the working agents are stopped, and no results are returned.
     """
     check_count("evaluate: limit", limit)
     all_cases = await anyio.to_thread.run_sync(_read_cases, cases)

@@ -28,7 +28,13 @@ _INSTRUCTIONS = (
 
 @attrs.frozen
 class Grade:
-    """The `score` from 0 to 1 that an answer got for one `criterion`, and the judge's `reason`."""
+    """How well an answer meets one criterion.
+
+    Attributes:
+        criterion: The criterion from the rubric.
+        score: From 0 to 1, in quarters.
+        reason: The judge's reason for the score.
+    """
 
     criterion: str
     score: float
@@ -74,6 +80,8 @@ async def judge(
     Raises:
         ValueError: The rubric is empty or invalid.
         ModelError: The model failed, or gave no valid grades.
+
+    If the call is cancelled, the model call is cancelled too, and no grades are returned.
     """
     weights = weights_of(rubric)
     criteria = "\n".join(f"{number}. {each}" for number, each in enumerate(weights, 1))

@@ -70,6 +70,10 @@ async def best_of(
     Raises:
         TimeoutError: No strategy finished in time.
         Exception: Every strategy failed. Several errors are raised as an exception group.
+        ValueError: There is no strategy, or `limit` or `timeout` is invalid.
+
+    If the call is cancelled, all the strategies are cancelled. Their effects outside the state are
+    not undone.
     """
     check_count("best_of: limit", limit)
     if timeout is not None:
@@ -136,6 +140,13 @@ async def beam_search(
     Returns:
         The states of the best path, beginning with `start`. The search also ends early if no path
         can be extended.
+
+    Raises:
+        ValueError: `depth` or `width` is invalid.
+        TypeError: A score is not a number.
+
+    If the call is cancelled, the running calls of `expand` and `score` are cancelled too, and no
+    path is returned.
     """
     check_count("beam_search: depth", depth)
     check_count("beam_search: width", width)

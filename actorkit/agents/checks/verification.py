@@ -55,7 +55,12 @@ class Claim:
 
 @attrs.frozen
 class Verification:
-    """The outcome of `verify`: the checked `claims`, and the `usage` of all the model calls."""
+    """The outcome of `verify`.
+
+    Attributes:
+        claims: Each claim of the text, with its verdict.
+        usage: What all the model calls spent.
+    """
 
     claims: tuple[Claim, ...]
     usage: Usage
@@ -84,7 +89,9 @@ async def verify(
     """Split a text into claims, and check each claim in a separate context.
 
     A verdict counts only if the passage that the model quotes is found in a source or in a tool's
-    result. Otherwise the claim is unverified, as is every claim after the first 100.
+    result. Otherwise the claim is unverified, as is every claim after the first 100. A quotation
+    needs at least ten bytes, unless it is a whole source or result. Only the model judges whether
+    the quotation proves the claim.
 
     Args:
         model: The model that lists and checks the claims.
@@ -100,6 +107,8 @@ async def verify(
     Raises:
         ValueError: There are neither sources nor tools, or `sources` is not a mapping.
         ModelError: The model failed, even after its retries and its fallback.
+
+    If the call is cancelled, all the checks are cancelled, and no verdicts are returned.
     """
     check_count("verify: limit", limit)
     if not (sources or tools) or not isinstance(sources, Mapping | None):

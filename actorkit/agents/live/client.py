@@ -56,6 +56,24 @@ async def follow(
     later `Transcript` replaces all that came before it. One comes if the reader has fallen far
     behind, if a run has failed or was interrupted, and after an edit or a restart.
 
+    A run ends with a `Result`, which comes after its turn has been committed. A run that fails or
+    is interrupted ends with a `Transcript` instead. A new `Transcript` does not make a reader miss
+    the `Result` of a recent run, which comes just before or after that transcript. If middleware
+    has refused the prompt, no `Message` comes, so show the result's `text`. In a cluster, the typed
+    `output` of a `Result` arrives as JSON values.
+
+    A prompt that only joins the queue causes no update. A user's `Message` means that a waiting
+    text has entered the conversation. A worker's updates are wrapped in a `WorkerUpdate`, except
+    for its `Approval`s.
+
+    Any number of readers may follow. The agent keeps its last 1,000 updates, or 2 MB, and a reader
+    that falls further behind gets a new `Transcript`. A reader does not keep a member of a family
+    awake.
+
+    A team's transcript has the prompts and the answers. The text, thinking and tool activity of the
+    working member arrive as the team's own updates, and the member's messages arrive as
+    `WorkerUpdate`s.
+
     Args:
         ref: An agent or a team, on any node. Choose a session with `ref.options(session=...)`.
         limit: The largest number of messages in each transcript.
@@ -66,6 +84,7 @@ async def follow(
 
     Raises:
         ActorStopped: No actor has this path, or the actor has stopped permanently.
+        ValueError: `limit` is invalid.
 
     A reader never delays the agent, and leaving the block does not interrupt the run. If a wait for
     the next item is cancelled, no item is lost.
@@ -80,8 +99,11 @@ async def steer(ref: Ref[Participant[Any]], text: str) -> None:
     """Add a message from the user, which the model sees at its next step.
 
     If the run takes no further step, or no run is in progress, the message goes before the next
-    prompt. A team passes it to the next member that starts. For a durable agent, the call returns
-    once the message is on disk.
+    prompt. A team passes the first 2,000 characters to the next member that starts. For a durable
+    agent, the call returns once the message is on disk.
+
+    The message is not a prompt, so `Middleware.wrap_run` does not see it. `truncate`, `load` and
+    `reset` discard the messages that are still waiting.
 
     Args:
         ref: An agent or a team. Choose a session with `ref.options(session=...)`.
@@ -90,6 +112,9 @@ async def steer(ref: Ref[Participant[Any]], text: str) -> None:
     Raises:
         ValueError: The text is blank or too long.
         ActorStopped: No actor has this path.
+
+    If the call is cancelled, the message may or may not have been added. `Transcript.queued` shows
+    the messages that are waiting.
     """
     if not (isinstance(text, str) and text.strip() and len(text) <= _MAX_TEXT_LENGTH):
         limit = f"{_MAX_TEXT_LENGTH:,} characters"
@@ -109,7 +134,7 @@ async def decide(
     Args:
         ref: The agent or team. The call may also belong to one of its workers or members.
         id: The `id` of the `Approval`.
-        granted: True to let the call run.
+        granted: True to let the call run, or False to deny it. The run continues in both cases.
         reason: Text that the model is given with the call's result.
         arguments: Arguments that replace all of the model's, as a mapping or as JSON text.
 
@@ -121,6 +146,10 @@ async def decide(
         ValueError: The arguments do not fit the tool, or were given with a denial. The call then
             keeps waiting.
         ActorStopped: No actor has this path.
+
+    If this function is cancelled, the decision may or may not have been made. It is safe to decide
+    again. If the run is interrupted before a decision, the call's result says that its request for
+    approval was cancelled.
     """
     if not (isinstance(id, str) and isinstance(granted, bool) and isinstance(reason, str)):
         raise TypeError("write decide(ref, approval.id, True or False, reason='text')")

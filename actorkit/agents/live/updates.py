@@ -24,7 +24,8 @@ class Approval:
         tool: The name of the tool.
         arguments: The values with which the tool will run, as JSON text.
         call_id: The id of the `ToolCall`. The wait is over when a `ToolStarted` or a `Message` has
-            this `call_id`.
+            this `call_id`. For a worker's call, that update is inside a `WorkerUpdate` with the
+            same `agent`.
     """
 
     id: str
@@ -93,14 +94,29 @@ class Transcript:
 
     Attributes:
         messages: The latest messages, oldest first, including those of the run in progress. They
-            are never masked or summarised, and actorkit's own notes to the model are left out.
+            are never masked or summarised, and actorkit's own notes to the model are left out. They
+            include tool calls and their results, which a chat window may hide. Each message has an
+            `id` and a `time`.
         partial: The text so far of the reply that the model is writing.
         queued: The texts that are waiting to enter the conversation, in order: those from `steer`,
             and then the prompts.
         approvals: The calls that are waiting for approval, including those of workers.
         running: Whether a run is in progress.
-        error: The error with which the last run failed, or None.
+        error: The error with which the last run failed, or None. It is meant for developers, so
+            show your users a text of your own. It stays until the next run begins, also across a
+            restart.
         failed_prompt: The prompt of that run, for trying again, or None.
+
+    If the model fails before its first reply, the prompt leaves the conversation, and only
+    `failed_prompt` has it. If another prompt is already waiting, the failed prompt stays in
+    `messages` with `status="error"` instead, and the model does not see it.
+
+    A result that was too large for the model is shown as the model got it. Only the newest 40 MB of
+    attachments have their content. An agent that is not durable drops the content of an attachment
+    once the attachment is masked.
+
+    A durable agent keeps a message that has left the model's context for `Retention(history=...)`,
+    which is 30 days by default. Any other agent keeps the last 10,000 such messages, or 20 MB.
     """
 
     messages: list[Message] = attrs.Factory(list)

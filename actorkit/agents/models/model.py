@@ -47,15 +47,26 @@ class Model(ABC):
     To add a provider, write a subclass that implements `complete`. Each call of a model is a tool
     call, with the `guards`, `timeout` and `retry` that are given here.
 
+    Any actor may call a model without an agent, and gets the same guards, retries and recording.
+
+    actorkit asks for its own short summaries with a small `max_tokens`. A model that is known to
+    think gets its full `max_tokens` instead. Any other model gets the full limit after its thinking
+    has used up the small limit once.
+
     Args:
         name: The provider's name for the model.
-        window: The size of the model's context window, in tokens.
-        max_tokens: The limit on a reply's length. The default is a fifth of the window, and at most
-            16,384.
-        guards: The guards of each call, such as rate limits.
+        window: The size of the model's context window, in tokens. An agent manages its context by
+            this number, so set it for a local model.
+        max_tokens: The limit on a reply's length, including its thinking. The default is a fifth of
+            the window, and at most 16,384. Lower it if a provider refuses that many.
+        guards: The guards of each call, such as rate limits. A weighted `RateLimit` is corrected by
+            the real usage.
         timeout: The time limit in seconds, or None for no limit.
-        retry: Which failures are retried, and how often. None turns retries off.
-        fallback: The model to ask if this model still fails after its retries.
+        retry: Which failures are retried, and how often. None turns retries off. The default is
+            four attempts within 300 seconds, after a timeout, a rate limit, a 5xx status or a
+            broken stream.
+        fallback: The model to ask if this model still fails after its retries. Each request tries
+            this model first.
         price: What the model's tokens cost. It replaces the entry in the price list, if any.
 
     Raises:
@@ -122,10 +133,15 @@ class Model(ABC):
 
         Raises:
             ContextOverflow: The request is too long for the model.
+
+        If the call is cancelled, the attempt is abandoned. The usage of any text that was already
+        reported is estimated and counted.
         """
 
     def accepts(self, attachment: Attachment) -> bool:
         """Return whether the model can take this attachment. Override this for a text-only model.
+
+        Also override it to return False if your `complete` does not read `message.attachments`.
 
         Args:
             attachment: An attachment of a prompt or of a tool's result.
@@ -144,6 +160,9 @@ class Model(ABC):
             ContextOverflow: The request is too long for the model.
             UnsupportedAttachment: The model cannot take a new attachment.
             ModelError: The call failed, even after the retries and the fallback.
+
+        If the call is cancelled, the attempt is abandoned. The usage of any text that was already
+        reported is estimated and counted.
         """
         if not isinstance(request, Request):
             raise TypeError(f'{self!r} takes a Request([Message("user", ...)]), not {request!r}')

@@ -19,11 +19,17 @@ class OpenAIModel(ProviderModel):
     """A model behind OpenAI's protocol, such as OpenAI, DeepSeek, Ollama, vLLM or llama.cpp.
 
     The provider is recognised from `base_url`, or else from the name. Requests use the Chat
-    Completions API, unless the model needs the Responses API for them.
+    Completions API, unless OpenAI requires the Responses API. It does so for the `-pro`, `-codex`
+    and `-deep-research` models, and for requests with tools to the newest reasoning models. The
+    settings `max_completion_tokens`, `reasoning_effort` and `verbosity` are then translated, and
+    any other setting is sent unchanged.
+
+    The protocol cannot mark a tool's result as an error, so the model gets an error as
+    `{"error": "..."}`.
 
     Args:
         name: The provider's name for the model.
-        base_url: The address of a server other than OpenAI's.
+        base_url: The address of a server other than OpenAI's. It usually ends in `/v1`.
         api_key: A key, or a `Semaphore.of(keys)`. The key in the environment is the default, unless
             `base_url` is given.
         settings: Extra fields for the body of each request, such as `temperature`.
@@ -62,7 +68,19 @@ class OpenAIModel(ProviderModel):
 
 
 class AnthropicModel(ProviderModel):
-    """A model behind Anthropic's Messages API. It takes the same arguments as `OpenAIModel`.
+    """A model behind Anthropic's Messages API, at Anthropic or on any other server.
+
+    The instructions and the last message are marked for the cache. A tool call is never forced,
+    because models that think refuse that.
+
+    Args:
+        name: The provider's name for the model.
+        base_url: The address of a server other than Anthropic's, usually without `/v1`.
+        api_key: A key, or a `Semaphore.of(keys)`. The key in the environment is the default, unless
+            `base_url` is given.
+        settings: Extra fields for the body of each request, such as `temperature`.
+        headers: Extra HTTP headers for each request.
+        **options: The options of `Model`.
 
     Raises:
         ImportError: The `anthropic` extra is not installed.

@@ -27,14 +27,21 @@ class ProviderModel(Model):
     """A model of any provider that pydantic-ai supports.
 
     pydantic-ai only translates each request and reply. Retries, guards, fallbacks and recording are
-    done by actorkit, as for every `Model`.
+    done by actorkit, as for every `Model`. The SDK's own retries are turned off.
+
+    "openai:NAME" uses the Responses API, also with a `base_url`. For a server that has only Chat
+    Completions, use "openai-chat:NAME" or `OpenAIModel`. The cache is turned on for Anthropic and
+    Bedrock, unless you pass `settings={"cache": False}`.
 
     Args:
         model: Text of the form "provider:name", such as "anthropic:claude-sonnet-5-5", or an
-            instance of a pydantic-ai model.
-        base_url: The address of a server other than the provider's own.
-        api_key: A key, or a `Semaphore.of(keys)`. The key in the environment is the default, unless
-            `base_url` is given.
+            instance of a pydantic-ai model, such as `OpenAIChatModel(name, provider=...)`. Pass an
+            instance to configure the client yourself.
+        base_url: The address of a server other than the provider's own. The key in the environment
+            is then not sent, but the SDK's variables for headers still apply. Bedrock's requests
+            are still signed with your AWS credentials.
+        api_key: A key, or a `Semaphore.of(keys)` that lends one key to each call. The key in the
+            environment is the default, unless `base_url` is given.
         settings: pydantic-ai's `ModelSettings`, such as `{"temperature": 0, "thinking": "low"}`.
         headers: Extra HTTP headers for each request.
         **options: The options of `Model`. The default `window` is the one that pydantic-ai knows
@@ -44,6 +51,16 @@ class ProviderModel(Model):
         ImportError: The provider's SDK is not installed.
         TypeError: `model` is of another type, or an instance comes with `base_url` or `api_key`.
         ValueError: The provider is unknown, or `base_url` does not begin with http:// or https://.
+
+    **Thinking.** Turn thinking on with `settings={"thinking": True}`. What the model thinks is in
+    `Message.thinking` and `Reply.thinking`, and is never part of the answer or of a `Delta`. That
+    includes a `<think>` block in the text of a local model.
+
+    Many providers need their signatures, reasoning or call ids back in the next request. These are
+    stored with the message, so they survive a restart. They are sent only to the same model at the
+    same host, so a fallback gets only the text and the calls. Anthropic refuses a thinking block if
+    anything before it has changed. So once the context has been masked or summarised, the blocks
+    after the change are left out.
     """
 
     def __init__(
@@ -110,6 +127,12 @@ class ProviderModel(Model):
     def accepts(self, attachment: Attachment) -> bool:
         """Return whether the model can take this attachment, without actorkit fetching a URL.
 
+        The answer comes from pydantic-ai's profiles, which describe what each API takes, but mark
+        few models as text-only. So the answer is True for an image with a local model, and with
+        hosted text-only models such as `deepseek-chat`, `o3-mini` and `gpt-3.5-turbo`. The
+        provider's refusal then becomes a `ModelError`. To refuse such an attachment in advance,
+        override this method.
+
         Args:
             attachment: An attachment of a prompt or of a tool's result.
         """
@@ -118,7 +141,19 @@ class ProviderModel(Model):
         return accepts(self._description, attachment)
 
     async def complete(self, request: Request) -> Reply:
-        """Make one attempt at a request, as `Model.complete` describes."""
+        """Make one attempt at a request, without guards or retries.
+
+        Args:
+            request: What to send to the provider.
+
+        Returns:
+            The provider's reply.
+
+        Raises:
+            ContextOverflow: The request is too long for the model.
+
+        If the call is cancelled, the request is abandoned. The provider may still bill it.
+        """
         from .bridge import exchange
 
         endpoint = self._endpoint.for_request(request)

@@ -53,6 +53,20 @@ class ScriptedModel(Model):
         self._checked: tuple[Message, ...] = ()
 
     async def complete(self, request: Request) -> Reply:
+        """Return the next reply of the script, or raise the script's next error.
+
+        Args:
+            request: The request, which is added to `requests`.
+
+        Returns:
+            The reply.
+
+        Raises:
+            ContextOverflow: The request is larger than the window.
+            AssertionError: The script has no reply left, or a call is not followed by its result.
+
+        A call that is cancelled during its `seconds` uses up no reply.
+        """
         self.requests.append(request)
         is_longer = request.messages[: len(self._checked)] == self._checked
         _check_pairing(request.messages[len(self._checked) if is_longer else 0 :])

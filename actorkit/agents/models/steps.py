@@ -42,14 +42,19 @@ async def model_step(
             the framework's own form of the answer as JSON values.
         key: More data that identifies the call.
         provider: The name of the provider, for the trace.
-        caller, **options: As for `step`.
+        caller: Whose call this is, as for `step`.
+        **options: `guards`, `timeout`, `retry`, `writes` and `on_unknown`, as for `tool`.
 
     Returns:
         The framework's form of the answer.
 
     Raises:
         TypeError: `request` is not a `Request`, or `function` does not return such a pair.
-        DataError, OutcomeUnknown, ReplayDiverged: As for `step`.
+        DataError: The key is not data, or the framework's form of the answer is not JSON.
+        OutcomeUnknown: An earlier run was cut off in this call, and `on_unknown` is "fail".
+        ReplayDiverged: The call cannot be safely matched with the records of an earlier run.
+
+    A call that is cancelled records no outcome and no usage, so it counts as cut off.
     """
     if not isinstance(request, Request):
         raise TypeError(f"model_step takes a Request, not {request!r:.100}")

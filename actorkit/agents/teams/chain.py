@@ -58,15 +58,20 @@ async def chain(
         text: The text to read.
         question: The question to answer.
         piece_tokens: The size of a piece. The default is a third of the model's window.
-        budget: The limits of the whole chain. The default allows five steps for each agent.
+        budget: The limits of the whole chain. The default allows five steps for each agent. The
+            chain has its own budget even if it runs inside an agent's tool.
 
     Returns:
         The final agent's result, with the totals of the whole chain. If the budget ends before the
-        text does, the answer covers the pieces that were read, and `stop_reason` says why.
+        text does, or if a reader refuses, the answer covers the pieces that were read, and
+        `stop_reason` says why.
 
     Raises:
         TypeError: Neither the agents nor `parent` have a model.
         ModelError: The model failed, even after its retries and its fallback.
+        ValueError: `question`, `piece_tokens` or `budget` is invalid.
+
+    If the call is cancelled, the working agent is stopped, and the notes are not returned.
     """
     check_task(question, budget or Budget())
     model = new_member(factory).model or (parent.model if isinstance(parent, Participant) else None)

@@ -61,6 +61,9 @@ _run_handler = handler(
 class Handoff(Toolset):
     """A tool with which an agent hands the conversation to another member of its `Team`.
 
+    A handoff ends the member's run, and the team then asks the other member. So a handoff back to
+    the first member cannot deadlock.
+
     Args:
         to: The name of the other member. The tool is called `transfer_to_` followed by this name.
         description: Tells the model when to hand over.
@@ -95,14 +98,22 @@ class Team(Participant[Dialogue], Generic[Deps]):
 
     A prompt goes to the member that `route` names. If `route` names nobody, the `router` model
     chooses. Without a router, the prompt goes to the member that spoke last, or at the start to the
-    first member. Set each option as a class attribute, or pass it to the constructor. A type, as
-    in `Team[Customer]`, is the type of `deps`.
+    first member. Set each option as a class attribute, or pass it to the constructor. A type, as in
+    `Team[Customer]`, is the type of `deps`.
+
+    The members keep their conversations, and the members of a durable team are durable. Each member
+    is told what was said while it was away: the last 40 lines, of up to 2,000 characters each. A
+    team has sessions as an `Agent` does. It has no `truncate`, `load` or `rewind`. To rewind, ask
+    the member.
 
     Args:
         model: The model of the members that have none of their own.
         members: Agent classes, functions that return agents, or `Worker`s.
         router: A model that chooses a member from the members' descriptions.
         budget: The default limits of each run, for all members together.
+
+    Attributes:
+        deps: During a run, what was passed to `run` as `deps`.
     """
 
     members: Sequence[Factory | Worker] = ()
@@ -134,6 +145,14 @@ class Team(Participant[Dialogue], Generic[Deps]):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        """Check the members when the team starts. A member is spawned when it is first needed.
+
+        Raises:
+            TypeError: `members` is empty or is not a list.
+            ValueError: Two members have the same name, or a `Handoff` names an unknown member.
+
+        The method holds nothing, so a cancellation leaves nothing to clean up.
+        """
         roster = _roster_of(self)
         for name, worker in roster.items():
             for each in getattr(new_member(worker._factory), "tools", ()):
@@ -143,6 +162,9 @@ class Team(Participant[Dialogue], Generic[Deps]):
 
     def route(self, prompt: str) -> str | None:
         """Override this method to choose the member for a prompt by a rule of your own.
+
+        Args:
+            prompt: The user's message.
 
         Returns:
             A member's name, or None to let the team choose.
@@ -163,7 +185,8 @@ class Team(Participant[Dialogue], Generic[Deps]):
         Args:
             prompt: The user's message.
             budget: The limits of this run. The default is the team's `budget`.
-            attachments: Images, PDFs and audio for the model, of at most 20 MB together.
+            attachments: Images, PDFs and audio for the model, of at most 20 MB together. Each
+                member that works on the prompt gets them.
             deps: Data for this run, such as the user. Every member gets it.
 
         Returns:
@@ -174,6 +197,10 @@ class Team(Participant[Dialogue], Generic[Deps]):
             ActorCrashed: A member crashed.
             ValueError: The prompt or the budget is invalid, or the chosen member does not exist.
             RuntimeError: The team was not spawned.
+
+        Cancelling the caller interrupts the run, unless the team is durable. Interrupting the team
+        also interrupts the working member, and both keep what has been said. A durable member never
+        resumes that task, even if it was not running at the time.
         """
         if own_turn_loop(self) is None:
             raise RuntimeError("a Team has children, so it must be spawned")
@@ -201,7 +228,24 @@ class Team(Participant[Dialogue], Generic[Deps]):
         attachments: Sequence[Attachment] = (),
         deps: Deps | None = None,
     ) -> AsyncIterator[Delta | Message | Approval | Result[str]]:
-        """Call `run`, and stream the updates of the working member, as `Agent.run_stream` does."""
+        """Call `run`, and stream the updates of the working member, as `Agent.run_stream` does.
+
+        Args:
+            prompt: The user's message.
+            budget: The limits of this run. The default is the team's `budget`.
+            attachments: Images, PDFs and audio for the model, as for `run`.
+            deps: Data for this run, as for `run`.
+
+        Yields:
+            A `Delta` for each piece of text, each finished `Message`, an `Approval` for each call
+            that needs approval, and finally the `Result`.
+
+        Raises:
+            RuntimeError: The method was called directly, instead of through `ref.stream`.
+
+        If the reader leaves or is cancelled, the run is interrupted as `run` describes. A durable
+        team finishes the run anyway.
+        """
         yield await run_with_subscribers(self, prompt, run_options(budget, attachments), deps)
 
     @handler
@@ -209,6 +253,9 @@ class Team(Participant[Dialogue], Generic[Deps]):
         """Begin a new conversation, for the team and for each member.
 
         If the message has a session, only that session begins anew. Otherwise all sessions do.
+
+        If the caller is cancelled, some members may already have been reset, so send the message
+        again. A durable team finishes the turn anyway.
         """
         dialogue, all_sessions = self.scratchpad, current_session() is None
         await discard_steering(self, all_sessions=all_sessions)

@@ -45,6 +45,13 @@ class Worker(Toolset):
 
     Each call of the tool spawns a new child, which is stopped when it has answered.
 
+    A worker without a model uses its parent's model, and the worker of a durable agent is durable.
+    A worker's failure becomes the call's error result. Interrupting the parent interrupts the
+    worker. For a hierarchy, give a worker its own workers, or make it a `Team`.
+
+    An agent that has workers and answers with text also gets the tool `forward_answer`, which ends
+    the run with a worker's answer, word for word.
+
     Args:
         factory: An agent class or a team class, or a function that returns an instance.
         name: The name of the tool or member. The default is the class's name in lower case.

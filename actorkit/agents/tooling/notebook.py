@@ -20,7 +20,12 @@ _MAX_WINDOW_SHARE = 0.15
 
 
 class Notebook(Toolset):
-    """Tools with which a model keeps a plan, findings and progress notes that survive summaries."""
+    """Tools with which a model keeps a plan and notes that survive masks and summaries.
+
+    List `Notebook()` in an agent's `tools`. The model then gets `set_plan`, `add_note` and
+    `read_notes`. A note is a finding or a report of progress. The plan and the notes may fill 15%
+    of the model's window. `Agent.notes` returns them.
+    """
 
     def _actions(self, agent: BaseAgent) -> Iterable[Action]:
         return [builtin_action(each, "local") for each in (_set_plan, _add_note, _read_notes)]

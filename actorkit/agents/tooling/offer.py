@@ -35,19 +35,72 @@ _DETAILED_SCHEMA = {_DETAILED: {"type": "boolean", "description": "True for the 
 class Offer(Toolset):
     """A tool or a function, with options for how an agent offers it to the model.
 
+    A function that is listed directly in an agent's `tools` is treated as `Offer(function)`, so the
+    rules below apply to every such tool.
+
     Args:
         tool: The function or `@tool`.
         name: The name that the model sees. The default is the function's name.
         description: The description that the model sees. The default comes from the docstring.
         approval: True if every call needs approval, or a function that takes the call's arguments
             and returns whether this call needs approval.
-        approval_timeout: A call is denied if nobody has decided after this many seconds.
+        approval_timeout: A call is denied if nobody has decided after this many seconds. The
+            default is a week. Only a spawned agent can wait for approval.
         concise: A function that shortens the result. The model gets the short form, unless it
             passes `detailed=true`.
 
     Raises:
         TypeError: `approval` is neither a bool nor a function, or `approval` or `concise` is async.
         ValueError: Providers would not accept the name.
+
+    **What the model is told.** The model gets the function's name, its whole docstring, and a JSON
+    Schema of its parameters. Describe the parameters in the style of Google, NumPy or Sphinx.
+    Arguments that a `functools.partial` has bound are hidden from the model. A decorator without
+    `functools.wraps` hides the parameters, so a warning is logged for a tool that takes only
+    `*args` or `**kwargs`.
+
+    A parameter's type may be any of these, nested to any depth. A type that has no form in JSON
+    makes `spawn` raise a `TypeError` that names the tool.
+
+    - A built-in type, a date, a `Decimal`, a `UUID`, a `Path`, an `Enum` or a `Literal`.
+    - An attrs class, a dataclass, a `TypedDict` or a pydantic model. The class's docstring and
+      defaults reach the model too.
+    - A union. If two classes in a union have the same fields, the model must also give the name of
+      the class, as `"class"`.
+    - `Annotated[...]` with a description as text, with pydantic's `Field` or validators, or with
+      the constraints of annotated-types. A `Field` may also be the parameter's default, as in
+      `limit: int = Field(5, le=10)`. Constraints are in the schema, and are enforced.
+
+    **Repairs.** A mistake in the arguments is repaired if it has only one possible meaning:
+
+    - JSON is accepted in a code fence, encoded twice, with a trailing comma, or with Python's
+      quotes.
+    - A wrapper is removed, as in `{"arguments": {"city": "Oslo"}}`. Its key must be `arguments`,
+      `args`, `kwargs`, `parameters`, `params`, `properties`, `input`, `output`, `result`, `data`,
+      `answer` or `final_answer`. Any other key may change the meaning, as `exclude` does.
+    - `cityName` matches `city_name`, and `"Celsius"` matches the choice `"celsius"`, if there is
+      only one match.
+    - `"3"` is converted for an `int`, and `17` for a `str`.
+    - For a `list[str]`, `"Oslo"` becomes `["Oslo"]`, and a list that was written as JSON text is
+      decoded.
+    - `null` becomes the default, if the parameter has one and cannot be None.
+
+    Anything ambiguous is refused: JSON that was cut off, an unknown parameter, or `"Oslo, Rome"`
+    for a list. An unknown key inside an object is refused if the object also leaves out a field,
+    because the key may be a misspelling. So `{"amount": 5, "curency": "EUR"}` does not get the
+    default currency. An unknown key beside complete data is ignored. A pydantic model with
+    `extra="allow"` gets every key, and a model with `extra="forbid"` refuses every unknown key.
+
+    **Calls.** The calls of one reply, at most 64, run at the same time. A plain `def` runs in a
+    thread, but an async function under a plain `functools.wraps` decorator is awaited. If the model
+    names an unknown tool, if its arguments are invalid, or if the tool raises an exception, the
+    model gets the error as that call's result. If a reply was cut off or refused, its calls are not
+    made.
+
+    **Results.** Text is given to the model unchanged. A pandas or polars table is given as CSV,
+    without a pandas index that only counts the rows. Any other value is given as JSON, and an
+    iterator is read for at most 10,000 items. A result may contain `Attachment`s. `ContextPolicy`
+    limits the size of a result.
     """
 
     def __init__(

@@ -26,10 +26,12 @@ from .patterns import import_re2
 
 
 class Workspace(Toolset):
-    """Tools to list, search, read and write the files below one folder, and no other files.
+    r"""Tools to list, search, read and write the files below one folder, and no other files.
 
-    An agent saves its large tool results in its first writable workspace. In a writable workspace,
-    each member of a family gets its own subfolder.
+    An agent saves its large tool results in `results/` in its first writable workspace, and keeps
+    the last 1,000. In a writable workspace, each member of a family gets its own subfolder, which
+    starts empty. The member's commands run there, and a worker with a workspace on the same folder
+    shares that subfolder.
 
     `commands=True` is not a sandbox. A command starts in the folder, but it can do whatever your
     user account can do, also outside the folder.
@@ -41,12 +43,15 @@ class Workspace(Toolset):
         edit: If true, the model gets `edit_files`, which replaces exact text in a file.
         regex: If true, `grep_files` takes a regular expression. This needs the extra `regex`.
         hidden: If true, the tools reach files and folders whose names begin with a dot.
-        skip: Patterns for names that lists and searches pass over, such as `"node_modules"` or
-            `"*.pyc"`. They always pass over `.git`, `.venv` and the like.
+        skip: Patterns for names that lists and searches skip, such as `"node_modules"` or
+            `"*.pyc"`. They always skip `.git`, `.hg`, `.jj`, `.svn`, `.venv`, `.tox`, `.nox`,
+            `.cache` and `.*_cache`. `.gitignore` is not read. The model can still list, search or
+            read a skipped folder by giving its path.
         commands: If true, the model gets `run_command`. If the workspace has another `name`, the
             tool is `run_command_<name>`.
-        approval: Whether each command waits for approval, or a function that takes the command
-            as a list and returns whether that command needs approval.
+        approval: Whether each command waits for approval, or a function that takes the command as a
+            list and returns whether that command needs approval. A command is denied if nobody
+            decides within a week. Only a spawned agent can wait for approval.
         command_timeout: The seconds that a command may run.
         env: Environment variables for commands, which inherit only a few, such as `PATH`.
 
@@ -56,6 +61,35 @@ class Workspace(Toolset):
             or `commands`, or `command_timeout` is invalid.
         TypeError: `skip`, `approval` or `env` has the wrong type.
         ImportError: `regex` is true, and its extra is not installed.
+
+    **Files.** No path or link leads outside the folder, and lists and searches skip links. Files
+    are UTF-8 text, and a search names the files that are not. A file that is written or edited
+    holds at most 16 MB. The file tools never write in `.git`, `.hg`, `.jj` or `.svn`, because a
+    hook that was written there would run without approval.
+
+    **Edits.** `edit_files(path, old, new, replace_all=False)` replaces `old` with `new`. The text
+    must match exactly, and it must occur once unless `replace_all` is true. Otherwise the file is
+    not changed, and the error gives the lines of the matches, or quotes text that differs only in
+    white space. An edit keeps the file's byte order mark, permissions and line ends. In a file with
+    CRLF line ends, the new lines get CRLF too.
+
+    The calls of one reply run at the same time. Several edits of one file are all made, but in no
+    fixed order, and a command in the same reply may start before them.
+
+    **Regular expressions.** With `regex=True`, the search tool is
+    `grep_files(pattern, path="", glob="", ignore_case=False)`. It uses Google's RE2, which matches
+    in linear time, so a pattern such as `(a+)+$` cannot hang your program.
+
+    - RE2 has no lookaround and no backreferences. Its `\w`, `\d` and `\b` know only ASCII, and
+      `\pL` matches a letter of any script.
+    - A pattern matches within one line. In a line of more than 32,000 bytes, a match of more than
+      2,000 bytes may be missed.
+    - A search stops after 20 seconds, and tells the model that its results are incomplete.
+
+    **Commands.** A command runs through `actorkit.run_command`, so there is no shell unless the
+    model names one. A timeout or a cancellation ends the command's whole process group. An exit
+    status other than zero is an ordinary result, and so is a timeout. Long output keeps its start
+    and its end, where a test runner prints its summary.
     """
 
     def __init__(
