@@ -52,9 +52,30 @@ def open_system(
 
     SIGTERM cancels the block, drains for at most three seconds, and stops the children in the same
     order. This applies in the main thread, unless the program handles or ignores SIGTERM itself.
+    The block then raises `SystemExit`, and the process ends by SIGTERM. Process 1 of a container
+    cannot end by that signal, so it exits with the code 143. If you catch the `SystemExit`, you
+    choose the exit status. If your code raises an error during the stop, the block raises an
+    exception group that contains both that error and the `SystemExit`.
+
+    After SIGTERM, the process ends without further clean-up in three cases. The last two cases log
+    an error, and exit with the code 143.
+
+    - Another SIGTERM arrives more than one second after the first. An earlier duplicate is
+      ignored, because some launchers send the signal twice.
+    - The event loop is still blocked five seconds after the signal, for example by `input()`.
+    - A non-daemon thread or an `atexit` function still runs five seconds after the main program
+      has ended.
+
+    SIGTERM stops all the systems in the main thread. An inner system stops before the system
+    around it, and systems in separate tasks stop concurrently. A system that an actor has opened
+    is cancelled when that actor stops, without time to drain. If a server such as uvicorn runs
+    inside the block, the server stops first. Systems in virtual time and `open_supervisor` do not
+    handle the signal. Its default action is restored when the last system closes, and in a forked
+    child process.
 
     Args:
-        strategy: Which children the root supervisor restarts when one of them crashes.
+        strategy: Which children the root supervisor restarts when one of them crashes:
+            `"one_for_one"`, `"one_for_all"` or `"rest_for_one"`.
         budget: How many restarts the root supervisor allows within a period.
         backoff: The pauses between restarts, or None to restart at once.
         exhausted: What a spent budget does: `"stop"` stops that child, and `"escalate"` ends the
@@ -64,8 +85,9 @@ def open_system(
         drain: How many seconds the accepted messages may take when the block is left.
         sinks: Async functions that are each given every `Event`.
         store: Where durable actors and the trace are kept: the path of a SQLite file, a PostgreSQL
-            URL, or a store object.
+            URL, or a `Store`. Without a store, nothing survives the process.
         cluster: The URL of a NATS server, or a `Cluster`, to make this system one node of several.
+            A cluster needs a PostgreSQL store.
         retention: How long the store keeps each kind of record.
         classifiers: Functions that are asked first what kind of failure an error is.
         trace: The options of the trace that a store keeps, or None for no trace.
@@ -76,7 +98,10 @@ def open_system(
     Raises:
         TypeError: An option has the wrong type.
         ValueError: An option is out of range, or needs a store and there is none.
-        StoreError: The store cannot be opened.
+        ImportError: The store or the cluster needs an extra that is not installed.
+        StoreError: The store cannot be opened, or another system has it open.
+        ClusterError: NATS cannot be reached, or refuses the credentials.
+        RuntimeError: The caller is in a `replay`.
         GaveUp: A child has spent its restart budget, and `exhausted` is `"escalate"`.
         SystemExit: The process received SIGTERM, and the system has stopped. The code is 143.
     """

@@ -29,7 +29,8 @@ class Records:
     """JSON values under ordered text keys, in the system's store. `System.records` returns one.
 
     A key has 1 to 200 characters, and none of them is NUL, a surrogate or U+10FFFF. Keys are sorted
-    by code point. Records never expire: delete them, or `erase` their path.
+    by code point. Use a digest of text that may break these rules. Records never expire: delete
+    them, or `erase` their path.
 
     Records are not part of a turn. A write is not undone if the turn fails. A durable turn that
     runs again makes its writes again, and reads the latest values.
@@ -59,7 +60,9 @@ class Records:
             The value, or None if there is no such record.
 
         Raises:
-            TypeError, ValueError: The key is invalid.
+            TypeError: The key is not text.
+            ValueError: The key is empty or too long, or has a forbidden character.
+            StoreError: The store cannot be read.
         """
         _check_key("a key", key)
         found = await self._read(key, key, 1, reverse=False)
@@ -81,7 +84,9 @@ class Records:
             Pairs of a key and its value, in order.
 
         Raises:
-            TypeError, ValueError: An argument is invalid.
+            TypeError: An argument has the wrong type.
+            ValueError: `prefix` or `after` breaks the rules for keys, or `limit` is out of range.
+            StoreError: The store cannot be read.
         """
         _check_key("a prefix", prefix, shortest=0)
         check_count("scan: limit", limit)
@@ -109,7 +114,8 @@ class Records:
                 before `values` are stored. The empty text deletes all the records of this path.
 
         Raises:
-            TypeError, ValueError: A key or a prefix is invalid.
+            TypeError: `values` is not a mapping, or a key or a prefix is not text.
+            ValueError: A key or a prefix breaks the rules for keys.
             DataError: A value is not JSON.
             RuntimeError: The caller is in a `replay`.
             StoreError: The store cannot be written. As after any failed write, a durable turn is

@@ -158,7 +158,11 @@ class StoreSession(StoreClient, Protocol):
 
 
 class Store(ABC):
-    """Where durable actors are kept: a `SQLiteStore`, `PostgresStore` or `MemoryStore`."""
+    """Where durable actors are kept: a `SQLiteStore`, `PostgresStore` or `MemoryStore`.
+
+    Creating a store opens nothing. Pass it to `open_system`, or use its methods to leave a request
+    for a system in another process. At most 10,000 requests can wait in a store.
+    """
 
     @abstractmethod
     def _own(self) -> AbstractAsyncContextManager[StoreSession]:
@@ -189,7 +193,10 @@ class Store(ABC):
 
         Raises:
             TypeError: The path is malformed, or the value does not have the signal's type.
+            DataError: The value or the id cannot be stored.
             StoreError: The store cannot be opened, or too many requests are waiting in it.
+
+        If the call is cancelled, the signal may or may not have been stored.
         """
         from .requests import signal_request
 
@@ -200,12 +207,18 @@ class Store(ABC):
     async def retry(self, letter_id: str) -> None:
         """Ask the store's system to send a dead letter again. Any process can call this.
 
+        The request waits in the store until the letter's durable actor runs. The call returns when
+        the request is stored, and does not wait for the turn.
+
         Args:
             letter_id: The `id` of the `DeadLetter`.
 
         Raises:
+            TypeError: `letter_id` is not text.
             LookupError: The store has no such dead letter.
             StoreError: The store cannot be opened, or too many requests are waiting in it.
+
+        If the call is cancelled, the request may or may not have been stored.
         """
         from .requests import retry_request
 

@@ -37,7 +37,8 @@ RecordId = tuple[str, str, str]
 class MemoryStore(Store):
     """A store for tests: it outlives each system that opens it, but not the process.
 
-    It uses no thread, so it works in virtual time.
+    It uses no thread, so it works in virtual time. To test a restart, pass the same `MemoryStore`
+    to one `open_system` after another. It serves one system at a time, and no cluster.
     """
 
     def __init__(self) -> None:

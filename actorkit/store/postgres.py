@@ -19,6 +19,10 @@ class PostgresStore(Store):
     """A store in one schema of a PostgreSQL database.
 
     Passing a PostgreSQL URL as `open_system(store=...)` creates one with the defaults.
+    Opening the store needs the `postgres` extra.
+
+    The store serves one system at a time, or all the nodes of one cluster. Each system uses up to
+    seven connections. If the server becomes unavailable, reads and writes wait until it is back.
 
     Args:
         url: Begins with `postgresql://` or `postgres://`. A driver's name, as in

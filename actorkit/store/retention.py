@@ -11,14 +11,18 @@ DAY = 86_400
 class Retention:
     """For how many seconds a store keeps each kind of finished work.
 
+    Pass it as `open_system(retention=...)`. Expired records are removed while the store is being
+    written. The state of an actor never expires: `System.erase` deletes it.
+
     Args:
-        message_ids: Message ids and their replies, counted from the end of the turn.
+        message_ids: Message ids and their replies, counted from the end of the turn. After this
+            time, a message with the same id is a new message.
         dead_letters: Dead letters, requests that no system took, and replies that a durable turn
             has not collected.
         pipelines: The results of a pipeline's run, counted from when the last result was read.
         receipts: The receipts of a job's slots, counted from when each receipt became final.
         history: Each message of a durable agent's conversation.
-        trace: The trace.
+        trace: The trace's spans, their values and the daily statistics.
         sessions: Sessions and their notes, counted from the session's last write.
 
     Raises:

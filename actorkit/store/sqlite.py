@@ -21,6 +21,10 @@ class SQLiteStore(Store):
 
     Passing a path as `open_system(store="agents.db")` creates one with the defaults.
 
+    Only one system can have the file open at a time, but other processes may read it and leave
+    requests. Keep the file on a local disk. While the store is open, files whose names end in
+    `-wal`, `-shm` and `-lock` lie beside it. Do not delete them.
+
     Args:
         path: The file. A system creates it if it does not exist, but its folder must exist.
         synchronous: With `"NORMAL"`, every commit survives a killed process, but the last few
