@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from typing import is_typeddict
 
 import pytest
 
@@ -29,6 +30,8 @@ def parameters_of(name, thing):
     is_error = inspect.isclass(thing) and issubclass(thing, BaseException)
     if is_error or name in MADE_BY_US or not callable(thing):
         return []
+    if is_typeddict(thing):
+        return list(thing.__annotations__)
     return [it for it in inspect.signature(thing).parameters if it != "self" and it[0] != "_"]
 
 
