@@ -49,10 +49,16 @@ def explore(
 ) -> Exploration:
     """Run a scenario under many schedules, in virtual time. Call this from a plain `def` test.
 
+    The first run has no fault, and counts the points at which the scenario allows one. The next
+    runs inject a fault at each point in turn, and each later run takes a new schedule. The first
+    failure ends the exploration. Points that were not tried do not fail the test, so check the
+    result's `points` and `points_missed` where they matter.
+
     Args:
         scenario: An async function that takes a `Simulation`.
         runs: The number of runs on each backend. pytest's `--actorkit-runs` overrides it.
-        seed: Selects the runs. The default is pytest's `--actorkit-seed`, or else 0.
+        seed: Selects the runs. The default is pytest's `--actorkit-seed`, or else 0. With the
+            seed of a failure, the first run is the run that failed.
         jumps: The total seconds by which a run's clock may jump ahead while tasks are ready. This
             makes timeouts race with work.
         steps: The maximum number of steps in one run. On asyncio, each callback is a step.
@@ -70,6 +76,9 @@ def explore(
     Raises:
         ScheduleFailure: In some run, the scenario raised an error, hung, took more than `steps`
             steps, leaked a semaphore's slot, or left an ask unanswered.
+        TypeError: `scenario` is not a function that takes one argument.
+        ValueError: An option is out of range.
+        RuntimeError: An event loop is already running in this thread.
 
     Warns:
         UnnoticedErrorWarning: A told message, a supervised task, or an asyncio task or callback

@@ -15,7 +15,19 @@ R = TypeVar("R")
 
 
 def slow(fake: Callable[P, Awaitable[R] | R], seconds: float) -> Callable[P, Awaitable[R]]:
-    """Return a fake that sleeps for `seconds`, then calls the plain or async function `fake`."""
+    """Return a fake that takes some time to answer.
+
+    Args:
+        fake: A plain or async function that gives the answer.
+        seconds: How long each call sleeps before it calls `fake`.
+
+    Returns:
+        An async function for `Simulation.stub`. If it is cancelled during the sleep, `fake` is not
+        called.
+
+    Raises:
+        TypeError: `fake` is not a function.
+    """
     _check(fake)
     check_seconds("slow: seconds", seconds, zero=True)
 
@@ -37,6 +49,12 @@ def flaky(
         fake: A plain or async function that answers the later calls.
         failures: The number of calls that fail at the start of each run.
         error: Makes the error that those calls raise.
+
+    Returns:
+        An async function for `Simulation.stub`.
+
+    Raises:
+        TypeError: `fake` is not a function.
     """
     _check(fake)
     check_count("flaky: failures", failures, least=0)
@@ -55,7 +73,14 @@ def flaky(
 
 
 async def hangs(*args: object, **kwargs: object) -> Any:
-    """A fake that never returns."""
+    """A fake that never returns, as in `sim.stub(tool, hangs)`.
+
+    Only a cancellation, such as the tool's timeout, ends the call. It leaves nothing behind.
+
+    Args:
+        *args: Ignored.
+        **kwargs: Ignored.
+    """
     await anyio.sleep_forever()
 
 

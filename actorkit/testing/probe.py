@@ -23,7 +23,15 @@ _KEPT = 100_000
 
 @attrs.frozen
 class Handled:
-    """A message whose turn has ended. `path` is the path of the ref to which it was sent."""
+    """A message whose turn has ended, as a `Probe` records it.
+
+    Attributes:
+        path: The path of the ref to which the message was sent.
+        handler: The name of the handler.
+        args: A copy of the positional arguments.
+        kwargs: A copy of the keyword arguments.
+        outcome: How the turn ended: "returned", "raised", "crashed", "interrupted" or "stopped".
+    """
 
     path: str
     handler: str
@@ -61,6 +69,9 @@ class Probe:
 
     The last 100,000 of each are kept in `events` and `messages`. The methods `event` and `message`
     return the oldest match that they have not returned before. If there is none yet, they wait.
+
+    Args:
+        system: The open system to observe.
     """
 
     def __init__(self, system: System) -> None:
@@ -70,22 +81,31 @@ class Probe:
 
     @property
     def events(self) -> list[Event]:
+        """The recorded events, oldest first, including those that `event` has returned."""
         return list(self._events.all)
 
     @property
     def messages(self) -> list[Handled]:
+        """The handled messages, oldest first, including those that `message` has returned."""
         return list(self._messages.all)
 
     async def event(self, kind: EventKind, *, timeout: float = 5, **fields: object) -> Event:
         """Return the next event of this kind.
+
+        If the call is cancelled, it uses up no event.
 
         Args:
             kind: The kind of the event, such as "restart".
             timeout: The maximum number of seconds to wait.
             **fields: Values that the event's fields must have, such as `path="mailer"`.
 
+        Returns:
+            The oldest matching event that this method has not returned before.
+
         Raises:
             AssertionError: No such event came within `timeout`.
+            ValueError: `kind` is not a kind of event.
+            TypeError: `fields` names something that an `Event` does not have.
         """
         check_choice("an event's kind", kind, get_args(EventKind))
         if unknown := fields.keys() - attrs.fields_dict(Event).keys():
@@ -102,10 +122,16 @@ class Probe:
     ) -> Handled:
         """Return the next message to a handler, after its turn has ended.
 
+        If the call is cancelled, it uses up no message.
+
         Args:
             ref: The actor to which the message is sent.
             method: The handler, such as `Mailer.send`.
             timeout: The maximum number of seconds to wait.
+
+        Returns:
+            The oldest matching message that this method has not returned before. It has `path`,
+            `handler`, `args`, `kwargs` and `outcome`. A turn that failed matches too.
 
         Raises:
             AssertionError: No such message was handled within `timeout`.

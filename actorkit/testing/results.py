@@ -26,24 +26,32 @@ class ScheduleFailure(AssertionError):
 
 
 class UnnoticedErrorWarning(UserWarning):
-    """In a run of `explore`, something failed and the error did not reach the scenario."""
+    """In a run of `explore`, something failed and the error did not reach the scenario.
+
+    The error came from a told message, a turn whose asker had left, a supervised task, a lifespan,
+    or an asyncio callback or task that nobody awaited. Pass `strict=True` to fail the run instead.
+    """
 
 
 @attrs.frozen
 class Exploration:
-    """What `explore` covered without finding a failure."""
+    """What `explore` covered without finding a failure. `str()` gives a summary in one line.
+
+    Attributes:
+        runs: The number of runs, on all backends together.
+        schedules: The number of different orders of steps among the runs.
+        points: The number of different points at which a fault was injected.
+        points_missed: The number of points in the first schedule that were not tried within `runs`.
+        unrepeatable: The real threads, sockets and processes that runs waited for.
+        errors: Up to 20 kinds of error that did not reach the scenario, and how to replay each.
+    """
 
     runs: int
     schedules: int
-    """The number of different orders of steps among the runs."""
     points: int
-    """The number of different points at which a fault was injected."""
     points_missed: int
-    """The number of points in the first schedule that were not tried within `runs`."""
     unrepeatable: tuple[str, ...]
-    """The real threads, sockets and processes that runs waited for."""
     errors: tuple[str, ...] = ()
-    """Up to 20 kinds of error that did not reach the scenario, and how to replay each."""
 
     def __str__(self) -> str:
         text = f"{self.runs:,} runs, {self.schedules:,} distinct schedules, {self.points:,} points"

@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 @stored_as("actorkit.testing.simulation.InjectedCrash")
 class InjectedCrash(Exception):
-    """The error with which `crash_anywhere` makes a turn fail."""
+    """The error with which `crash_anywhere` makes a turn fail.
+
+    An asker gets `ActorCrashed`, with this error as its `__cause__`.
+    """
 
 
 @attrs.define(eq=False)
@@ -70,6 +73,9 @@ class FaultInjector:
 class Simulation:
     """The argument of a scenario. Each run gets a new `Simulation`.
 
+    The `*_anywhere` blocks say where a fault may happen. A run has at most one fault, however many
+    blocks the scenario has, and some runs have none.
+
     Attributes:
         random: A generator for the scenario's own random choices. The run seeds it.
         store: A store that is empty at the start of each run. It outlives the systems that open it.
@@ -95,7 +101,7 @@ class Simulation:
         """Cancel the block at a different moment in each run.
 
         The block can be cancelled between any two steps of any task. This includes the moment after
-        the block has been woken and before it runs.
+        the block has been woken and before it runs. The scenario continues after the block.
 
         Args:
             by: How the block is cancelled on asyncio. "task" calls `Task.cancel()`, as
@@ -150,7 +156,11 @@ class Simulation:
         """Kill the system that the block opens, at a different moment in each run.
 
         This simulates `kill -9`. After the kill, the block's writes, sends and tool calls have no
-        effect, and its errors are ignored.
+        effect, and its errors are ignored. Tasks that it has started with `asyncio.create_task` are
+        cancelled. Unlike in a real kill, `finally` blocks still run.
+
+        Open the system inside the block, with `store=sim.store`. The scenario continues after the
+        block, and can open that store again.
 
         Yields:
             A cancel scope. Its `cancel_called` says whether the block was killed.
@@ -178,6 +188,12 @@ class Simulation:
 
         Args:
             ref: The ref that `spawn` returned.
+
+        Returns:
+            A context manager for a plain `with` statement.
+
+        Raises:
+            TypeError: `ref` is not a ref.
         """
         if not isinstance(ref, Ref):
             raise TypeError(f"crash_anywhere takes the ref that spawn returned, not {ref!r}")
@@ -220,6 +236,9 @@ class Simulation:
         Args:
             tool: A function that is decorated with `@tool`.
             fake: A plain or async function that is called with the tool's arguments.
+
+        Raises:
+            TypeError: `tool` is not a tool, or `fake` is not a function.
         """
         if not isinstance(tool, Tool):
             raise TypeError(f"only a @tool can be stubbed, and {tool!r} is not one")
