@@ -39,8 +39,9 @@ class BufferSide:
         if (wait := next((each for each in self.waits if not each.is_over()), None)) is not None:
             recheck_wait(wait.wait_node)
 
-    async def wait(self, *, has_deadline: bool = False) -> None:
-        self.sleepers.append(wait := _BufferWait(current_wait_node(), self, has_deadline))
+    async def wait(self, wait_node: WaitNode, *, has_deadline: bool = False) -> None:
+        """Sleep until this side wakes the calling task, whose node is `wait_node`."""
+        self.sleepers.append(wait := _BufferWait(wait_node, self, has_deadline))
         try:
             await wait.park()
         except BaseException:
@@ -88,7 +89,7 @@ class Buffer(Generic[T]):
 
     async def put(self, item: T) -> None:
         while len(self.items) >= self._capacity:
-            await self.consumers.wait()
+            await self.consumers.wait(current_wait_node())
         self.items.append(item)
         if self.producers.sleepers:
             self.producers.wake_one()
@@ -97,7 +98,7 @@ class Buffer(Generic[T]):
         while not self.items:
             if self.is_closed:
                 raise BufferClosed
-            await self.producers.wait()
+            await self.producers.wait(current_wait_node())
         return self.take()
 
     def take(self) -> T:

@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
-from .buffer import Buffer, BufferClosed
+from ..waitgraph import current_wait_node
+from .buffer import Buffer
 from .stage import Packet, Stage
 
 _NO_KEY = object()
@@ -28,32 +29,35 @@ class StageLink(Buffer[Packet]):
         self._next_number = 0
         self._busy: Counter[Hashable] = Counter()
 
-    async def put(self, item: Packet) -> None:
+    def add(self, packet: Packet) -> bool:
+        """Add the packet, and return whether the caller must now wait once for the `consumers`.
+
+        The packet of a waiting producer is already queued beyond the capacity. So no other producer
+        can take its place, and a producer is never woken only to wait again.
+        """
         self.unfinished += 1
         if self._keyed_stage is not None:
-            _set_key(self._keyed_stage, item)
-        if self.window is None:
-            while len(self.items) >= self._capacity:
-                await self.consumers.wait()
-        elif item.number != self._next_number:
-            self._early[item.number] = item
-            return
-        following: Packet | None = item
-        while following is not None:
-            self.items.append(following)
-            if self.producers.sleepers:
-                self.producers.wake_one()
-            self._next_number += 1
-            following = self._early.pop(self._next_number, None) if self._early else None
+            _set_key(self._keyed_stage, packet)
+        if self.window is not None:
+            self._add_in_order(packet)
+            return False
+        self.items.append(packet)
+        if self.producers.sleepers:
+            self.producers.wake_one()
+        return len(self.items) > self._capacity
 
-    async def get(self) -> Packet:
-        """Return the oldest packet whose key is not busy."""
-        while True:
-            if self.items and (self._keyed_stage is None or self._choose(self._keyed_stage)):
-                return self.take()
-            if self.is_closed:
-                raise BufferClosed
-            await self.producers.wait()
+    def _add_in_order(self, packet: Packet) -> None:
+        self._early[packet.number] = packet
+        while self._next_number in self._early:
+            self.items.append(self._early.pop(self._next_number))
+            self.producers.wake_one()
+            self._next_number += 1
+
+    def poll(self) -> Packet | None:
+        """Remove and return the oldest packet whose key is not busy, if there is one."""
+        if self.items and (self._keyed_stage is None or self._choose(self._keyed_stage)):
+            return self.take()
+        return None
 
     def _choose(self, stage: Stage) -> bool:
         """Move the oldest packet whose key is not busy to the front, if there is such a packet."""
@@ -83,12 +87,12 @@ class StageLink(Buffer[Packet]):
 
 def _set_key(stage: Stage, packet: Packet) -> None:
     packet.key = _NO_KEY
-    if stage.key is not None and (done := packet.done) is not None:
+    if stage.key is not None and packet.has_value:
         try:
-            hash(key := stage.key(done.value))
+            hash(key := stage.key(packet.value))
             packet.key = key
         except BaseException as error:
-            packet.result = stage.failure(done.item, error)
+            packet.set_result(stage.failure(packet.item, error))
 
 
 class Outlet:
@@ -102,4 +106,5 @@ class Outlet:
         if self._window is not None:
             await self._window.put(None)
             packet.number, self._count = self._count, self._count + 1
-        await (link or self._link).put(packet)
+        if (link := link or self._link).add(packet):
+            await link.consumers.wait(current_wait_node())

@@ -30,7 +30,7 @@ from ..waitgraph import WaitNode, current_wait_node
 from .buffer import Buffer, BufferClosed, BufferSide
 from .links import Outlet, StageLink
 from .results import Done, Failed, Progress
-from .stage import InputState, Packet, Stage, as_failure
+from .stage import Packet, Stage, as_failure
 from .stored_results import StoredResults
 from .stored_stages import StoredStage
 from .workers import Batcher, FlatMap, OneToOne, StageWorker, iterate
@@ -40,6 +40,9 @@ Value = TypeVar("Value")
 Source = TypeVar("Source", default=Item)
 
 _MAX_ADDED = 1_000_000
+# A reader that has not had to wait for this many results lets other tasks run. A yield for each
+# result would put the stages in lockstep.
+_READS_PER_YIELD = 16
 
 
 class PipelineOptions(NamedTuple):
@@ -202,18 +205,21 @@ class _PipelineRun(SupervisorNode):
     # The input.
 
     async def _feed(self) -> None:
-        count = 0
+        count, wait_node = 0, current_wait_node()
         try:
             async with aclosing(iterate(self._items)) as items:
                 with until_stopped():  # This lets the input's own clean-up code await.
                     async for item in items:
-                        await self._feed_one(item)
+                        if self.stored is None:
+                            await self._outlets[0].emit(Packet(item, item))
+                        else:
+                            await self._feed_one(item)
                         count += 1
                         while count - self._done - self._failed >= self._places:
-                            await self._readers.wait()
+                            await self._readers.wait(wait_node)
         except BaseException as error:
             self._fail_input(error)
-        self._links[0].producers.remove(current_wait_node())
+        self._links[0].producers.remove(wait_node)
         if not self.terminating:
             self._input_size, self._has_input_ended = count, True
             self.finish_feeding()
@@ -238,7 +244,9 @@ class _PipelineRun(SupervisorNode):
 
     async def _feed_one(self, item: object) -> None:
         lineage, final = (None, None) if self.stored is None else await self.stored.find(item)
-        packet = Packet(final or Done(item, item), (InputState(),), lineage)
+        packet = Packet(item, item, lineage)
+        if final is not None:
+            packet.set_result(final)
         await self._outlets[0].emit(packet, None if final is None else self.output)
 
     def _fail_input(self, error: BaseException) -> None:
@@ -285,8 +293,11 @@ class _PipelineRun(SupervisorNode):
             return False
         return not any(each.unfinished for each in self._links[: self._links.index(link)])
 
-    def release(self, inputs: Iterable[InputState], has_failed: bool = False) -> None:
-        for each in inputs:
+    def release(self, packet: Packet, has_failed: bool = False) -> None:
+        if not packet.inputs:
+            self._failed += has_failed
+            self._done += not has_failed
+        for each in packet.inputs:
             each.packets -= 1
             each.has_failed |= has_failed
             if not each.packets:
@@ -314,7 +325,7 @@ class Results(Generic[Item, Value, Source]):
     def __init__(self, run: _PipelineRun, ordered: bool) -> None:
         self._run = run
         self._ordered = ordered
-        self._count = 0
+        self._reads_until_yield = 0
         self._reading = False
 
     @property
@@ -354,21 +365,23 @@ class Results(Generic[Item, Value, Source]):
             raise RuntimeError(f"{self._run.path} is ordered, so only one task can read at a time")
         run, output = self._run, self._run.output
         run.set_reader(wait_node := current_wait_node())
-        self._count += 1
         self._reading = True
         try:
-            if self._count % 16 == 1:  # A yield for each result would put the stages in lockstep.
+            self._reads_until_yield -= 1
+            if self._reads_until_yield < 0:
+                self._reads_until_yield = _READS_PER_YIELD - 1
                 await wait_node.loop.checkpoint()
             while output.items or not run.is_drained_before(output):
                 if not output.items:
                     run.check_not_stopped()
-                    await output.producers.wait()
+                    await output.producers.wait(wait_node)
+                    self._reads_until_yield = _READS_PER_YIELD - 1
                     continue
                 packet = output.take()
-                run.release(packet.inputs, isinstance(packet.result, Failed))
+                run.release(packet, packet.failure is not None)
                 run.finish(output)
-                if packet.result is not None:
-                    return packet.result
+                if (result := packet.result()) is not None:
+                    return result
         finally:
             self._reading = False
         run.end()

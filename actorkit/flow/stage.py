@@ -64,18 +64,35 @@ class Lineage(NamedTuple):
         return self._replace(key=f"{self.key}/{name}")
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, weakref_slot=False)
 class Packet:
-    result: Result | None
-    """The result of the stages so far. It is None if a filter has dropped the value."""
-    inputs: tuple[InputState, ...]
+    """One value on its way. The stages change it in place, and only the reader makes a `Done`."""
+
+    item: Any
+    value: Any
     lineage: Lineage | None = None
+    inputs: tuple[InputState, ...] = ()
+    """Empty while the packet is the only one of a single input. See `shared_inputs`."""
     is_batched: bool = False
-    """Whether the result's item is a list of inputs."""
+    """Whether the item is a list of inputs."""
+    has_value: bool = True
+    """False if a stage has failed, or a filter has dropped the value."""
+    failure: Failed[Any] | None = None
     number: int = 0
     """The position in an ordered run, counted from the last stage that renumbers."""
     key: Hashable = None
 
-    @property
-    def done(self) -> Done[Any, Any] | None:
-        return self.result if isinstance(self.result, Done) else None
+    def result(self) -> Result | None:
+        """The result of the stages so far. It is None if a filter has dropped the value."""
+        return Done(self.item, self.value) if self.has_value else self.failure
+
+    def set_result(self, result: Result | None) -> None:
+        if isinstance(result, Done):
+            self.value = result.value
+        else:
+            self.value, self.has_value, self.failure = None, False, result
+
+    def shared_inputs(self) -> tuple[InputState, ...]:
+        """Return the inputs, for the packets that a stage makes from this one."""
+        self.inputs = self.inputs or (InputState(),)
+        return self.inputs

@@ -69,8 +69,8 @@ class StoredStage:
             )
 
     async def save_if_final(self, packet: Packet) -> None:
-        if self._is_final and packet.lineage is not None and packet.result is not None:
-            packet.result = await self.results.save_final(packet.lineage, packet.result, self._name)
+        if self._is_final and packet.lineage is not None and (result := packet.result()):
+            packet.set_result(await self.results.save_final(packet.lineage, result, self._name))
 
     async def save_batch(self, members: Sequence[Lineage | None]) -> Lineage:
         """Record each value's place in the batch at once, and return the batch's lineage."""

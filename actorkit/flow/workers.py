@@ -5,17 +5,19 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sized
-from contextlib import aclosing, suppress
+from contextlib import aclosing
+from types import CoroutineType
 from typing import Any, Protocol, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from ..base import StoreError
-from .buffer import BufferClosed, BufferSide
+from ..waitgraph import current_wait_node
+from .buffer import BufferSide
 from .links import Outlet, StageLink
 from .results import Done, Failed, Result
-from .stage import InputState, Lineage, Packet, Stage
+from .stage import Lineage, Packet, Stage
 from .stored_stages import FanOut, StoredStage
 
 T = TypeVar("T")
@@ -28,8 +30,8 @@ class RunState(Protocol):
     def finish(self, link: StageLink, key: object = None) -> None:
         """Count one packet of the link as processed."""
 
-    def release(self, inputs: Iterable[InputState], has_failed: bool = False) -> None:
-        """Count one packet of each of these inputs as gone."""
+    def release(self, packet: Packet, has_failed: bool = False) -> None:
+        """Count the packet as gone, for each of its inputs."""
 
     def is_drained_before(self, link: StageLink) -> bool:
         """Whether no packet can reach the link, unless the reader adds an item."""
@@ -44,17 +46,10 @@ class StageWorker:
         self._run, self._stage, self._source, self._stored = run, stage, source, stored
 
     async def serve(self) -> None:
-        with suppress(BufferClosed):
-            while True:
-                key = (packet := await self._source.get()).key
-                await self._process(packet)
-                self._run.finish(self._source, key)
-
-    async def _process(self, packet: Packet) -> None:
         raise NotImplementedError
 
-    async def _failure(self, done: Done[Any, Any], error: BaseException) -> Failed[object]:
-        failure = self._stage.failure(done.item, error)
+    async def _failure(self, item: object, error: BaseException) -> Failed[object]:
+        failure = self._stage.failure(item, error)
         await checkpoint_if_cancelled()  # A stage that was cut off has not failed.
         return failure
 
@@ -64,39 +59,53 @@ class OneToOne(StageWorker):
 
     target: StageLink
 
-    async def _process(self, packet: Packet) -> None:
-        stage, stored = self._stage, self._stored
-        if isinstance(done := packet.result, Done):
-            if stored is None or packet.lineage is None:
-                result = await self._apply(done)
-            else:
-                packet.lineage = packet.lineage.below(stored.id)
-                result = await self._apply_once(done, stored, packet.lineage)
-            if stage.kind == "filter" and isinstance(result, Done):
-                packet.result = done if result.value else None
-            else:
-                packet.result = result
-        if stored is not None:
-            await stored.save_if_final(packet)
-        await self.target.put(packet)
+    async def serve(self) -> None:
+        source, target, stored = self._source, self.target, self._stored
+        wait_node = current_wait_node()
+        while (packet := source.poll()) or not source.is_closed:
+            if packet is None:
+                await source.producers.wait(wait_node)
+                continue
+            key = packet.key
+            if stored is not None:
+                await self._apply_once(packet, stored)
+            elif packet.has_value:
+                await self._apply(packet)
+            if target.add(packet):
+                await target.consumers.wait(wait_node)
+            self._run.finish(source, key)
 
-    async def _apply_once(
-        self, done: Done[Any, Any], stored: StoredStage, lineage: Lineage
-    ) -> Result:
+    async def _apply(self, packet: Packet) -> None:
         try:
-            if (result := await stored.result_at(lineage, done.item)) is None:
-                await stored.save_result(lineage, result := await self._apply(done))
-        except StoreError as error:
-            return Failed(done.item, self._stage.name, error)
-        return result
-
-    async def _apply(self, done: Done[Any, Any]) -> Result:
-        try:
-            if inspect.isawaitable(value := self._stage.function(done.value)):
+            value = self._stage.function(packet.value)
+            if type(value) is CoroutineType or inspect.isawaitable(value):
                 value = await value
-            return Done(done.item, bool(value) if self._stage.kind == "filter" else value)
+            if self._stage.kind == "then":
+                packet.value = value
+            elif not value:
+                packet.set_result(None)
         except BaseException as error:
-            return await self._failure(done, error)
+            packet.set_result(await self._failure(packet.item, error))
+
+    async def _apply_once(self, packet: Packet, stored: StoredStage) -> None:
+        """Use the stage's stored result if there is one. A filter stores its verdict."""
+        is_filter = self._stage.kind == "filter"
+        if packet.has_value and packet.lineage is None:
+            await self._apply(packet)
+        elif packet.has_value and packet.lineage is not None:
+            packet.lineage = lineage = packet.lineage.below(stored.id)
+            try:
+                if (result := await stored.result_at(lineage, packet.item)) is None:
+                    await self._apply(packet)
+                    value = packet.has_value if is_filter else packet.value
+                    await stored.save_result(lineage, packet.failure or Done(packet.item, value))
+                elif not (is_filter and isinstance(result, Done)):
+                    packet.set_result(result)
+                elif not result.value:
+                    packet.set_result(None)
+            except StoreError as error:
+                packet.set_result(Failed(packet.item, self._stage.name, error))
+        await stored.save_if_final(packet)
 
 
 class FlatMap(StageWorker):
@@ -109,27 +118,38 @@ class FlatMap(StageWorker):
         self.workers = BufferSide("waits for an earlier item")
         self._finished_count = 0
 
+    async def serve(self) -> None:
+        source = self._source
+        while (packet := source.poll()) or not source.is_closed:
+            if packet is None:
+                await source.producers.wait(current_wait_node())
+            else:
+                await self._process(packet)
+                self._run.finish(source, packet.key)
+
     async def _process(self, packet: Packet) -> None:
-        if (done := packet.done) is not None:
-            async with aclosing(self._results_of(done, packet.lineage)) as results:
+        if isinstance(earlier := packet.result(), Done):
+            async with aclosing(self._results_of(earlier, packet.lineage)) as results:
                 async for result, lineage in results:
                     await self._emit(packet, result, lineage)
-        elif packet.result is not None:
-            await self._emit(packet, packet.result, None)
+        elif earlier is not None:
+            await self._emit(packet, earlier, None)
         await self._wait_for_earlier_packets(packet)
-        self._run.release(packet.inputs)
+        self._run.release(packet)
         self._finished_count += 1
         self.workers.wake_all()
 
     async def _emit(self, parent: Packet, result: Result, lineage: Lineage | None) -> None:
         await self._wait_for_earlier_packets(parent)
-        for each in parent.inputs:
+        for each in parent.shared_inputs():
             each.packets += 1
-        await self.outlet.emit(Packet(result, parent.inputs, lineage, parent.is_batched))
+        packet = Packet(parent.item, None, lineage, parent.inputs, parent.is_batched)
+        packet.set_result(result)
+        await self.outlet.emit(packet)
 
     async def _wait_for_earlier_packets(self, packet: Packet) -> None:
         while self._source.window is not None and self._finished_count < packet.number:
-            await self.workers.wait()
+            await self.workers.wait(current_wait_node())
 
     async def _results_of(
         self, done: Done[Any, Any], lineage: Lineage | None
@@ -161,7 +181,7 @@ class FlatMap(StageWorker):
             except (GeneratorExit, StoreError):
                 raise
             except BaseException as error:
-                failure = await self._failure(done, error)
+                failure = await self._failure(done.item, error)
             if fan_out is not None:
                 await fan_out.save_end(failure)
         except StoreError as error:
@@ -186,7 +206,7 @@ class Batcher(StageWorker):
         self._regrouping: dict[str, dict[int, Packet]] = {}
 
     async def serve(self) -> None:
-        source = self._source
+        source, wait_node = self._source, current_wait_node()
         while not source.is_closed:
             if self._open and anyio.current_time() >= self._deadline:
                 await self._emit_open()
@@ -198,14 +218,14 @@ class Batcher(StageWorker):
                 await self._emit_open()
             else:
                 with anyio.CancelScope(deadline=self._deadline):
-                    await source.producers.wait(has_deadline=self._deadline < math.inf)
+                    await source.producers.wait(wait_node, has_deadline=self._deadline < math.inf)
 
     async def _process(self, packet: Packet) -> None:
-        if packet.result is None:
-            self._run.release(packet.inputs)
-            self._run.finish(self._source)
-        elif packet.done is None:
+        if packet.failure is not None:
             await self._pass_failure(packet)
+        elif not packet.has_value:
+            self._run.release(packet)
+            self._run.finish(self._source)
         elif self._stored is None or packet.lineage is None:
             await self._add(packet)
         else:
@@ -236,8 +256,7 @@ class Batcher(StageWorker):
         try:
             membership = await stored.membership_of(lineage)
         except StoreError as error:
-            assert packet.result is not None
-            packet.result = Failed(packet.result.item, self._stage.name, error)
+            packet.set_result(Failed(packet.item, self._stage.name, error))
             return await self._pass_failure(packet)
         if membership is None:
             return await self._add(packet)
@@ -272,15 +291,13 @@ class Batcher(StageWorker):
         self, members: list[Packet], lineage: Lineage | None, error: StoreError | None = None
     ) -> None:
         items: list[object] = []
-        values = []
         for packet in members:
-            done = packet.done
-            assert done is not None
-            items += done.item if packet.is_batched else [done.item]
-            values.append(done.value)
-        result = Done(items, values) if error is None else Failed(items, self._stage.name, error)
-        inputs = tuple(each for packet in members for each in packet.inputs)
-        await self.outlet.emit(Packet(result, inputs, lineage, is_batched=True))
+            items += packet.item if packet.is_batched else [packet.item]
+        inputs = tuple(each for packet in members for each in packet.shared_inputs())
+        batch = Packet(items, [each.value for each in members], lineage, inputs, is_batched=True)
+        if error is not None:
+            batch.set_result(Failed(items, self._stage.name, error))
+        await self.outlet.emit(batch)
         for _ in members:
             self._run.finish(self._source)
         await self._emit_failures()
