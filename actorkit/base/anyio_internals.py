@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import ref
 
 import anyio
 from anyio._core._eventloop import claim_worker_thread, set_current_async_library, threadlocals
@@ -38,12 +39,12 @@ def asyncio_cancellation_check() -> Callable[[Any], bool]:
 
     It does the work of `anyio.TaskInfo.has_pending_cancellation`, for any task and much faster.
     """
-    state_of = asyncio_backend()._task_states.get
+    state_of = asyncio_backend()._task_states.data.get  # A weak dict's own `get` is slow.
 
     def is_cancelled(task: Any) -> bool:
         if task._must_cancel or ((awaited := task._fut_waiter) is not None and awaited.cancelled()):
             return True
-        scope = None if (state := state_of(task)) is None else state.cancel_scope
+        scope = None if (state := state_of(ref(task))) is None else state.cancel_scope
         while scope is not None:
             if scope._cancel_called:
                 return True

@@ -1,4 +1,4 @@
-"""Every private name of asyncio that actorkit uses. Only the simulator needs them.
+"""Every private name of asyncio that actorkit uses. Most are for the simulator.
 
 The canary test is in tests/core/test_internals.py.
 """
@@ -6,10 +6,21 @@ The canary test is in tests/core/test_internals.py.
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 from selectors import SelectorKey
 from typing import cast
+
+
+def current_task_getter(
+    loop: asyncio.AbstractEventLoop,
+) -> Callable[[], asyncio.Task[object] | None]:
+    """Return `asyncio.current_task` for this loop. Before 3.12 that is a slow Python function."""
+    if sys.version_info >= (3, 12):
+        return partial(asyncio.current_task, loop)
+    return partial(asyncio.tasks._current_tasks.get, loop)  # type: ignore[attr-defined]
 
 
 class SelectorLoop(asyncio.SelectorEventLoop):

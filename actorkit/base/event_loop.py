@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future as ThreadFuture
 from contextvars import copy_context
 from functools import partial
-from types import ModuleType
+from types import ModuleType, coroutine
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 from weakref import WeakSet
 
@@ -24,6 +24,7 @@ import anyio
 from anyio.lowlevel import EventLoopToken, current_token
 
 from .anyio_internals import as_worker_thread, asyncio_cancellation_check
+from .asyncio_internals import current_task_getter
 from .trio_internals import is_cancelled, is_real_clock
 
 if TYPE_CHECKING:
@@ -103,6 +104,12 @@ class Loop:
         raise NotImplementedError
 
 
+@coroutine
+def _yield_to_asyncio() -> Generator[None, None, None]:
+    """What `asyncio.sleep(0)` does, without a second coroutine."""
+    yield
+
+
 class _AsyncioLoop(Loop):
     def __init__(self, token: EventLoopToken) -> None:
         super().__init__(token)
@@ -115,9 +122,11 @@ class _AsyncioLoop(Loop):
             else self._native.time
         )
         self.is_real = self.time is time.monotonic or type(self._native).__module__ == "uvloop"
-        self.current_task = partial(asyncio.current_task, self._native)
-        self.checkpoint = partial(asyncio.sleep, 0)
+        self.current_task = current_task_getter(self._native)
+        self.checkpoint = _yield_to_asyncio
         self.create_future = self._native.create_future
+        if type(self._native).create_future is asyncio.BaseEventLoop.create_future:
+            self.create_future = partial(asyncio.Future, loop=self._native)  # This saves a call.
         self.is_cancelled = asyncio_cancellation_check()
 
     def detach(self, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:

@@ -185,9 +185,12 @@ class Inbox(Watchable):
         message.kwargs = kwargs
         message.options = options
         if turn is None or (sender := turn.consumer) is None:
-            message.origin = None
+            message.run_origin = message.sent_by = None
+        elif turn.run_origin is None or turn.options.session:  # A run or a session begins.
+            message.run_origin, message.sent_by = turn.lineage(sender.path, sender.system_id), None
         else:
-            message.origin = turn.lineage(sender.path, sender.system_id)
+            message.run_origin = turn.run_origin
+            message.sent_by = sender.path, sender.system_id, turn.serial
         message.reply = message.consumer = None
         if self.variables:  # Messages share one snapshot for as long as no value changes.
             for variable, value in self.variables:

@@ -32,12 +32,12 @@ class SendOptions:
     """For the timer of a watch, the watched path. `Actor.watch` sets it."""
 
     def check(self, path: str) -> None:
-        if not isinstance(self.priority, int | float) or self.priority != self.priority:
+        if not isinstance(self.priority, (int, float)) or self.priority != self.priority:
             raise TypeError(f"{path}: priority must be a number, not {self.priority!r}")
-        check_seconds(f"{path}: delay", self.delay, zero=True)
-        texts = {"message_id": self.message_id, "session": self.session, "timer": self.timer}
-        for option, value in texts.items():
-            if not isinstance(value, str | None):
+        if self.delay is not DEFAULT_OPTIONS.delay:
+            check_seconds(f"{path}: delay", self.delay, zero=True)
+        for option in ("message_id", "session", "timer"):
+            if (value := getattr(self, option)) is not None and not isinstance(value, str):
                 raise TypeError(f"{path}: {option} must be text, not {value!r}")
         if self.timer is not None or self.every is not None:
             self._check_timer(path)
@@ -117,7 +117,8 @@ class ActorMessage:
         "args",
         "kwargs",
         "options",
-        "origin",
+        "run_origin",
+        "sent_by",
         "reply",
         "consumer",
         "variables",
@@ -129,7 +130,10 @@ class ActorMessage:
     args: tuple[object, ...]
     kwargs: dict[str, object]
     options: SendOptions
-    origin: Origin | None
+    run_origin: Origin | None
+    """The origin of this message, or of an earlier one with the same run and session."""
+    sent_by: tuple[str, str, int] | None
+    """In the latter case, the sender's path, the id of its system, and the serial of its turn."""
     reply: ReplyTarget | None
     consumer: Consumer | None
     """None before and after the message's turn."""
@@ -139,8 +143,20 @@ class ActorMessage:
     """The value of the system's `Propagator`. It is not set if there is none."""
 
     @property
+    def origin(self) -> Origin | None:
+        """Which turn sent the message. It is built on demand, because often nothing reads it."""
+        if self.sent_by is not None and (earlier := self.run_origin) is not None:
+            path, system_id, serial = self.sent_by
+            self.origin = tuple.__new__(Origin, (path, f"{system_id}-{serial}", *earlier[2:]))
+        return self.run_origin
+
+    @origin.setter
+    def origin(self, origin: Origin | None) -> None:
+        self.run_origin, self.sent_by = origin, None
+
+    @property
     def first_serial(self) -> int:
-        return self.serial if self.origin is None else self.origin.first_serial
+        return self.serial if self.run_origin is None else self.run_origin.first_serial
 
     @property
     def began_elsewhere(self) -> bool:
@@ -149,12 +165,12 @@ class ActorMessage:
 
     @property
     def session(self) -> str | None:
-        return self.options.session or (self.origin and self.origin.session) or None
+        return self.options.session or (self.run_origin and self.run_origin.session) or None
 
     def lineage(self, path: str, system_id: str) -> Origin:
         """The origin of whatever the actor at `path` sends while it handles this message."""
-        turn, origin = f"{system_id}-{self.serial}", self.origin
-        # Each send in a turn comes here, and a named tuple's own constructor is slow.
+        turn, origin = f"{system_id}-{self.serial}", self.run_origin
+        # Each recorded turn comes here, and a named tuple's own constructor is slow.
         if origin is None:
             return tuple.__new__(Origin, (path, turn, turn, self.options.session, self.serial))
         session = self.options.session or origin.session

@@ -65,8 +65,10 @@ async def ask_inbox(inbox: Recipient, message: ActorMessage) -> object:
     message.reply = asking = PendingAsk(current_wait_node(), inbox, message)
     await inbox.send(message)
     try:
-        return await asking.park()
+        result = await asking.park()
     except BaseException:
         asking.wake()
         inbox.asker_left(asking.message, asking.error)
         raise
+    del asking.message  # The two refer to each other, which only the collector could free.
+    return result

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-import attrs
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from supervisors.lowlevel import current_incarnation
@@ -95,10 +94,16 @@ class Ref(Address, Generic[A_co]):
             ValueError: An option is out of range, `every` is given without `timer`, or `timer` is
                 given with `message_id`.
         """
-        given = {"priority": priority, "message_id": message_id, "delay": delay, "session": session}
-        given |= {"timer": timer, "every": every}
-        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-        options = attrs.evolve(self._options, **changes)
+        old = self._options
+        options = SendOptions(
+            old.priority if priority is None else priority,
+            old.message_id if message_id is None else message_id,
+            old.delay if delay is None else delay,
+            old.session if session is None else session,
+            old.timer if timer is None else timer,
+            old.every if every is None else every,
+            old.until_exit,
+        )
         options.check(self._path)
         return Ref(self._runtime, self._path, options)
 
@@ -189,11 +194,13 @@ class Ref(Address, Generic[A_co]):
             if asking.is_over():
                 await checkpoint()  # A repeated id may be answered without any wait.
         try:
-            return await asking.park(has_checked=is_queued)
+            result = await asking.park(has_checked=is_queued)
         except BaseException:
             asking.wake()
             inbox.asker_left(asking.message, asking.error)
             raise
+        del asking.message  # The two refer to each other, which only the collector could free.
+        return result
 
     def stream(
         self,

@@ -25,6 +25,8 @@ from .timers import Deadline
 
 _INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")
 _SWITCH = object()
+# A bound method would be one more object to allocate at each wake-up.
+_send, _throw = types.CoroutineType.send, types.CoroutineType.throw
 
 _Values = Mapping[ContextVar[Any], object]
 _NO_VALUES: _Values = {}
@@ -82,13 +84,13 @@ class TurnContexts:
 
         It also arms the deadline whenever a turn suspends. A turn that never does needs no alarm.
         """
-        resume: Callable[[Any], object] = coroutine.send
+        resume: Callable[[Any, Any], object] = _send
         value: object = None
         while True:
             try:
-                request = self.current.run(resume, value)
+                request = self.current.run(resume, coroutine, value)
                 while request is _SWITCH:
-                    request = self.current.run(coroutine.send, None)
+                    request = self.current.run(_send, coroutine, None)
             except StopIteration:
                 return
             finally:
@@ -97,9 +99,9 @@ class TurnContexts:
                 deadline.arm()
             try:
                 value = yield request
-                resume = coroutine.send
+                resume = _send
             except BaseException as thrown:
-                resume, value = coroutine.throw, thrown
+                resume, value = _throw, thrown
 
     def begin_turns(self, has_run_lifespan: bool) -> None:
         """Keep the present context, from which the context of each turn is copied."""

@@ -202,8 +202,10 @@ class TurnLoop:
             runtime.yield_at = runtime.sent + burst  # Senders may send another burst of messages.
             now = clock()
             slice_end = now + _TIME_SLICE
-            for _ in range(queued if queued < burst else burst):
+            turns_left = queued if queued < burst else burst
+            while turns_left:
                 # 4. Begin the turn.
+                turns_left -= 1
                 try:
                     message = mailbox.get_nowait()
                 except (MailboxEmpty, MailboxClosed):
@@ -279,8 +281,7 @@ class TurnLoop:
                     self.report(message, "returned", None)
                 if inbox.watched:  # For example, a closing system is waiting for this turn.
                     inbox.notify()
-                now = clock()
-                if now > slice_end or self.ending:
+                if not turns_left or self.ending or (now := clock()) > slice_end:
                     break
             deadline.at = math.inf
             queued = count_queued()
