@@ -1,4 +1,4 @@
-"""From a program that sometimes hangs, to a failing test, to the mend.
+"""From a program that sometimes hangs, to a failing test, to the fix.
 
     pytest examples/test_scenarios.py -s
 
@@ -37,7 +37,7 @@ class Cache:
         return self.pages[url]
 
 
-class MendedCache(Cache):
+class FixedCache(Cache):
     async def get(self, url: str) -> str:
         while url in self.downloads:
             await self.downloads[url].wait()
@@ -73,7 +73,7 @@ def test_the_hang_is_found_and_replays() -> None:
 
 
 def test_the_mend_holds_wherever_the_first_reader_is_cancelled() -> None:
-    covered = explore(partial(two_readers, MendedCache))
+    covered = explore(partial(two_readers, FixedCache))
     print(covered)
     assert covered.points > 0
     assert covered.points_missed == 0
