@@ -26,7 +26,8 @@ from .timers import Deadline
 _INFRASTRUCTURE = ("actorkit.", "supervisors.", "current_async_library")
 _SWITCH = object()
 # A bound method would be one more object to allocate at each wake-up.
-_send, _throw = types.CoroutineType.send, types.CoroutineType.throw
+_send: Callable[[Any, Any], object] = types.CoroutineType.send
+_throw: Callable[[Any, Any], object] = types.CoroutineType.throw
 
 _Values = Mapping[ContextVar[Any], object]
 _NO_VALUES: _Values = {}
@@ -84,7 +85,7 @@ class TurnContexts:
 
         It also arms the deadline whenever a turn suspends. A turn that never does needs no alarm.
         """
-        resume: Callable[[Any, Any], object] = _send
+        resume = _send
         value: object = None
         while True:
             try:
