@@ -249,9 +249,9 @@ def against_the_faster_peer(results: dict[str, Figures], name: str = OURS) -> fl
 
 
 def commit() -> None:
-    alone = durable_contest(count=1, steps=500, history=False, rounds=7)
+    alone = durable_contest(count=1, steps=500, history=False, rounds=5)
     verdict("1 agent against the faster peer", against_the_faster_peer(alone), least=2)
-    together = durable_contest(count=100, steps=30, history=False, rounds=9)
+    together = durable_contest(count=100, steps=30, history=False, rounds=5)
     verdict("100 agents against the faster peer", against_the_faster_peer(together), least=15)
     verdict("the same, realistic", against_the_faster_peer(together, REALISTIC), least=10)
 

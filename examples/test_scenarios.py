@@ -72,7 +72,7 @@ def test_the_hang_is_found_and_replays() -> None:
         explore(partial(two_readers, Cache), seed=found.value.seed)
 
 
-def test_the_mend_holds_wherever_the_first_reader_is_cancelled() -> None:
+def test_the_fix_holds_wherever_the_first_reader_is_cancelled() -> None:
     covered = explore(partial(two_readers, FixedCache))
     print(covered)
     assert covered.points > 0
