@@ -75,10 +75,10 @@ class Host(Actor):
         else:
             # Cy has not begun when the process dies. After the restart, the order is reversed.
             delays = (0, 0.05, 60) if is_first else (0.1, 0.05, 0)
-            runs = map(run, ["gas"] * 3, ["ann", "bob", "cy"], delays)
+            runs = [*map(asyncio.create_task, map(run, ["gas"] * 3, ["ann", "bob", "cy"], delays))]
             result = asyncio.gather(*runs)
             if is_first:
-                await anyio.sleep(0.5)
+                await asyncio.wait(runs[:2])
         if is_first:
             await die()
         return result if scenario == "changed" else await result
