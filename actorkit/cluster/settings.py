@@ -24,7 +24,11 @@ _RESERVED_OPTIONS = {
 
 @stored_as("actorkit.cluster.settings.ClusterError")
 class ClusterError(ConnectionError):
-    """NATS cannot be reached when the system opens."""
+    """NATS cannot be reached, or refuses the connection, when the system opens.
+
+    A credentials file that is missing or malformed also causes this error. An outage that begins
+    later does not, because the node reconnects by itself.
+    """
 
 
 class Cluster:
@@ -32,10 +36,42 @@ class Cluster:
 
     Passing a NATS URL as `open_system(cluster=...)` creates one with the defaults.
 
+    **Shared actors.** A durable actor, a job or a heartbeat runs on one node. The other nodes show
+    it as `name (placement)` in their trees. `ref.stop()` stops an actor for all nodes. After the
+    `stop()` of a job or a heartbeat, another node takes it over. `ref.checkpoints()` and
+    `job.retry()` work only on the node that runs the actor or the job. `erase`, `purge` and
+    `family.keys()` work on any node. The trace lists the runs of the newest node first.
+
+    **Messages.** A tell or a signal for another node is stored before the call returns, in the
+    sending turn's transaction. About 10,000 of them may wait for one actor. A message of over
+    256 KiB is sent through the store instead of NATS.
+
+    **Pools, topics and guards.** A named `Pool` deduplicates message ids only within a node, and
+    accepts no signals. The subscribers of a named `Topic` that the publisher's node knows receive
+    an event as they would a `tell`. A named guard costs one or two commits for each call, and its
+    priorities apply only within a node.
+
+    **Deadlocks.** If asks and streams form a cycle across nodes, one of them raises `Deadlock`
+    within a second. A cycle is not detected if it leads through a pool, a `race`, a semaphore slot
+    on another node or a full queue of tells for another node, or while NATS is down. Such a cycle
+    ends only through a timeout. While a turn waits for a signal, the timeouts of its askers on
+    other nodes are paused too.
+
+    **Trust.** Any client that can publish under `actorkit.>` is trusted as a node. It can call the
+    declared handlers of shared actors and pools, with arguments that are checked against their
+    types. It can also interrupt, stop, erase and purge those actors, and a purge deletes any
+    sessions that it names. A message that is malformed, or larger than 256 KiB, becomes a dead
+    letter when it arrives through NATS. At most 100 such dead letters are made in a minute.
+    Credentials never appear in a log or an error.
+
     Args:
-        servers: The URLs of the NATS servers, in a list or separated by commas.
-        lease: A node that is silent for this many seconds loses its actors. At least 1.
-        **options: Arguments of `nats.connect`, such as `tls` and `user_credentials`.
+        servers: The URLs of the NATS servers, in a list or separated by commas. A URL begins with
+            `nats://`, `tls://`, `ws://` or `wss://`.
+        lease: A node that is silent for this many seconds loses its actors. At least 1. Each
+            commit checks the lease's fencing number, so a node that has lost its lease can commit
+            nothing.
+        **options: Arguments of `nats.connect`, such as `tls`. For a server that authenticates with
+            JWTs, pass the path of the credentials file as `user_credentials`.
 
     Raises:
         ValueError: A URL is not a NATS URL, or the lease is out of range.

@@ -41,6 +41,9 @@ def nodes(system: System) -> list[Node]:
     Args:
         system: A system that was opened with `cluster=`.
 
+    Returns:
+        One `Node` for each node that the system knows, including its own node.
+
     Raises:
         ValueError: The system is not in a cluster.
     """
@@ -69,6 +72,8 @@ async def owner_of(ref: Ref[Any]) -> str | None:
     Raises:
         ValueError: The system is not in a cluster, or the actor is not durable.
         StoreError: The store cannot be read.
+
+    A cancelled call has no effect.
     """
     if (unit := _node_of(ref._runtime).placement.unit_of(ref.path)) is None:
         raise ValueError(f"{ref.path} is not a durable actor or a member, so it has no owner")
