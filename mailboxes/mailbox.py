@@ -20,6 +20,9 @@ _NO_LANE: deque[Any] = deque()
 class Mailbox(Generic[T]):
     """A bounded queue. Items leave in order of priority, highest first, and then of arrival.
 
+    `len(mailbox)` is the number of queued items. `async for` takes items until the mailbox is
+    closed and empty.
+
     Args:
         capacity: How many items the mailbox holds.
         overflow: What a put into a full mailbox does. `"wait"` waits for room, and `"reject"`
@@ -73,14 +76,17 @@ class Mailbox(Generic[T]):
 
     @property
     def capacity(self) -> int:
+        """How many items the mailbox holds. Only `restore` can exceed this number."""
         return self._capacity
 
     @property
     def overflow(self) -> Overflow:
+        """What a put into a full mailbox does."""
         return self._overflow
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._closed
 
     def __len__(self) -> int:
@@ -117,6 +123,10 @@ class Mailbox(Generic[T]):
     def put_nowait(self, item: T, priority: float = 0) -> None:
         """Add an item as `put` does, but without waiting.
 
+        Args:
+            item: The item to add.
+            priority: Items with a higher number leave first.
+
         Raises:
             MailboxFull: `put` would wait, or would reject the item.
             MailboxClosed: The mailbox is closed.
@@ -140,6 +150,10 @@ class Mailbox(Generic[T]):
 
     def restore(self, item: T, priority: float = 0) -> None:
         """Add an item that was accepted earlier, even if the mailbox is full.
+
+        Args:
+            item: The item to add. It goes behind the queued items of its priority.
+            priority: Items with a higher number leave first.
 
         Raises:
             MailboxClosed: The mailbox is closed.
@@ -183,7 +197,14 @@ class Mailbox(Generic[T]):
         return self._front.popleft()
 
     def remove(self, item: T) -> bool:
-        """Remove the first item that equals `item`, and return whether there was such an item."""
+        """Remove one item from anywhere in the mailbox.
+
+        Args:
+            item: A value that equals the item to remove.
+
+        Returns:
+            Whether there was such an item.
+        """
         for priority, lane in self._lanes.items():
             try:
                 lane.remove(item)

@@ -50,7 +50,10 @@ class Child:
         await self._node.wait_terminated()
 
     async def join(self) -> None:
-        """Wait until the child has ended and will not be restarted."""
+        """Wait until the child has ended and will not be restarted.
+
+        The child's error is not raised here. Cancelling this call ends only the wait.
+        """
         await checkpoint()
         await self._node.wait_terminated()
 
@@ -85,7 +88,9 @@ class Supervisor(Child):
 
         Raises:
             ValueError: An option is invalid, or the name is in use.
+            TypeError: `function` is not an async function, or needs arguments.
             TimeoutError: The child was not ready within `startup` seconds.
+            RuntimeError: The supervisor has stopped, or the child ended before it was ready.
 
         An error that the child raises before it is ready is raised here. If the start fails or is
         cancelled, the supervisor does not keep the child.
@@ -106,13 +111,28 @@ class Supervisor(Child):
         shutdown: float | None = None,
         startup: float | None = None,
     ) -> "Supervisor":
-        """Start a supervisor as a child of this one, and return its handle.
+        """Start a supervisor as a child of this supervisor.
 
-        The options are those of `open_supervisor`. `shutdown` and `startup` default to the values
-        of this supervisor.
+        Args:
+            name: The last part of the supervisor's path.
+            strategy: Which children restart when one exits: that child (`"one_for_one"`), all of
+                them (`"one_for_all"`), or that child and the later children (`"rest_for_one"`).
+            budget: How many restarts are allowed before the supervisor gives up.
+            backoff: The waits between restarts, or None to restart at once.
+            exhausted: Whether giving up crashes the supervisor with `GaveUp` (`"escalate"`) or
+                stops only the failing child (`"stop"`).
+            shutdown: Seconds allowed for each child's clean-up. The default is the parent's.
+            startup: Seconds allowed for each child to become ready. The default is the parent's.
+
+        Returns:
+            The new supervisor.
 
         Raises:
             ValueError: An option is invalid, or the name is in use.
+            TypeError: `budget` or `backoff` has the wrong type.
+            RuntimeError: This supervisor has stopped.
+
+        If the call is cancelled, no supervisor is left behind.
         """
         policy = self._node.policy.for_subtree(
             shutdown,
@@ -128,7 +148,7 @@ class Supervisor(Child):
         return Supervisor(node)
 
     async def join(self) -> None:
-        """Wait until no task is left below this supervisor."""
+        """Wait until no task is left below this supervisor. Cancelling ends only the wait."""
         await self._node.join()
 
 
@@ -159,6 +179,7 @@ def open_supervisor(
     Raises:
         GaveUp: The restart budget was exhausted. The body of the block is cancelled first.
 
+    If the block is cancelled, the children still stop in order, and none outlives the block.
     A single error leaves the block as itself, never inside an exception group.
     """
     return _open(Policy(strategy, budget, backoff, exhausted, shutdown, startup))

@@ -1,4 +1,7 @@
-"""The extension API, for libraries that add kinds of children. See docs/guides/supervision.md."""
+"""The extension API, for libraries that add kinds of children.
+
+docs/reference/supervisors.md describes it.
+"""
 
 from .ctrl_c import first_ctrl_c_goes_to_the_main_task as first_ctrl_c_goes_to_the_main_task
 from .errors import NotRunning as NotRunning

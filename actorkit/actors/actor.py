@@ -92,6 +92,18 @@ class Actor(Parent, Generic[S]):
 
         It runs in the actor's own task. The code after `yield` also runs after a crash, a stop or
         a cancellation, and can await for at most `shutdown` seconds.
+
+        Decorate the override with `@asynccontextmanager`, and `yield` once. `self.ref`, `self.name`
+        and `self.system` work from here on, but not in `__init__`. `spawn` returns when the
+        lifespan reaches its `yield`, or raises the lifespan's error. Changes to the scratchpad
+        before the `yield` become part of the latest checkpoint.
+
+        Open a client that keeps a task group or a cancel scope here, because a turn must leave none
+        open. If the lifespan holds a task group, cancel the group after the `yield`. An error in
+        such a group is a crash, and reaches the `yield` as a cancellation.
+
+        The actor's children stop before the clean-up, also for a restart, and are then removed. So
+        spawn them here.
         """
         yield
 
@@ -134,7 +146,9 @@ class Actor(Parent, Generic[S]):
     ) -> T:
         """In a handler, wait until someone calls `ref.signal`.
 
-        The turn's own timeout is paused meanwhile. The signal is consumed when the turn commits.
+        The turn's own timeout is paused meanwhile. So are the timeouts of the turns that wait for
+        nothing but this turn, as far as deadlock detection can see. The signal is consumed when the
+        turn commits, so a rollback gives it back.
 
         Args:
             signal: The kind of signal.
@@ -147,6 +161,8 @@ class Actor(Parent, Generic[S]):
         Raises:
             TimeoutError: No signal came in time.
             RuntimeError: The caller is not in a turn of this actor.
+
+        If the call is cancelled, it has taken no signal.
         """
         turn_loop, _ = _turn_of(self, "wait_for")
         if timeout is not None:
@@ -171,8 +187,32 @@ class Actor(Parent, Generic[S]):
         The turn commits, and then the new message is sent. Its result or error goes to the original
         asker. Meanwhile, this actor handles its next messages.
 
+        - Return the result without awaiting it. A handler that calls `forward` and returns
+          something else crashes. Nothing is sent unless the turn commits.
+        - The target's error neither crashes this actor nor undoes its turn. This handler's
+          `timeout` and `raises` do not apply to the target's turn.
+        - A told message is told to the target, and such messages keep their order. If the target's
+          mailbox is full, this actor waits before its next turn. If the message fails, it becomes a
+          dead letter for the target, so `system.retry` does not repeat this turn.
+        - If the asker is cancelled, the target's turn is interrupted, unless either actor is
+          durable. `interrupt` on this actor no longer finds the message.
+        - A forward back to the asker raises `Deadlock` in the asker.
+        - If 100,000 of this actor's forwards are unanswered, it waits before its next turn.
+
+        A durable actor stores the forward with its commit, and resumes it at its next start. A
+        durable target handles the message exactly once, but a plain target may get it again after a
+        kill. Give this handler the target's return annotation, because a stored reply is read by
+        that type. A member of a family stays in memory until its forwards are answered.
+
+        If a durable forwarder is stopped, even by the turn that forwards, its forwards wait for its
+        next start. Its askers get `ActorStopped`, and can ask again with the same `message_id`. If
+        its durable target is stopped, the forwarder waits for the system's `startup` time for the
+        target to be spawned again. After that, the asker gets `ActorStopped`, and the target still
+        keeps the message.
+
         Args:
-            ref: The actor that is to answer.
+            ref: The actor that is to answer. It may have a `priority`, a `session` or a
+                `message_id`.
             method: A `@handler` of that actor's class.
             *args: The method's arguments. Mutable containers and records are copied.
             **kwargs: The method's keyword arguments.
@@ -202,6 +242,24 @@ class Actor(Parent, Generic[S]):
         A restart of either actor does not end the watch. If there is no such actor, the `Exit` is
         queued at once. An actor has one watch for each path, so watching again replaces the method.
 
+        - A watch delivers one `Exit`, and then ends. The `Exit` needs no room in the mailbox, but a
+          mailbox that drops messages may drop it. It may arrive before a message that the watched
+          actor has sent from another node.
+        - These are not exits: a restart, a family's member going to sleep, a move to another node,
+          and the closing of the system.
+        - Neither a failed turn nor `ref.rollback` undoes a watch.
+        - A restart stops this actor's children. So this actor gets an `Exit` for each watched
+          child, unless its lifespan spawns and watches that child again.
+
+        A durable actor keeps its watches in the store, so annotate the method's parameter as
+        `Exit`. After a restart of the program, the watched actor has the system's `startup` time to
+        be spawned again, and is otherwise reported as absent. A kill can come after the watched
+        actor has ended and before its `Exit` is stored. The watcher is then told `"absent"`, or
+        nothing if a new actor has that path.
+
+        A member of a family stays in memory while it watches, but does not count towards the
+        family's `awake` limit.
+
         Args:
             ref: The actor or pool to watch.
             method: A `@handler` of this actor's class, whose one argument is the `Exit`.
@@ -219,13 +277,16 @@ class Actor(Parent, Generic[S]):
     async def unwatch(self, ref: Ref[object], /) -> None:
         """End a watch. If its `Exit` is already waiting in the mailbox, that is removed too.
 
-        The call does nothing if this actor is stopping.
+        The call does nothing if this actor is stopping. A durable actor then still has the watch at
+        its next start.
 
         Args:
             ref: The watched actor. If it is not being watched, nothing happens.
 
         Raises:
             TypeError: `ref` is not a ref of this system.
+
+        If the call is cancelled, the watch may or may not have ended.
         """
         inbox = cell_of(self).turn_loop.inbox
         _check_ref(inbox.path, "unwatch", ref, inbox.runtime)

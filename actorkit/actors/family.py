@@ -14,7 +14,17 @@ _LONGEST_KEY = 1000
 
 
 class Family(Generic[A_co]):
-    """Durable actors addressed by key. `family["ann"]` is a ref, even if that member is asleep."""
+    """Durable actors addressed by key. `family["ann"]` is a ref, even if that member is asleep.
+
+    `system.family` makes a family. A key is text of 1 to 1,000 characters. Another type raises
+    `TypeError`, and another length raises `ValueError`. In a member's path, `/`, `%` and
+    unprintable characters are percent-encoded.
+
+    A timer's tick wakes a sleeping member, and a member can sleep while a condition holds its
+    messages. A member's lifespan runs each time that it wakes. If the lifespan sets a timer that
+    the member already has, with the same handler, arguments and `every`, the timer keeps its
+    schedule.
+    """
 
     def __init__(self, runtime: Runtime, path: str) -> None:
         self._runtime = runtime
@@ -35,6 +45,10 @@ class Family(Generic[A_co]):
 
         This includes sleeping members and those on other nodes, and it wakes none of them. Keys
         are read a page at a time, so the loop may erase or purge members as it goes.
+
+        A member that has only answered queries has nothing stored, and is not listed. In a cluster,
+        a new member is listed once its node has taken its first message. A durable turn that runs
+        again reads the keys again, so it may see different keys.
 
         Returns:
             An async iterator that yields each key once. A member that is created or erased

@@ -60,11 +60,14 @@ class Parent:
         Args:
             factory: The actor's class, or a function that returns a new instance. It is called
                 again for each restart.
-            name: The last part of the actor's path. By default, one is generated.
+            name: The last part of the actor's path. By default, one is generated. A name is
+                printable text without `/` that does not end in `~` and digits.
             restart: Whether the actor is restarted after any exit (`"permanent"`), after a crash
                 (`"transient"`) or never (`"temporary"`).
             capacity: How many messages the mailbox holds.
-            overflow: What happens to a message that finds the mailbox full.
+            overflow: What happens when the mailbox is full. The sender waits (`"wait"`) or gets
+                `MailboxFull` (`"reject"`), or a message of the lowest priority is dropped
+                (`"drop_oldest"`, `"drop_newest"`).
             durable: Whether the actor's state and messages are kept in the store. A durable actor
                 needs a name, and continues from what the store holds for its path.
             shutdown: Seconds allowed for its clean-up. The default is the parent's.
@@ -77,6 +80,7 @@ class Parent:
             ValueError: An option is invalid, or the name is in use.
             TypeError: `factory` is not callable, or does not return a new `Actor`.
             ActorStopped: The parent has stopped.
+            TimeoutError: The lifespan was not entered within `startup` seconds.
 
         An error from the factory or the lifespan is raised here. A spawn that fails or is cancelled
         leaves no actor behind.
@@ -106,14 +110,28 @@ class Parent:
         shutdown: float | None = None,
         startup: float | None = None,
     ) -> Supervisor:
-        """Start a supervisor as a child, and return its handle.
+        """Start a supervisor as a child.
 
-        The options are those of `supervisors.open_supervisor`. `shutdown` and `startup` default to
-        the parent's values.
+        Args:
+            name: The last part of the supervisor's path.
+            strategy: Which children restart when one exits: that child (`"one_for_one"`), all of
+                them (`"one_for_all"`), or that child and the later children (`"rest_for_one"`).
+            budget: How many restarts are allowed before the supervisor gives up.
+            backoff: The waits between restarts, or None to restart at once.
+            exhausted: Whether giving up crashes the supervisor with `GaveUp` (`"escalate"`) or
+                stops only the failing child (`"stop"`).
+            shutdown: Seconds allowed for each child's clean-up. The default is the parent's.
+            startup: Seconds allowed for each child to become ready. The default is the parent's.
+
+        Returns:
+            The new supervisor, which can start children of its own.
 
         Raises:
             ValueError: An option is invalid, or the name is in use.
+            TypeError: `budget` or `backoff` has the wrong type.
             ActorStopped: The parent has stopped.
+
+        If the call is cancelled, no supervisor is left behind.
         """
         parent = self._supervisor_node()
         policy = parent.policy.for_subtree(
@@ -136,10 +154,28 @@ class Parent:
         shutdown: float | None = None,
         startup: float | None = None,
     ) -> Child:
-        """Run an async function as a supervised task, and return its handle once it is ready.
+        """Run an async function as a supervised task, and return once the task is ready.
 
-        The arguments and errors are those of `supervisors.Supervisor.start`. If the parent has
-        stopped, this raises `ActorStopped`.
+        Args:
+            function: An async function that needs no arguments. If it has a parameter named
+                `task_status`, it is ready when it calls `task_status.started()`.
+            name: The last part of the task's path. By default, one is generated.
+            restart: Whether the task is restarted after any exit (`"permanent"`), after a crash
+                (`"transient"`) or never (`"temporary"`).
+            shutdown: Seconds allowed for its clean-up. The default is the parent's.
+            startup: Seconds allowed for it to become ready. The default is the parent's.
+
+        Returns:
+            A handle with the members of `supervisors.Child`.
+
+        Raises:
+            ValueError: An option is invalid, or the name is in use.
+            TypeError: `function` is not an async function, or needs arguments.
+            TimeoutError: The task was not ready within `startup` seconds.
+            ActorStopped: The parent has stopped.
+
+        An error that the task raises before it is ready is raised here. A start that fails or is
+        cancelled leaves no task behind.
         """
         parent = self._supervisor_node()
         task = SupervisedTask(parent, function, name, restart, shutdown, startup)
@@ -159,16 +195,28 @@ class Child(supervisors.Child):
     """A handle to a supervised task. Deadlock detection follows its `stop` and `join`."""
 
     async def stop(self) -> None:
-        """Stop the child permanently and wait for its clean-up. Cancelling ends only the wait."""
+        """Stop the child permanently, and wait for its clean-up.
+
+        Raises:
+            Deadlock: The child's clean-up is waiting, directly or not, for the caller.
+
+        If this call is cancelled, the child still stops.
+        """
         await stop_node(self._node)
 
     async def join(self) -> None:
-        """Wait until the task has ended permanently, or until a supervisor has no task left."""
+        """Wait until the task has ended permanently, or until a supervisor has no task left.
+
+        Raises:
+            Deadlock: The child is waiting, directly or not, for the caller.
+
+        Cancelling this call ends only the wait.
+        """
         await join_node(self._node)
 
 
 class Supervisor(Child, Parent):
-    """Starts, stops and restarts its children within a budget."""
+    """Starts, stops and restarts its children within a budget. `Parent.supervisor` makes one."""
 
     _node: SupervisorNode
 

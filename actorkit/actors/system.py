@@ -51,7 +51,10 @@ class System(Parent):
 
     @property
     def dead_letters(self) -> list[DeadLetter]:
-        """The last 1,000 told messages that failed or could not be delivered, oldest first."""
+        """The last 1,000 told messages that failed or could not be delivered, oldest first.
+
+        Only the last 50 keep their tracebacks.
+        """
         letters = list(self._runtime.dead_letters)
         if storage_of(self._runtime):
             letters = self._runtime.service(DeadLetterStore).of_earlier_systems() + letters
@@ -68,6 +71,9 @@ class System(Parent):
         Raises:
             LookupError: There is no such dead letter.
             ActorStopped: The letter's actor is not running.
+            TypeError: `letter_id` is not text, or the actor no longer has the letter's handler.
+
+        If the call is cancelled, the letter is either still a dead letter or has been sent.
         """
         if not isinstance(letter_id, str):
             raise TypeError(f"write retry(letter.id), not retry({letter_id!r})")
@@ -118,6 +124,9 @@ class System(Parent):
             ValueError: An option is invalid, the name is in use, the system has no store, or
                 `shards` differs from the stored number.
             StoreError: The number of shards cannot be read or stored.
+
+        If the call is cancelled, no stored data is lost. In a cluster, the family may already have
+        started.
         """
         storage, parent = storage_for(self._runtime, "a family"), self._supervisor_node()
         check_name(name)
@@ -209,6 +218,9 @@ class System(Parent):
             cls: The class of the actor.
             path: Its path, such as `writer` or `team/writer`.
 
+        Returns:
+            A ref that reaches whichever actor has the path when the ref is used.
+
         Raises:
             TypeError: The path is invalid, or has an actor of another class.
         """
@@ -220,11 +232,19 @@ class System(Parent):
         return Ref(self._runtime, path)
 
     def tree(self) -> TreeNode:
-        """The supervision tree at this moment, with queue lengths and who waits for what."""
+        """Return the supervision tree at this moment, with queue lengths and who waits for what.
+
+        Returns:
+            The root, which does not change afterwards. Print it to draw the tree.
+        """
         return tree_of(self._runtime)
 
     async def join(self) -> None:
-        """Wait until no actor or task is left."""
+        """Wait until no actor or task is left. Cancelling this call ends only the wait.
+
+        Raises:
+            Deadlock: The caller is itself an actor or a task that the call would wait for.
+        """
         await join_node(self._runtime.root)
 
     def _supervisor_node(self) -> SupervisorNode:

@@ -44,7 +44,7 @@ class TreeNode:
     children: tuple[TreeNode, ...] = ()
 
     def walk(self) -> Iterator[TreeNode]:
-        """This node, and every node below it."""
+        """Yield this node, and then every node below it. A parent comes before its children."""
         yield self
         for child in self.children:
             yield from child.walk()

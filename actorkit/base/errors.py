@@ -13,27 +13,40 @@ class _ActorError(Exception):
 
 @stored_as("actorkit.core.errors.ActorCrashed")
 class ActorCrashed(_ActorError):
-    """The turn that should have answered failed or timed out.
+    """The turn that should have answered failed or timed out. `__cause__` is the reason.
 
-    `__cause__` is the reason, and `path` is the path of the actor.
+    Attributes:
+        path: The path of the actor.
     """
 
 
 @stored_as("actorkit.core.errors.ActorStopped")
 class ActorStopped(_ActorError):
-    """No actor has the path in `path` now, or the actor was stopped before it could answer."""
+    """No actor has the path now, or the actor was stopped before it could answer.
+
+    Attributes:
+        path: The path of the actor.
+    """
 
 
 @stored_as("actorkit.core.errors.Interrupted")
 class Interrupted(_ActorError):
-    """The message was interrupted before or during its turn. `path` is the path of the actor."""
+    """The message was interrupted before or during its turn.
+
+    Attributes:
+        path: The path of the actor.
+    """
 
 
 @stored_as("actorkit.core.errors.Deadlock")
 class Deadlock(Exception):
     """Tasks wait for each other, and none of them can continue.
 
-    `cycle` lists the names of the actors and semaphores that are involved.
+    The error's text shows each wait and its line. If this error ends a turn, the turn is rolled
+    back, the asker gets the error, and the actor does not crash.
+
+    Attributes:
+        cycle: The names of the actors and semaphores that are involved.
     """
 
     def __init__(self, text: str, cycle: Iterable[str] = ()) -> None:

@@ -14,10 +14,11 @@ class Exit:
 
     Attributes:
         path: The path of the actor that has ended.
-        error: The error that crashed the actor, or None for the other reasons. If the watcher is
+        error: The error of the actor's last crash, or None for the other reasons. If the watcher is
             durable or on another node, this is a copy without a traceback.
-        reason: `"stopped"` if the actor was stopped, `"crashed"` if it crashed and is not
-            restarted, or `"absent"` if no actor had the path.
+        reason: `"stopped"` if the actor was stopped, by `stop` or with its parent, or was erased
+            while it was asleep. `"crashed"` if it crashed, and is temporary or has spent its
+            restart budget. `"absent"` if no actor had the path.
     """
 
     path: str

@@ -182,6 +182,24 @@ def handler(
 ) -> F | Callable[[F], F]:
     """Declare an async method, or an async generator, as one that takes messages.
 
+    The method stays a plain method, so calling it on `self` sends no message.
+
+    These rules apply to a condition:
+
+    - It takes only the actor, or the actor and all of the method's arguments. If it raises an
+      error, that message's turn crashes. An overriding handler does not inherit the condition.
+    - Held messages are tested again after each turn, oldest first. So a condition must depend only
+      on what turns change.
+    - A condition that takes only the actor is tested once for all its messages. A condition with
+      arguments is tested for each held message, so many such messages slow down every turn.
+    - Held messages take no room in the mailbox. An actor holds at most 100,000, and a further
+      message fails with `MailboxFull`.
+    - A held message is never a deadlock by itself, because any sender might release it. If no
+      sender does, an asking turn ends at its timeout. For an asker without a timeout, `explore`
+      reports a hang.
+    - A durable actor keeps its held messages on disk. When a plain actor stops, its held messages
+      become dead letters.
+
     Args:
         function: The method, if the decorator is used without parentheses.
         timeout: How many seconds a turn may take before the actor crashes, or None for no limit.
@@ -234,8 +252,11 @@ def handler(
 def query(function: F, /) -> F:
     """Declare a plain method that reads the last committed scratchpad, and is answered at once.
 
+    Call it with `ref.ask`. A query does not wait for the running turn or for earlier messages. If
+    it raises an error, the asker gets that error, and the actor does not crash.
+
     Args:
-        function: The method. It does not wait in the mailbox, and its changes are discarded.
+        function: The method. Its changes to the scratchpad are discarded.
 
     Returns:
         The method itself.

@@ -34,8 +34,8 @@ class Ref(Address, Generic[A_co]):
     """A handle for sending messages to the actor at one path.
 
     A ref stays valid across restarts, and reaches whichever actor has the path now. Refs come from
-    `spawn`, `system.lookup` and `self.ref`. Using one while no actor has its path raises
-    `ActorStopped`.
+    `spawn`, `system.lookup` and `self.ref`. Sending through a ref while no actor has its path
+    raises `ActorStopped`. Refs to the same path in the same system are equal.
     """
 
     __slots__ = ("_runtime", "_options", "_inbox")
@@ -77,17 +77,38 @@ class Ref(Address, Generic[A_co]):
     ) -> Ref[A_co]:
         """Return a ref to the same actor, with options for the messages sent through it.
 
+        A timer belongs to the actor that gets its messages, which are called ticks:
+
+        - The first tick comes after `delay`. Without `every`, it is the only tick.
+        - `every` follows a fixed schedule, so slow turns cause no drift. Ticks that were missed, or
+          that find the previous tick still queued, are merged into one tick.
+        - Replacing or cancelling a timer also removes its tick from the mailbox.
+        - A tick needs no room in the mailbox. If its turn fails, it becomes a dead letter, and the
+          timer continues.
+        - A timer survives a restart of its actor. Neither a failed turn nor `rollback` undoes it. A
+          plain actor's timers end when the actor stops. A closing system does not wait for future
+          ticks.
+        - An actor has at most 100,000 timers and watches. In a pool across nodes, each node has its
+          own timers.
+
         Args:
-            priority: Messages with a higher priority are handled first. The default is 0.
-            message_id: Messages with the same id are handled once, and share one outcome.
-            delay: How many seconds to wait before the message enters the mailbox.
+            priority: Messages with a higher priority are handled first. The default is 0. The
+                priority also ranks the turn's waits at semaphores.
+            message_id: Messages with the same id are handled once, and every asker gets the same
+                outcome. A plain actor remembers its last 10,000 ids. It forgets the id of a message
+                that was dropped, was cancelled by a stop, or lost its asker. `interrupt` finds a
+                message by its id.
+            delay: How many seconds to wait before the message enters the mailbox. At most 100,000
+                delayed messages can wait for one actor. If a plain actor stops before the message
+                is due, the message becomes a dead letter.
             session: A label that passes to all that the turn sends, and appears in its events.
             timer: Makes `tell` set the actor's timer of this name, which replaces any earlier
-                setting. The timer sends the message after `delay`.
-            every: Repeats the timer at this interval in seconds, until `cancel_timer`.
+                setting. A name has 1 to 1,000 printable characters, and does not begin with `$`.
+            every: Repeats the timer at this interval in seconds, until `cancel_timer`. It is at
+                least 0.001. Neither `every` nor a timer's `delay` may exceed 100 years.
 
         Returns:
-            A new ref. This ref is unchanged.
+            A new ref, which keeps this ref's other options. This ref is unchanged.
 
         Raises:
             TypeError: An option has the wrong type.
@@ -116,7 +137,8 @@ class Ref(Address, Generic[A_co]):
     ) -> None:
         """Send a message, and return once the mailbox has accepted it.
 
-        For a durable actor, it returns once the message is on disk.
+        For a durable actor, it returns once the message is on disk. If the message fails later, it
+        becomes a dead letter.
 
         Args:
             method: A `@handler` of the actor's class, such as `Counter.add`.
@@ -125,11 +147,16 @@ class Ref(Address, Generic[A_co]):
 
         Raises:
             ActorStopped: No actor has this path.
-            MailboxFull: The mailbox is full, and the actor was spawned with `overflow="reject"`.
+            MailboxFull: The mailbox is full, and the actor was spawned with `overflow="reject"`. Or
+                the actor already has 100,000 delayed messages, or 100,000 timers and watches.
+            Deadlock: The mailbox is full, and the actor is the caller or is waiting for the caller.
             TypeError: The method is not a handler of this actor, or the arguments do not fit it.
+            DataError: The actor is durable, and an argument cannot be saved.
 
-        The call suspends only if the mailbox is full, and once in a long burst of messages. If it
-        is cancelled there, nothing was sent.
+        For a plain actor, the call suspends only if the mailbox is full, and once in a long burst
+        of messages. If it is cancelled there, nothing was sent. For a durable actor or an actor on
+        another node, a cancelled call may have sent the message. Use a `message_id` to make it safe
+        to send again.
         """
         inbox = self._inbox  # A cached inbox is the fast path. Without one, a route is chosen.
         if inbox is None or inbox.closed:
@@ -155,6 +182,8 @@ class Ref(Address, Generic[A_co]):
     async def ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Send a message and wait for the handler's return value. A `@query` is answered at once.
 
+        There is no timeout argument. Use `anyio.fail_after` around the call.
+
         Args:
             method: A `@handler` or `@query` of the actor's class, such as `Counter.add`.
             *args: The method's arguments. Mutable containers and records are copied.
@@ -169,6 +198,9 @@ class Ref(Address, Generic[A_co]):
             ActorStopped: No actor has this path, or the actor stopped before it answered.
             Deadlock: The actor is waiting, directly or not, for the caller.
             Interrupted: The turn was interrupted.
+            MailboxFull: The mailbox was full and rejected or dropped the message, or the actor
+                already holds 100,000 messages for its conditions.
+            DataError: The actor is durable, and an argument cannot be saved.
             TypeError: The method does not belong to this actor, or the arguments do not fit it.
 
         If the call is cancelled, a queued message is withdrawn and a running turn is interrupted.
@@ -211,21 +243,32 @@ class Ref(Address, Generic[A_co]):
     ) -> AbstractAsyncContextManager[Chunks[T]]:
         """Read what an async generator handler yields: `async with ref.stream(...) as chunks`.
 
+        The generator runs to its first `yield`. After that, it continues only when the reader asks
+        for another chunk, so the reader's time counts against the turn's timeout.
+
         Args:
             method: A `@handler` of the actor's class that is an async generator.
-            *args: The method's arguments.
+            *args: The method's arguments. Mutable containers and records are copied.
             **kwargs: The method's keyword arguments.
 
         Returns:
-            An async context manager that gives an async iterator. It raises the errors of `ask`.
+            An async context manager that gives an async iterator over copies of the chunks. The
+                iterator raises the errors of `ask`. If a durable turn begins again, the iterator's
+                `restarted` becomes True, and it raises `StreamRestarted` if you have read any
+                chunk.
 
-        Leaving the block early interrupts the turn, unless the actor is durable. The block opens no
-        cancel scope, so it is safe to use inside another generator.
+        Leaving the block early, or cancelling it, interrupts the turn unless the actor is durable.
+        With `interrupted="commit"`, the scratchpad then has the changes up to the last chunk that
+        was read. The block opens no cancel scope, so it is safe to use inside another generator,
+        such as the response generator of a web framework.
         """
         return route_from_caller(self).stream(self, method, (args, kwargs))
 
     async def signal(self, signal: Signal[T], value: T, *, id: Hashable = None) -> None:
         """Give a value to a turn's `wait_for`. If no turn is waiting yet, the value is kept.
+
+        A signal does not go through the mailbox. An actor keeps at most 10,000 signals. After that,
+        it accepts only the signals that a turn is waiting for.
 
         Args:
             signal: The kind of signal.
@@ -236,6 +279,9 @@ class Ref(Address, Generic[A_co]):
             ActorStopped: No actor has this path.
             MailboxFull: The actor already keeps 10,000 signals that no turn has taken.
             TypeError: The value has the wrong type.
+
+        If the call is cancelled, a plain actor on this node has not received the signal. Any other
+        actor may have received it.
         """
         await checkpoint()
         await route_from_caller(self).signal(self, key_of(self._path, signal, id), signal, value)
@@ -243,15 +289,20 @@ class Ref(Address, Generic[A_co]):
     async def cancel_timer(self, name: str) -> None:
         """Cancel one of the actor's timers. If there is no such timer, nothing happens.
 
-        A tick that is waiting in the mailbox is removed too. A tick that is running goes on. The
-        call does nothing if an actor that is stopping makes it on itself.
+        A tick that is waiting in the mailbox is removed too. A tick that is running continues.
+
+        The call does nothing if an actor that is stopping makes it on itself. A durable actor then
+        still has the timer at its next start.
 
         Args:
             name: The name that was given to `options(timer=...)`.
 
         Raises:
             ActorStopped: No actor has this path.
-            TypeError, ValueError: `name` is not a valid name for a timer.
+            TypeError: `name` is not text.
+            ValueError: `name` is not a valid name for a timer.
+
+        If this call is itself cancelled, the timer may still be set. It is safe to call again.
         """
         if name is None:
             raise TypeError(f"{self._path}: cancel_timer takes the name of a timer, not None")
@@ -263,6 +314,9 @@ class Ref(Address, Generic[A_co]):
     async def interrupt(self, message_id: str | None = None) -> bool:
         """Interrupt a turn, and wait until the turn and its async tools have ended.
 
+        The asker gets `Interrupted`, and the actor continues with its next message. A told message
+        that is interrupted does not become a dead letter.
+
         Args:
             message_id: The id of the message to interrupt, which may still be queued. By default,
                 the turn in progress is interrupted.
@@ -272,6 +326,8 @@ class Ref(Address, Generic[A_co]):
 
         Raises:
             ActorStopped: No actor has this path.
+
+        Cancelling this call does not undo an interruption that has begun.
         """
         await checkpoint()
         return await self._route.interrupt(self, message_id)
@@ -279,22 +335,48 @@ class Ref(Address, Generic[A_co]):
     async def stop(self) -> None:
         """Stop the actor permanently, cancel its turn, and wait for its clean-up.
 
+        A plain actor's waiting messages have all failed when the call returns. Their askers get
+        `ActorStopped`, and told messages become dead letters. While a long backlog fails, other
+        tasks still run.
+
         An actor that stops itself finishes its turn first, so its call returns at once. Stopping a
-        stopped actor does nothing. If this call is cancelled, the actor still stops.
+        stopped actor does nothing.
 
         Raises:
             ActorStopped: The system has closed.
+            Deadlock: The actor's clean-up is waiting, directly or not, for the caller.
+
+        If this call is cancelled, the actor still stops.
         """
         self._check_open()
         await self._route.stop(self)
 
     async def join(self) -> None:
-        """Wait until the actor has stopped permanently. A restart does not end the wait."""
+        """Wait until the actor has stopped permanently. A restart does not end the wait.
+
+        If no actor has this path, the call returns at once.
+
+        Raises:
+            ActorStopped: The system has closed.
+            Deadlock: The actor is waiting, directly or not, for the caller.
+
+        Cancelling this call ends only the wait.
+        """
         self._check_open()
         await self._route.join(self)
 
     async def checkpoints(self) -> list[Checkpoint]:
-        """Return copies of the last three committed scratchpads, oldest first."""
+        """Return copies of the last three committed scratchpads.
+
+        Returns:
+            Up to three checkpoints, oldest first. A durable actor keeps them on disk.
+
+        Raises:
+            ActorStopped: No actor has this path.
+            TypeError: The ref leads to a pool, or the actor runs on another node.
+
+        The call only reads, so cancelling it changes nothing.
+        """
         await checkpoint()
         if self._is_placed() and not self._router.can_reach(self._path):
             raise TypeError(f"{self._path} is on another node: run `actorkit checkpoints`")
@@ -311,7 +393,10 @@ class Ref(Address, Generic[A_co]):
 
         Raises:
             LookupError: The actor no longer keeps that checkpoint.
+            ActorStopped: No actor has this path, or the actor stopped before the rollback.
             TypeError: The ref leads to a pool, which has no single scratchpad.
+
+        Cancelling the call has the same effect as cancelling an `ask`.
         """
         if not isinstance(checkpoint_id, int):
             raise TypeError(

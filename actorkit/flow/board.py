@@ -20,10 +20,13 @@ _MAX_VARIABLES = 10_000
 
 
 class Board(MutableMapping[str, Any]):
-    """Variables that an agent's threads share. Values are copied when written and when read.
+    """A mutable mapping of variables that tasks and threads share, such as an agent's tools.
 
-    A write takes effect at once. Like a sent message, it is not undone by a rollback. For
-    `compare_and_set` and `changed`, a variable that is not set counts as None.
+    Values are copied when they are written and when they are read, so assign a value to change it.
+    A write takes effect at once, and a rollback does not undo it. For `compare_and_set` and
+    `changed`, a variable that is not set counts as None.
+
+    A write raises `TypeError` if the name is not text, and `ValueError` if the board is full.
 
     Args:
         **variables: The initial variables. A board holds at most 10,000.
@@ -56,7 +59,18 @@ class Board(MutableMapping[str, Any]):
         return f"<Board {', '.join(self._variables)}>"
 
     def compare_and_set(self, name: str, expected: object, value: object) -> bool:
-        """Set the variable to `value` only if it equals `expected`. Return whether it was set."""
+        """Set a variable only if it still has the expected value.
+
+        Use this when there is an `await` between reading a variable and writing it.
+
+        Args:
+            name: The variable's name.
+            expected: The value that you last read, or None if the variable was not set.
+            value: The new value.
+
+        Returns:
+            Whether the variable was set.
+        """
         return self._set_if(name, value, lambda: bool(self._variables.get(name) == expected))
 
     async def changed(self, name: str, seen: object) -> Any:
@@ -66,6 +80,11 @@ class Board(MutableMapping[str, Any]):
             name: The variable's name.
             seen: The value that you last read, so that a change just before this call is not
                 missed.
+
+        Returns:
+            A copy of the value, or None if the variable is not set.
+
+        Cancelling this call ends only the wait.
         """
         self._loop = current_loop()
         await checkpoint()
@@ -74,9 +93,15 @@ class Board(MutableMapping[str, Any]):
         return self.get(name)
 
     def render(self, template: str) -> str:
-        """Return the template with each `$name` or `${name}` replaced by that variable's text.
+        """Fill a template with the board's variables.
 
-        A `$` inside a variable's text is not expanded.
+        The template is filled in one pass, so a `$` inside a variable's text is not expanded.
+
+        Args:
+            template: Text in which `$name` or `${name}` stands for a variable, and `$$` for `$`.
+
+        Returns:
+            The filled text.
 
         Raises:
             KeyError: The template names a variable that is not set.

@@ -31,17 +31,25 @@ Call = Callable[[], Awaitable[T]]
 
 
 async def gather(*calls: Call[T], limit: int | None = None) -> list[T]:
-    """Run the calls concurrently, and return their results in the order of the calls.
+    """Run the calls concurrently, and wait for all of them.
+
+    The first error cancels the other calls, and is raised once they have ended. Unlike a task
+    group, `gather` is visible to deadlock detection.
 
     Args:
         *calls: Async functions without arguments, such as `partial(fetch, url)`.
         limit: The maximum number of calls that run at once. By default there is no limit.
 
-    Raises:
-        TypeError, ValueError: A call is not a function, or `limit` is invalid.
+    Returns:
+        The results, in the order of the calls.
 
-    The first error cancels the other calls, and is raised once they have ended. If several calls
-    have failed, their errors are raised in an `ExceptionGroup`.
+    Raises:
+        TypeError: A call is not a function.
+        ValueError: `limit` is not a whole number of at least 1.
+        ExceptionGroup: Several calls failed. A single error is raised without a group.
+
+    If `gather` is cancelled, it cancels the running calls and waits until they have ended. It
+    starts no further call.
     """
     _check_calls("gather", calls)
     if limit is not None:
@@ -59,14 +67,21 @@ async def _gather(calls: Sequence[Call[T]], limit: int | None) -> list[T]:
 async def race(*calls: Call[T]) -> T:
     """Run the calls concurrently, and return the first successful result.
 
-    The other calls are cancelled, and have ended when `race` returns.
+    The other calls are cancelled, and have ended when `race` returns. Unlike a task group, `race`
+    is visible to deadlock detection.
 
     Args:
         *calls: Async functions without arguments, such as `partial(fetch, url)`.
 
+    Returns:
+        The result of the first call that returned.
+
     Raises:
-        TypeError, ValueError: A call is not a function, or there is no call.
-        ExceptionGroup: All calls failed. If there is only one error, it is raised without a group.
+        TypeError: A call is not a function.
+        ValueError: There is no call.
+        ExceptionGroup: All calls failed. A single error is raised without a group.
+
+    If `race` is cancelled, it cancels all the calls and waits until they have ended.
     """
     _check_calls("race", calls)
     if not calls:

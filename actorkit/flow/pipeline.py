@@ -32,7 +32,9 @@ _MIN_CAPACITY_WITH_A_KEY = 100
 class Pipeline(Generic[Item, Value, Source]):
     """A sequence of stages through which items flow. Each stage has its own supervised workers.
 
-    A pipeline is only a definition, so it can be run many times.
+    A pipeline is only a definition, so it can be run many times. Items and values are passed by
+    reference. If a stage raises an error, that value becomes a `Failed` result and skips the later
+    stages. Other values are not affected.
 
     Args:
         stage: The first stage: a tool or an async function of one argument. A plain function runs
@@ -46,7 +48,8 @@ class Pipeline(Generic[Item, Value, Source]):
             also keeps those values in order. A worker skips the values of a key that is busy.
 
     Raises:
-        TypeError, ValueError: An argument is invalid.
+        TypeError: `stage` or `key` is not a suitable function, or `per_key` has no `key`.
+        ValueError: `workers`, `capacity` or `per_key` is not a whole number of at least 1.
     """
 
     @overload
@@ -117,9 +120,23 @@ class Pipeline(Generic[Item, Value, Source]):
         key: Callable[[Value], Hashable] | None = None,
         per_key: int | None = None,
     ) -> Pipeline[Item, Any, Source]:
-        """Return a new pipeline with one more stage, which takes the previous stage's value.
+        """Add a stage that replaces each value by the result of a function.
 
-        The arguments and the errors are the same as for `Pipeline`.
+        Args:
+            stage: A tool or a function that takes the previous stage's value. A plain function runs
+                on the event loop, so it must be quick.
+            workers: The number of values that the stage processes at once.
+            capacity: The size of the buffer before the stage, as for `Pipeline`.
+            name: The stage's name in paths and failures. The default is the function's name.
+            key: A quick function that gives a value's key, such as the host of a URL.
+            per_key: How many values of one key the stage processes at once. The default is 1.
+
+        Returns:
+            A new, longer pipeline. This pipeline is unchanged.
+
+        Raises:
+            TypeError: `stage` or `key` is not a suitable function, or `per_key` has no `key`.
+            ValueError: `workers`, `capacity` or `per_key` is not a whole number of at least 1.
         """
         return self._with(_stage("then", stage, workers, capacity, name, key, per_key))
 
@@ -133,11 +150,25 @@ class Pipeline(Generic[Item, Value, Source]):
         key: Callable[[Value], Hashable] | None = None,
         per_key: int | None = None,
     ) -> Pipeline[Item, Next, Source]:
-        """Return a new pipeline with a stage that turns each value into any number of values.
+        """Add a stage that turns each value into any number of values.
 
-        `stage` returns an iterable, or is a plain or async generator. A generator is read only as
-        fast as the next stage takes its values. If it fails, its earlier values go on, and one
-        `Failed` follows. The other arguments and the errors are the same as for `Pipeline`.
+        A generator is read only as fast as the next stage takes its values. If the generator fails,
+        the values that it has yielded continue through the pipeline, and one `Failed` follows.
+
+        Args:
+            stage: A tool or a function that returns an iterable, or a plain or async generator.
+            workers: The number of values that the stage processes at once.
+            capacity: The size of the buffer before the stage, as for `Pipeline`.
+            name: The stage's name in paths and failures. The default is the function's name.
+            key: A quick function that gives a value's key, such as the host of a URL.
+            per_key: How many values of one key the stage processes at once. The default is 1.
+
+        Returns:
+            A new, longer pipeline. This pipeline is unchanged.
+
+        Raises:
+            TypeError: `stage` or `key` is not a suitable function, or `per_key` has no `key`.
+            ValueError: `workers`, `capacity` or `per_key` is not a whole number of at least 1.
         """
         return self._with(_stage("flat_map", stage, workers, capacity, name, key, per_key))
 
@@ -151,27 +182,43 @@ class Pipeline(Generic[Item, Value, Source]):
         key: Callable[[Value], Hashable] | None = None,
         per_key: int | None = None,
     ) -> Pipeline[Item, Value, Source]:
-        """Return a new pipeline that keeps only the values for which `stage` returns a true value.
+        """Add a stage that keeps only some of the values.
 
-        `stage` may be async. The other arguments and the errors are the same as for `Pipeline`.
+        Args:
+            stage: A tool or a plain or async function. A value is kept if its result is true.
+            workers: The number of values that the stage processes at once.
+            capacity: The size of the buffer before the stage, as for `Pipeline`.
+            name: The stage's name in paths and failures. The default is the function's name.
+            key: A quick function that gives a value's key, such as the host of a URL.
+            per_key: How many values of one key the stage processes at once. The default is 1.
+
+        Returns:
+            A new, longer pipeline. This pipeline is unchanged.
+
+        Raises:
+            TypeError: `stage` or `key` is not a suitable function, or `per_key` has no `key`.
+            ValueError: `workers`, `capacity` or `per_key` is not a whole number of at least 1.
         """
         return self._with(_stage("filter", stage, workers, capacity, name, key, per_key))
 
     def batch(
         self, size: int, *, within: float | None = None, name: str = "batch"
     ) -> Pipeline[Item, list[Value], list[Item]]:
-        """Return a new pipeline that collects the values into lists.
+        """Add a stage that collects the values into lists.
 
-        A list goes on when it is full, when `within` has passed, or when the input has ended. From
-        here on, a result's `item` is a list that has the input of each value.
+        A list is passed on when it is full, when `within` has passed, or when no more values can
+        arrive. After this stage, a result's `item` is a list that has the input of each value.
 
         Args:
             size: The largest number of values in a list.
             within: How many seconds a list may wait after its first value, or None for no limit.
             name: The stage's name in paths.
 
+        Returns:
+            A new, longer pipeline. This pipeline is unchanged.
+
         Raises:
-            TypeError, ValueError: An argument is invalid.
+            ValueError: `size` is not a whole number of at least 1, or `within` is negative.
         """
         check_count("batch: size", size)
         if within is not None:
@@ -197,19 +244,27 @@ class Pipeline(Generic[Item, Value, Source]):
 
         Args:
             parent: The system, supervisor or actor that supervises the workers.
-            items: The input. It is read only as fast as the results are read.
-            ordered: Deliver results in the order of the input, instead of as they finish.
+            items: The input. It is read only as fast as the results are read. A plain iterable is
+                read on the event loop, so it must be quick.
+            ordered: Deliver results in the order of the input, instead of as they finish. Batches
+                are then filled in that order too, and only one task may read at a time.
             name: The last part of the run's path. By default a name is generated.
             durable: Store each stage's results under `name`. A later run with the same name
                 delivers the stored results, and repeats only the stages that had not finished.
             retry_failed: In a durable run, run the stages that have failed in earlier runs again.
 
         Returns:
-            A context manager that gives an async iterator of `Done` and `Failed` results.
+            An async context manager that gives the `Results`. That object is an async iterator of
+                `Done` and `Failed` results, and also has `add` and `progress`.
 
         Raises:
             TypeError: `parent` or `items` has the wrong type.
-            ValueError: A durable run has no name, or another run has `retry_failed`.
+            ValueError: A durable run has no name or no store, a run that is not durable has
+                `retry_failed`, or the name is in use.
+            ActorStopped: The parent stopped before the end of the run. The iterator raises this.
+
+        If the block is cancelled, the workers stop before it ends. A durable run keeps the results
+        that it has stored.
         """
         if not isinstance(parent, Parent):
             raise TypeError(

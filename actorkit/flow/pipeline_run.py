@@ -320,6 +320,8 @@ class Results(Generic[Item, Value, Source]):
 
     It ends when the input is exhausted and nothing is in flight. If the input raises an error, that
     error is raised after the results of the earlier items.
+
+    If the run's parent stops first, reading raises `ActorStopped`.
     """
 
     def __init__(self, run: _PipelineRun, ordered: bool) -> None:
@@ -330,7 +332,10 @@ class Results(Generic[Item, Value, Source]):
 
     @property
     def progress(self) -> Progress:
-        """How many inputs have been finished. It counts inputs, not results."""
+        """How many inputs have been finished. It counts inputs, not results.
+
+        Its `done` does not include the `failed` inputs, so show their sum in a progress bar.
+        """
         return self._run.progress()
 
     async def add(self, item: Item) -> None:
@@ -338,6 +343,10 @@ class Results(Generic[Item, Value, Source]):
 
         If the input has a length, added items come after it. A durable run stores the item. When it
         is resumed, it feeds the stored items again, and adding one of those again has no effect.
+
+        The run ends as soon as it has no work, so add items before you read the next result. If
+        several tasks read, one task can end the run before another has added its items. So add
+        items only when a single task reads.
 
         Args:
             item: An item for the first stage.
@@ -347,6 +356,8 @@ class Results(Generic[Item, Value, Source]):
             ActorStopped: The run was stopped before its end.
             MailboxFull: A million added items are already waiting.
             DataError: The run is durable, and the item cannot be stored.
+
+        If the call is cancelled, the item may or may not have been added.
         """
         run = self._run
         run.check_room_to_add()

@@ -26,6 +26,10 @@ class Pool(Generic[A]):
     Each worker has its own scratchpad and its own restart budget. If a worker exceeds its budget,
     the whole pool fails, and the pool's parent handles that as a crash.
 
+    The workers share one mailbox, and `self.ref` in a worker is the pool's ref. A query is answered
+    by a free worker, if there is one. `ref.checkpoints` and `ref.rollback` raise `TypeError`.
+    `ref.stop` stops the whole pool. If a worker calls it, that worker's turn is cancelled too.
+
     Args:
         factory: An actor class, or a function that returns a new actor.
         workers: The number of actors.
@@ -33,7 +37,8 @@ class Pool(Generic[A]):
         backoff: The pauses before restarts, or None for no pause.
 
     Raises:
-        TypeError, ValueError: An argument is invalid.
+        TypeError: `factory` is not callable, or `budget` or `backoff` has the wrong type.
+        ValueError: `workers` is not a whole number of at least 1.
     """
 
     def __init__(
@@ -69,6 +74,12 @@ class Pool(Generic[A]):
 
         Returns:
             The ref of the whole pool.
+
+        Raises:
+            ValueError: An option is invalid, or the name is in use.
+            ActorStopped: The parent has stopped.
+
+        An error from a worker's factory or lifespan is raised here.
         """
         supervisor = parent._supervisor_node()
         inbox = Inbox(

@@ -10,7 +10,12 @@ Value = TypeVar("Value")
 
 @attrs.frozen
 class Done(Generic[Item, Value]):
-    """A successful result: `item` passed through every stage, and the last returned `value`."""
+    """A successful result of a pipeline.
+
+    Attributes:
+        item: The original input. After `batch`, it is a list that has the input of each value.
+        value: What the last stage gave.
+    """
 
     item: Item
     value: Value
@@ -18,7 +23,13 @@ class Done(Generic[Item, Value]):
 
 @attrs.frozen
 class Failed(Generic[Item]):
-    """A failed result: the stage named `stage` raised `error` for `item`. No later stage ran."""
+    """A failed result of a pipeline. No later stage ran for the value.
+
+    Attributes:
+        item: The original input. After `batch`, it is a list that has the input of each value.
+        stage: The name of the stage that failed.
+        error: The error that the stage raised.
+    """
 
     item: Item
     stage: str

@@ -46,7 +46,8 @@ class Topic(Generic[E]):
     """Sends each published event to every subscribed actor. Each actor gets its own copy.
 
     A subscriber whose mailbox is full follows its own overflow policy, and does not delay the event
-    for other subscribers.
+    for other subscribers. With `"wait"`, the publisher waits after the other subscribers have the
+    event. With another policy, the lost event becomes a dead letter.
 
     Args:
         type: The type of the events.
@@ -67,11 +68,17 @@ class Topic(Generic[E]):
         return f"<Topic {self.name}: {len(self._subscriptions)} subscriptions>"
 
     def subscribe(self, ref: Ref[A], method: Callable[[A, E], Awaitable[object]]) -> None:
-        """Send each later event to an actor, until it stops. Subscribing again changes nothing.
+        """Send each later event to an actor. Subscribing again changes nothing.
+
+        The subscription survives the actor's restarts, and ends when the actor stops.
 
         Args:
             ref: The actor.
             method: A `@handler` of the actor's class that takes the event as its one argument.
+
+        Raises:
+            ActorStopped: No actor has the ref's path.
+            TypeError: `method` is not such a handler.
         """
         inbox = None
         if (cluster := cluster_of(ref._runtime)) is not None and self._is_named:
@@ -85,7 +92,11 @@ class Topic(Generic[E]):
         self._subscriptions[ref, method] = inbox
 
     def unsubscribe(self, ref: Ref[Any]) -> None:
-        """Remove all of the actor's subscriptions to this topic."""
+        """Remove all of an actor's subscriptions to this topic.
+
+        Args:
+            ref: The actor. If it has no subscription, nothing happens.
+        """
         self._subscriptions = {
             key: inbox for key, inbox in self._subscriptions.items() if key[0] != ref
         }
@@ -94,6 +105,9 @@ class Topic(Generic[E]):
         """Send the event, and return once every mailbox has accepted, dropped or refused it.
 
         If the call is cancelled while it waits for room, only the full subscribers miss the event.
+
+        Args:
+            event: A value of the topic's type. Each subscriber is told a copy.
 
         Raises:
             TypeError: The event does not have the topic's type.
