@@ -129,7 +129,8 @@ class Membership:
                 )
                 await self._storage.session.commit([*unchanged, *removal_of_node(name)])
                 logger.warning(
-                    "the node %s has been silent for its lease, and is taken for dead", name
+                    "the node %s has not renewed its lease, so other nodes take over its actors",
+                    name,
                 )
                 self._runtime.events.emit("node", "", name=name, outcome="dead")
                 del self.heartbeats[name]

@@ -152,7 +152,7 @@ class NatsConnection:
 
     async def _on_disconnected(self) -> None:
         if self._has_connected and not self._is_closing:
-            logger.warning("%s is away, and is waited for", self._cluster._title)
+            logger.warning("%s is unreachable, retrying", self._cluster._title)
 
     async def _on_reconnected(self) -> None:
         logger.warning("%s is back", self._cluster._title)

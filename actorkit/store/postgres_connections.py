@@ -165,7 +165,7 @@ class PostgresConnections:
             raise Busy(f"{text}: {self._describe(error)}") from None
         if not self._is_unavailable:
             self._is_unavailable = True
-            logger.warning("%s is away, and is waited for: %s", self.title, self._describe(error))
+            logger.warning("%s is unreachable, retrying: %s", self.title, self._describe(error))
         await anyio.sleep(backoff_seconds(_RECONNECT_BACKOFF, failures, Random()))
 
     async def _run_in_task(self, work: Callable[[Connection], Awaitable[T]]) -> T:

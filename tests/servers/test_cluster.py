@@ -176,7 +176,7 @@ async def test_a_tell_arrives_while_nats_is_down_and_an_ask_when_it_is_back(url,
             assert (await gather(partial(far.ask, Member.add, 1), partial(beside, nats.start)))[
                 0
             ] == 2
-    assert ("is away" in caplog.text, PASSWORD in caplog.text) == (True, False)
+    assert ("is unreachable" in caplog.text, PASSWORD in caplog.text) == (True, False)
 
 
 async def test_a_cycle_across_nodes_is_a_deadlock_and_a_long_wait_is_not(url, nats):
