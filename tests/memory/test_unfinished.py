@@ -195,3 +195,35 @@ async def test_a_real_process_hangs_is_killed_and_resumes(tmp_path, anyio_backen
     lost = await why(file, plain)
     assert (lost.state, lost.cause.input) == ("killed", {"url": "b.test"})
     assert "process" not in lost.details[0]  # The store now describes the second process.
+
+
+KILLED_PIPELINE = """
+import os, sys, anyio
+from actorkit import Pipeline, open_system, tool
+from actorkit.trace import open_trace
+
+@tool
+async def fetch(page: str) -> str:
+    async with open_trace(system):  # This writes the unfinished call.
+        os._exit(9)
+
+async def main():
+    global system
+    async with open_system(store=sys.argv[1]) as system:
+        async with Pipeline(fetch).run(system, ["a"], name="crawl", durable=True) as results:
+            await anext(results)
+
+anyio.run(main)
+"""
+
+
+@pytest.mark.real_time
+async def test_a_killed_stage_of_a_durable_pipeline_is_not_said_to_be_lost(tmp_path):
+    command = [sys.executable, "-c", KILLED_PIPELINE, file := tmp_path / "a.db"]
+    assert (await anyio.run_process(command, check=False)).returncode == 9
+    async with open_trace(file) as trace:
+        [run] = await trace.runs()
+    found = await why(file, run.id)
+    assert (found.state, found.cause.name) == ("killed", "fetch")
+    assert "will not resume" not in " ".join(found.details)
+    assert "run the pipeline again" in found.remedies[-1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ...trace import SENDS, Source, Span, SpanFields, TraceRecords, open_trace
+from ...trace import CALLS, SENDS, Source, Span, SpanFields, TraceRecords, open_trace
 from .chains import CauseFinder, has_failed
 from .excerpts import MAX_SPANS
 from .patterns import stored_pattern
@@ -211,7 +211,9 @@ def _remedies_for_unfinished(unfinished: Unfinished) -> tuple[str, ...]:
         remedies = ["Find out what ended the process: a deploy, a signal or a lack of memory."]
         if cause["kind"] == "tool":
             remedies.append(f"Check whether {cause['name']} took effect before the program died.")
-        if not unfinished.is_durable:
+        if first["kind"] in CALLS:
+            remedies.append("If it is a stage of a durable pipeline, run the pipeline again.")
+        elif not unfinished.is_durable:
             remedies.append("Send the message again. Only a durable actor's turn survives a kill.")
         elif unfinished.state == "killed":
             remedies.insert(0, "Start the program again. The durable turn then resumes.")

@@ -199,6 +199,11 @@ class UnfinishedRun:
             yield f"{who} was killed, or died, some time after {_clock(seen)}."
             if is_durable:
                 yield f"{_title(first)} is durable. It resumes when a program runs its actor again."
+            elif first["kind"] in CALLS:
+                yield (
+                    f"{_title(first)} was called outside a turn. It is resumed only if it belongs"
+                    " to a durable pipeline."
+                )
             else:
                 yield f"The store has no message for {_title(first)}, so it will not resume."
         elif first["outcome"] == "suspended":
