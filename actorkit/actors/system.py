@@ -157,7 +157,7 @@ class System(Parent):
         return Records(self._runtime, path)
 
     async def erase(self, path: str) -> None:
-        """Delete the stored state at a path and below it, so that the path can start afresh.
+        """Delete the stored state at a path and below it, so that an actor there starts empty.
 
         This covers actors and their children, the members of a family, jobs, heartbeats and
         pipelines, with their notes, their `records` and the messages that wait for them. The trace
@@ -190,7 +190,7 @@ class System(Parent):
                 if it is awake. Anything else at or below the path must be stopped first.
             sessions: The ids of the person's sessions. Their values, turns, notes, dead letters
                 and traced runs are deleted too.
-            failure_patterns: Whether to delete all that `Adaptive` tools have learnt, because it
+            failure_patterns: Whether to delete all that `Adaptive` tools have learned, because it
                 quotes errors. By default, only what contains the path is deleted.
 
         Raises:

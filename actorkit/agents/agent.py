@@ -260,8 +260,8 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         Raises:
             ValueError: The reason is not text.
 
-        The message waits for a run in progress to end. If the caller is cancelled before the turn
-        begins, the message is withdrawn. A durable agent finishes the turn anyway.
+        The message waits for a run in progress to end. If the caller is cancelled meanwhile, a
+        plain agent withdraws the message, but a durable agent still handles it.
         """
         if not isinstance(reason, str):
             raise BadRequest(f"the reason is text, not {reason!r:.100}")
@@ -287,8 +287,8 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         Raises:
             ValueError: The conversation has no such message. The error is also a `LookupError`.
 
-        The message waits for a run in progress to end. If the caller is cancelled before the turn
-        begins, the message is withdrawn. A durable agent finishes the turn anyway.
+        The message waits for a run in progress to end. If the caller is cancelled meanwhile, a
+        plain agent withdraws the message, but a durable agent still handles it.
         """
         with _editing(self) as context:
             await editing.truncate(context, feed_of(self).archive, message_id)
@@ -308,8 +308,8 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         Raises:
             ValueError: A message is invalid, or a call is not followed by its result.
 
-        The message waits for a run in progress to end. If the caller is cancelled before the turn
-        begins, the message is withdrawn. A durable agent finishes the turn anyway.
+        The message waits for a run in progress to end. If the caller is cancelled meanwhile, a
+        plain agent withdraws the message, but a durable agent still handles it.
         """
         editing.check_messages(messages)
         await discard_steering(self)
@@ -323,11 +323,11 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     async def reset(self) -> None:
         """Begin a new conversation. The usage and the stored history are kept.
 
-        If the message has a session, only that session begins anew. Otherwise all sessions do.
+        If the message has a session, only that session is reset. Otherwise all sessions are reset.
         Texts from `steer` that are still waiting are discarded.
 
-        The message waits for a run in progress to end. If the caller is cancelled before the turn
-        begins, the message is withdrawn. A durable agent finishes the turn anyway.
+        The message waits for a run in progress to end. If the caller is cancelled meanwhile, a
+        plain agent withdraws the message, but a durable agent still handles it.
         """
         await discard_steering(self, all_sessions=current_session() is None)
         _clear(self, all_sessions=current_session() is None)

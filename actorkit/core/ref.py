@@ -154,9 +154,10 @@ class Ref(Address, Generic[A_co]):
             DataError: The actor is durable, and an argument cannot be saved.
 
         For a plain actor, the call suspends only if the mailbox is full, and once in a long burst
-        of messages. If it is cancelled there, nothing was sent. For a durable actor or an actor on
-        another node, a cancelled call may have sent the message. Use a `message_id` to make it safe
-        to send again.
+        of messages. If it is cancelled there, nothing was sent. For a durable actor, a cancel scope
+        waits for a write that has begun, and the call then returns normally. After asyncio's
+        `Task.cancel`, or if the actor is on another node, a cancelled call may have sent the
+        message. Use a `message_id` to make it safe to send again.
         """
         inbox = self._inbox  # A cached inbox is the fast path. Without one, a route is chosen.
         if inbox is None or inbox.closed:
@@ -204,7 +205,8 @@ class Ref(Address, Generic[A_co]):
             TypeError: The method does not belong to this actor, or the arguments do not fit it.
 
         If the call is cancelled, a queued message is withdrawn and a running turn is interrupted.
-        A durable actor finishes the turn anyway.
+        A durable actor handles the message anyway, even if the message was still queued. If the
+        call is cancelled before the message has reached the mailbox, nothing was sent.
         """
         inbox = self._inbox
         if inbox is None or inbox.closed:

@@ -51,7 +51,7 @@ class Feedback:
 
     Args:
         text: What was wrong or right, in up to 10,000 characters.
-        kind: The kind of mistake.
+        kind: The kind of mistake: `"misunderstood"`, `"wrong_tool"` or `"incomplete"`.
         score: From 0 to 1. With 0.8 or more and no `kind`, the answer becomes an example.
         by: Who gave the feedback.
 

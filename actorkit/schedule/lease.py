@@ -94,8 +94,9 @@ async def hold_lease(
         LeaseLost: The lease expired or was taken over. The block is cancelled first.
         ValueError: The name or `ttl` is invalid.
 
-    If the block is cancelled, the lease is released as usual. A lease that was being taken at the
-    moment of a cancellation is free after at most `ttl` seconds.
+    If the block is cancelled, the lease is released. Inside a turn, it is released only when the
+    turn ends. A lease that was being taken at the moment of a cancellation is free after at most
+    `ttl` seconds.
     """
     if not isinstance(system, System):
         raise TypeError(f"hold_lease takes the system first, not {system!r}")

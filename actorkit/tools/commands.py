@@ -123,7 +123,8 @@ async def run_command(
         CommandTimeout: The program passed its timeout. This is a `TimeoutError`.
         OSError: The program could not start, for example because it or `cwd` does not exist.
         OutcomeUnknown: An earlier run of this durable turn was cut off during the command.
-        TypeError, ValueError: An argument is invalid, such as one string in place of the list.
+        TypeError: An argument has the wrong type, such as one string in place of the list.
+        ValueError: The list is empty, or another argument has an invalid value.
         NotImplementedError: The operating system is Windows.
     """
     if os.name != "posix":

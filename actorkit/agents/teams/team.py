@@ -252,7 +252,7 @@ class Team(Participant[Dialogue], Generic[Deps]):
     async def reset(self) -> None:
         """Begin a new conversation, for the team and for each member.
 
-        If the message has a session, only that session begins anew. Otherwise all sessions do.
+        If the message has a session, only that session is reset. Otherwise all sessions are reset.
 
         If the caller is cancelled, some members may already have been reset, so send the message
         again. A durable team finishes the turn anyway.

@@ -42,7 +42,7 @@ class Adaptive(Tool[P, R]):
         *alternatives: Tools that are always tried in order when `tool` fails, except after invalid
             input, or after the timeout of a tool with `writes=True` or `on_unknown="fail"`. As a
             remedy, one of them may be moved to the front.
-        name: The name under which what is learnt is stored. The default is the tool's name.
+        name: The name under which what is learned is stored. The default is the tool's name.
         timeout: After timeouts, the tool's timeout may be raised to this many seconds.
         attempts: After timeouts, rate limits or failures of the service, a call may be retried up
             to this many attempts in all. This remedy is not used if the tool's own `Retry` has more
@@ -102,7 +102,7 @@ class Adaptive(Tool[P, R]):
             **options: As for `Tool.options`.
 
         Returns:
-            The new tool, which shares what this tool has learnt.
+            The new tool, which shares what this tool has learned.
         """
         copied = copy.copy(self)
         copied._tools = {name: each.options(**options) for name, each in self._tools.items()}
