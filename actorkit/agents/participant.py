@@ -148,7 +148,8 @@ class Participant(Actor[S]):
 
         The method runs as a tool call, so a durable turn that runs again does not repeat it once it
         has finished. By default, a worker or a team member passes the request to its parent, and
-        any other agent logs a warning.
+        any other agent logs a warning. If this method raises an error, the call fails without
+        waiting for a decision, and the model is shown the error.
 
         Args:
             approval: The call that is waiting.

@@ -36,8 +36,8 @@ class Cluster:
 
     Passing a NATS URL as `open_system(cluster=...)` creates one with the defaults.
 
-    **Shared actors.** A durable actor, a job or a heartbeat runs on one node. The other nodes show
-    it as `name (placement)` in their trees. `ref.stop()` stops an actor for all nodes. After the
+    **Shared actors.** A durable actor, a job or a heartbeat runs on one node. A node that stands by
+    lists it as `NAME (placement)` in its tree. `ref.stop()` stops an actor for all nodes. After the
     `stop()` of a job or a heartbeat, another node takes it over. `ref.checkpoints()` and
     `job.retry()` work only on the node that runs the actor or the job. `erase`, `purge` and
     `family.keys()` work on any node. The trace lists the runs of the newest node first.

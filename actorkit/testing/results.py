@@ -12,7 +12,8 @@ class ScheduleFailure(AssertionError):
     """A run of `explore` failed. If the scenario raised an error, that error is the `__cause__`.
 
     Attributes:
-        seed: `explore(scenario, seed=failure.seed)` begins with the run that failed.
+        seed: `explore(scenario, seed=failure.seed)` begins with the run that failed. Pass the same
+            other options as before, such as `backend`.
         runs: The number of runs, including the run that failed.
         switches: The number of forced task switches that the failure needs after shrinking. A
             forced switch is a departure from the default order of tasks.
@@ -54,7 +55,8 @@ class Exploration:
     errors: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        text = f"{self.runs:,} runs, {self.schedules:,} distinct schedules, {self.points:,} points"
+        counts = {"run": self.runs, "distinct schedule": self.schedules, "point": self.points}
+        text = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
         if self.points_missed:
             text += f"; the sweep was cut short, and needs {self.points_missed:,} more runs"
         if self.unrepeatable:
