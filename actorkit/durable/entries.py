@@ -243,6 +243,15 @@ class StoredEntries:
             texts = [text for _, written_in, text in records if written_in <= revision]
             yield position, texts[-1] if texts and texts[-1] != _TOMBSTONE else None
 
+    def check_all_are_json(self) -> Sliced[None]:
+        """Raise a `StoreError` that names the first entry whose text is corrupt."""
+        for id, records in self._by_collection.items():
+            for position, _, text in records:
+                if text != _TOMBSTONE:
+                    kinds.parse(Record(self.path, kinds.ENTRY, f"{id}/{position}", text))
+                if self.meter.is_full_after(len(text)):
+                    yield
+
     def take_garbage(
         self, collections: Sequence[StoredCollection], revision: int
     ) -> Sliced[list[Garbage]]:

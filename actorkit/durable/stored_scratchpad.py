@@ -12,7 +12,7 @@ from json import JSONDecodeError
 from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
-from ..base import DataError, StoreError
+from ..base import DataError
 from ..codec import Codec, Json, TypeHint, TypeMismatch, cannot_store_error, fast_dumps, tag_of
 from ..core import KEPT, Checkpoint, unknown_checkpoint
 from ..store import Record, RecordsByKind, Sliced, kinds, run_at_once
@@ -153,9 +153,9 @@ class StoredScratchpad:
             scratchpad, has_defaults = yield from self._codec.read_in_slices(
                 data, self._type, self._title, f". {stored_as}: {advice}", is_old
             )
-        except JSONDecodeError:
-            text = f"the store is corrupt: an entry of {self._path} is not JSON"
-            raise StoreError(text) from None
+        except (DataError, JSONDecodeError):
+            yield from entries.check_all_are_json()  # The codec parses entries only as it goes.
+            raise
         # With defaults, every entry is written again, so that its default values are stored.
         if not has_defaults:
             for stored, inlined in inliner.inlined:
