@@ -119,11 +119,13 @@ class _LeaseTable(Watchable):
         super().__init__()
         self.runtime, self.records = runtime, records_of(runtime)
         self.held: dict[str, _HeldLease] = {}
+        self.release_count = 0
         runtime.before_commit.append(TurnLoop.check_commit_conditions)
 
     async def acquire(self, name: str, ttl: float, take_over: bool) -> _HeldLease:
         await anyio.lowlevel.checkpoint()
         while True:
+            releases_before = self.release_count
             record = await self.records.get(kinds.LEASES, kinds.LEASE, name)
             if (own := self.held.get(name)) is not None and own.is_kept_for(current_turn.get()):
                 own.check()
@@ -132,9 +134,8 @@ class _LeaseTable(Watchable):
             if take_over or stored["until"] <= self.records.now():
                 with suppress(Conflict):
                     return await self._take(name, ttl, stored["fence"] + 1, record)
-            elif name in self.held or record == await self.records.get(
-                kinds.LEASES, kinds.LEASE, name
-            ):
+            # A release during the read has already notified its watchers, so read again.
+            elif name in self.held or self.release_count == releases_before:
                 await self._wait(name, stored["until"])
 
     async def _take(self, name: str, ttl: float, fence: int, old: Record | None) -> _HeldLease:
@@ -251,6 +252,7 @@ class _HeldLease(StoredCommitCondition):
         self._cancel_alarm()
         if self._table.held.get(self.name) is self:
             del self._table.held[self.name]
+        self._table.release_count += 1
         self._table.notify()
 
     async def _renew(self) -> None:
