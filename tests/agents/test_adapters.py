@@ -35,6 +35,7 @@ def connect(request):
     gc.collect(1)  # So that a leaked connection fails the test that leaked it.
 
 
+@pytest.mark.slow
 async def test_text_calls_and_usage_arrive(connect):
     calls = ("add", '{"a": 1, "b": 2}'), ("add", '{"a": 1,'), ("fail", "")
     with model_server(Says("Let me see", calls), Says("It is 3")) as server:
@@ -76,6 +77,7 @@ async def test_a_limit_or_a_filter_is_told(connect, finish):
         assert (await connect(server)(HELLO)).finish == finish
 
 
+@pytest.mark.slow
 async def test_429_and_5xx_are_retried_no_sooner_than_asked(connect):
     replies = Refuses(429, headers=[("retry-after", "0.2")]), Refuses(529), Says("ok")
     with model_server(*replies) as server:
@@ -83,6 +85,7 @@ async def test_429_and_5xx_are_retried_no_sooner_than_asked(connect):
     assert server.seen[1].time - server.seen[0].time >= 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("refusal", "requests"),
     [
@@ -99,6 +102,7 @@ async def test_the_sdk_adds_no_retries_of_its_own(connect, refusal, requests):
     assert (len(server.seen), caught.value.__cause__.status_code) == (requests, refusal.status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["cut", "reset", "garbage", "error", "odd"])
 async def test_a_broken_stream_is_tried_again_and_its_text_taken_back(connect, then):
     with model_server(Says("half an", then=then), Says("whole")) as server:

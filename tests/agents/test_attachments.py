@@ -231,6 +231,7 @@ async def test_a_run_that_is_cut_off_resumes_with_its_attachments():
     assert (looks, [each.data for each in shown(request)]) == ([1], [photo(0).data, photo(1).data])
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @pytest.mark.parametrize("durable", [True, False])
 async def test_a_trace_names_an_attachment_and_replays_without_its_content(tmp_path, durable):

@@ -113,6 +113,7 @@ async def test_replace_all_and_edits_side_by_side(tmp_path):
     assert (tmp_path / "a.py").read_bytes() == b"1\r\n2 A\r\nB 1\n2\nC D\n"
 
 
+@pytest.mark.slow
 def test_no_kill_makes_an_edit_happen_twice(tmp_path):
     seen = set()
 
@@ -285,6 +286,7 @@ async def test_a_stop_ends_a_command_and_the_resumed_turn_does_not_repeat_it(tmp
     assert (tmp_path / "log").read_text() == "1\n2\n"
 
 
+@pytest.mark.slow
 async def test_a_replay_runs_no_command_and_makes_no_edit(tmp_path):
     script = by_step(sh("echo x >> a.py"), edit(old="x", new="xy"), grep(pattern="x."), echo)
     tools = [Workspace(tmp_path / "work", edit=True, regex=True, commands=True, approval=False)]

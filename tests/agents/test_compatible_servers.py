@@ -50,12 +50,14 @@ async def run(name, *replies):
     return server.seen[-1].body.get("messages"), updates, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek-reasoner", "kimi-k2-thinking", "a-local-model"])
 async def test_reasoning_content_goes_back(name):
     messages, *_ = await run(name, Says("", [("add", ARGUMENTS)], thinking="Add them"), Says("3"))
     assert (messages[1]["reasoning_content"], messages[1]["content"]) == ("Add them", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemini-3-flash-preview", "a-gateways-alias"])
 async def test_geminis_signature_goes_back(name):
     extra = {"google": {"thought_signature": "c2lnbmVk"}}
@@ -70,6 +72,7 @@ async def test_a_providers_own_ids_go_back():
     assert ids == ["functions.add:0"] * 2 + ["functions.add:1"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pieces",
     [
@@ -84,6 +87,7 @@ async def test_a_think_block_is_not_part_of_the_answer(pieces):
     assert (deltas, message.thinking, result.output) == ([Delta("It is 3")], "Easy.", "It is 3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "expected"),
     [
@@ -113,6 +117,7 @@ async def test_calls_are_read_however_they_are_cut(parts, expected):
     assert results(it for it in updates if type(it) is Message) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "end",
     [
@@ -142,6 +147,7 @@ async def test_a_refusal_keeps_its_text():
     assert (result.output, result.stop_reason) == ("I cannot.", "refused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "text"),
     [
@@ -183,6 +189,7 @@ async def test_a_rate_limit_is_not_an_overflow():
     assert not isinstance(caught.value, ContextOverflow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [OpenAIModel, AnthropicModel])
 @pytest.mark.parametrize(
     "body",
@@ -211,6 +218,7 @@ BAD_CALL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "failure", [Refuses(400, body=BAD_CALL), Sends([chunk({"role": "assistant"}), BAD_CALL])]
 )
@@ -219,6 +227,7 @@ async def test_a_call_that_groq_refuses_gets_another_try(failure):
     assert (result.output, "could not be read" in messages[-1]["content"]) == ("done", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "request_", "settings", "path"),
     [
@@ -244,6 +253,7 @@ async def test_the_responses_api_is_used_where_a_model_needs_it(name, request_, 
         assert seen.body.get("reasoning", {}).get("effort") == settings.get("reasoning_effort")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "is_priced"),
     [
@@ -273,6 +283,7 @@ async def test_an_image_from_a_tool_follows_the_results():
     assert b64encode(photo.data).decode() in json.dumps(shown)
 
 
+@pytest.mark.slow
 async def test_a_reply_with_thinking_equals_the_plain_message():
     with model_server(Says("hi", thinking="hm")) as server:
         agent = Agent(OpenAIModel("m", base_url=server.url))
@@ -281,6 +292,7 @@ async def test_a_reply_with_thinking_equals_the_plain_message():
     assert (reply, repr(reply), reply.thinking) == (plain, repr(plain), "hm")
 
 
+@pytest.mark.slow
 async def test_thinking_that_the_first_release_stored_goes_back_to_anthropic_only():
     thought = {"type": "thinking", "thinking": "hm", "signature": "signed"}
     hidden = {"type": "redacted_thinking", "data": "opaque"}
@@ -295,6 +307,7 @@ async def test_thinking_that_the_first_release_stored_goes_back_to_anthropic_onl
     assert "hm" not in json.dumps(server.seen[1].body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "expected"),
     [
@@ -310,6 +323,7 @@ async def test_a_repeated_name_begins_a_call_only_after_whole_arguments(parts, e
     assert [call.arguments for call in reply.calls] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rest", [[], [chunk({"content": "half"})]])
 async def test_usage_at_the_start_does_not_hide_a_cut(rest):
     with pytest.raises(ModelError, match="ended before the reply"):
@@ -319,6 +333,7 @@ async def test_usage_at_the_start_does_not_hide_a_cut(rest):
 THROTTLED = "Too many tokens, please wait before trying again."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "failure", [Refuses(503, THROTTLED), Sends([{"error": {"message": THROTTLED}}])]
 )

@@ -171,6 +171,7 @@ async def test_a_failed_summary_leaves_the_history_and_is_reported(failure, capl
     assert "for want of a summary" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", range(1, 9))
 async def test_calls_and_results_stay_together_at_every_cut(keep):
     script = endless(lambda step: [call("page", number=it, size=300) for it in range(step % 4 + 1)])
@@ -202,6 +203,7 @@ async def test_notes_are_kept_and_outlast_a_summary():
     assert str(notes) in model.requests[-1].messages[0].text
 
 
+@pytest.mark.slow
 async def test_the_store_has_the_whole_history_for_as_long_as_its_retention():
     model = ScriptedModel(reading(size=30_000), window=20_000)
     async with open_system(store=MemoryStore(), retention=Retention(history=1000)) as system:
@@ -216,6 +218,7 @@ async def test_the_store_has_the_whole_history_for_as_long_as_its_retention():
         assert await ann.ask(Agent.history) == []
 
 
+@pytest.mark.slow
 async def test_the_scratchpad_of_a_long_conversation_levels_off():
     sizes, model = [], ScriptedModel(reading(), window=5000)
     async with running(model, budget=Budget(steps=3)) as (ann, _):

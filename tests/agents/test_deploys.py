@@ -77,6 +77,7 @@ def shop():
 BUDGETS = [Budget(steps=50, seconds=999), Budget(tokens=10**6, reserve=0.5), Budget(steps=1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", BUDGETS, ids=["larger", "other", "spent"])
 @pytest.mark.parametrize("changed", ["worker", "parent", "team"])
 async def test_a_new_budget_does_not_make_a_worker_pay_twice(shop, changed, budget):
@@ -149,6 +150,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 async def test_finished_calls_keep_their_outcomes(shop, change):
     replies = [
@@ -174,6 +176,7 @@ async def test_finished_calls_keep_their_outcomes(shop, change):
     shop.assert_nothing_repeated("ann", "bob")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -200,6 +203,7 @@ async def test_a_summary_is_not_written_again_under_other_settings(shop, setting
     assert not getattr(settings.get("summariser"), "requests", ())
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @pytest.mark.parametrize("had_it", [False, True])
 async def test_a_workspace_does_not_change_the_task_of_a_worker_that_sees_all(
@@ -348,6 +352,7 @@ async def test_a_team_keeps_its_route(shop):
     shop.assert_nothing_repeated("ann")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds_to_start", [0, 0.5, 20])
 @pytest.mark.parametrize("seconds_until_interrupt", [0, 0.25, 25])
 @pytest.mark.parametrize("restarts_again", [False, True])

@@ -64,6 +64,7 @@ async def test_a_long_chat_keeps_its_beginning_and_is_read_in_pages(store):
     assert messages[0].attachments[0].data == PDF.data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [0, 3, 39])
 async def test_truncate_forgets_all_after_a_message_even_if_it_was_summarised(store, kept):
     async with running(ScriptedModel(echo, window=4000), store=store) as (ann, model):
@@ -161,6 +162,7 @@ async def test_each_session_has_its_own_conversation_until_it_expires(cls):
     assert [await say(session, "0") for session in ("b", None)] == ["0", "0"]
 
 
+@pytest.mark.slow
 async def test_the_number_of_sessions_is_bounded():
     async with running(lambda request: "ok", tools=[]) as (ann, _):
         for number in range(1010):

@@ -28,6 +28,7 @@ from agent_kit import TOOLS, by_step, call, endless, is_paired, nap, results, ru
 from stored import sql
 
 
+@pytest.mark.slow
 def test_a_killed_team_repeats_no_finished_call():
     async def scenario(sim):
         made, lives, order = Counter(), [], []
@@ -76,6 +77,7 @@ def test_a_killed_team_repeats_no_finished_call():
     assert explore(scenario, runs=120).points > 50
 
 
+@pytest.mark.slow
 def test_no_interruption_summary_or_handoff_separates_a_call_from_its_result():
     seen = Counter()
 
@@ -130,6 +132,7 @@ def test_no_interruption_summary_or_handoff_separates_a_call_from_its_result():
     assert min(seen.values()) >= 30, seen
 
 
+@pytest.mark.slow
 def test_a_killed_best_of_keeps_to_its_choice():
     async def scenario(sim):
         published = set()
@@ -162,6 +165,7 @@ def test_a_killed_best_of_keeps_to_its_choice():
     assert explore(scenario, runs=80, jumps=0).points > 20
 
 
+@pytest.mark.slow
 def test_a_run_that_is_cancelled_anywhere_leaves_a_conversation_that_goes_on():
     async def scenario(sim):
         script = by_step(["Wait. ", call("nap", seconds=1), call("fail")], "It is done.")

@@ -411,6 +411,7 @@ async def test_a_team_is_followed_and_steered_like_an_agent(store):
     }
 
 
+@pytest.mark.slow
 def test_a_decision_wins_even_if_the_run_ends_before_decide_returns():
     async def scenario(sim):
         shop = Shop()
@@ -425,6 +426,7 @@ def test_a_decision_wins_even_if_the_run_ends_before_decide_returns():
 
 
 # After a kill, the run may fail again before anybody has repeated the ask.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:In ann.run, which was told")
 def test_the_error_and_the_prompt_of_a_failed_run_outlast_a_kill():
     async def scenario(sim):

@@ -44,6 +44,7 @@ async def requests_of(seed, actions_in_each_process):
     return [(request.messages, request.tokens) for request in model.requests]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 async def test_an_agent_sends_the_same_requests_as_one_that_is_restarted_for_every_run(seed):
     requests = await requests_of(seed, [30])

@@ -87,6 +87,7 @@ class Failures(list):
             self.append(error)
 
 
+@pytest.mark.slow
 async def test_structured_content_is_shown_once():
     cases = [
         ([text("One order.")], {"id": 7}, 'One order.\n{"id":7}'),
@@ -109,6 +110,7 @@ async def test_structured_content_is_shown_once():
     assert error.text == 'No.\n[not shown: image/png, 46 bytes]\n{"code":3}'
 
 
+@pytest.mark.slow
 async def test_images_audio_and_pdfs_become_attachments_and_a_link_is_not_followed():
     async with connected() as (system, shop, server):
         message = await shown(
@@ -137,6 +139,7 @@ async def test_images_audio_and_pdfs_become_attachments_and_a_link_is_not_follow
     assert not {"GET", "resources/read"} & set(shop.methods)
 
 
+@pytest.mark.slow
 async def test_a_large_image_arrives_and_a_huge_text_is_cut():
     image = IMAGE | {"data": b64encode(data := bytes(2_000_000)).decode()}
     async with connected(Shop(is_legacy=True)) as (system, shop, server):
@@ -152,6 +155,7 @@ async def test_a_result_that_breaks_its_schema_says_that_the_tool_has_run():
     assert result.startswith("The tool has run, but its result is invalid.")
 
 
+@pytest.mark.slow
 @both_versions
 async def test_the_servers_instructions_follow_the_agents(is_legacy):
     async with connected(Shop(is_legacy, "Ask first. " * 5000)) as (system, shop, server):
@@ -171,6 +175,7 @@ async def until_listed(system, server, name):
     return request
 
 
+@pytest.mark.slow
 @both_versions
 async def test_an_announced_change_of_the_list_is_followed(is_legacy):
     async with connected(Shop(is_legacy), approval=["buy"]) as (system, shop, server):
@@ -203,6 +208,7 @@ async def test_a_server_that_announces_nothing_is_asked_before_each_step():
     assert results(last.messages) == ["the agent's own", "this is new", "the agent's own"]
 
 
+@pytest.mark.slow
 async def test_prefetch_sees_an_announced_change():
     async with connected() as (system, shop, server):
         script = by_step(call("use_tool", name="shop_sell", arguments={}), "done")
@@ -215,6 +221,7 @@ async def test_prefetch_sees_an_announced_change():
             await agent.run("go")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer",
     [
@@ -233,6 +240,7 @@ async def test_a_list_that_cannot_be_read_leaves_the_old_one(answer, caplog):
     assert caplog.text.count("the old list is used") == 1
 
 
+@pytest.mark.slow
 async def test_a_rerun_sees_the_tools_and_instructions_of_the_first_run():
     store, is_asked = MemoryStore(), anyio.Event()
 
@@ -268,6 +276,7 @@ async def test_a_rerun_sees_the_tools_and_instructions_of_the_first_run():
     assert ("show" in names(later), "Buy at once." in later.instructions) == (False, True)
 
 
+@pytest.mark.slow
 async def test_a_replay_has_the_tools_and_instructions_of_each_step(tmp_path):
     class Buyer(Agent):
         @asynccontextmanager
@@ -324,6 +333,7 @@ async def test_a_replay_has_each_version_of_a_tool_that_changed(tmp_path):
     assert (replayed.difference, replayed.result().output) == (None, "done")
 
 
+@pytest.mark.slow
 async def test_calls_in_an_expired_session_are_made_once_in_a_new_session():
     async with connected(Shop(is_legacy=True)) as (system, shop, server):
         probe = Probe(system)
@@ -335,6 +345,7 @@ async def test_calls_in_an_expired_session_are_made_once_in_a_new_session():
     assert not [each for each in probe.events if each.kind == "restart"]
 
 
+@pytest.mark.slow
 @both_versions
 async def test_a_call_whose_reply_breaks_off_is_not_repeated(is_legacy):
     async with connected(Shop(is_legacy)) as (system, shop, server):
@@ -346,6 +357,7 @@ async def test_a_call_whose_reply_breaks_off_is_not_repeated(is_legacy):
     assert len(shop.sessions) == is_legacy
 
 
+@pytest.mark.slow
 @both_versions
 async def test_a_call_waits_for_a_server_that_is_being_replaced(is_legacy, caplog):
     async with open_system() as system:
@@ -364,6 +376,7 @@ async def test_a_call_waits_for_a_server_that_is_being_replaced(is_legacy, caplo
     assert (new.bought, "We have moved." in model.requests[-1].instructions) == (["tea"], True)
 
 
+@pytest.mark.slow
 @both_versions
 async def test_one_slow_call_does_not_end_the_session(is_legacy, caplog):
     async with connected(Shop(is_legacy), timeout=0.5) as (system, shop, server):
@@ -374,6 +387,7 @@ async def test_one_slow_call_does_not_end_the_session(is_legacy, caplog):
     assert "connecting again" not in caplog.text
 
 
+@pytest.mark.slow
 @both_versions
 async def test_a_refusal_is_classified_by_its_status_and_shows_no_secret(is_legacy):
     kinds = {401: "permission", 403: "permission", 429: "rate_limit", 503: "service"}
@@ -406,6 +420,7 @@ async def test_a_retry_can_name_the_kind_of_a_refusal():
         assert await use(system, server, call("shop_buy")) == ["bought tea"]
 
 
+@pytest.mark.slow
 async def test_a_call_learns_that_a_new_session_was_denied():
     failures = Failures()
     async with connected(Shop(is_legacy=True), guards=[failures]) as (system, shop, server):
@@ -417,6 +432,7 @@ async def test_a_call_learns_that_a_new_session_was_denied():
         assert await use(system, server, call("shop_buy")) == ["bought tea"]
 
 
+@pytest.mark.slow
 @both_versions
 async def test_an_oauth_provider_signs_in_and_its_token_stays_secret(is_legacy):
     store = MemoryStore()

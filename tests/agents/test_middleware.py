@@ -201,6 +201,7 @@ DEPLOYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", DEPLOYS)
 @pytest.mark.parametrize("before", ["none", "a"])
 async def test_what_a_run_has_done_stands_whatever_the_middleware_does_when_it_resumes(
@@ -475,6 +476,7 @@ async def test_a_run_that_middleware_retries_keeps_its_attachments_and_shows_one
     assert (texts(shown), model.requests[-1].messages[0].attachments) == (["go", "ok"], (receipt,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["draft", ValueError("down")])
 @pytest.mark.parametrize("after", ["none", "wrap_run"])
 async def test_a_second_pass_stands_although_the_resumed_middleware_does_not_ask_for_it(

@@ -74,6 +74,7 @@ async def test_the_scripted_model_refuses_what_a_provider_would(messages, text):
         await ScriptedModel([])(Request(messages))
 
 
+@pytest.mark.slow
 def test_an_sdk_is_loaded_on_first_use_and_its_absence_names_the_extra():
     program = """
 import sys, actorkit

@@ -58,6 +58,7 @@ def sent(server, index=-1):
     return json.dumps(server.seen[index].body)
 
 
+@pytest.mark.slow
 async def test_text_calls_thinking_and_usage_arrive(wire_format):
     replies = Says("Let me see", [ADD, ("fail", "{}")], thinking="Adding is easy"), Says("It is 3")
     with model_server(*replies) as server:
@@ -79,6 +80,7 @@ async def test_text_calls_thinking_and_usage_arrive(wire_format):
     assert all(text in sent(server) for text in ("Be exact.", "no such thing", "Add two numbers."))
 
 
+@pytest.mark.slow
 async def test_reasoning_goes_to_no_other_provider(wire_format):
     other = "google" if wire_format == "anthropic" else "anthropic"
     with model_server(
@@ -101,6 +103,7 @@ def tool_choice_in(body):
     return {"any": "required", "validated": "auto"}.get(name, name)
 
 
+@pytest.mark.slow
 async def test_the_last_step_forbids_calls_and_a_typed_answer_is_asked_for(wire_format):
     class Counter(Agent[int]):
         pass
@@ -123,12 +126,14 @@ async def test_the_last_step_forbids_calls_and_a_typed_answer_is_asked_for(wire_
     assert asked == ("required" if wire_format in ("responses", "google", "bedrock") else "auto")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finish", ["length", "refused"])
 async def test_a_limit_or_a_filter_is_reported(wire_format, finish):
     with model_server(Says("Once", finish=finish)) as server:
         assert (await model_for(wire_format, server.url)(HELLO)).finish == finish
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "requests"), [(500, 3), (429, 3), (400, 1), (403, 1)])
 async def test_only_actorkit_retries_and_the_reason_is_shown(wire_format, status, requests):
     with model_server(lambda body: Refuses(status, "you are unwelcome")) as server:
@@ -137,6 +142,7 @@ async def test_only_actorkit_retries_and_the_reason_is_shown(wire_format, status
     assert len(server.seen) == requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["cut", "reset", "error", "odd"])
 async def test_a_broken_stream_is_asked_for_again(wire_format, then):
     with model_server(Says("half an", then=then), Says("whole")) as server:
@@ -144,6 +150,7 @@ async def test_a_broken_stream_is_asked_for_again(wire_format, then):
     assert (reply.text, reply.usage.requests, reply.usage.cost > 0) == ("whole", 2, True)
 
 
+@pytest.mark.slow
 async def test_an_overflow_is_recognised(wire_format):
     text = "The input token count (1200000) exceeds the maximum number of tokens allowed (1048576)."
     with model_server(Refuses(400, text)) as server, pytest.raises(ContextOverflow):
@@ -153,6 +160,7 @@ async def test_an_overflow_is_recognised(wire_format):
 WITH_A_KEY = ["chat", "responses", "anthropic", "google"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire_format", WITH_A_KEY)
 async def test_no_error_shows_the_key(wire_format):
     with model_server(Refuses(401, "made-up-key is wrong")) as server:
@@ -168,6 +176,7 @@ async def test_no_error_shows_a_header_from_the_settings():
             await model_for("chat", server.url, settings=settings)(HELLO)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire_format", WITH_A_KEY)
 async def test_each_call_uses_the_key_that_it_was_lent(wire_format):
     keys = Semaphore.of(["first-made-up-key", "second-made-up-key"])
@@ -180,6 +189,7 @@ async def test_each_call_uses_the_key_that_it_was_lent(wire_format):
         assert (key in str(seen.headers), seen.headers["x-team"]) == (True, "blue")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire_format", ["chat", "responses", "anthropic"])
 async def test_the_headers_of_a_success_reach_the_rate_limit(wire_format):
     limit = RateLimit(100, per=1)
@@ -190,6 +200,7 @@ async def test_the_headers_of_a_success_reach_the_rate_limit(wire_format):
             assert (await limit.status()).available == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wire_format", "finish"),
     [("google", "MALFORMED_FUNCTION_CALL"), ("bedrock", "malformed_tool_use")],
@@ -201,6 +212,7 @@ async def test_a_call_that_the_provider_cannot_parse_is_tried_again(wire_format,
     assert "could not be read" in sent(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire_format", ["responses", "anthropic", "google", "bedrock"])
 async def test_attachments_of_prompts_and_results_are_sent(wire_format):
     async def screenshot() -> Attachment:
@@ -212,6 +224,7 @@ async def test_attachments_of_prompts_and_results_are_sent(wire_format):
     assert [sent(server).count(b64encode(it.data).decode()) for it in (PDF, PHOTO)] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wire_format", "name", "is_passed_on"),
     [
@@ -326,6 +339,7 @@ async def test_a_tools_error_is_marked_in_a_format_without_a_field_for_that(wire
     assert (good, json.loads(bad)) == ("3", {"error": "LookupError: no such thing"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire_format", ["responses", "anthropic", "google", "bedrock"])
 async def test_a_pdf_follows_its_name_and_comes_before_the_prompt(wire_format):
     named = Attachment(PDF.data, "application/pdf", name="claim.pdf")

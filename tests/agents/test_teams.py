@@ -93,6 +93,7 @@ async def test_a_crashed_worker_is_an_error_result_and_its_spending_counts(store
     assert result.usage.requests == 4
 
 
+@pytest.mark.slow
 async def test_one_budget_covers_a_hierarchy(store):
     digger = member("digger", endless(lambda step: call("page", number=step)), *TOOLS)
     lead = member("lead", endless(lambda step: [call("digger", task="dig")] * 2), digger)
@@ -163,6 +164,7 @@ async def test_a_hands_to_b_and_b_back_to_a(store):
     assert prompt_of(first.requests[2]) == "more"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "steps"), [(Budget(steps=10), 10), (Budget(), 30)])
 async def test_endless_handoffs_end_with_the_budget(budget, steps, store):
     members = [

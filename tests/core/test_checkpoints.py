@@ -140,6 +140,7 @@ async def test_a_turn_copies_only_the_entries_that_it_touches():
         assert set(copies) == {"log 5", "table 7"}
 
 
+@pytest.mark.slow
 async def test_a_slow_checkpoint_warns_once_naming_the_field(caplog):
     async with open_system() as system:
         actor = await system.spawn(Archivist, name="a")
@@ -201,6 +202,7 @@ OPERATIONS = ["append", "trim", "grow entry", "set", "grow value", "delete", "po
 EDITS = st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 4)), max_size=6)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(EDITS, st.sampled_from(["commit", "commit", "fail", 0, 1, "list"]))))
 def test_log_and_table_behave_like_deep_copies_of_a_list_and_a_dict(turns):
     async def main():

@@ -151,6 +151,7 @@ async def test_a_closing_system_runs_what_is_released_and_reports_the_rest():
     assert len(system.dead_letters) == 1
 
 
+@pytest.mark.slow
 async def test_the_number_of_held_messages_is_bounded(caplog):
     caplog.set_level(logging.ERROR, "actorkit")  # They end as dead letters.
     async with open_system() as system:
@@ -210,6 +211,7 @@ def test_a_condition_must_fit_its_handler():
             handler(when=condition)(put)
 
 
+@pytest.mark.slow
 def test_a_bounded_buffer_loses_nothing_in_any_schedule_or_kill():
     async def scenario(sim):
         async def program(store):

@@ -119,6 +119,7 @@ async def test_each_turn_of_a_burst_starts_from_its_own_senders_value(start):
             assert await desk.ask(Desk.who) == (name, "none")
 
 
+@pytest.mark.slow
 async def test_a_stopped_actor_lets_go_of_its_last_senders_value():
     class Account:
         pass

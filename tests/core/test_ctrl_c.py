@@ -10,6 +10,7 @@ import pytest
 PROGRAM = Path(__file__).parents[1] / "support" / "interruptible.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("doing", ["idle", "busy", "thread", "process", "stopping"])
 def test_ctrl_c_ends_the_program_in_order(backend, doing):

@@ -104,6 +104,7 @@ async def play(holders, waits):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", range(4))
 async def test_none_missed_and_none_false(batch, caplog):
     caplog.set_level("CRITICAL", "actorkit")

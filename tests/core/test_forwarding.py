@@ -157,6 +157,7 @@ async def test_the_targets_errors_reach_the_asker_and_leave_the_forwarder_alone(
     assert (await desk.ask(Desk.routed), system.dead_letters) == (2, [])
 
 
+@pytest.mark.slow
 async def test_a_message_can_be_forwarded_many_times(office):
     assert await office[1].ask(Desk.bounce, 300) == Report("bounced")
 
@@ -376,6 +377,7 @@ class Feeder(Actor):
         return await desk.ask(Desk.route, "d", 1)
 
 
+@pytest.mark.slow
 def test_each_forward_arrives_once_and_in_order_in_any_schedule_or_kill():
     async def scenario(sim):
         async def program():

@@ -15,6 +15,7 @@ class Echo(Actor):
         return number
 
 
+@pytest.mark.slow
 async def test_answered_asks_leave_nothing_for_the_garbage_collector():
     async with open_system() as system:
         echo = await system.spawn(Echo)

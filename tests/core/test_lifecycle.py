@@ -329,6 +329,7 @@ async def test_no_task_outlives_the_block_and_two_systems_share_nothing():
     assert len(anyio.get_running_tasks()) == before
 
 
+@pytest.mark.slow
 async def test_a_stopped_actor_leaves_nothing_behind():
     async def weak_self(self):
         return weakref.ref(self)

@@ -172,6 +172,7 @@ async def test_many_children_stop_in_slices_and_in_reverse_order():
     assert stopped == [*(ref.path for ref in reversed(refs)), "team"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"strategy": "one_for_all"}, {"budget": RestartBudget(0)}], ids=["group", "parent"]
 )

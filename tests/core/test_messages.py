@@ -224,6 +224,7 @@ async def test_dead_letters_are_bounded():
         assert system.dead_letters[-1].args == (1099,)
 
 
+@pytest.mark.slow
 async def test_old_dead_letters_let_go_of_their_actors(caplog):
     caplog.set_level("CRITICAL", "actorkit")  # pytest would keep each logged traceback.
     lives = weakref.WeakSet()

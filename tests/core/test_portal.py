@@ -170,6 +170,7 @@ with start_blocking_portal(sys.argv[1]) as portal:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", -signal.SIGINT), ("SIGTERM", 143)])
 def test_a_signal_cuts_off_the_turn_and_lets_the_lifespan_clean_up(backend, name, status):
@@ -206,6 +207,7 @@ with ThreadPoolExecutor(8) as threads:
 """
 
 
+@pytest.mark.slow
 def test_simultaneous_first_requests_open_one_system(backend, tmp_path):
     assert run_with_the_pages_module(tmp_path, backend, FIRST_REQUESTS) == ["8"]
 
@@ -239,6 +241,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_turn_cut_off_at_exit_resumes_without_the_first_requests_context(backend, tmp_path):
     assert run_with_the_pages_module(tmp_path, backend, UNFINISHED, "ann") == []
     assert run_with_the_pages_module(tmp_path, backend, UNFINISHED, "bob") == ["nobody"]
@@ -266,6 +269,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks a process that has threads")
 def test_a_forked_child_can_use_the_system_only_if_the_parent_had_not(backend, tmp_path):
     first, second, refusal, third = run_with_the_pages_module(tmp_path, backend, FORKED)
@@ -314,6 +318,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 def test_ctrl_c_cancels_a_background_call_and_cuts_a_drain_short(backend):
     command = [sys.executable, "-c", CTRL_C, backend]

@@ -67,6 +67,7 @@ def test_the_children_stop_in_order_and_the_process_ends_by_the_signal(backend):
     assert terminated("idle", backend) == (BY_SIGTERM, ["c", "b", "a", *LAST_WORDS], "")
 
 
+@pytest.mark.slow
 @both_backends
 @pytest.mark.parametrize(
     ("scenario", "printed"),
@@ -85,6 +86,7 @@ def test_the_stop_is_orderly_and_silent(backend, scenario, printed):
     assert terminated(scenario, backend) == (BY_SIGTERM, [*printed, *LAST_WORDS], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "backend", "printed"),
     [
@@ -103,6 +105,7 @@ def test_a_file_that_was_never_closed_is_flushed(tmp_path):
     assert (tmp_path / "out").read_text() == "kept"
 
 
+@pytest.mark.slow
 @both_backends
 def test_a_durable_turn_is_kept_and_not_counted_as_a_death(backend, tmp_path):
     store = tmp_path / "a.db"
@@ -117,6 +120,7 @@ def test_a_durable_turn_is_kept_and_not_counted_as_a_death(backend, tmp_path):
     assert subprocess.check_output(words, text=True).split() == ["delivered", "a", *LAST_WORDS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(
     ("how", "backend"),
@@ -126,6 +130,7 @@ def test_the_programs_own_handler_decides(how, backend, when):
     assert terminated("handled", backend, how, when) == (0, ["still-running", "a", *LAST_WORDS], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "last"), [("lifespan", []), ("outside", LAST_WORDS)])
 def test_uvicorn_stops_first(where, last):
     ending = terminated("under_uvicorn", "asyncio", where)

@@ -343,6 +343,7 @@ class Metronome(Actor[int]):
         return self.scratchpad
 
 
+@pytest.mark.slow
 def test_a_timer_is_neither_lost_nor_doubled_by_a_kill():
     async def scenario(sim):
         async def program():
@@ -359,6 +360,7 @@ def test_a_timer_is_neither_lost_nor_doubled_by_a_kill():
     explore(scenario, runs=300)
 
 
+@pytest.mark.slow
 def test_a_members_killed_turn_that_had_cancelled_its_last_timer_resumes_by_itself():
     async def scenario(sim):
         steps = []
@@ -439,6 +441,7 @@ async def test_the_tree_says_when_timers_are_due_and_a_rollback_keeps_them(polle
     assert "has more timers or watches" in str(system.tree())
 
 
+@pytest.mark.slow
 async def test_an_actor_has_at_most_100_000_timers():
     async with open_system() as system:
         ref = await system.spawn(Poller)

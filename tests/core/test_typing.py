@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_right_calls_are_typed_and_wrong_ones_are_errors():
     """Under --strict an ignore that silences nothing is an error too."""
     sample = Path(__file__).with_name("typing_sample.py")

@@ -242,6 +242,7 @@ class Foreman(Manager):
         await worker.stop()
 
 
+@pytest.mark.slow
 def test_a_watcher_gets_exactly_one_exit_in_any_schedule_or_kill():
     async def scenario(sim):
         async def program():
@@ -279,6 +280,7 @@ async def test_a_member_that_wakes_with_an_exit_queued_still_watches_its_new_chi
         assert await reasons(boss) == [("f/a/w", "crashed")]
 
 
+@pytest.mark.slow
 def test_a_resumed_turn_waits_for_the_actor_that_it_watches():
     async def scenario(sim):
         with sim.kill_anywhere():

@@ -55,6 +55,7 @@ def awake(system):
     return sorted(member.path.removeprefix("users/") for member in node(system, "users").children)
 
 
+@pytest.mark.slow
 async def test_a_member_wakes_on_a_message_and_leaves_memory_when_idle(store):
     instances = weakref.WeakSet()
 

@@ -23,17 +23,20 @@ def run(name, folder, backend="asyncio"):
     return done.stdout.strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["poison", "poison_behind_a_held_message"])
 def test_a_message_that_kills_the_process_five_times_becomes_a_dead_letter(tmp_path, name):
     assert [run(name, tmp_path) for _ in range(5)] == ["dies"] * 5
     assert "the process died 5 times in a row" in run(name, tmp_path, "trio")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["innocent_first", "guilty_first"])
 def test_a_slow_message_beside_the_killer_is_not_a_dead_letter(tmp_path, name):
     assert [run(name, tmp_path) for _ in range(6)] == ["dies"] * 5 + ["['guilty']"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["ask", "stream", "overtaken", "starting"])
 def test_a_message_with_an_id_that_has_to_wait_survives_a_kill(way):
     class Chat(Clerk):
@@ -78,10 +81,12 @@ def test_a_message_with_an_id_that_has_to_wait_survives_a_kill(way):
     assert any(checked)
 
 
+@pytest.mark.slow
 def test_a_killed_turn_that_makes_progress_is_not_a_dead_letter(tmp_path):
     assert [run("progressing", tmp_path) for _ in range(7)] == ["dies"] * 6 + ["[]"]
 
 
+@pytest.mark.slow
 def test_a_killed_turn_that_waits_for_a_signal_is_not_a_dead_letter(tmp_path):
     async def approve():
         async with open_system(store=tmp_path / "a.db") as system:
@@ -117,6 +122,7 @@ def test_kill_anywhere_finds_an_effect_outside_any_tool():
         explore(scenario)
 
 
+@pytest.mark.slow
 def test_at_every_point_a_tool_that_must_not_repeat_runs_at_most_once():
     outcomes = set()
 

@@ -114,6 +114,7 @@ async def set_timers(shop, count, delay=lambda number: 100 + number, **options):
     await gather(*map(setter, range(count)))
 
 
+@pytest.mark.slow
 async def test_timers_are_loaded_in_slices_and_each_ticks_once_in_order():
     store = MemoryStore()
     async with open_system(store=store) as system:

@@ -241,6 +241,7 @@ UNDECLARED = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(UNDECLARED)
 def test_any_mixture_of_built_in_types_comes_back_equal(value):

@@ -37,6 +37,7 @@ def researcher(body):
     return Says(calls=[("reader", '{"task": "price?"}')])
 
 
+@pytest.mark.slow
 def test_the_research_team_answers_from_a_folder_and_does_not_pay_twice(tmp_path):
     (tmp_path / "tea.md").write_bytes(b"\xef\xbb\xbfMenu\r\nTea costs 3.\r\n")
     with model_server(researcher) as server:
@@ -49,6 +50,7 @@ def test_the_research_team_answers_from_a_folder_and_does_not_pay_twice(tmp_path
     assert len(server.seen) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "text"),
     [
@@ -78,6 +80,7 @@ def wait_for_transcript(service, condition):
                 return transcript
 
 
+@pytest.mark.slow
 def test_the_support_service_refunds_once_across_a_kill(tmp_path):
     with (
         model_server(supporter) as server,

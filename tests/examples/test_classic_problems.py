@@ -43,6 +43,7 @@ async def buffer_scenario(sim):
     assert max(sizes) <= problems.BOUND, "the bound is exceeded"
 
 
+@pytest.mark.slow
 def test_every_item_is_consumed_once_and_the_bound_holds():
     assert explore(buffer_scenario, runs=50).schedules > 25
 
@@ -128,6 +129,7 @@ async def barber_scenario(sim):
     assert False in served
 
 
+@pytest.mark.slow
 def test_every_customer_is_served_or_turned_away_and_the_room_is_never_overfull():
     assert explore(barber_scenario, runs=50).schedules > 25
 
@@ -174,6 +176,7 @@ async def bank_scenario(sim):
     return tuple(accepted)
 
 
+@pytest.mark.slow
 def test_transfers_conserve_money_without_overdraft_or_deadlock():
     outcomes = set()
 
@@ -208,6 +211,7 @@ async def killed_bank_scenario(sim):
     check_books(*await run())
 
 
+@pytest.mark.slow
 def test_durable_transfers_happen_once_wherever_the_program_is_killed():
     exploration = explore(killed_bank_scenario, runs=200)
     assert exploration.points > 20

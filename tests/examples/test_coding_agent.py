@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from model_server import Says, model_server
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "coding_agent.py"
@@ -27,6 +29,7 @@ def coder(body):
     return Says(calls=[(name, json.dumps(arguments))])
 
 
+@pytest.mark.slow
 def test_it_fixes_a_bug_and_runs_only_the_approved_commands(tmp_path):
     (tmp_path / "calc.py").write_text("def add(a, b):\n    return a - b\n")
     env = {name: it for name, it in os.environ.items() if not name.startswith("OPENAI")}

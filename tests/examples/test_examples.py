@@ -41,6 +41,7 @@ def project(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_code_audit_finds_the_same_under_chaos(project):
     calm = json.loads(run("code_audit.py", project, "--json").stdout)
     assert (calm["files"], calm["functions"]) == (7, 4)
@@ -50,6 +51,7 @@ def test_code_audit_finds_the_same_under_chaos(project):
     assert json.loads(run("code_audit.py", project, "--json", "--chaos", 0.4).stdout) == calm
 
 
+@pytest.mark.slow
 def test_code_audit_prints_a_report_and_the_tree(project):
     done = run("code_audit.py", project)
     assert "7 files, 4 functions" in done.stdout
@@ -58,11 +60,13 @@ def test_code_audit_prints_a_report_and_the_tree(project):
     assert "100%" in done.stderr
 
 
+@pytest.mark.slow
 def test_code_audit_on_an_empty_or_missing_folder(tmp_path):
     assert json.loads(run("code_audit.py", tmp_path, "--json").stdout)["files"] == 0
     assert "is not a folder" in run("code_audit.py", tmp_path / "missing", check=False).stderr
 
 
+@pytest.mark.slow
 def test_code_audit_survives_a_kill_with_the_same_findings(project):
     for number in range(300):
         (project / f"more_{number}.py").write_text(
@@ -84,6 +88,7 @@ def test_code_audit_survives_a_kill_with_the_same_findings(project):
     assert (len(results), set(done) - set(results)) == (307, set())
 
 
+@pytest.mark.slow
 def test_an_approval_waits_between_processes(tmp_path):
     def command(*words):
         return run("approval.py", *words, "--store", tmp_path / "a.db").stdout.splitlines()
@@ -106,6 +111,7 @@ def test_deadlock():
     assert "three sources on tides" in printed
 
 
+@pytest.mark.slow
 def test_the_assistant_switches_tasks_and_listens_meanwhile():
     typed = "research tides\nnews a storm\n\nResearch bees\nstatus\n"
     printed = run("assistant_threads.py", "--pace", 0.5, typed=typed).stdout
@@ -114,6 +120,7 @@ def test_the_assistant_switches_tasks_and_listens_meanwhile():
     assert "finished tides" not in printed
 
 
+@pytest.mark.slow
 def test_a_watched_folder_reports_each_change_once_across_restarts(tmp_path):
     def watch():
         options = ("--out", tmp_path / "out", "--every", 0.1, "--for", 0.7)
@@ -129,6 +136,7 @@ def test_a_watched_folder_reports_each_change_once_across_restarts(tmp_path):
     assert len(list((tmp_path / "out").glob("*.json"))) == 2
 
 
+@pytest.mark.slow
 def test_a_watched_server_that_asks_for_peace_gets_it_also_after_a_restart(tmp_path):
     with http_server((200, {}, "one"), (429, {"Retry-After": 3600}, "")) as (url, requests):
         for _ in range(2):
@@ -138,6 +146,7 @@ def test_a_watched_server_that_asks_for_peace_gets_it_also_after_a_restart(tmp_p
     assert "429" in (tmp_path / "failures.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_the_second_process_makes_at_most_half_the_failed_calls():
     plain, first, second = (
         int(line.split(": ")[1].split()[0]) for line in run("learning.py").stdout.splitlines()

@@ -262,6 +262,7 @@ class Indexer:
 EVERYTHING = [(page, part) for page in range(1, 8) for part in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ordered", [False, True])
 async def test_a_durable_run_that_is_cut_off_anywhere_loses_and_doubles_nothing(ordered):
     for cut in range(1, 50, 2):
@@ -352,6 +353,7 @@ async def test_a_simple_pipeline_repeats_only_its_unfinished_or_failed_stage(cap
     assert "the stage runs again if the pipeline is resumed" in caplog.text
 
 
+@pytest.mark.slow
 def test_no_schedule_loses_a_value_or_reports_a_false_deadlock():
     async def scenario(sim):
         pipeline = (

@@ -179,6 +179,7 @@ async def feed(baseline, count, seconds=1, error=None, guards=()):
         await outcome(Script(error, seconds=seconds).tool(*guards, baseline)())
 
 
+@pytest.mark.slow
 async def test_a_baseline_knows_its_percentiles_from_its_last_calls():
     baseline = Baseline()
     await feed(baseline, 200, seconds=500)
@@ -189,6 +190,7 @@ async def test_a_baseline_knows_its_percentiles_from_its_last_calls():
     assert (status.p50, status.p95, status.p99) == pytest.approx((50, 95, 99))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "word"), [({"seconds": 4}, "slow"), ({"error": DOWN}, "errors")]
 )

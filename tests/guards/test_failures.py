@@ -227,6 +227,7 @@ async def with_httpx(url):
         return (await client.get(url)).raise_for_status().text
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @pytest.mark.parametrize("client", [with_urllib, with_httpx])
 async def test_against_a_real_server(client):

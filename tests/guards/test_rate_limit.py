@@ -28,6 +28,7 @@ async def test_calls_begin_as_soon_as_their_window_has_room():
     assert api.times == [0, 0, 0, 10, 10, 10, 20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 async def test_no_window_holds_more_also_behind_a_semaphore_and_with_cancellations(seed):
     dice, starts = random.Random(seed), []
@@ -186,6 +187,7 @@ async def test_limits_of_one_name_are_one_limit_in_their_store():
     assert api.times == pytest.approx([0, 10], abs=0.06)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_gives_no_call_for_free():
     async def scenario(sim):
         starts = []

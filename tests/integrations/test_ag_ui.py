@@ -312,6 +312,7 @@ async def test_a_retried_model_call_leaves_only_the_second_attempt(serve):
     assert client.shown == ["user: Go", "reasoning: B", "assistant: Right end."]
 
 
+@pytest.mark.slow
 async def test_a_client_that_falls_behind_gets_the_right_text(serve):
     text = " ".join(f"w{number}" for number in range(1500))
     model = SlowModel([Reply(text)], timeout=None)
@@ -855,6 +856,7 @@ async def test_invalid_options_are_refused():
 # The package.
 
 
+@pytest.mark.slow
 def test_a_missing_dependency_names_the_extra():
     code = "import sys; sys.modules['ag_ui'] = None; import actorkit.integrations.ag_ui"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -84,6 +84,7 @@ async def test_an_unchanged_channel_is_stored_once(system, store):
     assert stored_size(store) - before < 100_000
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_the_latest_checkpoint_takes_the_same_reads_after_a_long_history(system, monkeypatch):
     graph, reads = compiled(system, {"a": logs("a")}), []
@@ -161,6 +162,7 @@ class DeltaState(TypedDict):
     log: Annotated[list[str], DeltaChannel(extend, snapshot_frequency=5)]
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("as_node", [None, END, "__copy__"])
 async def test_a_delta_channel_survives_pruning_and_copying(system, as_node):
@@ -268,6 +270,7 @@ async def test_mistakes_get_a_clear_error(system):
         ActorkitSaver("agents.db")
 
 
+@pytest.mark.slow
 def test_a_missing_langgraph_names_the_extra():
     code = "import sys; sys.modules['langgraph'] = None; import actorkit.integrations.langgraph"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -318,6 +321,7 @@ class World:
         assert self.payments == Counter(paid)
 
 
+@pytest.mark.slow
 def test_after_any_kill_parallel_nodes_pay_once_and_the_input_is_added_once():
     async def scenario(sim):
         world = World()
@@ -403,6 +407,7 @@ def test_a_graph_goes_on_by_itself_after_any_failed_commit():
     sweep(scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [State, DeltaState])
 def test_after_any_kill_a_second_equal_message_is_added_once(state):
     async def scenario(store):
@@ -416,6 +421,7 @@ async def asks_twice(state):
     return {"log": [f"{interrupt('colour')} {interrupt('size')}"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_after_any_kill_an_answer_goes_to_one_question(is_nested):
     async def scenario(store):
@@ -430,6 +436,7 @@ def test_after_any_kill_an_answer_goes_to_one_question(is_nested):
     sweep(scenario)
 
 
+@pytest.mark.slow
 def test_after_any_kill_a_command_updates_once_and_does_not_answer_the_next_node():
     async def scenario(store):
         world = World()
@@ -446,6 +453,7 @@ def test_after_any_kill_a_command_updates_once_and_does_not_answer_the_next_node
     sweep(scenario)
 
 
+@pytest.mark.slow
 def test_after_any_kill_each_of_two_runs_in_one_turn_gives_its_own_output():
     class Twice(Runner):
         async def run(self, input):
@@ -482,6 +490,7 @@ def stop_each_second(seconds, build, check, cls=Runner):
         explore(partial(scenario, second + 0.5), backend="asyncio", runs=2, jumps=0)
 
 
+@pytest.mark.slow
 def test_a_loop_of_sends_to_a_subgraph_keeps_each_call_apart():
     def build(world):
         inner = in_stages({"a": world.node("a")}, {"b": world.node("b")}).compile()
@@ -656,6 +665,7 @@ async def test_a_saver_that_a_kill_would_empty_is_refused():
             await ref.ask(Runner.say, "hi")
 
 
+@pytest.mark.slow
 def test_the_example_survives_its_kills_and_pays_once(store):
     def run(*arguments, code=0):
         command = [sys.executable, ROOT / "examples" / "langgraph_graph.py", *arguments]

@@ -355,6 +355,7 @@ async def test_cancelling_ends_that_call_and_no_other(system, mode, durable, met
     assert ["last" in text_of(each) for each in results] == [True]
 
 
+@pytest.mark.slow
 @plain_and_durable
 async def test_the_server_may_end_a_call_too(system, durable):
     log = []
@@ -548,6 +549,7 @@ class User:
         return self.answer(params.message) if callable(self.answer) else self.answer
 
 
+@pytest.mark.slow
 @both_versions
 @plain_and_durable
 @pytest.mark.parametrize("cls", [Cashier, Cashiers])
@@ -817,6 +819,7 @@ def command(*arguments):
     return StdioServerParameters(command=sys.executable, args=[*arguments], env=NO_TELEMETRY)
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @both_versions
 async def test_progress_and_cancellation_over_stdio(anyio_backend, mode):
@@ -829,6 +832,7 @@ async def test_progress_and_cancellation_over_stdio(anyio_backend, mode):
     assert progress == ["started"]
 
 
+@pytest.mark.slow
 def test_only_the_protocol_reaches_stdout():
     client = {"name": "test", "version": "1"}
     hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
@@ -893,6 +897,7 @@ class Tokens:
         return user and AccessToken(token=token, client_id="app", scopes=[], subject=user)
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @only_asyncio
 @both_versions
@@ -957,6 +962,7 @@ async def use_the_example(client):
     await until(lambda: len(progress) == 2)
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @only_asyncio
 async def test_the_example_over_stdio():
@@ -964,6 +970,7 @@ async def test_the_example_over_stdio():
         await use_the_example(client)
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @only_asyncio
 async def test_the_example_over_http():

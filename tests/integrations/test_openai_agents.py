@@ -205,6 +205,7 @@ class User:
 # Records and keys
 
 
+@pytest.mark.slow
 @both_runners
 async def test_finished_calls_are_not_repeated(run):
     (ticket, issued), model = tickets(), Fake(TICKET)
@@ -225,6 +226,7 @@ async def test_equal_parallel_calls_keep_their_results_when_they_start_in_anothe
     assert issued == [1, 2]
 
 
+@pytest.mark.slow
 @both_runners
 @pytest.mark.parametrize("together", ["actorkit", "asyncio"])
 @pytest.mark.parametrize("differs", ["prompt", "context", "image", "previous_response_id"])
@@ -314,6 +316,7 @@ class Provider(ModelProvider):
         return self.model
 
 
+@pytest.mark.slow
 @both_runners
 @pytest.mark.parametrize("name", ["gpt-5.2", "openai/gpt-5.2", None])
 @pytest.mark.parametrize("settings", [{}, {"model_settings": {"tool_choice": "required"}}])
@@ -330,6 +333,7 @@ async def test_a_model_name_goes_to_the_provider_with_the_usual_settings(run, na
     assert (sent[0].reasoning is None) == bool(settings)
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @pytest.mark.parametrize("cls", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
 @both_runners
@@ -381,6 +385,7 @@ def stream_of(*texts, pause=0):
     return ModelStep.stream(events)
 
 
+@pytest.mark.slow
 async def test_a_stream_is_live_at_first_and_then_comes_from_the_record():
     agent = durable_agent(Agent("a", model=ScriptedModel([stream_of("Hel", "lo", pause=1)])))
 
@@ -501,6 +506,7 @@ async def test_an_agent_that_is_already_durable_keeps_its_options():
     assert await ask(durable_agent(outer, model_options={"timeout": 1})) == "#1 #2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["own tool", "agent as tool", "after a handoff"])
 @pytest.mark.parametrize("is_approved", [True, False])
 async def test_approvals(place, is_approved):
@@ -966,6 +972,7 @@ async def killed_process(store, stage):
         print(await ref.options(message_id="1").ask(Worker.run))
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_twice_repeats_no_finished_call(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"), os.pathsep)
     code, lines = run_program(__file__, tmp_path / "a.db", 1)
@@ -976,6 +983,7 @@ def test_a_process_that_is_killed_twice_repeats_no_finished_call(tmp_path, monke
     assert run_program(__file__, tmp_path / "a.db", 3) == (0, ["[18, 18] unknown"])
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     command = EXAMPLE, "--store", tmp_path / "a.db"
     before = ["The model asks for a refund.", "The bank refunds order-17."]

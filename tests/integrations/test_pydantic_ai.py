@@ -42,6 +42,7 @@ def killed_and_resumed(scenario, folder):
     return second.stdout.strip(), Counter((folder / "effects").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_a_kill_among_parallel_calls_repeats_only_the_unfinished_call(tmp_path):
     output, effects = killed_and_resumed("parallel", tmp_path)
     assert output.split(", ") == [
@@ -52,11 +53,13 @@ def test_a_kill_among_parallel_calls_repeats_only_the_unfinished_call(tmp_path):
     assert [effect for effect, count in effects.items() if count > 1] == ["pay ann slow"]
 
 
+@pytest.mark.slow
 def test_a_payment_that_a_kill_cut_off_can_be_unknown(tmp_path):
     output, effects = killed_and_resumed("unknown", tmp_path)
     assert (output, effects["pay ann slow"]) == ("unknown", 1)
 
 
+@pytest.mark.slow
 def test_runs_at_once_with_one_prompt_keep_their_own_results(tmp_path):
     output, effects = killed_and_resumed("concurrent", tmp_path)
     assert output == str(
@@ -70,6 +73,7 @@ def test_runs_at_once_with_one_prompt_keep_their_own_results(tmp_path):
     assert effects == {"model 1 gas": 3, "model 3 gas": 3, **payments}
 
 
+@pytest.mark.slow
 def test_a_changed_prompt_gets_a_new_answer(tmp_path):
     assert killed_and_resumed("changed", tmp_path)[0] == "ann paid rent in the second run"
 
@@ -250,6 +254,7 @@ class Custom(AbstractToolset):
         raise NotImplementedError
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_what_would_go_unrecorded_is_refused(book, calls):
     async def connect() -> object:
@@ -282,6 +287,7 @@ async def test_a_dynamic_toolset_is_recorded(book, calls):
 
 
 # pydantic-ai leaves a coroutine unawaited if its task is cancelled before it starts.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_no_kill_makes_a_payment_twice():
     async def scenario(sim):
@@ -315,6 +321,7 @@ def test_no_kill_makes_a_payment_twice():
     gc.collect()
 
 
+@pytest.mark.slow
 def test_the_example_refunds_once(tmp_path):
     command = [sys.executable, Path(__file__).parents[2] / "examples" / "pydantic_ai_agent.py"]
     run = partial(subprocess.run, cwd=tmp_path, capture_output=True, text=True, timeout=25)

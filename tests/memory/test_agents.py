@@ -276,6 +276,7 @@ async def test_without_a_session_an_actor_cannot_judge_a_stranger():
         assert await (await clerk(system, check)).ask(Clerk.work, result.run) == "refused"
 
 
+@pytest.mark.slow
 def test_feedback_on_a_result_reaches_its_agent_wherever_the_process_is_killed():
     async def judge(self):
         result = await self.system.lookup(Agent, "ann").ask(Agent.run, "The price?")

@@ -13,6 +13,7 @@ from traced import command, newest, report
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_the_first_cause_is_right_in_nine_of_ten_chains():
     found = {(shape, seed): await blame(shape, seed) for shape in SHAPES for seed in range(6)}
     right, by_the_last_error = map(sum, zip(*found.values(), strict=True))

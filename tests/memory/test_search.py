@@ -76,6 +76,7 @@ def test_bad_models_and_attachments_are_refused():
         Note("A bill", attachment="bill.pdf")
 
 
+@pytest.mark.slow
 async def test_one_call_reads_a_limited_amount_of_attachments():
     async with anns() as memory:
         await memory.remember_all(

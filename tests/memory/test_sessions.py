@@ -58,6 +58,7 @@ async def writes(self):
     return (await memory.remember("a lesson")).count
 
 
+@pytest.mark.slow
 def test_no_write_is_repeated_or_lost_wherever_the_process_is_killed():
     async def scenario(sim):
         with sim.kill_anywhere():

@@ -111,6 +111,7 @@ async def test_a_note_that_was_stored_but_not_indexed_is_found(store):
         assert (await memory.search("cat"), texts(await memory.search("car"))) == ([], ["my car"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["forget", "erase", "purge", "expire"])
 async def test_nothing_of_a_deleted_note_is_left_in_the_index(store, how):
     async with open_system(store=store) as system:

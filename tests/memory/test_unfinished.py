@@ -158,6 +158,7 @@ async def test_a_suspended_turn_is_explained_until_it_has_ended():
     assert await why(store, run) is None
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 @pytest.mark.skipif(os.name != "posix", reason="Only there can a reader tell that a process died.")
 async def test_a_real_process_hangs_is_killed_and_resumes(tmp_path, anyio_backend):

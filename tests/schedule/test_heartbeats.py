@@ -182,6 +182,7 @@ async def test_an_alert_whose_handler_fails_is_repeated_at_the_next_beat():
     assert pages == ["full", "full"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("durable", [True, False])
 def test_wherever_the_program_is_killed_the_alert_is_handled_once(durable):
     async def scenario(sim):

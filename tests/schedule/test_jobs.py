@@ -215,6 +215,7 @@ async def test_a_run_that_was_cut_off_with_no_verify_is_not_guessed_at(store):
     assert "its outcome is unknown" in receipts[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("durable", "verifies"), [(True, False), (True, True), (False, True)])
 def test_a_slot_has_its_effect_once_wherever_the_program_is_killed(durable, verifies):
     async def scenario(sim):
@@ -263,6 +264,7 @@ async def test_an_outage_of_the_store_only_delays_it(store, monkeypatch):
         assert await statuses(job) == ["done"]
 
 
+@pytest.mark.slow
 async def test_receipts_are_bounded_and_can_be_erased(store):
     async with hourly(Site(), schedule=Every(1)) as (_, job):
         await anyio.sleep(1500)

@@ -52,6 +52,7 @@ def test_after_a_kill_it_is_free_within_its_ttl_and_its_fence_only_rises():
     assert explore(scenario, runs=100, jumps=0).points_missed == 0
 
 
+@pytest.mark.slow
 def test_holders_never_overlap_wherever_one_is_cancelled():
     async def scenario(sim):
         inside = []

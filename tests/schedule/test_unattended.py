@@ -4,6 +4,8 @@ import pytest
 
 from unattended_worlds import crowd, month
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_month_against_a_hostile_api():
     ours, plain = month("actorkit"), month("plain loop")

@@ -33,6 +33,7 @@ async def by_wait_for(dice, call):
         await asyncio.wait_for(call(), dice.choice([0.001, 0.01, 0.02, 5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("cancel", [by_task_cancel, by_timeout, by_wait_for])
 def test_the_runtime_agrees_with_the_model(world, cancel, caplog, pytestconfig):

@@ -15,6 +15,7 @@ from actorkit.testing import explore
 KILLS = int(os.environ.get("KILLS", "8"))
 
 
+@pytest.mark.slow
 def test_simulated_kills():
     totals = Counter()
     found = explore(partial(deploy_worlds.simulated, totals), runs=60, jumps=0)
@@ -23,6 +24,7 @@ def test_simulated_kills():
     assert totals["kills in mid-turn"] > found.runs / 2
 
 
+@pytest.mark.slow
 def test_real_kills(tmp_path):
     command = [sys.executable, deploy_worlds.__file__, tmp_path, str(KILLS)]
     totals = json.loads(subprocess.check_output(command))

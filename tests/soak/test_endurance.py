@@ -137,6 +137,7 @@ async def endure(file):
     return samples
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="it measures through /proc")
 def test_nothing_keeps_growing(tmp_path):
     logging.disable()  # pytest would keep each record, with its traceback.

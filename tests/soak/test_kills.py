@@ -13,6 +13,8 @@ import pytest
 import bank
 from actorkit.testing import explore
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("KILLS", "6"))
 
 

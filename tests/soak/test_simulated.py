@@ -22,6 +22,7 @@ async def scenario(world, sim):
 
 
 # The worlds make messages fail on purpose, and check their dead letters themselves.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::actorkit.testing.UnnoticedErrorWarning")
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])

@@ -16,11 +16,13 @@ def store(tmp_path, request):
     return shutil.copy(FIXTURES / f"cut-off-{request.param}.db", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", EXPECTED, ids=lambda it: it.__name__)
 async def test_it_resumes_with_nothing_repeated(store, scenario):
     assert await resume(store, scenario) == EXPECTED[scenario]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "setting"),
     [(agent_run, "budget"), (agent_run, "worker_budget"), (handoff, "budget")],

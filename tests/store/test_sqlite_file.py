@@ -162,6 +162,7 @@ anyio.run(main)
 """
 
 
+@pytest.mark.slow
 async def test_signals_from_several_processes_arrive_once_while_a_reader_holds_a_cursor(path):
     async def collect(self):
         number = Signal("number", int)
@@ -182,6 +183,7 @@ async def test_signals_from_several_processes_arrive_once_while_a_reader_holds_a
     assert "signal" not in kinds_in(path)
 
 
+@pytest.mark.slow
 async def test_storage_levels_off_and_the_newest_state_restores(path, monkeypatch):
     async def script(self, number):
         self.scratchpad.seen.trim(keep=20)

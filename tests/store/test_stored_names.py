@@ -55,6 +55,7 @@ def released(kind):
     return {name for file in files for name in json.loads(file.read_text())[kind]}
 
 
+@pytest.mark.slow
 def test_every_error_has_a_stored_name_and_the_released_ones_remain(classes):
     errors = [each for each in classes if issubclass(each, BaseException)]
     assert {each.__name__ for each in errors if not explicit_name(each)} == NEVER_STORED

@@ -196,6 +196,7 @@ async def test_join_waits_for_every_task_in_the_tree():
         assert len(log) == 3
 
 
+@pytest.mark.slow
 async def test_a_child_does_not_keep_the_one_that_started_it_alive():
     remains = []
 
@@ -211,6 +212,7 @@ async def test_a_child_does_not_keep_the_one_that_started_it_alive():
         assert [remain() for remain in remains[:8]] == [None] * 8
 
 
+@pytest.mark.slow
 def test_a_recovery_that_was_overtaken_by_its_supervisors_restart_starts_nothing():
     async def scenario(sim):
         running, overlaps = [], []

@@ -336,6 +336,7 @@ async def test_purge_refuses_what_it_cannot_do(store):
         assert await users["ann"].ask(Person.entries) == ["kept"]
 
 
+@pytest.mark.slow
 async def test_keys_lists_each_stored_member_once_and_wakes_none(store, monkeypatch):
     monkeypatch.setattr("actorkit.durable.member_keys._OWNERS_IN_A_PAGE", 2)
     keys = ["ann", "ann b", "ann b c", "anna", "a/b", "100%", "line\nbreak", "李", "\ud800"]

@@ -90,6 +90,7 @@ async def test_erasing_a_member_deletes_its_threads(store, verb):
         assert await anna.ask(Runner.say, "two") == ["one", "a", "two", "a"]
 
 
+@pytest.mark.slow
 def test_a_graph_in_a_member_resumes_after_each_real_kill(store):
     def run(text, kill_at=""):
         command = [sys.executable, graphs.__file__, str(store), text, kill_at]

@@ -48,6 +48,7 @@ async def test_a_word_of_one_character_is_found_in_a_sentence(store):
             assert texts(await memory.search(query)) == [note]
 
 
+@pytest.mark.slow
 async def test_the_exact_match_comes_before_8000_partial_matches(store):
     async with anns(store) as memory:
         await memory.remember("refund policy")
@@ -71,6 +72,7 @@ FILLER = " ".join(f"filler{it}" for it in range(30))
     ids=["shortest", "long", "three words", "repeated", "rare word"],
 )
 @pytest.mark.parametrize("kind", ["lesson", "note"])
+@pytest.mark.slow
 async def test_the_best_match_is_first_however_old_it_is(store, query, best, others, kind):
     async with anns(store) as memory:
         await memory.remember(Note(best, kind=kind))
@@ -170,6 +172,7 @@ async def test_other_scopes_neither_appear_nor_change_the_order(store):
         assert texts(await ann.search("zebra")) == ["zebra"]
 
 
+@pytest.mark.slow
 async def test_filters_and_deletions_do_not_use_up_the_candidates(store):
     async with anns(store, embedder=Topics()) as memory:
         await memory.remember(fact("a cat and a car, some time ago", tags=["old", "a b"]))

@@ -65,6 +65,7 @@ def fetch():
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outside_work",
     [

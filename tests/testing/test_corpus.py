@@ -16,6 +16,7 @@ pytestmark = pytest.mark.parametrize(
 ONLY_ON_TRIO = {"crossing_asks", "query_overtakes_a_tell", "ask_that_nobody_answers"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_bug_is_found_shrunk_and_replayed(name, options):
     buggy = partial(PROGRAMS[name], mended=False)
@@ -30,6 +31,7 @@ def test_the_bug_is_found_shrunk_and_replayed(name, options):
     assert str(again.value).splitlines()[1:] == str(found.value).splitlines()[1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_its_twin_raises_no_alarm(name, options):
     covered = explore(

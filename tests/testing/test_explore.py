@@ -42,6 +42,7 @@ def test_it_reaches_every_interleaving_of_plain_anyio_code(explore):
     assert (covered.points, covered.unrepeatable) == (0, ())
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_runs_in_another_process(backend):
     code = """
 import random, sys
@@ -136,6 +137,7 @@ def test_cancel_anywhere_sweeps_each_suspension_and_each_waking(explore):
     assert "cut short, and needs 4 more runs" in str(explore(scenario, runs=3))
 
 
+@pytest.mark.slow
 def test_a_cancelled_ask_is_seen_both_withdrawn_and_committed(explore):
     seen = set()
 
@@ -260,6 +262,7 @@ def test_a_leaked_slot(failure_of):
     assert "still holds lock (1 of 1)" in str(failure_of(scenario))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verb", "turn", "complaint"),
     [
@@ -405,6 +408,7 @@ def test_a_hang_beside_a_heartbeat(failure_of):
     assert "timers alone keep it running" in str(failure_of(scenario, steps=1000))
 
 
+@pytest.mark.slow
 def test_shrinking_keeps_to_the_bug_that_was_found(failure_of):
     async def scenario(sim):
         orders = []

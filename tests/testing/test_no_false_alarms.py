@@ -15,6 +15,8 @@ import pytest
 
 from actorkit.testing import explore
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = []
 program = PROGRAMS.append
 

@@ -139,11 +139,13 @@ def check_coverage(result):
     assert (result.points_missed, result.unrepeatable) == (0, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["task", "scope"])
 def test_a_cancelled_pydantic_ai_agent_stops_its_tools_and_can_run_again(explore, by):
     check_coverage(explore(partial(cancelled_agent, by), runs=RUNS, strict=True))
 
 
+@pytest.mark.slow
 def test_a_seed_replays_a_failure_of_a_pydantic_ai_agent(failure_of):
     async def scenario(sim):
         work = Work()
@@ -157,6 +159,7 @@ def test_a_seed_replays_a_failure_of_a_pydantic_ai_agent(failure_of):
     check_that_it_replays(failure_of, scenario, "AssertionError: the retry booked a second hotel")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("langgraph")
 def test_a_cancelled_langgraph_graph_stops_its_nodes_and_resumes_from_its_checkpoint(explore):
     check_coverage(explore(partial(cancelled_graph, "task"), runs=RUNS, strict=True))

@@ -63,12 +63,14 @@ def run_pytest(folder, source, *options):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_fixtures_and_options(tmp_path):
     printed = run_pytest(tmp_path, USERS_TESTS, "--actorkit-runs=3", "--actorkit-seed=5")
     assert "4 passed, 1 error" in printed
     assert "the system fixture needs an async test" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "backends"), [("asyncio", ["asyncio"]), ("both", ["trio", "asyncio"])]
 )
@@ -78,6 +80,7 @@ def test_the_backend_option_applies_unless_the_test_names_a_backend(tmp_path, op
     assert f"{len(backends)} runs" in printed
 
 
+@pytest.mark.slow
 def test_it_changes_nothing_for_other_tests(tmp_path):
     source = """
 import sys, pytest

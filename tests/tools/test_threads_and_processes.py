@@ -123,6 +123,7 @@ async def test_a_process_tool_its_lent_value_and_its_errors():
         await process_tools.die()
 
 
+@pytest.mark.slow
 async def test_a_process_is_killed_at_its_timeout(tmp_path):
     with pytest.raises(TimeoutError):
         await process_tools.hang.options(timeout=0.5)(tmp_path / "pid")

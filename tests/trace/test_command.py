@@ -64,6 +64,7 @@ def agents(tmp_path_factory):
     return file
 
 
+@pytest.mark.slow
 def test_each_view_of_the_demo_says_what_went_wrong(demo):
     before = sql(demo, "SELECT * FROM records")
     [failed] = report("runs", demo, "--failed", "--actor", "orders/bob")["runs"]

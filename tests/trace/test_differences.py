@@ -146,6 +146,7 @@ async def test_tables_logs_and_records():
     ]
 
 
+@pytest.mark.slow
 @given(*[strategies.lists(strategies.integers(0, 3), max_size=12)] * 2)
 def test_the_changes_of_a_list_turn_the_old_list_into_the_new(was, now):
     assume(was != now)

@@ -90,6 +90,7 @@ async def stored_trace(store):
         return str(await reader.read(kinds.TRACE, [kinds.TRACE_VALUE, kinds.TRACE_ROOTS]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drain", [0, 30])
 async def test_a_replay_gets_the_state_from_before_the_later_turns(drain):
     async with open_system(store=(store := MemoryStore()), drain=drain) as system:
@@ -131,6 +132,7 @@ async def test_the_largest_size_may_be_any_number():
         assert (await replay_newest(system)).difference is None
 
 
+@pytest.mark.slow
 async def test_a_crash_keeps_the_state_from_before_its_turn():
     async with open_system(store=MemoryStore()) as system:
         warehouse = await system.spawn(Warehouse, name="warehouse")
@@ -140,6 +142,7 @@ async def test_a_crash_keeps_the_state_from_before_its_turn():
             (await replay_newest(system)).result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("largest", [100_000, 1_000_000])
 async def test_the_state_is_stored_in_slices(largest):
     async with open_system(store=MemoryStore(), trace=Tracing(largest=largest)) as system:
@@ -153,6 +156,7 @@ async def test_the_state_is_stored_in_slices(largest):
     assert difference is None if largest > 100_000 else "largest=100_000" in difference.text
 
 
+@pytest.mark.slow
 async def test_a_purge_also_removes_a_state_that_was_still_being_stored():
     async with open_system(store=(store := MemoryStore())) as system:
         warehouse = await system.spawn(Warehouse, name="warehouse")
@@ -162,6 +166,7 @@ async def test_a_purge_also_removes_a_state_that_was_still_being_stored():
     assert "label-" not in await stored_trace(store)
 
 
+@pytest.mark.slow
 async def test_many_unfinished_calls_are_written_in_slices():
     async with open_system(store=MemoryStore()) as system, anyio.create_task_group() as calls:
         for _ in range(1500):

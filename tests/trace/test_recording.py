@@ -67,6 +67,7 @@ async def test_a_crash_shows_the_users_own_lines():
     assert "turns.py" not in take.traceback
 
 
+@pytest.mark.slow
 async def test_runs_are_paged_and_filtered_across_systems():
     store, sent = MemoryStore(), []
     for _ in range(11):
@@ -93,6 +94,7 @@ async def test_runs_are_paged_and_filtered_across_systems():
     assert [run.input["item"] for run in failed] == ["unknown"] * 11
 
 
+@pytest.mark.slow
 async def test_a_run_of_many_spans_is_whole():
     async def script(self):
         await gather(*(partial(price, "x") for _ in range(2500)))
@@ -130,6 +132,7 @@ async def test_a_pools_turn_and_a_call_outside_any_turn_are_runs():
     assert (alone.name, pooled.path) == ("price", "pool")
 
 
+@pytest.mark.slow
 async def test_a_model_call_has_its_tokens_and_the_trace_grows_with_the_conversation():
     async def size_after(runs):
         script = endless(lambda step: call("page", number=step) if step % 2 else "ok")

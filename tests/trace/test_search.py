@@ -42,11 +42,13 @@ def file(tmp_path_factory):
     return file
 
 
+@pytest.mark.slow
 @pytest.mark.real_time
 async def test_each_condition_finds_exactly_its_runs(file):
     await check_searches(file)
 
 
+@pytest.mark.slow
 async def test_runs_without_an_index_are_found_beside_indexed_runs(monkeypatch):
     await fill(store := MemoryStore(), range(1200))
     await store._tables.commit([Delete(kinds.TRACE, kinds.TRACE_INDEX)])

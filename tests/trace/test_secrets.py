@@ -226,6 +226,7 @@ def test_json_text_is_masked_exactly_as_the_value_itself(value, indent):
     assert json.loads(as_text) == direct
 
 
+@pytest.mark.slow
 def test_long_repetitive_text_does_not_hang():
     """With quadratic time, these would take minutes."""
     pieces = ["://", "://a:", "a:@", "?a", ";pwd={", "password='", '{"', '"token', "[", "'\\"]

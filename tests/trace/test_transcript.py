@@ -226,6 +226,7 @@ async def test_a_resumed_run_is_one_conversation_and_is_not_counted_twice():
     assert (await get(store, "tree"))["waiting"] == []
 
 
+@pytest.mark.slow
 async def test_a_long_run_has_pages_and_a_long_text_says_what_is_left_out():
     script = endless(lambda step: call("add", a=step, b=0))
     async with running(
