@@ -77,7 +77,7 @@ def test_fixtures_and_options(tmp_path):
 def test_the_backend_option_applies_unless_the_test_names_a_backend(tmp_path, option, backends):
     printed = run_pytest(tmp_path, BACKEND_TEST, "-s", f"--actorkit-backend={option}")
     assert re.findall(r"ran on (\w+)", printed) == [*backends, "trio"]
-    assert f"{len(backends)} runs" in printed
+    assert ("1 run,", "2 runs,")[len(backends) - 1] in printed
 
 
 @pytest.mark.slow
