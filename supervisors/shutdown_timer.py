@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import anyio
 
 from .utils import is_cancellation_by_scope
 
-if TYPE_CHECKING:
-    from .incarnation import Incarnation
+
+class StoppingIncarnation(Protocol):
+    def on_overdue(self) -> None: ...
 
 
 class ShutdownTimer:
@@ -22,18 +23,18 @@ class ShutdownTimer:
 
     def __init__(self, start_soon: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
         self._start_soon = start_soon
-        self._deadlines: dict[Incarnation, float] = {}
+        self._deadlines: dict[StoppingIncarnation, float] = {}
         self._sleep: anyio.CancelScope | None = None
         """Ends at or before the earliest deadline. It is None while the timer has no task."""
 
-    def set(self, incarnation: Incarnation, deadline: float) -> None:
+    def set(self, incarnation: StoppingIncarnation, deadline: float) -> None:
         if deadline == math.inf:
             self.clear(incarnation)
         else:
             self._deadlines[incarnation] = deadline
             self._wake_by(deadline)
 
-    def clear(self, incarnation: Incarnation) -> None:
+    def clear(self, incarnation: StoppingIncarnation) -> None:
         self._deadlines.pop(incarnation, None)
 
     def close(self) -> None:

@@ -140,7 +140,7 @@ class Context:
         for id, message in conversation.messages_by_id(sorted(state.ids())):
             self.hold(id, message)
         self._unsaved_ids.clear()
-        self._saved_as: tuple[object, ...] = ()
+        self._saved_version: tuple[object, ...] = ()
         self.restore(state.view)
 
     def _begin_turn(
@@ -162,9 +162,10 @@ class Context:
 
         A new `Context` reads and measures every message, so each run would cost more than the last.
         """
-        is_unchanged = bool(self._saved_as) and all(map(is_, self._saved_as, _parts(conversation)))
+        saved = self._saved_version
+        is_unchanged = bool(saved) and all(map(is_, saved, _version_of(conversation)))
         if is_unchanged:
-            self._saved_as = ()
+            self._saved_version = ()
             self._begin_turn(conversation, on_message, conversation.current_state())
         return is_unchanged
 
@@ -208,7 +209,7 @@ class Context:
             for id, message in self._conversation.messages_by_id(sorted(reloaded)):
                 self.hold(id, message)
             self._update_shown(newly_masked=range(0))
-        self._on_message, self._saved_as = _ignore, _parts(self._conversation)
+        self._on_message, self._saved_version = _ignore, _version_of(self._conversation)
 
     def _save_files(self, views: Sequence[View]) -> list[Blob]:
         files = self._conversation.files
@@ -369,7 +370,7 @@ class Context:
         return _masked(self.messages[id]) if is_masked else self.messages[id]
 
 
-def _parts(conversation: Conversation) -> tuple[object, ...]:
+def _version_of(conversation: Conversation) -> tuple[object, ...]:
     """Return immutable objects, of which one is replaced whenever the conversation changes."""
     messages, files = conversation.messages._freeze(), conversation.files._freeze()
     return conversation.view, conversation.marks, messages, files

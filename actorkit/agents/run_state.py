@@ -37,10 +37,10 @@ class AgentRun:
         self.feed = None if self.turn_loop is None else feed_of(agent)
         loop = current_wait_node().loop
         self.clock, self._now = loop.time, loop.now
-        last = agent._actorkit_last_context
-        if last is None or not last.resume(agent.scratchpad, self._on_message):
-            last = Context(agent.scratchpad, self._on_message)
-        self.context = agent._actorkit_last_context = last
+        context = agent._actorkit_last_context
+        if context is None or not context.resume(agent.scratchpad, self._on_message):
+            context = Context(agent.scratchpad, self._on_message)
+        self.context = agent._actorkit_last_context = context
         self.context.window = model.window
         self.decisions: Decisions
         """The choices of the step in progress, or of the run before its first step."""

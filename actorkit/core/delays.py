@@ -26,8 +26,11 @@ class Delays:
         """The messages that are due, and wait for room in the mailbox."""
         self._admitting = False
 
+    def _count(self) -> int:
+        return len(self._not_due) + len(self._overdue)
+
     def hold(self, message: ActorMessage) -> None:
-        if len(self._not_due) + len(self._overdue) >= _MOST_DELAYED:
+        if self._count() >= _MOST_DELAYED:
             raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
         self.restore(message)
 

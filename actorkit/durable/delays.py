@@ -17,8 +17,6 @@ from typing import TYPE_CHECKING
 
 from anyio.lowlevel import checkpoint
 
-from mailboxes import MailboxFull
-
 from ..base import DataError
 from ..codec import decode_arguments, fast_dumps, loads
 from ..core import ActorMessage, Alarm, Delays, Handler, Origin, Snapshot
@@ -29,7 +27,6 @@ from .stored_message import StoredMessage, stored_message_of
 if TYPE_CHECKING:
     from .inbox import DurableInbox
 
-_MOST_DELAYED = 100_000
 _MOST_KEPT_WHOLE = 100
 _FREED_AT_A_TIME = 2000
 _LEAST_DELAY = 1e-9
@@ -73,11 +70,6 @@ class StoredDelays(Delays):
     def next_due_time(self) -> float:
         """Return the earliest due time since the epoch. It stays valid after the inbox closes."""
         return self._schedule[0][2] if self._schedule else self._due_at_close
-
-    def hold(self, message: ActorMessage) -> None:
-        if self._count() >= _MOST_DELAYED:
-            raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
-        self.restore(message)
 
     def restore(self, message: ActorMessage) -> None:
         runtime, delay, number = self._inbox.runtime, message.options.delay, next(self._numbers)
