@@ -291,7 +291,7 @@ class Recorder(Interceptor):
             "kind": "turn",
             "path": path,
             "name": message.handler.stable_name,
-            "start": _rounded(runtime.now()),
+            "start": round(runtime.now(), 6),
         }
         session = message.options.session
         if origin is not None:
@@ -354,7 +354,7 @@ class Recorder(Interceptor):
         return call
 
     def _child_span(self, parent: OpenSpan | None, kind: str, name: str) -> SpanFields:
-        id, now = self._new_id(), _rounded(self._runtime.now())
+        id, now = self._new_id(), round(self._runtime.now(), 6)
         span = {"id": id, "run": id, "kind": kind, "name": name, "start": now}
         if parent is None:
             return span | {"path": current_wait_node().name}
@@ -415,7 +415,7 @@ class Recorder(Interceptor):
         span, batches = opened.span, self._batches
         if opened.input:
             opened.store_input(batches)
-        span["outcome"], span["duration"] = outcome, _rounded(self._clock() - opened.began)
+        span["outcome"], span["duration"] = outcome, round(self._clock() - opened.began, 6)
         if opened.is_written:
             opened.delete(batches)
         if span["kind"] == "wait":
@@ -442,11 +442,6 @@ def result_type_of(effect: Effect) -> TypeHint:
 def timing_fields(options: SendOptions) -> SpanFields:
     fields = {"delay": options.delay, "timer": options.timer, "every": options.every}
     return {name: value for name, value in fields.items() if value}
-
-
-def _rounded(seconds: float) -> float:
-    """Round to microseconds. `round(seconds, 6)` is several times slower."""
-    return round(seconds * 1e6) / 1e6
 
 
 def _preview_of_arguments(message: ActorMessage) -> Json:
