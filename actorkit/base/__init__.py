@@ -27,6 +27,13 @@ from .event_loop import (
 from .exit import Exit as Exit
 from .extras import needs_extra as needs_extra
 from .simulator import Simulator as Simulator
+from .slices import (
+    Sliced as Sliced,
+    SliceMeter as SliceMeter,
+    let_others_run as let_others_run,
+    run_at_once as run_at_once,
+    run_in_slices as run_in_slices,
+)
 from .stored_names import (
     explicit_name as explicit_name,
     stored_as as stored_as,

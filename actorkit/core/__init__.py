@@ -90,6 +90,7 @@ from .named_timers import (
     cancel_timer as cancel_timer,
     next_tick_time as next_tick_time,
 )
+from .node_control import join_node as join_node, stop_node as stop_node
 from .pending_ask import PendingAsk as PendingAsk, ask_inbox as ask_inbox
 from .process_exit import Terminated as Terminated
 from .ref import Ref as Ref
@@ -103,6 +104,7 @@ from .runtime import (
     DEAD_LETTERS_KEPT as DEAD_LETTERS_KEPT,
     Runtime as Runtime,
     current_runtime as current_runtime,
+    runtime_of as runtime_of,
 )
 from .signals import (
     PausingWait as PausingWait,
@@ -117,12 +119,7 @@ from .sigterm import (
     stop_on_sigterm as stop_on_sigterm,
 )
 from .stream import Chunks as Chunks, Stream as Stream, TransientChunk as TransientChunk
-from .supervised_node import (
-    SupervisedNode as SupervisedNode,
-    join_node as join_node,
-    runtime_of as runtime_of,
-    stop_node as stop_node,
-)
+from .supervised_node import SupervisedNode as SupervisedNode
 from .system_codec import codec_for as codec_for
 from .timers import Alarm as Alarm
 from .turn_loop import TurnLoop as TurnLoop, current_turn_loop as current_turn_loop

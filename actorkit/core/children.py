@@ -19,8 +19,9 @@ from ..waitgraph import WaitNode
 from .actor_cell import ActorCell
 from .current import current_effect_log
 from .message import current_turn
-from .runtime import current_runtime
-from .supervised_node import SupervisedNode, finish_start, runtime_of
+from .node_control import finish_start
+from .runtime import current_runtime, runtime_of
+from .supervised_node import SupervisedNode
 
 N = TypeVar("N", bound=Node)
 

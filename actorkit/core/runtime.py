@@ -280,4 +280,9 @@ class Runtime(Tree):
                 each.with_traceback(None)  # A frozen error would refuse an assignment.
 
 
+def runtime_of(node: Node) -> Runtime:
+    assert isinstance(node.tree, Runtime)
+    return node.tree
+
+
 current_runtime: ContextVar[Runtime | None] = ContextVar("actorkit.current_runtime", default=None)

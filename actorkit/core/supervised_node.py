@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint
 from supervisors.lowlevel import Node, SupervisorNode
 
 from ..waitgraph import ExternalWait, WaitNode, current_wait_node, waits_for_subtree
-from .runtime import Runtime
+from .runtime import runtime_of
 
 
 class SupervisedNode(Node):
@@ -23,15 +23,10 @@ class SupervisedNode(Node):
         """Its own wait node, or the nodes that delay its restart if it is not running."""
         node: Node = self
         while node.incarnation is None and node.parent is not None:
-            if wait_nodes := _wait_nodes_blocking_start(node, node.parent):
+            if wait_nodes := wait_nodes_blocking_start(node, node.parent):
                 return wait_nodes
             node = node.parent
         return [self.wait_node]
-
-
-def runtime_of(node: Node) -> Runtime:
-    assert isinstance(node.tree, Runtime)
-    return node.tree
 
 
 def _wait_nodes_in(node: Node, wanted: Callable[[Node], bool]) -> list[WaitNode]:
@@ -56,12 +51,20 @@ def _is_not_terminated(node: Node) -> bool:
     return not node.terminated
 
 
+def starting_wait_nodes(node: Node) -> list[WaitNode]:
+    return _wait_nodes_in(node, _is_starting)
+
+
+def living_wait_nodes(node: Node) -> list[WaitNode]:
+    return _wait_nodes_in(node, _is_not_terminated)
+
+
 def stopping_wait_nodes(node: Node) -> list[WaitNode]:
     """Nodes that have not yet been asked to stop are left out, since the request cancels them."""
     return _wait_nodes_in(node, _is_stopping)
 
 
-def _wait_nodes_blocking_start(node: Node, parent: SupervisorNode) -> list[WaitNode]:
+def wait_nodes_blocking_start(node: Node, parent: SupervisorNode) -> list[WaitNode]:
     return [
         wait_node
         for other in parent.blockers_of_start(node)
@@ -89,7 +92,7 @@ async def finish_start(parent: SupervisorNode, node: Node) -> None:
 
     def blockers() -> list[WaitNode]:
         if node.incarnation is None and may_queue and not node.terminated:
-            return _wait_nodes_blocking_start(node, parent)
+            return wait_nodes_blocking_start(node, parent)
         return _wait_nodes_in(node, _is_starting)
 
     with _awaiting(node, "starts", blockers):
