@@ -9,10 +9,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RELEASED_PROGRAMS = ROOT / "tests" / "surface" / "released_programs.md"
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 PROGRAMS = [
     pytest.param(code, output, id=f"{page.parent.name}/{page.stem}-{number}")
-    for page in PAGES
+    for page in [*PAGES, RELEASED_PROGRAMS]
     for number, (code, output) in enumerate(BLOCK.findall(page.read_text("utf-8")), 1)
 ]
 
