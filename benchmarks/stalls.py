@@ -7,7 +7,8 @@ garbage collector count too. Only the preparation of each workload is outside th
 import gc
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -69,6 +70,15 @@ class Warehouse(Actor[Stock]):
     async def touch(self, key: int) -> int:
         self.scratchpad.orders[key].number += 1
         return len(self.scratchpad.orders)
+
+    @handler
+    async def touch_all(self) -> None:
+        """The handler lets other tasks run, so that any stall is in the commit."""
+        orders = self.scratchpad.orders
+        for key in range(len(orders)):
+            orders[key].number += 1
+            if key % 1000 == 0:
+                await anyio.sleep(0.001)
 
     @handler
     async def handle(self, order: Order) -> int:
@@ -135,6 +145,54 @@ async def durable_table(size: int) -> Figures:
         check(await warehouse.ask(Warehouse.touch, size - 1), size)
 
     return await after_restart(prepare, resume)
+
+
+async def touched_table(size: int, durable: bool = False) -> Figures:
+    async with new_system(with_store=durable) as system:
+        warehouse = await system.spawn(Warehouse, name="warehouse", durable=durable)
+        await fill(warehouse, size)
+        await finish_trace(system, with_store=durable)
+        async with bystander() as figures:
+            for _ in range(4):  # The last turns also delete the entries that the first ones wrote.
+                await warehouse.ask(Warehouse.touch_all)
+    return figures
+
+
+class DictWarehouse(Actor[dict[int, Order]]):
+    def __init__(self, orders: dict[int, Order]) -> None:
+        self.scratchpad = orders
+
+    @handler(raises=KeyError)
+    async def touch(self, key: int) -> None:
+        self.scratchpad[key].number += 1
+
+    @query
+    def size(self) -> int:
+        return len(self.scratchpad)
+
+
+async def use_dict(system: System, orders: dict[int, Order], size: int, durable: bool) -> None:
+    """Spawn the actor, and have it commit, roll back and answer a query."""
+    factory = partial(DictWarehouse, orders)
+    warehouse = await system.spawn(factory, name="warehouse", durable=durable, startup=60)
+    for key in 0, 1, 2, 3, -1:
+        with suppress(KeyError):
+            await warehouse.ask(DictWarehouse.touch, key)
+    check(await warehouse.ask(DictWarehouse.size), size)
+
+
+async def plain_dict(size: int) -> Figures:
+    orders = {key: new_order(key) for key in range(size)}
+    async with open_system() as system, bystander() as figures:
+        await use_dict(system, orders, size, durable=False)
+    return figures
+
+
+async def durable_dict(size: int) -> Figures:
+    async def prepare(system: System) -> None:
+        await use_dict(system, {key: new_order(key) for key in range(size)}, size, durable=True)
+
+    return await after_restart(prepare, partial(use_dict, orders={}, size=size, durable=True))
 
 
 async def send_concurrently(count: int, send: Callable[[int], Awaitable[None]]) -> None:

@@ -19,10 +19,16 @@ from .digests import (
     name_and_bound_digests as name_and_bound_digests,
 )
 from .exceptions import decode_error as decode_error, encode_error as encode_error
-from .json_text import dumps as dumps, fast_dumps as fast_dumps, loads as loads
+from .json_text import (
+    dumps as dumps,
+    dumps_in_pieces as dumps_in_pieces,
+    fast_dumps as fast_dumps,
+    loads as loads,
+)
 from .mismatch import TypeMismatch as TypeMismatch
 from .records import fields_of as fields_of
 from .scalars import TEXT_FORMATS as TEXT_FORMATS, without_blob_data as without_blob_data
+from .sizes import check_size_of_scratchpad as check_size_of_scratchpad
 from .traversal import (
     MAX_JSON_BYTES as MAX_JSON_BYTES,
     difference as difference,

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
 from types import NoneType
 from typing import Any
 
 from ..base import DataError
-from .context import CodecContext, EntryStore, Host, Oversized, codec_context
+from .context import ALLOWANCE, CodecContext, EntryStore, Host, Oversized, codec_context
 from .dispatch import codec_of
-from .json_text import dumps, fast_dumps, has_surrogates, loads
+from .json_text import dumps, dumps_in_pieces, fast_dumps, has_surrogates, loads
 from .mismatch import TypeMismatch
 from .scalars import refuse_secrets
 from .sizes import check_size
-from .slices import Slices, in_slices
 from .traversal import MAX_JSON_BYTES, difference, too_large
 from .type_codec import Json
 from .type_hints import TypeHint
@@ -27,10 +25,14 @@ class Codec:
     In every method, `hint` is the declared type of the value. `title` names the value in an error
     message, as in `order-17: scratchpad`, and `advice` is added to the end of that message.
     `tags_optional` means that the JSON may have no type tags.
+
+    With `only_small`, a value that would have to be measured is refused as too large instead.
     """
 
-    def __init__(self, host: Host, *, omits_blob_data: bool = False) -> None:
-        self._host, self._omits_blob_data = host, omits_blob_data
+    def __init__(
+        self, host: Host, *, omits_blob_data: bool = False, only_small: bool = False
+    ) -> None:
+        self._host, self._omits_blob_data, self._only_small = host, omits_blob_data, only_small
 
     def encode(self, value: Any, hint: TypeHint, title: str) -> Json:
         if (cls := type(value)) is hint and (
@@ -83,18 +85,6 @@ class Codec:
         finally:
             codec_context.reset(token)
 
-    def read_in_slices(
-        self, data: Json, hint: object, title: str, advice: str, tags_optional: bool
-    ) -> Slices[tuple[Any, bool]]:
-        """Do the same as `read`, but yield after each slice of a large `Log` or `Table`."""
-        context = CodecContext(self._host)
-        context.tags_optional, context.built = tags_optional, {}
-        try:
-            value = yield from in_slices(context, partial(codec_of(hint).read, data))
-        except TypeMismatch as mismatch:
-            raise _cannot_read_error(title, mismatch, advice) from mismatch.__cause__
-        return value, context.used_a_default_factory
-
     def masked(self, text: str) -> str:
         return "***" if self._host.has_secret(dumps(text)) else text
 
@@ -107,13 +97,17 @@ class Codec:
             type(value) is not str or _is_short_ascii(value)
         ):
             return value, self._checked_text(value)
-        context = CodecContext(self._host, entry_store, self._omits_blob_data, value)
+        context = CodecContext(
+            self._host, entry_store, self._omits_blob_data, value, self._only_small
+        )
         token = codec_context.set(context)
         try:
+            if type(value) is str:
+                context.spend(len(value))
             data = codec.write(value)
             if context.allowance < 0:  # The last strings have used it up.
                 context.measure()
-            text = self._checked_text(data)
+            text = self._checked_text(data, context.is_large)
             # Parsing JSON joins two adjacent surrogates into one character, which changes the str.
             if context.needs_round_trip_check or ("\\ud" in text and has_surrogates(data)):
                 read_back = codec.read(loads(text))
@@ -127,9 +121,9 @@ class Codec:
         finally:
             codec_context.reset(token)
 
-    def _checked_text(self, data: Json) -> str:
+    def _checked_text(self, data: Json, is_large: bool = False) -> str:
         try:
-            text = fast_dumps(data)
+            text = dumps_in_pieces(data) if is_large else fast_dumps(data)
         except ValueError:
             raise TypeMismatch("holds an int with more digits than Python will print") from None
         if len(text) > MAX_JSON_BYTES:
@@ -139,7 +133,7 @@ class Codec:
 
 
 def _is_short_ascii(text: str) -> bool:
-    return len(text) < MAX_JSON_BYTES and text.isascii()
+    return len(text) < ALLOWANCE and text.isascii()
 
 
 def cannot_store_error(title: str, mismatch: TypeMismatch) -> DataError:

@@ -13,11 +13,10 @@ from types import NoneType
 from typing import Any, Literal, get_args
 
 from ..base import explicit_name
-from ..values import Address, Log, Table
+from ..values import CONVERSION_COST, Address, Log, Table, count_atoms, count_work, paced
 from .context import CONTAINER_COST, CodecContext, Entries, codec_context
 from .mismatch import TypeMismatch, convert_at, convert_each
 from .scalars import TEXT_FORMATS
-from .slices import Postponed
 from .type_codec import (
     TAG,
     Json,
@@ -49,6 +48,7 @@ CodecOf = Callable[[Any], TypeCodec]
 # The name of the method of `TypeCodec` that converts each item.
 _Direction = Literal["write", "read"]
 
+_MANY_ATOMS = 100
 _ONLY_STR, _ONLY_FLOAT = frozenset({str}), frozenset({float})
 
 
@@ -64,6 +64,8 @@ def type_arguments(hint: TypeHint, count: int) -> tuple[TypeHint, ...]:
 
 def _are_json(items: Collection[Any], codec: TypeCodec, context: CodecContext) -> bool:
     """Whether the codec would leave every item unchanged. This makes no call for each item."""
+    if len(items) > _MANY_ATOMS:
+        count_atoms(len(items))
     types = set(map(type, items))
     if not types <= codec.unchanged_types:
         return (
@@ -72,6 +74,11 @@ def _are_json(items: Collection[Any], codec: TypeCodec, context: CodecContext) -
     if str in types:
         context.allowance -= sum(map(len if len(types) == 1 else length_hint, items))
     return True
+
+
+def _sort_key(item: Json) -> str:
+    count_work(CONVERSION_COST)
+    return json.dumps(item)
 
 
 class ContainerCodec(TypeCodec):
@@ -124,7 +131,7 @@ class SequenceCodec(ContainerCodec):
             items = convert_each(self._item_codec.write, value)
         if self.cls is set or self.cls is frozenset:
             context.spend(0)  # Sorting writes the text, so long strings must be measured first.
-            items.sort(key=json.dumps)  # Equal sets must give the same text in every process.
+            items.sort(key=_sort_key)  # Equal sets must give the same text in every process.
         return items
 
     def read(self, data: Json) -> object:
@@ -149,12 +156,7 @@ class SequenceCodec(ContainerCodec):
             return self._convert_by_position("read", items)
         if self._item_codec.unchanged_types.issuperset(map(type, items)):
             return items
-        remaining = iter(items)
-        try:
-            return convert_each(self._item_codec.read, remaining)
-        except Postponed as postponed:
-            postponed.include(self._item_codec.read, remaining)
-            raise
+        return convert_each(self._item_codec.read, items)
 
     def _convert_by_position(
         self, direction: _Direction, items: Collection[object]
@@ -189,7 +191,7 @@ class MappingCodec(ContainerCodec):
         data = dict(value)
         if not _are_json(value.values(), value_codec, context):
             try:
-                for key, item in value.items():
+                for key, item in paced(value.items(), CONVERSION_COST):
                     data[key] = value_codec.write(item)
             except TypeMismatch as mismatch:
                 mismatch.place = f"[{key!r:.60}]{mismatch.place}"
@@ -198,11 +200,13 @@ class MappingCodec(ContainerCodec):
 
     def from_json(self, data: Json) -> object:
         if isinstance(data, dict) and TAG not in data:
-            return self.cls(dict(self._convert("read", data.items())))
+            return self.cls(dict(paced(self._convert("read", data.items()))))
         if isinstance(data, Entries):
             data.parse_all()
-        if isinstance(data, list) and all(type(pair) is list and len(pair) == 2 for pair in data):
-            return self.cls(dict(self._convert("read", data)))
+        if isinstance(data, list) and all(
+            type(pair) is list and len(pair) == 2 for pair in paced(data)
+        ):
+            return self.cls(dict(paced(self._convert("read", data))))
         raise self.wrong_data(data)
 
     @cached_property
@@ -212,16 +216,13 @@ class MappingCodec(ContainerCodec):
     def _convert(self, direction: _Direction, pairs: Iterable[Any]) -> list[Any]:
         convert_key = getattr(self._codecs[0], direction)
         convert_value = getattr(self._codecs[1], direction)
-        converted, remaining = [], iter(pairs)
-        for key, value in remaining:
+        converted = []
+        for key, value in paced(pairs, CONVERSION_COST):
             converted_key = convert_at(" (a key)", convert_key, key)
             try:
                 converted.append([converted_key, convert_value(value)])
             except TypeMismatch as mismatch:
                 mismatch.place = f"[{key!r:.60}]{mismatch.place}"
-                raise
-            except Postponed as postponed:
-                postponed.include(convert_value, (later for _, later in remaining))
                 raise
         return converted
 

@@ -6,18 +6,18 @@ import sys
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from ..values import Address, Log, Table, Version, Versioned
+from ..values import Address, Log, Table, Version, Versioned, count_atoms
 from .json_text import loads
 from .mismatch import TypeMismatch
 from .sizes import check_size
-from .traversal import MAX_DEPTH
+from .traversal import MAX_DEPTH, too_large
 from .type_hints import TypeHint
 
 ENTRIES_KEY = "$entries"
 
 CONTAINER_COST = 1000
 """What a container takes of `CodecContext.allowance`. An item or a character takes 1."""
-_ALLOWANCE = MAX_DEPTH * CONTAINER_COST
+ALLOWANCE = MAX_DEPTH * CONTAINER_COST
 
 
 class Host(Protocol):
@@ -61,7 +61,10 @@ class Unparsed(str):
 
 
 def parsed(item: Any) -> Any:
-    return loads(str(item)) if type(item) is Unparsed else item
+    if type(item) is not Unparsed:
+        return item
+    count_atoms(len(item))
+    return loads(str(item))
 
 
 class CodecContext:
@@ -70,10 +73,8 @@ class CodecContext:
     needs_round_trip_check: bool = False
     used_a_default_factory: bool = False
     """A field was missing, and its default factory may give another value the next time."""
-    built: dict[object, object] | None = None
-    """The collections that were built in slices, or None if the value is decoded in one piece."""
-    entries_read: int = 0
-    """The entries of `Log`s and `Table`s that were decoded in the current slice."""
+    is_large: bool = False
+    """The value that is being encoded has used up the allowance."""
 
     def __init__(
         self,
@@ -81,11 +82,13 @@ class CodecContext:
         entry_store: EntryStore | None = None,
         omits_blob_data: bool = False,
         value: object = None,
+        only_small: bool = False,
     ) -> None:
         self.host, self.entry_store, self.omits_blob_data = host, entry_store, omits_blob_data
+        self.only_small = only_small
         self.value = value
         """The whole value that is being encoded."""
-        self.allowance = _ALLOWANCE
+        self.allowance = ALLOWANCE
         """How much more may be encoded before the whole value must be measured.
 
         Most values are too small to use it up, so they are walked only once.
@@ -98,7 +101,9 @@ class CodecContext:
 
     def measure(self) -> None:
         """Refuse the whole value if it is too large or too deep. Only the first call measures."""
-        self.allowance = sys.maxsize
+        if self.only_small:
+            raise Oversized(too_large())
+        self.allowance, self.is_large = sys.maxsize, True
         value, self.value = self.value, None
         try:
             check_size(value, skip_versioned=self.entry_store is not None)

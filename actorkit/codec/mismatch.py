@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from ..values import CONVERSION_COST, paced
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -32,7 +34,7 @@ def convert_at(place: str, convert: Callable[[T], R], value: T) -> R:
 def convert_each(convert: Callable[[T], R], items: Iterable[T]) -> list[R]:
     converted: list[R] = []
     try:
-        for item in items:
+        for item in paced(items, CONVERSION_COST):
             converted.append(convert(item))
     except TypeMismatch as mismatch:
         mismatch.place = f"[{len(converted)}]{mismatch.place}"

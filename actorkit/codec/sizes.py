@@ -16,13 +16,12 @@ from typing import Any
 from uuid import UUID
 
 from ..base import explicit_name
-from ..values import Log, Table, Versioned, is_model
+from ..values import ATOMS, CONVERSION_COST, Log, Table, Versioned, count_work, is_model, paced
 from .json_text import fast_dumps
 from .mismatch import TypeMismatch
 from .traversal import MAX_DEPTH, MAX_JSON_BYTES, fields_of_class, minimum_size, too_deep, too_large
 
 _SMALL = 2000
-_FEW_ENTRIES = 8
 _BATCH_SIZE = 4096
 _SAMPLE_SIZE = 128
 _LONG_TEXT = 2**20
@@ -40,15 +39,25 @@ def check_size(value: object, *, skip_versioned: bool = False) -> None:
         raise too_large()
 
 
-def check_size_of_entries(values: list[object]) -> None:
-    """Do `check_size` for each of the values, which is needed only if their sum is too large."""
-    try:
-        if len(values) <= _FEW_ENTRIES or _is_too_large(values, skip_versioned=True):
-            for value in values:
-                check_size(value, skip_versioned=True)
-    except TypeMismatch as mismatch:
-        mismatch.place = "[...]"
-        raise
+def check_size_of_scratchpad(scratchpad: object) -> None:
+    """Do `check_size` for a scratchpad, and for each touched entry of its `Log`s and `Table`s."""
+    values = [scratchpad]
+    for level in range(MAX_DEPTH):  # Entries may hold further collections.
+        measurer = _Measurer(skip_versioned=True, has_tags=True)
+        try:
+            # No single value can be too large unless their sum is.
+            if measurer.size_of(values, 0, MAX_JSON_BYTES) > MAX_JSON_BYTES:
+                if len(values) == 1:
+                    raise too_large()
+                for value in paced(values, CONVERSION_COST):
+                    check_size(value, skip_versioned=True)
+        except TypeMismatch as mismatch:
+            mismatch.place = " has an entry in a Log or Table that" if level else ""
+            raise
+        touched = (list(each._touched.values()) for each in paced(measurer.skipped.values()))
+        entries = paced(chain.from_iterable(touched))
+        if not (values := [it[1] for it in entries if it and type(it[1]) not in ATOMS]):
+            return
 
 
 def _is_too_large(values: list[object], skip_versioned: bool) -> bool:
@@ -65,6 +74,8 @@ class _Measurer:
 
     def __init__(self, skip_versioned: bool, has_tags: bool) -> None:
         self._skip_versioned, self._has_tags = skip_versioned, has_tags
+        self.skipped: dict[int, Log[object] | Table[object, object]] = {}
+        """The collections whose entries were not measured, by their ids."""
         self._shared: dict[int, tuple[int, object]] = {}
         """The size of each shared part by its id, with the part, so that the id is not reused."""
 
@@ -73,6 +84,7 @@ class _Measurer:
         while size <= room and (batch := list(islice(parts, _BATCH_SIZE))):
             for cls, group in _by_type(batch):
                 size += self._size_of_group(cls, group, depth, room - size)
+            count_work(CONVERSION_COST + len(batch) // 4)
         return size
 
     def _size_of_group(self, cls: type, group: list[Any], depth: int, room: int) -> int:
@@ -84,6 +96,7 @@ class _Measurer:
             except ValueError:  # An int has too many digits, which the encoder will report.
                 return 0
         if self._skip_versioned and issubclass(cls, Versioned):
+            self.skipped.update(zip(map(id, group), group, strict=True))
             return 0
         if depth >= MAX_DEPTH:
             raise too_deep()

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from itertools import chain, islice, repeat
 from typing import Any
 
-from ..base import Exit
-from ..values import Log, Table, field_names, is_record
+from ..base import Exit, Sliced
+from ..values import Log, Table, field_names, in_slices, is_record, paced
 from .mismatch import TypeMismatch
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 
-_PARTS_IN_A_SLICE = 5000
-
+_FEW_PARTS, _MANY_PARTS = 8, 100
 _SMALL_TYPES = frozenset({type(None), bool, int, float})
 _COMPARED_BY_EQUALITY = frozenset({type(None), bool, int, str, bytes})
 
@@ -45,27 +44,8 @@ def is_larger(value: object, limit: int) -> bool:
     return minimum_size(value, limit) > limit
 
 
-def is_larger_in_slices(value: object, limit: int) -> Generator[None, None, bool]:
-    """Do the same as `is_larger`, but yield after each few thousand parts."""
-    size = count = 0
-    unfinished: list[Iterator[object]] = [iter([value])]
-    while unfinished and size <= limit:
-        for part in unfinished[-1]:
-            size, count = size + 1, count + 1
-            if count % _PARTS_IN_A_SLICE == 0:
-                yield
-            if isinstance(part, (str, bytes, bytearray)):
-                size += len(part)
-            elif type(part) not in _SMALL_TYPES:
-                if len(unfinished) > MAX_DEPTH:
-                    raise too_deep()
-                unfinished.append(iter(_parts(part)))
-                break
-            if size > limit:
-                break
-        else:
-            unfinished.pop()
-    return size > limit
+def is_larger_in_slices(value: object, limit: int) -> Sliced[bool]:
+    return in_slices(is_larger, value, limit)
 
 
 def minimum_size(
@@ -87,9 +67,9 @@ def _minimum_size(
 ) -> int:
     """`sizes` holds the size of each container by its id, so a shared one is walked only once."""
     size = len(parts)
-    if size > limit or (size > 8 and _SMALL_TYPES.issuperset(map(type, parts))):
+    if size > limit or (size > _FEW_PARTS and _SMALL_TYPES.issuperset(map(type, parts))):
         return 2 * size
-    for part in parts:
+    for part in paced(parts, 2) if size > _MANY_PARTS or len(sizes) > _MANY_PARTS else parts:
         cls: type = type(part)
         if cls is str or cls is bytes or cls is bytearray:
             size += len(part)
@@ -164,7 +144,7 @@ def difference(one: object, other: object, *, exactly: bool = False) -> str | No
         parts, other_parts = list(_parts(one)), list(_parts(other))
         if len(parts) != len(other_parts):
             return ""
-        for pair in zip(parts, other_parts, strict=True):
+        for pair in paced(zip(parts, other_parts, strict=True), 2):
             if (place := difference(*pair, exactly=exactly)) is not None:
                 return f"[...]{place}"
         return None

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from types import GenericAlias
 from typing import Any, get_args, get_origin
 
-from ..values import ATOMS, Log, Table
+from ..values import CONVERSION_COST, Log, Table, paced
 from .containers import CodecOf, ContainerCodec, Pair, type_arguments
-from .context import (
-    CONTAINER_COST,
-    ENTRIES_KEY,
-    CodecContext,
-    Entries,
-    Unparsed,
-    codec_context,
-    parsed,
-)
+from .context import CONTAINER_COST, ENTRIES_KEY, Entries, codec_context, parsed
 from .mismatch import TypeMismatch, convert_at
-from .sizes import check_size_of_entries
-from .slices import SLICE_SIZE, Postponed, Slices, in_slices
 from .type_codec import TAG, Json, TypeCodec
 from .type_hints import TypeHint
 
-_CHARACTERS_OF_AN_ENTRY = 1000
+_FREEZE_EVERY = 250
 
 _Collection = Log[Any] | Table[Any, Any]
 
@@ -60,10 +50,6 @@ class VersionedCodec(ContainerCodec):
     def write(self, value: Any) -> Json:
         if type(value) is not self.cls or (entry_store := codec_context.get().entry_store) is None:
             return super().write(value)
-        # The store copies the touched entries, which would take long for an oversized one.
-        touched = value._touched.values()
-        if touched and (mutable := [it[1] for it in touched if it and type(it[1]) not in ATOMS]):
-            check_size_of_entries(mutable)
         return entry_store.store_entries(value, self._entry_hint)
 
     def to_json(self, value: _Collection) -> Json:
@@ -78,43 +64,15 @@ class VersionedCodec(ContainerCodec):
         is_an_object = self._base_class is Table and isinstance(data, dict) and TAG not in data
         if not (is_an_object or isinstance(data, list)):
             raise self._plain_codec.wrong_data(data)
-        if context.built is not None:
-            if isinstance(built := context.built.get((id(data), self)), TypeMismatch):
-                raise TypeMismatch(str(built), built.place) from built.__cause__
-            if built is not None:
-                return built
-            if len(data) > SLICE_SIZE or _weight(data, slice(None)) > SLICE_SIZE:
-                raise Postponed((id(data), self), self._build_in_slices(data, context))
-            if isinstance(data, Entries):  # Each attempt must see the same parts, by their ids.
-                data.parse_all()
-        collection, read_before = self._new(), context.entries_read
-        for index, position, item in _numbered(data):
-            collection._load(position, self._read_item(index, item, data))
-            context.entries_read += 1
-            if context.built is not None and context.entries_read - read_before > SLICE_SIZE:
-                # The entries are few, but they hold collections themselves.
-                raise Postponed((id(data), self), self._build_in_slices(data, context))
-        return _finish(collection, data)
-
-    def _build_in_slices(self, data: Json, context: CodecContext) -> Slices[object]:
-        collection, outer = self._new(), context.built
-        try:
-            for index, position, item in _numbered(data):
-                context.built = {}
-                read_item = partial(self._read_item, index, item, data)
-                collection._load(position, (yield from in_slices(context, read_item)))
-                context.entries_read += 1 + _weight(data, slice(index, index + 1))
-                if context.entries_read >= SLICE_SIZE:
-                    collection._freeze(copy=False)
-                    context.entries_read = 0
-                    yield
-        finally:
-            context.built = outer
-        return _finish(collection, data)
-
-    def _new(self) -> _Collection:
         collection: _Collection = object.__new__(self.cls)
         self._base_class.__init__(collection)
+        for index, position, item in paced(_numbered(data), CONVERSION_COST):
+            collection._load(position, self._read_item(index, item, data))
+            if (index + 1) % _FREEZE_EVERY == 0:  # A frozen entry takes much less memory.
+                collection._freeze(copy=None)
+        version = collection._freeze(copy=None)
+        if isinstance(data, Entries):
+            data.version = version
         return collection
 
     def _read_item(self, index: int, item: Json, data: Json) -> Any:
@@ -138,16 +96,3 @@ def _numbered(data: Json) -> Iterator[tuple[int, int, Json]]:
     positions = data.positions if isinstance(data, Entries) else indexes
     items = data.items() if isinstance(data, dict) else map(parsed, data)
     return zip(indexes, positions, items, strict=True)
-
-
-def _weight(data: Json, part: slice) -> int:
-    """Return how many small entries take as long to decode as the unparsed text in this part."""
-    items = data[part] if isinstance(data, Entries) else ()
-    return sum(len(item) for item in items if type(item) is Unparsed) // _CHARACTERS_OF_AN_ENTRY
-
-
-def _finish(collection: _Collection, data: Json) -> _Collection:
-    version = collection._freeze(copy=False)
-    if isinstance(data, Entries):
-        data.version = version
-    return collection

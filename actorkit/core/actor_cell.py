@@ -11,7 +11,8 @@ import anyio
 
 from supervisors.lowlevel import Incarnation, Node, Restart, SupervisorNode
 
-from ..base import ActorStopped, DataError, stored_as
+from ..base import ActorStopped, DataError, run_in_slices, stored_as
+from ..values import NotSmall, in_slices, isolate, isolate_if_small, snapshot, snapshot_if_small
 from ..waitgraph import ExternalWait
 from .checkpoints import Checkpoints, UnknownCheckpoint
 from .class_info import ActorClassInfo, ActorInstance, class_info_of
@@ -33,7 +34,7 @@ Factory = Callable[[], ActorInstance]
 class ActorCell(SupervisedNode):
     """Creates the instance, and runs its lifespan around the `TurnLoop`."""
 
-    __slots__ = ("wait_node", "turn_loop", "children", "ref", "_factory")
+    __slots__ = ("wait_node", "turn_loop", "children", "ref", "_factory", "_must_copy")
 
     # Actors start concurrently. A lifespan may ask an actor whose turn spawns a sibling, and a
     # queue of starts would block both.
@@ -57,6 +58,8 @@ class ActorCell(SupervisedNode):
         self.ref: Ref[Any] | None = None
         """The result of `Actor.ref`, which is kept because a ref is faster after its first use."""
         self._factory = factory
+        self._must_copy = False
+        """The instance has no copy of its large scratchpad yet. Its task will make that copy."""
 
     def supervisor_of_children(self) -> SupervisorNode:
         if self.incarnation is None or self.incarnation.work_ended_at < math.inf:
@@ -73,9 +76,11 @@ class ActorCell(SupervisedNode):
     def prepare(self, incarnation: Incarnation) -> None:
         class_info, is_first_start = self._make_actor(), not self.has_started
         if is_first_start:
-            self.turn_loop.checkpoints = Checkpoints(self.path, self.turn_loop.actor.scratchpad)
+            first = self.turn_loop.actor.scratchpad
+            first = first if self._must_copy else snapshot(first)
+            self.turn_loop.checkpoints = Checkpoints(self.path, first)
             self._open_inbox()
-        if not class_info.has_lifespan:
+        if not (class_info.has_lifespan or self._must_copy):
             self._become_ready(incarnation)
             if is_first_start and self.turn_loop.inbox.is_empty():
                 incarnation.is_deferred = True
@@ -88,9 +93,13 @@ class ActorCell(SupervisedNode):
         if getattr(actor, "_actorkit_cell", self) is not self:
             raise TypeError(f"{self.path}: the factory must make a new instance at each call")
         if self.has_started:
-            actor.scratchpad = turn_loop.checkpoints.latest()
+            original, copy = turn_loop.checkpoints.committed, snapshot_if_small
         else:
-            actor.scratchpad = class_info.first_scratchpad(self.path, actor)
+            original, copy = class_info.first_scratchpad(self.path, actor), isolate_if_small
+        try:
+            actor.scratchpad, self._must_copy = copy(original), False
+        except NotSmall:
+            actor.scratchpad, self._must_copy = original, True
         turn_loop.inbox.actor_class, turn_loop.inbox.handlers = type(actor), class_info.handlers
         actor._actorkit_cell = self  # type: ignore[attr-defined]
         turn_loop.actor, turn_loop.ending, turn_loop.crash = actor, False, None
@@ -105,6 +114,10 @@ class ActorCell(SupervisedNode):
             if incarnation.ready:
                 await self._serve(incarnation)
             else:
+                if self._must_copy:
+                    await run_in_slices(
+                        in_slices(self._copy_scratchpad), turn_loop.runtime.loop.checkpoint
+                    )
                 async with self._lifespan():
                     await self._lifespan_entered()
                     self._become_ready(incarnation)
@@ -119,6 +132,14 @@ class ActorCell(SupervisedNode):
                 with anyio.CancelScope(shield=True):
                     await turn_loop.inbox.wait_until_emptied()
             self.wait_node.unbind()
+
+    def _copy_scratchpad(self) -> None:
+        actor, checkpoints = self.turn_loop.actor, self.turn_loop.checkpoints
+        if self.has_started:
+            actor.scratchpad = checkpoints.latest()
+        else:
+            actor.scratchpad = isolate(actor.scratchpad)
+            checkpoints.amend(actor.scratchpad)
 
     def stop_after_this_turn(self) -> None:
         self.mark_terminating()
@@ -154,7 +175,8 @@ class ActorCell(SupervisedNode):
         incarnation.started()
 
     async def _lifespan_entered(self) -> None:
-        self.turn_loop.checkpoints.amend(self.turn_loop.actor.scratchpad)
+        if self.turn_loop.actor._actorkit_class_info.has_lifespan:
+            self.turn_loop.checkpoints.amend(self.turn_loop.actor.scratchpad)
 
     def _lifespan(self) -> AbstractAsyncContextManager[None]:
         manager = self.turn_loop.actor.lifespan()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from operator import length_hint
 from typing import Any
 
@@ -10,11 +11,13 @@ import attrs
 from ..base import stored_as
 from ..values import (
     Copies,
+    NotSmall,
     Versioned,
     field_names,
     isolate,
+    paced,
+    small_snapshot_function,
     snapshot,
-    snapshot_function,
     too_deep_to_copy,
 )
 from .events import logger
@@ -23,7 +26,7 @@ from .events import logger
 # same answer in every run.
 _SLOW_WEIGHT = 20_000
 _CONTAINER_WEIGHT = 20
-# Weighing a small scratchpad costs half as much as copying it, so most checkpoints are not weighed.
+# Weighing a scratchpad costs half as much as copying it, so most checkpoints are not weighed.
 _FIRST_WEIGHED, _WEIGH_EVERY = 3, 64
 
 KEPT = 3
@@ -49,38 +52,52 @@ _Saved = tuple[str | None, object]
 
 
 class Checkpoints:
-    """An actor's last three committed scratchpads. Callers only ever get copies of them."""
+    """An actor's last three committed scratchpads. Nothing may ever change them.
+
+    The methods that copy a scratchpad of any size may be called under `in_slices`.
+    """
 
     __slots__ = ("_path", "_cls", "_copy", "_oldest", "_previous", "_latest", "_id", "_weigh_at")
 
-    def __init__(self, path: str, scratchpad: object, first_id: int = 0) -> None:
+    def __init__(self, path: str, first_copy: object, first_id: int = 0) -> None:
         self._path = path
-        cls: type = type(scratchpad)
-        self._cls, self._copy = cls, snapshot_function(cls)
+        cls: type = type(first_copy)
+        self._cls, self._copy = cls, small_snapshot_function(cls)
         self._oldest: _Saved | None = None
         self._previous: _Saved | None = None
         self._id = first_id
         """The id of the latest checkpoint."""
-        self._weigh_at = first_id + _FIRST_WEIGHED
-        self._latest: _Saved = None, snapshot(scratchpad)
+        self._weigh_at: float = first_id + _FIRST_WEIGHED
+        self._latest: _Saved = None, first_copy
 
-    def commit(self, handler: str | None, scratchpad: object) -> None:
-        """Do `prepare` and `keep`. Every turn runs this, so it does not call them."""
-        if type(scratchpad) is not self._cls or self._id == self._weigh_at:
-            copy = self._copy_and_weigh(scratchpad)
-        else:
-            copy_function = self._copy
-            try:
-                copy = copy_function(scratchpad)
-            except RecursionError:
-                raise too_deep_to_copy(scratchpad) from None
+    @property
+    def committed(self) -> object:
+        """The latest checkpoint itself, for a caller that only reads it."""
+        return self._latest[1]
+
+    def commit_if_small(self, handler: str | None, scratchpad: object) -> bool:
+        """Do `prepare` and `keep`, or return False. Every turn runs this, so it calls neither."""
+        if type(scratchpad) is not self._cls:  # A handler may assign a scratchpad of another class.
+            cls: type = type(scratchpad)
+            self._cls, self._copy = cls, small_snapshot_function(cls)
+        copy_function = self._copy
+        try:
+            copy = copy_function(scratchpad)
+        except NotSmall:
+            return False
+        except RecursionError:
+            raise too_deep_to_copy(scratchpad) from None
         self._oldest, self._previous, self._latest = self._previous, self._latest, (handler, copy)
         self._id += 1
+        return True
 
     def prepare(self, handler: str | None, scratchpad: object) -> _Saved:
-        """The first half of `commit`, for an external committer. `keep` is the second half."""
-        is_weighed = self._id == self._weigh_at
-        return handler, self._copy_and_weigh(scratchpad) if is_weighed else snapshot(scratchpad)
+        """Copy a large scratchpad, which `keep` can then commit."""
+        copies: Copies = {}
+        copy = snapshot(scratchpad, copies)
+        if self._id >= self._weigh_at:
+            self._warn_if_slow(copy, copies)
+        return handler, copy
 
     def keep(self, saved: _Saved) -> None:
         self._oldest, self._previous, self._latest = self._previous, self._latest, saved
@@ -109,24 +126,17 @@ class Checkpoints:
         kept = enumerate((self._oldest, self._previous, self._latest), self._id + 1 - KEPT)
         return {id: saved for id, saved in kept if saved is not None}
 
-    def _copy_and_weigh(self, scratchpad: object) -> object:
-        cls: type = type(scratchpad)  # A handler may have assigned a scratchpad of another class.
-        self._cls, self._copy = cls, snapshot_function(cls)
-        copies: Copies = {}
-        copy = snapshot(scratchpad, copies)
-        if self._id != self._weigh_at:
-            return copy
+    def _warn_if_slow(self, copy: object, copies: Copies) -> None:
         if _weight(copies) <= _SLOW_WEIGHT:
-            self._weigh_at += _WEIGH_EVERY
-            return copy
-        self._weigh_at = -1  # Warn only once.
+            self._weigh_at = self._id + _WEIGH_EVERY
+            return
+        self._weigh_at = math.inf  # Warn only once.
         logger.warning(
             "%s: checkpoints are slow, because every turn copies all of %s. Make it a Log or"
             " a Table, which cost only what a turn touches",
             self._path,
             _heaviest_field(copy),
         )
-        return copy
 
 
 @stored_as("actorkit.core.checkpoints.UnknownCheckpoint")
@@ -140,7 +150,7 @@ def unknown_checkpoint(path: str, wanted: int, kept: list[int]) -> UnknownCheckp
 
 def _weight(copies: Copies) -> int:
     weight = 0
-    for copy in copies.values():
+    for copy in paced(copies.values()):
         weight += _CONTAINER_WEIGHT + (0 if isinstance(copy, Versioned) else length_hint(copy))
     return weight
 

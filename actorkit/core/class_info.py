@@ -9,7 +9,7 @@ from typing import Any, ClassVar, ForwardRef, Protocol, TypeVar, get_args, get_o
 import attrs
 
 from ..codec import Json, TypeHint, resolve_hint
-from ..values import ATOMS, is_copied, isolate
+from ..values import ATOMS, is_copied
 from .handlers import Handler, Method
 
 
@@ -35,10 +35,11 @@ class ActorClassInfo:
     has_conditions: bool = False
 
     def first_scratchpad(self, path: str, actor: ActorInstance) -> object:
+        """Return the initial value, which the caller must copy."""
         if hasattr(actor, "scratchpad"):
-            scratchpad = isolate(actor.scratchpad)
+            scratchpad = actor.scratchpad
         else:
-            scratchpad = isolate(_default(path, type(actor).__name__, self.scratchpad_type))
+            scratchpad = _default(path, type(actor).__name__, self.scratchpad_type)
         kind: type = type(scratchpad)
         if not (kind in ATOMS or is_copied(kind)):
             raise TypeError(

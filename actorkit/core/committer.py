@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
+
+from ..base import Sliced, run_at_once, run_in_slices
 from ..codec import Arguments, Json
-from ..values import isolate
+from ..values import in_slices, isolate
 from .checkpoints import Checkpoint
 from .deduplication import SharedReply
 from .message import ActorMessage
@@ -44,14 +48,15 @@ class CommitCondition(Protocol):
 class Committer:
     """Keeps the outcomes of an actor's turns in memory. Each `TurnLoop` has one committer.
 
-    In memory, a commit is one call of `Checkpoints.commit`, which the turn loop makes directly.
+    In memory, a commit is only a copy into `Checkpoints`, which the turn loop makes directly.
     This class handles failed turns, and the other operations that `ExternalCommitter` changes.
     """
 
-    __slots__ = ("turn_loop",)
+    __slots__ = ("turn_loop", "_unfinished_abort")
 
     def __init__(self, turn_loop: TurnLoop) -> None:
         self.turn_loop = turn_loop
+        self._unfinished_abort: Sliced[None] | None = None
 
     @property
     def effect_log(self) -> EffectLog | None:
@@ -59,12 +64,31 @@ class Committer:
         return None
 
     def abort(self, message: ActorMessage, outcome: Failure, error: BaseException) -> None:
-        """Undo a failed turn, and give the error to its asker or to the dead letters."""
+        """Undo a failed turn, and give the error to its asker or to the dead letters.
+
+        If the turn loop still has its message afterwards, it must await `finish_abort`.
+        """
+        work = self._abort(message, outcome, error)
+        next(work, None)
+        if self.turn_loop.message is not None:
+            self._unfinished_abort = work
+
+    async def finish_abort(self) -> None:
+        """Do the part of the last `abort`, if any, that has to wait. This must not fail."""
+        if (work := self._unfinished_abort) is not None:
+            try:
+                await run_in_slices(work, cancel_shielded_checkpoint)
+            finally:
+                self._unfinished_abort = None
+                run_at_once(work)  # No shield holds back asyncio's own `Task.cancel`.
+
+    def _abort(self, message: ActorMessage, outcome: Failure, error: BaseException) -> Sliced[None]:
         turn_loop, reply, has_crashed = self.turn_loop, message.reply, outcome == "crashed"
         if outcome == "stopped":  # The turn is rolled back, so its message id may be used again.
             turn_loop.inbox.forget_id(message)
-        if not (outcome in message.handler.commits_if and self._commit_failed_turn(message)):
-            turn_loop.roll_back()
+        must_commit = outcome in message.handler.commits_if
+        if not (must_commit and (yield from self._commit_failed_turn(message))):
+            yield from turn_loop.roll_back()
         turn_loop.release(message)
         turn_loop.report(message, outcome, error)
         if (reply is None or reply.told) and outcome != "interrupted":
@@ -73,18 +97,23 @@ class Committer:
             reply.fail(turn_loop.crash_error(message, error) if has_crashed else error)
         turn_loop.inbox.notify()
 
-    def _commit_failed_turn(self, message: ActorMessage) -> bool:
-        turn_loop = self.turn_loop
+    def _commit_failed_turn(self, message: ActorMessage) -> Sliced[bool]:
+        turn_loop, name = self.turn_loop, message.handler.name
+        checkpoints = turn_loop.checkpoints
         try:
             turn_loop.check_commit_conditions()
-            turn_loop.checkpoints.commit(message.handler.name, turn_loop.actor.scratchpad)
+            if not checkpoints.commit_if_small(name, turn_loop.actor.scratchpad):
+                saved = yield from turn_loop.read_scratchpad(partial(checkpoints.prepare, name))
+                turn_loop.check_commit_conditions()
+                checkpoints.keep(saved)
         except Exception as error:
             turn_loop.end(error)
             return False
         return True
 
     def interrupt(self) -> None:
-        self.turn_loop.cancel_as_interrupted()
+        if self._unfinished_abort is None:
+            self.turn_loop.cancel_as_interrupted()
 
     def on_pause(self) -> None:
         """Called when the turn begins to wait for nothing but signals."""
@@ -97,10 +126,11 @@ class Committer:
         return isolate(value)
 
     async def list_checkpoints(self) -> list[Checkpoint]:
-        return self.turn_loop.checkpoints.list()
+        return await run_in_slices(in_slices(self.turn_loop.checkpoints.list), checkpoint)
 
     async def scratchpad_at(self, checkpoint_id: int) -> object:
-        return self.turn_loop.checkpoints.restore(checkpoint_id)
+        work = in_slices(self.turn_loop.checkpoints.restore, checkpoint_id)
+        return await run_in_slices(work, checkpoint)
 
     def write_ledger(self, key: str, value: Json) -> None:
         """Set a value that is kept beside the scratchpad, and that no rollback undoes."""
@@ -149,10 +179,6 @@ class ExternalCommitter(Committer, ABC):
     @abstractmethod
     async def commit(self, message: ActorMessage, result: object) -> bool:
         """Make the result and the scratchpad final. Return False if the turn must be aborted."""
-
-    @abstractmethod
-    async def finish_abort(self) -> None:
-        """Do the part of the last `abort`, if any, that has to wait. This must not raise."""
 
     @abstractmethod
     async def wait_until_ready(self) -> None:

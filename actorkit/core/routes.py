@@ -21,10 +21,10 @@ from .exits import ExitListener, Unsubscribe
 from .handlers import Method
 from .inbox import Inbox
 from .interceptor import Effect, Interceptor
+from .node_control import join_node, stop_node
 from .runtime import Runtime
 from .signals import PausingWait, Signal, SignalKey
 from .stream import Chunks, Stream
-from .supervised_node import join_node, stop_node
 from .turn_loop import current_turn_loop
 
 if TYPE_CHECKING:

@@ -10,9 +10,11 @@ from .ref import Ref
 from .runtime import Runtime
 
 
-def codec_for(runtime: Runtime | None, *, omits_blob_data: bool = False) -> Codec:
+def codec_for(
+    runtime: Runtime | None, *, omits_blob_data: bool = False, only_small: bool = False
+) -> Codec:
     """Without a system, the codec knows no secrets, and the refs that it decodes are unusable."""
-    return Codec(_SystemHost(runtime), omits_blob_data=omits_blob_data)
+    return Codec(_SystemHost(runtime), omits_blob_data=omits_blob_data, only_small=only_small)
 
 
 class _SystemHost:

@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import anyio
 
 from mailboxes import MailboxClosed, MailboxEmpty
 from supervisors.utils import as_crash, is_cancellation_by_scope, leaf_errors
 
-from ..base import ActorCrashed, ActorStopped, Future, Interrupted
+from ..base import ActorCrashed, ActorStopped, Future, Interrupted, Sliced, run_in_slices
 from ..codec import Json
-from ..values import SHARED_TYPES, isolate
+from ..values import SHARED_TYPES, NotSmall, in_slices, isolate, snapshot_if_small
 from ..waitgraph import ExternalWait, WaitNode, current_wait_node, describe_waits_of
 from .checkpoints import Checkpoints
 from .class_info import ActorInstance
@@ -29,6 +29,8 @@ from .stream import forward_chunks
 from .supervised_node import SupervisedNode
 from .timers import Deadline
 from .turn_context import TurnContexts
+
+T = TypeVar("T")
 
 # How long an asker waits for a cancelled turn to finish its clean-up.
 _CLEAN_UP_SECONDS = 1.0
@@ -149,8 +151,9 @@ class TurnLoop:
             while not self.ending:
                 try:
                     with self.runtime.create_cancel_scope() as self._scope:
+                        if self.message is not None:
+                            await self.committer.finish_abort()
                         if external is not None:
-                            await external.finish_abort()
                             await external.wait_until_ready()
                         await self._take_turns(external)
                 except BaseException as error:
@@ -169,8 +172,8 @@ class TurnLoop:
             self.deadline.disarm()
             current_turn.set(None)
             self.inbox.consumer_left(self.path)
-            if external is not None:
-                await external.finish_abort()
+            if self.message is not None:
+                await self.committer.finish_abort()
 
     async def _take_turns(self, external: ExternalCommitter | None) -> None:
         """Take turns for as long as they commit.
@@ -209,6 +212,8 @@ class TurnLoop:
                 try:
                     message = mailbox.get_nowait()
                 except (MailboxEmpty, MailboxClosed):
+                    if external is not None and count_queued():
+                        await loop.checkpoint()  # A `ConditionalQueue` has paused a long search.
                     break
                 handler, reply = message.handler, message.reply
                 if reply is not None and reply.abandoned():
@@ -263,7 +268,9 @@ class TurnLoop:
                 if self._interrupted or (self.ending and self.is_cancelled()):
                     return
                 if external is None:
-                    checkpoints.commit(handler.name, actor.scratchpad)
+                    is_committed = checkpoints.commit_if_small(handler.name, actor.scratchpad)
+                    if not (is_committed or await self._commit_in_slices(message)):
+                        return
                 elif not await external.commit(message, result):
                     return
 
@@ -295,6 +302,20 @@ class TurnLoop:
                 sleeps_left = 0 if queued else _SLEEPS_AFTER_A_MISS
             elif sleeps_left:
                 sleeps_left -= 1
+
+    async def _commit_in_slices(self, message: ActorMessage) -> bool:
+        """Step 6 for a large scratchpad. The turn can be cut off until the copy is complete."""
+        checkpoints, self.deadline.at = self.checkpoints, math.inf
+        work = self.read_scratchpad(partial(checkpoints.prepare, message.handler.name))
+        saved = await run_in_slices(work, self.runtime.loop.checkpoint)
+        for check in self.runtime.before_commit:
+            check(self)
+        if message.reply is not None and message.reply.abandoned():
+            self._interrupted = True
+        if self._interrupted or (self.ending and self.is_cancelled()):
+            return False
+        checkpoints.keep(saved)
+        return True
 
     async def _pass_on(self, message: ActorMessage, forward: PendingForward) -> None:
         """Step 7 for a turn that forwards its message. The reply comes from the other actor."""
@@ -426,9 +447,19 @@ class TurnLoop:
             if condition.covers(self.message):
                 condition.check()
 
-    def roll_back(self) -> None:
+    def read_scratchpad(self, read: Callable[[object], T]) -> Sliced[T]:
+        """Apply a function to the live scratchpad, in slices unless it might change meanwhile."""
+        if self.actor._actorkit_class_info.has_lifespan:  # It may have tasks of its own.
+            return read(self.actor.scratchpad)
+        return (yield from in_slices(read, self.actor.scratchpad))
+
+    def roll_back(self) -> Sliced[None]:
         """Restore the last checkpoint, and give back the signals that the turn has taken."""
-        self.actor.scratchpad = self.checkpoints.latest()
+        actor = self.actor
+        try:
+            actor.scratchpad = snapshot_if_small(self.checkpoints.committed)
+        except NotSmall:
+            actor.scratchpad = yield from in_slices(self.checkpoints.latest)
         if self.taken_signals:
             self.inbox.signals.give_back(self.taken_signals)
 
@@ -467,6 +498,19 @@ class TurnLoop:
         return ActorStopped(f"{self.path}.{message.handler.name} was cut off by a stop", self.path)
 
     # Outside any turn.
+
+    async def run_query(self, query: ActorMessage) -> object:
+        """Run a `@query` on the last checkpoint, even while a turn is changing the scratchpad."""
+        actor, checkpoints = self.actor, self.checkpoints
+        try:
+            copy = snapshot_if_small(checkpoints.committed)
+        except NotSmall:
+            copy = await run_in_slices(in_slices(checkpoints.latest), self.runtime.loop.checkpoint)
+        live, actor.scratchpad = actor.scratchpad, copy
+        try:
+            return isolate(query.handler.function(actor, *query.args, **query.kwargs))
+        finally:
+            actor.scratchpad = live
 
     def answer_query(self, query: ActorMessage) -> object:
         """Run a `@query` on the last checkpoint, even while a turn is changing the scratchpad."""

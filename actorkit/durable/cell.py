@@ -10,17 +10,10 @@ from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from supervisors.lowlevel import Incarnation, Restart
 
-from ..base import DataError, StoreError
+from ..base import DataError, Sliced, SliceMeter, StoreError, let_others_run, run_in_slices
 from ..core import ActorCell, ActorClassInfo, Checkpoints, Factory, scratchpad_type_of
-from ..store import (
-    RecordsByKind,
-    Sliced,
-    SliceMeter,
-    kinds,
-    let_others_run,
-    read_all,
-    run_in_slices,
-)
+from ..store import RecordsByKind, kinds, read_all
+from ..values import isolate, snapshot, with_pauses
 from .committer import StoreCommitter
 from .external_requests import ExternalRequests
 from .inbox import DurableInbox
@@ -48,6 +41,11 @@ class DurableActorCell(ActorCell):
         super().__init__(inbox, inbox.path, factory, restart, shutdown, startup)
         self.inbox = inbox
         self._start_limit: anyio.CancelScope | None = None
+
+    @property
+    def committer(self) -> StoreCommitter:
+        assert isinstance(self.turn_loop.committer, StoreCommitter)
+        return self.turn_loop.committer
 
     def prepare(self, incarnation: Incarnation) -> None:
         if self.has_started:
@@ -100,7 +98,7 @@ class DurableActorCell(ActorCell):
 
     async def _lifespan_entered(self) -> None:
         await super()._lifespan_entered()
-        committer = self.inbox.committer
+        committer = self.committer
         committer.has_unsaved_checkpoint |= self.turn_loop.actor._actorkit_class_info.has_lifespan
         # A member that is only queried must leave nothing in the store.
         if committer.has_unsaved_checkpoint and self.inbox.family is None:
@@ -114,7 +112,7 @@ class DurableActorCell(ActorCell):
         await inbox.storage.writer.settled()
         records = await read_all(inbox.storage.session, self.path, kinds.OF_AN_ACTOR)
         # Even an actor that is being stopped may run its lifespan, which needs its state.
-        await run_in_slices(self._load_state(records), self._pause_load)
+        await run_in_slices(with_pauses(self._load_state(records)), self._pause_load)
         recovery, is_loaded = MessageRecovery(inbox), False
         try:
             is_loaded = await self._run_unless_stopped(self._load_work(records, recovery))
@@ -166,13 +164,17 @@ class DurableActorCell(ActorCell):
         yield from recovery.queue_messages(records[kinds.MESSAGE], records[kinds.STEP])
 
     def _load_scratchpad(self, records: RecordsByKind) -> Sliced[None]:
-        actor, committer = self.turn_loop.actor, self.inbox.committer
+        actor, committer = self.turn_loop.actor, self.committer
         scratchpad_type, version = scratchpad_type_of(actor), actor._actorkit_class_info.version
         stored = StoredScratchpad(self.inbox.storage.codec, self.path, scratchpad_type, version)
         committer.stored_scratchpad = stored
         if (loaded := (yield from stored.load(records, actor.upgrade))) is not None:
             actor.scratchpad = loaded.scratchpad
-        self.turn_loop.checkpoints = Checkpoints(self.path, actor.scratchpad, stored.id)
+        elif self._must_copy:
+            stored.check_size(actor.scratchpad)
+            actor.scratchpad = isolate(actor.scratchpad)
+        self._must_copy = False
+        self.turn_loop.checkpoints = Checkpoints(self.path, snapshot(actor.scratchpad), stored.id)
         if loaded is None or loaded.differs_from_store:
             # This raises now if no turn could commit the scratchpad.
             yield from stored.amend_checkpoint(actor.scratchpad)

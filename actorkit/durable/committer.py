@@ -26,7 +26,7 @@ from supervisors import Backoff
 from supervisors.lowlevel import backoff_seconds
 from supervisors.utils import leaf_errors
 
-from ..base import ActorStopped, DataError, ReplayDiverged, StoreError
+from ..base import ActorStopped, DataError, ReplayDiverged, Sliced, StoreError, run_in_slices
 from ..codec import Arguments, Json, chunk_type, dumps, encode_error, result_type
 from ..core import (
     ActorMessage,
@@ -43,10 +43,11 @@ from ..core import (
     is_about_to_stop,
 )
 from ..journal import Journal, Step
-from ..store import Change, Conflict, Expect, Record, Rejected, kinds, read_all, run_in_slices
-from ..values import ATOMS, isolate
+from ..store import Change, Conflict, Expect, Record, Rejected, kinds, read_all
+from ..values import ATOMS, NotSmall, isolate, snapshot_if_small, with_pauses
 from . import crash_loop, signals
 from .dead_letters import dead_letter_for
+from .entries import Revision
 from .inbox import DurableInbox
 from .message_records import ForwardRecord, ReplyRecord
 from .signals import StoredSignal
@@ -237,13 +238,11 @@ class StoreCommitter(ExternalCommitter):
                 if isinstance(each, StoredCommitCondition) and each.covers(stored.message)
             ]
             changes += [each.condition() for each in conditions]
-        if save_scratchpad:
-            # Encoding comes first, because it refuses an oversized value without copying it.
-            encoding = self.stored_scratchpad.next_checkpoint(turn_loop.actor.scratchpad, name)
-            saved = turn_loop.checkpoints.prepare(name, turn_loop.actor.scratchpad)
         self._is_outcome_decided, turn_loop.deadline.at = True, math.inf
         if save_scratchpad:
-            revision = await run_in_slices(encoding, cancel_shielded_checkpoint)
+            copy, revision = await run_in_slices(
+                self._copy_and_encode(name), cancel_shielded_checkpoint
+            )
             changes += revision.changes
             for _, signal in turn_loop.taken_signals:
                 assert isinstance(signal, StoredSignal)
@@ -260,11 +259,30 @@ class StoreCommitter(ExternalCommitter):
             raise
         if save_scratchpad:
             revision.apply()
-            turn_loop.checkpoints.keep(saved)
+            turn_loop.checkpoints.keep((name, copy))
             turn_loop.taken_signals, self.has_unsaved_checkpoint = (), False
         self._held_back_in_a_row = 0
         if not isinstance(reply, ForwardRecord):
             self.inbox.close_stored_message(stored, reply)
+
+    def _copy_and_encode(self, handler: str) -> Sliced[tuple[object, Revision]]:
+        turn_loop, stored_scratchpad = self.turn_loop, self.stored_scratchpad
+
+        def check_and_copy(scratchpad: object) -> object:
+            stored_scratchpad.check_size(scratchpad)
+            return turn_loop.checkpoints.prepare(handler, scratchpad)[1]
+
+        try:
+            copy = snapshot_if_small(turn_loop.actor.scratchpad)
+        except (NotSmall, ValueError):  # `check_size` explains a value that is nested too deeply.
+            pass
+        else:
+            return copy, (yield from stored_scratchpad.next_checkpoint(copy, handler))
+        copy = yield from turn_loop.read_scratchpad(check_and_copy)
+        return copy, (yield from with_pauses(stored_scratchpad.next_checkpoint(copy, handler)))
+
+    async def _roll_back(self) -> None:
+        await run_in_slices(self.turn_loop.roll_back(), cancel_shielded_checkpoint)
 
     def _reset(self, stored: StoredMessage) -> None:
         self._held_back_by, self._aborted, self._is_outcome_decided = None, None, False
@@ -288,12 +306,12 @@ class StoreCommitter(ExternalCommitter):
         elif isinstance(held_back_by, Rejected) and outcome != "interrupted":
             await self._fail(stored, "crashed", held_back_by)  # No later attempt could succeed.
         elif held_back_by is not None and outcome != "interrupted":
-            turn_loop.roll_back()
+            await self._roll_back()
             self._postpone(stored, held_back_by)
         elif outcome != "stopped":
             await self._fail(stored, outcome, error)
         elif not stored.is_refused:
-            turn_loop.roll_back()
+            await self._roll_back()
             crash_loop.record_stop(stored, turn_loop.crash)
             turn_loop.report(message, outcome, error)
             self._requeue(stored, error, readers_wait=True)
@@ -310,7 +328,7 @@ class StoreCommitter(ExternalCommitter):
             outcome in message.handler.commits_if and stored.has_run and not stored.known_failure
         )
         if not save_scratchpad:
-            turn_loop.roll_back()
+            await self._roll_back()
         has_crashed = outcome in ("crashed", "died")
         error_for_askers = turn_loop.crash_error(message, error) if has_crashed else error
         reply: ReplyRecord | None = stored.reply_record(
@@ -329,12 +347,12 @@ class StoreCommitter(ExternalCommitter):
             try:
                 await self._write_outcome(stored, reply, [*letter], save_scratchpad=save_scratchpad)
             except Rejected:
-                turn_loop.roll_back()
+                await self._roll_back()
                 if not await self._write_reduced_outcome(stored, reply, letter[:1]):
                     letter_id = ""
         except Exception as write_error:
             if save_scratchpad:
-                turn_loop.roll_back()
+                await self._roll_back()
             stored.known_failure = (outcome, error)
             stored.fail(error_for_askers)
             self._postpone(stored, write_error)
@@ -496,13 +514,12 @@ class StoreCommitter(ExternalCommitter):
             records = await read_all(inbox.storage.session, inbox.path, kinds_read)
             if inbox.closed and only_id is None:  # A new start may have deleted entries meanwhile.
                 raise inbox.runtime.absent(inbox.path)
-            return await run_in_slices(
-                stored.read_checkpoints(records, upgrade, only_id), checkpoint
-            )
+            work = with_pauses(stored.read_checkpoints(records, upgrade, only_id))
+            return await run_in_slices(work, checkpoint)
 
     async def save_checkpoint(self) -> None:
-        encoding = self.stored_scratchpad.amend_checkpoint(self.turn_loop.checkpoints.latest())
-        revision = await run_in_slices(encoding, checkpoint)
+        encoding = self.stored_scratchpad.amend_checkpoint(self.turn_loop.checkpoints.committed)
+        revision = await run_in_slices(with_pauses(encoding), checkpoint)
         if revision.changes:
             await self.inbox.storage.writer.write(revision.changes).wait()
         revision.apply()

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import attrs
 
-from ..base import StoreError
+from ..base import Sliced, SliceMeter, StoreError
 from ..codec import (
     ENTRIES_KEY,
     Codec,
@@ -31,13 +31,13 @@ from ..codec import (
     difference,
     pack_pairs,
 )
-from ..store import Change, Delete, Record, Sliced, SliceMeter, kinds
-from ..values import ABSENT, Log, Table, Version
+from ..store import Change, Delete, Record, kinds
+from ..values import ABSENT, Log, Table, Version, paced
 
 _TOMBSTONE = '{"$gone":true}'
 
-Garbage = tuple[int, Delete]
-"""The first revision that no longer needs some records, and the change that deletes them."""
+Garbage = dict[int, list[Delete]]
+"""The changes that delete old records, by the first revision that no longer needs the records."""
 _Collection = Log[object] | Table[object, object]
 
 
@@ -73,7 +73,7 @@ class Revision:
     def __init__(self, codec: Codec, path: str, number: int) -> None:
         self.codec, self.path, self.number = codec, path, number
         self.changes: list[Change] = []
-        self.garbage: list[Garbage] = []
+        self.garbage: list[Delete] = []
         self.updates: list[Callable[[], object]] = []
         self.collections_made = 0
         self.meter = SliceMeter()
@@ -85,7 +85,7 @@ class Revision:
     def drop(self, collections: Sequence[StoredCollection]) -> Sliced[None]:
         for stored in collections:
             for each in stored.with_nested():
-                self.garbage.append((self.number, _delete_collection(self.path, each.id)))
+                self.garbage.append(_delete_collection(self.path, each.id))
                 if self.meter.is_full_after():
                     yield
 
@@ -254,21 +254,22 @@ class StoredEntries:
 
     def take_garbage(
         self, collections: Sequence[StoredCollection], revision: int
-    ) -> Sliced[list[Garbage]]:
+    ) -> Sliced[Garbage]:
         """Empty this object, and return what the collections of the latest revision do not need."""
-        garbage: list[Garbage] = []
+        garbage: Garbage = {}
         for stored in collections:
             for each in stored.with_nested():
                 records = self._by_collection.pop(each.id, [])
                 while records:
                     position, written_in, text = records.pop()
                     if records and records[-1][0] == position:
-                        garbage.append(_superseded(self.path, each.id, position, written_in, text))
+                        delete = _superseded(self.path, each.id, position, written_in, text)
+                        garbage.setdefault(written_in, []).append(delete)
                     if self.meter.is_full_after():
                         yield
         while self._by_collection:
             id, _ = self._by_collection.popitem()
-            garbage.append((revision, _delete_collection(self.path, id)))
+            garbage.setdefault(revision, []).append(_delete_collection(self.path, id))
             if self.meter.is_full_after():
                 yield
         return garbage
@@ -296,7 +297,7 @@ class EntryInliner:
         if not isinstance(data, list | dict):
             return data
         copy: Json = data.copy()
-        for place, part in data.items() if isinstance(data, dict) else enumerate(data):
+        for place, part in paced(data.items() if isinstance(data, dict) else enumerate(data)):
             if isinstance(part, list | dict):
                 copy[place] = yield from self.inline(part, collections)
         return copy
@@ -337,8 +338,8 @@ def _delete_collection(path: str, id: str) -> Delete:
     return kinds.delete_below(path, kinds.ENTRY, id)
 
 
-def _superseded(path: str, id: str, position: int, revision: int, text: str) -> Garbage:
-    """Return the garbage that a record makes of the earlier records at its position."""
+def _superseded(path: str, id: str, position: int, revision: int, text: str) -> Delete:
+    """Return the change that deletes the records which a newer record at their position hides."""
     # A tombstone is deleted together with the records that it hides.
     last = _entry_key(id, position, revision if text == _TOMBSTONE else revision - 1)
-    return revision, Delete(path, kinds.ENTRY, f"{id}/{position:010}/", last)
+    return Delete(path, kinds.ENTRY, f"{id}/{position:010}/", last)

@@ -2,6 +2,7 @@
 
 A checkpoint is one record of JSON. The entries of its `Log`s and `Table`s are separate records,
 which `entries` describes. There may be very many of them, so they are handled in slices.
+Under `with_pauses`, the work on a large checkpoint record is sliced too.
 """
 
 from __future__ import annotations
@@ -12,10 +13,19 @@ from json import JSONDecodeError
 from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
-from ..base import DataError
-from ..codec import Codec, Json, TypeHint, TypeMismatch, cannot_store_error, fast_dumps, tag_of
+from ..base import DataError, Sliced, run_at_once
+from ..codec import (
+    Codec,
+    Json,
+    TypeHint,
+    TypeMismatch,
+    cannot_store_error,
+    check_size_of_scratchpad,
+    dumps_in_pieces,
+    tag_of,
+)
 from ..core import KEPT, Checkpoint, unknown_checkpoint
-from ..store import Record, RecordsByKind, Sliced, kinds, run_at_once
+from ..store import Record, RecordsByKind, kinds
 from .entries import EntryInliner, Garbage, RecordEncoder, Revision, StoredCollection, StoredEntries
 
 Upgrade = Callable[[Json, int], Json]
@@ -38,11 +48,18 @@ class StoredScratchpad:
         """The revision of each stored checkpoint, by id, oldest first."""
         self._json_hash: int | None = None
         self._collections: Sequence[StoredCollection] = ()
-        self._garbage: list[Garbage] = []
+        self._garbage: Garbage = {}
         self._readers = 0
 
+    def check_size(self, scratchpad: object) -> None:
+        """Refuse an oversized scratchpad, before time is spent on copying it."""
+        try:
+            check_size_of_scratchpad(scratchpad)
+        except TypeMismatch as mismatch:
+            raise cannot_store_error(self._title, mismatch) from None
+
     def next_checkpoint(self, scratchpad: object, handler: str) -> Sliced[Revision]:
-        """Take the scratchpad as it is now, and return the work that encodes its entries."""
+        """Encode a copy of the scratchpad, which must not change until the work has ended."""
         return self._save(scratchpad, self.id + 1, handler)
 
     def amend_checkpoint(self, scratchpad: object) -> Sliced[Revision]:
@@ -54,19 +71,11 @@ class StoredScratchpad:
         revision = Revision(self._codec, self._path, number)
         try:
             encoder = RecordEncoder(revision, scratchpad, self._type, self._collections)
-        except TypeMismatch as mismatch:
-            raise cannot_store_error(self._title, mismatch) from mismatch.__cause__
-        return self._finish_save(revision, encoder, id, handler)
-
-    def _finish_save(
-        self, revision: Revision, encoder: RecordEncoder, id: int, handler: str | None
-    ) -> Sliced[Revision]:
-        try:
             if encoder.has_entries_to_write():
                 yield from encoder.write_entries()
         except TypeMismatch as mismatch:
             raise cannot_store_error(self._title, mismatch) from mismatch.__cause__
-        text, number = encoder.text, revision.number
+        text = encoder.text
         if id == self.id and hash(text) == self._json_hash and not revision.changes:
             return revision
         checkpoint = (
@@ -76,10 +85,13 @@ class StoredScratchpad:
         revision.changes.append(Record(self._path, kinds.CHECKPOINT, str(id % KEPT), checkpoint))
         revisions = self._revisions | {id: number}
         revisions.pop(id - KEPT, None)
-        if (garbage := self._garbage + revision.garbage) and not self._readers:
-            oldest = min(revisions.values())
-            revision.changes += [delete for since, delete in garbage if since <= oldest]
-            garbage = [each for each in garbage if each[0] > oldest]
+        garbage = self._garbage
+        if revision.garbage:
+            garbage = garbage | {number: revision.garbage}
+        if garbage and not self._readers:
+            oldest, garbage = min(revisions.values()), garbage.copy()
+            for since in [since for since in garbage if since <= oldest]:
+                revision.changes += garbage.pop(since)
         collections, json_hash = encoder.collections, hash(text)
 
         def update_state() -> None:
@@ -111,7 +123,7 @@ class StoredScratchpad:
             # The upgrade gets its own checkpoint, so that the old data stays for two more turns.
             self.id, self._handler = self.id + 1, "upgrade"
         else:
-            self._json_hash = hash(fast_dumps(checkpoint["scratchpad"]))
+            self._json_hash = hash(dumps_in_pieces(checkpoint["scratchpad"]))
         self._garbage = yield from entries.take_garbage(self._collections, checkpoint["revision"])
         return loaded
 
@@ -150,7 +162,7 @@ class StoredScratchpad:
         if is_old:
             data, advice = self._upgraded(data, version, upgrade), "`upgrade` must return what fits"
         try:
-            scratchpad, has_defaults = yield from self._codec.read_in_slices(
+            scratchpad, has_defaults = self._codec.read(
                 data, self._type, self._title, f". {stored_as}: {advice}", is_old
             )
         except (DataError, JSONDecodeError):

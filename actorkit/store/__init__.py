@@ -2,6 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from ..base import (
+    Sliced as Sliced,
+    SliceMeter as SliceMeter,
+    let_others_run as let_others_run,
+    run_at_once as run_at_once,
+    run_in_slices as run_in_slices,
+)
 from .bridge import Bridge as Bridge, open_bridge as open_bridge
 from .interface import (
     LAST_KEY as LAST_KEY,
@@ -41,13 +48,6 @@ from .postgres_names import index_form as index_form
 from .postgres_schema import VECTORS as VECTORS
 from .requests import retry_request as retry_request, signal_fields as signal_fields
 from .retention import DAY as DAY, Retention as Retention
-from .slices import (
-    Sliced as Sliced,
-    SliceMeter as SliceMeter,
-    let_others_run as let_others_run,
-    run_at_once as run_at_once,
-    run_in_slices as run_in_slices,
-)
 from .sqlite import SQLiteStore as SQLiteStore
 from .sqlite_index import IndexConnection as IndexConnection, apply_changes as apply_changes
 from .sqlite_to_postgres import migrate as migrate

@@ -1,4 +1,4 @@
-"""Copies values, and provides the containers `Log` and `Table`. It does not depend on actors."""
+"""Copies values, slices long work, and provides `Log` and `Table`. It does not depend on actors."""
 
 from .added_fields import (
     ADDED_FIELD as ADDED_FIELD,
@@ -15,14 +15,26 @@ from .copying import (
     CopyFunction as CopyFunction,
     DeepCopier as DeepCopier,
     Immutable as Immutable,
+    NotSmall as NotSmall,
     Versioned as Versioned,
     is_copied as is_copied,
     isolate as isolate,
+    isolate_if_small as isolate_if_small,
+    small_snapshot_function as small_snapshot_function,
     snapshot as snapshot,
-    snapshot_function as snapshot_function,
+    snapshot_if_small as snapshot_if_small,
     too_deep_to_copy as too_deep_to_copy,
 )
 from .log import Log as Log
+from .pauses import (
+    CONVERSION_COST as CONVERSION_COST,
+    can_pause as can_pause,
+    count_atoms as count_atoms,
+    count_work as count_work,
+    in_slices as in_slices,
+    paced as paced,
+    with_pauses as with_pauses,
+)
 from .records import (
     field_names as field_names,
     is_model as is_model,

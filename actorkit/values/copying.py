@@ -4,16 +4,20 @@
 `snapshot` copies a value for a checkpoint, so that later turns cannot change the checkpoint.
 
 Each class has its own copy function, which is chosen or generated when the class is first seen.
+
+A large value should be copied under `in_slices`, which costs too much for a small one. So callers
+first try `snapshot_if_small` or `isolate_if_small`, which give up after a few hundred parts.
 """
 
 from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, Collection, Iterable, MutableSequence, Sized
 from functools import lru_cache
 from typing import Any, Self, TypeVar
 
+from .pauses import CONVERSION_COST, count_atoms, paced
 from .record_copiers import generate_copy_function
 from .records import is_record
 
@@ -30,6 +34,12 @@ CopyFunction = Callable[[Any, Copies], Any]
 
 _MAX_CLASSES = 4096
 _SHORT_TUPLE = 8
+# A small value has at most this many mutable parts, and no container with more items than this.
+_FEW_PARTS, _FEW_ITEMS = 256, 2000
+
+
+class NotSmall(Exception):
+    """The value has too many parts to be copied without letting other tasks run."""
 
 
 class Versioned:
@@ -37,11 +47,13 @@ class Versioned:
 
     __slots__ = ()
 
-    def _checkpoint(self, copies: Copies) -> Self:
-        """Freeze the touched entries, and return a container that shares all the entries."""
+    _touched: Sized
+
+    def _freeze(self, copy: Callable[[Any], Any]) -> object:
+        """Replace the touched entries with copies that are never changed."""
         raise NotImplementedError
 
-    def _clone(self, copies: Copies) -> Self:
+    def _clone(self, copies: Copies, copy_part: CopyFunction) -> Self:
         """Return a container with copies of the touched entries. Only frozen ones are shared."""
         raise NotImplementedError
 
@@ -55,8 +67,8 @@ class Immutable:
 class DeepCopier:
     """The copy functions of all classes. A subclass may override `function_for`."""
 
-    def __init__(self, for_checkpoint: bool) -> None:
-        self._for_checkpoint = for_checkpoint
+    def __init__(self, for_checkpoint: bool, *, only_small: bool = False) -> None:
+        self._for_checkpoint, self._only_small = for_checkpoint, only_small
         self._functions: dict[type, CopyFunction] = {}
 
     def copy(self, value: T, copies: Copies | None = None) -> T:
@@ -74,13 +86,13 @@ class DeepCopier:
         if issubclass(cls, Immutable):
             return _share
         if issubclass(cls, Versioned):
-            return cls._checkpoint if self._for_checkpoint else cls._clone
+            return self._copy_versioned
         if issubclass(cls, list | deque):
             return self._copy_sequence
         if issubclass(cls, dict):
             return self._copy_dict
         if issubclass(cls, set | bytearray):
-            return _copy_shallow
+            return self._copy_shallow
         if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
             return self._copy_tuple
         return self.generate_record_function(cls) if is_record(cls) else _share
@@ -94,22 +106,56 @@ class DeepCopier:
             SHARED_TYPES.add(cls)
         return function
 
+    def _paced(self, parts: Collection[T], copies: Copies) -> Iterable[T]:
+        if len(parts) + len(copies) <= _FEW_PARTS:
+            return parts
+        if self._only_small:
+            raise NotSmall
+        return paced(parts)
+
+    def _count_long(self, container: Sized) -> None:
+        if self._only_small:
+            raise NotSmall
+        count_atoms(len(container))
+
+    def _copy_versioned(self, value: Versioned, copies: Copies) -> object:
+        if (key := id(value)) in copies:
+            return copies[key]
+        if not value._touched:
+            return value._clone(copies, _share)
+        if self._only_small and len(value._touched) * CONVERSION_COST + len(copies) > _FEW_PARTS:
+            raise NotSmall
+        if self._for_checkpoint:
+            value._freeze(self.copy)
+        return value._clone(copies, self.copy_part)
+
+    def _copy_shallow(self, value: Sized, copies: Copies) -> object:
+        if (key := id(value)) not in copies:
+            if len(value) > _FEW_ITEMS:
+                self._count_long(value)
+            copies[key] = copy.copy(value)
+        return copies[key]
+
     def _copy_sequence(self, value: MutableSequence[T], copies: Copies) -> object:
         if (key := id(value)) in copies:
             return copies[key]
+        if len(value) > _FEW_ITEMS:
+            self._count_long(value)
         duplicate = copies[key] = value.copy() if type(value) is list else copy.copy(value)
         if not SHARED_TYPES.issuperset(map(type, value)):
             duplicate.clear()
-            for item in value:
+            for item in self._paced(list(value), copies):
                 duplicate.append(self.copy_part(item, copies))
         return duplicate
 
     def _copy_dict(self, value: dict[K, T], copies: Copies) -> object:
         if (key := id(value)) in copies:
             return copies[key]
+        if len(value) > _FEW_ITEMS:
+            self._count_long(value)
         duplicate = copies[key] = value.copy() if type(value) is dict else copy.copy(value)
         if not SHARED_TYPES.issuperset(map(type, value.values())):
-            for name, item in value.items():
+            for name, item in self._paced(duplicate.items(), copies):
                 if type(item) in SHARED_TYPES:
                     continue
                 if (copied := self.copy_part(item, copies)) is not item:
@@ -119,11 +165,13 @@ class DeepCopier:
     def _copy_tuple(self, value: tuple[T, ...], copies: Copies) -> object:
         if (key := id(value)) in copies:
             return copies[key]
+        if len(value) > _FEW_ITEMS:
+            self._count_long(value)
         if len(value) > _SHORT_TUPLE and SHARED_TYPES.issuperset(map(type, value)):
             copies[key] = value
             return value
         items, has_changed = [], False
-        for item in value:
+        for item in self._paced(value, copies) if len(value) > _SHORT_TUPLE else value:
             if (
                 type(item) not in SHARED_TYPES
                 and (copied := self.copy_part(item, copies)) is not item
@@ -148,17 +196,13 @@ def _share(value: T, copies: Copies | None = None) -> T:
     return value
 
 
-def _copy_shallow(value: object, copies: Copies) -> object:
-    if (key := id(value)) not in copies:
-        copies[key] = copy.copy(value)
-    return copies[key]
-
-
 _ISOLATOR, _SNAPSHOTTER = DeepCopier(for_checkpoint=False), DeepCopier(for_checkpoint=True)
+_SMALL_SNAPSHOTTER = DeepCopier(for_checkpoint=True, only_small=True)
 
 isolate = _ISOLATOR.copy
-isolate_part = _ISOLATOR.copy_part
+isolate_if_small = DeepCopier(for_checkpoint=False, only_small=True).copy
 snapshot = _SNAPSHOTTER.copy
+snapshot_if_small = _SMALL_SNAPSHOTTER.copy
 
 
 def is_copied(cls: type) -> bool:
@@ -166,15 +210,15 @@ def is_copied(cls: type) -> bool:
 
 
 @lru_cache(maxsize=_MAX_CLASSES)
-def snapshot_function(cls: type) -> Callable[[Any], Any]:
-    """Return a faster `snapshot` for instances of exactly `cls`. It may raise `RecursionError`."""
+def small_snapshot_function(cls: type) -> Callable[[Any], Any]:
+    """Return a faster `snapshot_if_small` for exactly `cls`. It may raise `RecursionError`."""
     if not is_copied(cls):
         return _share
     if is_record(cls) and not issubclass(
         cls, Versioned | list | deque | dict | set | bytearray | tuple
     ):
-        return _SNAPSHOTTER.generate_record_function(cls)
-    return snapshot
+        return _SMALL_SNAPSHOTTER.generate_record_function(cls)
+    return snapshot_if_small
 
 
 def too_deep_to_copy(value: object) -> ValueError:

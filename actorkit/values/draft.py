@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
-from .copying import ATOMS, Copies, Versioned, isolate_part, snapshot
+from .copying import ATOMS, Copies, CopyFunction, Versioned, snapshot
+from .pauses import CONVERSION_COST, count_work, paced
 from .versions import Changes, Entry, Version
+
+_BATCH_SIZE = 250
 
 
 class Draft(Versioned):
@@ -60,29 +63,38 @@ class Draft(Versioned):
             self._touched[key] = None
         self._size -= 1
 
-    def _freeze(self, *, copy: bool = True) -> Version:
-        """Return the current state as a version. `copy=False` says that no one holds the values."""
-        if self._touched:
-            changes = self._touched.copy()
-            if copy:
-                for key, entry in self._touched.items():
-                    if entry is not None and type(entry[1]) not in ATOMS:
-                        changes[key] = (entry[0], snapshot(entry[1]))
-            self._base, self._touched = self._base.derive(changes), {}
+    def _freeze(self, copy: Callable[[Any], Any] | None = snapshot) -> Version:
+        """Return the current state as a version. `copy=None` says that no one holds the values.
+
+        The entries move to the base in batches, so a reader sees the same contents at every pause.
+        """
+        keys = list(self._touched)
+        for start in range(0, len(keys), _BATCH_SIZE):
+            self._freeze_batch(batch := keys[start : start + _BATCH_SIZE], copy)
+            count_work(len(batch) * CONVERSION_COST)
+        if keys and not self._touched:
+            self._touched = {}  # An emptied dict keeps its memory.
         return self._base
 
-    def _checkpoint(self, copies: Copies) -> Self:
-        if self._touched:
-            self._freeze()
-        return self._clone(copies)
+    def _freeze_batch(self, keys: list[Hashable], copy: Callable[[Any], Any] | None) -> None:
+        changes: Changes = {}
+        for key in keys:
+            entry = self._touched.get(key)
+            if copy is not None and entry is not None and type(entry[1]) not in ATOMS:
+                entry = entry[0], copy(entry[1])
+            changes[key] = entry
+        for key in keys:
+            if key in self._touched:
+                del self._touched[key]
+            else:  # Another task has frozen it during a pause.
+                del changes[key]
+        self._base = self._base.derive(changes)
 
-    def _clone(self, copies: Copies) -> Self:
-        if (own_id := id(self)) in copies:
-            return copies[own_id]  # type: ignore[no-any-return]
-        duplicate = copies[own_id] = object.__new__(type(self))
-        duplicate._base, duplicate._touched = self._base, {}
+    def _clone(self, copies: Copies, copy_part: CopyFunction) -> Self:
+        duplicate = copies[id(self)] = object.__new__(type(self))
+        duplicate._base, duplicate._touched = self._base, self._touched.copy()
         duplicate._size, duplicate._next_position = self._size, self._next_position
         if self._touched:
-            for key, entry in self._touched.items():
-                duplicate._touched[key] = entry and (entry[0], isolate_part(entry[1], copies))
+            for key, entry in paced(duplicate._touched.items()):
+                duplicate._touched[key] = entry and (entry[0], copy_part(entry[1], copies))
         return duplicate
