@@ -14,7 +14,7 @@ T = TypeVar("T")
 Overflow = Literal["wait", "reject", "drop_oldest", "drop_newest"]
 _POLICIES = get_args(Overflow)
 _NO_LANE: deque[Any] = deque()
-"""The front lane of every mailbox that has never had an item. It stays empty."""
+"""The front lane of every mailbox that has no lanes. It stays empty."""
 
 
 class Mailbox(Generic[T]):
@@ -221,6 +221,17 @@ class Mailbox(Generic[T]):
         """Yield the items in order without removing them. Do not await while iterating."""
         for priority in reversed(self._priorities):
             yield from self._lanes[priority]
+
+    def take_all(self) -> Iterator[T]:
+        """Remove all the items at once. The time that this takes does not depend on their number.
+
+        Returns:
+            An iterator over the removed items, in order. You may await while iterating.
+        """
+        lanes = [self._lanes[priority] for priority in reversed(self._priorities)]
+        self._front, self._lanes, self._priorities, self._size = _NO_LANE, {}, [], 0
+        self._putters.wake_first()
+        return (lane.popleft() for lane in lanes for _ in range(len(lane)))
 
     def close(self) -> None:
         """Make waiting and later puts raise `MailboxClosed`. Queued items can still be taken."""

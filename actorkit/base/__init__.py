@@ -33,6 +33,7 @@ from .slices import (
     let_others_run as let_others_run,
     run_at_once as run_at_once,
     run_in_slices as run_in_slices,
+    run_one_slice as run_one_slice,
 )
 from .stored_names import (
     explicit_name as explicit_name,

@@ -54,6 +54,15 @@ async def let_others_run(pause: Callable[[], Awaitable[None]]) -> None:
         await pause()
 
 
+def run_one_slice(work: Sliced[None]) -> bool:
+    """Return whether the work has ended."""
+    try:
+        next(work)
+    except StopIteration:
+        return True
+    return False
+
+
 def run_at_once(work: Sliced[T]) -> T:
     """Return the result of the work without any pause, for a caller that cannot await."""
     try:

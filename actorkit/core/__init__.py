@@ -88,6 +88,7 @@ from .named_timers import (
     NamedTimers as NamedTimers,
     Replacement as Replacement,
     cancel_timer as cancel_timer,
+    describe_timer as describe_timer,
     next_tick_time as next_tick_time,
 )
 from .node_control import join_node as join_node, stop_node as stop_node

@@ -60,10 +60,10 @@ class HeldMessages:
         self._count -= 1
         return True
 
-    def take_all(self) -> list[ActorMessage]:
-        messages = list(self)
-        self.by_handler, self._count = {}, 0
-        return messages
+    def take_all(self) -> Iterator[ActorMessage]:
+        """Remove all the messages at once. The caller may pause while it iterates over them."""
+        groups, self.by_handler, self._count = self.by_handler.values(), {}, 0
+        return (group.popitem(last=False)[0] for group in groups for _ in range(len(group)))
 
     def remove_queue(self, path: str) -> None:
         if (queue := self.queues.pop(path, None)) is not None:

@@ -2,40 +2,85 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import Protocol
 
-from mailboxes import MailboxClosed, MailboxFull
+from mailboxes import Mailbox, MailboxClosed, MailboxFull
 
+from ..base import Loop
 from .message import ActorMessage
-from .timers import Alarm
-
-if TYPE_CHECKING:
-    from .inbox import Inbox
+from .timers import Alarm, Timers
 
 _MOST_DELAYED = 100_000
-_CANCELS_PER_STEP = 1000
 
 
-class Delays:
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
-        self._timers = inbox.runtime.timers
+class Delays(ABC):
+    """The delayed messages of one inbox. Each goes into the mailbox when its delay ends."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def hold(self, message: ActorMessage) -> None:
+        """Delay a new message, or raise `MailboxFull`."""
+        if self.count() >= _MOST_DELAYED:
+            raise MailboxFull(f"{self._path} already has {_MOST_DELAYED:,} delayed messages")
+        self.restore(message)
+
+    @abstractmethod
+    def count(self) -> int: ...
+
+    @abstractmethod
+    def restore(self, message: ActorMessage) -> None:
+        """Delay a message that was accepted before, even if that exceeds the limit."""
+
+    @abstractmethod
+    def release(self, message: ActorMessage) -> bool:
+        """Remove the message, and return whether it was here."""
+
+    @abstractmethod
+    def release_all(self) -> Iterator[ActorMessage]:
+        """Remove all the messages at once. The caller may pause while it iterates over them."""
+
+
+class DelayingInbox(Protocol):
+    """What this module needs from an `Inbox`."""
+
+    path: str
+    mailbox: Mailbox[ActorMessage]
+
+    def enqueue(self, message: ActorMessage) -> bool: ...
+
+    def room_was_taken(self) -> None: ...
+
+    def undeliverable(self, message: ActorMessage, error: BaseException) -> None: ...
+
+
+class DelayRuntime(Protocol):
+    loop: Loop
+    timers: Timers
+
+    def start_soon(self, function: Callable[[], Awaitable[None]]) -> None: ...
+
+
+class PlainDelays(Delays):
+    """The delays of an actor that is not durable. Each message has an alarm of its own."""
+
+    def __init__(self, inbox: DelayingInbox, runtime: DelayRuntime) -> None:
+        super().__init__(inbox.path)
+        self._inbox, self._runtime, self._timers = inbox, runtime, runtime.timers
         self._not_due: dict[ActorMessage, Alarm] = {}
         self._overdue: dict[ActorMessage, None] = {}
         """The messages that are due, and wait for room in the mailbox."""
         self._admitting = False
 
-    def _count(self) -> int:
+    def count(self) -> int:
         return len(self._not_due) + len(self._overdue)
 
-    def hold(self, message: ActorMessage) -> None:
-        if self._count() >= _MOST_DELAYED:
-            raise MailboxFull(f"{self._inbox.path} already has {_MOST_DELAYED:,} delayed messages")
-        self.restore(message)
-
     def restore(self, message: ActorMessage) -> None:
-        due = self._inbox.runtime.loop.time() + message.options.delay
+        due = self._runtime.loop.time() + message.options.delay
         self._not_due[message] = self._timers.call_at(due, partial(self._on_due, message))
 
     def release(self, message: ActorMessage) -> bool:
@@ -47,18 +92,15 @@ class Delays:
             return False
         return True
 
-    def release_all(self) -> list[ActorMessage]:
-        messages = [*self._overdue, *self._not_due]
-        if self._not_due:
-            self._inbox.runtime.start_soon(partial(self._cancel, list(self._not_due.values())))
-        self._not_due, self._overdue = {}, {}
-        return messages
+    def release_all(self) -> Iterator[ActorMessage]:
+        overdue, not_due = self._overdue, self._not_due
+        self._overdue, self._not_due = {}, {}
+        return chain(overdue, self._cancel_each(not_due))
 
-    async def _cancel(self, alarms: list[Alarm]) -> None:
-        for count, alarm in enumerate(alarms, 1):
-            self._timers.cancel(alarm)
-            if count % _CANCELS_PER_STEP == 0:
-                await self._inbox.runtime.loop.checkpoint()
+    def _cancel_each(self, alarms: dict[ActorMessage, Alarm]) -> Iterator[ActorMessage]:
+        for message in list(alarms):
+            self._timers.cancel(alarms.pop(message))
+            yield message
 
     def _on_due(self, message: ActorMessage) -> None:
         if self._not_due.pop(message, None) is None:
@@ -73,7 +115,7 @@ class Delays:
         self._overdue[message] = None
         if not self._admitting:
             self._admitting = True
-            self._inbox.runtime.start_soon(self._admit_overdue)
+            self._runtime.start_soon(self._admit_overdue)
 
     async def _admit_overdue(self) -> None:
         mailbox = self._inbox.mailbox

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain, islice
 from threading import get_ident
@@ -14,13 +13,13 @@ from mailboxes import Mailbox, MailboxClosed, MailboxFull, Overflow
 from supervisors.lowlevel import Node
 from supervisors.utils import Watchable
 
-from ..base import ActorStopped, Interrupted
+from ..base import ActorStopped, Interrupted, Sliced, run_at_once, run_in_slices, run_one_slice
 from ..codec import Arguments
 from ..values import SHARED_TYPES, isolate
 from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node, recheck_wait
 from .conditions import ConditionalQueue, HeldMessages
 from .deduplication import Deduplicator
-from .delays import Delays
+from .delays import Delays, PlainDelays
 from .handlers import Handler, HandlerKind, Method, misuse
 from .message import (
     DEFAULT_OPTIONS,
@@ -129,7 +128,7 @@ class Inbox(Watchable):
 
     @property
     def delays(self) -> Delays:
-        self._delays = self._delays or Delays(self)
+        self._delays = self._delays or PlainDelays(self, self.runtime)
         return self._delays
 
     @property
@@ -476,41 +475,41 @@ class Inbox(Watchable):
         for extension in list(self._extensions.values()) if self._extensions else ():
             extension.close()
         if self._delays or not self.is_empty():
-            waiting = [] if self.held is None else self.held.take_all()
-            waiting += [self.mailbox.get_nowait() for _ in range(len(self.mailbox))]
-            self.fail_waiting(waiting + (self._delays.release_all() if self._delays else []))
+            self._begin_emptying()
         self.notify()
 
-    def fail_waiting(self, messages: list[ActorMessage]) -> None:
-        """Fail the messages of a closed inbox."""
-        # A durable actor may start again as soon as it has stopped, so it leaves none for later.
-        if len(messages) <= _FAILURES_PER_STEP or self.durable:
-            for message in messages:
-                self._fail_unhandled(message)
-        else:
-            self.runtime.emptying[self] = None
-            self.runtime.start_soon(partial(self._fail_in_slices, deque(messages)))
+    def take_waiting(self) -> Iterator[ActorMessage]:
+        """Remove the held, queued and delayed messages, in a time that does not depend on them."""
+        held = () if self.held is None else self.held.take_all()
+        delayed = () if self._delays is None else self._delays.release_all()
+        return chain(held, self.mailbox.take_all(), delayed)
+
+    def _begin_emptying(self) -> None:
+        """Fail the first slice of the waiting messages now, and any others in the background."""
+        failing = self._fail_each(self.take_waiting())
+        if not run_one_slice(failing):
+            self.runtime.emptying[self] = failing
+            self.runtime.start_soon(partial(self._finish_emptying, failing))
             self.wake_one()  # The actor's task waits for the last of them before it ends.
+
+    def _fail_each(self, messages: Iterator[ActorMessage]) -> Sliced[None]:
+        for count, message in enumerate(messages, 1):
+            text = f"{self.path} stopped before it handled {message.handler.name}"
+            self.undeliverable(message, ActorStopped(text, self.path))
+            if count % _FAILURES_PER_STEP == 0:
+                yield
+
+    async def _finish_emptying(self, failing: Sliced[None]) -> None:
+        try:
+            await run_in_slices(failing, self.runtime.loop.checkpoint)
+        finally:
+            run_at_once(failing)  # Some messages are left only if this task was cancelled.
+            del self.runtime.emptying[self]
+            self.notify()
 
     async def wait_until_emptied(self) -> None:
         while self in self.runtime.emptying:
             await self.changed()
-
-    async def _fail_in_slices(self, messages: deque[ActorMessage]) -> None:
-        try:
-            while messages:
-                self._fail_unhandled(messages.popleft())
-                if len(messages) % _FAILURES_PER_STEP == 0:
-                    await self.runtime.loop.checkpoint()
-        finally:
-            for message in messages:  # Some are left only if this task was cancelled.
-                self._fail_unhandled(message)
-            del self.runtime.emptying[self]
-            self.notify()
-
-    def _fail_unhandled(self, message: ActorMessage) -> None:
-        text = f"{self.path} stopped before it handled {message.handler.name}"
-        self.undeliverable(message, ActorStopped(text, self.path))
 
     def register(self) -> None:
         self.runtime.inboxes[self.path] = self

@@ -65,6 +65,12 @@ def next_tick_time(due: float, every: float, began: float) -> float:
     return due + every * max(math.floor((began - due) / every) + 1, 1)
 
 
+def describe_timer(name: str, handler_name: str, due: float, every: float | None) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(due))
+    period = "" if every is None else f" and every {every:g} s"
+    return f'has the timer "{name}", which tells {handler_name} at {when} UTC{period}'
+
+
 class NamedTimers:
     """The timers of an actor that is not durable."""
 
@@ -97,9 +103,7 @@ class NamedTimers:
             if options.until_exit is not None:
                 yield f"watches {options.until_exit} for {handler_name}"
             elif not name.startswith("$"):
-                period = "" if options.every is None else f" and every {options.every:g} s"
-                due = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(self._due_time(message)))
-                yield f'has the timer "{name}", which tells {handler_name} at {due} UTC{period}'
+                yield describe_timer(name, handler_name, self._due_time(message), options.every)
 
     def close(self) -> None:
         self.ticks.clear()

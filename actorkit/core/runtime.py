@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -14,7 +15,7 @@ import anyio
 from supervisors.lowlevel import Node, Policy, Tree, TreeEvent
 from supervisors.utils import Watchable
 
-from ..base import ActorStopped, current_loop, linked_errors
+from ..base import ActorStopped, Sliced, current_loop, linked_errors, run_in_slices, run_one_slice
 from ..waitgraph import WaitNode
 from .events import DeadLetter, Events, Sink, logger, summary
 from .exits import ExitListeners
@@ -70,8 +71,8 @@ class Runtime(Tree):
         self.report_deadlock = self.events.deadlock
         self.timers = Timers()
         self.inboxes: dict[str, Inbox] = {}
-        self.emptying: dict[Inbox, None] = {}
-        """The closed inboxes that are still failing their messages."""
+        self.emptying: dict[Inbox, Sliced[None]] = {}
+        """The closed inboxes that are still failing their messages, each with that work."""
         self.arrivals = Watchable()
         """Notified when a path becomes reachable."""
         self.waits_for_arrival: dict[str, dict[PausingWait, Callable[[], bool]]] = {}
@@ -126,6 +127,11 @@ class Runtime(Tree):
             self._services[make] = make(self)
         service: T = self._services[make]
         return service
+
+    def finish_in_background(self, work: Sliced[None]) -> None:
+        """Do the first slice of the work now. If there are more slices, start a task for them."""
+        if not run_one_slice(work):
+            self.start_soon(partial(run_in_slices, work, self.loop.checkpoint))
 
     # Opening and closing.
 

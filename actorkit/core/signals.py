@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from types import UnionType
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
@@ -95,6 +95,20 @@ class Signals:
 
     def all(self) -> list[TakenSignal]:
         return [(key, value) for key, values in self._kept.items() for value in values]
+
+    def take_where(self, is_wanted: Callable[[object], bool]) -> tuple[TakenSignal, ...]:
+        """Remove and return each signal whose value passes the test."""
+        taken: list[TakenSignal] = []
+        for key, values in list(self._kept.items()):
+            for _ in range(len(values)):
+                if is_wanted(value := values.popleft()):
+                    taken.append((key, value))
+                else:
+                    values.append(value)
+            if not values:
+                del self._kept[key]
+        self._count -= len(taken)
+        return tuple(taken)
 
     def remove(self, key: SignalKey, value: object) -> None:
         self._count -= 1

@@ -16,6 +16,7 @@ Alarm = NewType("Alarm", int)
 """The number of a scheduled call. Pass it to `Timers.cancel` to prevent the call."""
 
 _CALLS_IN_A_SLICE = 100
+_MOVES_FOR_A_CANCEL = 100
 
 
 class Timers:
@@ -23,6 +24,8 @@ class Timers:
         self._heap: list[tuple[float, Alarm]] = []
         self._callbacks: dict[Alarm, Callable[[], None]] = {}
         """A cancelled alarm leaves this dict at once, and the heap later."""
+        self._old_heap: list[tuple[float, Alarm]] = []
+        """A heap that was mostly cancelled alarms. Its other alarms are moving to `_heap`."""
         self._numbers = itertools.count(1)
         self._closed = False
         self._sleep = anyio.CancelScope()
@@ -37,9 +40,12 @@ class Timers:
 
     def cancel(self, alarm: Alarm) -> None:
         self._callbacks.pop(alarm, None)
-        if len(self._heap) > 2 * len(self._callbacks):
-            self._heap = [entry for entry in self._heap if entry[1] in self._callbacks]
-            heapq.heapify(self._heap)
+        if not self._old_heap and len(self._heap) > 2 * len(self._callbacks):
+            self._old_heap, self._heap = self._heap, []
+        # Taking entries from the end of a heap leaves a valid heap.
+        for _ in range(min(len(self._old_heap), _MOVES_FOR_A_CANCEL)):
+            if (entry := self._old_heap.pop())[1] in self._callbacks:
+                heapq.heappush(self._heap, entry)
 
     def close(self) -> None:
         self._closed = True
@@ -47,7 +53,8 @@ class Timers:
 
     async def run(self) -> None:
         while not self._closed:
-            self._sleep = anyio.CancelScope(deadline=self._heap[0][0] if self._heap else math.inf)
+            heap = self._earliest_heap()
+            self._sleep = anyio.CancelScope(deadline=heap[0][0] if heap else math.inf)
             with self._sleep:
                 await anyio.sleep_forever()
             self._call_due(anyio.current_time())
@@ -55,11 +62,15 @@ class Timers:
     def _call_due(self, now: float) -> None:
         """If too many calls are due, `run` makes the others after other tasks have run."""
         for _ in range(_CALLS_IN_A_SLICE):
-            if not self._heap or self._heap[0][0] > now:
+            if not (heap := self._earliest_heap()) or heap[0][0] > now:
                 break
-            _, alarm = heapq.heappop(self._heap)
+            _, alarm = heapq.heappop(heap)
             if (callback := self._callbacks.pop(alarm, None)) is not None:
                 callback()
+
+    def _earliest_heap(self) -> list[tuple[float, Alarm]]:
+        new, old = self._heap, self._old_heap
+        return old if old and (not new or old[0] < new[0]) else new
 
 
 class _DeadlineOwner(Protocol):

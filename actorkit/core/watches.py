@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 import attrs
 
-from ..base import Exit
+from ..base import Exit, Sliced, SliceMeter
 from ..waitgraph import current_wait_node
 from .exits import Unsubscribe
 from .handlers import Method
@@ -31,6 +31,12 @@ class _Subscription:
     exit: Exit | None = None
     changes_in_progress: int = 0
     resuming: anyio.CancelScope | None = None
+
+    def end(self) -> None:
+        if self.resuming is not None:
+            self.resuming.cancel()
+        if self.unsubscribe is not None:
+            self.unsubscribe()
 
 
 class Watches:
@@ -68,8 +74,8 @@ class Watches:
         self._runtime.start_soon(partial(self._resume, path, subscription, scope))
 
     def close(self) -> None:
-        for path in list(self._subscriptions):
-            self._drop(path)
+        subscriptions, self._subscriptions = self._subscriptions, {}
+        self._runtime.finish_in_background(_end_each(subscriptions))
 
     async def _resume(
         self, path: str, subscription: _Subscription, scope: anyio.CancelScope
@@ -124,14 +130,18 @@ class Watches:
             timers.release(message, subscription.exit)
 
     def _drop(self, path: str) -> None:
-        subscription = self._subscriptions.pop(path)
-        if subscription.resuming is not None:
-            subscription.resuming.cancel()
-        if subscription.unsubscribe is not None:
-            subscription.unsubscribe()
+        self._subscriptions.pop(path).end()
 
     def _own_ref(self, options: SendOptions) -> Ref[Any]:
         return Ref(self._runtime, self._inbox.path, options)
+
+
+def _end_each(subscriptions: dict[str, _Subscription]) -> Sliced[None]:
+    meter = SliceMeter()
+    while subscriptions:
+        subscriptions.popitem()[1].end()
+        if meter.is_full_after():
+            yield
 
 
 def _timer_for(path: str) -> str:

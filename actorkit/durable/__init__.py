@@ -4,7 +4,8 @@ This folder is a plug-in to `actorkit.core`. `plugin` connects a store to a syst
 holds that connection. A durable actor replaces three parts of a plain actor:
 
 - `DurableInbox` (`inbox`) accepts messages. It gives each message a `StoredMessage`, which tracks
-  the message's writes and askers. `message_records` defines the stored form.
+  the message's writes and askers. `message_records` defines the stored form. The inbox leaves
+  message ids to `deduplication`, and interruptions to `interruption`.
 - `StoreCommitter` (`committer`) ends each turn with one transaction. The transaction deletes the
   message and its journal, and stores the reply and the scratchpad (`stored_scratchpad` and
   `entries`).
@@ -12,14 +13,15 @@ holds that connection. A durable actor replaces three parts of a plain actor:
   the unfinished messages again.
 
 A turn that was cut off runs again from its first line, and `actorkit.journal` keeps it from
-repeating its calls. `crash_loop` gives up on a message that keeps killing the process. A failed
-message that nobody waits for goes to `dead_letters`.
+repeating its calls. `crash_loop` gives up on a message that keeps killing the process, with the
+help of `suspects`. A failed message that nobody waits for goes to `dead_letters`.
 
 The other modules build on these parts:
 
 - `family` and `passivation` keep only the busy members of a family in memory, and `member_keys`
   lists all the members. `shard_count` stores how many shards a family has.
-- `timers` stores named timers and watches, and `delays` keeps the messages that are not due yet.
+- `timers` stores named timers and watches, and `delays` keeps the messages that are not due yet,
+  most of them in the compact form of `dormant`.
 - `forwarding` passes a message on after its commit.
 - `signals` stores signals, and `external_requests` delivers what other processes leave in the
   store.

@@ -11,45 +11,16 @@ isolation*, with no other suspect running. Only the guilty message then reaches 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-import anyio
-
-from supervisors.utils import Watchable
-
-from ..core import Runtime
-
-if TYPE_CHECKING:
-    from .stored_message import StoredMessage
+from .stored_message import StoredMessage
+from .suspects import RunningSuspects
 
 _MAX_CRASHES = 5
 _CRASHES_BEFORE_ISOLATION = 3
-# The wait is limited, because the running suspect may have no timeout and may itself be waiting for
-# the suspect that is not admitted.
-_MAX_WAIT_SECONDS = 300
-
-
-class _RunningSuspects(Watchable):
-    def __init__(self, runtime: Runtime) -> None:
-        super().__init__()
-        self.running: dict[StoredMessage, bool] = {}
-        """For each suspect, whether it runs in isolation."""
-
-    def conflicting(self, is_isolated: bool) -> list[StoredMessage]:
-        return [other for other, isolated in self.running.items() if isolated or is_isolated]
-
-    async def admit(self, suspect: StoredMessage, is_isolated: bool) -> None:
-        with anyio.move_on_after(_MAX_WAIT_SECONDS):
-            while self.conflicting(is_isolated):
-                await self.changed()
-        for other in self.conflicting(is_isolated):
-            reset_crash_count(other)
-        self.running[suspect], suspect.is_running_as_suspect = is_isolated, True
 
 
 async def count_crash(suspect: StoredMessage) -> None:
     """Call this before a suspect's first run in this process. It may set `known_failure`."""
-    record, progress = suspect.record, suspect.journal.count_finished_calls()
+    record, progress = suspect.record, suspect.journal.restored_results
     deaths = (
         int(suspect.inbox.storage.previous_process_was_killed)
         if record.deaths is None
@@ -64,28 +35,11 @@ async def count_crash(suspect: StoredMessage) -> None:
         suspect.known_failure = ("died", RuntimeError(text))
     else:
         if deaths:
-            await suspect.inbox.runtime.service(_RunningSuspects).admit(
+            await suspect.inbox.runtime.service(RunningSuspects).admit(
                 suspect, deaths >= _CRASHES_BEFORE_ISOLATION
             )
         record.deaths, record.progress, suspect.is_suspect = deaths + 1, progress, False
         await suspect.rewrite().wait()
-
-
-def end_isolation(stored: StoredMessage) -> None:
-    """Let other suspects run, because this turn has ended, made progress or begun to wait."""
-    if stored.is_running_as_suspect:
-        stored.is_running_as_suspect = False
-        suspects = stored.inbox.runtime.service(_RunningSuspects)
-        del suspects.running[stored]
-        suspects.notify()
-
-
-def reset_crash_count(stored: StoredMessage) -> None:
-    """Stop blaming this turn if the process dies, because the turn only waits for others."""
-    end_isolation(stored)
-    if stored.record.deaths and not stored.is_ending:
-        stored.record.deaths = 0
-        stored.rewrite()
 
 
 def record_stop(stored: StoredMessage, crash: BaseException | None) -> None:

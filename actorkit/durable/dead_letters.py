@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
+from anyio.lowlevel import checkpoint
 
-from ..base import DataError
+from ..base import DataError, Sliced, SliceMeter, StoreError, run_in_slices
 from ..codec import Json, decode_error, dumps, encode_error
 from ..core import DEAD_LETTERS_KEPT, ActorMessage, DeadLetter, Ref, Runtime
-from ..store import ABSENT, Change, Conflict, Expect, Record, Sliced, SliceMeter, kinds
+from ..store import ABSENT, Change, Conflict, Expect, Record, kinds
 from .inbox import DurableInbox
 from .message_records import MessageRecord, message_from
 from .storage import Storage, storage_for, update_records
 from .stored_message import StoredMessage
 from .subject import Subject
+
+_JSON = json.JSONDecoder()
+_PUNCTUATION = re.compile(r"\s*(.?)\s*")
 
 
 def letter_record(
@@ -48,18 +55,55 @@ def dead_letter_for(
     # A retry repeats each failed call, unless the call took effect and only its result could not be
     # stored. The failed turn gave its signals back, so a retry also repeats each `wait_for` that is
     # not inside a finished call.
-    done = {id for id, step in recorded.items() if step.value is not ABSENT}
     meter, members = SliceMeter(), []
     for step in [*recorded.values()]:
+        is_in_a_finished_call = any(
+            recorded[id].value is not ABSENT for id in step.lane if id in recorded
+        )
+        text = ""
         if (step.error is ABSENT or step.took_effect) and (
-            step.since is None or done & {*step.lane}
+            step.since is None or is_in_a_finished_call
         ):
-            members.append(f"{dumps(step.id)}:{dumps(attrs.evolve(step, error=ABSENT).to_json())}")
-            if meter.is_full_after(len(members[-1])):
-                yield
+            text = dumps(attrs.evolve(step, error=ABSENT).to_json())
+            members.append(f"{dumps(step.id)}:{text}")
+        if meter.is_full_after(len(text)):
+            yield
     steps = "{" + ",".join(members) + "}"
     step_records = [letter._replace(kind=kinds.LETTER_STEPS, data=steps)] if members else []
     return letter.key, [letter, *step_records]
+
+
+def _restore_steps(stored: StoredMessage, steps: Record) -> Sliced[list[Change]]:
+    """Fill the message's journal from a dead letter's steps, and return the journal's records."""
+    meter, records = SliceMeter(), list[Change]()
+    try:
+        for id, step, text in _members_of(steps.data):
+            stored.journal.restore(id, step)
+            records.append(Record(stored.inbox.path, kinds.STEP, f"{stored.turn}/{id}", text))
+            if meter.is_full_after(len(text)):
+                yield
+    except (ValueError, TypeError, AttributeError) as error:
+        title = f"the steps of the dead letter {steps.key}"
+        raise StoreError(f"the store is corrupt: {title} are malformed") from error
+    return records
+
+
+def _members_of(text: str) -> Iterator[tuple[str, Json, str]]:
+    """Parse a JSON object one member at a time. Yield each name, value and text of the value."""
+
+    def skip(allowed: str, index: int) -> tuple[str, int]:
+        found = _PUNCTUATION.match(text, index)
+        if found is None or not found[1] or found[1] not in allowed:
+            raise ValueError(f"expected one of {allowed!r} at character {index}")
+        return found[1], found.end()
+
+    mark, index = skip("{", 0)
+    while mark != "}" and not text.startswith("}", index):
+        name, index = _JSON.raw_decode(text, index)
+        _, start = skip(":", index)
+        value, end = _JSON.raw_decode(text, start)
+        yield name, value, text[start:end]
+        mark, index = skip(",}", end)
 
 
 def _deletes(id: str) -> list[Change]:
@@ -122,17 +166,20 @@ class DeadLetterStore:
         storage, id = self._storage, record.key
         with inbox.kept_awake():
             steps = await storage.get(kinds.SYSTEM, kinds.LETTER_STEPS, id)
-            if inbox.closed:
-                raise storage.runtime.absent(inbox.path)
             message_record = MessageRecord.from_json(kinds.parse(record)["message"])
             message_record.told, message_record.time = True, storage.runtime.now()
-            if inbox.knows_id(message_record.id):
-                message_record.id = None
-            stored = inbox.open_stored_message(
-                message_from(inbox, message_record), storage.new_key(), message_record
-            )
-            for step_id, step in ({} if steps is None else kinds.parse(steps)).items():
-                stored.journal.restore(step_id, step, written=False)
+            message = message_from(inbox, message_record)
+            stored = StoredMessage(inbox, message, storage.new_key(), message_record)
+            step_records: list[Change] = []
+            if steps is not None:
+                # The inbox does not know the message yet, so a cancellation leaves no trace.
+                step_records = await run_in_slices(_restore_steps(stored, steps), checkpoint)
+            if inbox.closed:
+                raise storage.runtime.absent(inbox.path)
+            if stored.id is not None and inbox.ids.unfinished(stored.id) is not None:
+                stored.id = message_record.id = None
+                message.options = attrs.evolve(message.options, message_id=None)
+            inbox.register_stored_message(stored)
             changes = [
                 Expect(kinds.SYSTEM, kinds.LETTER, id, record.data),
                 *other_changes,
@@ -142,7 +189,7 @@ class DeadLetterStore:
                 changes.append(
                     kinds.delete_one(inbox.path, kinds.REPLY, kinds.reply_key(stored.id))
                 )
-            write = stored.journal.write(changes)
+            write = stored.write([*changes, *step_records])
             inbox.queue_again(stored.message, first=False)
             try:
                 await inbox.wait_until_stored(stored, write)

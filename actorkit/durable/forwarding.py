@@ -80,7 +80,7 @@ class _SuspendOnClose:
         self._inbox = inbox
 
     def close(self) -> None:
-        for stored in self._inbox.stored_messages:
+        for stored in list(self._inbox.needing_actor):
             if isinstance(forwarding := stored.message.consumer, StoredForwarding):
                 forwarding.suspend()
 

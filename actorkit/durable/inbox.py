@@ -1,38 +1,29 @@
-"""The inbox of a durable actor, which stores messages and deduplicates them by their ids.
+"""The inbox of a durable actor, which stores the messages that it accepts.
 
 The mailbox in memory mirrors the messages in the store. `send` queues a message and creates its
-`StoredMessage`. If the message has an id, there are three cases:
-
-- The id has a stored reply. The asker gets that reply, and no turn runs.
-- The id belongs to an unfinished message. The asker joins the askers of that message.
-- The id is new. The message is accepted like any other.
+`StoredMessage`. A message that has an id first passes through `deduplication`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol, TypeVar
 
 import anyio
-from anyio.lowlevel import checkpoint
 
 from mailboxes import Overflow
 from supervisors.lowlevel import current_incarnation
 
-from ..base import ActorStopped, Deadlock, OutcomeUnknown, StoreError
+from ..base import ActorStopped, Deadlock, Sliced, SliceMeter, StoreError, run_at_once
 from ..codec import (
     Arguments,
     Json,
     TypeMismatch,
-    chunk_type,
-    decode_error,
     dumps,
     encode_arguments,
-    encode_error,
     is_larger,
-    result_type,
 )
 from ..core import (
     DEFAULT_OPTIONS,
@@ -45,14 +36,13 @@ from ..core import (
     SignalKey,
     Stream,
     TurnLoop,
-    children_of,
     current_turn_loop,
-    handlers_named,
 )
 from ..journal import (
     DURABLE_ASK_PREFIX,
     RESEND_PREFIX,
     Step,
+    TurnControl,
     changes_of,
     current_journal,
     step_of,
@@ -61,16 +51,15 @@ from ..journal import (
     works_for_parent,
 )
 from ..store import ABSENT, Change, Record, Write, kinds, signal_fields
+from .deduplication import StoredIds
 from .delays import StoredDelays
-from .message_records import MessageRecord, ReplyRecord, check_options, record_of_message
+from .interruption import interrupt_message
+from .message_records import ReplyRecord, check_options, record_of_message
 from .paths import is_called_from
 from .signals import StoredSignal, signal_key
 from .storage import Storage
-from .stored_message import StoredMessage, stored_message_of
+from .stored_message import StoredMessage
 from .timers import StoredTimers
-
-if TYPE_CHECKING:
-    from .committer import StoreCommitter
 
 T = TypeVar("T")
 
@@ -97,11 +86,10 @@ class Passivator(Protocol):
     def alarm_for_child(self, path: str) -> list[Change]: ...
 
 
-class _ReplyLookup:
-    """An id that senders are checking, and its reply if a turn stores one during their check."""
+class InboxCommitter(TurnControl, Protocol):
+    """What an inbox and the journals of its messages need from `StoreCommitter`."""
 
-    senders = 0
-    reply: ReplyRecord | None = None
+    def is_stalled(self) -> bool: ...
 
 
 class DurableInbox(Inbox):
@@ -111,15 +99,15 @@ class DurableInbox(Inbox):
         "family_above",
         "committer",
         "stored_messages",
+        "needing_actor",
+        "ids",
         "active_senders",
         "is_suspended",
-        "_by_id",
-        "_reply_lookups",
         "_unstored_asks",
     )
 
     durable = True
-    committer: StoreCommitter
+    committer: InboxCommitter
     _delays: StoredDelays | None
     _timers: StoredTimers | None
 
@@ -144,14 +132,15 @@ class DurableInbox(Inbox):
         """The family, if the actor is a descendant of one of its members."""
         self.stored_messages: dict[StoredMessage, None] = {}
         """The unfinished messages, except for the dormant messages in `delays`."""
+        self.needing_actor: dict[StoredMessage, None] = {}
+        """The stored messages for which `needs_actor` may be true. A stop looks only at these."""
+        self.ids = StoredIds(self)
         self.active_senders = 0
         """How many tasks are inside `kept_awake`."""
         self.is_suspended = False
         """True if the actor is stopped only to leave memory, or to move to another node."""
-        self._by_id: dict[str, StoredMessage] = {}
         self._unstored_asks: list[StoredMessage] = []
         """The asks with an id that have arrived since the last turn began."""
-        self._reply_lookups: dict[str, _ReplyLookup] = {}
 
     @property
     def turn_loop(self) -> TurnLoop:
@@ -168,10 +157,15 @@ class DurableInbox(Inbox):
         return self._delays
 
     def has_dormant_messages(self) -> bool:
-        return self._delays is not None and self._delays.has_dormant()
+        return self._delays is not None and len(self._delays.dormant) > 0
 
     def next_delay_end(self) -> float:
         return math.inf if self._delays is None else self._delays.next_due_time()
+
+    def has_messages_due(self) -> bool:
+        """Whether an open inbox has a message that is neither delayed nor held by a condition."""
+        delayed = 0 if self._delays is None else self._delays.count_whole()
+        return len(self.stored_messages) > delayed + len(self.held or ())
 
     def will_resume(self) -> bool:
         names, inboxes = self.path.split("/"), self.runtime.inboxes
@@ -219,17 +213,8 @@ class DurableInbox(Inbox):
 
     async def interrupt(self, message_id: str | None) -> bool:
         await self.wait_until_started()
-        stored = self.next_to_run() if message_id is None else self._unfinished(message_id)
-        if stored is None or stored.record.forward is not None:
-            return False
-        if stored.is_ending and stored.message.consumer is None:
-            return False
-        if stored.message.consumer is not None or stored.must_catch_up():
-            await self._interrupt_turn(stored)
-        elif not await self._interrupt_queued(stored):
-            return False
-        await self._interrupt_orphans()
-        return True
+        stored = self.next_to_run() if message_id is None else self.ids.unfinished(message_id)
+        return stored is not None and await interrupt_message(stored)
 
     def next_to_run(self) -> StoredMessage | None:
         """Return the running message, or else a message that was cut off and will run next."""
@@ -237,30 +222,6 @@ class DurableInbox(Inbox):
         if message is None or not isinstance(stored := message.reply, StoredMessage):
             return None
         return stored if message.consumer is not None or stored.has_begun() else None
-
-    async def _interrupt_turn(self, stored: StoredMessage) -> None:
-        stored.mark_interrupted()
-        turn_loop, message = self.turn_loop, stored.message
-        with self.kept_awake():
-            # If the message is next in line, its turn catches up and ends by itself.
-            while stored in self.stored_messages and not (
-                self.closed or turn_loop.message or self.committer.is_stalled()
-            ):
-                await self.changed()
-            if message.consumer is not None:
-                turn_loop.interrupt()
-                await turn_loop.wait_for_end_of(message)
-            if stored in self.stored_messages and stored.is_stored:
-                # The turn has not ended, so the interruption must be stored before we return.
-                await stored.last_write.wait()
-
-    async def _interrupt_orphans(self) -> None:
-        for child in children_of(self.node):
-            inbox = self.runtime.inboxes.get(child.path)
-            if isinstance(inbox, DurableInbox) and works_for_parent(inbox, self):
-                for stored in [each for each in inbox.stored_messages if inbox.is_orphaned(each)]:
-                    with suppress(ActorStopped):
-                        await inbox.interrupt(stored.id)
 
     def is_orphaned(self, stored: StoredMessage) -> bool:
         """Whether the parent's turn that asked for this message has ended or was interrupted.
@@ -312,53 +273,16 @@ class DurableInbox(Inbox):
         arguments = self.encode_arguments(message)
         with self.kept_awake():
             if options.message_id is None:
-                await self._enqueue_or_wait(message)
+                await self.enqueue_or_wait(message)
                 await self.accept(message, arguments)
             else:
-                await self._send_with_id(message, options.message_id, arguments)
+                await self.ids.send(message, options.message_id, arguments)
 
     def encode_arguments(self, message: ActorMessage) -> Json:
         title, call = f"{self.path}.{message.handler.name}", (message.args, message.kwargs)
         return encode_arguments(self.storage.codec, title, message.handler.function, call)
 
-    async def _send_with_id(self, message: ActorMessage, id: str, arguments: Json) -> None:
-        lookup = self._reply_lookups.get(id) or self._reply_lookups.setdefault(id, _ReplyLookup())
-        lookup.senders += 1
-        reply_before = lookup.reply
-        try:
-            record = None
-            if not self.knows_id(id):
-                record = await self.storage.replies.get(self.path, kinds.reply_key(id))
-            if record is None and lookup.reply is reply_before and not self.knows_id(id):
-                self._check_not_asked_before(message)
-                await self._enqueue_or_wait(message)
-                if lookup.reply is reply_before and not self.knows_id(id):
-                    return await self.accept(message, arguments)
-                self.remove_queued(message)  # The same id arrived during the wait.
-        finally:
-            lookup.senders -= 1
-            if not lookup.senders:
-                del self._reply_lookups[id]
-        if (stored := self._unfinished(id)) is None:
-            reply = lookup.reply if record is None else ReplyRecord.from_json(kinds.parse(record))
-            assert reply is not None
-            self._answer_from_record(message, reply)
-        elif stored.is_withdrawn() and stored.is_ending:
-            while self._by_id.get(id) is stored and stored.is_ending:
-                await stored.last_write.ended()
-                await checkpoint()
-            await self._send_with_id(message, id, arguments)
-        else:
-            await self._join(stored, message)
-
-    def _check_not_asked_before(self, message: ActorMessage) -> None:
-        if (step := step_of(message.options)) is not None and step.recorded:
-            raise OutcomeUnknown(
-                f"{self.path}.{message.handler.name} was asked by an earlier run of this turn,"
-                " and its reply is no longer kept"
-            )
-
-    async def _enqueue_or_wait(self, message: ActorMessage) -> None:
+    async def enqueue_or_wait(self, message: ActorMessage) -> None:
         """Queue the message. No other task runs between the queueing and the return."""
         if message.serial >= self.runtime.yield_at:
             await self.runtime.end_burst()
@@ -373,7 +297,8 @@ class DurableInbox(Inbox):
         """Make the `StoredMessage` of a newly queued message, and store it if that is needed."""
         asker, step, changes = message.reply, step_of(message.options), changes_of(message.options)
         record = record_of_message(message, arguments, self.runtime)
-        stored = self.open_stored_message(message, self.storage.new_key(), record)
+        stored = StoredMessage(self, message, self.storage.new_key(), record)
+        self.register_stored_message(stored)
         if isinstance(asker, PendingAsk | Stream):
             stored.add_asker(asker, has_step=step is not None)
             incarnation = current_incarnation.get()
@@ -426,70 +351,25 @@ class DurableInbox(Inbox):
         write.then(refuse_if_failed)
         await write.wait()
 
-    async def _join(self, stored: StoredMessage, message: ActorMessage) -> None:
-        self._check_same_handler(message, stored.record.handler)
-        asker, step = message.reply, step_of(message.options)
-        if stored.is_withdrawn():
-            stored.known_failure = None  # The withdrawn message is wanted again.
-        if isinstance(asker, Stream):
-            if stored.reader() is not None:
-                raise ValueError(f"{self.path}: the stream {stored.id!r} already has a reader")
-            asker.catch_up(self._decode_chunks(message, stored.chunks), restarted=stored.record.cut)
-        if isinstance(asker, PendingAsk | Stream):
-            stored.add_asker(asker, has_step=step is not None)
-            if step is not None:
-                # The asker only waits, and the asked turn has its own crash count.
-                step.journal.owner.reset_crash_count()
-        elif not stored.is_ending:  # A tell returns only when the message is stored.
-            was_told, stored.record.told = stored.record.told, True
-            await (stored.write() if was_told else stored.rewrite()).wait()
-        else:
-            await stored.last_write.wait()
-
-    def _answer_from_record(self, message: ActorMessage, reply: ReplyRecord) -> None:
-        self._check_same_handler(message, reply.handler)
-        asker, handler, codec = message.reply, message.handler, self.storage.codec
-        if asker is None:
-            return
-        if isinstance(asker, Stream):
-            asker.catch_up(self._decode_chunks(message, reply.chunks), restarted=reply.cut)
-        if reply.error is not ABSENT:
-            asker.fail(decode_error(codec, reply.error, handler.raises))
-        elif isinstance(asker, Stream):
-            asker.succeed(None)
-        else:
-            title = f"{self.path}: the stored reply of {handler.name}"
-            asker.succeed(codec.decode(reply.value, result_type(handler.function), title))
-
-    def _decode_chunks(self, message: ActorMessage, chunks: list[Json]) -> list[object]:
-        title = f"{self.path}: a stored chunk of {message.handler.name}"
-        value_type = chunk_type(message.handler.function)
-        return [self.storage.codec.decode(chunk, value_type, title) for chunk in chunks]
-
-    def _check_same_handler(self, message: ActorMessage, name: str) -> None:
-        if message.handler not in handlers_named(self.handlers, name):
-            raise ValueError(
-                f"{self.path}: the message_id {message.options.message_id!r} was already used for"
-                f" {name}; give this message another"
-            )
-
-    def open_stored_message(
-        self, message: ActorMessage, key: str, record: MessageRecord
-    ) -> StoredMessage:
-        return self.register_stored_message(StoredMessage(self, message, key, record))
-
-    def register_stored_message(self, stored: StoredMessage) -> StoredMessage:
+    def register_stored_message(self, stored: StoredMessage) -> None:
         stored.message.reply, self.stored_messages[stored] = stored, None
+        if stored.needs_actor():
+            self.needing_actor[stored] = None
         if stored.id is not None:
-            self._by_id[stored.id] = stored
-        return stored
+            self.ids.add(stored.id, stored)
+
+    def reclassify(self, stored: StoredMessage) -> None:
+        """Call this after a change that affects `StoredMessage.needs_actor`."""
+        if stored in self.stored_messages and stored.needs_actor():
+            self.needing_actor[stored] = None
+        else:
+            self.needing_actor.pop(stored, None)
 
     def close_stored_message(self, stored: StoredMessage, reply: ReplyRecord | None = None) -> None:
         self.stored_messages.pop(stored, None)
-        if stored.id is not None and self._by_id.get(stored.id) is stored:
-            del self._by_id[stored.id]
-            if reply is not None and stored.id in self._reply_lookups:
-                self._reply_lookups[stored.id].reply = reply
+        self.needing_actor.pop(stored, None)
+        if stored.id is not None:
+            self.ids.remove(stored.id, stored, reply)
 
     def close_with_error(
         self, stored: StoredMessage, error: BaseException, reply: ReplyRecord | None = None
@@ -497,17 +377,10 @@ class DurableInbox(Inbox):
         self.close_stored_message(stored, reply)
         stored.fail(error)
 
-    def knows_id(self, id: str | None) -> bool:
-        return id is not None and self._unfinished(id) is not None
-
-    def _unfinished(self, id: str) -> StoredMessage | None:
-        if self._delays is not None:
-            self._delays.revive_id(id)
-        return self._by_id.get(id)
-
     def forget_loaded_messages(self) -> None:
         """A load that has failed must not look as if it had found all the stored work."""
-        self.stored_messages, self._by_id = {}, {}
+        self.stored_messages, self.needing_actor = {}, {}
+        self.ids.clear()
         self.delays.release_all()
         self.delays.forget_due_time()
 
@@ -575,30 +448,28 @@ class DurableInbox(Inbox):
             if will_never_collect and not stored.is_ending:
                 stored.record.told = True
                 stored.rewrite()
+        if isinstance(stored, StoredMessage):
+            self.reclassify(stored)
         self.update_idle_state()
 
-    async def _interrupt_queued(self, stored: StoredMessage) -> bool:
-        if not self.remove_queued(stored.message):
-            return False
-        error = self.interrupted_before(stored.message)
-        reply = stored.reply_record(error=encode_error(self.storage.codec, error))
+    def take_waiting(self) -> Iterator[ActorMessage]:
+        """Leave out each message that is stored and has no asker, because it needs nothing."""
+        super().take_waiting()
+        running = self.turn_loop.message
+        return (
+            stored.message
+            for stored in list(self.needing_actor)
+            # The committer ends the running message, and `forwarding` ends forwarded messages.
+            if stored.message is not running and stored.record.forward is None
+            if not stored.is_ending
+        )
 
-        def ended(failure: StoreError | None) -> None:
-            if failure is None:
-                self.close_with_error(stored, error, reply)
-            elif not (self.closed or stored.is_refused):
-                self.queue_again(stored.with_remaining_delay(), first=False)
-
-        write = stored.write_outcome(reply)
-        write.then(ended)
-        with self.kept_awake():
-            await write.wait()
-        return True
-
-    def fail_waiting(self, messages: list[ActorMessage]) -> None:
-        """A message that is stored and has no asker needs nothing, and there may be very many."""
-        backlog = map(stored_message_of, messages)
-        super().fail_waiting([it.message for it in backlog if it.askers or not it.is_stored])
+    def unregister(self) -> None:
+        super().unregister()
+        # The actor may start again at once, so its last writes cannot be left for later. Its task
+        # has already waited for them, unless a crash had ended that task.
+        if (failing := self.runtime.emptying.get(self)) is not None:
+            run_at_once(failing)
 
     def undeliverable(self, message: ActorMessage, error: BaseException) -> None:
         """Fail the askers of a stopped actor. The message stays in the store for the next start."""
@@ -617,9 +488,17 @@ class DurableInbox(Inbox):
 
     def fail_unstored_asks(self, cause: Exception) -> None:
         """While the store fails, the asks behind a stored message would otherwise wait for ever."""
-        for stored in [it for it in self.stored_messages if not it.is_stored and not it.told]:
-            if self.remove_queued(stored.message):
+        self.runtime.finish_in_background(self._fail_unstored_asks(cause))
+
+    def _fail_unstored_asks(self, cause: Exception) -> Sliced[None]:
+        meter = SliceMeter()
+        for stored in list(self.needing_actor):
+            searched = 0
+            if not (stored.is_stored or stored.told) and self.remove_queued(stored.message):
+                searched = len(self.mailbox)  # The removal may have searched all of them.
                 self.close_with_error(stored, self.turn_loop.crash_error(stored.message, cause))
+            if meter.is_full_after(searched):
+                yield
 
     def has_pending_work(self, last_serial: int) -> bool:
         """A stalled turn is safe in the store, so a closing system need not wait for it."""

@@ -8,12 +8,13 @@ from collections.abc import Collection
 import attrs
 
 from ..base import DataError
-from ..codec import Json, decode_arguments
-from ..core import ActorMessage, Inbox, Origin, Runtime, SendOptions, handlers_named
+from ..codec import Arguments, Json, decode_arguments
+from ..core import ActorMessage, Handler, Inbox, Origin, Runtime, SendOptions, handlers_named
 from ..store import ABSENT, JsonRecord
 from .storage import storage_for
 
 _MAX_ID_LENGTH = 1000
+_TURN_KINDS = ("handler", "stream")
 
 
 @attrs.define(eq=False)
@@ -120,10 +121,37 @@ def options_of(record: MessageRecord, delay: float) -> SendOptions:
 
 
 def message_from(
-    inbox: Inbox, record: MessageRecord, handler_kinds: Collection[str] = ("handler", "stream")
+    inbox: Inbox, record: MessageRecord, handler_kinds: Collection[str] = _TURN_KINDS
 ) -> ActorMessage:
     """Rebuild a message. Raise `DataError` if the actor's current code cannot handle it."""
-    name, runtime = record.handler, inbox.runtime
+    handler = handler_for(inbox, record, handler_kinds)
+    return _rebuild(inbox, record, handler, _arguments_from(inbox, record, handler))
+
+
+def message_or_failure_from(
+    inbox: Inbox, record: MessageRecord, handler: Handler
+) -> tuple[ActorMessage, bool]:
+    """Rebuild a message that the inbox has accepted, and say whether its arguments are invalid.
+
+    A validator may now refuse what it once accepted, such as a date. The message's turn then raises
+    the `DataError`, so that the message becomes a dead letter.
+    """
+    try:
+        return _rebuild(inbox, record, handler, _arguments_from(inbox, record, handler)), False
+    except DataError as error:
+        return _rebuild(inbox, record, handler.raising(error, is_declared=True), ((), {})), True
+
+
+def _arguments_from(inbox: Inbox, record: MessageRecord, handler: Handler) -> Arguments:
+    title = f"{inbox.path}: the stored message {record.handler}"
+    codec = storage_for(inbox.runtime, title).codec
+    return decode_arguments(codec, title, handler.function, record.arguments)
+
+
+def handler_for(
+    inbox: Inbox, record: MessageRecord, handler_kinds: Collection[str] = _TURN_KINDS
+) -> Handler:
+    name = record.handler
     title = f"{inbox.path}: the stored message {name}"
     handlers = [each for each in handlers_named(inbox.handlers, name) if each.kind in handler_kinds]
     if len(handlers) > 1:
@@ -144,11 +172,15 @@ def message_from(
             f"{title} has no handler in {inbox.actor_class.__name__}. What is stored is kept:"
             " bring the handler back until its messages are done"
         )
-    message = ActorMessage()
+    return handlers[0]
+
+
+def _rebuild(
+    inbox: Inbox, record: MessageRecord, handler: Handler, arguments: Arguments
+) -> ActorMessage:
+    message, runtime = ActorMessage(), inbox.runtime
     message.serial = runtime.sent = runtime.sent + 1
-    [message.handler] = handlers
-    codec, function = storage_for(runtime, title).codec, message.handler.function
-    message.args, message.kwargs = decode_arguments(codec, title, function, record.arguments)
+    message.handler, (message.args, message.kwargs) = handler, arguments
     message.options = options_of(record, delay=max((record.due or 0) - runtime.now(), 0))
     run = record.run or f"{runtime.id}-{message.serial}"
     sender, turn, run, session = record.origin or (None, None, run, record.session)

@@ -22,24 +22,30 @@ def is_working(inbox: DurableInbox) -> bool:
 
 
 def next_due_time(inbox: DurableInbox) -> float:
-    # Only another message can release a held message, and that message wakes the member.
-    waiting = (it for it in inbox.stored_messages if it.message not in (inbox.held or ()))
-    times = (each.record.due or 0 for each in waiting if each.is_stored)
-    return min(min(times, default=math.inf), inbox.next_delay_end())
+    """Return when an actor that has stopped has work again. Any past time means at once."""
+    now, earliest = inbox.runtime.now(), inbox.next_delay_end()
+    # Few messages are not due, because most delayed messages are dormant.
+    for stored in inbox.stored_messages:
+        if stored.is_stored:
+            earliest = min(earliest, stored.record.due or 0)
+        if earliest <= now:
+            break
+    return earliest
 
 
 def may_sleep_until(cell: DurableActorCell) -> float | None:
     """Return when the member must be woken, or None if it must stay in memory."""
     turn_loop, inbox = cell.turn_loop, cell.inbox
-    if any(stored.is_awaited() or not stored.is_stored for stored in inbox.stored_messages):
+    if any(stored.needs_actor() for stored in inbox.needing_actor):
         return None
-    if any(stored.record.forward or stored.record.until_exit for stored in inbox.stored_messages):
-        return None  # Only a member that is in memory learns of the reply or the exit.
     if turn_loop.message is None:
-        return None if has_work_below(cell) else next_due_time(inbox)
+        if has_work_below(cell):
+            return None
+        # Only another message can release a held message, and that message wakes the member.
+        return 0 if inbox.has_messages_due() else inbox.next_delay_end()
     # A turn that only waits for signals can be cut off, and run again when a signal arrives.
-    times = [time for time in inbox.committer.wake_times.values() if time is not None]
-    if children_of(cell) or not 0 < len(times) == len(inbox.committer.wake_times):
+    times = [time for time in cell.committer.wake_times.values() if time is not None]
+    if children_of(cell) or not 0 < len(times) == len(cell.committer.wake_times):
         return None
     return min(times) if len(times) == _count_signal_waits(cell.wait_node) else None
 

@@ -6,8 +6,9 @@ import heapq
 from collections import deque
 from collections.abc import Iterator
 
+from ..base import Sliced, SliceMeter
 from ..core import Watches
-from ..store import Record, RecordQueue, Sliced, SliceMeter, kinds, take_each
+from ..store import Record, RecordQueue, kinds, take_each
 from .forwarding import StoredForwarding
 from .inbox import DurableInbox
 from .message_records import MessageRecord, message_from, options_of
@@ -62,14 +63,15 @@ class MessageRecovery:
 
     def _read_message(self, record: Record) -> Sliced[None]:
         inbox, fields = self._inbox, MessageRecord.from_json(kinds.parse(record))
-        stored = inbox.open_stored_message(message_from(inbox, fields), record.key, fields)
-        stored.first_write = stored.last_write
+        stored = StoredMessage(inbox, message_from(inbox, fields), record.key, fields)
+        stored.mark_as_stored()
+        inbox.register_stored_message(stored)
         stored.is_suspect = bool(fields.deaths) and not inbox.storage.is_from_this_system(
             stored.key
         )
         if stored.turn in self._steps:
             for step in self._steps.pop(stored.turn):
-                stored.journal.restore(step.key.partition("/")[2], kinds.parse(step), written=True)
+                stored.journal.restore(step.key.partition("/")[2], kinds.parse(step))
                 if self._meter.is_full_after(len(step.data)):
                     yield
         if fields.due is None:

@@ -28,12 +28,11 @@ def signal_key(codec: Codec, path: str, fields: Json) -> SignalKey:
 
 def retake_signals(journal: Journal) -> None:
     """Take the signals that an earlier run took, even inside calls that this run will skip."""
-    turn_loop = journal.turn_loop
-    if keys := {step.signal for step in journal.steps.values() if step.signal}:
-        for key, stored in turn_loop.inbox.signals.all():
-            if isinstance(stored, StoredSignal) and stored.key in keys:
-                turn_loop.inbox.signals.remove(key, stored)
-                turn_loop.taken_signals += ((key, stored),)
+    turn_loop, keys = journal.turn_loop, journal.signal_keys
+    if keys:
+        turn_loop.taken_signals += turn_loop.inbox.signals.take_where(
+            lambda signal: isinstance(signal, StoredSignal) and signal.key in keys
+        )
 
 
 async def wait_for(
@@ -88,5 +87,6 @@ async def _take_signal(
         else:
             turn_loop.taken_signals += ((key, stored),)
             step.value, step.signal = data, stored.key
+            journal.signal_keys.add(stored.key)
             journal.record(step)
             return value

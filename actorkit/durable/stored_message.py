@@ -13,8 +13,8 @@ from ..core import ActorMessage, Failure, PendingAsk, Stream
 from ..journal import DURABLE_ASK_PREFIX, RESEND_PREFIX, RESEND_REPLY_SECONDS, Journal
 from ..store import ABSENT, Change, Record, Write, kinds
 from ..values import isolate
-from . import crash_loop
 from .message_records import ForwardRecord, MessageRecord, ReplyRecord
+from .suspects import RunningSuspects
 
 if TYPE_CHECKING:
     from .inbox import DurableInbox
@@ -46,6 +46,7 @@ class StoredMessage:
         "is_suspect",
         "is_running_as_suspect",
         "known_failure",
+        "has_invalid_arguments",
         "chunks",
         "has_run",
         "is_asked_during_clean_up",
@@ -72,6 +73,8 @@ class StoredMessage:
         self.is_running_as_suspect = False
         self.known_failure: tuple[DurableFailure, BaseException] | None = None
         """A final failure that is not stored yet. The handler will not run again."""
+        self.has_invalid_arguments = False
+        """The stored arguments no longer decode, so the turn will only raise that error."""
         self.chunks: list[Json] = []
         self.has_run = False
         self.is_asked_during_clean_up = False
@@ -110,9 +113,15 @@ class StoredMessage:
         """Whether the message's record, which is in the store, has all of its state."""
         is_written = self.is_stored and self.last_write.done and self.last_write.error is None
         is_untouched = self._journal is None and self.known_failure is None and not self.has_run
-        return (
-            is_written and is_untouched and not (self.askers or self.is_suspect or self.is_ending)
-        )
+        is_special = self.is_suspect or self.is_ending or self.has_invalid_arguments
+        return is_written and is_untouched and not (self.askers or is_special)
+
+    def needs_actor(self) -> bool:
+        """Whether something would be lost or left waiting if the actor left memory now."""
+        record = self.record
+        # Only an actor that is in memory learns of a forwarded message's reply, or of an exit.
+        waits_for_news = record.forward is not None or record.until_exit is not None
+        return not self.is_stored or waits_for_news or (bool(self.askers) and self.is_awaited())
 
     def begin_run(self) -> None:
         if self.has_run or self.has_steps():
@@ -123,9 +132,14 @@ class StoredMessage:
 
     def will_start(self, path: str) -> bool:
         """Whether an earlier run started this child, outside any call that has finished."""
-        steps = {} if self._journal is None else self._journal.steps
-        done = {id for id, step in steps.items() if step.finished and not step.is_note}
-        return any(it.name == f"start {path}" and done.isdisjoint(it.lane) for it in steps.values())
+        if self._journal is None:
+            return False
+        steps, name = self._journal.steps, f"start {path}"
+        for start in [step for step in steps.values() if step.name == name]:
+            enclosing = (steps[id] for id in start.lane if id in steps)
+            if not any(step.finished and not step.is_note for step in enclosing):
+                return True
+        return False
 
     def add_chunk(self, chunk: Json) -> None:
         self._chunk_bytes += len(fast_dumps(chunk)) + 1
@@ -138,8 +152,17 @@ class StoredMessage:
         self.message.options = attrs.evolve(self.message.options, delay=delay)
         return self.message
 
-    end_isolation = crash_loop.end_isolation
-    reset_crash_count = crash_loop.reset_crash_count
+    def end_isolation(self) -> None:
+        """Let other suspects run, because this turn has ended, made progress or begun to wait."""
+        if self.is_running_as_suspect:
+            self.inbox.runtime.service(RunningSuspects).remove(self)
+
+    def reset_crash_count(self) -> None:
+        """Stop blaming this turn if the process dies, because the turn only waits for others."""
+        self.end_isolation()
+        if self.record.deaths and not self.is_ending:
+            self.record.deaths = 0
+            self.rewrite()
 
     def break_cycles(self) -> None:
         """Leaving the reference cycles to the garbage collector would slow a turn by a sixth."""
@@ -188,6 +211,7 @@ class StoredMessage:
             self.askers = {other: it for other, it in self.askers.items() if not other.abandoned()}
         asker.message = self.message
         self.askers[asker] = has_step or self.is_asked_by_durable_turn()
+        self.inbox.reclassify(self)
 
     def abandoned(self) -> bool:
         return False
@@ -202,6 +226,7 @@ class StoredMessage:
         for asker in self.askers:
             asker.fail(error)
         self.askers = {}
+        self.inbox.reclassify(self)
 
     def fail_transient_askers(self, error: BaseException, *, readers_wait: bool) -> None:
         """Give the error to the askers that do not wait for the turn to run again."""
@@ -242,9 +267,14 @@ class StoredMessage:
             self.first_write = write
             write.then(self._on_first_write)
 
+    def mark_as_stored(self) -> None:
+        """Call this for a message that is in the store already, before the inbox registers it."""
+        self.first_write = self.last_write
+
     def _on_first_write(self, error: StoreError | None) -> None:
         if error is not None:
             self.first_write = None
+        self.inbox.reclassify(self)
 
     def reply_record(self, *, value: Json = ABSENT, error: Json = ABSENT) -> ReplyRecord:
         is_cut = self.record.cut and self.message.handler.kind == "stream"
@@ -277,6 +307,7 @@ class StoredMessage:
             self.is_ending = False
             if error is None:
                 self.record, self.first_write, self._journal = record, write, None
+                self.inbox.reclassify(self)
 
         (write := self._end_turn([*changes, *self.inbox.alarm_changes()])).then(on_written)
         return write

@@ -7,7 +7,6 @@ exactly one tick for each timer, whenever the process dies.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import anyio
@@ -19,18 +18,17 @@ from ..core import (
     NamedTimers,
     Replacement,
     cancel_timer,
+    describe_timer,
     next_tick_time,
 )
 from ..journal import changes_of, step_of, stored_with
 from ..store import Change, kinds
-from .message_records import MessageRecord, message_from
+from .message_records import MessageRecord, handler_for, message_or_failure_from
 from .paths import is_called_from
 from .stored_message import StoredMessage, stored_message_of
 
 if TYPE_CHECKING:
     from .inbox import DurableInbox
-
-_MOST_DESCRIBED = 50  # More than `Inbox.describe` shows, so that it can say that there are more.
 
 
 class StoredTimers(NamedTimers):
@@ -56,10 +54,10 @@ class StoredTimers(NamedTimers):
                 await self._replace(name, old, message, arguments)
 
     def describe(self) -> Iterator[str]:
-        delays = self._inbox.delays
-        for name in [*islice(delays.dormant_timers, max(_MOST_DESCRIBED - len(self.ticks), 0))]:
-            delays.revive_timer(name)
-        return super().describe()
+        yield from super().describe()
+        for name, record, handler in self._inbox.delays.dormant.ticks():
+            if not name.startswith("$"):
+                yield describe_timer(name, handler.name, record.due or record.time, record.every)
 
     def release(self, message: ActorMessage, exit: Exit) -> None:
         stored = stored_message_of(message)
@@ -67,11 +65,16 @@ class StoredTimers(NamedTimers):
         stored.record.until_exit = None
         stored.record.arguments = self._inbox.encode_arguments(message)
         stored.rewrite()
+        self._inbox.reclassify(stored)
 
     def tick_after(self, stored: StoredMessage) -> StoredMessage | None:
-        """Return the tick that must be stored in the transaction that ends this tick's turn."""
+        """Return the tick that must be stored in the transaction that ends this tick's turn.
+
+        A tick whose arguments no longer decode becomes a dead letter, and is the timer's last tick.
+        If it stayed in the store, the actor could not start again.
+        """
         inbox, record = self._inbox, stored.record
-        if record.every is None:
+        if record.every is None or stored.has_invalid_arguments:
             return None
         runtime, now = inbox.runtime, inbox.runtime.now()
         began = now - (runtime.loop.time() - inbox.turn_loop.began)
@@ -86,22 +89,26 @@ class StoredTimers(NamedTimers):
             timer=record.timer,
             every=record.every,
         )
-        message = message_from(inbox, following)
+        # If a condition has raised an error, the message has only a failing copy of the handler.
+        handler = handler_for(inbox, record)
+        message, is_invalid = message_or_failure_from(inbox, following, handler)
         # The tick begins a new run, which a closing system does not wait for.
         following.run, message.origin = f"{runtime.id}-{message.serial}", None
-        return StoredMessage(inbox, message, inbox.storage.new_key(), following)
+        tick = StoredMessage(inbox, message, inbox.storage.new_key(), following)
+        tick.has_invalid_arguments = is_invalid
+        return tick
 
     def tick_ended(self, stored: StoredMessage, following: StoredMessage | None) -> None:
         """Called when the end of the tick's turn has been stored."""
         self._forget(stored)
         if following is not None:
-            following.first_write = following.last_write
+            following.mark_as_stored()
             self._inbox.register_stored_message(following)
             self.add(following.with_remaining_delay())
             self._inbox.delays.make_dormant(following)
 
     def _count(self) -> int:
-        return len(self.ticks) + len(self._inbox.delays.dormant_timers)
+        return len(self.ticks) + len(self._inbox.delays.dormant.place_of_timer)
 
     def _due_time(self, tick: ActorMessage) -> float:
         record = stored_message_of(tick).record

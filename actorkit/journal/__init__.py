@@ -23,6 +23,7 @@ This folder knows nothing of mailboxes. `interfaces` says what it needs from `ac
 
 from .calls import CallStart as CallStart, JournaledCalls as JournaledCalls
 from .inspection import traits_of_tools as traits_of_tools
+from .interfaces import TurnControl as TurnControl
 from .journal import (
     Journal as Journal,
     current_journal as current_journal,

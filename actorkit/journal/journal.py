@@ -11,10 +11,18 @@ from typing import Any, TypeVar
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ..base import DataError, NotRecorded, OutcomeUnknown, ReplayDiverged, StoreError
+from ..base import (
+    DataError,
+    NotRecorded,
+    OutcomeUnknown,
+    ReplayDiverged,
+    Sliced,
+    SliceMeter,
+    StoreError,
+)
 from ..codec import Codec, Json, TypeHint, decode_error, encode_error, fast_dumps, fingerprint
 from ..core import TurnLoop, annotate, current_turn_loop
-from ..store import ABSENT, Change, Conflict, Delete, Record, Sliced, SliceMeter, Write, kinds
+from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
 from .divergence import DivergenceCheck
 from .inspection import traits_of_caller
 from .interfaces import JournaledMessage, TurnControl
@@ -41,6 +49,10 @@ class Journal:
         self.at_turn_end: list[Change] = []
         """Changes to make in the transaction that ends the turn."""
         self.has_format_1_steps = False
+        self.restored_results = 0
+        """How many calls had finished when the journal was read from the store."""
+        self.signal_keys: set[str] = set()
+        """The keys of the stored signals that the steps have taken."""
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
         self._reset_run()
@@ -50,13 +62,15 @@ class Journal:
         """False once the handler has ended, so that a task which outlives it records nothing."""
         return self.control.running is self.owner
 
-    def restore(self, id: str, data: Json, *, written: bool) -> None:
+    def restore(self, id: str, data: Json) -> None:
+        """Add a step that is in the store, or that the caller is about to write."""
         step = self.steps[id] = Step.from_json(data, journal=self, id=id)
         call, _, occurrence = id.partition(".")
         self._occurrences[call] = max(self._occurrences.get(call, 0), int(occurrence) + 1)
         self.has_format_1_steps |= step.is_format_1
-        if not written:
-            self._unwritten[id] = step
+        self.restored_results += step.finished and not step.is_note
+        if step.signal is not None:
+            self.signal_keys.add(step.signal)
 
     def begin_run(self) -> Sliced[None]:
         """Make the steps of the earlier runs available to a new run."""
@@ -75,9 +89,6 @@ class Journal:
         self._wait_deadline: float | None = None
         # The new run adds its records again.
         self.at_turn_end = [each for each in self.at_turn_end if not isinstance(each, Record)]
-
-    def count_finished_calls(self) -> int:
-        return sum(step.finished and not step.is_note for step in self.steps.values())
 
     def is_catching_up(self) -> bool:
         return any(not step.is_note for step in self.matcher.reachable_steps())
