@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 from ..codec import resolve_hint, substitute
 from ..core import handler, may_be_hidden, query, system_time
 from . import editing
+from .added_names import check_middleware
 from .attachments import Attachment
 from .base_agent import BaseAgent, Instructions
 from .budget import Budget
@@ -123,6 +124,8 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         memory: Sequence[RunHook] | None = None,
         middleware: Sequence[Middleware] | None = None,
     ) -> None:
+        if middleware is not None:
+            check_middleware(middleware, type(self))
         set_options(
             self,
             model=model,
@@ -432,12 +435,7 @@ def checked_setup(agent: Agent[object]) -> tuple[Model, Toolbox]:
     if not (isinstance(agent.instructions, str) or callable(agent.instructions)):
         given = f"{agent.instructions!r:.100}"
         raise TypeError(f"{class_name}.instructions must be a str or a method, not {given}")
-    is_sequence = isinstance(agent.middleware, tuple | list)
-    if not (is_sequence and all(isinstance(each, Middleware) for each in agent.middleware)):
-        given = f"{agent.middleware!r:.100}"
-        raise TypeError(
-            f"{class_name}.middleware is a tuple of instances, such as (Mine(),), not {given}"
-        )
+    agent._actorkit_middleware()
     if not all(isinstance(each, Message) for each in agent.examples):
         raise TypeError(f"{class_name}.examples must be Messages")
     if (alias := vars(agent).get("__orig_class__")) is not None:  # As in `Agent[Verdict](model)`.

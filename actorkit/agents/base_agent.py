@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
+from .added_names import middleware_in
 from .context import Context, ContextPolicy
 from .conversation import Conversation
 from .messages import Message
@@ -37,6 +38,10 @@ class BaseAgent(Participant[Conversation]):
             The names of the allowed tools, or None to allow every tool.
         """
         return None
+
+    def _actorkit_middleware(self) -> Sequence[Middleware]:
+        # In an older subclass, the name may be a slot or a property that has no value yet.
+        return middleware_in(getattr(self, "middleware", ()), type(self))
 
     def _actorkit_conversation(self) -> Conversation:
         return self.scratchpad

@@ -23,6 +23,7 @@ from ..core import (
     may_be_hidden,
     query,
 )
+from .added_names import keep_own_names
 from .attachments import Attachment, check_together
 from .budget import Budget
 from .conversation import Conversation
@@ -74,6 +75,7 @@ class Participant(Actor[S]):
     """The deps of the run in progress, for the workers and members."""
 
     def __init_subclass__(cls, **options: Any) -> None:
+        keep_own_names(cls)
         run, stream = (declaration_of(getattr(cls, it, None)) for it in ("run", "run_stream"))
         if run and stream and not set(run.raises) <= set(stream.raises):
             _copy_handler(cls, "run_stream", {}, run.raises)  # It calls `run`.

@@ -48,7 +48,8 @@ class AgentRun:
         self.seconds_for_tools = 0.0
         self.worker_answers: dict[str, dict[str, Ending | None]] = {}
         """The answers by worker name and then by call id. None stands for a failed call."""
-        self.tool_hooks = hooks_of(agent.middleware, "wrap_tool")
+        self.middleware = agent._actorkit_middleware()
+        self.tool_hooks = hooks_of(self.middleware, "wrap_tool")
         self.unsent_steering: list[int] = []
         """The ids of the messages from `steer` that no request has carried to the model yet."""
         self.ending: Ending | None = None

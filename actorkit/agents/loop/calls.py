@@ -280,7 +280,7 @@ class CallExecutor(PendingCall):
         self.result = Message("tool", text, call_id=self.tool_call.id, status=status)
         if self._attachments and status == "ok":
             message = attrs.evolve(self.result, attachments=self._attachments)
-            refused = (it for it in self._attachments if not self.run.model.accepts(it))
+            refused = (it for it in self._attachments if not self.run.model._actorkit_accepts(it))
             self.result = without_attachments(message, UNREADABLE, refused)
         is_paged = status == "ok" and self._is_paged
         if len(text) > self.token_limit and text_tokens(text) > self.token_limit and not is_paged:
@@ -306,7 +306,7 @@ class CallExecutor(PendingCall):
         if (workspace := self._toolbox.workspace) is None:
             return None
         try:
-            return await workspace._save_result(text)
+            return await workspace._actorkit_save_result(text)
         except ToolError as error:
             self.run.warn("workspace", f"a large result could not be kept: {error}")
             return None

@@ -66,7 +66,7 @@ def _unwrapped(reply: Reply) -> _WrappedReply:
 
 class ModelCaller(ReplyListener):
     def __init__(self, run: AgentRun) -> None:
-        self._run, self._hooks = run, hooks_of(run.agent.middleware, "wrap_model")
+        self._run, self._hooks = run, hooks_of(run.middleware, "wrap_model")
         self._pieces: list[str] = []
         self.interrupted_text = ""
         self.has_asked = False
@@ -100,7 +100,7 @@ class ModelCaller(ReplyListener):
         run, text, self._pieces = self._run, "".join(self._pieces), []
         if not text.strip():
             return
-        run.meter.add(run.model._usage_of_unfinished(request, text), 0)
+        run.meter.add(run.model._actorkit_usage_of_unfinished(request, text), 0)
         if self._hooks:  # The middleware has not seen this text, and might have refused it.
             run.publish(Delta("", restarted=True))
         else:

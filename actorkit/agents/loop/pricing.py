@@ -15,15 +15,15 @@ def highest_token_prices(model: Model, summariser: Model | None) -> tuple[float,
     Raises:
         BadRequest: The price of the model, the summariser or a fallback is unknown.
     """
-    for each in summariser._with_fallbacks() if summariser else ():
+    for each in summariser._actorkit_with_fallbacks() if summariser else ():
         _token_prices(each)
-    inputs, outputs = zip(*map(_token_prices, model._with_fallbacks()), strict=True)
+    inputs, outputs = zip(*map(_token_prices, model._actorkit_with_fallbacks()), strict=True)
     return max(inputs), max(outputs)
 
 
 def _token_prices(model: Model) -> tuple[float, float]:
     def price_of(sample: Usage) -> float:
-        if (cost := model._with_cost(sample).cost) is None:
+        if (cost := model._actorkit_with_cost(sample).cost) is None:
             raise BadRequest(
                 f"the budget has a cost limit, but the price of the model {model.name} is unknown."
                 " Give the model price=Price(input, output), in dollars for a million tokens"

@@ -71,7 +71,7 @@ class AgentRunner:
     async def execute(self, prompt: str, attachments: Sequence[Attachment] = ()) -> Result[Any]:
         run, agent = self._run, self._agent
         if attachments:
-            run.model._first_to_accept(attachments)
+            run.model._actorkit_first_to_accept(attachments)
         run.attachments = attachments
         if run.turn_loop is not None or (journal := current_journal()) is None:
             return await self._run_and_save(prompt)
@@ -119,7 +119,7 @@ class AgentRunner:
                 run.meter.annotate_trace()
 
     async def _through_middleware(self, prompt: str) -> Result[object]:
-        hooks = hooks_of(self._agent.middleware, "wrap_run")
+        hooks = hooks_of(self._run.middleware, "wrap_run")
         try:
             result = await chained(hooks, self._agent, self._take_pass)(prompt)
         except ModelError:
@@ -195,7 +195,7 @@ class AgentRunner:
         except ModelError:
             if run.meter.steps == steps:  # Otherwise a second try would add the prompt twice.
                 drop_prompt()
-                if self._agent.middleware:  # It may catch the error, so that the turn succeeds.
+                if self._run.middleware:  # It may catch the error, so that the turn succeeds.
                     self._invalidate_transcripts()
             raise
         except Refusal as refusal:

@@ -74,10 +74,12 @@ class Model(ABC):
         ValueError: `window` or `max_tokens` is too small.
     """
 
+    # Private names that the first release lacked are mangled or have a prefix, so that they cannot
+    # clash with the names in a user's subclass.
     _address = ""
     _secrets: Sequence[str] = ()
     _provider = "unknown"
-    _has_thought = False
+    __has_thought = False
 
     def __init__(
         self,
@@ -101,13 +103,13 @@ class Model(ABC):
         if not isinstance(price, Price | None):
             raise TypeError(f"the model {name}: price takes a Price(input, output), not {price!r}")
         self.name, self.window, self.max_tokens = name, window, max_tokens
-        self._fallback, self._given_price = fallback, price
+        self._fallback, self.__given_price = fallback, price
         attempt: Tool[[Request], Reply] = Tool(self._attempt, None)
         attempt.__name__, attempt._effect_kind = f"chat {name}", "model"
         self._tool = attempt.options(
             guards=guards, timeout=timeout, retry=retry, on_progress=_relay_progress
         )
-        self._tool._hints = self._hints_for
+        self._tool._hints = self.__hints_for
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -115,7 +117,7 @@ class Model(ABC):
     def _actorkit_described_by(self) -> str:
         return self.name
 
-    def _hints_for(self, request: Request) -> dict[str, str]:
+    def __hints_for(self, request: Request) -> dict[str, str]:
         """Return what distinguishes this call from another model's call with the same request."""
         return request._actorkit_hints(self.name)
 
@@ -179,7 +181,7 @@ class Model(ABC):
     async def _call(
         self, request: Request, relay: _DeltaRelay, attachments: Sequence[Attachment]
     ) -> Reply:
-        if attachments and (model := self._first_to_accept(attachments)) is not self:
+        if attachments and (model := self._actorkit_first_to_accept(attachments)) is not self:
             return await model._call(request, relay, attachments)
         self._hide_secrets()
         token = _relay.set(relay)
@@ -189,7 +191,7 @@ class Model(ABC):
             raise
         except Exception as error:
             failure = f"the model {self.name}{self._address} failed: {summary(error):.2000}"
-            if self._fallback is None or not self._fallback._can_take(attachments):
+            if self._fallback is None or not self._fallback._actorkit_can_take(attachments):
                 raise ModelError(failure) from error
         finally:
             _relay.reset(token)
@@ -206,30 +208,32 @@ class Model(ABC):
         relay = _relay.get()
         annotate(provider=self._provider)
         if isinstance(request, BriefRequest):
-            if not self._thinks():
-                reply = await self._complete_and_count(request, relay)
+            if not self._actorkit_thinks():
+                reply = await self.__complete_and_count(request, relay)
                 has_thought = (
                     reply.thinking or reply.usage.reasoning_tokens or not reply.text.strip()
                 )
                 if reply.finish != "length" or not has_thought:
                     return reply
-                self._has_thought, relay.wasted = True, reply.usage
+                self.__has_thought, relay.wasted = True, reply.usage
             request = attrs.evolve(request, max_tokens=None)
-        return await self._complete_and_count(request, relay)
+        return await self.__complete_and_count(request, relay)
 
-    async def _complete_and_count(self, request: Request, relay: _DeltaRelay) -> Reply:
+    async def __complete_and_count(self, request: Request, relay: _DeltaRelay) -> Reply:
         await relay.restart()
         try:
             reply = await self.complete(request)
         except BaseException:
             if relay.pieces:
-                record_usage(lost := self._usage_of_unfinished(request, "".join(relay.pieces)))
+                record_usage(
+                    lost := self._actorkit_usage_of_unfinished(request, "".join(relay.pieces))
+                )
                 relay.wasted += lost
             raise
         if not isinstance(reply, Reply):
             raise TypeError(f"{type(self).__name__}.complete must return a Reply, not {reply!r}")
         reported = reply.usage
-        usage = self._with_cost(
+        usage = self._actorkit_with_cost(
             Usage(
                 reported.input_tokens or request.tokens,
                 reported.output_tokens or message_tokens(reply),
@@ -245,39 +249,49 @@ class Model(ABC):
         parts = reply.text, reply.calls, usage, reply.finish, reply.reasoning
         return Reply(*parts, thinking=reply.thinking)
 
-    def _thinks(self) -> bool:
+    def _actorkit_thinks(self) -> bool:
         """Whether the model is known to spend output tokens before it writes its answer."""
-        return self._has_thought
+        return self.__has_thought
 
-    def _usage_of_unfinished(self, request: Request, text: str) -> Usage:
+    def _actorkit_usage_of_unfinished(self, request: Request, text: str) -> Usage:
         """Estimate the usage of a reply that was cut off. It is billed, but it is not reported."""
-        return self._with_cost(Usage(request.tokens, text_tokens(text), requests=1))
+        return self._actorkit_with_cost(Usage(request.tokens, text_tokens(text), requests=1))
 
-    def _with_cost(self, usage: Usage) -> Usage:
-        if self._given_price is not None:
-            return attrs.evolve(usage, cost=self._given_price._cost_of(usage))
-        if usage.cost is None and (cost := self._listed_cost(usage)) is not None:
+    def _actorkit_with_cost(self, usage: Usage) -> Usage:
+        if self.__given_price is not None:
+            return attrs.evolve(usage, cost=self.__given_price._cost_of(usage))
+        if usage.cost is None and (cost := self._actorkit_listed_cost(usage)) is not None:
             return attrs.evolve(usage, cost=cost)
         return usage
 
-    def _listed_cost(self, usage: Usage) -> Decimal | None:
+    def _actorkit_listed_cost(self, usage: Usage) -> Decimal | None:
         """Return the cost according to the price list, or None if the list lacks this model."""
         return None
 
-    def _with_fallbacks(self) -> Iterator[Model]:
+    def _actorkit_with_fallbacks(self) -> Iterator[Model]:
         yield self
         if self._fallback is not None:
-            yield from self._fallback._with_fallbacks()
+            yield from self._fallback._actorkit_with_fallbacks()
 
-    def _can_take(self, attachments: Sequence[Attachment]) -> bool:
-        return any(all(map(model.accepts, attachments)) for model in self._with_fallbacks())
+    def _actorkit_accepts(self, attachment: Attachment) -> bool:
+        """Call `accepts`, unless an older subclass keeps data under that name."""
+        if callable(self.accepts):
+            return self.accepts(attachment)
+        inherited = (vars(base).get("accepts") for base in type(self).__mro__)
+        return bool(next(filter(callable, inherited))(self, attachment))
 
-    def _first_to_accept(self, attachments: Sequence[Attachment]) -> Model:
+    def _actorkit_can_take(self, attachments: Sequence[Attachment]) -> bool:
+        return any(
+            all(map(model._actorkit_accepts, attachments))
+            for model in self._actorkit_with_fallbacks()
+        )
+
+    def _actorkit_first_to_accept(self, attachments: Sequence[Attachment]) -> Model:
         """Return this model or a fallback that takes all of the attachments, or else raise."""
-        for model in self._with_fallbacks():
-            if all(map(model.accepts, attachments)):
+        for model in self._actorkit_with_fallbacks():
+            if all(map(model._actorkit_accepts, attachments)):
                 return model
-        refused = next(each for each in attachments if not self.accepts(each))
+        refused = next(each for each in attachments if not self._actorkit_accepts(each))
         advice = ". actorkit never fetches a URL: download the file, and attach its data"
         raise UnsupportedAttachment(
             f"the model {self.name} cannot take the attachment {describe(refused)}"

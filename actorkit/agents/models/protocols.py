@@ -57,12 +57,12 @@ class OpenAIModel(ProviderModel):
             from .bridge.openai_endpoint import OpenAIEndpoint
 
         endpoint = OpenAIEndpoint(name, base_url, dict(settings or {}))
-        self._configure(endpoint, api_key, headers, options)
+        self._actorkit_configure(endpoint, api_key, headers, options)
         Model.__init__(self, name, **options)
 
     @asynccontextmanager
     async def _sdk_client(self) -> AsyncIterator[AsyncOpenAI]:
-        async with self._connected(self._endpoint) as backend:
+        async with self._actorkit_connected(self._actorkit_endpoint) as backend:
             assert backend.provider is not None
             yield backend.provider.client
 
@@ -103,5 +103,5 @@ class AnthropicModel(ProviderModel):
             from .bridge.anthropic_endpoint import AnthropicEndpoint
 
         endpoint = AnthropicEndpoint(name, base_url, dict(settings or {}))
-        self._configure(endpoint, api_key, headers, options)
+        self._actorkit_configure(endpoint, api_key, headers, options)
         Model.__init__(self, name, **options)

@@ -78,8 +78,10 @@ class ProviderModel(Model):
 
         if not isinstance(model, str) and (base_url or api_key):
             raise TypeError("give base_url and api_key to the provider of the pydantic-ai model")
-        self._configure(endpoint_for(model, base_url, settings or {}), api_key, headers, options)
-        backend = self._description
+        self._actorkit_configure(
+            endpoint_for(model, base_url, settings or {}), api_key, headers, options
+        )
+        backend = self.__description
         if isinstance(window := backend.profile.get("context_window"), int):
             options.setdefault("window", window)
         limits = {**(backend.settings or {}), **(settings or {})}
@@ -90,7 +92,7 @@ class ProviderModel(Model):
         super().__init__(backend.model_name, **options)
         self._provider = backend.system
 
-    def _configure(
+    def _actorkit_configure(
         self,
         endpoint: Endpoint,
         api_key: str | Semaphore[str] | None,
@@ -111,7 +113,7 @@ class ProviderModel(Model):
         # credentials only sign a request, and Bedrock's private endpoints need them.
         hides_key = base_url and not endpoint.name.startswith("bedrock:")
         self._api_key = NO_KEY if hides_key and not api_key else api_key
-        self._endpoint, self._headers = endpoint, dict(headers or {})
+        self._actorkit_endpoint, self._headers = endpoint, dict(headers or {})
         self._secrets = [
             *credentials_in(self._headers),
             *credentials_in(endpoint.settings.get("extra_headers") or {}),
@@ -120,9 +122,9 @@ class ProviderModel(Model):
         self._address = f" at {urlsplit(base_url).netloc.rpartition('@')[2]}" if base_url else ""
 
     @cached_property
-    def _description(self) -> Backend:
+    def __description(self) -> Backend:
         """A backend that never sends anything. It tells what the model can do, without a key."""
-        return self._endpoint.connect(NO_KEY)
+        return self._actorkit_endpoint.connect(NO_KEY)
 
     def accepts(self, attachment: Attachment) -> bool:
         """Return whether the model can take this attachment, without actorkit fetching a URL.
@@ -138,7 +140,7 @@ class ProviderModel(Model):
         """
         from .bridge import accepts
 
-        return accepts(self._description, attachment)
+        return accepts(self.__description, attachment)
 
     async def complete(self, request: Request) -> Reply:
         """Make one attempt at a request, without guards or retries.
@@ -156,13 +158,13 @@ class ProviderModel(Model):
         """
         from .bridge import exchange
 
-        endpoint = self._endpoint.for_request(request)
-        async with self._connected(endpoint) as backend:
+        endpoint = self._actorkit_endpoint.for_request(request)
+        async with self._actorkit_connected(endpoint) as backend:
             settings = endpoint.settings_for(backend, self._output_limit(request), self._headers)
             return await exchange(backend, request, settings)
 
     @asynccontextmanager
-    async def _connected(self, endpoint: Endpoint) -> AsyncIterator[Backend]:
+    async def _actorkit_connected(self, endpoint: Endpoint) -> AsyncIterator[Backend]:
         """Lend a backend with its API key. The key is masked in any error that leaves the block."""
         from .bridge import key_of, lend_backend
 
@@ -175,13 +177,13 @@ class ProviderModel(Model):
                 Scrubber((None if used == NO_KEY else used, *self._secrets))(error)
                 raise
 
-    def _listed_cost(self, usage: Usage) -> Decimal | None:
+    def _actorkit_listed_cost(self, usage: Usage) -> Decimal | None:
         from .bridge import listed_cost
 
-        return listed_cost(self._description, usage)
+        return listed_cost(self.__description, usage)
 
-    def _thinks(self) -> bool:
-        return super()._thinks() or self._endpoint.thinks(self._description)
+    def _actorkit_thinks(self) -> bool:
+        return super()._actorkit_thinks() or self._actorkit_endpoint.thinks(self.__description)
 
 
 def resolve_model_names(owner: object) -> None:

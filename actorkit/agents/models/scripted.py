@@ -50,7 +50,7 @@ class ScriptedModel(Model):
         self.requests: deque[Request] = deque(maxlen=_MAX_REQUESTS_KEPT)
         self._script = script if callable(script) else iter(script)
         self._seconds = seconds
-        self._checked: tuple[Message, ...] = ()
+        self.__checked: tuple[Message, ...] = ()
 
     async def complete(self, request: Request) -> Reply:
         """Return the next reply of the script, or raise the script's next error.
@@ -68,9 +68,9 @@ class ScriptedModel(Model):
         A call that is cancelled during its `seconds` uses up no reply.
         """
         self.requests.append(request)
-        is_longer = request.messages[: len(self._checked)] == self._checked
-        _check_pairing(request.messages[len(self._checked) if is_longer else 0 :])
-        self._checked = request.messages
+        is_longer = request.messages[: len(self.__checked)] == self.__checked
+        _check_pairing(request.messages[len(self.__checked) if is_longer else 0 :])
+        self.__checked = request.messages
         if (tokens := request.tokens) > self.window:
             raise ContextOverflow(f"{tokens} tokens do not fit a window of {self.window}")
         await anyio.sleep(self._seconds)

@@ -19,15 +19,7 @@ from ..result import Result, StopReason
 from .members import Factory, new_member, run_member, temporary_member, temporary_name
 
 _STEPS_PER_PIECE = 5
-_COPIED_OPTIONS = (
-    "model",
-    "instructions",
-    "tools",
-    "budget",
-    "context",
-    "summariser",
-    "middleware",
-)
+_COPIED_OPTIONS = ("model", "instructions", "tools", "budget", "context", "summariser")
 _READ_PROMPT = (
     "Question: {question}\n\nNotes on the earlier parts:\n{notes}\n\n"
     "Part {number} of {count}:\n{piece}\n\n"
@@ -88,7 +80,8 @@ async def chain(
     def reader() -> Participant[Any]:
         # A reader writes its notes as text, whatever the output type of the final answer is.
         if isinstance(agent := new_member(factory), Agent) and agent._actorkit_output is not str:
-            return Agent(**{option: getattr(agent, option) for option in _COPIED_OPTIONS})
+            options = {option: getattr(agent, option) for option in _COPIED_OPTIONS}
+            return Agent(**options, middleware=agent._actorkit_middleware())
         return agent
 
     async def run_reader(make: Factory, prompt: str, share: Budget) -> Result[object]:

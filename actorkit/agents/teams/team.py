@@ -396,8 +396,8 @@ class _TeamRun:
         models = [*filter(None, (member.model or self._team.model for member in members))]
         for model in models if self._budget.cost is not None else ():
             highest_token_prices(model, None)
-        if models and not any(model._can_take(self._attachments) for model in models):
-            models[0]._first_to_accept(self._attachments)
+        if models and not any(model._actorkit_can_take(self._attachments) for model in models):
+            models[0]._actorkit_first_to_accept(self._attachments)
 
 
 def _refuses_the_prompt(result: Result[object]) -> bool:

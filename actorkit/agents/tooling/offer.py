@@ -125,7 +125,7 @@ class Offer(Toolset):
         self._approval_timeout, self._concise = approval_timeout, concise
 
     def _actions(self, agent: BaseAgent) -> Iterable[Action]:
-        tool, concise, approval = self._bind(agent), self._concise, self._approval
+        tool, concise, approval = self.__bind(agent), self._concise, self._approval
         signature, tool = signature_of(tool._tool_function), _with_progress_for_followers(tool)
         schema = signature.schema
         if concise is not None:
@@ -175,7 +175,7 @@ class Offer(Toolset):
             Action(spec, parse, perform, "tool", check, self._approval_timeout, writes=tool._writes)
         ]
 
-    def _bind(self, agent: BaseAgent) -> Tool[..., object]:
+    def __bind(self, agent: BaseAgent) -> Tool[..., object]:
         # A method that is listed in the body of its own class is not yet bound to an instance.
         function = self._tool._tool_function
         is_unbound = (

@@ -143,7 +143,4 @@ def tools_version(agent: BaseAgent) -> list[object]:
         for item in each
     ]
     # A changing toolset needs no new toolbox, because `for_step` follows its changes.
-    return [
-        (it, isinstance(it, Toolset) and not isinstance(it, ChangingToolset) and it._version())
-        for it in tools
-    ]
+    return [(it, isinstance(it, RunHook) and it._version()) for it in tools]

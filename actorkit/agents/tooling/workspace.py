@@ -113,41 +113,48 @@ class Workspace(Toolset):
             raise NotADirectoryError(f"{os.fspath(folder)} is not a folder")
         if read_only and (edit or commands):
             raise ValueError("a read-only workspace cannot have edit=True or commands=True")
-        self._can_edit, self._has_regex, self._hidden, self._skip = edit, regex, hidden, tuple(skip)
-        if isinstance(skip, str) or not all(isinstance(each, str) for each in self._skip):
+        self.__can_edit, self.__has_regex, self.__hidden, self.__skip = (
+            edit,
+            regex,
+            hidden,
+            tuple(skip),
+        )
+        if isinstance(skip, str) or not all(isinstance(each, str) for each in self.__skip):
             raise TypeError(f'Workspace: skip is a list such as ["build"], not {skip!r}')
         if regex:
             import_re2()
-        self._commands: WorkspaceCommand | None = None
+        self.__commands: WorkspaceCommand | None = None
         if commands:
             tool_name = "run_command" if name == "files" else f"run_command_{name}"
-            self._commands = WorkspaceCommand(tool_name, self._root, approval, command_timeout, env)
+            self.__commands = WorkspaceCommand(
+                tool_name, self.__root, approval, command_timeout, env
+            )
 
     def _actions(self, agent: BaseAgent) -> Iterable[Action]:
         verbs: dict[str, Callable[..., Awaitable[str]]] = {
             "list": self._list,
-            "grep": self._grep_regex if self._has_regex else self._grep,
+            "grep": self.__grep_regex if self.__has_regex else self._grep,
             "read": self._read,
         }
         if not self.read_only:
             verbs["write"] = self._write
-        if self._can_edit:
-            verbs["edit"] = self._edit
+        if self.__can_edit:
+            verbs["edit"] = self.__edit
         for verb, method in verbs.items():
             action = builtin_action(method, "pager", name=f"{verb}_{self._name}")
             yield attrs.evolve(action, writes=verb in ("write", "edit"))
-        if self._commands is not None:
-            yield self._commands.action()
+        if self.__commands is not None:
+            yield self.__commands.action()
 
     async def _list(self, call: PendingCall, folder: str = "", start: int = 1) -> str:
         """List files."""
-        return await self._access_folder("list", folder, start, call.token_limit)
+        return await self.__access_folder("list", folder, start, call.token_limit)
 
     async def _grep(self, call: PendingCall, text: str, path: str = "") -> str:
         """Find lines that hold plain text, in any case. | separates alternatives."""
-        return await self._access_folder("grep", text, path, call.token_limit)
+        return await self.__access_folder("grep", text, path, call.token_limit)
 
-    async def _grep_regex(
+    async def __grep_regex(
         self,
         call: PendingCall,
         pattern: str,
@@ -161,19 +168,19 @@ class Workspace(Toolset):
             glob: Search only files with such a name, as in *.py.
         """
         arguments = pattern, path, glob, ignore_case, call.token_limit
-        return await self._access_folder("grep_regex", *arguments)
+        return await self.__access_folder("grep_regex", *arguments)
 
     async def _read(
         self, call: PendingCall, path: str, start: int = 1, lines: int = 200, column: int = 1
     ) -> str:
         """Read lines of a file."""
-        return await self._access_folder("read", path, start, lines, column, call.token_limit)
+        return await self.__access_folder("read", path, start, lines, column, call.token_limit)
 
     async def _write(self, call: PendingCall, path: str, text: str, append: bool = False) -> str:
         """Write a file."""
-        return await self._access_folder("write", path, text, append)
+        return await self.__access_folder("write", path, text, append)
 
-    async def _edit(
+    async def __edit(
         self, call: PendingCall, path: str, old: str, new: str, replace_all: bool = False
     ) -> str:
         """Replace text in a file.
@@ -183,28 +190,28 @@ class Workspace(Toolset):
                 once, unless replace_all is true.
         """
         try:
-            return await self._access_folder("edit", path, old, new, replace_all)
+            return await self.__access_folder("edit", path, old, new, replace_all)
         except OutcomeUnknown:
             raise ToolError(
                 "A restart cut this edit off. Read the file to see whether the edit was made."
             ) from None
 
-    async def _save_result(self, text: str) -> str:
+    async def _actorkit_save_result(self, text: str) -> str:
         """Save a large result as a file, and return text that tells the model how to read it."""
         path = f"{RESULTS}/result-{_digest(text)}.txt"
-        await self._access_folder("keep_result", path, text)
+        await self.__access_folder("keep_result", path, text)
         return f"read_{self._name} and grep_{self._name} find it in {path}"
 
-    async def _access_folder(self, verb: str, *arguments: str | int) -> str:
+    async def __access_folder(self, verb: str, *arguments: str | int) -> str:
         must_not_repeat = verb == "edit" or (verb == "write" and arguments[-1])
         access = _access.options(
             writes=verb in ("write", "edit"), on_unknown="fail" if must_not_repeat else "retry"
         )
         access.__name__ = f"{verb}_{self._name}"
-        folder = Folder(self._root(), self._hidden, self._skip)
+        folder = Folder(self.__root(), self.__hidden, self.__skip)
         return await access(_Root(folder, self._name), verb, arguments)
 
-    def _root(self) -> Path:
+    def __root(self) -> Path:
         member = None if self.read_only else current_family_member()
         return self._folder if member is None else self._folder / _digest(member)
 
