@@ -50,6 +50,7 @@ class Node(Watchable):
         "has_started",
         "terminating",
         "terminated",
+        "_startup_limit",
     )
 
     starts_in_order = True
@@ -61,6 +62,7 @@ class Node(Watchable):
         self, tree: Tree, path: str, restart: Restart, shutdown: float, startup: float
     ) -> None:
         super().__init__()
+        self._startup_limit: anyio.CancelScope | None = None
         self.tree = tree
         self.parent: SupervisorNode | None = None
         self.path = path
@@ -115,9 +117,10 @@ class Node(Watchable):
 
     async def wait_until_ready(self, incarnation: Incarnation) -> BaseException | None:
         """Return the error if the start fails."""
-        with anyio.move_on_after(self.startup):
+        with anyio.move_on_after(self.startup) as self._startup_limit:
             while not (incarnation.ready or incarnation.ended):
                 await incarnation.changed()
+        self._startup_limit = None
         if incarnation.ready:
             return None
         if not (incarnation.ended or incarnation.stopping):
@@ -129,6 +132,12 @@ class Node(Watchable):
         if incarnation.stopping:
             return NotRunning(f"{self.path} was stopped before it was ready")
         return RuntimeError(f"{self.path} returned without calling task_status.started()")
+
+    def restart_startup_limit(self) -> None:
+        """Give a child that is starting its whole `startup` time again, as it has made progress."""
+        limit, incarnation = self._startup_limit, self.incarnation
+        if limit is not None and incarnation is not None and not incarnation.stopping:
+            limit.deadline = anyio.current_time() + self.startup
 
     def became_ready(self, value: object) -> None:
         self.value, self.last_crash = value, None

@@ -26,12 +26,21 @@ class Family(Generic[A_co]):
     schedule.
     """
 
-    def __init__(self, runtime: Runtime, path: str) -> None:
+    def __init__(self, runtime: Runtime, path: str, shards: int) -> None:
         self._runtime = runtime
         self._path = path
+        self._shards = shards
 
     def __repr__(self) -> str:
-        return f"<Family {self._path}>"
+        return f"<Family {self._path} shards={self._shards}>"
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts a cluster splits the family. Each part runs on one node.
+
+        This is the number that is stored with the family, or 64 if no number is stored.
+        """
+        return self._shards
 
     def __getitem__(self, key: str) -> Ref[A_co]:
         if not isinstance(key, str):

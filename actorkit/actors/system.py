@@ -137,8 +137,8 @@ class System(Parent):
         # A refused call must not store a number of shards. A re-run adopts its earlier family.
         if name in parent.children and current_effect_log() is None:
             raise ValueError(f"{path} already exists: use that one, or choose another name")
-        await start_family(storage, parent, path, factory, awake, idle, capacity, shards)
-        return Family(self._runtime, path)
+        count = await start_family(storage, parent, path, factory, awake, idle, capacity, shards)
+        return Family(self._runtime, path, count)
 
     def records(self, path: str) -> Records:
         """Return a table of JSON values in the store, for data that is not part of any turn.

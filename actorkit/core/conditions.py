@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Protocol
 
 from mailboxes import Mailbox, MailboxClosed, MailboxEmpty, MailboxFull
 
+from ..base import Sliced
 from .handlers import Condition, Handler
 from .message import ActorMessage
 
 _MAX_HELD = 100_000
+_TESTS_IN_A_SLICE = 500
 
 
 class ConditionalInbox(Protocol):
@@ -65,6 +68,15 @@ class HeldMessages:
         groups, self.by_handler, self._count = self.by_handler.values(), {}, 0
         return (group.popitem(last=False)[0] for group in groups for _ in range(len(group)))
 
+    def oldest_first(self, handler: Handler) -> Iterator[tuple[ActorMessage, int]]:
+        """Yield a handler's messages with their numbers. Messages may come and go meanwhile."""
+        messages, last = self.by_handler.get(handler) or {}, 0
+        # One of the oldest messages is usually the answer, so all the others are copied only later.
+        for count in (1, _TESTS_IN_A_SLICE, None):
+            for message in list(islice(messages, count)):
+                if (number := messages.get(message, 0)) > last:
+                    yield message, (last := number)
+
     def remove_queue(self, path: str) -> None:
         if (queue := self.queues.pop(path, None)) is not None:
             self.unchecked.discard(queue)
@@ -87,6 +99,9 @@ class ConditionalQueue:
         self, inbox: ConditionalInbox, held: HeldMessages, path: str, actor: object
     ) -> None:
         self._inbox, self._held, self._actor = inbox, held, actor
+        self._search: Sliced[ActorMessage] | None = None
+        """A search for the next message that was too long for one call of `get_nowait`."""
+        self._tests_left = 0
         held.remove_queue(path)
         held.queues[path] = self
         held.unchecked.add(self)
@@ -96,54 +111,74 @@ class ConditionalQueue:
         return len(self._inbox.mailbox) or int(bool(self._held) and self in self._held.unchecked)
 
     def get_nowait(self) -> ActorMessage:
-        held = self._held
-        message = self._first_released() if held and self in held.unchecked else None
-        held.unchecked.discard(self)
+        """If this raises `MailboxEmpty` and the length is not 0, let others run and call again."""
+        search, self._search = self._search or self._find_next(), None
+        self._tests_left = _TESTS_IN_A_SLICE
         try:
-            message = message or self._next_from_the_mailbox()
+            next(search)
+        except StopIteration as end:
+            self._held.unchecked.add(self)  # The turn may change the scratchpad.
+            message: ActorMessage = end.value
+            return message
         except (MailboxEmpty, MailboxClosed):
             self._inbox.notify()  # A closing system may be waiting for this check.
             raise
-        held.unchecked.add(self)  # The turn may change the scratchpad.
+        self._search = search
+        raise MailboxEmpty("the search for a message has paused")
+
+    def _find_next(self) -> Sliced[ActorMessage]:
+        held, ever_held = self._held, self._held.ever_held
+        if held and self in held.unchecked and (message := (yield from self._first_released())):
+            return message
+        if held.ever_held == ever_held:  # Otherwise another worker has held more meanwhile.
+            held.unchecked.discard(self)
+        while (message := self._next_from_the_mailbox()) is None:
+            if self._tests_left <= 0:
+                raise MailboxEmpty("the next call goes on with the rest of the mailbox")
         return message
 
-    def _first_released(self) -> ActorMessage | None:
+    def _first_released(self) -> Sliced[ActorMessage | None]:
         # A turn that was cut off must run next, from the scratchpad that it began with.
         if (head := next(self._inbox.mailbox.queued(), None)) and self._inbox.skips_condition(head):
             return None
         released: list[tuple[int, ActorMessage, Exception | None]] = []
-        for handler, messages in self._held.by_handler.items():
+        for handler in list(self._held.by_handler):
             assert handler.when is not None
-            for message, number in messages.items():
+            for message, number in self._held.oldest_first(handler):
                 if (outcome := self._test(handler.when, message)) is not False:
                     released.append((number, message, None if outcome is True else outcome))
                     break
                 if not handler.when.takes_arguments:
                     break  # The answer is the same for all the handler's messages.
+                if self._tests_left <= 0:
+                    yield
         if not released:
             return None
         _, message, error = min(released, key=lambda each: each[0])
-        self._held.remove(message)
+        if not self._held.remove(message):  # It was withdrawn or taken during a pause.
+            return (yield from self._first_released())
         return message if error is None else _failing(message, error)
 
-    def _next_from_the_mailbox(self) -> ActorMessage:
+    def _next_from_the_mailbox(self) -> ActorMessage | None:
+        """Take one message. Return None if it is now held, or if nobody wants it any more."""
         inbox, held = self._inbox, self._held
-        while True:
-            message = inbox.mailbox.get_nowait()
-            if (condition := message.handler.when) is None or inbox.skips_condition(message):
-                return message
-            if message.reply is not None and message.reply.abandoned():
-                continue
-            if (outcome := self._test(condition, message)) is not False:
-                return message if outcome is True else _failing(message, outcome)
-            if len(held) >= _MAX_HELD:
-                return _failing(message, MailboxFull(f"{inbox.path} holds {_MAX_HELD:,} messages"))
-            held.add(message)
-            # In a pool, the condition may be true for another worker.
-            held.unchecked.update(queue for queue in held.queues.values() if queue is not self)
-            inbox.message_was_held()
+        message = inbox.mailbox.get_nowait()
+        if (condition := message.handler.when) is None or inbox.skips_condition(message):
+            return message
+        if message.reply is not None and message.reply.abandoned():
+            return None
+        if (outcome := self._test(condition, message)) is not False:
+            return message if outcome is True else _failing(message, outcome)
+        if len(held) >= _MAX_HELD:
+            return _failing(message, MailboxFull(f"{inbox.path} holds {_MAX_HELD:,} messages"))
+        held.add(message)
+        # In a pool, the condition may be true for another worker.
+        held.unchecked.update(queue for queue in held.queues.values() if queue is not self)
+        inbox.message_was_held()
+        return None
 
     def _test(self, condition: Condition, message: ActorMessage) -> bool | Exception:
+        self._tests_left -= 1
         try:
             return bool(condition.holds(self._actor, message.args, message.kwargs))
         except Exception as error:

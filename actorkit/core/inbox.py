@@ -400,7 +400,7 @@ class Inbox(Watchable):
         token = current_query.set(message)
         try:
             if not handler.is_async_query:
-                return turn_loop.answer_query(message)
+                return await turn_loop.run_query(message)
             return isolate(await handler.function(turn_loop.actor, *message.args, **message.kwargs))
         finally:
             current_query.reset(token)

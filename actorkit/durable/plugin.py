@@ -69,9 +69,11 @@ async def start_family(
     idle: float,
     capacity: int,
     shards: int | None = None,
-) -> None:
+) -> int:
+    """Return the family's number of shards."""
     count = await agree_on_shards(storage, path, shards)
     family = FamilySupervisor(storage, path, factory, awake, idle, capacity, count)
     await start_or_adopt(parent, family)
     if storage.cluster is not None:
         await storage.cluster.settle()
+    return count

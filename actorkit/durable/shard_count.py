@@ -19,7 +19,9 @@ async def agree_on_shards(storage: Storage, path: str, wanted: int | None) -> in
             f"{path}: shards must be a whole number from 1 to {MAX_SHARDS:,}, not {wanted!r}"
         )
     if wanted is None and storage.cluster is None:
-        return DEFAULT_SHARDS  # Only a cluster uses the number, so the store need not be read.
+        # Nothing is stored, so that the number can still be chosen before any member is used.
+        record = await storage.get(path, kinds.SHARDS, "")
+        return DEFAULT_SHARDS if record is None else _count_in(record)
     count = await _read_or_create(storage, path, wanted or DEFAULT_SHARDS)
     if wanted not in (None, count):
         raise ValueError(
@@ -45,9 +47,13 @@ async def _read_or_create(storage: Storage, path: str, count_if_new: int) -> int
             else:
                 await storage.session.commit(changes)  # Unlike the writer, this needs no lease.
             return count
+    return _count_in(record)
+
+
+def _count_in(record: Record) -> int:
     stored = kinds.parse(record)
     if type(stored) is not int or not 1 <= stored <= MAX_SHARDS:
-        raise StoreError(f"the store is corrupt: the number of shards of {path} is invalid")
+        raise StoreError(f"the store is corrupt: the number of shards of {record.owner} is invalid")
     return stored
 
 

@@ -74,3 +74,12 @@ async def test_a_family_can_be_erased_for_another_number_by_following_the_errors
     async with open_system(store=store) as system:
         await system.erase("users")
     assert await add_one(store, shards=16) == 1
+
+
+@pytest.mark.parametrize(("options", "shards"), [({}, 64), ({"shards": 8}, 8)])
+async def test_a_family_shows_its_stored_number(options, shards):
+    store = MemoryStore()
+    for each_options in options, {}:
+        async with open_system(store=store) as system:
+            family = await system.family(Counter, name="users", **each_options)
+            assert (family.shards, repr(family)) == (shards, f"<Family users shards={shards}>")

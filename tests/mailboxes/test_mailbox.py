@@ -174,3 +174,17 @@ def test_it_behaves_like_a_sorted_list(overflow, steps):
             assert box.remove(model.pop(priority % len(model)))
         assert list(box.queued()) == model
         assert len(box) == len(model)
+
+
+async def test_take_all_empties_the_mailbox_at_once_and_makes_room():
+    box = Mailbox[str](capacity=2)
+    box.put_nowait("routine")
+    box.put_nowait("urgent", priority=1)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(box.put, "late")
+        tasks.start_soon(box.put, "later")
+        await anyio.wait_all_tasks_blocked()
+        taken = box.take_all()
+        assert len(box) == 0
+    assert list(taken) == ["urgent", "routine"]
+    assert sorted(box.queued()) == ["late", "later"]
