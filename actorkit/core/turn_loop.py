@@ -512,15 +512,6 @@ class TurnLoop:
         finally:
             actor.scratchpad = live
 
-    def answer_query(self, query: ActorMessage) -> object:
-        """Run a `@query` on the last checkpoint, even while a turn is changing the scratchpad."""
-        actor = self.actor
-        live, actor.scratchpad = actor.scratchpad, self.checkpoints.latest()
-        try:
-            return isolate(query.handler.function(actor, *query.args, **query.kwargs))
-        finally:
-            actor.scratchpad = live
-
     def free_state(self) -> None:
         """The actor has stopped permanently. A ref may outlive it, and must not keep its state."""
         if self.observer is not None:

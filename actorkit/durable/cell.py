@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from supervisors.lowlevel import Incarnation, Restart
@@ -26,7 +25,7 @@ _FINISHED = object()
 
 
 class DurableActorCell(ActorCell):
-    __slots__ = ("inbox", "_start_limit")
+    __slots__ = ("inbox",)
 
     committer_class = StoreCommitter
 
@@ -40,7 +39,6 @@ class DurableActorCell(ActorCell):
     ) -> None:
         super().__init__(inbox, inbox.path, factory, restart, shutdown, startup)
         self.inbox = inbox
-        self._start_limit: anyio.CancelScope | None = None
 
     @property
     def committer(self) -> StoreCommitter:
@@ -59,19 +57,6 @@ class DurableActorCell(ActorCell):
             with kinds.reading(self.path):
                 await self._load()
         await super().run(incarnation)
-
-    async def wait_until_ready(self, incarnation: Incarnation) -> BaseException | None:
-        """As in `Node`, except that `_pause_load` can move the deadline."""
-        with anyio.move_on_after(self.startup) as self._start_limit:
-            while not (incarnation.ready or incarnation.ended or incarnation.stopping):
-                await incarnation.changed()
-        self._start_limit = None
-        if incarnation.ready or incarnation.ended or incarnation.stopping:
-            return await super().wait_until_ready(incarnation)
-        incarnation.fail(TimeoutError(f"{self.path} was not ready within {self.startup:g} s"))
-        incarnation.request_stop()
-        await incarnation.wait_ended_or_stuck()
-        return incarnation.error
 
     def on_terminated(self) -> None:
         super().on_terminated()
@@ -132,8 +117,7 @@ class DurableActorCell(ActorCell):
 
     async def _pause_load(self) -> None:
         """Restart the `startup` limit, or a large actor could never start in a busy system."""
-        if self._start_limit is not None:
-            self._start_limit.deadline = anyio.current_time() + self.startup
+        self.restart_startup_limit()
         await checkpoint()
 
     async def _run_unless_stopped(self, work: Sliced[None]) -> bool:

@@ -15,9 +15,9 @@ import copy
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, MutableSequence, Sized
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
-from .pauses import CONVERSION_COST, count_atoms, paced
+from .pauses import count_atoms, paced
 from .record_copiers import generate_copy_function
 from .records import is_record
 
@@ -47,14 +47,8 @@ class Versioned:
 
     __slots__ = ()
 
-    _touched: Sized
-
-    def _freeze(self, copy: Callable[[Any], Any]) -> object:
-        """Replace the touched entries with copies that are never changed."""
-        raise NotImplementedError
-
-    def _clone(self, copies: Copies, copy_part: CopyFunction) -> Self:
-        """Return a container with copies of the touched entries. Only frozen ones are shared."""
+    @staticmethod
+    def _copy_function(copier: DeepCopier) -> CopyFunction:
         raise NotImplementedError
 
 
@@ -68,7 +62,7 @@ class DeepCopier:
     """The copy functions of all classes. A subclass may override `function_for`."""
 
     def __init__(self, for_checkpoint: bool, *, only_small: bool = False) -> None:
-        self._for_checkpoint, self._only_small = for_checkpoint, only_small
+        self.for_checkpoint, self._only_small = for_checkpoint, only_small
         self._functions: dict[type, CopyFunction] = {}
 
     def copy(self, value: T, copies: Copies | None = None) -> T:
@@ -86,7 +80,7 @@ class DeepCopier:
         if issubclass(cls, Immutable):
             return _share
         if issubclass(cls, Versioned):
-            return self._copy_versioned
+            return cls._copy_function(self)
         if issubclass(cls, list | deque):
             return self._copy_sequence
         if issubclass(cls, dict):
@@ -106,6 +100,11 @@ class DeepCopier:
             SHARED_TYPES.add(cls)
         return function
 
+    def check_small(self, parts: int, copies: Copies) -> None:
+        """Raise `NotSmall` if this copier must not copy so many more parts."""
+        if self._only_small and parts + len(copies) > _FEW_PARTS:
+            raise NotSmall
+
     def _paced(self, parts: Collection[T], copies: Copies) -> Iterable[T]:
         if len(parts) + len(copies) <= _FEW_PARTS:
             return parts
@@ -117,17 +116,6 @@ class DeepCopier:
         if self._only_small:
             raise NotSmall
         count_atoms(len(container))
-
-    def _copy_versioned(self, value: Versioned, copies: Copies) -> object:
-        if (key := id(value)) in copies:
-            return copies[key]
-        if not value._touched:
-            return value._clone(copies, _share)
-        if self._only_small and len(value._touched) * CONVERSION_COST + len(copies) > _FEW_PARTS:
-            raise NotSmall
-        if self._for_checkpoint:
-            value._freeze(self.copy)
-        return value._clone(copies, self.copy_part)
 
     def _copy_shallow(self, value: Sized, copies: Copies) -> object:
         if (key := id(value)) not in copies:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Self
+from typing import Any
 
-from .copying import ATOMS, Copies, CopyFunction, Versioned, snapshot
+from .copying import ATOMS, Copies, CopyFunction, DeepCopier, Versioned, snapshot
 from .pauses import CONVERSION_COST, count_work, paced
 from .versions import Changes, Entry, Version
 
@@ -90,11 +90,23 @@ class Draft(Versioned):
                 del changes[key]
         self._base = self._base.derive(changes)
 
-    def _clone(self, copies: Copies, copy_part: CopyFunction) -> Self:
-        duplicate = copies[id(self)] = object.__new__(type(self))
-        duplicate._base, duplicate._touched = self._base, self._touched.copy()
-        duplicate._size, duplicate._next_position = self._size, self._next_position
-        if self._touched:
-            for key, entry in paced(duplicate._touched.items()):
-                duplicate._touched[key] = entry and (entry[0], copy_part(entry[1], copies))
-        return duplicate
+    @staticmethod
+    def _copy_function(copier: DeepCopier) -> CopyFunction:
+        """A copy shares the frozen entries. For a checkpoint, all the entries are frozen first."""
+
+        def copy_draft(draft: Draft, copies: Copies) -> object:
+            if (own_id := id(draft)) in copies:
+                return copies[own_id]
+            if draft._touched:
+                copier.check_small(len(draft._touched) * CONVERSION_COST, copies)
+                if copier.for_checkpoint:
+                    draft._freeze(copier.copy)
+            duplicate = copies[own_id] = object.__new__(type(draft))
+            duplicate._base, duplicate._touched = draft._base, {}
+            duplicate._size, duplicate._next_position = draft._size, draft._next_position
+            if draft._touched:
+                for key, it in paced(draft._touched.copy().items()):
+                    duplicate._touched[key] = it and (it[0], copier.copy_part(it[1], copies))
+            return duplicate
+
+        return copy_draft
