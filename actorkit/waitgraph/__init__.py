@@ -4,6 +4,7 @@ from .deadlock import blockers_of as blockers_of, deadlocked_subgraph as deadloc
 from .describe_waits import (
     describe_activity as describe_activity,
     describe_waits_of as describe_waits_of,
+    line_of_task as line_of_task,
     line_of_wait as line_of_wait,
 )
 from .frames import (

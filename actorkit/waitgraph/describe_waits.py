@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from .frames import innermost_user_line
+from .frames import Line, innermost_user_line, suspended_user_line
 from .nodes import WaitNode
 
 _MAX_ROWS = 20
@@ -52,10 +52,20 @@ def line_of_wait(node: WaitNode | None) -> str:
     """Return the line of the user's code that waits. A branch without one uses its parent's."""
     while node is not None and node.wait is not None:
         if node.task is not None and (line := innermost_user_line(node.task)) is not None:
-            frame, number = line
-            return f"{PurePath(frame.f_code.co_filename).name}:{number}"
+            return _describe_line(line)
         node = node.parent
     return ""
+
+
+def line_of_task(node: WaitNode) -> str:
+    """Return the line of the user's code at which the node's task is suspended."""
+    line = None if node.task is None else suspended_user_line(node.task)
+    return "" if line is None else _describe_line(line)
+
+
+def _describe_line(line: Line) -> str:
+    frame, number = line
+    return f"{PurePath(frame.f_code.co_filename).name}:{number}"
 
 
 def _table(nodes: Iterable[WaitNode]) -> str:

@@ -31,7 +31,7 @@ _WRAPPERS = (
 
 def innermost_user_line(task: NativeTask) -> Line | None:
     """Return the user's line that called actorkit, in the calling task or a suspended task."""
-    coroutine = task.get_coro() if isinstance(task, asyncio.Task) else task.coro
+    coroutine = _coroutine_of(task)
     lines: Iterator[Line]
     if getattr(coroutine, "cr_running", False):
         stack = traceback.walk_stack(sys._getframe())
@@ -40,7 +40,12 @@ def innermost_user_line(task: NativeTask) -> Line | None:
         lines = reversed(list(lines_awaited_by(coroutine)))
     # The wait itself may be inside another package, such as a mailbox or a database driver.
     lines = dropwhile(lambda line: not _module_of(line[0]).startswith("actorkit."), lines)
-    return next((it for it in lines if not _module_of(it[0]).startswith(LIBRARY_PREFIXES)), None)
+    return _first_user_line(lines)
+
+
+def suspended_user_line(task: NativeTask) -> Line | None:
+    """Return the user's innermost line in a suspended task, whatever that line waits for."""
+    return _first_user_line(reversed(list(lines_awaited_by(_coroutine_of(task)))))
 
 
 def lines_awaited_by(awaitable: object) -> Iterator[Line]:
@@ -62,6 +67,14 @@ def lines_awaited_by(awaitable: object) -> Iterator[Line]:
         if frame is None:
             return
         yield frame, frame.f_lineno
+
+
+def _first_user_line(lines: Iterator[Line]) -> Line | None:
+    return next((it for it in lines if not _module_of(it[0]).startswith(LIBRARY_PREFIXES)), None)
+
+
+def _coroutine_of(task: NativeTask) -> object:
+    return task.get_coro() if isinstance(task, asyncio.Task) else task.coro
 
 
 def _module_of(frame: FrameType) -> str:
