@@ -15,11 +15,9 @@ from ..core import logger
 from ..durable import Storage
 from ..store import Change, Record, delete_one, kinds
 from . import keys
-from .masks import Masks
 from .search_index import IndexWriter
-from .search_text import VALUE_FIELDS
+from .search_text import Words
 from .spans import SpanFields, fails_its_run
-from .values import LONGEST_INLINE, SUMMARY, LostValue, brief
 
 SPANS_IN_A_RECORD = 250
 
@@ -36,10 +34,8 @@ _SECONDS_TO_DROP_PURGED_RUNS = 3600
 
 
 class SpanBatcher:
-    def __init__(
-        self, storage: Storage, masks: Masks, on_batch: Callable[[list[SpanFields]], None]
-    ):
-        self._storage, self._masks, self._on_batch = storage, masks, on_batch
+    def __init__(self, storage: Storage, on_batch: Callable[[list[SpanFields]], None]) -> None:
+        self._storage, self._on_batch = storage, on_batch
         self._spans: list[SpanFields] = []
         self._changes: list[Change] = []
         self._index = IndexWriter(storage)
@@ -81,47 +77,29 @@ class SpanBatcher:
         self.put(kind, key, [span])
         self._index.add_spans(keys.group_of_key(keys.key_of_run(span["run"])), [span])
 
-    def put(self, kind: kinds.Kind, key: str, data: Json, keep_for: float | None = None) -> int:
-        return self.put_text(kind, key, fast_dumps(data), keep_for)
+    def put(self, kind: kinds.Kind, key: str, data: Json, keep_for: float | None = None) -> None:
+        self._put_text(kind, key, fast_dumps(data), keep_for)
 
-    def put_text(self, kind: kinds.Kind, key: str, text: str, keep_for: float | None = None) -> int:
+    def _put_text(
+        self, kind: kinds.Kind, key: str, text: str, keep_for: float | None = None
+    ) -> None:
         until = self._storage.runtime.now() + (
             keep_for or kind.seconds_kept(self._storage.retention)
         )
         self._changes.append(Record(kinds.TRACE, kind, key, text, None, until))
         self._bytes += len(text)
-        return len(text)
 
     def delete(self, kind: str, key: str) -> None:
         self._changes.append(delete_one(kinds.TRACE, kind, key))
 
-    def store_value(
-        self, span: SpanFields, field: str, value: Json | LostValue, summary: Json = None
-    ) -> int:
-        """Mask a value, store it as a field of the span, and return the stored size.
-
-        A long value, or a value with a `summary`, gets a record of its own. The span then holds
-        only a summary and the key of that record.
-        """
-        if self._purged and self.is_dropped(span):
-            return 0
-        if isinstance(value, LostValue):
-            text = brief(self._masks.json(field, value.preview if summary is None else summary))
-            span[field] = {SUMMARY: text, "lost": self._masks.text("", value.reason)}
-            return 0
-        try:
-            data, text = self._masks.json_and_text(field, value)
-        except (ValueError, RecursionError) as error:
-            return self.store_value(span, field, LostValue(None, str(error)))
-        if len(text) <= LONGEST_INLINE and summary is None:
-            span[field] = data
-            return len(text)
+    def put_value(self, span: SpanFields, field: str, text: str, words: Words) -> str:
+        """Give a masked value of the span a record of its own, and return the record's key."""
         key = keys.key_of_value(span["run"], span["id"], field)
-        if field in VALUE_FIELDS:
-            self._index.add_long_value(keys.group_of_key(keys.key_of_run(span["run"])), text)
-        displayed = data if summary is None else self._masks.json(field, summary)
-        span[field] = {SUMMARY: brief(displayed), "key": key}
-        return self.put_text(kinds.TRACE_VALUE, key, text)
+        if not self.is_dropped(span):
+            if words:
+                self._index.add_words(keys.group_of_key(keys.key_of_run(span["run"])), words)
+            self._put_text(kinds.TRACE_VALUE, key, text)
+        return key
 
     def write(self) -> None:
         spans, self._spans = self._spans, []

@@ -20,11 +20,13 @@ from .batches import SpanBatcher
 from .history import history_of
 from .masks import Masks
 from .open_span import OpenSpan
-from .snapshots import SnapshotBuilder
+from .snapshots import Row, SnapshotBuilder, empty_snapshot
 from .spans import Span, SpanFields, span_from
 from .states import StateWriter
 from .statistics import Statistics
+from .value_writer import ValueWriter
 from .watchdog import Watchdog
+from .work_queue import WorkQueue
 
 HEARTBEAT_SECONDS = 5
 """The snapshot is written at least this often, so that readers know the program is alive."""
@@ -48,13 +50,17 @@ class TraceFlusher:
         largest: int,
     ) -> None:
         self._storage, self._runtime = storage, storage.runtime
-        self.batches = SpanBatcher(storage, masks, self._on_batch)
-        self.states = StateWriter(storage.runtime, self.batches, masks, largest)
+        self.queue = WorkQueue(storage.runtime)
+        self.batches = SpanBatcher(storage, self._on_batch)
+        self.values = ValueWriter(self.batches, masks)
+        self.states = StateWriter(self.queue, self.values, masks, largest)
         self.open: dict[OpenSpan, None] = {}
         self.snapshots = SnapshotBuilder(storage.runtime, masks)
         self._feeds = [SinkFeed(sink, _BATCHES_FOR_A_SINK) for sink in sinks]
         self._statistics, self._day, self._statistics_changed = Statistics(), self._today(), False
+        self._snapshot = empty_snapshot()
         self._snapshot_hash, self._snapshot_time = 0, -math.inf
+        self._is_snapshot_queued = False
         self._scope = anyio.CancelScope()
         self._node_suffix = "" if cluster_of(self._runtime) is None else f"/{self._runtime.id}"
         """Added to keys, because each node of a cluster has its own snapshot and statistics."""
@@ -86,35 +92,55 @@ class TraceFlusher:
 
     def close(self, grace: float) -> None:
         self._scope.cancel()
-        self.states.finish_now()
-        self.write_all()
+        self.queue.close()
+        self._write_all()
         for feed in self._feeds:
             feed.close(grace)
 
     async def flush(self) -> None:
         """Write everything that has been recorded so far, without blocking the event loop."""
-        await self.states.changed()
+        await self.queue.settled()
         await self._write_open_spans(0)
-        self.write_all()
+        self._write_all()
+        await self.queue.settled()
+
+    def store_input(self, opened: OpenSpan) -> None:
+        self.queue.do(self.values.store, opened.span, "input", opened.input, opened.summary)
+        opened.input = opened.summary = None
 
     async def _write_open_spans(self, min_age: float) -> None:
         """Write the unfinished spans, which may be very many, and let other tasks run meanwhile."""
         for count, each in enumerate(self._unwritten(min_age), 1):
             if each in self.open and not each.is_written:
-                each.write(self.batches)
+                self._write_open_span(each)
             if count % _OPEN_SPANS_AT_ONCE == 0:
-                self.batches.write()
+                self.queue.do(self.batches.write)
                 await self._runtime.loop.checkpoint()
 
-    def write_all(self) -> None:
-        self._write_spans()
-        self._write_summaries()
+    def _write_open_span(self, opened: OpenSpan) -> None:
+        if opened.input:
+            self.store_input(opened)
+        opened.is_written = True
+        self.queue.do(opened.write, self.batches)
 
-    def _write_summaries(self) -> None:
+    def _write_all(self) -> None:
+        for each in self._unwritten(0):
+            self._write_open_span(each)
+        self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        self._is_snapshot_queued = True
+        self.queue.do(self._write_summaries, self.snapshots.unmasked_snapshot(self.open))
+
+    def _write_summaries(self, unmasked_snapshot: Row) -> None:
         """Write the finished spans, the statistics and the snapshot."""
         self.batches.write()
         self._write_statistics()
-        snapshot = self.snapshots.snapshot(self.open) | {"lost": self.batches.lost}
+        self._snapshot, self._is_snapshot_queued = self.snapshots.masked(unmasked_snapshot), False
+        self._write_snapshot()
+
+    def _write_snapshot(self) -> None:
+        snapshot = self._snapshot | {"lost": self.batches.lost}
         now, digest = self._runtime.now(), hash(fast_dumps(snapshot))
         if digest != self._snapshot_hash or now >= self._snapshot_time + HEARTBEAT_SECONDS:
             self._snapshot_hash, self._snapshot_time = digest, now
@@ -127,10 +153,11 @@ class TraceFlusher:
     def _forget(self, subject: Subject) -> None:
         """Forget the subject, and write everything pending so that the purge finds it stored."""
         self.batches.drop_runs(subject.runs)
-        self._write_spans()
+        self.queue.finish_now()
+        self._write_all_now()
         self.snapshots.forget(subject)
         self._statistics_changed |= self._statistics.forget(subject)
-        self.write_all()
+        self._write_all_now()
         self.batches.begin_new_index_parts()
         for inbox in self._runtime.inboxes.values() if subject.runs else ():
             for turn_loop in inbox.turn_loops:
@@ -148,7 +175,10 @@ class TraceFlusher:
                 if (began := anyio.current_time()) < next_snapshot_at:
                     self.batches.write()
                     continue
-                self._write_summaries()
+                if self._is_snapshot_queued:
+                    self._write_snapshot()  # Readers must still see that the program is alive.
+                else:
+                    self._take_snapshot()
                 took = anyio.current_time() - began
                 pause = max(_SNAPSHOT_EVERY - _BATCH_EVERY / 2, took / _TIME_SHARE_FOR_SNAPSHOTS)
                 next_snapshot_at = began + min(pause, HEARTBEAT_SECONDS)
@@ -157,10 +187,9 @@ class TraceFlusher:
         latest = self._runtime.loop.time() - min_age
         return [each for each in self.open if not each.is_written and each.began <= latest]
 
-    def _write_spans(self) -> None:
-        for each in self._unwritten(0):
-            each.write(self.batches)
-        self.batches.write()
+    def _write_all_now(self) -> None:
+        self._write_all()
+        self.queue.finish_now()
 
     def _on_batch(self, spans: list[SpanFields]) -> None:
         if (today := self._today()) != self._day:

@@ -10,19 +10,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Protocol, TypeVar
 
 import attrs
 
 from ..base import explicit_name
 from ..codec import Json
-from ..core import ActorInstance, ActorMessage, TurnLoop, rollback, scratchpad_type_of
-from ..values import field_names
+from ..core import ActorInstance, TurnLoop, rollback
+from ..values import CONVERSION_COST, field_names, paced
 from .open_span import OpenSpan
+from .pieces import PiecewiseEncoder
 from .spans import SpanFields
 from .states import StateWriter, StoredState
-from .values import LostValue, encode_for_display
+from .value_writer import LargeValue
+from .values import LostValue, encode_exactly, plain_json
 
 T = TypeVar("T")
 
@@ -33,6 +35,7 @@ _MAX_TURNS = 2000
 _MIN_SECONDS = 1
 _MAX_SECONDS = 3600
 _REQUESTS_KEPT = 4
+_MESSAGES_ENCODED_AT_ONCE = 50
 _REQUEST_FIELDS = ("instructions", "tools", "tool_choice", "max_tokens")
 
 SpanPointer = tuple[str, str]
@@ -53,7 +56,7 @@ class ActorHistory:
     """The span of the turn in progress."""
     budget: Json = None
     """What an agent last reported about its budget, for the dashboard."""
-    bytes_since_state: int = 0
+    _bytes_since_state: int = 0
     _previous_turn: SpanPointer | None = None
     _state: StoredState | None = None
     _turns_since_state: int = 0
@@ -63,38 +66,35 @@ class ActorHistory:
     def begin(self, span: SpanFields) -> bool:
         """Return True if the turn must store the scratchpad. Otherwise link it to the last turn."""
         self._turns_since_state += 1
-        self.bytes_since_state += _BYTES_PER_TURN
+        self._bytes_since_state += _BYTES_PER_TURN
         state, age = self._state, span["start"] - self._state_time
         if state is None or self._previous_turn is None or age > _MAX_SECONDS:
             return True
         if age > _MIN_SECONDS or self._turns_since_state > _MAX_TURNS:
             # After a failure, another attempt would cost as much and fail too, so postpone it.
-            size = _BYTES_PER_TURN * _MAX_TURNS if state.size is None else state.size
-            is_due = self.bytes_since_state >= size or self._turns_since_state > _MAX_TURNS
-            if is_due and not state.is_pending:
+            size = state.size or _BYTES_PER_TURN * _MAX_TURNS
+            is_due = self._bytes_since_state >= size or self._turns_since_state > _MAX_TURNS
+            if is_due and state.size is not None:
                 return True
         span["after"] = self._previous_turn
         return False
+
+    def count_output(self, size: int) -> None:
+        self._bytes_since_state += size
 
     def restart(self) -> None:
         """Make the next turn store its scratchpad, because earlier turns may have been purged."""
         self._state_time = -math.inf
 
     def store_state(
-        self,
-        turn_loop: TurnLoop,
-        message: ActorMessage,
-        scratchpad: object,
-        span: SpanFields,
-        states: StateWriter,
+        self, turn_loop: TurnLoop, span: SpanFields, states: StateWriter, *, has_crashed: bool
     ) -> None:
-        hint = scratchpad_type_of(turn_loop.actor)
-        self._state = states.store(span, message.first_serial, scratchpad, hint)
+        self._state = states.store(span, turn_loop, has_crashed=has_crashed)
         if (version := turn_loop.actor._actorkit_class_info.version) > 1:
             span["version"] = version
         if getattr(turn_loop.inbox, "family", None) is not None:
             span["member"] = True
-        self.bytes_since_state, self._turns_since_state, self._state_time = 0, 0, span["start"]
+        self._bytes_since_state, self._turns_since_state, self._state_time = 0, 0, span["start"]
         self._last_requests = None
 
     def end(self, span: SpanFields, has_committed: bool) -> None:
@@ -105,10 +105,12 @@ class ActorHistory:
             return
         self._last_requests = None
         # A replay cannot rebuild the changes that an interrupted turn has committed.
-        if has_committed or "state" in span:
+        if has_committed or "after" not in span:
             self._previous_turn = None
 
-    def request(self, request: ModelRequest, span: SpanFields, max_bytes: int) -> Json | LostValue:
+    def request(
+        self, request: ModelRequest, span: SpanFields, max_bytes: int
+    ) -> Json | LostValue | LargeValue:
         """Encode only what the request adds to the last request with the same instructions."""
         last_requests = self._last_requests = self._last_requests or {}
         earlier, base = last_requests.pop(request.instructions, (None, None))
@@ -118,10 +120,11 @@ class ActorHistory:
             for name in _REQUEST_FIELDS
             if earlier is None or getattr(earlier, name) != getattr(request, name)
         }
-        data = encode_for_display(
-            parts | {"messages": list(map(_message_fields, request.messages[kept:]))}, max_bytes
-        )
-        if isinstance(data, LostValue):
+        added = request.messages[kept:]
+        data: Json | LostValue | LargeValue
+        if len(added) > _MESSAGES_ENCODED_AT_ONCE:
+            data = LargeValue(partial(self._encode_later, parts, added, max_bytes))
+        elif isinstance(data := _encode_request(parts, added, max_bytes), LostValue):
             return data
         if base is not None:
             span["extends"] = [*base, kept]
@@ -130,12 +133,34 @@ class ActorHistory:
             del last_requests[next(iter(last_requests))]
         return data
 
+    def _encode_later(
+        self,
+        parts: dict[str, object],
+        messages: Sequence[object],
+        max_bytes: int,
+        _: PiecewiseEncoder,
+    ) -> Json | LostValue:
+        """Messages are immutable, so they need no copy."""
+        if isinstance(data := _encode_request(parts, messages, max_bytes), LostValue):
+            self._last_requests = None  # No further request may extend this one.
+        return data
+
 
 def whole_request(request: ModelRequest, max_bytes: int) -> Json | LostValue:
     parts = {name: getattr(request, name) for name in _REQUEST_FIELDS}
-    return encode_for_display(
-        parts | {"messages": list(map(_message_fields, request.messages))}, max_bytes
-    )
+    return _encode_request(parts, request.messages, max_bytes)
+
+
+def _encode_request(
+    parts: dict[str, object], messages: Sequence[object], max_bytes: int
+) -> Json | LostValue:
+    fields = list(map(_message_fields, paced(messages, CONVERSION_COST)))
+
+    def write() -> Json:
+        encoded = list(map(plain_json, paced(fields, CONVERSION_COST)))
+        return plain_json(parts) | {"messages": encoded}
+
+    return encode_exactly(parts | {"messages": fields}, write, max_bytes)
 
 
 def _message_fields(message: object) -> dict[str, object]:

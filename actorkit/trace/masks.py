@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -86,29 +86,36 @@ class Masks:
             return [self.json(field, item) for item in data]
         if type(data) is not dict:
             return data
-        is_secret = is_secret_name(field)
-        if TAG not in data:  # The keys of a plain dict may be user data, so mask them too.
-            items = data.items()
-            return {
-                self.text("", key): self.json(field if is_secret else key, it) for key, it in items
-            }
-        parts = ((key, it) for key, it in data.items() if key != TAG)
-        return {TAG: data[TAG]} | {
-            key: self.json(field if is_secret or key == TAGGED_VALUE else key, it)
-            for key, it in parts
+        return {
+            key: item if inner is None else self.json(inner, item)
+            for key, inner, item in self.entries(field, data.items(), is_tagged=TAG in data)
         }
 
-    def json_and_text(self, field: str, data: Json) -> tuple[Json, str]:
-        """Like `json`, but also return the result as JSON text. The data may be returned uncopied.
+    def entries(
+        self, field: str, items: Iterable[tuple[str, Json]], *, is_tagged: bool
+    ) -> Iterator[tuple[str, str | None, Json]]:
+        """Yield each masked key of a dict, the field under which to mask its item, and the item.
+
+        The field is None for a type's tag, which is never masked.
+        """
+        is_secret = is_secret_name(field)
+        for key, item in items:
+            if not is_tagged:  # The keys of a plain dict may be user data, so mask them too.
+                yield self.text("", key), field if is_secret else key, item
+            elif key == TAG:
+                yield key, None, item
+            else:
+                yield key, field if is_secret or key == TAGGED_VALUE else key, item
+
+    def json_and_text(self, field: str, data: Json, text: str) -> tuple[Json, str]:
+        """Mask data whose JSON text is known, and return both. The data may be returned uncopied.
 
         Most values have no secret. One look at their text shows that, and saves walking them.
         """
         if type(data) is int:
-            return data, str(data)
-        if self._redact is None and not is_secret_name(field):
-            text = fast_dumps(data)
-            if not self._may_have_secret(text):
-                return data, text
+            return data, text
+        if self._redact is None and not is_secret_name(field) and not self._may_have_secret(text):
+            return data, text
         data = self.json(field, data)
         return data, fast_dumps(data)
 

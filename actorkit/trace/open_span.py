@@ -13,6 +13,7 @@ from ..store import kinds
 from . import keys
 from .batches import SpanBatcher
 from .spans import SpanFields
+from .value_writer import LargeValue
 from .values import LostValue, untagged
 
 
@@ -20,7 +21,7 @@ from .values import LostValue, untagged
 class OpenSpan:
     span: SpanFields
     began: float
-    input: Json | LostValue
+    input: Json | LostValue | LargeValue
     """It is masked as late as possible: a semaphore may later lend a value that it contains."""
     summary: Json = None
     turn: OpenSpan | None = None
@@ -28,21 +29,15 @@ class OpenSpan:
     """The enclosing call, if this call is made inside another call."""
     notes: dict[str, list[Json]] | None = None
     is_written: bool = False
-
-    def store_input(self, batches: SpanBatcher) -> None:
-        if self.input:
-            batches.store_value(self.span, "input", self.input, self.summary)
-        self.input = self.summary = None
+    """Whether it has been written as "running", or is in the work queue for that."""
 
     def write(self, batches: SpanBatcher) -> None:
-        if batches.is_dropped(self.span):
+        if batches.is_dropped(self.span) or "outcome" in self.span:
             return
-        self.store_input(batches)
         span = self.span | {"outcome": "running"}
         batches.put_unfinished(*self._kind_and_key(), span)
         if span["kind"] == "wait":
             self.add_to_wait_list(batches)
-        self.is_written = True
 
     def delete(self, batches: SpanBatcher) -> None:
         batches.delete(*self._kind_and_key())

@@ -20,10 +20,10 @@ from ..codec import (
     TypeHint,
     TypeMismatch,
     cannot_store_error,
+    dumps_in_pieces,
     fast_dumps,
     is_larger,
 )
-from ..masking import is_secret_name
 from ..values import Log, Table, Versioned
 from .masks import Masks, is_pair_of_texts
 from .values import CODEC
@@ -39,21 +39,37 @@ _Pieces = Iterator[str]
 
 
 class PiecewiseEncoder:
-    """Encodes one value, which must not change meanwhile. `title` names the value in an error.
+    """Encodes and masks one value, which must not change meanwhile.
 
     It is also the codec's `EntryStore`, so the codec leaves a marker for each `Log` and `Table`.
     """
 
-    def __init__(self, masks: Masks, title: str) -> None:
-        self._masks, self._title = masks, title
+    def __init__(self, masks: Masks) -> None:
+        self._masks, self._title = masks, ""
         self._collections: list[tuple[Log[Any] | Table[Any, Any], TypeHint]] = []
 
-    def pieces(self, field: str, value: object, hint: TypeHint) -> _Pieces:
-        """Yield the text that encoding the whole value and masking it would give.
+    def encode(self, value: object, hint: TypeHint, title: str) -> Json:
+        """Return the value as JSON data with markers. `title` names the value in an error."""
+        self._title = title
+        return self._encode(value, hint)
+
+    def pieces(self, field: str, data: Json) -> _Pieces:
+        """Yield the text that masking the whole data would give, with the markers filled in.
 
         An empty piece stands for a slice of work that has produced no text.
         """
-        return self._text_of(field, self._encode(value, hint))
+        if type(data) is dict and self._collections and ENTRIES_KEY in data:
+            yield f'{{"{TAG}":"{data["of"]}","{TAGGED_VALUE}":'
+            yield from self._text_of_collection(field, *self._collections[data[ENTRIES_KEY]])
+            yield "}"
+        elif type(data) not in (dict, list) or (type(data) is list and is_pair_of_texts(data)):
+            yield self._masks.json_and_text(field, data, fast_dumps(data))[1]
+        elif len(data) <= _ITEMS_IN_A_GROUP and (piece := self._as_one_piece(field, data)):
+            yield piece
+        elif type(data) is dict:
+            yield from _joined("{}", self._entries_of(field, data))
+        else:
+            yield from _joined("[]", self._items_of(field, data))
 
     def store_entries(
         self, collection: Log[object] | Table[object, object], entry_type: TypeHint
@@ -72,17 +88,13 @@ class PiecewiseEncoder:
         except TypeMismatch as mismatch:
             raise cannot_store_error(self._title, mismatch) from None
 
-    def _text_of(self, field: str, data: Json) -> _Pieces:
-        if type(data) is dict and ENTRIES_KEY in data:
-            yield f'{{"{TAG}":"{data["of"]}","{TAGGED_VALUE}":'
-            yield from self._text_of_collection(field, *self._collections[data[ENTRIES_KEY]])
-            yield "}"
-        elif type(data) is dict and not _is_one_piece(data):
-            yield from _joined("{}", self._entries_of(field, data))
-        elif type(data) is list and not is_pair_of_texts(data) and not _is_one_piece(data):
-            yield from _joined("[]", self._items_of(field, data))
-        else:
-            yield self._masks.json_and_text(field, data)[1]
+    def _as_one_piece(self, field: str, data: Json) -> str | None:
+        """Return the masked text, or None if the data is too large or contains a marker."""
+        # A few parts may be very large, as the fields of a scratchpad are.
+        text = dumps_in_pieces(data) if len(data) < _ITEMS_IN_A_GROUP else fast_dumps(data)
+        if len(text) > _PIECE_SIZE or _MARKER in text:
+            return None
+        return self._masks.json_and_text(field, data, text)[1]
 
     def _text_of_collection(
         self, field: str, collection: Log[Any] | Table[Any, Any], entry_type: TypeHint
@@ -90,7 +102,7 @@ class PiecewiseEncoder:
         entries: Iterable[Any] = collection._plain_items()
         if isinstance(collection, Log) and len(collection) == 2:  # This may be a header.
             pair = self._encode(list(entries), GenericAlias(list, (entry_type,)))
-            yield from self._text_of(field, pair)
+            yield from self.pieces(field, pair)
             return
         # As in the codec, a table is a JSON object if its keys allow that, and otherwise a list.
         is_object = is_table = isinstance(collection, Table)
@@ -116,28 +128,21 @@ class PiecewiseEncoder:
         """Yield the pieces of each item, or of several small items together."""
         for group in _groups(items, _ITEMS_IN_A_GROUP):
             # On their own, two texts would be masked as a header's name and its value.
-            if _is_one_piece(group) and not is_pair_of_texts(group):
-                yield [self._masks.json_and_text(field, group)[1][1:-1]]
+            if not is_pair_of_texts(group) and (piece := self._as_one_piece(field, group)):
+                yield [piece[1:-1]]
             else:
-                yield from (self._text_of(field, item) for item in group)
+                yield from (self.pieces(field, item) for item in group)
 
     def _entries_of(self, field: str, data: dict[str, Json]) -> Iterator[Iterable[str]]:
-        """Do the same for a dict. The rules for its keys are those of `Masks.json`."""
+        """Do the same for a dict."""
         is_tagged = TAG in data
-        for group in map(dict, _groups(data.items(), _ITEMS_IN_A_GROUP)):
-            if not is_tagged and _is_one_piece(group):
-                yield [self._masks.json_and_text(field, group)[1][1:-1]]
+        for group in _groups(data.items(), _ITEMS_IN_A_GROUP):
+            if not is_tagged and (piece := self._as_one_piece(field, dict(group))):
+                yield [piece[1:-1]]
                 continue
-            for key, item in group.items():
-                name = fast_dumps(key if is_tagged else self._masks.text("", key))
-                inner = field if is_secret_name(field) or key == TAGGED_VALUE else key
-                pieces = [fast_dumps(item)] if key == TAG else self._text_of(inner, item)
-                yield chain([f"{name}:"], pieces)
-
-
-def _is_one_piece(data: Json) -> bool:
-    text = fast_dumps(data)
-    return len(text) <= _PIECE_SIZE and _MARKER not in text
+            for key, inner, item in self._masks.entries(field, group, is_tagged=is_tagged):
+                pieces = [fast_dumps(item)] if inner is None else self.pieces(inner, item)
+                yield chain([f"{fast_dumps(key)}:"], pieces)
 
 
 def _groups(items: Iterable[T], size: int) -> Iterator[list[T]]:

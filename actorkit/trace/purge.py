@@ -26,7 +26,7 @@ from .search_index import (
     group_of_part,
     longest_overstay,
 )
-from .search_text import VALUE_FIELDS
+from .search_text import VALUE_FIELDS, words_of_json
 from .snapshots import snapshot_without
 from .spans import SpanFields
 from .statistics import Statistics
@@ -195,7 +195,7 @@ class _TracePurge:
                     if kind != kinds.TRACE_VALUE:
                         writers[period].add_spans(group, kinds.parse(record))
                     elif record.key.endswith(VALUE_FIELDS):
-                        writers[period].add_long_value(group, record.data)
+                        writers[period].add_words(group, words_of_json(record.data))
                 for period, writer in writers.items():
                     for key, part in writer.take_parts():
                         if not key.startswith(TIMES):

@@ -1,6 +1,7 @@
 """The interceptor that turns each turn, effect and event into a span.
 
-This code runs for every turn and every call, so it must stay fast.
+This code runs for every turn and every call, so it must stay fast. The hooks only capture what has
+happened. All masking and writing goes through the `WorkQueue`, which keeps it in order.
 """
 
 from __future__ import annotations
@@ -45,7 +46,6 @@ from ..core import (
 )
 from ..durable import Storage, StoredMessage, storage_for
 from ..journal import will_run_again
-from ..store import kinds
 from ..tools import classify
 from ..tracing import Tracing
 from ..values import is_record
@@ -56,13 +56,15 @@ from .history import ActorHistory, history_of
 from .masks import Masks
 from .open_span import OpenSpan
 from .otel import for_a_running_system
+from .span_writer import SpanWriter
 from .spans import CALLS, SpanFields
 from .streams import RecordingStream
 from .values import (
     CODEC,
+    LARGEST_SMALL_VALUE,
+    SMALL_CODEC,
     LostValue,
     arguments_of,
-    brief,
     encode_exactly,
     encode_for_display,
     preview,
@@ -71,8 +73,6 @@ from .values import (
 
 T = TypeVar("T")
 
-_LONGEST_ERROR = 2000
-_LONGEST_TRACEBACK = 8000
 _FAILURES_REMEMBERED = 1000
 _MAX_NOTES = 100_000
 _NOT_IN_A_TURN = "it was made outside any turn"
@@ -96,14 +96,24 @@ def propagate_context(runtime: Runtime) -> None:
 class Recorder(Interceptor):
     def __init__(self, storage: Storage, tracing: Tracing) -> None:
         self._runtime, self._largest = storage.runtime, tracing.largest
-        self._storage, self._clock = storage, storage.runtime.loop.time
-        self.masks = Masks(storage.runtime.loop, tracing.redact)
+        self._clock = storage.runtime.loop.time
+        self._masks = Masks(storage.runtime.loop, tracing.redact)
         self._live, sinks = for_a_running_system(tracing.sinks)
-        self.flusher = TraceFlusher(storage, self.masks, sinks, tracing.largest)
-        self._batches, self._open = self.flusher.batches, self.flusher.open
-        self._states = self.flusher.states
+        self.flusher = TraceFlusher(storage, self._masks, sinks, tracing.largest)
+        self._writer = SpanWriter(storage, self.flusher, self._masks, self._live)
+        self._states, self._store_value = self.flusher.states, self.flusher.values.store
+        self._open, self._in_order = self.flusher.open, self.flusher.queue.do
         self._failed: deque[int] = deque(maxlen=_FAILURES_REMEMBERED)
         """The serials of messages with a failed turn. Their dead letters need no extra span."""
+
+    @property
+    def masks(self) -> Masks:
+        """The masks, once they have learnt every secret that has been recorded so far.
+
+        This may block the event loop, unless the caller first awaits `flusher.queue.settled()`.
+        """
+        self.flusher.queue.finish_now()
+        return self._masks
 
     def start(self) -> None:
         self.flusher.start()
@@ -114,7 +124,7 @@ class Recorder(Interceptor):
         self.flusher.close(grace)
 
     def hide(self, secrets: Sequence[str]) -> None:
-        self.masks.hide(secrets)
+        self._masks.hide(secrets)
 
     def turn_began(self, turn_loop: TurnLoop, message: ActorMessage) -> None:
         history = history_of(turn_loop)
@@ -131,7 +141,7 @@ class Recorder(Interceptor):
             run_handlers = getattr(turn_loop.actor, "_actorkit_run_handlers", ())
             self._live.begin_turn(span, is_agent_run=message.handler.name in run_handlers)
         if history.begin(span):
-            history.store_state(turn_loop, message, turn_loop.actor.scratchpad, span, self._states)
+            history.store_state(turn_loop, span, self._states, has_crashed=False)
 
     def turn_ended(
         self, turn_loop: TurnLoop, message: ActorMessage, outcome: str, value: object
@@ -148,19 +158,19 @@ class Recorder(Interceptor):
         history.open_turn, span = None, opened.span
         if opened.notes:
             notes = encode_exactly(None, lambda: loads(dumps(opened.notes)), self._largest)
-            self._batches.store_value(span, "notes", notes)
+            self._in_order(self._store_value, span, "notes", notes)
         if outcome == "returned":
             if value is not None:
-                history.bytes_since_state += self._batches.store_value(
-                    span, "output", encode_for_display(value, self._largest)
+                output = encode_for_display(value, self._largest)
+                self._in_order(
+                    self._store_value, span, "output", output, None, history.count_output
                 )
             self._finish(opened, outcome)
         elif outcome == "stopped" and turn_loop.inbox.durable:
             self._finish(opened, "suspended")
         else:
             if outcome == "crashed" and span.pop("after", None):
-                before = turn_loop.checkpoints.latest()
-                history.store_state(turn_loop, message, before, span, self._states)
+                history.store_state(turn_loop, span, self._states, has_crashed=True)
             self._fail(opened, outcome, value)
         history.end(span, outcome in message.handler.commits_if)
 
@@ -235,19 +245,19 @@ class Recorder(Interceptor):
             "text": event.detail,
             "traceback": event.traceback,
         }
-        fields |= {name: it and self._mask_and_shorten(name, it) for name, it in texts.items()}
         span |= {name: value for name, value in fields.items() if value}
         if event.run is not None:
             span |= {"run": event.run, "parent": event.turn}
-        if event.kind == "deadlock":
-            self.flusher.snapshots.add_deadlock(span)
-        if self._live is not None and event.run is not None:
-            self._live.end(span)
-        self._batches.add(span)
+        self._in_order(
+            self._writer.store_texts, span, {name: it for name, it in texts.items() if it}
+        )
+        self._in_order(self._writer.store_event, span)
 
     def node_changed(self, what: str, node: Node, error: BaseException | None) -> None:
-        text = None if error is None else self._mask_and_shorten("error", error_text(error))
-        self.flusher.snapshots.node_changed(what, node, text)
+        change = self.flusher.snapshots.change_of(what, node)
+        self._in_order(
+            self._writer.store_node_change, change, None if error is None else error_text(error)
+        )
 
     def dead_letter_added(
         self, letter: DeadLetter, message: ActorMessage, has_own_id: bool
@@ -263,20 +273,23 @@ class Recorder(Interceptor):
                 "path": letter.path,
                 "run": span["run"],
                 "handler": letter.handler,
-                "arguments": brief(self.masks.json("input", given)),
-                "error": self._mask_and_shorten("error", error_text(letter.error)),
             }
-            self._batches.put(kinds.TRACE_LETTER, self._storage.new_key(), fields)
+            self._in_order(self._writer.store_dead_letter, fields, given, error_text(letter.error))
 
     def _encoded_arguments(self, message: ActorMessage) -> Json | LostValue:
         if isinstance(message.reply, StoredMessage):
             # A durable actor has already encoded the arguments.
             encoded = without_blob_data(message.reply.record.arguments)
             return encode_exactly(encoded, lambda: encoded, self._largest)
-        args, kwargs = call = message.args, message.kwargs
+        call, function = (message.args, message.kwargs), message.handler.function
+        if self._largest >= LARGEST_SMALL_VALUE * (len(message.args) + len(message.kwargs)):
+            try:
+                return encode_arguments(SMALL_CODEC, "an argument", function, call)
+            except Exception:
+                pass  # The arguments are large, or the second attempt will report the error.
         try:
-            if not is_larger(call if kwargs else args, self._largest):
-                return encode_arguments(CODEC, "an argument", message.handler.function, call)
+            if not is_larger(call if message.kwargs else message.args, self._largest):
+                return encode_arguments(CODEC, "an argument", function, call)
             reason = reason_for_size(self._largest)
         except Exception as error:
             reason = str(error)
@@ -347,7 +360,10 @@ class Recorder(Interceptor):
         elif effect.args or effect.kwargs:
             call.input = encode_for_display(arguments_of(effect), self._largest)
         if effect.kind == "wait" and turn_loop is not None:
-            span |= _wait_fields(effect, turn_loop, self.masks)
+            span |= _wait_fields(effect, turn_loop)
+            write_id = partial(CODEC.encode, effect.kwargs["id"], Any, "the id")
+            id = encode_exactly(None, write_id, 1000)
+            self._in_order(self._writer.store_wait, span, id, wait_reason.get())
         self._open[call] = None
         if self._live is not None:
             self._live.begin_call(span)
@@ -380,11 +396,12 @@ class Recorder(Interceptor):
             data = encode_exactly(
                 value, lambda: CODEC.encode(value, result_type_of(effect), "it"), self._largest
             )
-        size = self._batches.store_value(
-            call.span, "output", data, _summary_of_reply(call, value, self.masks)
-        )
-        if history := history_of(current_turn_loop()):
-            history.bytes_since_state += size
+        history = history_of(current_turn_loop())
+        on_stored = None if history is None else history.count_output
+        if effect.kind == "model":
+            self._in_order(self._writer.store_reply, call.span, data, value, on_stored)
+        else:
+            self._in_order(self._store_value, call.span, "output", data, None, on_stored)
 
     def _call_failed(self, call: OpenSpan, error: BaseException) -> None:
         turn_loop = current_turn_loop()
@@ -393,42 +410,30 @@ class Recorder(Interceptor):
         self._runtime.loop.scrub(error)
         if call.turn is not None and call.parent is None:
             raised = encode_exactly(None, partial(encode_error, CODEC, error), self._largest)
-            self._batches.store_value(call.span, "raised", raised)
+            self._in_order(self._store_value, call.span, "raised", raised)
         self._fail(call, "raised", error)
 
     def _fail(self, opened: OpenSpan, outcome: str, error: object) -> None:
         assert isinstance(error, BaseException)
-        span = opened.span
-        span["error"] = self._mask_and_shorten("error", error_text(error))
+        span, texts = opened.span, {"error": error_text(error)}
         if outcome in ("raised", "crashed") and span["kind"] in (*CALLS, "turn", "attempt"):
             span["failure"] = classify(error).kind
             if span["kind"] != "attempt":
-                span["traceback"] = self._mask_and_shorten("traceback", traceback_of(error))
+                texts["traceback"] = traceback_of(error)
             if error.__suppress_context__ and not error.__cause__ and error.__context__:
                 self._runtime.loop.scrub(error.__context__)
-                span["context"] = self._mask_and_shorten("error", error_text(error.__context__))
+                texts["context"] = error_text(error.__context__)
+        self._in_order(self._writer.store_texts, span, texts)
         self._finish(opened, outcome)
 
     def _finish(self, opened: OpenSpan, outcome: str, will_wait_again: bool = False) -> None:
-        has_ended_before = "outcome" in opened.span
+        span = opened.span
+        has_ended_before = "outcome" in span
         self._open.pop(opened, None)
-        span, batches = opened.span, self._batches
         if opened.input:
-            opened.store_input(batches)
+            self.flusher.store_input(opened)
         span["outcome"], span["duration"] = outcome, round(self._clock() - opened.began, 6)
-        if opened.is_written:
-            opened.delete(batches)
-        if span["kind"] == "wait":
-            (opened.add_to_wait_list if will_wait_again else opened.remove_from_wait_list)(batches)
-        if self._live is not None and not has_ended_before:
-            self._live.end(span)
-        batches.add(span)
-
-    def _mask_and_shorten(self, field: str, text: str) -> str:
-        # Keep the end of a traceback, because the end is the most useful part.
-        if field == "traceback":
-            return self.masks.text(field, text)[-_LONGEST_TRACEBACK:]
-        return brief(self.masks.text(field, text), _LONGEST_ERROR)
+        self._in_order(self._writer.store_span, opened, will_wait_again, has_ended_before)
 
 
 def result_type_of(effect: Effect) -> TypeHint:
@@ -461,22 +466,9 @@ def _finish_of(reply: Any) -> SpanFields:
     return {} if finish == "complete" else {"finish": finish}
 
 
-def _summary_of_reply(call: OpenSpan, reply: Any, masks: Masks) -> str | None:
-    if call.span["kind"] != "model":
-        return None
-    calls = (f"{it.name}({masks.text('arguments', it.arguments)})" for it in reply.calls)
-    return " ".join([reply.text, *calls]).strip()
-
-
-def _wait_fields(effect: Effect, turn_loop: TurnLoop, masks: Masks) -> SpanFields:
+def _wait_fields(effect: Effect, turn_loop: TurnLoop) -> SpanFields:
     """Return the fields that another process needs in order to send the awaited signal."""
-    id = encode_exactly(None, partial(CODEC.encode, effect.kwargs["id"], Any, "the id"), 1000)
     fields = {"durable": turn_loop.inbox.durable, "type": getattr(effect.returns, "__name__", None)}
-    if not isinstance(id, LostValue) and masks.json("id", id) == id:
-        fields["signal_id"] = id
     if isinstance(effect.returns, type) and is_record(effect.returns):
         fields["type"] = "record"
-    if (reason := wait_reason.get()) is not None:
-        tool, arguments = reason
-        fields["reason"] = brief(f"{tool} {masks.text('arguments', arguments)}", _LONGEST_ERROR)
     return fields

@@ -26,6 +26,7 @@ from ..store import Record
 from . import keys
 from .search_text import (
     PATH_FIELDS,
+    Words,
     distinct_texts,
     folded,
     folded_record,
@@ -64,17 +65,16 @@ class _Terms:
     actors: set[str] = attrs.Factory(set)
     sessions: set[str] = attrs.Factory(set)
     errors: set[bytes] = attrs.Factory(set)
-    words: dict[bytes, None] = attrs.Factory(dict)
-    """A dict has the same order in every process, so the words need no sorting."""
+    words: Words = attrs.Factory(dict)
 
-    def add(self, spans: list[SpanFields], long_values: list[str]) -> None:
+    def add(self, spans: list[SpanFields], words_of_long_values: Words) -> None:
         texts = distinct_texts(spans)
         self.actors.update(*(texts[name] for name in PATH_FIELDS))
         self.sessions.update(texts["session"])
         self.errors.update(words_in(folded(list(texts["error"]))))
         values = fast_dumps([*map(sorted, texts.values()), inputs_and_outputs(spans)])
-        for text in (values, *long_values):
-            self.words |= dict.fromkeys(words_in(folded_record(text)))
+        self.words |= dict.fromkeys(words_in(folded_record(values)))
+        self.words |= words_of_long_values
 
 
 @attrs.define
@@ -98,14 +98,15 @@ class IndexWriter:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._spans: defaultdict[str, list[SpanFields]] = defaultdict(list)
-        self._long_values: defaultdict[str, list[str]] = defaultdict(list)
+        self._words: defaultdict[str, Words] = defaultdict(dict)
         self._groups: OrderedDict[str, _Group] = OrderedDict()
 
     def add_spans(self, group: str, spans: list[SpanFields]) -> None:
         self._spans[group] += spans
 
-    def add_long_value(self, group: str, data: str) -> None:
-        self._long_values[group].append(data)
+    def add_words(self, group: str, words: Words) -> None:
+        """Add the words of a value that is too long to be part of its span."""
+        self._words[group] |= words
 
     def forget_terms(self) -> None:
         """Begin new parts, so that no word of a purged or lost span is written again."""
@@ -116,7 +117,7 @@ class IndexWriter:
         """Yield the key and the content of each part that must be written."""
         storage, now = self._storage, self._storage.runtime.now()
         oldest = now - longest_overstay(storage)
-        for name in sorted(self._spans.keys() | self._long_values.keys()):
+        for name in sorted(self._spans.keys() | self._words.keys()):
             group = self._groups.pop(name, None) or _Group(storage.new_key())
             self._groups[name] = group
             if len(self._groups) > _GROUPS_REMEMBERED:
@@ -124,7 +125,7 @@ class IndexWriter:
             if (terms := group.terms) is None or terms.began < oldest:
                 terms = _Terms(storage.new_key(), now)
             group.add(spans := self._spans.pop(name, []))
-            terms.add(spans, self._long_values.pop(name, []))
+            terms.add(spans, self._words.pop(name, {}))
             words = joined(terms.words)
             group.terms = terms if len(words) < _FULL_PART_BYTES else None
             # A run that another system began may have spans from a version without this index.

@@ -21,6 +21,10 @@ _SEPARATORS = bytes(it if it > 127 or chr(it).isalnum() else ord(" ") for it in 
 _JSON_SYNTAX = re.compile(r'[\x00-\x1f"\\]|[,:] ?|[][{}]|^ ')
 # So is a number with an exponent: 1e-05 may be stored as 0.00001.
 _EXPONENT = re.compile(r"(?<![\w.])[\d.]*e[-+]\d{0,3}(?!\w)")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+
+Words = dict[bytes, None]
+"""A dict has the same order in every process, so the words need no sorting."""
 
 _as_text = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
@@ -52,6 +56,13 @@ def folded_record(data: str) -> str:
 
 def words_in(text: str) -> list[bytes]:
     return text.encode(errors="surrogatepass").translate(_SEPARATORS).split()
+
+
+def words_of_json(text: str) -> Words:
+    """Return the words of JSON text, or of a piece of it that cuts no string in two."""
+    if "\\u" in text:
+        text = _JSON_STRING.sub(lambda string: _as_text(json.loads(string[0])), text)
+    return dict.fromkeys(words_in(text.casefold()))
 
 
 def joined(words: Iterable[bytes]) -> str:

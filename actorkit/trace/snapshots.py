@@ -6,24 +6,15 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from supervisors.lowlevel import Node, SupervisorNode
-from supervisors.utils import awaiting_frames
 
 from ..actors import kind_of, state_of
 from ..core import CYCLE_SEPARATOR, ActorCell, Runtime, SupervisedNode
 from ..durable import Subject
 from ..tools import Semaphore
-from ..waitgraph import (
-    LIBRARY_PREFIXES,
-    Wait,
-    WaitNode,
-    describe_activity,
-    line_of_wait,
-    unsupervised_waits,
-)
+from ..waitgraph import Wait, describe_activity, line_of_task, line_of_wait, unsupervised_waits
 from .history import history_of
 from .masks import Masks
 from .open_span import OpenSpan
@@ -37,8 +28,18 @@ _MAX_IDLE_CHILDREN = 300
 _MAX_ENDED = 300
 _MAX_WAITS = 500
 _MAX_LISTED = 20
+_LONGEST_TEXT = 1000
 _SLOW_TURN_SECONDS = 0.2
 """The snapshot shows a turn's current source line only if the turn has run for this long."""
+
+
+class NodeChange(NamedTuple):
+    """What `SnapshotBuilder.apply` needs to know of a node, as it was at the time of a change."""
+
+    what: str
+    row: Row
+    is_member: bool
+    is_worker: bool
 
 
 class SnapshotBuilder:
@@ -65,28 +66,34 @@ class SnapshotBuilder:
             state = row["state"] if row["state"] in ("failed", "asleep") else state
             self._keep_ended(kept | {"state": state})
 
-    def node_changed(self, what: str, node: Node, error: str | None) -> None:
+    def change_of(self, what: str, node: Node) -> NodeChange:
         path, kind = node.path, kind_of(self._runtime, node)
         if kind == "family":
             self.families.add(path)
-        earlier = self._failed.get(path, {})
+        if what in ("start", "restart"):
+            return NodeChange(what, {"path": path}, False, False)
+        row = {"path": path, "kind": kind, "restarts": node.restarts, "ended": self._runtime.now()}
+        is_member = node.parent is not None and node.parent.path in self.families
+        parent, _, name = path.rpartition("/")
+        is_worker = parent in self._runtime.inboxes and without_generated_part(name) != name
+        return NodeChange(what, row | _actor_fields(node), is_member, is_worker)
+
+    def apply(self, change: NodeChange, error: str | None) -> None:
+        """`error` has been masked."""
+        what, row, is_member, is_worker = change
+        earlier = self._failed.get(row["path"], {})
         if what in ("start", "restart"):
             # The node has recovered, so it must not be shown as failed when it stops.
             earlier["state"] = "stopped"
             return
-        is_member = node.parent is not None and node.parent.path in self.families
         has_failed = what != "stop" or earlier.get("state") == "failed"
-        state = "failed" if has_failed else "asleep" if is_member else "stopped"
-        row = {"path": path, "kind": kind, "state": state, "restarts": node.restarts}
-        row["ended"] = self._runtime.now()
+        row["state"] = "failed" if has_failed else "asleep" if is_member else "stopped"
         previous = earlier.get("error")
         if error := (previous or error) if what == "give_up" else (error or previous):
             row["error"] = error
-        parent, _, name = path.rpartition("/")
-        is_worker = parent in self._runtime.inboxes and without_generated_part(name) != name
         if is_worker and not has_failed and not error:
             return  # Its path is never used again, and its row would push out a useful row.
-        self._keep_ended(row | _actor_fields(node))
+        self._keep_ended(row)
 
     def forget(self, subject: Subject) -> None:
         self._stopped = {row["path"]: row for row in _rows_without(self._stopped.values(), subject)}
@@ -99,7 +106,22 @@ class SnapshotBuilder:
             {"time": span["start"], "run": span.get("run"), "cycle": cycle, "text": span["error"]}
         )
 
-    def snapshot(self, opened: Iterable[OpenSpan] = ()) -> Row:
+    def snapshot(self) -> Row:
+        return self.masked(self.unmasked_snapshot(()))
+
+    def masked(self, snapshot: Row) -> Row:
+        """Mask the result of `unmasked_snapshot` in place, and return it."""
+        for row in snapshot["nodes"]:
+            if "pending" in row:
+                row["pending"] = list(map(self._masked_text, row["pending"]))
+        for wait in snapshot["waits"]:
+            wait["text"] = self._masked_text(wait["text"])
+        return snapshot
+
+    def _masked_text(self, text: str) -> str:
+        return self._masks.text("wait", text)[:_LONGEST_TEXT]
+
+    def unmasked_snapshot(self, opened: Iterable[OpenSpan]) -> Row:
         calls: dict[str, list[Row]] = {}
         for each in opened:
             own = calls.setdefault((span := each.span)["path"], [])
@@ -162,23 +184,27 @@ class SnapshotBuilder:
             more["restart_budget"] = [budget.restarts, budget.within]
         more |= _actor_fields(node)
         if inbox is not None:
-            more["pending"] = [self._masks.text("wait", line)[:1000] for line in inbox.describe()]
+            more["pending"] = inbox.describe()
         if turn_loop is not None and turn_loop.message is not None:
             more["handling"] = turn_loop.message.handler.name
             if (history := history_of(turn_loop)) and (opened := history.open_turn):
                 more |= {"since": opened.span["start"], "run": opened.span["run"]}
             if runtime.loop.time() - turn_loop.began > _SLOW_TURN_SECONDS:
-                more["at"] = _line_of(turn_loop.wait_node)
+                more["at"] = line_of_task(turn_loop.wait_node)
         return row | {name: value for name, value in more.items() if value}
 
     def _wait_row(self, wait: Wait) -> Row:
         blockers = islice(wait.blockers(), _MAX_LISTED)
         return {
             "waiter": wait.wait_node.name,
-            "text": self._masks.text("wait", describe_activity(wait.wait_node))[:1000],
+            "text": describe_activity(wait.wait_node),
             "at": line_of_wait(wait.wait_node),
             "for": sorted({each.name for each in blockers} - {wait.wait_node.name}),
         }
+
+
+def empty_snapshot() -> Row:
+    return {"nodes": [], "omitted": 0, "waits": [], "semaphores": [], "deadlocks": []}
 
 
 def snapshot_without(stored: Row, subject: Subject) -> Row:
@@ -232,16 +258,6 @@ def _semaphore_row(semaphore: Semaphore[object]) -> Row:
         "holders": facts.holders[:_MAX_LISTED],
         "waiting": len(facts.waiters),
     }
-
-
-def _line_of(wait_node: WaitNode) -> str | None:
-    """Return the innermost line of the user's code at which the node's task is suspended."""
-    task: Any = wait_node.task
-    line = None
-    for frame in awaiting_frames(getattr(task, "coro", None) or (task and task.get_coro())):
-        if not frame.f_globals.get("__name__", "").startswith(LIBRARY_PREFIXES):
-            line = f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
-    return line
 
 
 def _last_active(row: Row) -> float:

@@ -41,6 +41,10 @@ LONGEST_INLINE = 300
 
 # This codec belongs to no system, so it does not reject secrets. They are masked afterwards.
 CODEC = codec_for(None, omits_blob_data=True)
+SMALL_CODEC = codec_for(None, omits_blob_data=True, only_small=True)
+"""It refuses a value that is not small, which saves measuring all the others first."""
+LARGEST_SMALL_VALUE = 200_000
+"""No value that `SMALL_CODEC` accepts is larger, as `is_larger` measures it."""
 
 _MAX_INT_BITS = 14_284  # Python refuses to print or to parse an integer of over 4,300 digits.
 _PREVIEW_ITEMS = 20
@@ -78,7 +82,11 @@ def encode_exactly(value: object, write: Callable[[], Json], max_bytes: int) -> 
 def encode_for_display(value: object, max_bytes: int) -> Json | LostValue:
     if value is None or (type(value) is int and max_bytes and value.bit_length() <= _MAX_INT_BITS):
         return value
-    return encode_exactly(value, lambda: _to_plain_json(value, None, -1), max_bytes)
+    return encode_exactly(value, lambda: plain_json(value), max_bytes)
+
+
+def plain_json(value: object) -> Json:
+    return _to_plain_json(value, None, -1)
 
 
 def preview(value: object) -> Json:

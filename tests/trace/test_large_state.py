@@ -9,6 +9,7 @@ import pytest
 from anyio.lowlevel import checkpoint
 
 from actorkit import Actor, Log, MemoryStore, Table, handler, open_system, tool
+from actorkit.agents import Message, Request, ScriptedModel
 from actorkit.store import kinds
 from actorkit.trace import Tracing, open_trace, replay
 from cast import outcome
@@ -154,6 +155,70 @@ async def test_the_state_is_stored_in_slices(largest):
         difference = (await replay_newest(system)).difference
     assert max(counts) < 60_000
     assert difference is None if largest > 100_000 else "largest=100_000" in difference.text
+
+
+@attrs.define
+class PlainStock:
+    items: dict[int, Item]
+
+
+@pytest.mark.slow
+async def test_a_plain_dict_is_stored_in_slices():
+    class PlainWarehouse(Actor[PlainStock]):
+        def __init__(self):
+            self.scratchpad = PlainStock({n: Item(n, [f"label-{n}"]) for n in range(SIZE)})
+
+        @handler
+        async def count(self) -> int:
+            return self.scratchpad.items[SIZE - 1].count
+
+    async with open_system(store=MemoryStore()) as system:
+        await (await system.spawn(PlainWarehouse, name="warehouse")).ask(PlainWarehouse.count)
+        async with calls_between_steps() as counts, open_trace(system) as trace:
+            [run] = await trace.runs()
+            recording = await trace.recording(run.id)
+    replayed = await replay(recording, {"warehouse": PlainWarehouse})
+    assert (replayed.difference, replayed.result()) == (None, SIZE - 1)
+    assert max(counts) < sum(counts) / 8
+
+
+class Chat(Actor):
+    def __init__(self):
+        self.model = ScriptedModel(["first", "second"])
+        self.messages = [Message("user", f'"Größe" {n}\n' * 10) for n in range(2000)]
+
+    @handler
+    async def ask_twice(self) -> None:
+        for messages in (self.messages, [*self.messages, Message("user", "once more")]):
+            await self.model(Request(messages))
+
+
+@pytest.mark.slow
+async def test_a_long_request_is_stored_in_slices_and_can_be_searched():
+    async with open_system(store=MemoryStore()) as system:
+        chat = await system.spawn(Chat)
+        async with calls_between_steps() as counts:
+            await chat.ask(Chat.ask_twice)
+            async with open_trace(system):
+                pass
+        async with open_trace(system) as trace:
+            [run] = await trace.runs(text='"GRÖSSE" 1234')
+            _, first, second = (await trace.recording(run.id)).spans
+    assert max(counts) < sum(counts) / 8
+    assert [it["text"] for it in first.input["messages"]] == [it.text for it in Chat().messages]
+    assert second.input["messages"][:-1] == first.input["messages"]
+
+
+async def test_a_long_request_over_the_largest_size_is_not_kept():
+    async with open_system(store=MemoryStore(), trace=Tracing(largest=50_000)) as system:
+        await (await system.spawn(Chat)).ask(Chat.ask_twice)
+        async with open_trace(system) as trace:
+            [run] = await trace.runs()
+            _, first, second = await trace.spans(run.id)
+            recording = await trace.recording(run.id)
+    assert (first.output, second.output) == ("first", "second")
+    assert (first.input[:12], second.input) == ('"Größe" 1999', "once more")
+    assert [type(span.input) for span in recording.spans[1:]] == [str, str]
 
 
 @pytest.mark.slow

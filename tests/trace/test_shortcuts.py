@@ -11,6 +11,7 @@ from hypothesis import given, settings, strategies as st
 
 from actorkit import Actor, Log, MemoryStore, Table, handler, open_system, tool
 from actorkit.base import current_loop
+from actorkit.codec import fast_dumps
 from actorkit.trace import Masks, open_trace
 from actorkit.trace.pieces import PiecewiseEncoder
 from actorkit.trace.values import CODEC
@@ -40,7 +41,7 @@ async def new_masks():
 @given(st.recursive(TEXTS | st.integers(), containers, max_leaves=4))
 def test_a_look_at_the_text_misses_no_secret(value):
     async def compare():
-        data, text = (await new_masks()).json_and_text("input", value)
+        data, text = (await new_masks()).json_and_text("input", value, fast_dumps(value))
         assert data == json.loads(text) == (await new_masks()).json("input", value)
 
     anyio.run(compare)
@@ -55,6 +56,21 @@ class Login:
     notes: Log[str] | None = None
 
 
+@attrs.frozen
+class Site:
+    logins: dict[int, Login]
+    pages: list[str] = attrs.field(default=["home"], validator=attrs.validators.min_len(1))
+
+
+@attrs.define
+class Network:
+    main: Site
+    others: dict[str, list[Site]]
+
+
+SITE = Site({n: Login("a" * 50) for n in range(500)})
+
+
 @pytest.mark.parametrize(
     ("value", "hint"),
     [
@@ -65,11 +81,16 @@ class Login:
         (Table({f"{n}-{KNOWN[: n % 13]}": {"pwd": "a"} for n in range(300)} | {"pwd": "b"}), Any),
         (Table({f"key {n}": n for n in range(5100)} | {"$last": 0}), Table[str, int]),
         (Table({1: Login("a", Log([*PADDING, KNOWN])), 2: Login("é")}), Table[int, Login]),
+        (Network(SITE, {"small": [Site({})], "large": [SITE, SITE]}), Network),
+        (Site({}, PADDING * 2), Site),
+        ({"$key": PADDING * 2, "cookie": PADDING * 2}, dict[str, list[str]]),
+        ({"outer": {"pwd": PADDING * 2, "inner": [PADDING * 2, Log(["a"])]}}, dict),
     ],
 )
 @pytest.mark.anyio
 async def test_a_value_in_pieces_is_the_same_as_the_whole_value(value, hint):
-    pieces = list(PiecewiseEncoder(await new_masks(), "it").pieces("state", value, hint))
+    encoder = PiecewiseEncoder(await new_masks())
+    pieces = list(encoder.pieces("state", encoder.encode(value, hint, "it")))
     whole = (await new_masks()).json("state", CODEC.encode(value, hint, "it"))
     assert (json.loads("".join(pieces)), max(map(len, pieces)) < 21_000) == (whole, True)
 
