@@ -209,12 +209,14 @@ class BudgetMeter:
 
     def largest_output(self, next_input: int, *, keep_reserve: bool) -> tuple[float, StopReason]:
         """Return how many tokens the next reply may have, and the limit that decides this."""
+        if not (allowances := self._allowances()):
+            return math.inf, "tokens"
         sizes = []
-        for each in self._allowances():
+        for each in allowances:
             left = each.left - next_input * each.per_input_token
             left -= each.reserved(next_input) if keep_reserve else 0
             sizes.append((_affordable(left, each.per_output_token), each.name))
-        return min(sizes, default=(math.inf, "tokens"))
+        return min(sizes)
 
     def seconds_left(self) -> float:
         return self._max_seconds - self.seconds

@@ -277,3 +277,20 @@ async def test_a_durable_agent_is_told_to_name_its_output_in_a_class():
     with pytest.raises(TypeError, match="names its output in a class"):
         async with running([], Agent[int], store=MemoryStore()):
             pass
+
+
+async def test_agents_with_the_same_tools_keep_their_own_state_and_output_type():
+    class Named(Agent):
+        async def own_name(self) -> str:
+            return self.instructions
+
+        tools = (own_name,)
+
+    agents = [Named(ScriptedModel([call("own_name"), "done"]), instructions=it) for it in "ab"]
+    for agent in agents:
+        await agent.run("go")
+    assert [results(agent.model.requests[-1].messages) for agent in agents] == [["a"], ["b"]]
+
+    plain = Agent(ScriptedModel(["3"]), tools=[add])
+    typed = Agent[int](ScriptedModel([call("final_answer", answer=3)]), tools=[add])
+    assert [(await agent.run("go")).output for agent in (plain, typed)] == ["3", 3]

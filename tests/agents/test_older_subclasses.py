@@ -180,6 +180,7 @@ async def test_a_model_keeps_its_own_attributes():
     assert {getattr(model, name) for name in names} == {"mine"}
 
 
+@pytest.mark.real_time
 async def test_a_toolset_keeps_its_own_attributes(tmp_path):
     (tmp_path / "a.txt").write_text("hello")
     names = {"_bind", "_commands", "_edit", "_hidden", "_root", "_skip", "_version"}

@@ -366,6 +366,14 @@ async def _relay_progress(piece: str | Thinking) -> None:
 
 def record_usage(usage: Usage) -> None:
     charge(usage)
+    if current_interceptor() is not None:
+        _annotate_usage(usage)
+    for limit in held_rate_limits():
+        if callable(limit._weight):
+            limit.correct(usage.tokens)
+
+
+def _annotate_usage(usage: Usage) -> None:
     tokens = [usage.input_tokens, usage.output_tokens, usage.cached_tokens]
     rare = {
         "cache_write_tokens": usage.cache_write_tokens,
@@ -373,6 +381,3 @@ def record_usage(usage: Usage) -> None:
     }
     cost = None if usage.cost is None else str(usage.cost)
     annotate(tokens=tokens, cost=cost, **{name: count for name, count in rare.items() if count})
-    for limit in held_rate_limits():
-        if callable(limit._weight):
-            limit.correct(usage.tokens)

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from operator import is_
 from typing import Unpack
 
 import anyio
@@ -68,8 +69,11 @@ class ScriptedModel(Model):
         A call that is cancelled during its `seconds` uses up no reply.
         """
         self.requests.append(request)
-        is_longer = request.messages[: len(self.__checked)] == self.__checked
-        _check_pairing(request.messages[len(self.__checked) if is_longer else 0 :])
+        known = len(self.__checked)
+        is_longer = known <= len(request.messages) and all(
+            map(is_, request.messages, self.__checked)
+        )
+        _check_pairing(request.messages[known if is_longer else 0 :])
         self.__checked = request.messages
         if (tokens := request.tokens) > self.window:
             raise ContextOverflow(f"{tokens} tokens do not fit a window of {self.window}")

@@ -125,7 +125,9 @@ class Offer(Toolset):
         self._approval_timeout, self._concise = approval_timeout, concise
 
     def _actions(self, agent: BaseAgent) -> Iterable[Action]:
-        tool, concise, approval = self.__bind(agent), self._concise, self._approval
+        tool, concise, approval = self._tool, self._concise, self._approval
+        if self._actorkit_needs_agent():
+            tool = tool.__get__(agent, type(agent))
         signature, tool = signature_of(tool._tool_function), _with_progress_for_followers(tool)
         schema = signature.schema
         if concise is not None:
@@ -175,13 +177,10 @@ class Offer(Toolset):
             Action(spec, parse, perform, "tool", check, self._approval_timeout, writes=tool._writes)
         ]
 
-    def __bind(self, agent: BaseAgent) -> Tool[..., object]:
+    def _actorkit_needs_agent(self) -> bool:
         # A method that is listed in the body of its own class is not yet bound to an instance.
         function = self._tool._tool_function
-        is_unbound = (
-            inspect.isfunction(function) and "self" in inspect.signature(function).parameters
-        )
-        return self._tool.__get__(agent, type(agent)) if is_unbound else self._tool
+        return inspect.isfunction(function) and "self" in inspect.signature(function).parameters
 
 
 def _with_progress_for_followers(tool: Tool[..., object]) -> Tool[..., object]:

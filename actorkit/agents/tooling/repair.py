@@ -15,6 +15,8 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
+import msgspec
+
 _MAX_CHARACTERS = 200_000
 _MAX_DEPTH = 20
 _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
@@ -43,16 +45,22 @@ _Schema = Mapping[str, Any]
 
 def repaired_json(text: str) -> str:
     """Return the text of a call's arguments as a valid JSON object, if it clearly means one."""
-    if len(text) <= _MAX_CHARACTERS:
-        with suppress(ValueError, RecursionError):
-            if isinstance(json.loads(text), dict):
-                return text
+    if len(text) <= _MAX_CHARACTERS and not _is_an_object(text):
         with suppress(ValueError):
             data = _read(text)
             data = _read(data) if isinstance(data, str) else data  # It was encoded twice.
             if isinstance(data, dict) or data is None:
                 return json.dumps(data or {}, ensure_ascii=False)
     return text
+
+
+def _is_an_object(text: str) -> bool:
+    for decode in (msgspec.json.decode, json.loads):  # The second is slower, but accepts NaN.
+        try:
+            return isinstance(decode(text), dict)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            pass
+    return False
 
 
 def _read(text: str) -> object:

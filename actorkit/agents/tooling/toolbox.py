@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ...core import current_interceptor, logger
 from ..base_agent import BaseAgent
@@ -26,7 +27,8 @@ class Toolbox:
             raise TypeError(f"{class_name}.tools is a tuple: write tools = ({agent.tools!r},)")
         self.version = tools_version(agent)
         self.is_format_1 = builds_format_1_tools.get()
-        self.answer = typed_answer_for(agent._actorkit_output)
+        self._output = agent._actorkit_output
+        self.answer = typed_answer_for(self._output)
         tools: Sequence[Any] = agent.tools
         toolsets = [each if isinstance(each, Toolset) else Offer(each) for each in tools]
         self._offers = [each for each in toolsets if isinstance(each, Offer)]
@@ -43,6 +45,10 @@ class Toolbox:
                 f"{class_name}: Recall, SharedSession and Prefetch go in memory, not tools"
             )
         self._sources = [(each, list(each._actions(agent))) for each in (*toolsets, *hooks)]
+        self.is_shareable = not hooks and all(
+            isinstance(each, Offer) and not each._actorkit_needs_agent() for each in toolsets
+        )
+        """Whether no action refers to the agent, or has any state."""
         actions = [action for _, provided in self._sources for action in provided]
         self.actions: dict[str, Action] = {}
         for action in actions if self.answer is None else [*actions, self.answer.action]:
@@ -129,6 +135,20 @@ class Toolbox:
             if name in (*wanted, answer) or item.kind == "relay"
         ]
         return None if len(names) == len(self.actions) else names
+
+
+# A toolbox keeps its tools and its output type alive, so their ids cannot be used again meanwhile.
+_shared: WeakValueDictionary[tuple[int, ...], Toolbox] = WeakValueDictionary()
+
+
+def toolbox_for(agent: BaseAgent) -> Toolbox:
+    """Return the agent's toolbox. Agents that have the same plain tools share one."""
+    if not isinstance(agent.tools, tuple | list) or agent.memory not in ((), []):
+        return Toolbox(agent)
+    key = builds_format_1_tools.get(), id(agent._actorkit_output), *map(id, agent.tools)
+    if (toolbox := _shared.get(key)) is None and (toolbox := Toolbox(agent)).is_shareable:
+        _shared[key] = toolbox
+    return toolbox
 
 
 def _is_a_replay() -> bool:
