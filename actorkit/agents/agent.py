@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Generic, get_args, get_origin
 
 import attrs
+from anyio.lowlevel import cancel_shielded_checkpoint
 from typing_extensions import TypeVar
 
+from ..base import run_at_once, run_in_slices
 from ..codec import resolve_hint, substitute
 from ..core import handler, may_be_hidden, query, system_time
 from . import editing
@@ -42,7 +44,7 @@ from .result import Result
 from .sessions import enter_session, oldest_use, session_of_query
 from .tooling.actions import RunHook, Toolset
 from .tooling.format_1 import building_tools, is_format_1_turn
-from .tooling.toolbox import Toolbox, tools_version
+from .tooling.toolbox import Toolbox, toolbox_for, tools_version
 
 Output = TypeVar("Output", default=str, covariant=True)
 
@@ -100,8 +102,9 @@ class Agent(BaseAgent, Generic[Output, Deps]):
     **Sessions.** An agent keeps one conversation for each session, which a sender chooses with
     `ref.options(session=...)`. Messages without a session share a conversation of their own. A
     conversation is dropped when its session has had no turn for `Retention(sessions=...)`, which is
-    30 days by default. Beyond 1,000 other sessions, the least recently used session is dropped. The
-    agent loads all its sessions when it starts, and takes one turn at a time for all of them.
+    30 days by default. Each later turn deletes about 2,000 messages of such sessions. Beyond 1,000
+    other sessions, the least recently used session is dropped. The agent loads all its sessions
+    when it starts, and takes one turn at a time for all of them.
     """
 
     tools: Tools = ()
@@ -206,9 +209,10 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         own_feed(self)  # This creates the feed, so that the transcript shows a failed check too.
         check_task(prompt, budget := self.budget if budget is None else budget, attachments)
         model, toolbox = checked_setup(self)
-        _enter_session(self, toolbox.is_format_1)
+        await _enter_session(self, toolbox.is_format_1)
+        runner = AgentRunner(self, model, toolbox, budget, await self._actorkit_context())
         with with_deps(self, deps):
-            return await AgentRunner(self, model, toolbox, budget).execute(prompt, attachments)
+            return await runner.execute(prompt, attachments)
 
     @_run_handler
     async def run_stream(
@@ -268,7 +272,7 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         """
         if not isinstance(reason, str):
             raise BadRequest(f"the reason is text, not {reason!r:.100}")
-        with _editing(self, in_own_session=current_session() is not None) as context:
+        async with _editing(self, in_own_session=current_session() is not None) as context:
             if has_rewound := recovery.rewind(context, reason):
                 emit_event(self, "recovery", "returned")
         return has_rewound
@@ -293,7 +297,7 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         The message waits for a run in progress to end. If the caller is cancelled meanwhile, a
         plain agent withdraws the message, but a durable agent still handles it.
         """
-        with _editing(self) as context:
+        async with _editing(self) as context:
             await editing.truncate(context, feed_of(self).archive, message_id)
         await discard_steering(self)
 
@@ -316,8 +320,8 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         """
         editing.check_messages(messages)
         await discard_steering(self)
-        _clear(self, all_sessions=False)
-        with _editing(self) as context:
+        await _clear(self, all_sessions=False)
+        async with _editing(self) as context:
             for message in messages:
                 context.add(attrs.evolve(message))
             context.marks = (context.view(),)
@@ -333,7 +337,7 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         plain agent withdraws the message, but a durable agent still handles it.
         """
         await discard_steering(self, all_sessions=current_session() is None)
-        _clear(self, all_sessions=current_session() is None)
+        await _clear(self, all_sessions=current_session() is None)
         if is_format_1_turn():  # The ids of calls depend on the ids of messages.
             self.scratchpad = Conversation()
 
@@ -344,7 +348,7 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         Without a session, they are those of the session that was used last. Old messages may be
         masked or summarised. For the messages that a person should see, use `transcript`.
         """
-        return Context(self.scratchpad, state=_queried_state(self)).shown
+        return run_at_once(Context.load(self.scratchpad, _queried_state(self))).shown
 
     @query
     def notes(self) -> Notes:
@@ -377,40 +381,39 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         return await feed_of(self).archive.read_history(self.scratchpad.files, limit, skip)
 
 
-def _keep(agent: BaseAgent, leftovers: Leftovers) -> None:
+async def _keep(agent: BaseAgent, leftovers: Leftovers) -> None:
     if (feed := own_feed(agent)) is not None:
-        feed.archive.keep(leftovers)
+        await feed.archive.keep(leftovers)
 
 
-def _enter_session(agent: BaseAgent, format_1: bool = False) -> None:
+async def _enter_session(agent: BaseAgent, format_1: bool = False) -> None:
     if not hasattr(agent, "scratchpad"):  # The agent was not spawned.
         agent.scratchpad = Conversation()
     if not format_1:
-        _keep(agent, enter_session(agent.scratchpad))
+        await _keep(agent, enter_session(agent.scratchpad))
     elif (session := current_session()) != agent.scratchpad.session:
         # The first release kept the conversation of only one session.
         agent.scratchpad = Conversation(session=session)
 
 
-def _clear(agent: BaseAgent, *, all_sessions: bool) -> None:
-    _enter_session(agent)
-    _keep(agent, Leftovers(blobs=agent.scratchpad.clear(all_sessions=all_sessions)))
+async def _clear(agent: BaseAgent, *, all_sessions: bool) -> None:
+    await _enter_session(agent)
+    await _keep(agent, Leftovers(blobs=agent.scratchpad.clear(all_sessions=all_sessions)))
     if (feed := own_feed(agent)) is not None:
         feed.mark_edited(all_sessions=all_sessions)
 
 
-@contextmanager
-def _editing(agent: BaseAgent, *, in_own_session: bool = True) -> Iterator[Context]:
+@asynccontextmanager
+async def _editing(agent: BaseAgent, *, in_own_session: bool = True) -> AsyncIterator[Context]:
     if in_own_session:
-        _enter_session(agent)
-    if (feed := own_feed(agent)) is None:
-        context = Context(agent.scratchpad)
-    else:
-        context = Context(agent.scratchpad, feed.archive.add_to_history)
-    context.time = round(system_time(), 3)
+        await _enter_session(agent)
+    context = await run_in_slices(Context.load(agent.scratchpad), cancel_shielded_checkpoint)
+    added: list[Message] = []
+    context.on_message, context.time = added.append, round(system_time(), 3)
     yield context
-    _keep(agent, context.save())
-    if feed is not None:
+    leftovers = context.save()
+    if (feed := own_feed(agent)) is not None:
+        await feed.archive.keep(leftovers, history=added)
         feed.mark_edited()
 
 
@@ -448,7 +451,7 @@ def checked_setup(agent: Agent[object]) -> tuple[Model, Toolbox]:
         format_1,
     ):
         with building_tools(format_1):
-            toolbox = agent._actorkit_toolbox = Toolbox(agent)
+            toolbox = agent._actorkit_toolbox = toolbox_for(agent)
     return agent.model, toolbox
 
 

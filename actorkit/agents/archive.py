@@ -8,8 +8,13 @@ it, and then moves to a record of its own.
 
 from __future__ import annotations
 
+from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
+
+from ..base import Sliced, SliceMeter, run_in_slices
 from ..codec import TypeHint
 from ..core import TurnLoop
 from ..durable import storage_for
@@ -39,41 +44,65 @@ class Archive:
     def __init__(self, turn_loop: TurnLoop, *, has_transcript: bool) -> None:
         self._turn_loop, self._path = turn_loop, turn_loop.path
         self._is_durable, self._has_transcript = turn_loop.inbox.durable, has_transcript
-        self._retired: dict[int, Message] = {}
+        self._retired: OrderedDict[int, Message] = OrderedDict()
         """For a durable agent, only the messages that the turn in progress has yet to write."""
         self._size = 0
+        """The size of the retired messages, if the agent is not durable."""
 
     def add_to_history(self, message: Message) -> None:
         if self._is_durable:
             self._write(kinds.HISTORY, None, replace_blobs(message, Blob.reference), Message)
 
-    def keep(self, leftovers: Leftovers) -> None:
-        for blob in leftovers.blobs if self._is_durable else ():
-            self._write(kinds.ATTACHMENT, blob.digest, blob, Blob)
-        for id in leftovers.note_ids if self._has_transcript else ():
+    async def keep(self, leftovers: Leftovers, history: Sequence[Message] = ()) -> None:
+        """A summary retires most of a window at once, so the records are made in slices.
+
+        The transcript is complete before the first pause, and a cancellation waits for the last.
+        """
+        if not self._has_transcript:
+            leftovers = Leftovers(blobs=leftovers.blobs)
+        for id in leftovers.note_ids:
             self._forget(id)
-            if (journal := journal_of(self._turn_loop)) is not None:
-                deletion = kinds.delete_one(self._path, kinds.RETIRED_MESSAGE, _key_of(id))
-                journal.at_turn_end.append(deletion)
-        for message in leftovers.messages if self._has_transcript else ():
-            self._forget(id := int(message.id))
-            self._retired[id] = message
-            self._size += message_size(message)
-            if self._is_durable:
-                stored = replace_blobs(message, Blob.reference)
-                self._write(kinds.RETIRED_MESSAGE, _key_of(id), stored, Message)
-        while not self._is_durable and (
-            len(self._retired) > _MAX_MESSAGES_IN_MEMORY or self._size > _MAX_SIZE_IN_MEMORY
-        ):
+        for message in leftovers.messages:
+            self._retire(message)
+        if self._is_durable:
+            await run_in_slices(self._write_all(leftovers, history), cancel_shielded_checkpoint)
+
+    def _retire(self, message: Message) -> None:
+        if self._is_durable:
+            self._retired[int(message.id)] = message
+            return
+        self._forget(id := int(message.id))
+        self._retired[id] = message
+        self._size += message_size(message)
+        while len(self._retired) > _MAX_MESSAGES_IN_MEMORY or self._size > _MAX_SIZE_IN_MEMORY:
             self._forget(next(iter(self._retired)))
+
+    def _write_all(self, leftovers: Leftovers, history: Sequence[Message]) -> Sliced[None]:
+        meter = SliceMeter()
+        for message in history:
+            self.add_to_history(message)
+            if meter.is_full_after(len(message.text)):
+                yield
+        for blob in leftovers.blobs:
+            self._write(kinds.ATTACHMENT, blob.digest, blob, Blob)
+            if meter.is_full_after(blob.size):
+                yield
+        if (journal := journal_of(self._turn_loop)) is not None:
+            for key in map(_key_of, leftovers.note_ids):
+                journal.at_turn_end.append(kinds.delete_one(self._path, kinds.RETIRED_MESSAGE, key))
+        for message in leftovers.messages:
+            stored = replace_blobs(message, Blob.reference)
+            self._write(kinds.RETIRED_MESSAGE, _key_of(int(message.id)), stored, Message)
+            if meter.is_full_after(len(message.text)):
+                yield
 
     def turn_ended(self) -> None:
         if self._is_durable:
-            self._retired, self._size = {}, 0
+            self._retired.clear()
 
     def _forget(self, id: int) -> None:
-        if id in self._retired:
-            self._size -= message_size(self._retired.pop(id))
+        if (message := self._retired.pop(id, None)) is not None and not self._is_durable:
+            self._size -= message_size(message)
 
     def _write(self, kind: kinds.Kind, key: str | None, value: object, hint: TypeHint) -> None:
         if (journal := journal_of(self._turn_loop)) is not None:
@@ -87,7 +116,8 @@ class Archive:
         storage = storage_for(self._turn_loop.runtime, "history")
         read, count = storage.session.read, limit + skip
         records = await read(self._path, [kinds.HISTORY], limit=count, backwards=True)
-        return await self._with_files([*map(self._message_in, records[skip:])], files)
+        messages = await run_in_slices(self._messages_in(records[skip:]), checkpoint)
+        return await self._with_files(messages, files)
 
     async def read_transcript(
         self, ranges: IdRanges, held: Mapping[int, Message], files: Mapping[str, Blob], limit: int
@@ -97,11 +127,13 @@ class Archive:
         `held` has the messages that are still in the conversation. It is copied before any wait.
         """
         held = {**self._retired, **held}
+        held_ids = sorted(held)
         found: list[Message] = []
         for start, end in reversed(ranges):
             if (missing := limit - len(found)) <= 0:
                 break
-            part = {id: message for id, message in held.items() if start <= id < end}
+            ids = held_ids[bisect_left(held_ids, start) : bisect_left(held_ids, end)]
+            part = {id: held[id] for id in ids}
             if self._is_durable and not _ends_with_enough(part, start, end, missing):
                 part = await self._read_retired(start, end, missing) | part
             shown = (part[id] for id in sorted(part, reverse=True) if part[id].status != "note")
@@ -114,13 +146,21 @@ class Archive:
         records = await session.read(
             self._path, [kinds.RETIRED_MESSAGE], first, last, limit=limit, backwards=True
         )
-        return {int(record.key): self._message_in(record) for record in records}
+        messages = await run_in_slices(self._messages_in(records), checkpoint)
+        return {int(record.key): it for record, it in zip(records, messages, strict=True)}
 
-    def _message_in(self, record: Record) -> Message:
+    def _messages_in(self, records: Sequence[Record]) -> Sliced[list[Message]]:
         codec = storage_for(self._turn_loop.runtime, "history").codec
-        title = f"{self._path}: a stored message"
-        message: Message = codec.decode(kinds.parse(record), Message, title)
-        return message if message.id else labelled(message, f"history-{record.key}", None)
+        title, meter = f"{self._path}: a stored message", SliceMeter()
+        messages: list[Message] = []
+        for record in records:
+            message: Message = codec.decode(kinds.parse(record), Message, title)
+            if not message.id:
+                message = labelled(message, f"history-{record.key}", None)
+            messages.append(message)
+            if meter.is_full_after(len(message.text)):
+                yield
+        return messages
 
     async def _with_files(
         self, newest_first: Sequence[Message], files: Mapping[str, Blob]

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
+from anyio.lowlevel import cancel_shielded_checkpoint
+
+from ..base import run_in_slices
 from .added_names import middleware_in
 from .context import Context, ContextPolicy
 from .conversation import Conversation
@@ -42,6 +45,15 @@ class BaseAgent(Participant[Conversation]):
     def _actorkit_middleware(self) -> Sequence[Middleware]:
         # In an older subclass, the name may be a slot or a property that has no value yet.
         return middleware_in(getattr(self, "middleware", ()), type(self))
+
+    async def _actorkit_context(self) -> Context:
+        """Return the working copy of the conversation. The last one is used again if it can be."""
+        context = self._actorkit_last_context
+        if context is None or not context.resume(self.scratchpad):
+            # An interruption waits for this, because an interrupted run still keeps its prompt.
+            context = await run_in_slices(Context.load(self.scratchpad), cancel_shielded_checkpoint)
+            self._actorkit_last_context = context
+        return context
 
     def _actorkit_conversation(self) -> Conversation:
         return self.scratchpad

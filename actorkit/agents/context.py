@@ -5,7 +5,6 @@ Messages are only appended, apart from rare edits in batches, so the provider's 
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_
@@ -15,7 +14,7 @@ import attrs
 
 from supervisors.utils import check_count
 
-from ..base import stored_as
+from ..base import Sliced, SliceMeter, stored_as
 from ..values import ADDED_FIELD, Blob
 from .attachments import MAX_BYTES
 from .conversation import Conversation, SessionState, View, has_id, ids_below, with_id
@@ -113,7 +112,8 @@ def _ignore(message: Message) -> None:
 class Context:
     """The working copy of a conversation during one turn. `save` writes the changes back.
 
-    Without a `state`, it is the conversation of the current session. Only that one can be saved.
+    `load` makes one. Its size is limited by the model's window, which can still mean many thousands
+    of messages.
     """
 
     ids: list[int]
@@ -124,29 +124,37 @@ class Context:
     _masked_below: int
     _unmasked_rounds: list[int]
 
-    def __init__(
-        self,
-        conversation: Conversation,
-        on_message: Callable[[Message], None] = _ignore,
-        state: SessionState | None = None,
-    ) -> None:
-        state = state or conversation.current_state()
-        self._begin_turn(conversation, on_message, state)
+    def __init__(self, conversation: Conversation, state: SessionState) -> None:
+        self._begin_turn(conversation, state)
         self.messages: dict[int, Message] = {}
         """The messages that this turn has held, including those that no view lists any more."""
         self.blobs: dict[str, Blob] = {}
         """The content of their attachments, by digest."""
         self._ids_with_attachments: list[int] = []
-        for id, message in conversation.messages_by_id(sorted(state.ids())):
-            self.hold(id, message)
-        self._unsaved_ids.clear()
         self._saved_version: tuple[object, ...] = ()
-        self.restore(state.view)
+        self.notes, self._masked_below = state.view.notes, state.view.masked_below
+        self.ids, self.shown, self._shown_tokens, self._unmasked_rounds = [], [], 0, []
 
-    def _begin_turn(
-        self, conversation: Conversation, on_message: Callable[[Message], None], state: SessionState
-    ) -> None:
-        self._conversation, self._on_message = conversation, on_message
+    @classmethod
+    def load(cls, conversation: Conversation, state: SessionState | None = None) -> Sliced[Context]:
+        """Without a `state`, load the current session. Only that one can be saved."""
+        state, meter = state or conversation.current_state(), SliceMeter()
+        context = cls(conversation, state)
+        for id, message in conversation.messages_by_id(sorted(state.ids())):
+            context.hold(id, message)
+            if meter.is_full_after():
+                yield
+        context._unsaved_ids.clear()
+        for id in state.view.ids:
+            context._append(id, context._as_shown(id))
+            if meter.is_full_after():
+                yield
+        return context
+
+    def _begin_turn(self, conversation: Conversation, state: SessionState) -> None:
+        self._conversation = conversation
+        self.on_message: Callable[[Message], None] = _ignore
+        """Called with each new message."""
         self._unsaved_ids: list[int] = []
         self.transcript = state.transcript
         self.time: float | None = None
@@ -157,7 +165,7 @@ class Context:
         # Both are in tokens. The preamble is everything in a request except the conversation.
         self.window = self.preamble = 0
 
-    def resume(self, conversation: Conversation, on_message: Callable[[Message], None]) -> bool:
+    def resume(self, conversation: Conversation) -> bool:
         """Begin another turn, or return False if the conversation has changed since `save`.
 
         A new `Context` reads and measures every message, so each run would cost more than the last.
@@ -166,7 +174,7 @@ class Context:
         is_unchanged = bool(saved) and all(map(is_, saved, _version_of(conversation)))
         if is_unchanged:
             self._saved_version = ()
-            self._begin_turn(conversation, on_message, conversation.current_state())
+            self._begin_turn(conversation, conversation.current_state())
         return is_unchanged
 
     def restore(self, view: View) -> None:
@@ -209,7 +217,7 @@ class Context:
             for id, message in self._conversation.messages_by_id(sorted(reloaded)):
                 self.hold(id, message)
             self._update_shown(newly_masked=range(0))
-        self._on_message, self._saved_version = _ignore, _version_of(self._conversation)
+        self.on_message, self._saved_version = _ignore, _version_of(self._conversation)
 
     def _save_files(self, views: Sequence[View]) -> list[Blob]:
         files = self._conversation.files
@@ -222,11 +230,16 @@ class Context:
         return [blob for digest, blob in self.blobs.items() if digest not in files]
 
     def add(self, message: Message) -> int:
-        self.ids.append(id := self.register(message))
-        self.shown.append(message := self.messages[id])
-        self._shown_tokens += message_tokens(message)
-        self._unmasked_rounds += self._rounds_among([id])
+        id = self.register(message)
+        self._append(id, self.messages[id])
         return id
+
+    def _append(self, id: int, shown: Message) -> None:
+        self.ids.append(id)
+        self.shown.append(shown)
+        self._shown_tokens += message_tokens(shown)
+        if self._begins_unmasked_round(id):
+            self._unmasked_rounds.append(id)
 
     def register(self, message: Message) -> int:
         """Give a new message an id, and add it to the transcript but not to the model's view.
@@ -241,7 +254,7 @@ class Context:
         object.__setattr__(message, "time", self.time if message.time is None else message.time)
         self.hold(id, message)
         self.transcript = with_id(self.transcript, id)
-        self._on_message(message)
+        self.on_message(message)
         return id
 
     def hold(self, id: int, message: Message) -> None:
@@ -338,23 +351,20 @@ class Context:
     def replace_start(self, cut: int, replacement: Sequence[int]) -> None:
         self.show([*replacement, *self.ids[cut:]])
 
-    def _rounds_among(self, ids: Iterable[int]) -> list[int]:
-        """Return the ids of those replies that begin a round which is not masked yet."""
+    def _begins_unmasked_round(self, id: int) -> bool:
+        message, first = self.messages[id], self._masked_below
+        if message.calls:
+            return id >= first
         # A reply without calls has no results to mask, so it only counts after an attachment.
-        with_attachments = (id for id in self._ids_with_attachments if id >= self._masked_below)
-        first_attachment = min(with_attachments, default=math.inf)
-        unmasked = ((id, self.messages[id]) for id in ids if id >= self._masked_below)
-        return [
-            id
-            for id, message in unmasked
-            if message.calls or (id > first_attachment and message.role == "assistant")
-        ]
+        return message.role == "assistant" and any(
+            first <= each < id for each in reversed(self._ids_with_attachments)
+        )
 
     def _set_shown(self, ids: Iterable[int], masked_below: int) -> None:
         self.ids, self._masked_below = list(ids), masked_below
         self.shown = [*map(self._as_shown, self.ids)]
         self._shown_tokens = sum(map(message_tokens, self.shown))
-        self._unmasked_rounds = self._rounds_among(self.ids)
+        self._unmasked_rounds = [*filter(self._begins_unmasked_round, self.ids)]
 
     def _update_shown(self, newly_masked: range) -> None:
         """Update the newly masked messages, and those whose attachments may have been masked."""
@@ -363,7 +373,7 @@ class Context:
             if id in newly_masked or id in with_attachments:
                 old, self.shown[index] = self.shown[index], self._as_shown(id)
                 self._shown_tokens += message_tokens(self.shown[index]) - message_tokens(old)
-        self._unmasked_rounds = self._rounds_among(self._unmasked_rounds)
+        self._unmasked_rounds = [*filter(self._begins_unmasked_round, self._unmasked_rounds)]
 
     def _as_shown(self, id: int) -> Message:
         is_masked = id < self._masked_below and id != self.prompt_id

@@ -5,7 +5,9 @@ All sessions share one table of messages, so switching to another session moves 
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 
 import attrs
 
@@ -18,6 +20,7 @@ IdRanges = tuple[tuple[int, int], ...]
 
 _MAX_SESSIONS = 1000
 _MAX_RANGES = 2000
+_MAX_MESSAGES_DROPPED = 2000
 
 
 @stored_as("Notes")
@@ -119,6 +122,19 @@ class Conversation:
                 message = replace_blobs(message, lambda it: self.files.get(it.digest) or it)
             yield id, message
 
+    def latest_messages(
+        self, state: SessionState, ranges: IdRanges, count: int
+    ) -> dict[int, Message]:
+        """Return the session's last `count` messages in the ranges, and the notes among them."""
+        ids = (id for id in sorted(state.ids(), reverse=True) if has_id(ranges, id))
+        messages: dict[int, Message] = {}
+        for id, message in self.messages_by_id(ids):
+            if count <= 0:
+                break
+            messages[id] = message
+            count -= message.status != "note"
+        return messages
+
     def switch_to(self, session: str | None, now: float, oldest_use: float) -> list[Blob]:
         """Make the session the current one. Return the files of the sessions that have expired."""
         others, left = self.other_sessions, self.current_state()
@@ -135,11 +151,15 @@ class Conversation:
 
     def clear(self, *, all_sessions: bool) -> list[Blob]:
         """Empty the current conversation, and return the files that no other session needs."""
-        dropped = self._drop_sessions([*self.other_sessions] if all_sessions else [])
-        for id in self.current_state().ids():
-            self.messages.pop(id, None)
+        if all_sessions:
+            self.other_sessions.clear()
+        if self.other_sessions:
+            for id in self.current_state().ids():
+                self.messages.pop(id, None)
+        else:
+            self.messages.clear()
         self._set_state(SessionState())
-        return dropped + self.drop_files([*self.files])
+        return self.drop_files([*self.files])
 
     def drop_files(self, digests: Iterable[str]) -> list[Blob]:
         """Remove and return these files, except for those that another session needs."""
@@ -155,8 +175,14 @@ class Conversation:
     def _drop_old_sessions(self, wanted: str, oldest_use: float) -> list[Blob]:
         states = {key: state for key, state in self.other_sessions._plain_items() if key}
         expired = [key for key, state in states.items() if state.has_expired(oldest_use)]
-        others = [key for key in states if key != wanted and key not in expired]
-        return self._drop_sessions(expired + others[:-_MAX_SESSIONS])
+        # All sessions may expire at once. Nobody can see them, so most can wait for later turns.
+        dropped, room = {wanted} & set(expired), _MAX_MESSAGES_DROPPED
+        for key in expired:
+            if room > 0:
+                dropped.add(key)
+                room -= len(states[key].view.ids)
+        others = [key for key in states if key != wanted and key not in dropped]
+        return self._drop_sessions([*sorted(dropped), *others[:-_MAX_SESSIONS]])
 
     def _drop_sessions(self, keys: Iterable[str]) -> list[Blob]:
         digests: list[str] = []
@@ -181,4 +207,5 @@ def ids_below(ranges: IdRanges, limit: int) -> IdRanges:
 
 
 def has_id(ranges: IdRanges, id: int) -> bool:
-    return any(start <= id < end for start, end in reversed(ranges))
+    index = bisect_right(ranges, id, key=itemgetter(0))
+    return index > 0 and id < ranges[index - 1][1]

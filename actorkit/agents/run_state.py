@@ -30,6 +30,7 @@ class AgentRun:
         agent: BaseAgent,
         model: Model,
         budget: Budget,
+        context: Context,
         record: Callable[[Message], None] | None,
     ) -> None:
         self.agent, self.model, self.policy = agent, model, agent.context
@@ -37,11 +38,8 @@ class AgentRun:
         self.feed = None if self.turn_loop is None else feed_of(agent)
         loop = current_wait_node().loop
         self.clock, self._now = loop.time, loop.now
-        context = agent._actorkit_last_context
-        if context is None or not context.resume(agent.scratchpad, self._on_message):
-            context = Context(agent.scratchpad, self._on_message)
-        self.context = agent._actorkit_last_context = context
-        self.context.window = model.window
+        self.context = context
+        context.on_message, context.window = self._on_message, model.window
         self.decisions: Decisions
         """The choices of the step in progress, or of the run before its first step."""
         self.attachments: Sequence[Attachment] = ()

@@ -30,9 +30,8 @@ async def ask_once(
     """
     agent: Agent[T] = Agent(model, instructions=instructions, tools=tools)
     agent._actorkit_output, agent.scratchpad = output_type, Conversation()
-    run = AgentRunner(
-        agent, *checked_setup(agent), budget, None if transcript is None else transcript.append
-    )
+    record = None if transcript is None else transcript.append
+    run = AgentRunner(agent, *checked_setup(agent), budget, await agent._actorkit_context(), record)
     try:
         output: T = (await run.execute(prompt)).output
         return output

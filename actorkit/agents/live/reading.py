@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,7 +15,6 @@ from ...base import stored_as
 from ...core import ActorCell, ActorMessage, TurnLoop, children_of, router_of
 from ...durable import DurableInbox, StoredMessage
 from ...journal import journal_of
-from ..context import Context
 from ..conversation import ids_below
 from ..errors import BadRequest, UnknownMessage
 from ..result import Result
@@ -59,7 +59,7 @@ async def read_transcript(
 ) -> Updates:
     """Return the transcript, with the position in the feed at which it was taken."""
     check_limit(limit)
-    end, session = None if before is None else parse_id(before), session_of_query()
+    end, session = sys.maxsize if before is None else parse_id(before), session_of_query()
     await wait_for_catch_up(cell)
     turn_loop = cell.turn_loop
     actor: Any = turn_loop.actor
@@ -69,8 +69,11 @@ async def read_transcript(
     is_running = message is not None and feed.is_run(message) and message.session == session
     if feed.run is not None and is_running:
         context = feed.run.context
+        ranges, held, files = ids_below(context.transcript, end), context.messages, context.files()
     else:
-        context = Context(conversation, state=conversation.state_of(session, oldest_use(turn_loop)))
+        saved = conversation.state_of(session, oldest_use(turn_loop))
+        ranges, files = ids_below(saved.transcript, end), conversation.files
+        held = conversation.latest_messages(saved, ranges, limit)
     current = [message] if message and not feed.has_taken_prompt else []
     waiting = [*current, *(it for it in turn_loop.inbox.mailbox.queued() if it is not message)]
     prompts = [prompt_of(each) for each in waiting if each.session == session and _is_wanted(each)]
@@ -84,8 +87,7 @@ async def read_transcript(
     )
     epoch, position = feed.epoch, feed.position
     # Nothing above waits, so the transcript and the position agree.
-    ranges = context.transcript if end is None else ids_below(context.transcript, end)
-    messages = await feed.archive.read_transcript(ranges, context.messages, context.files(), limit)
+    messages = await feed.archive.read_transcript(ranges, held, files, limit)
     return Updates(epoch, position, [attrs.evolve(state, messages=messages)])
 
 

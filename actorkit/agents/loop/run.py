@@ -12,7 +12,7 @@ from ...journal import current_journal, traits_of_tools, use_position
 from ..attachments import Attachment
 from ..base_agent import BaseAgent
 from ..budget import Budget
-from ..context import Leftovers
+from ..context import Context, Leftovers
 from ..current import current_session, display_name, emit_event, feedback_fields
 from ..decisions import Decisions
 from ..errors import ModelError, NoAnswer, Refusal
@@ -44,9 +44,10 @@ class AgentRunner:
         model: Model,
         toolbox: Toolbox,
         budget: Budget,
+        context: Context,
         record: Callable[[Message], None] | None = None,
     ) -> None:
-        self._run = run = AgentRun(agent, model, budget, record)
+        self._run = run = AgentRun(agent, model, budget, context, record)
         self._agent, self._toolbox, self._budget = agent, toolbox, budget
         self.context, self.meter = run.context, run.meter
         if budget.cost is not None:
@@ -109,12 +110,12 @@ class AgentRunner:
                 # The conversation will be rolled back, but the history will not.
                 files = self._agent.scratchpad.files
                 blobs = [blob for key, blob in self.context.blobs.items() if key not in files]
-                feed.archive.keep(Leftovers(blobs=blobs))
+                await feed.archive.keep(Leftovers(blobs=blobs))
             raise
         finally:
             leftovers = self.context.save()
             if feed is not None:
-                feed.archive.keep(leftovers)
+                await feed.archive.keep(leftovers)
                 feed.end_run(result)
                 run.meter.annotate_trace()
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, get_args, get_origin
 
 import anyio
 
-from ...base import ActorCrashed, ActorStopped, Interrupted
+from ...base import ActorCrashed, ActorStopped, Interrupted, run_at_once
 from ...codec import resolve_hint, substitute
 from ...core import Ref, handler, router_of, system_time
 from ...journal import current_journal
@@ -209,14 +209,14 @@ class Team(Participant[Dialogue], Generic[Deps]):
         if is_format_1_turn() and current_session() != self.scratchpad.session:
             # The first release kept the conversation of only one session.
             self.scratchpad = Dialogue(session=current_session())
-        feed.archive.keep(self.scratchpad.enter_session())
+        await feed.archive.keep(self.scratchpad.enter_session())
         feed.begin_run(run := _TeamRun(self, feed, prompt, budget, attachments))
         try:
             with with_deps(self, deps):
                 result = await run.execute()
             return result
         finally:
-            feed.archive.keep(run.context.save())
+            await feed.archive.keep(run.context.save())
             feed.end_run(result)
 
     @_run_handler
@@ -266,7 +266,7 @@ class Team(Participant[Dialogue], Generic[Deps]):
                 member = await _member_ref(self, worker)
                 await member.ask(type(member_of(member)).reset)
         blobs = self._actorkit_conversation().clear(all_sessions=all_sessions)
-        feed_of(self).archive.keep(Leftovers(blobs=[*leftovers.blobs, *blobs]))
+        await feed_of(self).archive.keep(Leftovers(blobs=[*leftovers.blobs, *blobs]))
         feed_of(self).mark_edited(all_sessions=all_sessions)
         dialogue.clear(all_sessions=all_sessions)
 
@@ -285,7 +285,9 @@ class _TeamRun:
     ) -> None:
         self._team, self._feed, self._prompt, self._attachments = team, feed, prompt, attachments
         self._budget, self._meter, self._roster = budget, BudgetMeter(budget), _roster_of(team)
-        self.context = Context(team._actorkit_conversation(), feed.publish)
+        # A team has only a transcript and no view, so there are no messages to load.
+        self.context = run_at_once(Context.load(team._actorkit_conversation()))
+        self.context.on_message = feed.publish
         self._is_waiting = False
 
     def is_catching_up(self) -> bool:
