@@ -70,7 +70,7 @@ class HeldMessages:
 
     def oldest_first(self, handler: Handler) -> Iterator[tuple[ActorMessage, int]]:
         """Yield a handler's messages with their numbers. Messages may come and go meanwhile."""
-        messages, last = self.by_handler.get(handler) or {}, 0
+        messages, last = self.by_handler.get(handler) or OrderedDict(), 0
         # One of the oldest messages is usually the answer, so all the others are copied only later.
         for count in (1, _TESTS_IN_A_SLICE, None):
             for message in list(islice(messages, count)):

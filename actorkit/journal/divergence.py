@@ -15,8 +15,9 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
+from anyio.lowlevel import checkpoint
 
-from ..base import ReplayDiverged
+from ..base import ReplayDiverged, Sliced, run_in_slices
 from ..codec import Json, canonical_text, digest
 from .position import branch_names_in
 from .step import Step
@@ -25,6 +26,7 @@ from .traits import FUNCTION, READS_A_QUEUE, Traits, TraitSet, given_data
 if TYPE_CHECKING:
     from .journal import Journal
 
+_STEPS_IN_A_SLICE = 1000
 # A program may use only the start of an id. The second alternative is a float in canonical form.
 _ID_OR_TIME = re.compile(r"0x1\.[0-9a-f]+p\+\d+|[0-9a-f]{8,32}")
 _CHANGED_ARGUMENTS = (
@@ -89,12 +91,12 @@ class DivergenceCheck:
         if not (must_not_repeat or step.digest_without_ids):
             return
         matcher, own = self._journal.matcher, self._with_task(step)
-        leftovers = self._leftovers_of(step.name)
-        has_one_task = len({each.task_data for each in leftovers}) == 1
-        for other in leftovers:
-            reason = _CHANGED_ARGUMENTS if must_not_repeat else ""
-            reason = _CHANGED_ID if _differs_in_ids(step, other.step) else reason
-            if not reason or matcher.is_other_branch(other.step.lane, step.lane):
+        search = self._find_rivals(step, must_not_repeat)
+        rivals, has_one_task = await run_in_slices(search, checkpoint)
+        for count, (other, reason) in enumerate(rivals, 1):
+            if count % _STEPS_IN_A_SLICE == 0:
+                await checkpoint()
+            if matcher.is_other_branch(other.step.lane, step.lane):
                 continue
             if matcher.is_unclaimed(other.step) and self._may_replace(own, other, has_one_task):
                 await self._wait_for_claim_or_raise(own, other, reason)
@@ -105,13 +107,38 @@ class DivergenceCheck:
             if self._journal.matcher.is_unclaimed(step):
                 raise self._error(step, reason.format(" Both calls were made."))
 
-    def _leftovers_of(self, name: str) -> list[_TaskStep]:
-        is_unclaimed = self._journal.matcher.is_unclaimed
-        if name not in self._leftovers:
-            named = (it for it in self._earlier_steps if it.name == name)
-            self._leftovers[name] = [*map(self._with_task, filter(is_unclaimed, named))]
-        self._leftovers[name] = [it for it in self._leftovers[name] if is_unclaimed(it.step)]
-        return self._leftovers[name]
+    def _find_rivals(
+        self, step: Step, must_not_repeat: bool
+    ) -> Sliced[tuple[list[tuple[_TaskStep, str]], bool]]:
+        """Return the leftovers that the step may replace, each with the text of its error.
+
+        The second result says whether all the leftovers of the step's name are from one task.
+        """
+        matcher = self._journal.matcher
+        if step.name not in self._leftovers:
+            self._leftovers[step.name] = yield from self._leftovers_of(step.name)
+        leftovers, rivals, tasks = [], [], set()
+        for count, other in enumerate(self._leftovers[step.name], 1):
+            if matcher.is_unclaimed(other.step):
+                leftovers.append(other)
+                tasks.add(other.task_data)
+                reason = _CHANGED_ARGUMENTS if must_not_repeat else ""
+                reason = _CHANGED_ID if _differs_in_ids(step, other.step) else reason
+                if reason:
+                    rivals.append((other, reason))
+            if count % _STEPS_IN_A_SLICE == 0:
+                yield
+        self._leftovers[step.name] = leftovers
+        return rivals, len(tasks) == 1
+
+    def _leftovers_of(self, name: str) -> Sliced[list[_TaskStep]]:
+        leftovers = []
+        for count, step in enumerate(self._earlier_steps, 1):
+            if step.name == name and self._journal.matcher.is_unclaimed(step):
+                leftovers.append(self._with_task(step))
+            if count % _STEPS_IN_A_SLICE == 0:
+                yield
+        return leftovers
 
     def _with_task(self, step: Step) -> _TaskStep:
         """Find the unnamed task that made the call, or that made an enclosing call."""

@@ -34,6 +34,7 @@ from .traits import Traits
 T = TypeVar("T")
 
 _MAX_STEPS = 100_000
+_MOST_UNWRITTEN = 1000  # One write encodes all the unwritten steps in one piece.
 _FORMAT = 2
 
 
@@ -53,6 +54,8 @@ class Journal:
         """How many calls had finished when the journal was read from the store."""
         self.signal_keys: set[str] = set()
         """The keys of the stored signals that the steps have taken."""
+        self._erased_paths: list[str] = []
+        """The paths of the actors whose state is deleted when the turn ends."""
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
         self._reset_run()
@@ -69,6 +72,7 @@ class Journal:
         self._occurrences[call] = max(self._occurrences.get(call, 0), int(occurrence) + 1)
         self.has_format_1_steps |= step.is_format_1
         self.restored_results += step.finished and not step.is_note
+        self._erased_paths += step.erase or ()
         if step.signal is not None:
             self.signal_keys.add(step.signal)
 
@@ -150,6 +154,8 @@ class Journal:
                 f"{self.path}: a durable turn records at most {_MAX_STEPS:,} calls; go on in"
                 " another message"
             )
+        if len(self._unwritten) >= _MOST_UNWRITTEN and self.running:
+            self.write()
         digest, defaults = call.fingerprint
         occurrence = self._occurrences.get(digest, 0)
         self._occurrences[digest] = occurrence + 1
@@ -336,12 +342,13 @@ class Journal:
         if note.erase is None:
             note.erase = list(paths)
             self.record(note)
+            if note.recorded:
+                self._erased_paths += paths
 
     def final_changes(self) -> list[Change]:
         changes: list[Change] = [
             Delete(path, kind)
-            for step in self.steps.values()
-            for path in step.erase or ()
+            for path in self._erased_paths
             for kind in (*kinds.OF_AN_ACTOR, kinds.REPLY)
         ]
         if self.owner.is_stored and self.steps:

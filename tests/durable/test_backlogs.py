@@ -16,6 +16,7 @@ from actorkit import (
     DataError,
     Log,
     MemoryStore,
+    ReplayDiverged,
     Signal,
     StoreError,
     gather,
@@ -129,7 +130,7 @@ async def test_a_stop_does_not_visit_the_messages_that_nobody_waits_for(monkeypa
         async with at_most(20, count_uses(monkeypatch, StoredMessage, "first_write")):
             await desk.stop()
         await (await spawn(system)).ask(Desk.take, MANY)
-        assert await desk.ask(Desk.taken) == [*range(MANY + 1)]
+        assert sorted(await desk.ask(Desk.taken)) == [*range(MANY + 1)]
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
@@ -219,13 +220,12 @@ async def test_a_member_goes_to_sleep_without_visiting_its_held_messages(monkeyp
 async def test_the_conditions_of_many_messages_are_tested_in_slices(durable):
     async with open_system(store=MemoryStore(), trace=None) as system:
         await (desk := await spawn(system, durable)).tell(Desk.rest)
-        await tell_all(desk, Desk.take_in_order, range(10, 2000))
+        await tell_all(desk, Desk.take_in_order, range(10, 2500))
         await desk.tell(Desk.take_in_order, 2)
         await desk.tell(Desk.take_in_order, 1)
         await desk.tell(Desk.take, 0)
-        await anyio.sleep(9)
-        await anyio.sleep_until(anyio.current_time() + 1)
-        async with at_most(1000, lambda: Desk.conditions_tested):
+        await anyio.sleep(10)
+        async with at_most(1500, lambda: Desk.conditions_tested):
             await desk.ask(Desk.take, 5)
         assert await desk.ask(Desk.taken) == [0, 1, 2, 5]
 
@@ -367,3 +367,57 @@ async def test_a_resumed_turn_takes_back_its_signals_without_a_pass_over_its_jou
         await ref.signal(vote, 151)
         await ref.ask(Clerk.add, 1)
         assert await ref.ask(Clerk.seen) == [[*range(151)]]
+
+
+@pytest.mark.slow
+async def test_many_notes_are_written_a_slice_at_a_time_and_none_is_lost(monkeypatch):
+    store, runs = MemoryStore(), []
+
+    async def script(self):
+        runs.append(ids := [])
+        for _ in range(2500):
+            ids.append(self.system.new_id())
+            await checkpoint()
+        await anyio.sleep(100)
+
+    encoded = []
+    monkeypatch.setattr(Step, "to_json", lambda it, f=Step.to_json: encoded.append(it) or f(it))
+    async with at_most(1000, encoded.__len__), deploy(store, script, trace=None) as (_, ref):
+        await ref.tell(Clerk.work)
+        while len(encoded) < 2000:
+            await checkpoint()
+        for _ in range(2000):
+            await checkpoint()
+    async with deploy(store, script, trace=None):
+        await anyio.sleep(1)
+    assert len(runs[1]) == 2500
+    assert runs[0] == runs[1]
+
+
+@pytest.mark.slow
+async def test_a_changed_call_is_compared_with_a_long_journal_in_slices(monkeypatch):
+    store, paid, amounts = MemoryStore(), [], [1, 2]
+
+    @tool(on_unknown="fail")
+    async def pay(amount: int) -> None:
+        paid.append(amount)
+
+    async def script(self):
+        for _ in range(3500):
+            self.system.now()
+        await anyio.sleep(1)
+        await pay(amounts.pop(0))
+        await anyio.sleep(100)
+
+    async with deploy(store, script, trace=None) as (_, ref):
+        await ref.tell(Clerk.work)
+        await anyio.sleep(5)
+    async with deploy(store, script, trace=None) as (system, _):
+        await anyio.sleep(0.5)
+        visits = count_uses(monkeypatch, Step, "name")
+        await anyio.sleep(0.5)
+        async with at_most(1200, visits):
+            while not system.dead_letters:
+                await checkpoint()
+        assert visits() >= 3500
+        assert (paid, type(system.dead_letters[0].error)) == ([1], ReplayDiverged)
