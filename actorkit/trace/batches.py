@@ -13,7 +13,7 @@ from ..base import StoreError
 from ..codec import Json, fast_dumps
 from ..core import logger
 from ..durable import Storage
-from ..store import Change, Record, delete_one, kinds
+from ..store import Change, Delete, Record, delete_one, kinds
 from . import keys
 from .search_index import IndexWriter
 from .search_text import Words
@@ -26,6 +26,7 @@ _MAX_SPANS = 500
 _MAX_BYTES = 500_000
 """This and `_MAX_SPANS` limit how long one write keeps the event loop busy."""
 _MAX_UNWRITTEN_BYTES = 64_000_000
+_MAX_DELETIONS_REPEATED = 10_000
 _RUNS_REMEMBERED = 2000
 _PURGED_RUNS_REMEMBERED = 10_000
 # Spans of a purged run are dropped only for a limited time. A run can continue forever, for example
@@ -114,7 +115,8 @@ class SpanBatcher:
             changes, size = [each for each in changes if not isinstance(each, Record)], 0
         if changes:
             self._unwritten += size
-            self._storage.writer.write(changes).then(partial(self._on_written, size, len(spans)))
+            on_written = partial(self._on_written, changes, size, len(spans))
+            self._storage.writer.write(changes).then(on_written)
 
     def _group_into_records(self, spans: list[SpanFields]) -> None:
         events: list[SpanFields] = []
@@ -166,10 +168,16 @@ class SpanBatcher:
         if len(self._totals) > _RUNS_REMEMBERED:
             self._totals.popitem(last=False)
 
-    def _on_written(self, size: int, count: int, error: StoreError | None) -> None:
+    def _on_written(
+        self, changes: list[Change], size: int, count: int, error: StoreError | None
+    ) -> None:
         self._unwritten -= size
         if error is not None:
             self._count_lost(count, error)
+            # A span that has ended would otherwise be shown as running forever.
+            unfinished = (kinds.TRACE_OPEN, kinds.TRACE_ROOTS)
+            deletions = [it for it in changes if type(it) is Delete and it.kind in unfinished]
+            self._changes += deletions[:_MAX_DELETIONS_REPEATED]
 
     def _count_lost(self, count: int, reason: StoreError | str) -> None:
         if count and not self.lost and self._storage.runtime.loop.simulator is None:

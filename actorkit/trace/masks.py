@@ -112,8 +112,6 @@ class Masks:
 
         Most values have no secret. One look at their text shows that, and saves walking them.
         """
-        if type(data) is int:
-            return data, text
         if self._redact is None and not is_secret_name(field) and not self._may_have_secret(text):
             return data, text
         data = self.json(field, data)

@@ -160,7 +160,9 @@ class Recorder(Interceptor):
             notes = encode_exactly(None, lambda: loads(dumps(opened.notes)), self._largest)
             self._in_order(self._store_value, span, "notes", notes)
         if outcome == "returned":
-            if value is not None:
+            if type(value) is int and value.bit_length() <= 64 and self._largest:
+                span["output"] = value  # A number needs no masking.
+            elif value is not None:
                 output = encode_for_display(value, self._largest)
                 self._in_order(
                     self._store_value, span, "output", output, None, history.count_output

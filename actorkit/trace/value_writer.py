@@ -46,11 +46,11 @@ class ValueWriter:
         A long value, or a value with a `summary`, gets a record of its own. The span then holds
         only a summary and the key of that record.
         """
-        kind, size = type(value), 0
-        if kind is LostValue:
+        size = 0
+        if isinstance(value, LostValue):
             text = brief(self._masks.json(field, value.preview if summary is None else summary))
             span[field] = {SUMMARY: text, "lost": self._masks.text("", value.reason)}
-        elif kind is LargeValue:
+        elif isinstance(value, LargeValue):
             return self.store_in_slices(span, field, value, summary, on_stored)
         else:
             try:

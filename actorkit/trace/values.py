@@ -80,8 +80,8 @@ def encode_exactly(value: object, write: Callable[[], Json], max_bytes: int) -> 
 
 
 def encode_for_display(value: object, max_bytes: int) -> Json | LostValue:
-    if value is None or (type(value) is int and max_bytes and value.bit_length() <= _MAX_INT_BITS):
-        return value
+    if value is None:
+        return None
     return encode_exactly(value, lambda: plain_json(value), max_bytes)
 
 

@@ -9,18 +9,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context, copy_context
 from typing import NamedTuple, TypeVarTuple
 
 import anyio
 
+from ..codec import fast_dumps
 from ..core import Runtime, current_turn_loop
 from ..store import Sliced, run_at_once
 
 Ts = TypeVarTuple("Ts")
 
-# A small job has a weight of 1. A large job, and each slice of it, has this weight.
+# A job weighs 1, and 1 more for each few hundred bytes of JSON that it holds.
+_BYTES_OF_A_UNIT = 400
 _LARGE = 25
+"""The weight of a slice, and of a job whose size is not known."""
 _MAX_WEIGHT = 25_000
 """In a queue of this weight, whoever adds a job first finishes the oldest jobs."""
 _SHARE_DONE_AT_ONCE = 0.02
@@ -53,9 +57,9 @@ class WorkQueue:
         The arguments must not change meanwhile, and `work` must not call this method.
         """
         if self._jobs:
-            self._add(_later(work, *args), 1)
+            self._add(_later(work, *args), _weight_of(args))
         elif (slices := work(*args)) is not None:
-            self._add(slices, _LARGE)
+            self._add(slices, _weight_of(args))
 
     def do_in_slices(self, slices: Sliced[None]) -> None:
         """Add work that is known to be large. The queue holds fewer such jobs than small ones."""
@@ -114,6 +118,13 @@ class WorkQueue:
             self._weight -= self._jobs.popleft().weight
             return job.weight
         return _LARGE
+
+
+def _weight_of(args: tuple[object, ...]) -> int:
+    with suppress(ValueError, RecursionError):  # The job will report data that is not valid.
+        data = [it for it in args if type(it) in (str, list, dict)]
+        return 1 + len(fast_dumps(data)) // _BYTES_OF_A_UNIT
+    return _LARGE
 
 
 def _later(work: Callable[[*Ts], Sliced[None] | None], *args: *Ts) -> Sliced[None]:

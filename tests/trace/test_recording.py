@@ -22,7 +22,7 @@ from actorkit.trace import Tracing, open_trace
 from agent_kit import call, endless, running, streamed
 from cast import outcome
 from model_server import Says, model_server
-from stored import Clerk, deploy, sql
+from stored import Clerk, FailingStore, deploy, sql
 from traced import Order, Stock, approval, newest, outline, price, shop
 from virtual_time import settle
 
@@ -280,3 +280,26 @@ async def test_a_message_that_never_began_has_a_run():
         await (await system.spawn(Clerk)).options(delay=100).tell(Clerk.add, 1)
     run = await newest(store, "run")
     assert (run.name, run.outcome, run.failed) == ("add", "undelivered", True)
+
+
+async def test_a_call_whose_end_was_lost_is_not_shown_as_running():
+    class Sleeper(Actor):
+        @handler
+        async def sleep(self) -> None:
+            await tool(anyio.sleep)(1)
+            await anyio.sleep(10)
+
+    async def outcomes():
+        async with open_trace(system) as trace:
+            [run] = await trace.runs()
+            return [(span.kind, span.outcome) for span in await trace.spans(run.id)]
+
+    async with open_system(store=(store := FailingStore())) as system:
+        await (await system.spawn(Sleeper)).tell(Sleeper.sleep)
+        await anyio.sleep(0.5)
+        assert await outcomes() == [("turn", "running"), ("tool", "running")]
+        await anyio.sleep(1)
+        store.failing = True
+        await outcomes()
+        store.failing = False
+        assert await outcomes() == [("turn", "running")]
