@@ -168,6 +168,10 @@ def event_loop_stalls() -> None:
     cases = {
         "a traced table of 100,000": (stalls.traced_table, 100_000),
         "spawning with that table": (stalls.durable_table, 100_000),
+        "a plain dict of 100,000": (stalls.plain_dict, 100_000),
+        "a durable actor with that dict": (stalls.durable_dict, 100_000),
+        "a turn that touches a table of 100,000": (stalls.touched_table, 100_000),
+        "the same in a durable actor": (stalls.touched_table, 100_000, True),
         "spawning with 100,000 timers": (stalls.timers, 100_000),
         "spawning with 10,000 messages": (stalls.backlog, 10_000),
         "spawning with a conversation of 300 runs": (stalls.conversation, 300),

@@ -48,6 +48,8 @@ class Learner:
 
     async def count_failure(self, tool: str, error: Exception) -> Pattern:
         """Add a failure to its pattern. If the tool has too many patterns, drop the rarest."""
+        if isinstance(recorder := self._runtime.interceptor, Recorder):
+            await recorder.flusher.queue.settled()  # Masking would otherwise do this in one piece.
         root: BaseException = unwrap_single_error(error)
         for _ in range(_MAX_CAUSES):
             root = root.__cause__ or root

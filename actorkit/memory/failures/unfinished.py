@@ -197,6 +197,7 @@ class UnfinishedRun:
                 if records.snapshot and not records.nodes:
                     seen = max(seen, records.snapshot["time"])
             yield f"{who} was killed, or died, some time after {_clock(seen)}."
+            yield "A call that ended after that time is still shown as in progress."
             if is_durable:
                 yield f"{_title(first)} is durable. It resumes when a program runs its actor again."
             elif first["kind"] in CALLS:
@@ -214,7 +215,7 @@ class UnfinishedRun:
         elif records.state == "silent" or (node and node["state"] != "alive"):
             yield (
                 "The program has gone silent: it is dead, or its event loop is blocked."
-                " What follows is its last known state."
+                " What follows is its last known state, and a call may have ended since."
             )
 
     def _describe_chain(self, chain: list[Link]) -> Iterator[str]:
