@@ -146,7 +146,8 @@ def toolbox_for(agent: BaseAgent) -> Toolbox:
     if not isinstance(agent.tools, tuple | list) or agent.memory not in ((), []):
         return Toolbox(agent)
     key = builds_format_1_tools.get(), id(agent._actorkit_output), *map(id, agent.tools)
-    if (toolbox := _shared.get(key)) is None and (toolbox := Toolbox(agent)).is_shareable:
+    toolbox = _shared.get(key) or Toolbox(agent)
+    if toolbox.is_shareable:
         _shared[key] = toolbox
     return toolbox
 
