@@ -411,7 +411,7 @@ async def _editing(agent: BaseAgent, *, in_own_session: bool = True) -> AsyncIte
     added: list[Message] = []
     context.on_message, context.time = added.append, round(system_time(), 3)
     yield context
-    leftovers = context.save()
+    leftovers = run_at_once(context.save())  # During a pause, the transcript would have a gap.
     if (feed := own_feed(agent)) is not None:
         await feed.archive.keep(leftovers, history=added)
         feed.mark_edited()

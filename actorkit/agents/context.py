@@ -184,7 +184,7 @@ class Context:
     def view(self) -> View:
         return View(tuple(self.ids), self._masked_below, self.notes, self.steps)
 
-    def save(self) -> Leftovers:
+    def save(self) -> Sliced[Leftovers]:
         """End the turn. Afterwards this object holds the same as a new `Context` would."""
         conversation, view = self._conversation, self.view()
         conversation.view, conversation.marks = view, self.marks
@@ -195,16 +195,20 @@ class Context:
         unwanted = self.messages.keys() - view.ids
         for mark in self.marks if unwanted else ():
             unwanted.difference_update(mark.ids)
-        retired, note_ids = [], []
+        for id in self._unsaved_ids:
+            if id not in unwanted and id not in conversation.messages:
+                conversation.messages[id] = replace_blobs(self.messages[id], Blob.reference)
+        # The conversation is valid from here on. After a summary, most of a window leaves it.
+        retired, note_ids, meter = [], [], SliceMeter()
         for id in sorted(unwanted):
             conversation.messages.pop(id, None)
             if (message := self.messages[id]).status == "note":
                 note_ids.append(id)
             elif has_id(self.transcript, id):
                 retired.append(message)
-        for id in self._unsaved_ids:
-            if id not in unwanted and id not in conversation.messages:
-                conversation.messages[id] = replace_blobs(self.messages[id], Blob.reference)
+            if meter.is_full_after():
+                conversation.messages._freeze()  # Otherwise all deletions would be applied at once.
+                yield
         blobs = self._save_files((view, *self.marks)) if self.blobs else []
         self._keep_only_what_is_saved(unwanted)
         return Leftovers(retired, blobs, note_ids)

@@ -79,6 +79,25 @@ async def test_the_messages_that_a_summary_replaces_are_stored_in_slices(monkeyp
     assert max(counts) <= SLICE + 3
 
 
+async def test_the_transcript_has_no_gap_while_old_messages_leave_the_conversation(monkeypatch):
+    async def run_four_times():
+        for _ in range(4):
+            await ann.ask(Agent.run, "go")
+        has_ended.set()
+
+    has_ended = anyio.Event()
+    async with agent_with(chat(COUNT), window=4000) as (ann, _):
+        async with counting(monkeypatch, Table, "__delitem__") as counts:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(run_four_times)
+                while not has_ended.is_set():
+                    page = await ann.ask(Agent.transcript, limit=2, before="2")
+                    assert page.messages == chat(2)
+                    await checkpoint()
+    assert sum(counts) >= COUNT - 20
+    assert max(counts) <= SLICE
+
+
 async def test_the_history_is_written_and_read_in_slices(monkeypatch):
     async with agent_with([]) as (ann, _):
         async with counting(monkeypatch, Archive, "_write") as written:

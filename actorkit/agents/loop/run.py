@@ -6,7 +6,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...base import ReplayDiverged
+from anyio.lowlevel import cancel_shielded_checkpoint
+
+from ...base import ReplayDiverged, run_in_slices
 from ...core import noted
 from ...journal import current_journal, traits_of_tools, use_position
 from ..attachments import Attachment
@@ -113,7 +115,7 @@ class AgentRunner:
                 await feed.archive.keep(Leftovers(blobs=blobs))
             raise
         finally:
-            leftovers = self.context.save()
+            leftovers = await run_in_slices(self.context.save(), cancel_shielded_checkpoint)
             if feed is not None:
                 await feed.archive.keep(leftovers)
                 feed.end_run(result)

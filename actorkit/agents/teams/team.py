@@ -216,7 +216,7 @@ class Team(Participant[Dialogue], Generic[Deps]):
                 result = await run.execute()
             return result
         finally:
-            await feed.archive.keep(run.context.save())
+            await feed.archive.keep(run_at_once(run.context.save()))
             feed.end_run(result)
 
     @_run_handler
