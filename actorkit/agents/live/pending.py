@@ -80,8 +80,13 @@ def listed_as_pending(turn_loop: TurnLoop, approval: Approval) -> Iterator[None]
 
 def _entries(turn_loop: TurnLoop) -> list[_LedgerEntry]:
     entries: list[_LedgerEntry] = (turn_loop.ledger or {}).get(_LEDGER_KEY, [])
-    unfinished = {None, *(each.key for each in getattr(turn_loop.inbox, "stored_messages", ()))}
-    return [each for each in entries if each["message"] in unfinished]
+    finished = {each["message"] for each in entries} - {None}
+    # The backlog may be long, but a message that waits for approval is nearly always the first.
+    for stored in getattr(turn_loop.inbox, "stored_messages", ()):
+        if not finished:
+            break
+        finished.discard(stored.key)
+    return [each for each in entries if each["message"] not in finished]
 
 
 def _winners(runtime: Runtime) -> OrderedDict[str, None]:
