@@ -33,7 +33,6 @@ from .traversal import (
     MAX_JSON_BYTES as MAX_JSON_BYTES,
     difference as difference,
     is_larger as is_larger,
-    is_larger_in_slices as is_larger_in_slices,
     too_large as too_large,
 )
 from .type_codec import (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from types import GenericAlias
 from typing import Any
@@ -26,13 +26,16 @@ def encode_arguments(
     args, kwargs = arguments
     if not (args or kwargs):
         return {}
-    hints = _parameter_hints(method)
+    given: Iterable[tuple[str, object]]
     if not kwargs and len(args) <= len(positional := _positional_names(method)):
         # `Signature.bind` would cost more than the rest of this function.
-        given = list(zip(positional, args, strict=False))
+        given = zip(positional, args, strict=False)
     else:
         _, *given = signature_and_hints(method)[0].bind(None, *args, **kwargs).arguments.items()
-    return {name: codec.encode(value, hints[name], f"{title}: {name}") for name, value in given}
+    hints, data = _parameter_hints(method), {}
+    for name, value in given:
+        data[name] = codec.encode(value, hints[name], f"{title}: {name}")
+    return data
 
 
 def decode_arguments(

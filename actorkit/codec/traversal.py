@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 from itertools import chain, islice, repeat
 from typing import Any
 
-from ..base import Exit, Sliced
-from ..values import Log, Table, field_names, in_slices, is_record, paced
+from ..base import Exit
+from ..values import Log, Table, field_names, is_record, paced
 from .mismatch import TypeMismatch
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -42,10 +42,6 @@ def too_deep() -> TypeMismatch:
 
 def is_larger(value: object, limit: int) -> bool:
     return minimum_size(value, limit) > limit
-
-
-def is_larger_in_slices(value: object, limit: int) -> Sliced[bool]:
-    return in_slices(is_larger, value, limit)
 
 
 def minimum_size(

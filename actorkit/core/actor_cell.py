@@ -115,9 +115,7 @@ class ActorCell(SupervisedNode):
                 await self._serve(incarnation)
             else:
                 if self._must_copy:
-                    await run_in_slices(
-                        in_slices(self._copy_scratchpad), turn_loop.runtime.loop.checkpoint
-                    )
+                    await run_in_slices(in_slices(self._copy_scratchpad), self._pause_start)
                 async with self._lifespan():
                     await self._lifespan_entered()
                     self._become_ready(incarnation)
@@ -132,6 +130,11 @@ class ActorCell(SupervisedNode):
                 with anyio.CancelScope(shield=True):
                     await turn_loop.inbox.wait_until_emptied()
             self.wait_node.unbind()
+
+    async def _pause_start(self) -> None:
+        """Restart the `startup` limit, or a large actor could never start in a busy system."""
+        self.restart_startup_limit()
+        await self.turn_loop.runtime.loop.checkpoint()
 
     def _copy_scratchpad(self) -> None:
         actor, checkpoints = self.turn_loop.actor, self.turn_loop.checkpoints

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
+from anyio.lowlevel import cancel_shielded_checkpoint
 
 from supervisors.lowlevel import Incarnation, Restart
 
@@ -97,7 +97,7 @@ class DurableActorCell(ActorCell):
         await inbox.storage.writer.settled()
         records = await read_all(inbox.storage.session, self.path, kinds.OF_AN_ACTOR)
         # Even an actor that is being stopped may run its lifespan, which needs its state.
-        await run_in_slices(with_pauses(self._load_state(records)), self._pause_load)
+        await run_in_slices(with_pauses(self._load_state(records)), self._pause_start)
         recovery, is_loaded = MessageRecovery(inbox), False
         try:
             is_loaded = await self._run_unless_stopped(self._load_work(records, recovery))
@@ -115,17 +115,12 @@ class DurableActorCell(ActorCell):
         # Deliver waiting signals now, before a resumed turn finds that its wait has timed out.
         await inbox.runtime.service(ExternalRequests).deliver_to(inbox)
 
-    async def _pause_load(self) -> None:
-        """Restart the `startup` limit, or a large actor could never start in a busy system."""
-        self.restart_startup_limit()
-        await checkpoint()
-
     async def _run_unless_stopped(self, work: Sliced[None]) -> bool:
         """Run the work in slices, and return False if the actor is stopped before its end."""
         while not self.terminating:
             if next(work, _FINISHED) is _FINISHED:
                 return True
-            await let_others_run(self._pause_load)
+            await let_others_run(self._pause_start)
         return False
 
     def _load_state(self, records: RecordsByKind) -> Sliced[None]:

@@ -60,6 +60,7 @@ _STORE_BACKOFF = Backoff(initial=0.05, maximum=2)
 _STOP_CHECK_INTERVAL = 0.05
 # For how long an interrupted turn may go on with its own code after its last recorded result.
 _GRACE_AFTER_CATCHING_UP = 1.0
+_CHANGES_FREED_AT_ONCE = 5000
 
 
 class StoredCommitCondition(CommitCondition):
@@ -258,6 +259,9 @@ class StoreCommitter(ExternalCommitter):
             turn_loop.check_commit_conditions()
             raise
         if save_scratchpad:
+            if len(changes) > _CHANGES_FREED_AT_ONCE:
+                revision.changes.clear()
+                await run_in_slices(_free(changes), cancel_shielded_checkpoint)
             revision.apply()
             turn_loop.checkpoints.keep((name, copy))
             turn_loop.taken_signals, self.has_unsaved_checkpoint = (), False
@@ -529,3 +533,9 @@ class StoreCommitter(ExternalCommitter):
         """Writes keep their order, so the entry is stored before the turn's next write."""
         super().write_ledger(key, value)
         self.inbox.storage.writer.write([Record(self.inbox.path, kinds.LEDGER, key, dumps(value))])
+
+
+def _free(changes: list[Change]) -> Sliced[None]:
+    while changes:
+        del changes[-_CHANGES_FREED_AT_ONCE:]
+        yield

@@ -112,13 +112,21 @@ class StoredScratchpad:
 
     def load(self, records: RecordsByKind, upgrade: Upgrade) -> Sliced[LoadedScratchpad | None]:
         """Decode the latest checkpoint, if there is one. Later saves continue from it."""
-        if not (checkpoints := _parse_checkpoints(records[kinds.CHECKPOINT])):
+        revisions: dict[int, int] = {}
+        checkpoint: Json = None
+        for record in records[kinds.CHECKPOINT]:  # Keep only one, because they may be large.
+            parsed = kinds.parse(record)
+            revisions[parsed["id"]] = parsed["revision"]
+            if parsed["id"] == max(revisions):
+                checkpoint = parsed
+            del parsed
+        if checkpoint is None:
             return None
-        entries, checkpoint = StoredEntries(self._path), checkpoints[-1]
+        entries = StoredEntries(self._path)
         yield from entries.add(records[kinds.ENTRY])
         loaded, self._collections = yield from self._read(checkpoint, entries, upgrade)
         self.id, self._handler = checkpoint["id"], checkpoint["handler"] or None
-        self._revisions = {each["id"]: each["revision"] for each in checkpoints}
+        self._revisions = dict(sorted(revisions.items()))
         if checkpoint["version"] < self._version:
             # The upgrade gets its own checkpoint, so that the old data stays for two more turns.
             self.id, self._handler = self.id + 1, "upgrade"

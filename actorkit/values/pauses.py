@@ -34,7 +34,7 @@ class _Meter:
     __slots__ = ("_current", "_worker_id", "_units")
 
     def __init__(self, worker: object) -> None:
-        from greenlet import getcurrent
+        from greenlet import getcurrent  # type: ignore[import-untyped]
 
         self._current, self._worker_id, self._units = getcurrent, id(worker), 0
 

@@ -23,12 +23,15 @@ def copy_record(value, copies=None):
         return copies[key]
     else:
         duplicate = copies[key] = new(cls)
-    has_changed = False
 """
 _COPY_FIELD = """\
-if type(field) not in SHARED_TYPES:
+if (field_type := type(field)) not in SHARED_TYPES:
     copies = copies or {id(value): duplicate}
-    if (copied := function_of(type(field), copy_part)(field, copies)) is not field:
+    field = function_of(field_type, copy_part)(field, copies)"""
+_COPY_FROZEN_FIELD = """\
+if (field_type := type(field)) not in SHARED_TYPES:
+    copies = copies or {id(value): duplicate}
+    if (copied := function_of(field_type, copy_part)(field, copies)) is not field:
         field, has_changed = copied, True"""
 _SLOT = """
     try:
@@ -58,7 +61,8 @@ _END = """
 
 def generate_copy_function(cls: Any, copier_names: Mapping[str, object]) -> Callable[..., Any]:
     """`copier_names` gives the code its `SHARED_TYPES`, `function_of` and `copy_part`."""
-    source, copy_field = _START, indent(_COPY_FIELD, " " * 8)
+    source = _START + ("    has_changed = False\n" if is_frozen(cls) else "")
+    copy_field = indent(_COPY_FROZEN_FIELD if is_frozen(cls) else _COPY_FIELD, " " * 8)
     for name in dict.fromkeys(slots_of(cls)):
         get, put = f"get_attribute(value, {name!r})", f"set_attribute(duplicate, {name!r}, field)"
         if _is_ordinary_slot(cls, name):
