@@ -65,10 +65,10 @@ def dead_letter_for(
             step.since is None or is_in_a_finished_call
         ):
             text = dumps(attrs.evolve(step, error=ABSENT).to_json())
-            members.append(f"{dumps(step.id)}:{text}")
+            members.append(f"{',' if members else '{'}{dumps(step.id)}:{text}")
         if meter.is_full_after(len(text)):
             yield
-    steps = "{" + ",".join(members) + "}"
+    steps = "".join([*members, "}"])  # The text may have many megabytes, so it is copied only once.
     step_records = [letter._replace(kind=kinds.LETTER_STEPS, data=steps)] if members else []
     return letter.key, [letter, *step_records]
 
