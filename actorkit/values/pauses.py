@@ -41,17 +41,20 @@ class _Meter:
     def add(self, units: int) -> None:
         self._units += units
         if self._units >= _UNITS_IN_A_SLICE:
-            self._units, worker = 0, self._current()
-            # A task that a validator has started inherits the meter, but is not in its greenlet.
-            caller = worker.parent if id(worker) == self._worker_id else None
-            del worker
-            if caller is not None:
-                caller.switch()
+            self._pause()
 
     def pace(self, items: Iterable[T], cost: int) -> Iterator[T]:
         for item in items:
             yield item
-            self.add(cost)
+            self._units += cost  # A call of `add` for each item would slow down every copy.
+            if self._units >= _UNITS_IN_A_SLICE:
+                self._pause()
+
+    def _pause(self) -> None:
+        self._units = 0
+        # A task that a validator has started inherits the meter, but is not in its greenlet.
+        if id(self._current()) == self._worker_id:
+            self._current().parent.switch()
 
 
 _meter: ContextVar[_Meter | None] = ContextVar("actorkit.work_meter", default=None)
