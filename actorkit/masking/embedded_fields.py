@@ -14,6 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ..values import CONVERSION_COST, count_work
+
 _START = re.compile(
     r"""[{\[(] (?=[\s{\[(]{0,40}+["'])            # A bracket before a string.
       | (["']) [\w .$-]{1,100}+ \1 (?=\s{0,9}:)   # A quoted name before a colon.
@@ -58,6 +60,7 @@ def replace_fields(
     while start := _START.search(text, position):
         position, stack = start.start(), [_Container(field)]
         while token := _TOKEN.match(text, position):
+            count_work(CONVERSION_COST)
             position, inner = token.end(), stack[-1]
             name = inner.field if inner.key is None or is_secret(inner.field) else inner.key
             inner.key = None

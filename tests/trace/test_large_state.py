@@ -209,6 +209,24 @@ async def test_a_long_request_is_stored_in_slices_and_can_be_searched():
     assert second.input["messages"][:-1] == first.input["messages"]
 
 
+@pytest.mark.slow
+async def test_the_json_inside_a_long_text_is_masked_in_slices():
+    class Quoter(Actor):
+        @handler
+        async def quote(self) -> str:
+            return '{"name": "ann", "password": "hunter-22"} ' * 1500
+
+    async with open_system(store=(store := MemoryStore())) as system:
+        quoter = await system.spawn(Quoter)
+        async with calls_between_steps() as counts:
+            await quoter.ask(Quoter.quote)
+            async with open_trace(system):
+                pass
+    assert max(counts) < sum(counts) / 8
+    stored = await stored_trace(store)
+    assert ("ann" in stored, "hunter-22" in stored) == (True, False)
+
+
 async def test_a_long_request_over_the_largest_size_is_not_kept():
     async with open_system(store=MemoryStore(), trace=Tracing(largest=50_000)) as system:
         await (await system.spawn(Chat)).ask(Chat.ask_twice)
