@@ -1,6 +1,7 @@
 """The classes with which users build a tree of actors: `Actor`, `System` and `Supervisor`."""
 
 from .actor import Actor as Actor
+from .added_names import keep_own_names as keep_own_names
 from .family import Family as Family
 from .parent import (
     Child as Child,

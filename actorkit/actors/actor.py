@@ -35,6 +35,7 @@ from ..core import (
     scratchpad_type,
 )
 from ..durable import StoredForward
+from .added_names import keep_own_names
 from .parent import Parent
 from .system import System
 
@@ -71,6 +72,7 @@ class Actor(Parent, Generic[S]):
 
     def __init_subclass__(cls, version: int | None = None, **options: object) -> None:
         super().__init_subclass__(**options)
+        keep_own_names(cls, ("forward", "unwatch", "watch"))
         version = cls._actorkit_class_info.version if version is None else version
         check_count(f"{cls.__name__}: version", version)
         if inspect.iscoroutinefunction(cls.lifespan) or inspect.isasyncgenfunction(cls.lifespan):
@@ -292,7 +294,7 @@ class Actor(Parent, Generic[S]):
         _check_ref(inbox.path, "unwatch", ref, inbox.runtime)
         await inbox.extension(Watches).remove(ref.path)
 
-    def _supervisor_node(self) -> SupervisorNode:
+    def _actorkit_supervisor(self) -> SupervisorNode:
         return cell_of(self).supervisor_of_children()
 
 

@@ -40,7 +40,7 @@ A = TypeVar("A", bound="Actor[Any]")
 class Parent:
     """Something that can start children: the system, a supervisor or an actor."""
 
-    def _supervisor_node(self) -> SupervisorNode:
+    def _actorkit_supervisor(self) -> SupervisorNode:
         raise NotImplementedError
 
     async def spawn(
@@ -85,7 +85,7 @@ class Parent:
         An error from the factory or the lifespan is raised here. A spawn that fails or is cancelled
         leaves no actor behind.
         """
-        parent = self._supervisor_node()
+        parent = self._actorkit_supervisor()
         runtime, path = runtime_of(parent), child_path(parent, name, name_of(factory))
         check_factory(path, factory)
         rules = (restart, *child_time_limits(parent, path, restart, shutdown, startup))
@@ -133,7 +133,7 @@ class Parent:
 
         If the call is cancelled, no supervisor is left behind.
         """
-        parent = self._supervisor_node()
+        parent = self._actorkit_supervisor()
         policy = parent.policy.for_subtree(
             shutdown,
             startup,
@@ -177,7 +177,7 @@ class Parent:
         An error that the task raises before it is ready is raised here. A start that fails or is
         cancelled leaves no task behind.
         """
-        parent = self._supervisor_node()
+        parent = self._actorkit_supervisor()
         task = SupervisedTask(parent, function, name, restart, shutdown, startup)
         return Child(await start_or_adopt(parent, task))
 
@@ -220,5 +220,5 @@ class Supervisor(Child, Parent):
 
     _node: SupervisorNode
 
-    def _supervisor_node(self) -> SupervisorNode:
+    def _actorkit_supervisor(self) -> SupervisorNode:
         return self._node

@@ -128,7 +128,7 @@ class System(Parent):
         If the call is cancelled, no stored data is lost. In a cluster, the family may already have
         started.
         """
-        storage, parent = storage_for(self._runtime, "a family"), self._supervisor_node()
+        storage, parent = storage_for(self._runtime, "a family"), self._actorkit_supervisor()
         check_name(name)
         check_factory(path := child_path(parent, name, ""), factory)
         check_count(f"{path}: awake", awake)
@@ -247,7 +247,7 @@ class System(Parent):
         """
         await join_node(self._runtime.root)
 
-    def _supervisor_node(self) -> SupervisorNode:
+    def _actorkit_supervisor(self) -> SupervisorNode:
         if self._runtime.closed:
             raise ActorStopped("this system has closed: use it inside its open_system block")
         return self._runtime.root

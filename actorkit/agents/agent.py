@@ -14,7 +14,6 @@ from ..base import run_at_once, run_in_slices
 from ..codec import resolve_hint, substitute
 from ..core import handler, may_be_hidden, query, system_time
 from . import editing
-from .added_names import check_middleware
 from .attachments import Attachment
 from .base_agent import BaseAgent, Instructions
 from .budget import Budget
@@ -30,6 +29,7 @@ from .loop import recovery
 from .loop.run import AgentRunner
 from .messages import Delta, Message
 from .middleware import Middleware
+from .middleware_option import check_middleware
 from .models.model import Model
 from .models.provider import resolve_model_names
 from .participant import (

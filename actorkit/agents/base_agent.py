@@ -8,11 +8,11 @@ from typing import Any
 from anyio.lowlevel import cancel_shielded_checkpoint
 
 from ..base import run_in_slices
-from .added_names import middleware_in
 from .context import Context, ContextPolicy
 from .conversation import Conversation
 from .messages import Message
 from .middleware import Middleware
+from .middleware_option import middleware_in
 from .models.model import Model
 from .participant import Participant
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypedDict, TypeVar
 
 import anyio
 
-from ..actors import Actor
+from ..actors import Actor, keep_own_names
 from ..core import (
     Signal,
     TurnLoop,
@@ -23,7 +23,6 @@ from ..core import (
     may_be_hidden,
     query,
 )
-from .added_names import keep_own_names
 from .attachments import Attachment, check_together
 from .budget import Budget
 from .conversation import Conversation
@@ -75,7 +74,7 @@ class Participant(Actor[S]):
     """The deps of the run in progress, for the workers and members."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        keep_own_names(cls)
+        keep_own_names(cls, ("deps", "load", "middleware", "transcript", "truncate"))
         run, stream = (declaration_of(getattr(cls, it, None)) for it in ("run", "run_stream"))
         if run and stream and not set(run.raises) <= set(stream.raises):
             _copy_handler(cls, "run_stream", {}, run.raises)  # It calls `run`.

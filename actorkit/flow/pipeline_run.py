@@ -59,7 +59,7 @@ async def run_pipeline(
     items: Iterable[Item] | AsyncIterable[Item],
     options: PipelineOptions,
 ) -> AsyncIterator[Results[Item, Any, Any]]:
-    supervisor = parent._supervisor_node()
+    supervisor = parent._actorkit_supervisor()
     path = child_path(supervisor, options.name, "pipeline")
     run = _PipelineRun(supervisor, path, stages, items, options.ordered)
     storage = storage_for(runtime_of(supervisor), "a durable run") if options.durable else None

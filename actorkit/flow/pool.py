@@ -81,7 +81,7 @@ class Pool(Generic[A]):
 
         An error from a worker's factory or lifespan is raised here.
         """
-        supervisor = parent._supervisor_node()
+        supervisor = parent._actorkit_supervisor()
         inbox = Inbox(
             runtime_of(supervisor), child_path(supervisor, name, self._stem), capacity, overflow
         )

@@ -16,7 +16,7 @@ def locate_child(parent: Parent, name: str) -> tuple[str, Runtime]:
     if not isinstance(parent, Parent):
         raise TypeError(f"the first argument is a system, a supervisor or an actor, not {parent!r}")
     check_name(name)
-    node = parent._supervisor_node()
+    node = parent._actorkit_supervisor()
     return child_path(node, name, ""), runtime_of(node)
 
 

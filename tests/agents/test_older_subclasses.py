@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from actorkit import MemoryStore, handler, open_system, query
+from actorkit import Actor, MemoryStore, handler, open_system, query
 from actorkit.agents import (
     Agent,
     Attachment,
@@ -92,6 +92,20 @@ async def test_a_subclass_keeps_its_own_handler(base, is_query):
             ref = await system.spawn(new_factory(cls), name=name, durable=True)
             assert (await ref.ask(cls.run, "go")).output == "hi"
             assert await ref.ask(getattr(cls, name), 1) == 2
+
+
+@pytest.mark.parametrize("declare", [as_instance_attribute, as_method, in_a_later_mixin])
+@pytest.mark.parametrize("name", ["forward", "unwatch", "watch", "_supervisor_node"])
+async def test_a_plain_actor_keeps_its_own_attribute(declare, name):
+    class Reader(declare(Actor, name)):
+        @handler
+        async def read(self) -> list[str]:
+            await self.spawn(Actor)
+            return value() if callable(value := getattr(self, name)) else value
+
+    async with open_system() as system:
+        ref = await system.spawn(Reader)
+        assert await ref.ask(Reader.read) == ["mine"]
 
 
 @pytest.mark.parametrize("name", NAMES)
