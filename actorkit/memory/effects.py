@@ -11,7 +11,7 @@ from ..core import Effect, annotate, intercept
 from ..durable import records_of
 from ..journal import Step, current_journal
 from ..store import ABSENT, Change
-from .scopes import Caller, calling_actor
+from .scopes import CallerIdentity, calling_actor
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ Commit = Callable[[Sequence[Change], T], Awaitable[None]]
 
 
 async def run_effect(
-    caller: Caller,
+    caller: CallerIdentity,
     name: str,
     arguments: dict[str, object],
     returns: type[T],

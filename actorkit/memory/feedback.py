@@ -28,7 +28,7 @@ from ..trace import (
 )
 from .effects import Commit, run_effect
 from .notes import Note
-from .scopes import Caller, ScopeError, calling_actor
+from .scopes import CallerIdentity, ScopeError, calling_actor
 from .service import MemoryService
 
 if TYPE_CHECKING:
@@ -90,7 +90,9 @@ class Case:
     tools: tuple[str, ...]
 
 
-async def record_feedback(caller: Caller, run: str | Result[object], feedback: Feedback) -> Case:
+async def record_feedback(
+    caller: CallerIdentity, run: str | Result[object], feedback: Feedback
+) -> Case:
     """A `Result` needs no permission check, because the caller already has all that it holds."""
     if not isinstance(feedback, Feedback):
         raise TypeError(f"write Feedback(text, kind=..., score=...), not {feedback!r:.100}")
@@ -104,7 +106,7 @@ async def record_feedback(caller: Caller, run: str | Result[object], feedback: F
 
 
 async def _write_to_trace(
-    caller: Caller,
+    caller: CallerIdentity,
     run: str | Result[object],
     id: str | None,
     feedback: Feedback,
@@ -149,7 +151,9 @@ def _case_from_result(result: Result[object], spans: list[SpanFields]) -> Case:
     )
 
 
-async def _case_from_trace(records: TraceRecords, spans: list[SpanFields], caller: Caller) -> Case:
+async def _case_from_trace(
+    records: TraceRecords, spans: list[SpanFields], caller: CallerIdentity
+) -> Case:
     """Describe the first turn that called a model or, if there is none, the run's first turn."""
     if not (turns := [span for span in spans if span["kind"] == "turn"]):
         raise ValueError("that run is a call outside the actors: nobody could learn from it")

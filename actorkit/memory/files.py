@@ -6,7 +6,7 @@ from ..core import Runtime
 from ..store import Record, kinds
 from ..values import Blob
 from .notes import Note, with_content
-from .scopes import Caller
+from .scopes import CallerIdentity
 from .search.catalogue import catalogue_for
 from .service import MemoryService
 
@@ -40,7 +40,7 @@ class NoteFiles:
         return with_content(note, content) if content == file.content else note
 
 
-async def with_contents(notes: list[Note], caller: Caller) -> list[Note]:
+async def with_contents(notes: list[Note], caller: CallerIdentity) -> list[Note]:
     """Add the content of the first attachments, up to a limit on their total size."""
     room, result = _MAX_BYTES_READ, []
     for note in notes:

@@ -30,7 +30,7 @@ from .feedback import Feedback, note_from_feedback, record_feedback
 from .files import check_content, with_content_of, with_contents
 from .notes import NOTE_KINDS, Kind, Note, normalise_tags
 from .rerankers import Reranker
-from .scopes import Caller, Scope, ScopeError, caller_for, current_caller
+from .scopes import CallerIdentity, Scope, ScopeError, caller_for, current_caller
 from .search.ranking import SearchQuery
 from .searcher import Searcher
 from .similarity import contradicted_by
@@ -119,7 +119,7 @@ class Memory:
         self._embedder, self._image_embedder = embedder, image_embedder
         self._searcher, self._summariser = Searcher(embedder, image_embedder, reranker), summariser
         self._writer, self._capacity = writer, capacity
-        self._caller: Callable[[], Caller] = current_caller
+        self._caller: Callable[[], CallerIdentity] = current_caller
         self._reads_attachments = True
 
     def view(self, system: System, *, actor: str | None = None, session: str | None = None) -> Self:
@@ -539,14 +539,18 @@ class Memory:
         if (note := note_from_feedback(case, feedback)) is None:
             return None
         scope = scope or ("private" if case.session is None else "session")
-        writer = caller if scope == "global" else Caller(caller.runtime, case.actor, case.session)
+        writer = (
+            caller
+            if scope == "global"
+            else CallerIdentity(caller.runtime, case.actor, case.session)
+        )
         choose = partial(contradicted_by, certain_only=True) if feedback.text else None
         return (await self._add("learn", writer, scope, [note], choose))[0]
 
     async def _add(
         self,
         verb: str,
-        caller: Caller,
+        caller: CallerIdentity,
         scope: Scope,
         notes: Iterable[str | Note],
         supersedes: ChooseSuperseded | None = None,
@@ -620,12 +624,12 @@ class Memory:
             return note
         return attrs.evolve(note, summary=reply.text.strip()[:_SUMMARY_LENGTH])
 
-    def _collection(self, caller: Caller, owner: str) -> NoteCollection:
+    def _collection(self, caller: CallerIdentity, owner: str) -> NoteCollection:
         return NoteCollection(
             caller.runtime, owner, self._embedder, self._image_embedder, self._capacity
         )
 
-    def _writable(self, caller: Caller, scope: Scope) -> NoteCollection:
+    def _writable(self, caller: CallerIdentity, scope: Scope) -> NoteCollection:
         if scope == "global" and (self._writer is None or caller.actor != self._writer):
             writer = self._writer or "the actor that Memory(writer=...) names"
             raise ScopeError(f"the global scope is read-only, except for {writer}")

@@ -30,7 +30,7 @@ class ScopeError(PermissionError):
     """The caller does not have the scope that it asked for, or may not write to that scope."""
 
 
-class Caller(NamedTuple):
+class CallerIdentity(NamedTuple):
     runtime: Runtime
     actor: str | None
     session: str | None
@@ -62,14 +62,16 @@ def key_of(what: str, name: str) -> str:
     return json.dumps(name)
 
 
-def calling_actor() -> Caller | None:
+def calling_actor() -> CallerIdentity | None:
     incarnation = current_incarnation.get()
     if incarnation is None or not isinstance(cell := incarnation.node, ActorCell):
         return None
     # A child's lifespan inherits `current_turn` from its parent, but must not use that session.
     message, turn_loop = current_turn.get(), cell.turn_loop
     origin = current_origin() if message is not None and message.consumer is turn_loop else None
-    return Caller(turn_loop.runtime, _stable_path(cell), None if origin is None else origin.session)
+    return CallerIdentity(
+        turn_loop.runtime, _stable_path(cell), None if origin is None else origin.session
+    )
 
 
 def _stable_path(cell: ActorCell) -> str:
@@ -82,15 +84,15 @@ def _stable_path(cell: ActorCell) -> str:
     return f"{_stable_path(parent_agent._actorkit_cell)}/{_TASK_SUFFIX.sub('', cell.name)}"
 
 
-def current_caller() -> Caller:
+def current_caller() -> CallerIdentity:
     if (caller := calling_actor()) is not None:
         return caller
     if (runtime := current_runtime.get()) is None:
         raise RuntimeError("memory belongs to a system: use it inside an open_system block")
-    return Caller(runtime, None, None)
+    return CallerIdentity(runtime, None, None)
 
 
-def caller_for(system: System, actor: str | None, session: str | None) -> Caller:
+def caller_for(system: System, actor: str | None, session: str | None) -> CallerIdentity:
     """Code outside the actors may act for any actor and session. An actor acts only for itself."""
     if not isinstance(system, System):
         raise TypeError(f"the first argument is the system, not {system!r:.100}")
@@ -99,7 +101,7 @@ def caller_for(system: System, actor: str | None, session: str | None) -> Caller
     if system._runtime.closed:
         raise RuntimeError("this system has closed: use its memory inside its open_system block")
     if (own := calling_actor()) is None:
-        return Caller(system._runtime, actor, session)
+        return CallerIdentity(system._runtime, actor, session)
     if actor not in (None, own.actor) or session not in (None, own.session):
         raise ScopeError(f"{own.actor} can reach only its own scope, and its message's session")
     return own._replace(runtime=system._runtime, session=session)

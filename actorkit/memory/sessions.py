@@ -25,7 +25,7 @@ from ..values import Blob, is_record
 from .effects import Commit, run_effect
 from .files import NoteFiles
 from .notes import Note, note_from, record_of
-from .scopes import Caller, caller_for, current_caller, key_of
+from .scopes import CallerIdentity, caller_for, current_caller, key_of
 from .service import MemoryService
 
 T = TypeVar("T")
@@ -336,7 +336,7 @@ class Session:
 
         await run_effect(self._caller(), "session.erase", {}, NoneType, work)
 
-    def _caller(self) -> Caller:
+    def _caller(self) -> CallerIdentity:
         return caller_for(self._system, None, self.id)
 
     async def _read(

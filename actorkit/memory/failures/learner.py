@@ -18,7 +18,7 @@ from ...tools import classify
 from ...trace import Masks, Recorder, error_text
 from ...waitgraph import current_wait_node
 from .patterns import Pattern, RemedyCounts, record_of, stored_pattern
-from .remedies import REFUSED, Adaptation, AdaptationState, Decision, Remedy
+from .remedies import REFUSED, Adaptation, AdaptationChange, AdaptationState, Remedy
 from .signatures import signature_of
 
 _MAX_PATTERNS = 100
@@ -119,7 +119,7 @@ class Learner:
             self._state, self._stored_json = AdaptationState(), ""
             self.generation += 1
 
-    async def _announce(self, decision: Decision) -> None:
+    async def _announce(self, decision: AdaptationChange) -> None:
         adaptation = decision.adaptation
         target = f" to {adaptation.to}" if adaptation.to else ""
         detail = f"{adaptation.remedy}{target}; {decision.reason}"

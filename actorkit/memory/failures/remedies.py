@@ -53,7 +53,7 @@ class Adaptation:
     is_kept: bool = False
 
 
-class Decision(NamedTuple):
+class AdaptationChange(NamedTuple):
     outcome: Literal["applied", "kept", "undone"]
     adaptation: Adaptation
     reason: str
@@ -78,7 +78,7 @@ class AdaptationState:
     def record_call(self, signature: str) -> None:
         self.recent = [*self.recent, signature][-_MAX_RECENT_CALLS:]
 
-    def evaluate(self, now: float) -> Decision | None:
+    def evaluate(self, now: float) -> AdaptationChange | None:
         """Keep or undo an adaptation, if the recent calls are enough to decide.
 
         An adaptation passes its trial if it halves the rate of its pattern and the rate of all
@@ -108,15 +108,15 @@ class AdaptationState:
                 self.resting = {name: until for name, until in self.resting.items() if until > now}
                 self.resting[f"{adaptation.remedy} {adaptation.kind} {adaptation.to}"] = now + DAY
                 self.recent = []
-                return Decision("undone", adaptation, reason)
+                return AdaptationChange("undone", adaptation, reason)
             if not adaptation.is_kept:
                 adaptation.is_kept = len(self.recent) == _WINDOW
-                return Decision("kept", adaptation, reason) if adaptation.is_kept else None
+                return AdaptationChange("kept", adaptation, reason) if adaptation.is_kept else None
         return None
 
     def start_trial(
         self, pattern: Pattern, allowed: Collection[Remedy], others: list[str], now: float
-    ) -> Decision | None:
+    ) -> AdaptationChange | None:
         """Put a remedy on trial if `pattern` recurs. `others` are the tools after the first."""
         count, calls = self.recent.count(pattern.signature), len(self.recent)
         if self.recent[-_WINDOW:].count(pattern.signature) < _MIN_OCCURRENCES or not all(
@@ -147,7 +147,9 @@ class AdaptationState:
         )
         self.changes = [it for it in self.changes if not to or it.to != to] + [adaptation]
         self.recent = []
-        return Decision("applied", adaptation, f"{count} of {calls} calls: {pattern.signature}")
+        return AdaptationChange(
+            "applied", adaptation, f"{count} of {calls} calls: {pattern.signature}"
+        )
 
 
 def _estimated_success(pattern: Pattern, remedy: Remedy) -> float:
