@@ -4,11 +4,13 @@ A trace consists of spans: one for each turn, call, send, wait and event. A run 
 outside the actors, with all the spans that it caused.
 """
 
-# To write a trace, `recorder` makes the spans, `batches` stores them, and `flusher` decides when.
-# `history` decides when a scratchpad is stored, and `states` stores it. To read a trace, `reader`
-# queries the store, and `reports` and `export` format the results. `search` finds runs, with the
-# help of what `search_index` has written. `replay_runner` and `replay_interceptor` run a
-# `Recording` again.
+# To write a trace, `recorder` makes the spans. `span_writer` and `value_writer` mask them, in the
+# order that `work_queue` keeps. `batches` stores them, and `flusher` decides when. `history`
+# decides when a scratchpad is stored, and `states` stores it.
+#
+# To read a trace, `reader` queries the store, and `reports` and `export` format the results.
+# `search` finds runs, with the help of what `search_index` has written. `replay_runner` and
+# `replay_interceptor` run a `Recording` again.
 
 from ..tracing import Tracing
 from .checkpoints import fork

@@ -134,9 +134,10 @@ class TraceFlusher:
 
     def _write_summaries(self, unmasked_snapshot: Row) -> None:
         """Write the finished spans, the statistics and the snapshot."""
+        self._is_snapshot_queued = False
         self.batches.write()
         self._write_statistics()
-        self._snapshot, self._is_snapshot_queued = self.snapshots.masked(unmasked_snapshot), False
+        self._snapshot = self.snapshots.masked(unmasked_snapshot)
         self._write_snapshot()
 
     def _write_snapshot(self) -> None:
@@ -153,7 +154,6 @@ class TraceFlusher:
     def _forget(self, subject: Subject) -> None:
         """Forget the subject, and write everything pending so that the purge finds it stored."""
         self.batches.drop_runs(subject.runs)
-        self.queue.finish_now()
         self._write_all_now()
         self.snapshots.forget(subject)
         self._statistics_changed |= self._statistics.forget(subject)
@@ -188,6 +188,7 @@ class TraceFlusher:
         return [each for each in self.open if not each.is_written and each.began <= latest]
 
     def _write_all_now(self) -> None:
+        self.queue.finish_now()  # The snapshot must include the queued changes of nodes.
         self._write_all()
         self.queue.finish_now()
 

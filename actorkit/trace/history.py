@@ -18,7 +18,7 @@ import attrs
 from ..base import explicit_name
 from ..codec import Json
 from ..core import ActorInstance, TurnLoop, rollback
-from ..values import CONVERSION_COST, field_names, paced
+from ..values import CONVERSION_COST, field_names, isolate, paced
 from .open_span import OpenSpan
 from .pieces import PiecewiseEncoder
 from .spans import SpanFields
@@ -123,7 +123,7 @@ class ActorHistory:
         added = request.messages[kept:]
         data: Json | LostValue | LargeValue
         if len(added) > _MESSAGES_ENCODED_AT_ONCE:
-            data = LargeValue(partial(self._encode_later, parts, added, max_bytes))
+            data = LargeValue(partial(self._encode_later, isolate(parts), added, max_bytes))
         elif isinstance(data := _encode_request(parts, added, max_bytes), LostValue):
             return data
         if base is not None:
@@ -140,7 +140,7 @@ class ActorHistory:
         max_bytes: int,
         _: PiecewiseEncoder,
     ) -> Json | LostValue:
-        """Messages are immutable, so they need no copy."""
+        """`parts` is a copy, because a tool's schema can change. Messages are immutable."""
         if isinstance(data := _encode_request(parts, messages, max_bytes), LostValue):
             self._last_requests = None  # No further request may extend this one.
         return data

@@ -16,6 +16,8 @@ from .spans import SpanFields
 from .value_writer import LargeValue
 from .values import LostValue, untagged
 
+_FIELDS_OF_THE_END = ("duration", "failure", "output")
+
 
 @attrs.define(eq=False, repr=False, weakref_slot=False)
 class OpenSpan:
@@ -32,11 +34,15 @@ class OpenSpan:
     """Whether it has been written as "running", or is in the work queue for that."""
 
     def write(self, batches: SpanBatcher) -> None:
-        if batches.is_dropped(self.span) or "outcome" in self.span:
+        """Write the span as "running", even if it has ended while this call was in the work queue.
+
+        Its end is further back in the queue, and a reader may not be waiting for that.
+        """
+        if batches.is_dropped(self.span):
             return
-        span = self.span | {"outcome": "running"}
-        batches.put_unfinished(*self._kind_and_key(), span)
-        if span["kind"] == "wait":
+        span = {name: it for name, it in self.span.items() if name not in _FIELDS_OF_THE_END}
+        batches.put_unfinished(*self._kind_and_key(), span | {"outcome": "running"})
+        if span["kind"] == "wait" and "outcome" not in self.span:
             self.add_to_wait_list(batches)
 
     def delete(self, batches: SpanBatcher) -> None:

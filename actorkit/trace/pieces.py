@@ -134,7 +134,7 @@ class PiecewiseEncoder:
                 yield from (self.pieces(field, item) for item in group)
 
     def _entries_of(self, field: str, data: dict[str, Json]) -> Iterator[Iterable[str]]:
-        """Do the same for a dict."""
+        """Yield the pieces of each key with its item, or of several small entries together."""
         is_tagged = TAG in data
         for group in _groups(data.items(), _ITEMS_IN_A_GROUP):
             if not is_tagged and (piece := self._as_one_piece(field, dict(group))):

@@ -36,9 +36,11 @@ class SpanWriter:
             opened.delete(batches)
         if span["kind"] == "wait":
             (opened.add_to_wait_list if will_wait_again else opened.remove_from_wait_list)(batches)
-        if self._live is not None and not has_ended_before:
-            self._live.end(span)
-        batches.add(span)
+        try:
+            if self._live is not None and not has_ended_before:
+                self._live.end(span)
+        finally:  # An error in the application's OpenTelemetry must not cost the stored span.
+            batches.add(span)
 
     def store_texts(self, span: SpanFields, texts: dict[str, str]) -> None:
         for name, text in texts.items():
@@ -64,9 +66,11 @@ class SpanWriter:
     def store_event(self, span: SpanFields) -> None:
         if span["kind"] == "deadlock":
             self._snapshots.add_deadlock(span)
-        if self._live is not None and "run" in span:
-            self._live.end(span)
-        self._batches.add(span)
+        try:
+            if self._live is not None and "run" in span:
+                self._live.end(span)
+        finally:
+            self._batches.add(span)
 
     def store_node_change(self, change: NodeChange, error: str | None) -> None:
         self._snapshots.apply(change, error and self._mask_and_shorten("error", error))

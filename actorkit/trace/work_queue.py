@@ -3,6 +3,8 @@
 Masking a value teaches the masks its secret fields, which any later text may repeat. So while a
 large value is being masked in the background, all later masking and writing waits behind it.
 The actors do not wait. Usually the queue is empty, and work is done at once.
+
+Work that raises an error is given up. The error reaches no actor, and later work goes on.
 """
 
 from __future__ import annotations
@@ -16,8 +18,9 @@ from typing import NamedTuple, TypeVarTuple
 import anyio
 
 from ..codec import fast_dumps
-from ..core import Runtime, current_turn_loop
+from ..core import Runtime, current_turn, current_turn_loop, logger
 from ..store import Sliced, run_at_once
+from .value_writer import LargeValue
 
 Ts = TypeVarTuple("Ts")
 
@@ -28,7 +31,7 @@ _LARGE = 25
 _MAX_WEIGHT = 25_000
 """In a queue of this weight, whoever adds a job first finishes the oldest jobs."""
 _SHARE_DONE_AT_ONCE = 0.02
-"""A longer queue gets more work between two pauses, so that it keeps up with busy actors."""
+"""This share of the queue is done between two pauses, so that it keeps up with busy actors."""
 
 
 class _Job(NamedTuple):
@@ -37,6 +40,7 @@ class _Job(NamedTuple):
     first_serial: int
     """The serial of the message that began the run to which the job belongs."""
     context: Context
+    """The user's `redact` and OpenTelemetry may read the context variables of the job's origin."""
     scrubbers: tuple[object, ...]
     """These are kept alive, because the loop forgets the secrets of a semaphore that is freed."""
 
@@ -48,7 +52,7 @@ class WorkQueue:
         self._runtime = runtime
         self._jobs: deque[_Job] = deque()
         self._weight = 0
-        self._is_running = self._is_closed = False
+        self._is_running = self._is_closed = self._has_failed = False
         runtime.drainables.append(self)
 
     def do(self, work: Callable[[*Ts], Sliced[None] | None], *args: *Ts) -> None:
@@ -57,8 +61,12 @@ class WorkQueue:
         The arguments must not change meanwhile, and `work` must not call this method.
         """
         if self._jobs:
-            self._add(_later(work, *args), _weight_of(args))
-        elif (slices := work(*args)) is not None:
+            return self._add(_later(work, *args), _weight_of(args))
+        try:
+            slices = work(*args)
+        except Exception:
+            return self._log_failure()
+        if slices is not None:
             self._add(slices, _weight_of(args))
 
     def do_in_slices(self, slices: Sliced[None]) -> None:
@@ -71,7 +79,8 @@ class WorkQueue:
             self.do((done := anyio.Event()).set)
             await done.wait()
 
-    changed = settled
+    async def changed(self) -> None:
+        await self.settled()
 
     def has_pending_work(self, last_serial: int) -> bool:
         return any(job.first_serial <= last_serial for job in self._jobs)
@@ -87,6 +96,7 @@ class WorkQueue:
         self._is_closed = True
 
     def _add(self, slices: Sliced[None], weight: int) -> None:
+        slices = self._without_errors(slices)
         if self._is_closed:
             return run_at_once(slices)
         while self._weight >= _MAX_WEIGHT:
@@ -95,7 +105,9 @@ class WorkQueue:
         message = None if turn_loop is None else turn_loop.message
         first_serial = self._runtime.sent if message is None else message.first_serial
         scrubbers = tuple(self._runtime.loop.scrubbers or ())
-        self._jobs.append(_Job(slices, weight, first_serial, copy_context(), scrubbers))
+        context = copy_context()
+        context.run(current_turn.set, None)  # The message's arguments may be of any size.
+        self._jobs.append(_Job(slices, weight, first_serial, context, scrubbers))
         self._weight += weight
         if not self._is_running:
             self._is_running = True
@@ -119,8 +131,21 @@ class WorkQueue:
             return job.weight
         return _LARGE
 
+    def _without_errors(self, slices: Sliced[None]) -> Sliced[None]:
+        try:
+            yield from slices
+        except Exception:
+            self._log_failure()
+
+    def _log_failure(self) -> None:
+        if not self._has_failed:
+            logger.exception("the trace could not record something; later failures are not logged")
+        self._has_failed = True
+
 
 def _weight_of(args: tuple[object, ...]) -> int:
+    if any(type(it) is LargeValue for it in args):
+        return _LARGE
     with suppress(ValueError, RecursionError):  # The job will report data that is not valid.
         data = [it for it in args if type(it) in (str, list, dict)]
         return 1 + len(fast_dumps(data)) // _BYTES_OF_A_UNIT
