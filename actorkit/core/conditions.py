@@ -16,6 +16,9 @@ from .message import ActorMessage
 _MAX_HELD = 100_000
 _TESTS_IN_A_SLICE = 500
 
+_Released = tuple[int, ActorMessage, Exception | None]
+"""A held message's number, the message, and the error if its condition has raised one."""
+
 
 class ConditionalInbox(Protocol):
     """What this module needs from an `Inbox`."""
@@ -141,7 +144,15 @@ class ConditionalQueue:
         # A turn that was cut off must run next, from the scratchpad that it began with.
         if (head := next(self._inbox.mailbox.queued(), None)) and self._inbox.skips_condition(head):
             return None
-        released: list[tuple[int, ActorMessage, Exception | None]] = []
+        while released := (yield from self._released_of_each_handler()):
+            _, message, error = min(released, key=lambda each: each[0])
+            if self._held.remove(message):  # Otherwise it was withdrawn or taken during a pause.
+                return message if error is None else _failing(message, error)
+        return None
+
+    def _released_of_each_handler(self) -> Sliced[list[_Released]]:
+        """For each handler, find the oldest held message whose condition is no longer false."""
+        released: list[_Released] = []
         for handler in list(self._held.by_handler):
             assert handler.when is not None
             for message, number in self._held.oldest_first(handler):
@@ -152,12 +163,7 @@ class ConditionalQueue:
                     break  # The answer is the same for all the handler's messages.
                 if self._tests_left <= 0:
                     yield
-        if not released:
-            return None
-        _, message, error = min(released, key=lambda each: each[0])
-        if not self._held.remove(message):  # It was withdrawn or taken during a pause.
-            return (yield from self._first_released())
-        return message if error is None else _failing(message, error)
+        return released
 
     def _next_from_the_mailbox(self) -> ActorMessage | None:
         """Take one message. Return None if it is now held, or if nobody wants it any more."""

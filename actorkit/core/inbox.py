@@ -444,6 +444,10 @@ class Inbox(Watchable):
         text = f"{self.path}.{message.handler.name} was interrupted before its turn"
         return Interrupted(text, self.path)
 
+    def stopped_before(self, message: ActorMessage) -> ActorStopped:
+        text = f"{self.path} stopped before it handled {message.handler.name}"
+        return ActorStopped(text, self.path)
+
     def undeliverable(self, message: ActorMessage, error: BaseException) -> None:
         self.forget_id(message)  # It never ran, so its id may be used again.
         reply = message.reply
@@ -494,8 +498,7 @@ class Inbox(Watchable):
 
     def _fail_each(self, messages: Iterator[ActorMessage]) -> Sliced[None]:
         for count, message in enumerate(messages, 1):
-            text = f"{self.path} stopped before it handled {message.handler.name}"
-            self.undeliverable(message, ActorStopped(text, self.path))
+            self.undeliverable(message, self.stopped_before(message))
             if count % _FAILURES_PER_STEP == 0:
                 yield
 

@@ -112,6 +112,10 @@ class StoredIds:
             if step is not None:
                 # The asker only waits, and the asked turn has its own crash count.
                 step.journal.owner.reset_crash_count()
+            inbox = self._inbox
+            if inbox.closed and not (stored.is_ending or stored.message is inbox.turn_loop.message):
+                # The actor stopped while the id was looked up, so no turn will answer this asker.
+                inbox.undeliverable(stored.message, inbox.stopped_before(stored.message))
         elif not stored.is_ending:  # A tell returns only when the message is stored.
             was_told, stored.record.told = stored.record.told, True
             await (stored.write() if was_told else stored.rewrite()).wait()

@@ -51,7 +51,9 @@ async def _interrupt_queued(stored: StoredMessage) -> bool:
     def ended(failure: StoreError | None) -> None:
         if failure is None:
             inbox.close_with_error(stored, error, reply)
-        elif not (inbox.closed or stored.is_refused):
+        elif inbox.closed:  # The stop has left this message's askers to this write.
+            inbox.undeliverable(stored.message, inbox.stopped_before(stored.message))
+        elif not stored.is_refused:
             inbox.queue_again(stored.with_remaining_delay(), first=False)
 
     write = stored.write_outcome(reply)

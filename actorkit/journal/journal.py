@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from threading import get_ident
 from typing import Any, TypeVar
 
 import anyio
@@ -154,7 +155,9 @@ class Journal:
                 f"{self.path}: a durable turn records at most {_MAX_STEPS:,} calls; go on in"
                 " another message"
             )
-        if len(self._unwritten) >= _MOST_UNWRITTEN and self.running:
+        # A tool's thread may ask for an id or the time, but only the event loop's thread may write.
+        is_write_due = len(self._unwritten) >= _MOST_UNWRITTEN and self.running
+        if is_write_due and get_ident() == self.turn_loop.runtime.loop.thread_id:
             self.write()
         digest, defaults = call.fingerprint
         occurrence = self._occurrences.get(digest, 0)

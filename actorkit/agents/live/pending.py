@@ -80,13 +80,13 @@ def listed_as_pending(turn_loop: TurnLoop, approval: Approval) -> Iterator[None]
 
 def _entries(turn_loop: TurnLoop) -> list[_LedgerEntry]:
     entries: list[_LedgerEntry] = (turn_loop.ledger or {}).get(_LEDGER_KEY, [])
-    finished = {each["message"] for each in entries} - {None}
+    missing = {each["message"] for each in entries} - {None}
     # The backlog may be long, but a message that waits for approval is nearly always the first.
     for stored in getattr(turn_loop.inbox, "stored_messages", ()):
-        if not finished:
+        if not missing:
             break
-        finished.discard(stored.key)
-    return [each for each in entries if each["message"] not in finished]
+        missing.discard(stored.key)
+    return [each for each in entries if each["message"] not in missing]
 
 
 def _winners(runtime: Runtime) -> OrderedDict[str, None]:

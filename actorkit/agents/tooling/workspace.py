@@ -113,12 +113,8 @@ class Workspace(Toolset):
             raise NotADirectoryError(f"{os.fspath(folder)} is not a folder")
         if read_only and (edit or commands):
             raise ValueError("a read-only workspace cannot have edit=True or commands=True")
-        self.__can_edit, self.__has_regex, self.__hidden, self.__skip = (
-            edit,
-            regex,
-            hidden,
-            tuple(skip),
-        )
+        self.__can_edit, self.__has_regex = edit, regex
+        self.__hidden, self.__skip = hidden, tuple(skip)
         if isinstance(skip, str) or not all(isinstance(each, str) for each in self.__skip):
             raise TypeError(f'Workspace: skip is a list such as ["build"], not {skip!r}')
         if regex:
