@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
@@ -45,23 +47,69 @@ class CommitCondition(Protocol):
     def check(self) -> None: ...
 
 
+class _PatientAsker:
+    """An asker that never leaves, so that the message is not withdrawn and keeps its id."""
+
+    told = False
+
+    def succeed(self, value: object) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+    def abandoned(self) -> bool:
+        return False
+
+
 class Committer:
     """Keeps the outcomes of an actor's turns in memory. Each `TurnLoop` has one committer.
 
-    In memory, a commit is only a copy into `Checkpoints`, which the turn loop makes directly.
-    This class handles failed turns, and the other operations that `ExternalCommitter` changes.
+    In memory, a commit is only a copy into `Checkpoints`. The turn loop makes a small one directly.
+    This class handles large copies, failed turns, and what else `ExternalCommitter` changes.
     """
 
-    __slots__ = ("turn_loop", "_unfinished_abort")
+    __slots__ = ("turn_loop", "is_copying", "_unfinished_abort")
 
     def __init__(self, turn_loop: TurnLoop) -> None:
         self.turn_loop = turn_loop
+        self.is_copying = False
+        """The handler has ended, and only the copy of a large scratchpad is left of the turn."""
         self._unfinished_abort: Sliced[None] | None = None
 
     @property
     def effect_log(self) -> EffectLog | None:
         """The log of the turn in progress, if that turn can run again."""
         return None
+
+    async def commit_in_slices(self, message: ActorMessage) -> None:
+        """Commit a large scratchpad. As with a small one, nothing can cut off the turn any more."""
+        self.turn_loop.deadline.at = math.inf
+        with closing(self._copying(message, self._commit_large(message))) as work:
+            await run_in_slices(work, cancel_shielded_checkpoint)
+
+    def _commit_large(self, message: ActorMessage) -> Sliced[None]:
+        turn_loop, checkpoints = self.turn_loop, self.turn_loop.checkpoints
+        prepare = partial(checkpoints.prepare, message.handler.name)
+        saved = yield from turn_loop.read_scratchpad(prepare)
+        turn_loop.check_commit_conditions()  # A lease may have run out during the copy.
+        checkpoints.keep(saved)
+
+    def _copying(self, message: ActorMessage, work: Sliced[None]) -> Sliced[None]:
+        """Do the work, and meanwhile keep interruptions and departing askers away from the turn."""
+        shared = message.reply if isinstance(message.reply, SharedReply) else None
+        if shared is not None:
+            shared.askers.append(_PatientAsker())
+        self.is_copying = True
+        try:
+            yield from work
+        finally:
+            self.is_copying = False
+            if shared is not None:
+                shared.askers = [it for it in shared.askers if type(it) is not _PatientAsker]
+
+    async def wait_until_copied(self) -> None:
+        """A reader must see the changes of a handler that has ended, however large they are."""
+        if self.is_copying and (message := self.turn_loop.message) is not None:
+            await self.turn_loop.wait_for_end_of(message)
 
     def abort(self, message: ActorMessage, outcome: Failure, error: BaseException) -> None:
         """Undo a failed turn, and give the error to its asker or to the dead letters.
@@ -88,7 +136,7 @@ class Committer:
             turn_loop.inbox.forget_id(message)
         must_commit = outcome in message.handler.commits_if
         if not (must_commit and (yield from self._commit_failed_turn(message))):
-            yield from turn_loop.roll_back()
+            yield from self._copying(message, turn_loop.roll_back())
         turn_loop.release(message)
         turn_loop.report(message, outcome, error)
         if (reply is None or reply.told) and outcome != "interrupted":
@@ -99,20 +147,17 @@ class Committer:
 
     def _commit_failed_turn(self, message: ActorMessage) -> Sliced[bool]:
         turn_loop, name = self.turn_loop, message.handler.name
-        checkpoints = turn_loop.checkpoints
         try:
             turn_loop.check_commit_conditions()
-            if not checkpoints.commit_if_small(name, turn_loop.actor.scratchpad):
-                saved = yield from turn_loop.read_scratchpad(partial(checkpoints.prepare, name))
-                turn_loop.check_commit_conditions()
-                checkpoints.keep(saved)
+            if not turn_loop.checkpoints.commit_if_small(name, turn_loop.actor.scratchpad):
+                yield from self._copying(message, self._commit_large(message))
         except Exception as error:
             turn_loop.end(error)
             return False
         return True
 
     def interrupt(self) -> None:
-        if self._unfinished_abort is None:
+        if not self.is_copying:
             self.turn_loop.cancel_as_interrupted()
 
     def on_pause(self) -> None:
@@ -126,7 +171,9 @@ class Committer:
         return isolate(value)
 
     async def list_checkpoints(self) -> list[Checkpoint]:
-        return await run_in_slices(in_slices(self.turn_loop.checkpoints.list), checkpoint)
+        checkpoints = self.turn_loop.checkpoints  # The loop drops them if the actor stops.
+        await self.wait_until_copied()
+        return await run_in_slices(in_slices(checkpoints.list), checkpoint)
 
     async def scratchpad_at(self, checkpoint_id: int) -> object:
         work = in_slices(self.turn_loop.checkpoints.restore, checkpoint_id)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Protocol, TypeVar
@@ -268,9 +269,8 @@ class TurnLoop:
                 if self._interrupted or (self.ending and self.is_cancelled()):
                     return
                 if external is None:
-                    is_committed = checkpoints.commit_if_small(handler.name, actor.scratchpad)
-                    if not (is_committed or await self._commit_in_slices(message)):
-                        return
+                    if not checkpoints.commit_if_small(handler.name, actor.scratchpad):
+                        await self.committer.commit_in_slices(message)
                 elif not await external.commit(message, result):
                     return
 
@@ -302,20 +302,6 @@ class TurnLoop:
                 sleeps_left = 0 if queued else _SLEEPS_AFTER_A_MISS
             elif sleeps_left:
                 sleeps_left -= 1
-
-    async def _commit_in_slices(self, message: ActorMessage) -> bool:
-        """Step 6 for a large scratchpad. The turn can be cut off until the copy is complete."""
-        checkpoints, self.deadline.at = self.checkpoints, math.inf
-        work = self.read_scratchpad(partial(checkpoints.prepare, message.handler.name))
-        saved = await run_in_slices(work, self.runtime.loop.checkpoint)
-        for check in self.runtime.before_commit:
-            check(self)
-        if message.reply is not None and message.reply.abandoned():
-            self._interrupted = True
-        if self._interrupted or (self.ending and self.is_cancelled()):
-            return False
-        checkpoints.keep(saved)
-        return True
 
     async def _pass_on(self, message: ActorMessage, forward: PendingForward) -> None:
         """Step 7 for a turn that forwards its message. The reply comes from the other actor."""
@@ -431,6 +417,8 @@ class TurnLoop:
         """A turn that ignores its cancellation must not keep its asker waiting."""
         if message.consumer is not self or scope is not self._scope:  # It has ended, or runs again.
             return
+        if self.committer.is_copying:  # Its handler has ended, and its outcome is on the way.
+            return
         self.runtime.logger.warning(
             "%s.%s was cut off but still runs: it is shielded, or waits for a thread",
             self.path,
@@ -449,9 +437,11 @@ class TurnLoop:
 
     def read_scratchpad(self, read: Callable[[object], T]) -> Sliced[T]:
         """Apply a function to the live scratchpad, in slices unless it might change meanwhile."""
-        if self.actor._actorkit_class_info.has_lifespan:  # It may have tasks of its own.
-            return read(self.actor.scratchpad)
-        return (yield from in_slices(read, self.actor.scratchpad))
+        if not self.actor._actorkit_class_info.has_lifespan:  # A lifespan may have tasks.
+            # Python raises this error if a stray task resizes a container during a pause.
+            with suppress(RuntimeError):
+                return (yield from in_slices(read, self.actor.scratchpad))
+        return read(self.actor.scratchpad)
 
     def roll_back(self) -> Sliced[None]:
         """Restore the last checkpoint, and give back the signals that the turn has taken."""
@@ -501,7 +491,9 @@ class TurnLoop:
 
     async def run_query(self, query: ActorMessage) -> object:
         """Run a `@query` on the last checkpoint, even while a turn is changing the scratchpad."""
-        actor, checkpoints = self.actor, self.checkpoints
+        actor, checkpoints = self.actor, self.checkpoints  # A stop may drop them meanwhile.
+        if self.committer.is_copying:
+            await self.committer.wait_until_copied()
         try:
             copy = snapshot_if_small(checkpoints.committed)
         except NotSmall:

@@ -143,7 +143,9 @@ class DeepCopier:
             self._count_long(value)
         duplicate = copies[key] = value.copy() if type(value) is dict else copy.copy(value)
         if not SHARED_TYPES.issuperset(map(type, value.values())):
-            for name, item in self._paced(duplicate.items(), copies):
+            # `value` may change during a pause, and a subclass may reorder itself when written.
+            items = duplicate.items() if type(value) is dict else list(value.items())
+            for name, item in self._paced(items, copies):
                 if type(item) in SHARED_TYPES:
                     continue
                 if (copied := self.copy_part(item, copies)) is not item:

@@ -1,7 +1,10 @@
 """A large scratchpad is copied, encoded and decoded in slices, and a commit stays atomic."""
 
+import gc
 import threading
-from contextlib import asynccontextmanager, suppress
+import weakref
+from collections import OrderedDict
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from itertools import pairwise
 
@@ -9,13 +12,13 @@ import anyio
 import attrs
 import pytest
 from anyio.lowlevel import checkpoint
+from greenlet import getcurrent
 
 from actorkit import (
     Actor,
     ActorCrashed,
     ActorStopped,
     DataError,
-    Interrupted,
     Log,
     MemoryStore,
     Table,
@@ -24,6 +27,7 @@ from actorkit import (
     open_system,
     query,
 )
+from actorkit.core import turn_loop
 
 pytestmark = pytest.mark.anyio
 
@@ -190,9 +194,9 @@ async def during_the_commit():
 
 
 @pytest.mark.parametrize("event", ["cancel", "interrupt", "stop"])
-async def test_a_turn_that_is_cut_off_during_its_copy_leaves_the_old_state(event):
+async def test_a_turn_whose_handler_has_returned_commits_whatever_happens_during_its_copy(event):
     async def ask():
-        with scope, pytest.raises(Interrupted if event == "interrupt" else ActorStopped):
+        with scope:
             await editor.ask(Editor.add)
 
     async def cut_off():
@@ -202,14 +206,47 @@ async def test_a_turn_that_is_cut_off_during_its_copy_leaves_the_old_state(event
         else:
             await getattr(editor, event)()
 
-    actors = []
+    actor = Editor(make_sheet("rows", Counted))
     async with open_system() as system:
-        actors.append(Editor(make_sheet("rows", Counted)))
-        editor, scope = await system.spawn(lambda: actors[0]), anyio.CancelScope()
+        editor, scope = await system.spawn(lambda: actor, shutdown=0), anyio.CancelScope()
         await gather(ask, cut_off)
         if event != "stop":
-            assert await editor.ask(Editor.live_values) == {0}
-        assert actors[0].values() == {0}
+            assert await editor.ask(Editor.live_values) == {1}
+    assert actor.values() == {1}
+
+
+@pytest.mark.parametrize("method", [Editor.add, Editor.add_and_raise])
+async def test_a_message_id_is_remembered_although_its_asker_leaves_during_the_copy(method):
+    async def ask():
+        with suppress(KeyError):
+            await editor.options(message_id="1").ask(method)
+
+    async with open_system() as system:
+        editor = await spawn(system, make_sheet("rows", Counted))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(ask)
+            await during_the_commit()
+            tasks.cancel_scope.cancel()
+        await ask()
+        assert await editor.ask(Editor.live_values) == {1}
+        assert not system.dead_letters
+
+
+@pytest.mark.parametrize("error", ["", "declared"])
+async def test_the_asker_gets_the_outcome_however_long_the_copy_lasts(error, monkeypatch, caplog):
+    async def ask():
+        with pytest.raises(KeyError) if error else nullcontext():
+            await editor.ask(Editor.add, error)
+
+    async def stop():
+        await during_the_commit()
+        await editor.stop()
+
+    monkeypatch.setattr(turn_loop, "_CLEAN_UP_SECONDS", 0)
+    async with open_system() as system:
+        editor = await spawn(system, make_sheet("rows", Counted))
+        await gather(ask, stop)
+    assert "cut off" not in caplog.text
 
 
 async def test_an_interruption_during_a_rollback_does_not_reach_the_next_turn():
@@ -228,15 +265,84 @@ async def test_an_interruption_during_a_rollback_does_not_reach_the_next_turn():
         assert await editor.ask(Editor.values) == {1}
 
 
-async def test_a_query_during_a_commit_sees_the_old_state():
-    async def look():
-        await during_the_commit()
-        assert await editor.ask(Editor.values) == {0}
+@pytest.mark.parametrize("method", [Editor.add, Editor.add_and_raise])
+@pytest.mark.parametrize("then_stop", [False, True])
+async def test_a_reader_sees_the_changes_of_a_handler_that_has_ended(method, then_stop):
+    async def ask_query():
+        assert await editor.ask(Editor.values) == {1}
+
+    async def list_checkpoints():
+        assert (await editor.checkpoints())[-1].scratchpad.rows[0].cells == [1]
+
+    async def stop():
+        for _ in range(3):  # Let the readers reach the actor first.
+            await checkpoint()
+        if then_stop:
+            await editor.stop()
 
     async with open_system() as system:
-        editor = await spawn(system, make_sheet("rows", Counted))
-        await gather(partial(editor.ask, Editor.add), look)
-        assert await editor.ask(Editor.live_values) == {1}
+        editor = await spawn(system, make_sheet("rows", Counted, size=2 * MANY))
+        await editor.tell(method)
+        await during_the_commit()
+        await gather(ask_query, list_checkpoints, stop)
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_a_turn_commits_although_a_stray_task_adds_keys_during_the_copy(durable):
+    async def keep_adding():
+        while True:
+            rows = actor.scratchpad.rows
+            rows[len(rows)] = Row([0])
+            await checkpoint()
+
+    actor = Editor(make_sheet("rows"))
+    async with open_system(store=MemoryStore(), trace=None) as system:
+        editor = await system.spawn(lambda: actor, name="editor", durable=durable)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(keep_adding)
+            await editor.ask(Editor.add)
+            tasks.cancel_scope.cancel()
+        assert (await editor.checkpoints())[-1].scratchpad.rows[0].cells == [1]
+
+
+async def test_a_dict_that_reorders_itself_when_it_is_written_can_be_copied():
+    class LastUpdated(OrderedDict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value)
+            self.move_to_end(key)
+
+    async with open_system() as system:
+        editor = await spawn(system, Sheet(LastUpdated(make_sheet("rows", size=3).rows)))
+        await editor.ask(Editor.add)
+        assert await editor.ask(Editor.values) == {1}
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_a_cancelled_spawn_or_query_leaves_no_greenlet_behind(durable):
+    async def cancel_midway(function, *args):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(function, *args)
+            await during_the_commit()
+            tasks.cancel_scope.cancel()
+
+    def count_greenlets():
+        gc.collect()
+        return sum(it() is not None for it in greenlets)
+
+    class Tracked(Counted):
+        def __copy__(self):
+            if getcurrent().parent is not None:
+                greenlets.add(weakref.ref(getcurrent()))
+            Work.done += 1
+            return Tracked(self)
+
+    greenlets, sheet = set(), make_sheet("rows", Tracked)
+    async with open_system(store=MemoryStore(), trace=None) as system:
+        await cancel_midway(partial(spawn, system, sheet, durable=durable))
+        editor = await system.spawn(partial(Editor, sheet))
+        await cancel_midway(editor.ask, Editor.values)
+        assert greenlets
+        assert count_greenlets() == 0
 
 
 @pytest.mark.parametrize("field", ["rows", "table"])
