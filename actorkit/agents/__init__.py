@@ -100,6 +100,7 @@ from .messages import BriefRequest as BriefRequest, shortened as shortened, star
 from .run_state import AgentRun as AgentRun, PendingCall as PendingCall
 from .tooling.actions import (
     Action as Action,
+    ChangingToolset as ChangingToolset,
     RunHook as RunHook,
     Toolset as Toolset,
     builtin_action as builtin_action,

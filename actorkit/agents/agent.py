@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Generic, get_args, get_origin
+from typing import Any, Generic, get_origin
 
 import attrs
 from anyio.lowlevel import cancel_shielded_checkpoint
 from typing_extensions import TypeVar
 
 from ..base import run_at_once, run_in_slices
-from ..codec import resolve_hint, substitute
+from ..codec import resolve_hint
 from ..core import handler, may_be_hidden, query, system_time
 from . import editing
 from .attachments import Attachment
@@ -38,6 +38,8 @@ from .participant import (
     run_options,
     run_with_subscribers,
     set_options,
+    subscripted_bases,
+    with_arguments_of,
     with_deps,
 )
 from .result import Result
@@ -143,12 +145,11 @@ class Agent(BaseAgent, Generic[Output, Deps]):
         )
 
     def __init_subclass__(cls, **options: Any) -> None:
-        for base in vars(cls).get("__orig_bases__", ()):
-            if isinstance(origin := get_origin(base), type) and issubclass(origin, Agent):
-                output, deps = (resolve_hint(each, cls) for each in _types_of(base))
-                cls._actorkit_output, cls._actorkit_deps_type = output, deps
-                # After a handoff or a refusal there is no output.
-                declare_types(cls, cls._actorkit_output | None, deps)
+        for base in subscripted_bases(cls, Agent):
+            output, deps = (resolve_hint(each, cls) for each in _types_of(base))
+            cls._actorkit_output, cls._actorkit_deps_type = output, deps
+            # After a handoff or a refusal there is no output.
+            declare_types(cls, cls._actorkit_output | None, deps)
         super().__init_subclass__(**options)
 
     @asynccontextmanager
@@ -458,8 +459,7 @@ def checked_setup(agent: Agent[object]) -> tuple[Model, Toolbox]:
 def _types_of(alias: Any) -> tuple[Any, Any]:
     """Return the types of the output and of the deps."""
     origin = get_origin(alias)
-    given = dict(zip(origin.__parameters__, get_args(alias), strict=True))
     own = (
         (Output, Deps) if origin is Agent else (origin._actorkit_output, origin._actorkit_deps_type)
     )
-    return substitute(own[0], given), substitute(own[1], given)
+    return with_arguments_of(alias, own[0]), with_arguments_of(alias, own[1])

@@ -7,11 +7,12 @@ import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, ClassVar, TypedDict, TypeVar
+from typing import Any, ClassVar, TypedDict, TypeVar, get_args, get_origin
 
 import anyio
 
 from ..actors import Actor, keep_own_names
+from ..codec import TypeHint, substitute
 from ..core import (
     Signal,
     TurnLoop,
@@ -247,6 +248,19 @@ async def run_with_subscribers(
             return result
     finally:
         participant._actorkit_subscribers = None
+
+
+def subscripted_bases(cls: type, root: type) -> Iterator[Any]:
+    """Yield the bases that derive from `root` and have type arguments, such as `Agent[int]`."""
+    for base in vars(cls).get("__orig_bases__", ()):
+        if isinstance(origin := get_origin(base), type) and issubclass(origin, root):
+            yield base
+
+
+def with_arguments_of(base: Any, hint: TypeHint) -> Any:
+    """Replace the type variables in a hint by the type arguments of a subscripted base."""
+    arguments = dict(zip(base.__origin__.__parameters__, get_args(base), strict=True))
+    return substitute(hint, arguments)
 
 
 def declare_types(cls: type, output: Any, deps: Any) -> None:

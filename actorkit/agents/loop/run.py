@@ -164,45 +164,58 @@ class AgentRunner:
             self._later_passes[number] = Decisions("agent run again", number)
         return self._later_passes[number]
 
-    async def _take_pass(self, prompt: str) -> Result[object]:
-        run, context = self._run, self.context
+    async def _begin_pass(self, prompt: str) -> str:
+        """Return the prompt for this pass. If the turn runs again, that is the recorded prompt."""
         check_task(prompt, self._budget)
-        is_first = not self._passes
-        decisions = self._first_pass if is_first else self._next_decisions()
-        self._passes += 1
-        has_begun = self._has_begun_before if is_first else decisions.has("time")
-        if is_first and has_begun and not decisions.has("prompt"):
-            prompt = self._prompt
-        elif not is_first or prompt != self._prompt or has_begun:
+        if not self._passes:
+            decisions, has_begun = self._first_pass, self._has_begun_before
+            prompt = self._first_prompt(prompt)
+        else:
+            decisions = self._next_decisions()
+            has_begun = decisions.has("time")
             prompt = decisions.decide("prompt", prompt)
+        self._passes += 1
         if self._steps is None:
             hooks = hooks_of(self._built_in, "_wrap_step")
             instructions = await _instructions_of(self._agent)
-            self._steps = Steps(run, self._toolbox, self._budget, instructions, hooks)
-        run.decisions = decisions
-        run.read_clock("time")
-        await take_steering(run, has_begun)
+            self._steps = Steps(self._run, self._toolbox, self._budget, instructions, hooks)
+        self._run.decisions = decisions
+        self._run.read_clock("time")
+        await take_steering(self._run, has_begun)
+        return prompt
+
+    def _first_prompt(self, prompt: str) -> str:
+        """The first pass records its prompt only if the middleware has changed the user's."""
+        if self._has_begun_before:
+            is_changed = self._first_pass.has("prompt")
+        else:
+            is_changed = prompt != self._prompt
+        return self._first_pass.decide("prompt", prompt) if is_changed else self._prompt
+
+    async def _take_pass(self, prompt: str) -> Result[object]:
+        run, context = self._run, self.context
+        prompt = await self._begin_pass(prompt)
+        assert self._steps is not None
         context.set_mark()
-        before, first_id, steps = context.view(), context.next_id(), run.meter.steps
-        had_prompt = self._has_prompt
+        view_before, steps_before = context.view(), run.meter.steps
+        first_id, had_prompt = context.next_id(), self._has_prompt
 
         def drop_prompt() -> None:
             self._has_prompt, self._dropped_prompt = had_prompt, prompt
-            context.restore(before)
+            context.restore(view_before)
             context.cut_transcript(first_id)
 
+        answer = chained(hooks_of(self._built_in, "wrap_run"), self._agent, self._answer)
         try:
-            return await chained(hooks_of(self._built_in, "wrap_run"), self._agent, self._answer)(
-                prompt
-            )
+            return await answer(prompt)
         except ModelError:
-            if run.meter.steps == steps:  # Otherwise a second try would add the prompt twice.
-                drop_prompt()
+            if run.meter.steps == steps_before:
+                drop_prompt()  # Otherwise a second try would add the prompt twice.
                 if self._run.middleware:  # It may catch the error, so that the turn succeeds.
                     self._invalidate_transcripts()
             raise
         except Refusal as refusal:
-            has_worked = self._steps.caller.has_asked or run.meter.steps > steps + 1
+            has_worked = self._steps.caller.has_asked or run.meter.steps > steps_before + 1
             if not has_worked:
                 drop_prompt()
                 self._invalidate_transcripts()

@@ -16,6 +16,7 @@ from ...agents import (
     Action,
     AgentRun,
     BaseAgent,
+    ChangingToolset,
     Offer,
     PendingCall,
     RunHook,
@@ -129,7 +130,7 @@ class Prefetch(RunHook):
             each._version()
             for item in self._items
             for each in _tools_of(item)
-            if isinstance(each, Toolset)
+            if isinstance(each, ChangingToolset | RunHook)
         ]
 
     def _actions(self, agent: BaseAgent) -> Iterable[Action]:

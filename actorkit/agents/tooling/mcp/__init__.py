@@ -1,7 +1,7 @@
 """The MCP client.
 
-`server.py` has the public names. A `Connection` makes the calls, and opens one `Session` after
-another. A session reaches the server through an `Endpoint`. Only `server.py` may be imported
+`server.py` has the public names. A `Connection` makes the calls, and opens one `McpSession` after
+another. A session reaches the server through an `McpEndpoint`. Only `server.py` may be imported
 without the `mcp` extra.
 """
 

@@ -22,9 +22,9 @@ from ...errors import ToolError
 from ..actions import Arguments, Listing
 from ..results import ToolResult
 from .content import error_text, result_for_model
-from .endpoint import Endpoint
+from .endpoint import McpEndpoint
 from .failures import ConnectionFailed, reason_for, was_never_sent
-from .session import Session
+from .session import McpSession
 
 _POLL_INTERVAL = 0.5
 _RECONNECT_BACKOFF = Backoff(0.1, maximum=5)
@@ -39,10 +39,10 @@ class Connection:
 
     child: Child
 
-    def __init__(self, endpoint: Endpoint, call_timeout: float) -> None:
+    def __init__(self, endpoint: McpEndpoint, call_timeout: float) -> None:
         self._endpoint, self._call_timeout = endpoint, call_timeout
         self._changes = Watchable()
-        self.session = Session(endpoint, call_timeout, self._changes)
+        self.session = McpSession(endpoint, call_timeout, self._changes)
         """The latest session that was opened. It keeps its listing after it has ended."""
         self._has_connected = False
         self._failure: ConnectionFailed | None = None
@@ -90,7 +90,7 @@ class Connection:
     async def _run_session(self, report_start: Callable[[], None] | None) -> None:
         """Return when a session has ended. Raise `ConnectionFailed` if none could be opened."""
         endpoint = self._endpoint
-        session = Session(endpoint, self._call_timeout, self._changes)
+        session = McpSession(endpoint, self._call_timeout, self._changes)
         # The supervisor limits a start, but knows nothing of a later session.
         seconds = math.inf if report_start else endpoint.login_seconds or _RECONNECT_SECONDS
 
@@ -147,7 +147,7 @@ class Connection:
             raise error
         raise ConnectionError(f"{title} did not accept the call, so it was not made") from error
 
-    async def _usable_session(self) -> Session:
+    async def _usable_session(self) -> McpSession:
         earlier = self._failure
         while not self.session.is_usable:
             if self.child._node.terminating:

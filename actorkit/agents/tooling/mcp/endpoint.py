@@ -31,7 +31,7 @@ _SCRIPT = re.compile(r"(?!-)[^=\n]+\.(py|[cm]?js|ts|sh|rb|jar)")
 _WAIT_HEADER = re.compile(r"date|retry-after(-ms)?|x-ratelimit-.*")
 
 
-class Endpoint:
+class McpEndpoint:
     """The command or the URL of a server, with its credentials."""
 
     def __init__(
@@ -125,7 +125,7 @@ class _HTTPClient(httpx2.AsyncClient):
     """Reports the status of a refused request, and limits the size of a response."""
 
     def __init__(
-        self, endpoint: Endpoint, headers: dict[str, str], auth: httpx2.Auth | None
+        self, endpoint: McpEndpoint, headers: dict[str, str], auth: httpx2.Auth | None
     ) -> None:
         super().__init__(headers=headers, auth=auth, timeout=httpx2.Timeout(30, read=None))
         self._endpoint = endpoint

@@ -90,11 +90,11 @@ async def start_mcp_server(
     # The SDK is imported now, because the child's start has a time limit.
     with needs_extra("mcp", "start_mcp_server"):
         from .connection import Connection
-        from .endpoint import Endpoint
+        from .endpoint import McpEndpoint
         from .listing import RecordedTools
     check_tool_name(name)
     check_seconds(f"{name}: timeout", timeout)
-    endpoint = Endpoint(name, server, dict(env or {}), dict(headers or {}), auth)
+    endpoint = McpEndpoint(name, server, dict(env or {}), dict(headers or {}), auth)
     if isinstance(only, str) or isinstance(approval, str):
         raise TypeError(f"{name}: only and approval take a list of names")
     connection = Connection(endpoint, timeout)

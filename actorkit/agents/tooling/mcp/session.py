@@ -31,7 +31,7 @@ from ....tools import classify
 from ...errors import ToolError
 from ...messages import shortened
 from ..actions import Arguments, ListedTool, Listing
-from .endpoint import Endpoint
+from .endpoint import McpEndpoint
 from .failures import reason_for
 from .listing import instructions_for_model, list_tools
 
@@ -45,12 +45,12 @@ _DRAIN_SECONDS = 2
 _LISTEN_BACKOFF = Backoff(1, maximum=60)
 
 
-class Session:
+class McpSession:
     """The state of one session. `changes` is notified whenever that state changes."""
 
     _client: Client
 
-    def __init__(self, endpoint: Endpoint, call_timeout: float, changes: Watchable) -> None:
+    def __init__(self, endpoint: McpEndpoint, call_timeout: float, changes: Watchable) -> None:
         self._endpoint, self._call_timeout, self._changes = endpoint, call_timeout, changes
         self.listing = Listing()
         self.ending: str | None = None
