@@ -55,7 +55,8 @@ def dead_letter_for(
     # A retry repeats each failed call, unless the call took effect and only its result could not be
     # stored. The failed turn gave its signals back, so a retry also repeats each `wait_for` that is
     # not inside a finished call.
-    meter, members = SliceMeter(), []
+    meter = SliceMeter()
+    members: list[str] = []
     for step in [*recorded.values()]:
         is_in_a_finished_call = any(
             recorded[id].value is not ABSENT for id in step.lane if id in recorded

@@ -110,7 +110,9 @@ class Journal:
         """Describe a call that the running task is about to make."""
         position = self.position()
         digests = fingerprint(f"{self.path}: a call of {name}", position.scope, name, arguments)
-        task = position.unnamed_task(self.turn_loop.runtime.loop.current_task())
+        is_in_a_thread = position.task is None
+        running = None if is_in_a_thread else self.turn_loop.runtime.loop.current_task()
+        task = position.unnamed_task(running)
         if position.is_named and task is position.started_by:
             task = None
         return CallIdentity(name, digests, any(arguments), position, traits or {}, task)

@@ -61,7 +61,6 @@ async def test_a_worker_that_keeps_losing_held_messages_to_others_uses_no_more_s
 
 
 @pytest.mark.real_time
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_thread_that_makes_many_ids_leaves_the_writing_to_the_event_loop(monkeypatch):
     threads, write = set(), Writer.write
     monkeypatch.setattr(
@@ -71,6 +70,7 @@ async def test_a_thread_that_makes_many_ids_leaves_the_writing_to_the_event_loop
     async def script(self):
         @tool(run_in="thread")
         def count_ids() -> int:
+            assert self.system.now() > 0
             return len({self.system.new_id() for _ in range(1100)})
 
         return await count_ids()
