@@ -161,7 +161,7 @@ class Recorder(Interceptor):
             self._in_order(self._store_value, span, "notes", notes)
         if outcome == "returned":
             if type(value) is int and value.bit_length() <= 64 and self._largest:
-                span["output"] = value  # A number needs no masking.
+                span["output"] = value  # A short number needs no masking and no record of its own.
             elif value is not None:
                 output = encode_for_display(value, self._largest)
                 self._in_order(
@@ -306,7 +306,7 @@ class Recorder(Interceptor):
             "kind": "turn",
             "path": path,
             "name": message.handler.stable_name,
-            "start": round(runtime.now(), 6),
+            "start": _rounded(runtime.now()),
         }
         session = message.options.session
         if origin is not None:
@@ -372,15 +372,22 @@ class Recorder(Interceptor):
         return call
 
     def _child_span(self, parent: OpenSpan | None, kind: str, name: str) -> SpanFields:
-        id, now = self._new_id(), round(self._runtime.now(), 6)
-        span = {"id": id, "run": id, "kind": kind, "name": name, "start": now}
+        id, now = self._new_id(), _rounded(self._runtime.now())
         if parent is None:
-            return span | {"path": current_wait_node().name}
+            path = current_wait_node().name
+            return {"id": id, "run": id, "kind": kind, "name": name, "start": now, "path": path}
         above = parent.span
-        span["run"], span["path"] = above["run"], above["path"]
+        span = {
+            "id": id,
+            "run": above["run"],
+            "kind": kind,
+            "name": name,
+            "start": now,
+            "path": above["path"],
+            "parent": above["id"],
+        }
         if session := above.get("session"):
             span["session"] = session
-        span["parent"] = above["id"]
         if turn := above["id"] if above["kind"] == "turn" else above.get("turn"):
             span["turn"] = turn
         return span
@@ -434,7 +441,7 @@ class Recorder(Interceptor):
         self._open.pop(opened, None)
         if opened.input:
             self.flusher.store_input(opened)
-        span["outcome"], span["duration"] = outcome, round(self._clock() - opened.began, 6)
+        span["outcome"], span["duration"] = outcome, _rounded(self._clock() - opened.began)
         self._in_order(self._writer.store_span, opened, will_wait_again, has_ended_before)
 
 
@@ -449,6 +456,11 @@ def result_type_of(effect: Effect) -> TypeHint:
 def timing_fields(options: SendOptions) -> SpanFields:
     fields = {"delay": options.delay, "timer": options.timer, "every": options.every}
     return {name: value for name, value in fields.items() if value}
+
+
+def _rounded(seconds: float) -> float:
+    """Round to microseconds. `round(seconds, 6)` takes four times as long, as it formats a text."""
+    return round(seconds * 1e6) / 1e6
 
 
 def _preview_of_arguments(message: ActorMessage) -> Json:
