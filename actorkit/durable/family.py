@@ -16,7 +16,7 @@ from functools import partial
 import anyio
 import attrs
 
-from supervisors.lowlevel import Incarnation, SupervisorNode
+from supervisors.lowlevel import Incarnation, NotRunning, SupervisorNode
 from supervisors.utils import Watchable
 
 from ..base import ActorStopped, StoreError
@@ -193,10 +193,12 @@ class FamilySupervisor(SupervisorNode):
             await self.add(member.cell)
         except Exception as error:
             path = member.cell.path
-            if not self.terminating:
+            # For example, the member's shard has moved. A sender then tries the new node.
+            was_stopped = self.terminating or isinstance(error, NotRunning)
+            if not was_stopped:
                 logger.error("%s failed to start", path, exc_info=error)
             if not member.opened.is_set():
-                member.error = self._runtime.absent(path) if self.terminating else error
+                member.error = self._runtime.absent(path) if was_stopped else error
             if member.cell.parent is None:  # The cell was never added.
                 member.cell.finish_termination()
         else:

@@ -359,3 +359,25 @@ async def test_a_sleeping_member_can_be_subscribed_while_its_family_stops():
         readers = await system.family(Reader, name="readers")
         await readers["awake"].ask(Reader.read, "hello")
     assert subscribed == ["awake"]
+
+
+async def test_a_member_that_is_stopped_while_it_starts_has_not_failed(store, caplog):
+    class Slow(Member):
+        @asynccontextmanager
+        async def lifespan(self):
+            await anyio.sleep(5)
+            yield
+
+    async def ask():
+        with pytest.raises(ActorStopped):
+            await users["ann"].ask(Clerk.add, 1)
+
+    async def stop():
+        await anyio.sleep(1)
+        await users["ann"].stop()
+
+    async with open_system(store=store) as system:
+        users = await system.family(partial(Slow, None), name="users")
+        await gather(ask, stop)
+        await settle()
+    assert caplog.messages == []
