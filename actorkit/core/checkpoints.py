@@ -18,6 +18,7 @@ from ..values import (
     paced,
     small_snapshot_function,
     snapshot,
+    snapshot_if_small,
     too_deep_to_copy,
 )
 from .events import logger
@@ -76,13 +77,13 @@ class Checkpoints:
         return self._latest[1]
 
     def commit_if_small(self, handler: str | None, scratchpad: object) -> bool:
-        """Do `prepare` and `keep`, or return False. Every turn runs this, so it calls neither."""
-        if type(scratchpad) is not self._cls:  # A handler may assign a scratchpad of another class.
-            cls: type = type(scratchpad)
-            self._cls, self._copy = cls, small_snapshot_function(cls)
-        copy_function = self._copy
+        """Do `copy_if_small` and `keep`, or return False. Most turns need neither call."""
         try:
-            copy = copy_function(scratchpad)
+            if type(scratchpad) is self._cls and self._id != self._weigh_at:
+                copy_function = self._copy
+                copy = copy_function(scratchpad)
+            else:
+                copy = self.copy_if_small(scratchpad)
         except NotSmall:
             return False
         except RecursionError:
@@ -91,12 +92,20 @@ class Checkpoints:
         self._id += 1
         return True
 
+    def copy_if_small(self, scratchpad: object) -> object:
+        """Copy a scratchpad for `keep`, or raise `NotSmall`."""
+        cls: type = type(scratchpad)  # A handler may have assigned a scratchpad of another class.
+        self._cls, self._copy = cls, small_snapshot_function(cls)
+        copies: Copies = {}
+        copy = snapshot_if_small(scratchpad, copies)
+        self._warn_if_slow(copy, copies)
+        return copy
+
     def prepare(self, handler: str | None, scratchpad: object) -> _Saved:
         """Copy a large scratchpad, which `keep` can then commit."""
         copies: Copies = {}
         copy = snapshot(scratchpad, copies)
-        if self._id >= self._weigh_at:
-            self._warn_if_slow(copy, copies)
+        self._warn_if_slow(copy, copies)
         return handler, copy
 
     def keep(self, saved: _Saved) -> None:
@@ -127,6 +136,8 @@ class Checkpoints:
         return {id: saved for id, saved in kept if saved is not None}
 
     def _warn_if_slow(self, copy: object, copies: Copies) -> None:
+        if self._id < self._weigh_at:
+            return
         if _weight(copies) <= _SLOW_WEIGHT:
             self._weigh_at = self._id + _WEIGH_EVERY
             return

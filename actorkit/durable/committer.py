@@ -44,7 +44,7 @@ from ..core import (
 )
 from ..journal import Journal, Step
 from ..store import Change, Conflict, Expect, Record, Rejected, kinds, read_all
-from ..values import ATOMS, NotSmall, isolate, snapshot_if_small, with_pauses
+from ..values import ATOMS, NotSmall, isolate, with_pauses
 from . import crash_loop, signals
 from .dead_letters import dead_letter_for
 from .entries import Revision
@@ -277,7 +277,7 @@ class StoreCommitter(ExternalCommitter):
             return turn_loop.checkpoints.prepare(handler, scratchpad)[1]
 
         try:
-            copy = snapshot_if_small(turn_loop.actor.scratchpad)
+            copy = turn_loop.checkpoints.copy_if_small(turn_loop.actor.scratchpad)
         except (NotSmall, ValueError):  # `check_size` explains a value that is nested too deeply.
             pass
         else:

@@ -8,7 +8,7 @@ import attrs
 import pytest
 from hypothesis import given, strategies as st
 
-from actorkit import Actor, Log, Table, handler, open_system, query
+from actorkit import Actor, Log, MemoryStore, Table, handler, open_system, query
 from cast import Counter, Declined, background, outcome
 
 pytestmark = pytest.mark.anyio
@@ -150,6 +150,21 @@ async def test_a_slow_checkpoint_warns_once_naming_the_field(caplog):
             await actor.ask(Holder.change, lambda pad: pad.plain.extend(range(30_000)))
     (record,) = caplog.records
     assert all(word in record.message for word in ("a:", "scratchpad.plain", "Log", "Table"))
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_several_short_lists_can_make_a_checkpoint_slow(caplog, durable):
+    class Grid(Actor[list[list[int]]]):
+        @handler
+        async def fill(self) -> None:
+            self.scratchpad = [[0] * 1500 for _ in range(20)]
+
+    async with open_system(store=MemoryStore(), trace=None) as system:
+        grid = await system.spawn(Grid, name="grid", durable=durable)
+        for _ in range(5):
+            await grid.ask(Grid.fill)
+    (record,) = caplog.records
+    assert "grid: checkpoints are slow" in record.message
 
 
 def test_log_and_table_alone():
