@@ -22,7 +22,7 @@ from .flusher import HEARTBEAT_SECONDS
 from .query import Moment, RunQuery
 from .recorder import Recorder
 from .recording import Recording
-from .search import NEWEST, Bookmark, Found, Position, RunSearch
+from .search import NEWEST, Bookmark, Found, RunPosition, RunSearch
 from .snapshots import merge_snapshots
 from .spans import Run, Span, SpanFields, in_causal_order, span_from
 from .values import SUMMARY, is_lost, untagged
@@ -315,7 +315,7 @@ class TraceRecords:
         position, bookmark = (NEWEST, None) if before is None else await self._start(before, search)
         return await search.find(count, position, bookmark, seconds)
 
-    async def _start(self, before: str, search: RunSearch) -> tuple[Position, Bookmark | None]:
+    async def _start(self, before: str, search: RunSearch) -> tuple[RunPosition, Bookmark | None]:
         """`before` is the id of a run. A search that stopped early may add a time or a bookmark."""
         place, _, inside = before.partition(":")
         run, _, time = place.partition("@")
@@ -325,7 +325,7 @@ class TraceRecords:
                 time = repr((await self.roots_of(run))[0]["start"])
             with suppress(ValueError):
                 if math.isfinite(seconds := float(time or 0)):
-                    return Position(seconds, key), Bookmark.from_text(inside) if inside else None
+                    return RunPosition(seconds, key), Bookmark.from_text(inside) if inside else None
         raise NotFound(f"{before!r:.100} is not the id of a run")
 
     async def _bucket(self, key: str) -> dict[str, list[SpanFields]]:

@@ -19,7 +19,7 @@ from ..base import StoreError
 from ..store import LAST_KEY, Record, kinds
 from . import keys
 from .query import RunQuery
-from .search_conditions import Condition, conditions_of
+from .search_conditions import SpanCondition, conditions_of
 from .search_index import INCOMPLETE, TIMES, group_of_part
 from .spans import SpanFields
 
@@ -31,7 +31,7 @@ _KINDS = (kinds.TRACE_SPANS, kinds.TRACE_OPEN, kinds.TRACE_VALUE)
 _BOOKMARK = re.compile(r"([0-2])\.([0-9]{1,2})\.([!-~]{0,200})")
 
 
-class Records(Protocol):
+class SearchableRecords(Protocol):
     """The part of `TraceRecords` that a search uses."""
 
     async def read(
@@ -41,7 +41,7 @@ class Records(Protocol):
     def spans_in(self, records: list[Record]) -> list[SpanFields]: ...
 
 
-class Position(NamedTuple):
+class RunPosition(NamedTuple):
     """A place in the order of runs. Newer runs have higher positions.
 
     The keys of one system's runs are in order already, so `time` is 0. The nodes of a cluster
@@ -52,7 +52,7 @@ class Position(NamedTuple):
     key: str
 
 
-NEWEST = Position(math.inf, LAST_KEY)
+NEWEST = RunPosition(math.inf, LAST_KEY)
 
 
 class Bookmark(NamedTuple):
@@ -79,7 +79,7 @@ class Bookmark(NamedTuple):
 class Found(NamedTuple):
     runs: list[list[SpanFields]]
     """The root spans of each run: one for each attempt."""
-    stopped_at: Position | None = None
+    stopped_at: RunPosition | None = None
     """If the time ran out, the position below which the search must continue."""
     searched_back_to: float | None = None
     bookmark: Bookmark | None = None
@@ -98,7 +98,7 @@ class _Group:
 class _RecordsOfRuns:
     """Reads the records of one kind backwards. One page usually serves many runs."""
 
-    def __init__(self, records: Records, kind: str, first_run: str) -> None:
+    def __init__(self, records: SearchableRecords, kind: str, first_run: str) -> None:
         self._records, self._kind, self._first_run = records, kind, first_run
         self._page: dict[str, list[Record]] = {}
         self._lowest = self._highest = ""
@@ -125,9 +125,9 @@ class _RecordsOfRuns:
 class _Candidate(NamedTuple):
     """A run that fits the query, if its spans meet the conditions."""
 
-    position: Position
+    position: RunPosition
     roots: list[SpanFields]
-    in_roots: list[Condition]
+    in_roots: list[SpanCondition]
     """The conditions that the roots may meet."""
     readers: list[_RecordsOfRuns]
     """A reader for each of `_KINDS`. The runs of a group share them."""
@@ -136,7 +136,7 @@ class _Candidate(NamedTuple):
 class RunSearch:
     """One search. Call `load` first."""
 
-    def __init__(self, records: Records, query: RunQuery, is_cluster: bool) -> None:
+    def __init__(self, records: SearchableRecords, query: RunQuery, is_cluster: bool) -> None:
         self._records, self._query, self._is_cluster = records, query, is_cluster
         self._conditions = conditions_of(query)
         self._since = -math.inf if query.since is None else query.since
@@ -179,7 +179,7 @@ class RunSearch:
         return self._is_cluster and key >= self._oldest_indexed
 
     async def find(
-        self, count: int, before: Position, bookmark: Bookmark | None, seconds: float
+        self, count: int, before: RunPosition, bookmark: Bookmark | None, seconds: float
     ) -> Found:
         """Return the newest `count` runs below `before`, or fewer if that takes over `seconds`.
 
@@ -187,7 +187,7 @@ class RunSearch:
         """
         bookmarks = {before.key: bookmark}
         if bookmark is not None:
-            before = Position(before.time, f"{before.key}\x01")
+            before = RunPosition(before.time, f"{before.key}\x01")
         deadline, has_searched = self._began + seconds, False
         found: list[list[SpanFields]] = []
         candidates: list[_Candidate] = []
@@ -213,14 +213,14 @@ class RunSearch:
                 found.append(run.roots)
         return Found(found)
 
-    def _position(self, key: str, start: float) -> Position:
-        return Position(start if self.is_ordered_by_time(key) else 0, key)
+    def _position(self, key: str, start: float) -> RunPosition:
+        return RunPosition(start if self.is_ordered_by_time(key) else 0, key)
 
-    def _top_of(self, group: _Group) -> Position:
+    def _top_of(self, group: _Group) -> RunPosition:
         """Return a position that is above all the group's runs."""
         return self._position(keys.key_after_group(group.key), group.last)
 
-    async def _next_group(self, before: Position) -> _Group | None:
+    async def _next_group(self, before: RunPosition) -> _Group | None:
         while self._groups:
             group = self._groups.pop()
             if self._position(keys.first_key_of_group(group.key), group.first) < before:
@@ -265,7 +265,7 @@ class RunSearch:
                 any(map(condition.may_be_in_part, parts)) for condition in conditions
             )
 
-    async def _candidates_in(self, group: str, before: Position) -> list[_Candidate]:
+    async def _candidates_in(self, group: str, before: RunPosition) -> list[_Candidate]:
         records, runs = await self._roots_in(group)
         if not runs:
             return []

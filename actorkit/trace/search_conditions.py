@@ -19,7 +19,7 @@ from .statistics import without_generated_part
 _PATHS_REMEMBERED = 10_000
 
 
-class Condition(NamedTuple):
+class SpanCondition(NamedTuple):
     """A condition that at least one span of a run must meet."""
 
     section: str
@@ -43,7 +43,7 @@ class Condition(NamedTuple):
         )
 
 
-def conditions_of(query: RunQuery) -> list[Condition]:
+def conditions_of(query: RunQuery) -> list[SpanCondition]:
     """Return the query's conditions on spans, with the cheapest first."""
     given = (
         (_session_condition, query.session),
@@ -54,9 +54,9 @@ def conditions_of(query: RunQuery) -> list[Condition]:
     return [make(text) for make, text in given if text]
 
 
-def _session_condition(session: str) -> Condition:
+def _session_condition(session: str) -> SpanCondition:
     stored = f'"session":{dumps(session)}'
-    return Condition(
+    return SpanCondition(
         NAMES,
         lambda part: session in part[1],
         lambda data: stored in data,
@@ -64,7 +64,7 @@ def _session_condition(session: str) -> Condition:
     )
 
 
-def _actor_condition(actor: str) -> Condition:
+def _actor_condition(actor: str) -> SpanCondition:
     # The statistics print "~*" for the generated part of a name.
     patterns = [it.removesuffix("~*") for it in actor.split("/")]
     literals = [dumps(piece)[1:-1] for it in patterns for piece in it.split("*")]
@@ -83,7 +83,7 @@ def _actor_condition(actor: str) -> Condition:
         workers = (stem for name, stem in zip(names, stems, strict=True) if stem != name)
         return len(patterns) == 1 and any(fnmatchcase(it, patterns[0]) for it in workers)
 
-    return Condition(
+    return SpanCondition(
         NAMES,
         lambda part: any(map(fits, part[0])),
         lambda data: all(literal in data for literal in literals),
@@ -91,9 +91,9 @@ def _actor_condition(actor: str) -> Condition:
     )
 
 
-def _error_condition(text: str) -> Condition:
+def _error_condition(text: str) -> SpanCondition:
     phrase = Phrase(text)
-    return Condition(
+    return SpanCondition(
         NAMES,
         lambda part: phrase.may_be_among(part[2]),
         lambda data: '"error":' in data and phrase.may_be_in_record(data),
@@ -101,9 +101,9 @@ def _error_condition(text: str) -> Condition:
     )
 
 
-def _text_condition(text: str) -> Condition:
+def _text_condition(text: str) -> SpanCondition:
     phrase = Phrase(text)
-    return Condition(
+    return SpanCondition(
         WORDS,
         phrase.may_be_among,
         phrase.may_be_in_record,

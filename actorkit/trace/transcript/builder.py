@@ -12,7 +12,7 @@ from ...codec import Json
 from ..reader import TraceRecords, load_full_values
 from ..spans import UNFINISHED, SpanFields
 from ..values import is_lost, untagged
-from .entries import Call, Conversation, Notice, Step, Totals
+from .entries import CallEntry, ConversationEntry, NoticeEntry, StepEntry, Totals
 from .requests import (
     RequestReader,
     Text,
@@ -36,7 +36,7 @@ _SHOWN_ELSEWHERE = ("run", "approval", "call")
 _APPROVAL_TOOL = "request_approval"
 _WAITING = "waiting for approval"
 
-Entry = Step | Notice | Conversation
+Entry = StepEntry | NoticeEntry | ConversationEntry
 
 
 @attrs.define
@@ -85,7 +85,9 @@ class _Builder:
         self._shown = tree.with_ancestors([*page, *silent[:_CALLS_IN_A_PAGE]])
         self.is_too_deep = False
 
-    async def conversations_in(self, spans: Sequence[SpanFields], depth: int) -> list[Conversation]:
+    async def conversations_in(
+        self, spans: Sequence[SpanFields], depth: int
+    ) -> list[ConversationEntry]:
         """Return the outermost conversations at or below these spans."""
         # This is a loop, because plain actors may pass a message on thousands of times.
         found, stack = [], [*reversed(spans)]
@@ -103,7 +105,7 @@ class _Builder:
 
     async def _conversation(
         self, span: SpanFields, children: list[SpanFields], depth: int
-    ) -> Conversation:
+    ) -> ConversationEntry:
         before, steps = split_into_steps(children)
         entries = await self._other_entries(before, depth)
         seen = _Seen()
@@ -118,7 +120,7 @@ class _Builder:
                 if spans.model["outcome"] == "returned":
                     seen.unanswered = []
         await load_full_values(self._records, span, ("output",) if steps else ("input", "output"))
-        conversation = Conversation(
+        conversation = ConversationEntry(
             span=span["id"],
             path=span["path"],
             name=span["name"],
@@ -132,7 +134,9 @@ class _Builder:
         )
         _add_output(conversation, untagged(span.get("output")))
         if span["outcome"] not in (*UNFINISHED, "suspended"):
-            for call in (it for each in entries if isinstance(each, Step) for it in each.calls):
+            for call in (
+                it for each in entries if isinstance(each, StepEntry) for it in each.calls
+            ):
                 call.status = "interrupted" if call.status == _WAITING else call.status
         return conversation
 
@@ -142,14 +146,14 @@ class _Builder:
             if span["kind"] == "agent" and span["name"] not in _SHOWN_ELSEWHERE:
                 name, outcome = span["name"], span["outcome"]
                 entries.append(
-                    Notice(span=span["id"], name=name, outcome=outcome, text=span.get("text"))
+                    NoticeEntry(span=span["id"], name=name, outcome=outcome, text=span.get("text"))
                 )
             else:
                 entries += await self.conversations_in([span], depth)
         return entries
 
     async def _add_request(
-        self, step: Step, model: SpanFields, seen: _Seen, is_first: bool
+        self, step: StepEntry, model: SpanFields, seen: _Seen, is_first: bool
     ) -> None:
         """Give the step the instructions and the user's messages that are new in its request."""
         if (part := await self._requests.own_part(model)) is None:
@@ -180,7 +184,7 @@ class _Builder:
         seen.unanswered += tail
 
     async def _add_reply(
-        self, step: Step, spans: StepSpans, later: list[StepSpans], depth: int
+        self, step: StepEntry, spans: StepSpans, later: list[StepSpans], depth: int
     ) -> list[SpanFields]:
         """Add the reply and its calls. Return the step's spans that belong to no call."""
         await load_full_values(self._records, spans.model, ("output",))
@@ -192,7 +196,8 @@ class _Builder:
         step.thinking = Text.of(reply.get("thinking", ""), _LONGEST_TEXT)
         asked = reply.get("calls", [])
         step.calls = [
-            Call(name=it["name"], arguments=Text.of(it["arguments"], _LONGEST_TEXT)) for it in asked
+            CallEntry(name=it["name"], arguments=Text.of(it["arguments"], _LONGEST_TEXT))
+            for it in asked
         ]
         used = await self._add_spans_of_calls(step.calls, asked, spans.following, depth)
         if asked:
@@ -205,7 +210,7 @@ class _Builder:
         return [it for it in spans.following if it["id"] not in used]
 
     async def _add_spans_of_calls(
-        self, calls: list[Call], asked: list[Json], spans: list[SpanFields], depth: int
+        self, calls: list[CallEntry], asked: list[Json], spans: list[SpanFields], depth: int
     ) -> set[str]:
         """Say how far each call has got, as its own spans show. Return the ids of those spans."""
         used: set[str] = set()
@@ -236,7 +241,7 @@ class _Builder:
             call.status = not_run.get(str(number), call.status)
         return used
 
-    async def _add_tool(self, call: Call, tool: SpanFields, depth: int) -> None:
+    async def _add_tool(self, call: CallEntry, tool: SpanFields, depth: int) -> None:
         call.workers += await self.conversations_in([tool], depth)
         if tool.get("recorded") and call.span is not None:
             return  # The span of the earlier attempt has the real duration.
@@ -287,8 +292,8 @@ def _from_last_reply(messages: list[Json]) -> list[Json]:
     return messages[max(replies, default=0) :]
 
 
-def _step_of(model: SpanFields) -> Step:
-    return Step(
+def _step_of(model: SpanFields) -> StepEntry:
+    return StepEntry(
         span=model["id"],
         model=model["name"].removeprefix("chat "),
         outcome=model["outcome"],
@@ -299,7 +304,7 @@ def _step_of(model: SpanFields) -> Step:
     )
 
 
-def _add_approval(call: Call, wait: SpanFields) -> bool:
+def _add_approval(call: CallEntry, wait: SpanFields) -> bool:
     """Set the call's status from its wait for approval, and return whether it was approved."""
     answer = untagged(wait.get("output"))
     decision = answer if isinstance(answer, dict) else {"granted": answer}
@@ -315,11 +320,11 @@ def _add_approval(call: Call, wait: SpanFields) -> bool:
     return False
 
 
-def _add_output(conversation: Conversation, output: Json) -> None:
+def _add_output(conversation: ConversationEntry, output: Json) -> None:
     if isinstance(output, dict) and {"output", "text", "stop_reason"} <= output.keys():
         conversation.stop_reason = output["stop_reason"]
         output = output["text"] if output["output"] is None else output["output"]
-    last = next((it for it in conversation.entries[::-1] if isinstance(it, Step)), None)
+    last = next((it for it in conversation.entries[::-1] if isinstance(it, StepEntry)), None)
     is_repeated = isinstance(output, str) and last and last.text == Text.of(output, _LONGEST_TEXT)
     conversation.output = None if is_repeated else output
 

@@ -20,7 +20,7 @@ class Totals:
 
 
 @attrs.define(kw_only=True)
-class Call:
+class CallEntry:
     """A tool call that a model asked for, whether or not it ran."""
 
     name: str
@@ -33,11 +33,11 @@ class Call:
     span: str | None = None
     page: str | None = None
     """The `after` of the timeline's page that has the span."""
-    workers: list[Conversation] = attrs.Factory(list)
+    workers: list[ConversationEntry] = attrs.Factory(list)
 
 
 @attrs.define(kw_only=True)
-class Step:
+class StepEntry:
     """One call of a model, with the messages that are new in its request."""
 
     kind: Literal["step"] = "step"
@@ -55,13 +55,13 @@ class Step:
     messages: list[ShownMessage] = attrs.Factory(list)
     thinking: Text | None = None
     text: Text | None = None
-    calls: list[Call] = attrs.Factory(list)
+    calls: list[CallEntry] = attrs.Factory(list)
     lost: list[str] = attrs.Factory(list)
     """A sentence for each part that the trace has not kept."""
 
 
 @attrs.frozen(kw_only=True)
-class Notice:
+class NoticeEntry:
     """An event of the agent, such as a summary of its context."""
 
     kind: Literal["notice"] = "notice"
@@ -72,7 +72,7 @@ class Notice:
 
 
 @attrs.define(kw_only=True)
-class Conversation:
+class ConversationEntry:
     """A turn or a tool call in which a model was called, directly or by another actor."""
 
     kind: Literal["conversation"] = "conversation"
@@ -86,7 +86,7 @@ class Conversation:
     """How often the turn was cut off and ran again."""
     totals: Totals
     """These include the nested conversations."""
-    entries: list[Step | Notice | Conversation]
+    entries: list[StepEntry | NoticeEntry | ConversationEntry]
     input: Json = None
     """The arguments of a turn that has called no model itself."""
     output: Json = None
