@@ -24,7 +24,7 @@ const STATES = {
 function statusText({ program, state, seen, lost, nodes = {} }) {
   const size = Object.keys(nodes).length;
   const where = size ? ` on ${size === 1 ? "1 node" : `${size} nodes`}` : "";
-  const when = !seen ? "; it keeps no trace" : state === "running" ? "" : `; last seen ${moment(seen)}`;
+  const when = !seen ? "; it has written no trace" : state === "running" ? "" : `; last seen ${moment(seen)}`;
   return `The program ${program ?? ""} ${STATES[state]}${where}${when}${lost ? `; ${lost} spans were lost` : ""}`;
 }
 
