@@ -15,7 +15,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Executor
 from contextvars import Context, copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 from ..base.asyncio_internals import SelectorLoop
 from .clock import UPTIME, VirtualClock
@@ -42,6 +42,11 @@ class LoopController(Protocol):
         """Implement `run_in_executor`. An executor of None asks for a new thread."""
 
     def touched_real_world(self, what: str) -> None: ...
+
+    def timer_is_set(self, callback: Callback) -> Callback:
+        """Return what the timer is to call."""
+
+    def task_is_cancelled(self, task: asyncio.Task[Any]) -> None: ...
 
 
 class Timer(NamedTuple):
@@ -73,7 +78,10 @@ class _Future(_RepeatableHash, asyncio.Future[Any]):
 class _Task(_RepeatableHash, asyncio.Task[Any]):
     def cancel(self, msg: object = None) -> bool:
         # Cancelling a task that has failed would make asyncio forget that nobody saw its error.
-        return not self.done() and super().cancel(msg)
+        if self.done():
+            return False
+        cast(SimulatedLoop, self.get_loop())._controller.task_is_cancelled(self)
+        return super().cancel(msg)
 
 
 # These names appear in the user's error messages.
@@ -175,6 +183,7 @@ class SimulatedLoop(SelectorLoop):
         handle = asyncio.TimerHandle(when, callback, args, self, context)
         if when < math.inf:
             owner, serial = owner or asyncio.current_task(self), next(self._serials)
+            callback = self._controller.timer_is_set(callback)
             timer = Timer(when - UPTIME, serial, handle, callback, args, context, owner)
             heapq.heappush(self._timers, timer)
         return handle

@@ -27,6 +27,7 @@ from ..base.asyncio_internals import (
 )
 from .asyncio_loop import Callback, IOEvents, SimulatedLoop
 from .asyncio_threads import Threads, ThreadWork
+from .causes import TIMEOUT_CALLBACKS, Cause, task_cause, timer_cause
 from .clock import VirtualClock
 from .killing import is_killed
 from .scheduler import MAX_STEPS_PASSED_OVER, Scheduler, SchedulerObserver
@@ -78,6 +79,9 @@ class AsyncioScheduler(Scheduler):
         self._last_steps: dict[object, int] = {}
         self._real_work: dict[asyncio.Future[Any], NativeTask] = {}
         self._unreported_real_wait: str | None = None
+        self._finds_causes = observer.keeps_timeline()
+        self._acting: Cause | NativeTask | None = None
+        """The task of the present step, or the cause of the plain callback that is running."""
         self._has_queued = self._has_ended = False
         self._busy_iterations, self._pause = 0, _USUAL_PAUSE
         self._iterations_without_wake_up = 0
@@ -184,9 +188,13 @@ class AsyncioScheduler(Scheduler):
             runnable = self.known.get(task) or self._register(task, context or Context())
             if args and not cast(Future, args[0]).cancelled():
                 self._iterations_without_wake_up = 0
+                if self._finds_causes and (cause := self._present_cause()):
+                    self._observer.woken(task, cause)
             may_delay = self._delay_yields and task is asyncio.current_task(self._loop)
             if may_delay and self._try_to_delay(partial(self.call_soon, callback, context=context)):
                 return asyncio.Handle(callback, args, self._loop, context)
+        elif self._finds_causes:
+            callback = partial(self._call_because_of, self._present_cause(), callback)
         self._has_queued = True
         return self._loop.enqueue(self._step, runnable, callback, args, context=context)
 
@@ -207,10 +215,11 @@ class AsyncioScheduler(Scheduler):
         self.order.append(_PLAIN_CALLBACK if runnable is None else runnable.key)
         if runnable is not None:
             runnable.steps, runnable.passed_over = runnable.steps + 1, 0
-            self._last, self._idle_since = runnable, None
+            self._last, self._idle_since, self._acting = runnable, None, runnable.task
         try:
             callback(*args)
         finally:
+            self._acting = None
             if runnable is not None:
                 self._last_steps[runnable.task] = len(self.order)
                 self._observer.stepped(runnable.task)
@@ -220,6 +229,31 @@ class AsyncioScheduler(Scheduler):
             # A fault comes after a step, because it may cancel the handle of the next step.
             if self._observer.has_faults():
                 call_as_task(self._injector, self._observer.between_steps)
+
+    # Causes. A plain callback inherits the cause of whatever has scheduled it.
+
+    def timer_is_set(self, callback: Callback) -> Callback:
+        if not self._finds_causes:
+            return callback
+        is_timeout = getattr(callback, "__qualname__", "") in TIMEOUT_CALLBACKS
+        cause = timer_cause("a timeout" if is_timeout else "a timer", self._present_cause())
+        return partial(self._call_because_of, cause, callback)
+
+    def task_is_cancelled(self, task: Task) -> None:
+        if self._finds_causes and task in self.known and (cause := self._present_cause()):
+            self._observer.cancelled(task, cause)
+
+    def _present_cause(self) -> Cause | None:
+        if (acting := self._acting) is None or isinstance(acting, Cause):
+            return acting
+        return task_cause(acting, self.coroutine_of(acting))
+
+    def _call_because_of(self, cause: Cause | None, callback: Callback, *args: object) -> None:
+        self._acting = cause
+        try:
+            callback(*args)
+        finally:
+            self._acting = None
 
     # The start of each iteration of the loop.
 

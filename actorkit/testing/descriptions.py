@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from ..base import NativeTask
 from ..base.asyncio_internals import error_of
 from ..waitgraph import describe_activity, line_of_wait, lines_awaited_by, wait_node_of
-from .frames import locate
+from .causes import Cause
+from .frames import Location, locate
 from .locks import LockTracker
 from .scheduler import Scheduler
 
@@ -43,7 +44,20 @@ class TaskDescriber:
             error = error_of(task) if isinstance(task, asyncio.Task) else None
             text = "ends" if error is None else f"ends with {type(error).__name__}"
             return (self._names[task], text, "") if task in self._names else None
-        source, place, function = locate(lines)
+        return self._row_at(task, locate(lines))
+
+    def row_of_cause(self, task: NativeTask, verb: str, cause: Cause) -> Row | None:
+        """Say what has cancelled or woken the task, or return None if the task is internal."""
+        if not (row := self.row_of(task)) or not row[2]:
+            return None
+        if not isinstance(by := cause.by, str):
+            if by not in self._names and by not in self._actors:
+                self._row_at(by, cause.location)  # This names a task that is in its first step.
+            by = "itself" if by is task else self.name_of(by)
+        return row[0], f"[{verb} by {by}]", cause.location.place
+
+    def _row_at(self, task: NativeTask, location: Location) -> Row | None:
+        source, place, function = location
         wait_node, is_own = wait_node_of(self._scheduler.context_of(task), task)
         actor = wait_node.name if wait_node and wait_node.reporter is not None else None
         if wait_node and is_own:

@@ -27,9 +27,7 @@ class Location(NamedTuple):
 
 def locate(lines: Iterable[Line]) -> Location:
     """Describe the innermost line of the user's code. `lines` begins with the outermost frame."""
-    shown = [
-        line for line in lines if not line[0].f_globals.get("__name__", "").startswith(_FRAMEWORKS)
-    ]
+    shown = [line for line in lines if not is_framework(line[0])]
     if not shown:
         return Location()
     own = [line for line in shown if not _is_installed(line[0].f_code.co_filename)] or shown
@@ -39,6 +37,10 @@ def locate(lines: Iterable[Line]) -> Location:
         place += f" (in {_place(*shown[-1])})"
     source = linecache.getline(frame.f_code.co_filename, number).strip()
     return Location(source, place, own[0][0].f_code.co_name)
+
+
+def is_framework(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(_FRAMEWORKS))
 
 
 def _place(frame: FrameType, number: int) -> str:

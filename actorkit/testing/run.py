@@ -16,6 +16,7 @@ from supervisors.utils import leaf_errors, unwrap_single_error
 from ..base import ActorStopped, NativeTask, current_loop
 from ..core import ActorCell, Event, Runtime
 from .backends import Backend
+from .causes import Cause
 from .descriptions import TaskDescriber
 from .killing import Killed, Program, check_alive, current_program, is_killed
 from .problems import Problem, is_always_a_bug, problem_from_error, unfinished_work
@@ -85,6 +86,7 @@ class SimulationRun:
         self._clock = plan.backend.clock
         self._describer = TaskDescriber(self.scheduler, plan.backend.locks)
         self._systems: dict[Runtime, Program | None] = {}
+        self._cancellations: dict[NativeTask, Cause] = {}
         self._rng = random.Random(f"scenario {plan.schedule}")
 
     @property
@@ -145,6 +147,12 @@ class SimulationRun:
         if self.timeline is not None and self._steps_to_failure() >= 0:
             self.timeline.add_event(self._clock.now, event)
 
+    def _note_cause(self, task: NativeTask, verb: str, cause: Cause) -> None:
+        if self.timeline and 0 <= self._steps_to_failure() <= TIMELINE_STEPS:
+            self.timeline.add_cause(
+                self._clock.now, self._describer.row_of_cause(task, verb, cause)
+            )
+
     def _steps_to_failure(self) -> int:
         return -1 if self.problem else self._timeline_until - len(self.scheduler.order)
 
@@ -160,6 +168,22 @@ class SimulationRun:
     def stepped(self, task: NativeTask) -> None:
         if self.timeline and 0 <= self._steps_to_failure() <= TIMELINE_STEPS:
             self.timeline.add(self._clock.now, self._describer.row_of(task))
+
+    def keeps_timeline(self) -> bool:
+        return self.timeline is not None
+
+    def cancelled(self, task: NativeTask, cause: Cause) -> None:
+        if cause.by is task and not cause.is_direct:
+            return  # actorkit is closing one of its own task groups.
+        # A cancel scope cancels every await in it, but only the first of them is news.
+        if self._cancellations.get(task) is not cause:
+            self._cancellations[task] = cause
+            self._note_cause(task, "cancelled", cause)
+
+    def woken(self, task: NativeTask, cause: Cause) -> None:
+        # Timers, the ends of tasks and actorkit's messages already have their rows.
+        if not isinstance(cause.by, str) and cause.by is not task and cause.is_direct:
+            self._note_cause(task, "woken", cause)
 
     def forced(self, text: str, *tasks: NativeTask) -> None:
         if self.timeline is not None:

@@ -9,6 +9,7 @@ from time import monotonic as real_time
 from typing import Any, Protocol
 
 from ..base import NativeTask
+from .causes import Cause
 from .clock import VirtualClock
 from .strategies import DecisionPoint, Runnable, Strategy, TaskKey
 
@@ -24,6 +25,11 @@ class SchedulerObserver(Protocol):
     def has_faults(self) -> bool: ...
     def between_steps(self) -> None: ...
     def stepped(self, task: NativeTask) -> None: ...
+    def keeps_timeline(self) -> bool:
+        """`cancelled` and `woken` are called only if this is true."""
+
+    def cancelled(self, task: NativeTask, cause: Cause) -> None: ...
+    def woken(self, task: NativeTask, cause: Cause) -> None: ...
     def forced(self, text: str, *tasks: NativeTask) -> None:
         """Report a departure from the default order. `text` has a `{}` for each task's name."""
 

@@ -39,6 +39,12 @@ class Timeline:
         self._steps.append(_Entry(self._count, time, row))
         self._last = time, name, place
 
+    def add_cause(self, time: float, row: Row | None) -> None:
+        """Add why a task was cancelled or woken. The task's next step never replaces this row."""
+        if row is not None:
+            self._count, self._last = self._count + 1, None
+            self._steps.append(_Entry(self._count, time, row))
+
     def add_note(self, time: float, text: Callable[[], str]) -> None:
         """The text is made at the end, when the tasks that it mentions have their names."""
         self._count, self._last = self._count + 1, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
+from contextlib import nullcontext
 from contextvars import Context
 from operator import attrgetter
 from typing import Any, cast
@@ -12,9 +13,17 @@ import trio
 from trio.lowlevel import Task
 
 from ..base import NativeTask
-from ..base.trio_internals import Runner, cancel_through_shields, outside_wait, will_wake_by_itself
+from ..base.trio_internals import (
+    Runner,
+    cancel_through_shields,
+    is_cancelled,
+    outside_wait,
+    will_wake_by_itself,
+)
+from .causes import task_cause
 from .scheduler import MAX_STEPS_PASSED_OVER, CannotUnwind, Scheduler
 from .strategies import Runnable
+from .trio_scopes import ScopeTracker
 
 _by_wake_order = attrgetter("woke_at_step", "key")
 
@@ -24,8 +33,10 @@ class TrioScheduler(Scheduler, trio.abc.Clock):
         self._ready: list[Runnable] = []
         self._trio_tasks: list[Task] = []
         self._waiting_for_real_world: set[Task] = set()
+        self._scopes = ScopeTracker(self.clock) if self._observer.keeps_timeline() else None
         try:
-            trio.run(self._run_main, main, clock=self)
+            with self._scopes.installed() if self._scopes else nullcontext():
+                trio.run(self._run_main, main, clock=self)
         except trio.TrioInternalError as error:
             if isinstance(error.__cause__, CannotUnwind):
                 raise error.__cause__ from None
@@ -80,6 +91,8 @@ class TrioScheduler(Scheduler, trio.abc.Clock):
                 self._trio_tasks.append(task)
                 return
             runnable = self.known[task] = Runnable(task, self._next_child_key())
+        elif self._scopes is not None:
+            self._report_cause(task, self._scopes)
         runnable.woke_at_step = len(self.order)
         self._ready.append(runnable)
         self._waiting_for_real_world.discard(task)
@@ -155,6 +168,16 @@ class TrioScheduler(Scheduler, trio.abc.Clock):
             if chosen is not default:
                 self._observer.forced("{} runs before {}", chosen.task, default.task)
             return chosen
+
+    def _report_cause(self, task: Task, scopes: ScopeTracker) -> None:
+        running, cause = self._unreported, None
+        if running is not None and running is not task:
+            cause = task_cause(running, running.coro)
+        if is_cancelled(task):
+            if (cause := scopes.cause_of_cancellation(task, otherwise=cause)) is not None:
+                self._observer.cancelled(task, cause)
+        elif cause is not None:
+            self._observer.woken(task, cause)
 
     def _report_last_step(self) -> None:
         task, self._unreported = self._unreported, None
