@@ -11,6 +11,7 @@ import click
 
 from supervisors.utils import escape_controls
 
+from ..cluster import read_owners
 from ..trace import NotFound, Report, RunQuery, Trace, TraceRecords, reports
 from . import views
 from .export_command import export
@@ -61,9 +62,16 @@ async def tree(records: TraceRecords, after: str | None) -> Report:
     For each actor, this shows its current turn, how long the turn has lasted, its line of code, and
     its calls, waits and semaphores. A stopped actor is shown with its last error. Above a long
     tree, the busy actors are listed first. The waits for signals and the last deadlock come after
-    the tree.
+    the tree. In a cluster, each durable actor, job and heartbeat is shown with its node.
     """
-    return await reports.tree(records, after)
+    report = await reports.tree(records, after)
+    if records.nodes:
+        # Every node has a task for each job and heartbeat, but only the owner's task does the work.
+        owners = await read_owners(records.reader)
+        for row in report["nodes"]:
+            if row["kind"] == "task" and row["path"] in owners:
+                row["node"] = owners[row["path"]]
+    return report
 
 
 @main.command()

@@ -16,6 +16,10 @@ _TRACEBACKS = 3
 _NO_RUNS = (
     "There are no such runs. A message that is still queued has no run until its turn begins."
 )
+_LOST_BEGINNING = (
+    "This run was resumed. Its earlier part is not in the trace, as happens after an early kill."
+    " The times below begin at the resumption."
+)
 _STATES = {
     "running": "is running",
     "closed": "has ended",
@@ -29,7 +33,11 @@ def status(facts: Report) -> None:
     for name, node in facts["nodes"].items():
         echo_line(f"The node {name} (process {node['pid']} on {node['host']}) is {node['state']}")
     if facts["pid"] is not None and not facts["nodes"]:
-        seen = f"last seen {format_time(facts['seen'])}" if facts["seen"] else "it keeps no trace"
+        seen = (
+            f"last seen {format_time(facts['seen'])}"
+            if facts["seen"]
+            else "it has written no trace"
+        )
         who = f"{facts['program']} (process {facts['pid']} on {facts['host']})"
         is_healthy = facts["state"] in ("running", "closed")
         echo_line(f"{who} {_STATES[facts['state']]}; {seen}", colour=None if is_healthy else "red")
@@ -43,7 +51,7 @@ def tree(report: Report) -> None:
     status(facts := report["status"])
     now = facts["now"] if facts["state"] == "running" else facts["seen"]
     echo_line()
-    titles = ("kind", "state", ">restarts", ">queued", "")
+    titles = ("kind", "state", ">restarts", ">queued", "details")
     by_path = {it["path"]: it for it in report["nodes"]}
     if busy := [by_path[path] | {"depth": 0, "name": path} for path in report["busy"]]:
         table(("busy actor", *titles), (_node_row(each, now) for each in busy))
@@ -54,7 +62,9 @@ def tree(report: Report) -> None:
         echo_line(f"and {report['omitted']:,} more that are idle")
     if report["waits"]:
         heading("Waits")
-        table(("who", "at", ""), ((it["waiter"], it["at"], it["text"]) for it in report["waits"]))
+        table(
+            ("who", "at", "wait"), ((it["waiter"], it["at"], it["text"]) for it in report["waits"])
+        )
     if held := [each for each in report["semaphores"] if each["held"]]:
         heading("Semaphores")
         rows = (
@@ -68,7 +78,7 @@ def tree(report: Report) -> None:
             (it["path"], it["signal"], it["id"], format_time(it["since"]), it["reason"])
             for it in report["waiting"]
         )
-        table(("actor", "signal", "id", "since", ""), rows)
+        table(("actor", "signal", "id", "since", "reason"), rows)
     if report["next"]:
         echo_line(f"For more, add: --after {shlex.quote(report['next'])}")
     for each in report["deadlocks"][-1:]:
@@ -107,7 +117,17 @@ def runs(report: Report) -> None:
         )
         for run in report["runs"]
     ]
-    titles = ("run", "began", "message", "outcome", ">took", ">spans", ">errors", ">tokens", "")
+    titles = (
+        "run",
+        "began",
+        "message",
+        "outcome",
+        ">took",
+        ">spans",
+        ">errors",
+        ">tokens",
+        "error or input",
+    )
     if not report["stopped_early"]:
         return _print_page(report, titles, rows, _NO_RUNS)
     if rows:
@@ -127,6 +147,8 @@ def timeline(report: Report) -> None:
     echo_line(
         f"Run {run['id']}, {format_time(run['start'])}: {_title_of_run(run)} {_outcome_of(run)}"
     )
+    if _lacks_its_beginning(run, spans):
+        echo_line(_LOST_BEGINNING, colour="yellow")
     echo_line()
     began = min((each["start"] for each in spans), default=0)
     whole = max((it["start"] + (it["duration"] or 0) - began for it in spans), default=0) or 1
@@ -142,7 +164,11 @@ def timeline(report: Report) -> None:
         for each in spans
     ]
     _print_page(
-        report, (">at", ">took", "", "what", "outcome", ""), rows, "No more spans.", "after"
+        report,
+        (">at", ">took", "when", "what", "outcome", "details"),
+        rows,
+        "No more spans.",
+        "after",
     )
     for each in report["feedback"]:
         parts = (each["kind"], each["score"], each["text"] or None)
@@ -155,6 +181,12 @@ def timeline(report: Report) -> None:
     for each in sorted(crashes, key=lambda it: it["start"] + it["duration"])[:_TRACEBACKS]:
         heading(f"{title_of_span(each)} {each['outcome']}")
         echo_lines(each["traceback"], 2)
+
+
+def _lacks_its_beginning(run: Report, spans: Sequence[Report]) -> bool:
+    """Whether the first turn that the trace knows of has reused the calls of an earlier attempt."""
+    first = {it["id"] for it in spans if it["kind"] == "turn" and it["start"] <= run["start"]}
+    return any(it["parent"] in first and "recorded" in it["detail"] for it in spans)
 
 
 def why(report: Report) -> None:
@@ -185,7 +217,7 @@ def why(report: Report) -> None:
         heading("The run's errors")
         roles = ("unrelated", "follows")
         table(
-            (">times", "", ""),
+            (">times", "relation", "error"),
             [(it["times"], roles[it["follows"]], it["signature"]) for it in symptoms],
         )
     heading("What may help")
@@ -309,7 +341,10 @@ def dead_letters(report: Report) -> None:
         for it in report["letters"]
     ]
     _print_page(
-        report, ("letter", "time", "run", "message", ""), rows, "There are no dead letters."
+        report,
+        ("letter", "time", "run", "message", "error and arguments"),
+        rows,
+        "There are no dead letters.",
     )
 
 
@@ -325,7 +360,7 @@ def receipts(report: Report) -> None:
         )
         for it in report["receipts"]
     ]
-    titles = ("job", "slot", "status", ">attempts", "next retry", "")
+    titles = ("job", "slot", "status", ">attempts", "next retry", "reason")
     _print_page(report, titles, rows, "There are no receipts.")
 
 

@@ -9,6 +9,7 @@ __all__ = ["Cluster", "ClusterError", "Node", "nodes", "owner_of"]
 from typing import TYPE_CHECKING
 
 from .join import join_cluster as join_cluster
+from .status import read_owners as read_owners
 
 if TYPE_CHECKING:  # Importing these needs an extra.
     from .node import LocalNode as LocalNode

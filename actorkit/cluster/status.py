@@ -9,7 +9,7 @@ import attrs
 from ..actors import System
 from ..core import Ref, Runtime
 from ..durable import cluster_of, storage_for
-from ..store import kinds
+from ..store import Reader, kinds
 
 if TYPE_CHECKING:
     from .node import LocalNode
@@ -77,17 +77,19 @@ async def owner_of(ref: Ref[Any]) -> str | None:
     """
     if (unit := _node_of(ref._runtime).placement.unit_of(ref.path)) is None:
         raise ValueError(f"{ref.path} is not a durable actor or a member, so it has no owner")
-    records = await storage_for(ref._runtime, "a cluster").session.read(
-        kinds.CLUSTER, [kinds.BEAT, kinds.UNIT]
-    )
-    found = {(it.kind, it.key): kinds.parse(it) for it in records}
-    ownership = found.get((kinds.UNIT, unit), {})
-    heartbeat = found.get((kinds.BEAT, ownership.get("node", "")))
-    return (
-        ownership["node"]
-        if heartbeat is not None and heartbeat["life"] == ownership["life"]
-        else None
-    )
+    return (await read_owners(storage_for(ref._runtime, "a cluster").session)).get(unit)
+
+
+async def read_owners(reader: Reader) -> dict[str, str]:
+    """Return the name of the node that has each unit. A unit that no node has is left out."""
+    records = await reader.read(kinds.CLUSTER, [kinds.BEAT, kinds.UNIT])
+    lives = {it.key: kinds.parse(it)["life"] for it in records if it.kind == kinds.BEAT}
+    units = {it.key: kinds.parse(it) for it in records if it.kind == kinds.UNIT}
+    return {
+        unit: it["node"]
+        for unit, it in units.items()
+        if it.get("node") in lives and lives[it["node"]] == it["life"]
+    }
 
 
 def _node_of(runtime: Runtime) -> LocalNode:

@@ -315,6 +315,22 @@ async def test_a_breaker_counts_opens_and_closes_for_the_cluster(url, nats):
         assert [await ref.ask(Caller.call) for ref in refs] == [None] * 3
 
 
+async def test_owner_of_has_no_effect_wherever_it_is_cancelled(url, nats):
+    async def cancel_after(steps, scope):
+        for _ in range(steps):
+            await anyio.lowlevel.checkpoint()
+        scope.cancel()
+
+    async with cluster_of("a", url, nats) as cluster:
+        ref = cluster.systems["a"].lookup(Member, await cluster.member_on("a"))
+        owner = await owner_of(ref)
+        for steps in range(30):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(cancel_after, steps, tasks.cancel_scope)
+                await owner_of(ref)
+            assert await owner_of(ref) == owner is not None
+
+
 async def test_a_job_fires_each_slot_once_and_moves_with_its_node(url, nats):
     fired = []
 
@@ -333,11 +349,18 @@ async def test_a_job_fires_each_slot_once_and_moves_with_its_node(url, nats):
     async def has_fired(name):
         return sum(node == name for node, _ in fired) >= 3
 
+    async def is_shown_on(name):
+        own = next(it.name for it in nodes(cluster.systems[name]) if it.is_self)
+        rows = (await beside(report, "tree", url))["nodes"]
+        return [it.get("node") for it in rows if it["path"] == "job"] == [own]
+
     async with cluster_of("ab", url, nats, setup) as cluster:
         await until(partial(has_fired, "a"))
         assert {node for node, _ in fired} == {"a"}
+        await until(partial(is_shown_on, "a"))
         await cluster.leave("a")
         await until(partial(has_fired, "b"))
+        await until(partial(is_shown_on, "b"))
     assert all(earlier < later for (_, earlier), (_, later) in pairwise(fired))
 
 
