@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
+import anyio
 import attrs
 
 from supervisors.utils import Watchable
@@ -200,7 +201,12 @@ class ReceiptLog(Watchable):
             slot.status, slot.reason = "pending", "waiting for another attempt"
         slot.is_retried, slot.is_unknown = True, False
         slot.due = max(self.records.now(), self.not_before)
-        await self.save(slot)
+        try:
+            await self.save(slot)
+        except anyio.get_cancelled_exc_class():
+            # The write may still succeed, and the receipt would then promise an attempt.
+            self._on_saved(slot)
+            raise
 
     async def close(self, slot: SlotState, status: Status, reason: str, *more: Change) -> None:
         slot.status, slot.reason, slot.due = status, reason, None
