@@ -26,7 +26,7 @@ from actorkit.agents import Agent, Team, follow
 
 from .events import ClientView
 from .requests import read_run_request
-from .runs import AgentRef, Run
+from .runs import AgentRef, StreamedRun
 from .sse import EventStream
 
 logger = logging.getLogger("actorkit.ag_ui")
@@ -221,7 +221,7 @@ class _Endpoint:
                 return await _error_response(error)(scope, receive, send)
             await EventStream(send, self.keep_alive).serve(run.stream, receive)
 
-    async def _accept(self, request: Request, stack: AsyncExitStack) -> Run:
+    async def _accept(self, request: Request, stack: AsyncExitStack) -> StreamedRun:
         """Do all that can fail with an HTTP status, before the response begins."""
         if self.bodies_being_read >= self.max_streams:
             raise HTTPException(503, "The server is reading too many requests.", _RETRY_LATER)
@@ -244,7 +244,7 @@ class _Endpoint:
         with anyio.move_on_after(_MAX_SECONDS_TO_ACCEPT):
             # Following begins before the prompt is sent, so that no update of its run is missed.
             updates = await stack.enter_async_context(follow(ref, limit=view.transcript_limit))
-            run = Run(ref, asked, updates, view, can_approve=caller.can_approve)
+            run = StreamedRun(ref, asked, updates, view, can_approve=caller.can_approve)
             await run.start(session, caller.deps)
             return run
         raise HTTPException(503, "The agent is busy. Try again later.", _RETRY_LATER)

@@ -28,7 +28,7 @@ _MAX_ATTACHMENT_BYTES = 20_000_000
 _PROMPT_WITHOUT_TEXT = "See the attachment."
 
 
-class Decision(BaseModel, extra="forbid"):
+class ResumePayload(BaseModel, extra="forbid"):
     """The payload of a resume entry. A misspelt `editedArgs` must not approve the original call."""
 
     # Strict, so that a value such as "no" is an error and never an approval.
@@ -49,7 +49,7 @@ class RunRequest:
     thread_id: str
     run_id: str
     prompt: Prompt | None
-    decisions: dict[str, Decision]
+    decisions: dict[str, ResumePayload]
     """The answers to interrupts, by the id of the approval."""
     message_ids: list[str]
     """The ids of the messages that the client shows. They only affect how it is updated."""
@@ -126,11 +126,11 @@ def _invalid(subject: str, error: ValidationError) -> HTTPException:
     return HTTPException(422, f"{subject} is invalid. {'; '.join(problems)}")
 
 
-def _decision_of(entry: protocol.ResumeEntry) -> Decision:
+def _decision_of(entry: protocol.ResumeEntry) -> ResumePayload:
     if entry.status == "cancelled":
-        return Decision(approved=False)
+        return ResumePayload(approved=False)
     try:
-        decision = Decision.model_validate(entry.payload or {})
+        decision = ResumePayload.model_validate(entry.payload or {})
     except ValidationError as error:
         subject = "The payload of a resume entry, which takes approved, reason and editedArgs,"
         raise _invalid(subject, error) from None

@@ -45,7 +45,7 @@ _SECONDS_FOR_A_QUEUED_PROMPT = 1
 _MAX_QUEUED_PROMPTS = 32
 
 
-class Run:
+class StreamedRun:
     def __init__(
         self,
         ref: AgentRef,

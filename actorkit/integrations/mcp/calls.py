@@ -32,7 +32,7 @@ _MAX_REPORT_LENGTH = 10_000
 _MAX_PAUSED_CALLS = 1000
 
 
-class Call:
+class ExposedCall:
     def __init__(self, tool: Expose, target: Target) -> None:
         self.tool, self.target = tool, target
         self.scope = anyio.CancelScope()
@@ -90,7 +90,9 @@ class Call:
         self._changed = anyio.Event()
 
 
-async def run_within_request(call: Call, work: Work, context: RequestContext) -> CallToolResult:
+async def run_within_request(
+    call: ExposedCall, work: Work, context: RequestContext
+) -> CallToolResult:
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(call.run, work)
         result = await call.wait(context)
@@ -103,10 +105,10 @@ class PausableCalls:
 
     def __init__(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
-        self._paused: dict[str, tuple[Call, tuple[str, ...]]] = {}
+        self._paused: dict[str, tuple[ExposedCall, tuple[str, ...]]] = {}
         """By token, each paused call and the ids of the approvals that its client was asked for."""
 
-    async def start(self, call: Call, work: Work, context: RequestContext) -> Response:
+    async def start(self, call: ExposedCall, work: Work, context: RequestContext) -> Response:
         self._tasks.start_soon(self._run, call, work)
         return await self._respond(call, context)
 
@@ -123,7 +125,7 @@ class PausableCalls:
             call.answer(id, reason_to_deny(responses.get(id)))
         return await self._respond(call, context)
 
-    async def _run(self, call: Call, work: Work) -> None:
+    async def _run(self, call: ExposedCall, work: Work) -> None:
         try:
             with call.scope:
                 await call.run(work)
@@ -131,7 +133,7 @@ class PausableCalls:
         finally:
             self._paused.pop(call.token, None)
 
-    async def _respond(self, call: Call, context: RequestContext) -> Response:
+    async def _respond(self, call: ExposedCall, context: RequestContext) -> Response:
         is_paused = False
         try:
             while (result := await call.wait(context)) is None:
@@ -144,7 +146,7 @@ class PausableCalls:
             if not is_paused:
                 call.scope.cancel()
 
-    def _pause(self, call: Call) -> InputRequiredResult:
+    def _pause(self, call: ExposedCall) -> InputRequiredResult:
         call.token = secrets.token_urlsafe()
         self._paused[call.token] = call, tuple(call.questions)
         # A paused call has no request to cancel, so a client that stays away counts as cancelling.
@@ -158,7 +160,7 @@ class PausableCalls:
         )
 
 
-def _is_same(call: Call, tool: Expose, target: Target) -> bool:
+def _is_same(call: ExposedCall, tool: Expose, target: Target) -> bool:
     return (call.tool, call.target.ref, call.target.session) == (tool, target.ref, target.session)
 
 

@@ -16,7 +16,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import Tool
 
 from .approvals import decide_within_request, must_pause_to_ask
-from .calls import Call, Pausing, Response, run_within_request
+from .calls import ExposedCall, Pausing, Response, run_within_request
 from .expose import Expose, RequestContext, choose_target
 from .results import describe, failure, internal_failure
 from .turns import Turn
@@ -131,7 +131,7 @@ async def _call(tool: Expose, data: dict[str, object], context: RequestContext) 
         arguments = tool.schema.parse(data)
     except ValueError as error:
         return failure(str(error))
-    call = Call(tool, target)
+    call = ExposedCall(tool, target)
     if tool.approvals == "ask" and context.request_state is not None:
         return await context.request_context.extension_state(Pausing).resume(tool, target, context)
     if must_pause_to_ask(tool, context):
