@@ -82,6 +82,7 @@ class AsyncioScheduler(Scheduler):
         self._finds_causes = observer.keeps_timeline()
         self._acting: Cause | NativeTask | None = None
         """The task of the present step, or the cause of the plain callback that is running."""
+        self._cancelled_since_step: set[NativeTask] = set()
         self._has_queued = self._has_ended = False
         self._busy_iterations, self._pause = 0, _USUAL_PAUSE
         self._iterations_without_wake_up = 0
@@ -190,6 +191,9 @@ class AsyncioScheduler(Scheduler):
                 self._iterations_without_wake_up = 0
                 if self._finds_causes and (cause := self._present_cause()):
                     self._observer.woken(task, cause)
+            elif args and task not in self._cancelled_since_step:
+                # Its future was cancelled. For an actor's task, that is the only sign.
+                self.task_is_cancelled(task)
             may_delay = self._delay_yields and task is asyncio.current_task(self._loop)
             if may_delay and self._try_to_delay(partial(self.call_soon, callback, context=context)):
                 return asyncio.Handle(callback, args, self._loop, context)
@@ -216,6 +220,7 @@ class AsyncioScheduler(Scheduler):
         if runnable is not None:
             runnable.steps, runnable.passed_over = runnable.steps + 1, 0
             self._last, self._idle_since, self._acting = runnable, None, runnable.task
+            self._cancelled_since_step.discard(runnable.task)
         try:
             callback(*args)
         finally:
@@ -241,6 +246,7 @@ class AsyncioScheduler(Scheduler):
 
     def task_is_cancelled(self, task: Task) -> None:
         if self._finds_causes and task in self.known and (cause := self._present_cause()):
+            self._cancelled_since_step.add(task)
             self._observer.cancelled(task, cause)
 
     def _present_cause(self) -> Cause | None:

@@ -156,6 +156,30 @@ def test_a_task_that_fails_cancels_its_group(causes_in):
     assert ("worker", "cancelled by broken", "") in causes_in(scenario)
 
 
+@on_asyncio_only
+def test_a_cancelled_future(causes_in):
+    async def scenario():
+        future = (loop := asyncio.get_running_loop()).create_future()
+        loop.call_later(1, future.cancel)
+        with pytest.raises(asyncio.CancelledError):
+            await future
+
+    assert causes_in(scenario) == [
+        ("scenario", "cancelled by a timer", "loop.call_later(1, future.cancel)")
+    ]
+
+
+def test_an_interrupted_turn(causes_in):
+    async def scenario():
+        async with open_system() as system:
+            counter = await system.spawn(Counter, name="a")
+            await counter.tell(Counter.add_slowly, 1, 10)
+            await anyio.sleep(1)
+            await counter.interrupt()
+
+    assert causes_in(scenario) == [("a", "cancelled by scenario", "await counter.interrupt()")]
+
+
 def test_the_timeout_of_a_tool(causes_in):
     async def scenario():
         with pytest.raises(TimeoutError):
