@@ -9,6 +9,8 @@ from typing_extensions import Format, get_annotations
 
 def keep_own_names(cls: type, added_names: Iterable[str]) -> None:
     """Prevent actorkit's newer attributes from replacing those that the user has declared."""
+    if _is_ours(cls):
+        return
     annotations = get_annotations(cls, format=Format.FORWARDREF)
     for name in added_names:
         owners = [base for base in cls.__mro__ if name in vars(base)]

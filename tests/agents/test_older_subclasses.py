@@ -117,6 +117,13 @@ async def test_a_field_of_a_dataclass_gets_no_default(name):
     assert getattr(agent, name) == "mine"
 
 
+def test_a_subclass_can_extend_the_middleware_of_its_base():
+    class New(Agent):
+        middleware = (*Agent.middleware, Middleware())
+
+    assert len(New.middleware) == 1
+
+
 async def test_an_annotation_alone_does_not_hide_the_deps():
     class New(Agent):
         deps: str

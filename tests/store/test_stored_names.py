@@ -25,7 +25,7 @@ NEVER_STORED = {
     "InvalidSetting",
     "TypeMismatch",
     "Oversized",
-    "Postponed",
+    "NotSmall",
     "NotRecorded",
     "Terminated",
     "Undecided",
