@@ -63,11 +63,11 @@ def run(
     return anyio.run(function, *args, backend=loop)
 
 
-def run_in_new_process(function: Callable[..., Awaitable[Figures]], size: int) -> Figures:
+def run_in_new_process(function: Callable[..., Awaitable[Figures]], *args: int) -> Figures:
     """The peers' modules would add to this process's memory, and to each garbage collection."""
     program = (
         f"import anyio, json; from {function.__module__} import {function.__name__} as workload;"
-        f" print(json.dumps(anyio.run(workload, {size})))"
+        f" print(json.dumps(anyio.run(workload, *{args})))"
     )
     folder = Path(__file__).parent
     return json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=folder))

@@ -11,7 +11,7 @@ import click
 
 from supervisors.utils import escape_controls
 
-from ..cluster import read_owners
+from ..cluster import add_nodes_of_tasks
 from ..trace import NotFound, Report, RunQuery, Trace, TraceRecords, reports
 from . import views
 from .export_command import export
@@ -66,11 +66,7 @@ async def tree(records: TraceRecords, after: str | None) -> Report:
     """
     report = await reports.tree(records, after)
     if records.nodes:
-        # Every node has a task for each job and heartbeat, but only the owner's task does the work.
-        owners = await read_owners(records.reader)
-        for row in report["nodes"]:
-            if row["kind"] == "task" and row["path"] in owners:
-                row["node"] = owners[row["path"]]
+        await add_nodes_of_tasks(records.reader, report["nodes"])
     return report
 
 

@@ -9,7 +9,7 @@ __all__ = ["Cluster", "ClusterError", "Node", "nodes", "owner_of"]
 from typing import TYPE_CHECKING
 
 from .join import join_cluster as join_cluster
-from .status import read_owners as read_owners
+from .status import add_nodes_of_tasks as add_nodes_of_tasks
 
 if TYPE_CHECKING:  # Importing these needs an extra.
     from .node import LocalNode as LocalNode

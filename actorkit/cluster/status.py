@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import attrs
 
 from ..actors import System
+from ..codec import Json
 from ..core import Ref, Runtime
 from ..durable import cluster_of, storage_for
 from ..store import Reader, kinds
@@ -77,10 +79,21 @@ async def owner_of(ref: Ref[Any]) -> str | None:
     """
     if (unit := _node_of(ref._runtime).placement.unit_of(ref.path)) is None:
         raise ValueError(f"{ref.path} is not a durable actor or a member, so it has no owner")
-    return (await read_owners(storage_for(ref._runtime, "a cluster").session)).get(unit)
+    return (await _read_owners(storage_for(ref._runtime, "a cluster").session)).get(unit)
 
 
-async def read_owners(reader: Reader) -> dict[str, str]:
+async def add_nodes_of_tasks(reader: Reader, rows: Iterable[Json]) -> None:
+    """Name the node of each job and heartbeat in a tree's rows.
+
+    Every node has a task for each of them, but only the owner's task does the work.
+    """
+    owners = await _read_owners(reader)
+    for row in rows:
+        if row["kind"] == "task" and row["path"] in owners:
+            row["node"] = owners[row["path"]]
+
+
+async def _read_owners(reader: Reader) -> dict[str, str]:
     """Return the name of the node that has each unit. A unit that no node has is left out."""
     records = await reader.read(kinds.CLUSTER, [kinds.BEAT, kinds.UNIT])
     lives = {it.key: kinds.parse(it)["life"] for it in records if it.kind == kinds.BEAT}

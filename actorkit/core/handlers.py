@@ -253,7 +253,8 @@ def query(function: F, /) -> F:
     """Declare a plain method that reads the last committed scratchpad, and is answered at once.
 
     Call it with `ref.ask`. A query does not wait for the running turn or for earlier messages. If
-    it raises an error, the asker gets that error, and the actor does not crash.
+    it raises an error, the asker gets that error, and the actor does not crash. If the scratchpad
+    is large, a query may wait while the commit of a finished handler is being copied.
 
     Args:
         function: The method. Its changes to the scratchpad are discarded.

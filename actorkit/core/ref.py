@@ -317,7 +317,8 @@ class Ref(Address, Generic[A_co]):
         """Interrupt a turn, and wait until the turn and its async tools have ended.
 
         The asker gets `Interrupted`, and the actor continues with its next message. A told message
-        that is interrupted does not become a dead letter.
+        that is interrupted does not become a dead letter. If the handler has already ended, its
+        commit completes and the asker gets its reply, although this call may return True.
 
         Args:
             message_id: The id of the message to interrupt, which may still be queued. By default,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..actors import System
 from ..base import StoreError, needs_extra
+from ..cluster import add_nodes_of_tasks
 from ..memory.failures import reports as failures
 from ..store import store_at
 from ..trace import (
@@ -54,8 +55,15 @@ def _count(query: QueryParams, name: str) -> int:
     return int(text)
 
 
+async def _tree(records: TraceRecords, query: QueryParams) -> Report:
+    report = await reports.tree(records, query.get("after"))
+    if records.nodes:
+        await add_nodes_of_tasks(records.reader, report["nodes"])
+    return report
+
+
 _QUESTIONS: dict[str, Callable[[TraceRecords, QueryParams], Awaitable[Report]]] = {
-    "tree": lambda records, it: reports.tree(records, it.get("after")),
+    "tree": _tree,
     "runs": lambda records, it: reports.runs(
         records, _PAGE, it.get("before"), query=RunQuery.from_texts(it)
     ),

@@ -2,13 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from ..base import (
-    Sliced as Sliced,
-    SliceMeter as SliceMeter,
-    let_others_run as let_others_run,
-    run_at_once as run_at_once,
-    run_in_slices as run_in_slices,
-)
 from .bridge import Bridge as Bridge, open_bridge as open_bridge
 from .interface import (
     LAST_KEY as LAST_KEY,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ..base import Sliced
 from ..codec import Json
 from ..durable import Storage
-from ..store import Sliced, kinds
+from ..store import kinds
 from .flusher import TraceFlusher
 from .masks import Masks
 from .open_span import OpenSpan

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..base import Sliced
 from ..codec import Json, fast_dumps, loads
-from ..store import Sliced
 from ..values import in_slices, with_pauses
 from .batches import SpanBatcher
 from .masks import Masks

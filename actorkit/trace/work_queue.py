@@ -17,9 +17,9 @@ from typing import NamedTuple, TypeVarTuple
 
 import anyio
 
+from ..base import Sliced, run_at_once
 from ..codec import fast_dumps
 from ..core import Runtime, current_turn, current_turn_loop, logger
-from ..store import Sliced, run_at_once
 from .value_writer import LargeValue
 
 Ts = TypeVarTuple("Ts")
