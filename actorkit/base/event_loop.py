@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 NativeTask: TypeAlias = "asyncio.Task[object] | trio.lowlevel.Task"
 
+_MAX_KEPT_SCRUBBERS = 100
+
 
 class Future(Protocol):
     """Wakes one task, once. It also counts as done when that task has been cancelled."""
@@ -46,6 +49,8 @@ class Future(Protocol):
 
 class SecretMasker(Protocol):
     """Knows the secret values that one semaphore lends, and masks them in errors and texts."""
+
+    pattern: re.Pattern[str] | None
 
     def __call__(self, error: BaseException, /) -> None: ...
     def finds_in(self, json_text: str, /) -> bool: ...
@@ -71,6 +76,7 @@ class Loop:
         self.signal_waits = 0
         self.simulator: Simulator | None = None
         self.scrubbers: WeakSet[SecretMasker] = WeakSet()
+        self._kept_scrubbers: dict[re.Pattern[str] | None, SecretMasker] = {}
         self.semaphores: WeakSet[Any] = WeakSet()
         """The state of each semaphore that has been used in this loop, for the dashboard."""
         self.epoch: float | None = None
@@ -85,6 +91,14 @@ class Loop:
 
     def runs_in_another_thread(self) -> bool:
         return self.thread is not threading.current_thread() and self.thread.is_alive()
+
+    def keep_scrubber(self, scrubber: SecretMasker) -> None:
+        """Keep the latest scrubbers alive, because a lent secret can outlive its semaphore."""
+        kept = self._kept_scrubbers
+        kept.pop(scrubber.pattern, None)
+        kept[scrubber.pattern] = scrubber
+        if len(kept) > _MAX_KEPT_SCRUBBERS:
+            del kept[next(iter(kept))]
 
     def has_secret(self, json_text: str) -> bool:
         return bool(self.scrubbers) and any(each.finds_in(json_text) for each in self.scrubbers)

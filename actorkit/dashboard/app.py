@@ -55,15 +55,15 @@ def _count(query: QueryParams, name: str) -> int:
     return int(text)
 
 
-async def _tree(records: TraceRecords, query: QueryParams) -> Report:
-    report = await reports.tree(records, query.get("after"))
+async def _tree(records: TraceRecords, after: str | None) -> Report:
+    report = await reports.tree(records, after)
     if records.nodes:
         await add_nodes_of_tasks(records.reader, report["nodes"])
     return report
 
 
 _QUESTIONS: dict[str, Callable[[TraceRecords, QueryParams], Awaitable[Report]]] = {
-    "tree": _tree,
+    "tree": lambda records, it: _tree(records, it.get("after")),
     "runs": lambda records, it: reports.runs(
         records, _PAGE, it.get("before"), query=RunQuery.from_texts(it)
     ),

@@ -27,7 +27,7 @@ class Scrubber:
             else rf"(?<!\w){re.escape(text)}(?!\w)"
             for text in spellings
         )
-        self._pattern = re.compile(alternatives) if spellings else None
+        self.pattern = re.compile(alternatives) if spellings else None
         # Data that contains a secret is refused, not masked, so a match by chance must be unlikely.
         # A string inside a record must be twice as long, because it may be an ordinary word.
         whole = [
@@ -42,14 +42,14 @@ class Scrubber:
         return any(secret in json_text for secret in self._as_json)
 
     def mask(self, text: str) -> str:
-        return text if self._pattern is None else self._pattern.sub(MASK, text)
+        return text if self.pattern is None else self.pattern.sub(MASK, text)
 
     def __call__(self, error: BaseException) -> None:
-        if self._pattern is None:
+        if self.pattern is None:
             return
         for each in linked_errors(error):
             if each is error or isinstance(each, Exception):
-                _scrub_one(each, self._pattern)
+                _scrub_one(each, self.pattern)
 
 
 def credentials_in(headers: Mapping[str, str]) -> list[str]:

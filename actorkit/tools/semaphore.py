@@ -314,6 +314,7 @@ class _SemaphoreState:
         slot.holder = slot.frame = None
         del self.slots[slot]
         if self.lends:
+            self.loop.keep_scrubber(self._scrubber)
             self.spare.append(slot.index if self.keys is None else self.keys.offer(slot.index))
         while self.queue:
             wait = self.queue.pop(0)

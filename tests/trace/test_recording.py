@@ -1,5 +1,6 @@
 """What a stored trace holds, and what it must not."""
 
+import gc
 from functools import partial
 
 import anyio
@@ -273,6 +274,27 @@ async def test_fields_are_masked_in_a_models_calls_a_dead_letter_and_nested_valu
         False,
         False,
     )
+
+
+@pytest.mark.parametrize("later_keys", [["same"] * 150, range(99)], ids=["repeated", "different"])
+async def test_a_lent_key_is_masked_after_its_semaphore_was_freed(later_keys):
+    @tool
+    async def borrow(key: str) -> None:
+        async with Semaphore.of([key]):
+            pass
+
+    async def work(self):
+        async with Semaphore.of(["lent-key-0123456789"]) as key:
+            for name in range(150):  # Other keys come and go while this one is held.
+                await borrow(f"earlier-key-{name}")
+        for name in later_keys:
+            await borrow(f"later-key-{name}")
+        gc.collect()
+        return f"used {key}"
+
+    async with open_system(store=(store := MemoryStore())) as system:
+        await (await system.spawn(lambda: Clerk(work))).ask(Clerk.work)
+    assert (await newest(store))[0].output == "used ***"
 
 
 async def test_a_message_that_never_began_has_a_run():
