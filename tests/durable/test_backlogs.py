@@ -103,14 +103,14 @@ async def at_most(limit, progress):
 
     async def watch():
         while True:
-            await checkpoint()
             readings.append(progress())
+            await checkpoint()
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(watch)
         yield
+        readings.append(progress())  # Leaving the group takes more steps, which nobody watches.
         tasks.cancel_scope.cancel()
-    readings.append(progress())
     assert max(after - before for before, after in pairwise(readings)) <= limit
 
 
