@@ -7,6 +7,8 @@ The canary test is in tests/core/test_internals.py.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -62,18 +64,23 @@ class Runner:
         return bool(self._runner.waiting_for_idle)
 
 
-def outside_wait(task: Task) -> str | None:
+def outside_wait(task: Task, awaited_lines: Iterable[tuple[FrameType, int]]) -> str | None:
     """Return what the task is waiting for in the real world, or None."""
     module = getattr(task._abort_func, "__module__", "")
+    if task._abort_func is None and task._next_send_fn is None:
+        # trio drops the function when a wait refuses a cancellation, as a wait for a thread does.
+        # The innermost frame outside trio's core then shows what the task waits for.
+        for frame, _ in awaited_lines:
+            if not (name := frame.f_globals.get("__name__", "")).startswith("trio._core."):
+                module = name
     if module == "trio._threads":
         return "a real thread"
     return "a real socket or process" if module.startswith("trio._core._io_") else None
 
 
 def will_wake_by_itself(task: Task) -> bool:
-    """Whether the task is ready to run, has a deadline, or waits for the real world."""
-    ready = task._next_send_fn is not None
-    return ready or task._cancel_status.effective_deadline() < math.inf or bool(outside_wait(task))
+    """Whether the task is ready to run, or has a deadline."""
+    return task._next_send_fn is not None or task._cancel_status.effective_deadline() < math.inf
 
 
 def cancel_through_shields(task: Task) -> None:

@@ -20,6 +20,7 @@ from ..base.trio_internals import (
     outside_wait,
     will_wake_by_itself,
 )
+from ..waitgraph import lines_awaited_by
 from .causes import task_cause
 from .scheduler import MAX_STEPS_PASSED_OVER, CannotUnwind, Scheduler
 from .strategies import Runnable
@@ -67,7 +68,7 @@ class TrioScheduler(Scheduler, trio.abc.Clock):
     def may_wake_by_itself(self, task: NativeTask) -> bool:
         tasks = [cast(Task, task)]
         for each in tasks:
-            if will_wake_by_itself(each):
+            if will_wake_by_itself(each) or outside_wait(each, lines_awaited_by(each.coro)):
                 return True
             tasks += [child for nursery in each.child_nurseries for child in nursery.child_tasks]
         return False
@@ -184,6 +185,6 @@ class TrioScheduler(Scheduler, trio.abc.Clock):
         if task is None or self._unwinding:
             return
         self._observer.stepped(task)
-        if (what := outside_wait(task)) is not None:
+        if (what := outside_wait(task, lines_awaited_by(task.coro))) is not None:
             self._waiting_for_real_world.add(task)
             self._observer.waited_for_real_world(what, task)

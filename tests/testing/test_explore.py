@@ -15,6 +15,7 @@ from anyio.lowlevel import checkpoint
 from actorkit import ActorCrashed, Deadlock, Retry, Semaphore, gather, open_system, tool
 from actorkit.testing import InjectedCrash, flaky, hangs, slow
 from cast import Counter, approval, outcome
+from stored import Clerk
 
 on_trio_only = pytest.mark.parametrize("backend", ["trio"])
 
@@ -338,6 +339,24 @@ def test_a_real_thread_is_waited_for_and_named(explore, failure_of):
     (cause,) = explore(partial(scenario, False), runs=3).unrepeatable
     assert cause.startswith("a real thread at test_explore.py:")
     assert f"replay, because of {cause}" in str(failure_of(partial(scenario, True)))
+
+
+@on_trio_only
+@pytest.mark.parametrize("is_in_a_turn", [False, True])
+def test_a_cancelled_task_waits_for_its_real_thread_in_real_time(explore, is_in_a_turn):
+    async def scenario(sim):
+        async def use_a_thread(_=None):
+            began = anyio.current_time()
+            with sim.cancel_anywhere():
+                await anyio.to_thread.run_sync(threading.Event().wait, 0.01)
+            assert anyio.current_time() == began
+
+        async with open_system() as system:
+            clerk = await system.spawn(partial(Clerk, use_a_thread))
+            await (clerk.ask(Clerk.work) if is_in_a_turn else use_a_thread())
+
+    covered = explore(scenario, runs=10, jumps=0)
+    assert (covered.points > 0, covered.points_missed) == (True, 0)
 
 
 def test_a_real_process_is_named(explore):
