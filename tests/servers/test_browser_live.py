@@ -14,6 +14,7 @@ import support_desk
 from actorkit import Actor, Semaphore, handler, open_system, tool
 from actorkit.agents import Agent, ScriptedModel, ToolCall
 from actorkit.cluster import owner_of
+from actorkit.schedule import Every, Firing, start_job
 from browser import PHONE, column, shows, visiting
 from nodes import Member, cluster_of
 from traced import Order, shop
@@ -192,6 +193,26 @@ def test_the_transcript_of_an_agent_that_was_told_shows_a_kill(tmp_path):
         program.wait()
         expect(page.locator(".transcript .call")).to_contain_text("killed")
         expect(page.locator(".transcript")).not_to_contain_text("running")
+
+
+def test_a_job_is_shown_on_the_node_that_fires_it(url, nats):
+    class Poster(Actor):
+        @handler
+        async def post(self, firing: Firing) -> None: ...
+
+    async def setup(system, name):
+        poster = await system.spawn(Poster, name="poster")
+        await start_job(system, Every(3600), poster, Poster.post, name="news", verify=None)
+
+    with (
+        in_the_background(cluster_of("ab", url, nats, setup)) as (portal, cluster),
+        visiting(url) as (page, _),
+    ):
+        first, second = (cluster.systems[name]._runtime.id for name in "ab")
+        job = page.locator("tr", has=page.get_by_title("news", exact=True))
+        expect(job).to_contain_text(f"on the node {first}")
+        portal.call(cluster.leave, "a")
+        expect(job).to_contain_text(f"on the node {second}")
 
 
 @pytest.mark.parametrize("viewport", [None, PHONE], ids=["desktop", "phone"])
