@@ -106,7 +106,7 @@ class JournaledCalls:
             # A deploy may have added a `record_name` to the tool since the earlier run.
             with suppress(Undecided):
                 step = journal.matcher.claim(describe(title, function), is_note=False)
-        step = step or journal.new_step(identity)
+        step = journal.step_for(identity, step)
         work: AsyncCall[T] = partial(call, CallStart(step))
         if step.finished:
             self._check_no_change_is_lost(step, function)

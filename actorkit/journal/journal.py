@@ -124,12 +124,12 @@ class Journal:
             step = self.matcher.claim(call, is_note=True)
         except Undecided as undecided:
             step = self.matcher.decide(undecided)
-        return step or self.new_step(call)
+        return self.step_for(call, step)
 
     async def match_call(self, name: str, *arguments: object, traits: Traits | None = None) -> Step:
         """Return the recorded step of a call that has an effect, or else a new step."""
         call = self.identify(name, *arguments, traits=traits)
-        return await self.claim(call) or self.new_step(call)
+        return self.step_for(call, await self.claim(call))
 
     async def claim(self, call: CallIdentity) -> Step | None:
         """Return the call's record. If it may be another task's, first let that task claim it."""
@@ -151,7 +151,11 @@ class Journal:
                 await self.matcher.changed()
         return condition()
 
-    def new_step(self, call: CallIdentity) -> Step:
+    def step_for(self, call: CallIdentity, claimed: Step | None) -> Step:
+        """Return the record that the call has claimed, or else a new step."""
+        if claimed is not None:
+            self.matcher.remember_claim(call, claimed)
+            return claimed
         if len(self.steps) >= _MAX_STEPS:
             raise DataError(
                 f"{self.path}: a durable turn records at most {_MAX_STEPS:,} calls; go on in"
@@ -168,6 +172,7 @@ class Journal:
         step = Step(self, id, call.name, _FORMAT, call.position.lane, defaults, call.tool_traits)
         if call.task is not None:
             step.task, step.task_traits = self.matcher.label_of(call.task, step), call.task.traits
+        self.matcher.list_predecessors(call, step)
         return step
 
     def note(self, name: str, value: T) -> T:

@@ -7,7 +7,7 @@ The matcher gives a call its own record, or no record, or an error that says how
 2. Prefer the records whose strong traits are all equal to the call's. If there are none, also
    consider the other records. Records of other branches are left for those branches.
 3. Rank the candidates by how much their tool, task and lane differ from the call's. Equal calls of
-   one task match in their recorded order.
+   one task match in their recorded order. `predecessors.py` keeps that order across deploys.
 4. Claim the best candidate. If it may belong to another task or object, raise `Undecided`. The
    journal then waits for another task to claim the record, and otherwise calls `Matcher.decide`.
 
@@ -32,6 +32,7 @@ from .position import (
     is_step_id,
     numbered_branches_in,
 )
+from .predecessors import Predecessors
 from .step import Step
 from .traits import (
     DEFINED_IN,
@@ -123,6 +124,7 @@ class Matcher(Watchable):
         self._given_data: dict[_StrongTraits, tuple[Traits, Traits]] = {}
         """For each group of records, the data that was given to its object and to its task."""
         self._claimed: set[str] = set()
+        self._predecessors = Predecessors()
         self.recognised_functions: set[str | None] = set()
         """The functions of the unnamed tasks that have the same arguments as in an earlier run."""
         self._last_claims: dict[tuple[str, _StrongTraits], _RecordClaim] = {}
@@ -177,6 +179,17 @@ class Matcher(Watchable):
         if _may_belong_to_other_task(best, call):
             raise Undecided(call, best)
         return self._take(call, best)
+
+    def remember_claim(self, call: CallIdentity, step: Step) -> None:
+        """`step` is the call's record. It may have been found under an older name of the call."""
+        recorded = step.digest, step.lane, step.task is None, _strong_traits(step)
+        own = call.fingerprint.digest, call.position.lane, call.task is None, _strong_traits(call)
+        if recorded != own:
+            self._predecessors.add_partial_claim(_caller_of(call), step, call.task_traits)
+
+    def list_predecessors(self, call: CallIdentity, new: Step) -> None:
+        if self._predecessors:
+            self._predecessors.list_in(new, _caller_of(call))
 
     def has_stable_objects(self, call: CallIdentity) -> bool:
         """Whether this run has recognised an object on which the same call was made.
@@ -341,10 +354,15 @@ class Matcher(Watchable):
 
     def _take(self, call: CallIdentity, candidate: _RecordCandidate) -> Step:
         step = candidate.step
+        if earlier := self._predecessors.first_of(
+            step, call.task_traits, self.is_unclaimed, lambda it: _is_usable(it, call)
+        ):
+            step, candidate = earlier, _compare(earlier, call)
         key = step.digest, _strong_traits(step)
         if step.is_format_1:
             self._check_order_of_format_1(call, self._last_claims.get(key))
-        if step.is_format_1 or step.finished or any(candidate.rank[:2]):
+        is_renamed = step.digest != call.fingerprint.digest
+        if not is_renamed and (step.is_format_1 or step.finished or any(candidate.rank[:2])):
             self._last_claims[key] = _RecordClaim(candidate, call)
         if given_data(step.tool_traits) and given_data(call.tool_traits):
             self._digests_with_stable_objects.add(step.digest)
@@ -416,6 +434,12 @@ def _strong_traits(call: CallIdentity | Step) -> _StrongTraits:
         traits_at_least(Strength.HINT, call.tool_traits),
         traits_at_least(Strength.HINT, call.task_traits),
     )
+
+
+def _caller_of(call: CallIdentity) -> Hashable:
+    """The calls for which this is equal are one task's equal calls of one tool."""
+    tool = traits_at_least(Strength.HINT, call.tool_traits)
+    return call.fingerprint.digest, call.position.lane, call.task and call.task.handle, tool
 
 
 def _is_usable(step: Step, call: CallIdentity) -> bool:

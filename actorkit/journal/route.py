@@ -116,7 +116,7 @@ class JournalRoute(Route):
                 ref._runtime.inboxes.get(ref.path), journal.turn_loop.inbox
             ):
                 step = journal.matcher.claim_by_name(call.name)
-        step = step or journal.new_step(call)
+        step = journal.step_for(call, step)
         await journal.divergence.check(step, identifying)
         return step, handler
 

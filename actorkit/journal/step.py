@@ -37,6 +37,8 @@ class Step(JsonRecord):
     ids: list[str] | None = None
     """The results of `system.new_id()` that the arguments contain."""
     digest_without_ids: str | None = attrs.field(default=None, metadata=stored_under("without ids"))
+    predecessors: dict[str, list[str]] | None = None
+    """The steps that the caller claimed in part before, and which task traits changed since."""
 
     # The outcome. A stream that failed has both a value (its chunks) and an error.
     value: Json = ABSENT

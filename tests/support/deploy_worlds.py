@@ -126,7 +126,9 @@ class Workflow(Actor):
 
     async def serve(self, owner, is_named, is_nested):
         deploy = Deploy.current
-        plan, token = Random(f"{deploy.seed} {owner} calls"), str(deploy.dice.random())
+        plan = Random(f"{deploy.seed} {owner} calls")
+        # A deploy may keep a key, rotate it, or return to an earlier one.
+        token = deploy.dice.choice(["blue", "green", str(deploy.dice.random())])
         account, notify = Account(owner, token), notifier(owner, token)
         with named_branch(owner) if is_named else nullcontext():
             for number in range(plan.randint(1, 3)):

@@ -1,0 +1,146 @@
+"""Equal calls of one task keep their order when a turn runs again under several deploys."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import anyio
+import pytest
+
+from actorkit import MemoryStore, gather, named_branch, tool
+from stored import Clerk, deploy
+
+pytestmark = pytest.mark.anyio
+
+made = []
+
+
+class Printer:
+    def __init__(self, api_key):
+        self.api_key = api_key
+
+    @tool
+    async def next_number(self, series: str) -> int:
+        made.append(len(made))
+        return made[-1]
+
+
+async def run_under(deploys, script):
+    """Run one turn under each deploy, and cut off every run but the last."""
+
+    async def turn(number, is_new, self):
+        result = await script(number, is_new)
+        await anyio.sleep(10)
+        return result
+
+    store = MemoryStore()
+    made.clear()
+    for number, name in enumerate(deploys, 1):
+        async with deploy(store, partial(turn, number, name == "new")) as (_, ref):
+            if number == len(deploys):
+                return await ref.options(message_id="1").ask(Clerk.work)
+            await ref.options(message_id="1").tell(Clerk.work)
+            await anyio.sleep(5)
+
+
+async def in_a_task(function, *args):
+    async def task():
+        results.append(await function(*args))
+
+    results = []
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(task)
+    return results[0]
+
+
+async def take(count, call):
+    numbers = []
+    for _ in range(count):
+        numbers.append(await call("invoices"))
+    return numbers
+
+
+async def rotate_a_key(count, is_new):
+    return await take(count, Printer(f"key-{is_new}").next_number)
+
+
+async def rotate_a_key_in_a_task_with_a_loop_variable(count, is_new):
+    async def work():
+        numbers = []
+        for page in "abcd"[: limits[0]]:
+            numbers.append((page, await printers[0].next_number("invoices")))
+        return [number for _, number in numbers]
+
+    limits, printers = [count], [Printer(f"key-{is_new}")]
+    return await in_a_task(work)
+
+
+async def change_a_local_variable(count, is_new):
+    async def work():
+        region, numbers = regions[0], []
+        while len(numbers) < limits[0]:
+            numbers.append((region, await printers[0].next_number("invoices")))
+        return [number for _, number in numbers]
+
+    limits, regions, printers = [count], ["east" if is_new else "west"], [Printer("key")]
+    return await in_a_task(work)
+
+
+async def name_the_task(count, is_new):
+    async def work():
+        with named_branch("printing") if flags[0] else nullcontext():
+            return await take(limits[0], Printer("key").next_number)
+
+    limits, flags = [count], [is_new]
+    return await in_a_task(work)
+
+
+async def name_the_tool(count, is_new):
+    call = Printer("key").next_number
+    return await take(count, call.options(record_name="number") if is_new else call)
+
+
+async def move_into_a_branch(count, is_new):
+    async def work():
+        return await take(limits[0], Printer("key").next_number)
+
+    limits = [count]
+    return (await gather(work))[0] if is_new else await work()
+
+
+@pytest.mark.parametrize("deploys", ["old new new", "old old new new", "old new new new"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        rotate_a_key,
+        rotate_a_key_in_a_task_with_a_loop_variable,
+        change_a_local_variable,
+        name_the_task,
+        name_the_tool,
+        move_into_a_branch,
+    ],
+)
+async def test_a_record_of_a_new_deploy_does_not_overtake_an_older_one(change, deploys):
+    """Each run makes one call more than the run before it."""
+    expected = list(range(len(deploys.split())))
+    assert (await run_under(deploys.split(), change), made) == (expected, expected)
+
+
+@pytest.mark.parametrize("deploys", ["old new old old", "old new old new", "old new new old"])
+@pytest.mark.parametrize("change", [rotate_a_key, rotate_a_key_in_a_task_with_a_loop_variable])
+async def test_a_deploy_may_be_rolled_back(change, deploys):
+    assert (await run_under(deploys.split(), change), made) == ([0, 1, 2, 3], [0, 1, 2, 3])
+
+
+async def test_a_worker_keeps_its_items_record_although_an_older_record_is_unclaimed():
+    async def script(number, is_new):
+        async def worker():
+            while items:
+                item = items.pop(0)
+                found[item] = await printers[0].next_number("invoices")
+
+        items = [["first"], ["first", "second"], ["second", "first"]][number - 1]
+        found, printers = {}, [Printer(f"key-{is_new}")]
+        await in_a_task(worker)
+        return found
+
+    assert await run_under(["old", "new", "new"], script) == {"first": 0, "second": 1}
