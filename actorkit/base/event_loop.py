@@ -10,10 +10,9 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Hashable
 from concurrent.futures import Future as ThreadFuture
 from contextvars import copy_context
 from functools import partial
@@ -50,7 +49,7 @@ class Future(Protocol):
 class SecretMasker(Protocol):
     """Knows the secret values that one semaphore lends, and masks them in errors and texts."""
 
-    pattern: re.Pattern[str] | None
+    key: Hashable
 
     def __call__(self, error: BaseException, /) -> None: ...
     def finds_in(self, json_text: str, /) -> bool: ...
@@ -76,7 +75,7 @@ class Loop:
         self.signal_waits = 0
         self.simulator: Simulator | None = None
         self.scrubbers: WeakSet[SecretMasker] = WeakSet()
-        self._kept_scrubbers: dict[re.Pattern[str] | None, SecretMasker] = {}
+        self._kept_scrubbers: dict[Hashable, SecretMasker] = {}
         self.semaphores: WeakSet[Any] = WeakSet()
         """The state of each semaphore that has been used in this loop, for the dashboard."""
         self.epoch: float | None = None
@@ -95,8 +94,8 @@ class Loop:
     def keep_scrubber(self, scrubber: SecretMasker) -> None:
         """Keep the latest scrubbers alive, because a lent secret can outlive its semaphore."""
         kept = self._kept_scrubbers
-        kept.pop(scrubber.pattern, None)
-        kept[scrubber.pattern] = scrubber
+        kept.pop(scrubber.key, None)
+        kept[scrubber.key] = scrubber
         if len(kept) > _MAX_KEPT_SCRUBBERS:
             del kept[next(iter(kept))]
 

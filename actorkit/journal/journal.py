@@ -24,6 +24,7 @@ from ..base import (
 from ..codec import Codec, Json, TypeHint, decode_error, encode_error, fast_dumps, fingerprint
 from ..core import TurnLoop, annotate, current_turn_loop
 from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
+from .aliases import add_alias, alias_id, copies_for_aliases, serial_of
 from .divergence import DivergenceCheck
 from .inspection import traits_of_caller
 from .interfaces import JournaledMessage, TurnControl
@@ -59,6 +60,7 @@ class Journal:
         """The paths of the actors whose state is deleted when the turn ends."""
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
+        self._last_alias_serial = 0
         self._reset_run()
 
     @property
@@ -69,8 +71,12 @@ class Journal:
     def restore(self, id: str, data: Json) -> None:
         """Add a step that is in the store, or that the caller is about to write."""
         step = self.steps[id] = Step.from_json(data, journal=self, id=id)
-        call, _, occurrence = id.partition(".")
-        self._occurrences[call] = max(self._occurrences.get(call, 0), int(occurrence) + 1)
+        for each in (id, *(step.aliases or ())):
+            call, _, occurrence = each.partition("+")[0].partition(".")
+            self._occurrences[call] = max(self._occurrences.get(call, 0), int(occurrence) + 1)
+        self._last_alias_serial = max(
+            [self._last_alias_serial, *map(serial_of, step.aliases or ())]
+        )
         self.has_format_1_steps |= step.is_format_1
         self.restored_results += step.finished and not step.is_note
         self._erased_paths += step.erase or ()
@@ -80,10 +86,15 @@ class Journal:
     def begin_run(self) -> Sliced[None]:
         """Make the steps of the earlier runs available to a new run."""
         self._reset_run()
-        meter, ids = SliceMeter(), [*self.steps]
+        meter, copies = SliceMeter(), dict[str, Step]()
+        for each in [*self.steps.values()]:
+            copies.update((it.id, it) for it in copies_for_aliases(each))
+            if meter.is_full_after():
+                yield
+        ids = [*self.steps, *copies]
         heapq.heapify(ids)  # Unlike a sort, a heap puts the ids in order a few at a time.
         while ids:
-            if (step := self.steps.get(heapq.heappop(ids))) is not None:
+            if step := self.steps.get(id := heapq.heappop(ids)) or copies.get(id):
                 self.matcher.add(step)
             if meter.is_full_after():
                 yield
@@ -92,6 +103,8 @@ class Journal:
         self.matcher = Matcher(self.path)
         self.divergence = DivergenceCheck(self)
         self._wait_deadline: float | None = None
+        self._inexact_claims: dict[str, list[tuple[Step, Step]]] = {}
+        """By the call's digest, each record that still needs an alias, and the description."""
         # The new run adds its records again.
         self.at_turn_end = [each for each in self.at_turn_end if not isinstance(each, Record)]
 
@@ -153,27 +166,50 @@ class Journal:
 
     def step_for(self, call: CallIdentity, claimed: Step | None) -> Step:
         """Return the record that the call has claimed, or else a new step."""
-        if claimed is not None:
-            self.matcher.remember_claim(call, claimed)
-            return claimed
+        if claimed is None:
+            return self._new_step(call)
+        if not self.matcher.describes_exactly(claimed, call):
+            claims = self._inexact_claims.setdefault(digest := call.fingerprint.digest, [])
+            claims.append((claimed, self._describe(call, claimed.id)))
+            if len(claims) >= _MOST_UNWRITTEN:
+                self._record_aliases(digest)
+        return claimed
+
+    def _new_step(self, call: CallIdentity) -> Step:
         if len(self.steps) >= _MAX_STEPS:
             raise DataError(
                 f"{self.path}: a durable turn records at most {_MAX_STEPS:,} calls; go on in"
                 " another message"
             )
-        # A tool's thread may ask for an id or the time, but only the event loop's thread may write.
-        is_write_due = len(self._unwritten) >= _MOST_UNWRITTEN and self.running
-        if is_write_due and get_ident() == self.turn_loop.runtime.loop.thread_id:
-            self.write()
-        digest, defaults = call.fingerprint
+        self._write_if_due()
+        # Aliases matter only once the digest gets a new step, so most re-runs write none.
+        if (digest := call.fingerprint.digest) in self._inexact_claims:
+            self._record_aliases(digest)
         occurrence = self._occurrences.get(digest, 0)
         self._occurrences[digest] = occurrence + 1
-        id = f"{digest}.{occurrence:06}"
-        step = Step(self, id, call.name, _FORMAT, call.position.lane, defaults, call.tool_traits)
+        return self._describe(call, f"{digest}.{occurrence:06}")
+
+    def _describe(self, call: CallIdentity, id: str) -> Step:
+        lane, defaults = call.position.lane, call.fingerprint.defaults
+        step = Step(self, id, call.name, _FORMAT, lane, defaults, call.tool_traits)
         if call.task is not None:
             step.task, step.task_traits = self.matcher.label_of(call.task, step), call.task.traits
-        self.matcher.list_predecessors(call, step)
         return step
+
+    def _record_aliases(self, digest: str) -> None:
+        self._write_if_due()
+        for step, description in self._inexact_claims.pop(digest):
+            if step.recorded:  # A step is dropped if its start cannot be written.
+                self._last_alias_serial += 1
+                id = alias_id(digest, self._occurrences.get(digest, 0), self._last_alias_serial)
+                add_alias(step, id, description)
+                self.record(step)
+
+    def _write_if_due(self) -> None:
+        # A tool's thread may ask for an id or the time, but only the event loop's thread may write.
+        is_due = len(self._unwritten) >= _MOST_UNWRITTEN and self.running
+        if is_due and get_ident() == self.turn_loop.runtime.loop.thread_id:
+            self.write()
 
     def note(self, name: str, value: T) -> T:
         """Return the recorded JSON value, or else record `value` before the next effect."""

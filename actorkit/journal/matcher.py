@@ -7,9 +7,11 @@ The matcher gives a call its own record, or no record, or an error that says how
 2. Prefer the records whose strong traits are all equal to the call's. If there are none, also
    consider the other records. Records of other branches are left for those branches.
 3. Rank the candidates by how much their tool, task and lane differ from the call's. Equal calls of
-   one task match in their recorded order. `predecessors.py` keeps that order across deploys.
+   one task match in their recorded order.
 4. Claim the best candidate. If it may belong to another task or object, raise `Undecided`. The
    journal then waits for another task to claim the record, and otherwise calls `Matcher.decide`.
+
+A record that has aliases is added once for each alias too. Claiming any copy removes them all.
 
 Records of *format 1* were written by the first release. They have no traits, and match in order.
 """
@@ -32,7 +34,6 @@ from .position import (
     is_step_id,
     numbered_branches_in,
 )
-from .predecessors import Predecessors
 from .step import Step
 from .traits import (
     DEFINED_IN,
@@ -124,7 +125,8 @@ class Matcher(Watchable):
         self._given_data: dict[_StrongTraits, tuple[Traits, Traits]] = {}
         """For each group of records, the data that was given to its object and to its task."""
         self._claimed: set[str] = set()
-        self._predecessors = Predecessors()
+        self._copies: dict[Step, list[Step]] = {}
+        """For each record that has aliases, the copies that stand for them."""
         self.recognised_functions: set[str | None] = set()
         """The functions of the unnamed tasks that have the same arguments as in an earlier run."""
         self._last_claims: dict[tuple[str, _StrongTraits], _RecordClaim] = {}
@@ -143,6 +145,8 @@ class Matcher(Watchable):
         key = _strong_traits(step)
         group = self._unclaimed.setdefault(step.digest, {}).setdefault(key, _RecordGroup())
         group.add((step.lane, step.task), step)
+        if step.original is not None:
+            self._copies.setdefault(step.original, []).append(step)
         self._given_data[key] = (
             dict(given_data(step.tool_traits)),
             dict(given_data(step.task_traits)),
@@ -180,16 +184,13 @@ class Matcher(Watchable):
             raise Undecided(call, best)
         return self._take(call, best)
 
-    def remember_claim(self, call: CallIdentity, step: Step) -> None:
-        """`step` is the call's record. It may have been found under an older name of the call."""
-        recorded = step.digest, step.lane, step.task is None, _strong_traits(step)
+    def describes_exactly(self, step: Step, call: CallIdentity) -> bool:
+        """Whether the record, or one of its aliases, has the call's digest, lane and traits."""
         own = call.fingerprint.digest, call.position.lane, call.task is None, _strong_traits(call)
-        if recorded != own:
-            self._predecessors.add_partial_claim(_caller_of(call), step, call.task_traits)
-
-    def list_predecessors(self, call: CallIdentity, new: Step) -> None:
-        if self._predecessors:
-            self._predecessors.list_in(new, _caller_of(call))
+        return any(
+            (it.digest, it.lane, it.task is None, _strong_traits(it)) == own
+            for it in (step, *self._copies.get(step, ()))
+        )
 
     def has_stable_objects(self, call: CallIdentity) -> bool:
         """Whether this run has recognised an object on which the same call was made.
@@ -274,7 +275,7 @@ class Matcher(Watchable):
             for group in groups.values():
                 for (lane, _), steps in group.items():
                     if self._skipped_lanes.isdisjoint(lane):
-                        yield from steps
+                        yield from (it for it in steps if it.original is None)
 
     def skip_lanes(self, lanes: Iterable[str]) -> None:
         self._skipped_lanes.update(lanes)
@@ -354,16 +355,15 @@ class Matcher(Watchable):
 
     def _take(self, call: CallIdentity, candidate: _RecordCandidate) -> Step:
         step = candidate.step
-        if earlier := self._predecessors.first_of(
-            step, call.task_traits, self.is_unclaimed, lambda it: _is_usable(it, call)
-        ):
-            step, candidate = earlier, _compare(earlier, call)
         key = step.digest, _strong_traits(step)
         if step.is_format_1:
             self._check_order_of_format_1(call, self._last_claims.get(key))
-        is_renamed = step.digest != call.fingerprint.digest
-        if not is_renamed and (step.is_format_1 or step.finished or any(candidate.rank[:2])):
+        if step.is_format_1 or step.finished or any(candidate.rank[:2]):
             self._last_claims[key] = _RecordClaim(candidate, call)
+        if (original := step.original) is not None and original.digest == step.digest:
+            # The object that made the record may have returned, and must not make its call again.
+            own_claim = _RecordClaim(_compare(original, call), call)
+            self._last_claims[original.digest, _strong_traits(original)] = own_claim
         if given_data(step.tool_traits) and given_data(call.tool_traits):
             self._digests_with_stable_objects.add(step.digest)
         if call.task is not None:
@@ -371,7 +371,7 @@ class Matcher(Watchable):
             if candidate.task < Strength.NUMBER:
                 self.recognised_functions.add(call.task.traits.get(FUNCTION))
         self._remove(step)
-        return step
+        return original or step
 
     def _check_order_of_format_1(self, call: CallIdentity, earlier: _RecordClaim | None) -> None:
         """Raise if two tasks call different objects, because matching in order would be a guess."""
@@ -387,11 +387,13 @@ class Matcher(Watchable):
                 )
 
     def _remove(self, step: Step) -> None:
-        groups, key = self._unclaimed[step.digest], _strong_traits(step)
-        groups[key].claim((step.lane, step.task), step)
-        self._claimed.add(step.id)
-        if not groups[key]:
-            del groups[key]
+        original = step.original or step
+        for each in (original, *self._copies.get(original, ())):
+            groups, key = self._unclaimed[each.digest], _strong_traits(each)
+            groups[key].claim((each.lane, each.task), each)
+            self._claimed.add(each.id)
+            if not groups[key]:
+                del groups[key]
         self.notify()
 
     def _ambiguity_error(self, call: CallIdentity, differing: str = "") -> ReplayDiverged:
@@ -434,12 +436,6 @@ def _strong_traits(call: CallIdentity | Step) -> _StrongTraits:
         traits_at_least(Strength.HINT, call.tool_traits),
         traits_at_least(Strength.HINT, call.task_traits),
     )
-
-
-def _caller_of(call: CallIdentity) -> Hashable:
-    """The calls for which this is equal are one task's equal calls of one tool."""
-    tool = traits_at_least(Strength.HINT, call.tool_traits)
-    return call.fingerprint.digest, call.position.lane, call.task and call.task.handle, tool
 
 
 def _is_usable(step: Step, call: CallIdentity) -> bool:

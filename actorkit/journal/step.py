@@ -37,8 +37,10 @@ class Step(JsonRecord):
     ids: list[str] | None = None
     """The results of `system.new_id()` that the arguments contain."""
     digest_without_ids: str | None = attrs.field(default=None, metadata=stored_under("without ids"))
-    predecessors: dict[str, list[str]] | None = None
-    """The steps that the caller claimed in part before, and which task traits changed since."""
+    aliases: dict[str, Json] | None = None
+    """Other descriptions under which the step is found, by their ids. See `aliases.py`."""
+    original: Step | None = attrs.field(default=None, metadata=NOT_STORED, repr=False)
+    """In the copy of a step that stands for an alias, this is the step itself."""
 
     # The outcome. A stream that failed has both a value (its chunks) and an error.
     value: Json = ABSENT

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -27,7 +27,7 @@ class Scrubber:
             else rf"(?<!\w){re.escape(text)}(?!\w)"
             for text in spellings
         )
-        self.pattern = re.compile(alternatives) if spellings else None
+        self._pattern = re.compile(alternatives) if spellings else None
         # Data that contains a secret is refused, not masked, so a match by chance must be unlikely.
         # A string inside a record must be twice as long, because it may be an ordinary word.
         whole = [
@@ -37,19 +37,21 @@ class Scrubber:
         ]
         parts = [text for text in spellings if len(text) >= 2 * _DISTINCTIVE_LENGTH]
         self._as_json = {json.dumps(text)[1:-1] for text in whole + parts}
+        self.key: Hashable = frozenset(spellings), frozenset(self._as_json)
+        """Scrubbers with equal keys behave alike."""
 
     def finds_in(self, json_text: str) -> bool:
         return any(secret in json_text for secret in self._as_json)
 
     def mask(self, text: str) -> str:
-        return text if self.pattern is None else self.pattern.sub(MASK, text)
+        return text if self._pattern is None else self._pattern.sub(MASK, text)
 
     def __call__(self, error: BaseException) -> None:
-        if self.pattern is None:
+        if self._pattern is None:
             return
         for each in linked_errors(error):
             if each is error or isinstance(each, Exception):
-                _scrub_one(each, self.pattern)
+                _scrub_one(each, self._pattern)
 
 
 def credentials_in(headers: Mapping[str, str]) -> list[str]:

@@ -42,7 +42,7 @@ class _Job(NamedTuple):
     context: Context
     """The user's `redact` and OpenTelemetry may read the context variables of the job's origin."""
     scrubbers: tuple[object, ...]
-    """These are kept alive, because the loop keeps those of only the latest freed semaphores."""
+    """These are kept alive, because the loop may forget a freed semaphore's secrets meanwhile."""
 
 
 class WorkQueue:

@@ -1,13 +1,22 @@
 """Equal calls of one task keep their order when a turn runs again under several deploys."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import anyio
 import pytest
 
-from actorkit import MemoryStore, gather, named_branch, tool
-from stored import Clerk, deploy
+from actorkit import (
+    Actor,
+    ActorCrashed,
+    MemoryStore,
+    gather,
+    handler,
+    named_branch,
+    open_system,
+    tool,
+)
+from stored import Clerk, clerk, deploy
 
 pytestmark = pytest.mark.anyio
 
@@ -131,16 +140,104 @@ async def test_a_deploy_may_be_rolled_back(change, deploys):
     assert (await run_under(deploys.split(), change), made) == ([0, 1, 2, 3], [0, 1, 2, 3])
 
 
-async def test_a_worker_keeps_its_items_record_although_an_older_record_is_unclaimed():
+@pytest.mark.parametrize(
+    ("orders", "expected"),
+    [
+        ("p pq qp", [1, 0]),
+        ("pq pqr qpr", [1, 0, 2]),
+        ("p pqp pqp", [0, 1, 2]),
+        ("pq pqrp pqrp", [0, 1, 2, 3]),
+        ("p pq qp named", [1, 0]),
+    ],
+)
+async def test_a_workers_records_stay_with_their_items(orders, expected):
+    """Each word lists the items of one run. Only a local variable shows the item of a call."""
+
     async def script(number, is_new):
         async def worker():
             while items:
                 item = items.pop(0)
-                found[item] = await printers[0].next_number("invoices")
+                with named_branch(item) if flags[0] else nullcontext():
+                    numbers.append(await printers[0].next_number("invoices"))
 
-        items = [["first"], ["first", "second"], ["second", "first"]][number - 1]
-        found, printers = {}, [Printer(f"key-{is_new}")]
+        items, flags = list(orders.split()[number - 1]), [number == 3 and "named" in orders]
+        numbers, printers = [], [Printer(f"key-{is_new}")]
         await in_a_task(worker)
-        return found
+        return numbers
 
-    assert await run_under(["old", "new", "new"], script) == {"first": 0, "second": 1}
+    assert await run_under(["old", "new", "new"], script) == expected
+
+
+async def test_the_order_survives_more_deploys_than_a_record_has_aliases():
+    async def script(number, is_new):
+        return await take(number, Printer(f"key-{min(number, 8)}").next_number)
+
+    assert await run_under(["new"] * 9, script) == made == list(range(9))
+
+
+async def test_asks_of_a_renamed_handler_keep_their_order():
+    class Old(Actor):
+        @handler
+        async def count(self, series: str) -> int:
+            return await Printer("key").next_number(series)
+
+    class New(Actor):
+        @handler
+        async def next_number(self, series: str) -> int:
+            return await Printer("key").next_number(series)
+
+        count = next_number
+
+    async def script(count, call, self):
+        results.append(await take(count, call))
+        await anyio.sleep(10)
+
+    store, results = MemoryStore(), []
+    made.clear()
+    for count, cls in enumerate([Old, New, New], 1):
+        async with open_system(store=store, drain=0) as system:
+            counter = await system.spawn(cls, name="counter")
+            ref = await clerk(system, partial(script, count, partial(counter.ask, cls.count)))
+            await ref.options(message_id="1").tell(Clerk.work)
+            await anyio.sleep(5)
+    assert results == [[0], [0, 1], [0, 1, 2]]
+
+
+async def test_the_order_survives_a_dead_letter_that_drops_a_failed_call():
+    class Jamming(Printer):
+        @tool
+        async def next_number(self, series: str) -> int:
+            made.append(len(made))
+            if made[-1] == 1:
+                raise OSError("the paper is jammed")
+            return made[-1]
+
+    async def script(key, count, self):
+        results.append(numbers := [])
+        while len(numbers) < count:
+            with suppress(OSError):
+                numbers.append(await Jamming(key).next_number("invoices"))
+        if len(results) == 2:
+            raise RuntimeError
+        await anyio.sleep(10)
+
+    store, results = MemoryStore(), []
+    made.clear()
+    async with deploy(store, partial(script, "old", 1)) as (_, ref):
+        await ref.tell(Clerk.work)
+        await anyio.sleep(5)
+    async with deploy(store, partial(script, "new", 2)) as (system, _):
+        await anyio.sleep(5)
+        await system.retry(system.dead_letters[0].id)
+        await anyio.sleep(5)
+    assert results == [[0], [0, 2], [0, 2]]
+
+
+async def test_an_object_that_returns_does_not_repeat_the_call_whose_record_was_taken():
+    async def script(number, is_new):
+        keys = [["old"], ["new", "new"], ["new", "new", "old"]][number - 1]
+        return [await Printer(key).next_number("invoices") for key in keys]
+
+    with pytest.raises(ActorCrashed, match="cannot tell which call"):
+        await run_under(["old", "new", "new"], script)
+    assert made == [0, 1]
