@@ -13,6 +13,7 @@ from anyio.lowlevel import checkpoint
 from ..base import DataError, Sliced, SliceMeter, StoreError, run_in_slices
 from ..codec import Json, decode_error, dumps, encode_error
 from ..core import DEAD_LETTERS_KEPT, ActorMessage, DeadLetter, Ref, Runtime
+from ..journal import Step, aliases_before_next_steps
 from ..store import ABSENT, Change, Conflict, Expect, Record, kinds
 from .inbox import DurableInbox
 from .message_records import MessageRecord, message_from
@@ -55,18 +56,23 @@ def dead_letter_for(
     # A retry repeats each failed call, unless the call took effect and only its result could not be
     # stored. The failed turn gave its signals back, so a retry also repeats each `wait_for` that is
     # not inside a finished call.
-    meter = SliceMeter()
-    members: list[str] = []
+    meter, kept, latest = SliceMeter(), list[Step](), dict[str, int]()
     for step in [*recorded.values()]:
         is_in_a_finished_call = any(
             recorded[id].value is not ABSENT for id in step.lane if id in recorded
         )
-        text = ""
         if (step.error is ABSENT or step.took_effect) and (
             step.since is None or is_in_a_finished_call
         ):
-            text = dumps(attrs.evolve(step, error=ABSENT).to_json())
-            members.append(f"{',' if members else '{'}{dumps(step.id)}:{text}")
+            kept.append(step)
+            latest[step.digest] = max(latest.get(step.digest, 0), step.occurrence)
+        if meter.is_full_after():
+            yield
+    members: list[str] = []
+    for step in kept:
+        aliases = aliases_before_next_steps(step, latest)
+        text = dumps(attrs.evolve(step, error=ABSENT, aliases=aliases).to_json())
+        members.append(f"{',' if members else '{'}{dumps(step.id)}:{text}")
         if meter.is_full_after(len(text)):
             yield
     steps = "".join([*members, "}"])  # The text may have many megabytes, so it is copied only once.

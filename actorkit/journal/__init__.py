@@ -21,6 +21,7 @@ The journal is deleted in the transaction that ends the turn.
 This folder knows nothing of mailboxes. `interfaces` says what it needs from `actorkit.durable`.
 """
 
+from .aliases import aliases_before_next_steps as aliases_before_next_steps
 from .calls import CallStart as CallStart, JournaledCalls as JournaledCalls
 from .inspection import traits_of_tools as traits_of_tools
 from .interfaces import TurnControl as TurnControl

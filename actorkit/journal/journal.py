@@ -24,7 +24,7 @@ from ..base import (
 from ..codec import Codec, Json, TypeHint, decode_error, encode_error, fast_dumps, fingerprint
 from ..core import TurnLoop, annotate, current_turn_loop
 from ..store import ABSENT, Change, Conflict, Delete, Record, Write, kinds
-from .aliases import add_alias, alias_id, copies_for_aliases, serial_of
+from .aliases import add_alias, alias_id, copies_for_aliases, number_of
 from .divergence import DivergenceCheck
 from .inspection import traits_of_caller
 from .interfaces import JournaledMessage, TurnControl
@@ -60,7 +60,7 @@ class Journal:
         """The paths of the actors whose state is deleted when the turn ends."""
         self._unwritten: dict[str, Step] = {}
         self._occurrences: dict[str, int] = {}
-        self._last_alias_serial = 0
+        self._last_alias_number = 0
         self._reset_run()
 
     @property
@@ -71,12 +71,11 @@ class Journal:
     def restore(self, id: str, data: Json) -> None:
         """Add a step that is in the store, or that the caller is about to write."""
         step = self.steps[id] = Step.from_json(data, journal=self, id=id)
-        for each in (id, *(step.aliases or ())):
-            call, _, occurrence = each.partition("+")[0].partition(".")
-            self._occurrences[call] = max(self._occurrences.get(call, 0), int(occurrence) + 1)
-        self._last_alias_serial = max(
-            [self._last_alias_serial, *map(serial_of, step.aliases or ())]
+        self._occurrences[step.digest] = max(
+            self._occurrences.get(step.digest, 0), step.occurrence + 1
         )
+        if step.aliases:
+            self._last_alias_number = max(self._last_alias_number, *map(number_of, step.aliases))
         self.has_format_1_steps |= step.is_format_1
         self.restored_results += step.finished and not step.is_note
         self._erased_paths += step.erase or ()
@@ -165,13 +164,16 @@ class Journal:
         return condition()
 
     def step_for(self, call: CallIdentity, claimed: Step | None) -> Step:
-        """Return the record that the call has claimed, or else a new step."""
+        """Return the record that the call has claimed, or else a new step. This may start a write.
+
+        A record that describes the call inexactly gets an alias before the digest's next new step.
+        """
         if claimed is None:
             return self._new_step(call)
         if not self.matcher.describes_exactly(claimed, call):
             claims = self._inexact_claims.setdefault(digest := call.fingerprint.digest, [])
             claims.append((claimed, self._describe(call, claimed.id)))
-            if len(claims) >= _MOST_UNWRITTEN:
+            if len(claims) >= _MOST_UNWRITTEN:  # Otherwise one write would have to encode them all.
                 self._record_aliases(digest)
         return claimed
 
@@ -198,11 +200,13 @@ class Journal:
 
     def _record_aliases(self, digest: str) -> None:
         self._write_if_due()
+        latest = self._occurrences.get(digest, 0) - 1
+        while latest >= 0 and f"{digest}.{latest:06}" not in self.steps:
+            latest -= 1  # A later run will use the id of an unrecorded step again.
         for step, description in self._inexact_claims.pop(digest):
             if step.recorded:  # A step is dropped if its start cannot be written.
-                self._last_alias_serial += 1
-                id = alias_id(digest, self._occurrences.get(digest, 0), self._last_alias_serial)
-                add_alias(step, id, description)
+                self._last_alias_number += 1
+                add_alias(step, alias_id(digest, latest, self._last_alias_number), description)
                 self.record(step)
 
     def _write_if_due(self) -> None:

@@ -306,9 +306,21 @@ class Matcher(Watchable):
             has_own = call.task is None and (own, None) in group
             for lane, task in [(own, None)] if has_own else group:
                 if self._skipped_lanes.isdisjoint(lane) and not self.is_other_branch(lane, own):
-                    step = group.first((lane, task), lambda each: _is_usable(each, call))
+                    step = group.first((lane, task), lambda each: self._may_claim(each, call))
                     candidates += [] if step is None else [_compare(step, call)]
         return candidates
+
+    def _may_claim(self, step: Step, call: CallIdentity) -> bool:
+        """An alias that fits only loosely must not give away another branch's or task's record."""
+        if (original := step.original) is not None:
+            if step.lane != (own := call.position.lane) and self.is_other_branch(
+                original.lane, own
+            ):
+                return False
+            is_other_task = _compare(original, call).task == Strength.IDENTITY
+            if is_other_task and _compare(step, call).task >= Strength.NUMBER:
+                return False
+        return _is_usable(step, call)
 
     def _choose_between_tasks(
         self, call: CallIdentity, candidates: list[_RecordCandidate]
@@ -361,7 +373,7 @@ class Matcher(Watchable):
         if step.is_format_1 or step.finished or any(candidate.rank[:2]):
             self._last_claims[key] = _RecordClaim(candidate, call)
         if (original := step.original) is not None and original.digest == step.digest:
-            # The object that made the record may have returned, and must not make its call again.
+            # A later call may still have the record's original traits. It must raise, not repeat.
             own_claim = _RecordClaim(_compare(original, call), call)
             self._last_claims[original.digest, _strong_traits(original)] = own_claim
         if given_data(step.tool_traits) and given_data(call.tool_traits):

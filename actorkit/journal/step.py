@@ -73,6 +73,11 @@ class Step(JsonRecord):
         return self.id.partition(".")[0]
 
     @property
+    def occurrence(self) -> int:
+        """The serial number in the id."""
+        return int(self.id.partition(".")[2])
+
+    @property
     def is_format_1(self) -> bool:
         return self.format == 1
 

@@ -12,6 +12,7 @@ from actorkit import (
     MemoryStore,
     gather,
     handler,
+    idempotency_key,
     named_branch,
     open_system,
     tool,
@@ -241,3 +242,58 @@ async def test_an_object_that_returns_does_not_repeat_the_call_whose_record_was_
     with pytest.raises(ActorCrashed, match="cannot tell which call"):
         await run_under(["old", "new", "new"], script)
     assert made == [0, 1]
+
+
+async def test_a_retried_dead_letter_keeps_its_keys_and_its_order_after_a_key_was_rotated():
+    class Bank(Printer):
+        @tool
+        async def pay(self, to: str) -> str:
+            keys[-1].append(key := idempotency_key())
+            if len(keys) < 3 and key != keys[0][0]:
+                raise TimeoutError
+            return key
+
+    async def script(api_key, count, self):
+        keys.append([])
+        results.clear()
+        for _ in range(count):
+            with suppress(TimeoutError):
+                results.append(await Bank(api_key).pay("ann"))
+        if len(keys) == 2:
+            raise RuntimeError
+        await anyio.sleep(10)
+
+    store, keys, results = MemoryStore(), [], []
+    async with deploy(store, partial(script, "old", 2)) as (_, ref):
+        await ref.tell(Clerk.work)
+        await anyio.sleep(5)
+    async with deploy(store, partial(script, "new", 3)) as (system, _):
+        await anyio.sleep(5)
+        await system.retry(system.dead_letters[0].id)
+        await anyio.sleep(5)
+    async with deploy(store, partial(script, "new", 3)):
+        await anyio.sleep(5)
+    first, second, third = results
+    assert keys == [[first, second], [third], [second, third], []]
+
+
+@pytest.mark.parametrize("is_gathered", [True, False])
+async def test_branches_keep_their_records_after_a_run_without_branches(is_gathered):
+    async def script(number, is_new):
+        async def job(item):
+            await anyio.sleep(delays[item])
+            found[item] = await Printer("key").next_number("invoices")
+
+        delays, found = [{"p": 1, "q": 99}, {"p": 1, "q": 1}, {"p": 2, "q": 1}][number - 1], {}
+        if is_new:
+            await job("p")
+            await job("q")
+        elif is_gathered:
+            await gather(partial(job, "p"), partial(job, "q"))
+        else:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(job, "p")
+                tasks.start_soon(job, "q")
+        return found
+
+    assert await run_under(["old", "new", "old"], script) == {"p": 0, "q": 1}
