@@ -35,7 +35,10 @@ class SliceMeter:
         return True
 
 
-async def run_in_slices(work: Sliced[T], pause: Callable[[], Awaitable[None]]) -> T:
+async def run_in_slices(
+    work: Sliced[T], pause: Callable[[], Awaitable[None]], *, must_finish: bool = False
+) -> T:
+    """A cancellation drops the rest of the work. With `must_finish`, it is done in one piece."""
     try:
         while True:
             next(work)
@@ -43,6 +46,10 @@ async def run_in_slices(work: Sliced[T], pause: Callable[[], Awaitable[None]]) -
     except StopIteration as end:
         result: T = end.value
         return result
+    finally:
+        if must_finish:
+            run_at_once(work)
+        work.close()  # The garbage collector could close nested generators in the wrong order.
 
 
 async def let_others_run(pause: Callable[[], Awaitable[None]]) -> None:

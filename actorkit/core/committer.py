@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
-from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
-from ..base import Sliced, run_at_once, run_in_slices
+from ..base import Sliced, run_in_slices
 from ..codec import Arguments, Json
 from ..values import in_slices, isolate
 from .checkpoints import Checkpoint
@@ -83,8 +82,8 @@ class Committer:
     async def commit_in_slices(self, message: ActorMessage) -> None:
         """Commit a large scratchpad. As with a small one, nothing can cut off the turn any more."""
         self.turn_loop.deadline.at = math.inf
-        with closing(self._copying(message, self._commit_large(message))) as work:
-            await run_in_slices(work, cancel_shielded_checkpoint)
+        work = self._copying(message, self._commit_large(message))
+        await run_in_slices(work, cancel_shielded_checkpoint)
 
     def _commit_large(self, message: ActorMessage) -> Sliced[None]:
         turn_loop, checkpoints = self.turn_loop, self.turn_loop.checkpoints
@@ -125,10 +124,10 @@ class Committer:
         """Do the part of the last `abort`, if any, that has to wait. This must not fail."""
         if (work := self._unfinished_abort) is not None:
             try:
-                await run_in_slices(work, cancel_shielded_checkpoint)
+                # No shield holds back asyncio's own `Task.cancel`.
+                await run_in_slices(work, cancel_shielded_checkpoint, must_finish=True)
             finally:
                 self._unfinished_abort = None
-                run_at_once(work)  # No shield holds back asyncio's own `Task.cancel`.
 
     def _abort(self, message: ActorMessage, outcome: Failure, error: BaseException) -> Sliced[None]:
         turn_loop, reply, has_crashed = self.turn_loop, message.reply, outcome == "crashed"

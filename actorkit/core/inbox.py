@@ -13,7 +13,7 @@ from mailboxes import Mailbox, MailboxClosed, MailboxFull, Overflow
 from supervisors.lowlevel import Node
 from supervisors.utils import Watchable
 
-from ..base import ActorStopped, Interrupted, Sliced, run_at_once, run_in_slices, run_one_slice
+from ..base import ActorStopped, Interrupted, Sliced, run_in_slices, run_one_slice
 from ..codec import Arguments
 from ..values import SHARED_TYPES, isolate
 from ..waitgraph import ExternalWait, WaitList, WaitNode, current_wait_node, recheck_wait
@@ -504,9 +504,8 @@ class Inbox(Watchable):
 
     async def _finish_emptying(self, failing: Sliced[None]) -> None:
         try:
-            await run_in_slices(failing, self.runtime.loop.checkpoint)
+            await run_in_slices(failing, self.runtime.loop.checkpoint, must_finish=True)
         finally:
-            run_at_once(failing)  # Some messages are left only if this task was cancelled.
             del self.runtime.emptying[self]
             self.notify()
 
