@@ -43,6 +43,8 @@ INCOMPLETE = "incomplete"
 _GROUPS_REMEMBERED = 64
 _FULL_PART_BYTES = 32_000
 """A part is written again whenever it grows, so a larger part would make writes expensive."""
+_WORD_BYTES_REMEMBERED = 2 * _FULL_PART_BYTES
+"""For all groups together. A word needs many times its length while it is in memory."""
 _AGE_OF_A_PART = 0.01
 """As a share of the retention. It limits how long words outlive the spans that contained them."""
 
@@ -66,6 +68,7 @@ class _Terms:
     sessions: set[str] = attrs.Factory(set)
     errors: set[bytes] = attrs.Factory(set)
     words: Words = attrs.Factory(dict)
+    written_bytes: int = 0
 
     def add(self, spans: list[SpanFields], words_of_long_values: Words) -> None:
         texts = distinct_texts(spans)
@@ -127,6 +130,7 @@ class IndexWriter:
             group.add(spans := self._spans.pop(name, []))
             terms.add(spans, self._words.pop(name, {}))
             words = joined(terms.words)
+            terms.written_bytes = len(words)
             group.terms = terms if len(words) < _FULL_PART_BYTES else None
             # A run that another system began may have spans from a version without this index.
             is_own = keys.system_of(name) == storage.runtime.id
@@ -135,3 +139,13 @@ class IndexWriter:
             yield f"{TIMES}/{name}/{group.key}", times
             yield f"{NAMES}/{name}/{terms.key}", names
             yield f"{WORDS}/{name}/{terms.key}", words
+        self._limit_remembered_words()
+
+    def _limit_remembered_words(self) -> None:
+        """Keep the words of the latest groups. A later span of another group begins a new part."""
+        room = _WORD_BYTES_REMEMBERED
+        for group in reversed(self._groups.values()):
+            if group.terms is not None and group.terms.written_bytes <= room:
+                room -= group.terms.written_bytes
+            else:
+                group.terms = None

@@ -1,6 +1,8 @@
 """Searching the trace for runs."""
 
+import gc
 import shutil
+import sys
 from datetime import UTC, datetime
 
 import anyio
@@ -80,6 +82,38 @@ async def test_the_index_spares_a_search_from_reading_spans(monkeypatch):
             assert await trace.runs(**{name: "nowhere"}) == []
         assert await trace.runs(until=1) == []
     assert set(seen) == {kinds.OPENING, kinds.TRACE_SNAPSHOT, kinds.TRACE_INDEX}
+
+
+async def test_the_index_frees_the_words_of_old_groups_and_still_finds_their_runs():
+    class Reader(Actor[None]):
+        @handler
+        async def read(self, text: str) -> None: ...
+
+        @handler
+        async def finish_late(self, text: str) -> str:
+            await anyio.sleep(20)
+            return "needle"
+
+    async def read_a_thousand(group):
+        for number in range(1000 * group, 1000 * (group + 1)):
+            await reader.ask(Reader.read, " ".join(f"{number}{it}" for it in "wxyz"))
+        await anyio.sleep(1)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    async with open_system(store=MemoryStore()) as system:
+        reader, slow = await system.spawn(Reader), await system.spawn(Reader)
+        await slow.tell(Reader.finish_late, "kettle")
+        blocks = [await read_a_thousand(group) for group in range(7)]
+        # Each word in memory is one block, and the last four groups have 16,000 new words.
+        assert blocks[-1] - blocks[2] < 8000
+        await anyio.sleep(20)
+        async with open_trace(system) as trace:
+            for text in ("kettle", "needle"):
+                assert [it.input for it in await trace.runs(text=text)] == [{"text": "kettle"}]
+            for text in ("1000w", "3500x", "6999z"):
+                (run,) = await trace.runs(text=text)
+                assert text in run.input["text"]
 
 
 async def test_a_search_that_stops_early_says_so_and_can_be_continued(monkeypatch):
