@@ -44,7 +44,10 @@ _GROUPS_REMEMBERED = 64
 _FULL_PART_BYTES = 32_000
 """A part is written again whenever it grows, so a larger part would make writes expensive."""
 _WORD_BYTES_REMEMBERED = 2 * _FULL_PART_BYTES
-"""For all groups together. A word needs many times its length while it is in memory."""
+"""The limit on the total length of the words that a writer keeps in memory for all its groups.
+
+It is low because a Python object for a word is many times larger than the word's text.
+"""
 _AGE_OF_A_PART = 0.01
 """As a share of the retention. It limits how long words outlive the spans that contained them."""
 
@@ -142,7 +145,10 @@ class IndexWriter:
         self._limit_remembered_words()
 
     def _limit_remembered_words(self) -> None:
-        """Keep the words of the latest groups. A later span of another group begins a new part."""
+        """Forget the words that do not fit the limit, preferring to keep recently written groups.
+
+        The forgotten words are already in a part. The group's next span begins a new part.
+        """
         room = _WORD_BYTES_REMEMBERED
         for group in reversed(self._groups.values()):
             if group.terms is not None and group.terms.written_bytes <= room:
