@@ -240,7 +240,8 @@ class Recorder(Interceptor):
             self._fail(OpenSpan(span, self._clock() - seconds, None), "raised", error)
 
     def event(self, event: Event) -> None:
-        span = {"id": self._new_id(), "kind": event.kind, "path": event.path, "start": event.time}
+        start = _rounded(event.time)  # With other rounding, it could sort before its cause.
+        span = {"id": self._new_id(), "kind": event.kind, "path": event.path, "start": start}
         fields = {"name": event.name, "outcome": event.outcome, "session": event.session}
         texts = {
             "error": event.error and error_text(event.error),

@@ -145,7 +145,12 @@ class NoAdding(Middleware):
         return await call_next(call)
 
 
-async def test_a_call_that_did_not_run_has_a_row_and_an_event_without_its_arguments():
+# The second time is close to half a microsecond, where two ways of rounding can disagree.
+@pytest.mark.parametrize("now", [1798779512.0, 1798779512.9279294])
+async def test_a_call_that_did_not_run_has_a_row_and_an_event_without_its_arguments(
+    now, monkeypatch
+):
+    monkeypatch.setattr("time.time", lambda: now)
     events, store = [], MemoryStore()
 
     async def sink(event):

@@ -27,7 +27,7 @@ class SpanTree:
         self.parents: dict[str, str | None] = {}
         self.models: list[SpanFields] = []
         for span in spans:
-            # Only an event's time is not rounded, which could put it before its cause.
+            # In older traces an event's time is not rounded, which could put it before its cause.
             span["start"] = round(span["start"], 6)
         above: list[str | None] = [None]
         for span, depth in in_causal_order(_with_missing_turns(_with_attempts_joined(spans))):
